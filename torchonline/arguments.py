@@ -1,0 +1,123 @@
+"""Checks that turn what users pass into clean values, or into an error that says what to pass."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+
+def _unwrap(value: Any) -> Any:
+    is_array = isinstance(value, torch.Tensor | np.ndarray | np.generic)
+    return value.item() if is_array and value.ndim == 0 else value
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number, however it is spelt: `2000`, `2e3`, a NumPy integer."""
+    value = _unwrap(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, got {value!r}.")
+    if not math.isfinite(value) or value != math.floor(value) or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    return math.floor(value)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite real number in [low, high]."""
+    value = _unwrap(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, got {value!r}.")
+    if not low <= float(value) <= high:
+        allowed = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        raise ValueError(f"{name} must be {allowed}, got {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    result = number(name, value)
+    if result <= 0:
+        raise ValueError(f"{name} must be greater than 0, got {value!r}.")
+    return result
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Sequence[str], otherwise: str = "") -> str:
+    """One of `options`. `otherwise` words what else the argument takes, for the message."""
+    if isinstance(value, str) and value in options:
+        return str(value)
+    valid = ", ".join(map(repr, options)) + (f", or {otherwise}" if otherwise else "")
+    close = difflib.get_close_matches(str(value).lower(), options, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise ValueError(f"{name} must be one of {valid}; got {value!r}.{hint}")
+
+
+def array(name: str, value: Any) -> np.ndarray:
+    """Finite numbers of any shape, as a float64 copy."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().double().numpy()
+    try:
+        result = np.array(value, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}.") from None
+    if not np.isfinite(result).all():
+        raise ValueError(f"{name} must hold finite numbers only, got {value!r}.")
+    return result
+
+
+def finite_tensor(name: str, value: torch.Tensor) -> None:
+    bad = value.numel() - int(value.isfinite().sum())
+    if bad:
+        raise ValueError(f"{name} holds {bad} NaN or infinite values; replace them with numbers.")
+
+
+def sample_times(times: Any) -> np.ndarray:
+    """Times that are not negative and strictly increase."""
+    result = array("times", times)
+    if result.ndim != 1 or not result.size:
+        raise ValueError(f"times must be a non-empty list of times, got shape {result.shape}.")
+    if result.min() < 0:
+        raise ValueError(f"times must not be negative, got {result.min():g}.")
+    if (np.diff(result) <= 0).any():
+        at = int(np.argmax(np.diff(result) <= 0))
+        raise ValueError(
+            f"times must strictly increase, got {result[at]:g} and then {result[at + 1]:g}; "
+            "numpy.unique(times) sorts them and drops repeats."
+        )
+    return result
+
+
+def device(value: Any) -> torch.device:
+    result = torch.get_default_device() if value is None else torch.device(value)
+    if result.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {str(value)!r}, but CUDA is not available here; use 'cpu'.")
+    return result
+
+
+def weight_dtype(name: str, value: Any) -> torch.dtype:
+    if value not in (torch.float32, torch.float64):
+        raise ValueError(f"{name} must be torch.float32 or torch.float64, got {value!r}.")
+    return value
+
+
+def fits_in_memory(what: str, size: float, where: torch.device, fix: str) -> None:
+    """Refuse `size` bytes before the system starts to swap or ends the process."""
+    on_gpu = where.type == "cuda"
+    free = torch.cuda.mem_get_info(where)[0] if on_gpu else psutil.virtual_memory().available
+    if on_gpu:
+        free += torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where)
+    if size > free:
+        raise MemoryError(
+            f"{what} needs about {size / 2**30:,.1f} GiB of memory on {where}, "
+            f"and {free / 2**30:,.1f} GiB is free; {fix}."
+        )

@@ -1,0 +1,1 @@
+"""Gaussian integration. Nothing here knows of the rest of the package."""

@@ -1,0 +1,107 @@
+"""What teachers and students share: units with an activation, and an optional readout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import arguments
+from ..reproducible import one_torch_thread
+from .activations import Activation, activate, check_activation
+
+
+def respond(activation: Activation, readout: Tensor | None, field: Tensor) -> Tensor:
+    value = activate(activation, field)
+    return value if readout is None else (value * readout).sum(-1, keepdim=True)
+
+
+def standard_normal(shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
+    """Drawn in float64 where the generator lives, so that a seed means one model on any device."""
+    device = "cpu" if generator is None else generator.device
+    return torch.randn(shape, generator=generator, dtype=torch.float64, device=device).cpu()
+
+
+def orthonormal_rows(count: int, avoid: Tensor, generator: torch.Generator | None) -> Tensor:
+    """`count` uniformly random orthonormal rows, orthogonal to the rows of `avoid`."""
+    rows = torch.cat([avoid, standard_normal((count, avoid.shape[1]), generator)])
+    with one_torch_thread():
+        q, r = torch.linalg.qr(rows.T)
+    # QR fixes the signs by its own convention, which would bias the directions.
+    return (q * r.diagonal().sign()).T[len(avoid) :]
+
+
+def independent_rows(rows: Tensor) -> Tensor:
+    """Orthonormal rows with the same span, for a small N in which repeated rows leave no room."""
+    with one_torch_thread():
+        _, values, directions = torch.linalg.svd(rows, full_matrices=False)
+    return directions[values > 1e-6 * values.max()]
+
+
+def _readout_vector(readout: Any, units: int) -> Tensor | None:
+    if readout is None:
+        return None
+    if isinstance(readout, str):
+        arguments.choice("readout", readout, ["sum", "mean"], "None, or one number for each unit")
+        return torch.full((units,), 1 if readout == "sum" else 1 / units, dtype=torch.float64)
+    vector = arguments.array("readout", readout)
+    if vector.shape != (units,):
+        raise ValueError(
+            f"readout must have one number for each of the {units} units, got shape {vector.shape}."
+        )
+    return torch.from_numpy(vector)
+
+
+class Perceptron(nn.Module):
+    """`forward(x)` is `respond(field(x))`, free of noise."""
+
+    weight: Tensor
+    readout: Tensor | None
+
+    def _set_up(
+        self,
+        in_features: Any,
+        units: Any,
+        activation: Any,
+        readout: Any,
+        noise_var: Any,
+        device: Any,
+        dtype: Any,
+    ) -> Tensor:
+        """Check and keep the shared arguments. Returns the weight, for the caller to fill."""
+        n, units = arguments.integer("in_features", in_features), arguments.integer("units", units)
+        device = arguments.device(device)
+        dtype = arguments.weight_dtype("dtype", dtype or torch.get_default_dtype())
+        self.activation = check_activation("activation", activation, device)
+        self.noise_var = arguments.number("noise_var", noise_var, 0)
+        arguments.fits_in_memory(
+            f"A weight of {units} × {n}", 20 * units * n, device, "lower in_features or units"
+        )
+        vector = _readout_vector(readout, units)
+        self.register_buffer("readout", None if vector is None else vector.to(device, dtype))
+        return torch.empty(units, n, device=device, dtype=dtype)
+
+    @property
+    def in_features(self) -> int:
+        return self.weight.shape[-1]
+
+    @property
+    def units(self) -> int:
+        return self.weight.shape[-2]
+
+    def field(self, x: Tensor) -> Tensor:
+        """W x: `[..., in_features]` to `[..., units]`."""
+        return nn.functional.linear(x, self.weight)
+
+    def respond(self, field: Tensor) -> Tensor:
+        """The answer to these fields: `[..., units]` to `[..., outputs]`."""
+        return respond(self.activation, self.readout, field)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.respond(self.field(x))
+
+    def extra_repr(self) -> str:
+        readout = "" if self.readout is None else f", readout={self.readout.tolist()}"
+        return (
+            f"in_features={self.in_features}, units={self.units}, "
+            f"activation={self.activation!r}{readout}, noise_var={self.noise_var}"
+        )

@@ -1,0 +1,97 @@
+"""The network that learns."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import arguments
+from .activations import Activation
+from .ensemble import EnsembleTeachers
+from .perceptron import Perceptron, independent_rows, orthonormal_rows, standard_normal
+from .teacher import Teacher
+
+
+class Student(Perceptron):
+    """A perceptron, with `weight` a `[units, in_features]` parameter drawn from N(0, 1/N).
+
+    Args:
+        activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
+        readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
+        noise_var: variance of the Gaussian noise on a real-valued output, or on a sign unit's field.
+        spherical: rescale each row after every example to the length that it started with,
+            which is 1 unless you change the weights.
+
+    The buffer `examples_seen` counts its examples and keys the random streams, so that no later
+    trainer shows it the same ones again.
+    """
+
+    examples_seen: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        units: int = 1,
+        *,
+        activation: Activation = "sign",
+        readout: Any = None,
+        noise_var: float = 0.0,
+        spherical: bool = False,
+        generator: torch.Generator | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        weight = self._set_up(in_features, units, activation, readout, noise_var, device, dtype)
+        self.spherical = arguments.flag("spherical", spherical)
+        rows = standard_normal(tuple(weight.shape), generator)
+        rows /= rows.norm(dim=1, keepdim=True) if spherical else weight.shape[1] ** 0.5
+        self.weight = nn.Parameter(weight.copy_(rows))
+        self.register_buffer("examples_seen", weight.new_zeros((), dtype=torch.int64))
+        self._generator = generator
+
+    def initialize(
+        self, teacher: Teacher | EnsembleTeachers, R_J: float = 0.0, Q: float = 1.0
+    ) -> Self:
+        """Give each unit the cosine `R_J` to its true teacher unit, and the squared length `Q`.
+
+        The rest of the row points in a random direction, orthogonal to every teacher (ensemble
+        members too) and to the other units' directions. Returns the student.
+        """
+        cosine, length = arguments.number("R_J", R_J, -1, 1), arguments.number("Q", Q, 0) ** 0.5
+        if not isinstance(teacher, Teacher | EnsembleTeachers):
+            raise TypeError(f"teacher must be a Teacher or EnsembleTeachers, got {teacher!r}.")
+        truth = teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
+        if truth.in_features != self.in_features:
+            raise ValueError(
+                f"teacher has in_features={truth.in_features}, but the student has "
+                f"{self.in_features}; give both the same."
+            )
+        if cosine and truth.units != self.units:
+            raise ValueError(
+                f"R_J={R_J} pairs each unit with a teacher unit, but the student has "
+                f"units={self.units} and the teacher {truth.units}; use R_J=0, or write into weight."
+            )
+        true_rows = truth.weight.detach().cpu().double()
+        members = [] if teacher is truth else [teacher.weight.detach().cpu().double().flatten(0, 1)]
+        teachers = torch.cat([true_rows, *members])
+        arguments.finite_tensor("teacher.weight", teachers)
+
+        rows = torch.zeros_like(self.weight, device="cpu", dtype=torch.float64)
+        if cosine:
+            rows += cosine * nn.functional.normalize(true_rows, dim=1)
+        if abs(cosine) < 1 and length:
+            rows += (1 - cosine**2) ** 0.5 * self._free_directions(teachers)
+        with torch.inference_mode(self.weight.is_inference()), torch.no_grad():
+            self.weight.copy_(length * rows)
+        return self
+
+    def _free_directions(self, teachers: Tensor) -> Tensor:
+        if len(teachers) + self.units > self.in_features:
+            teachers = independent_rows(teachers)
+        if len(teachers) + self.units > self.in_features:
+            raise ValueError(
+                f"in_features={self.in_features} leaves no room for {self.units} directions "
+                f"orthogonal to the teachers; it must be at least {len(teachers) + self.units}."
+            )
+        return orthonormal_rows(self.units, teachers, self._generator)

@@ -1,0 +1,59 @@
+"""The network that makes the labels."""
+
+from typing import Any
+
+import torch
+
+from .. import arguments
+from .activations import Activation
+from .perceptron import Perceptron, orthonormal_rows, standard_normal
+
+
+def check_flip_prob(name: str, value: Any, network: Perceptron) -> float:
+    probability = arguments.number(name, value, 0, 1)
+    if probability and (network.activation != "sign" or network.readout is not None):
+        raise ValueError(
+            f"{name}={value!r} flips sign labels, but this teacher's output is real-valued; "
+            "use noise_var instead."
+        )
+    return probability
+
+
+class Teacher(Perceptron):
+    """A fixed perceptron, with `weight` a `[units, in_features]` buffer drawn from N(0, 1/N).
+
+    Args:
+        activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
+        readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
+        noise_var: variance of the Gaussian noise on a real-valued label, or on a sign unit's field.
+        flip_prob: the chance that a sign label is flipped.
+        orthonormal: make the rows exactly orthonormal.
+
+    Noise belongs to the examples that a trainer shows; calling the teacher is free of it.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        units: int = 1,
+        *,
+        activation: Activation = "sign",
+        readout: Any = None,
+        noise_var: float = 0.0,
+        flip_prob: float = 0.0,
+        orthonormal: bool = False,
+        generator: torch.Generator | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        weight = self._set_up(in_features, units, activation, readout, noise_var, device, dtype)
+        self.flip_prob = check_flip_prob("flip_prob", flip_prob, self)
+        units, n = weight.shape
+        if not arguments.flag("orthonormal", orthonormal):
+            rows = standard_normal((units, n), generator) / n**0.5
+        elif units <= n:
+            rows = orthonormal_rows(units, torch.empty(0, n, device="cpu").double(), generator)
+        else:
+            raise ValueError(f"orthonormal=True needs units ≤ in_features, got {units} and {n}.")
+        self.register_buffer("weight", weight.copy_(rows))

@@ -1,0 +1,122 @@
+"""Watchers that catch a rule leaving PyTorch, drawing its own noise or keeping a count."""
+
+import functools
+import random
+import types
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..rules.signals import RuleError
+
+USE_OWN_RANDOMNESS = "Draw with s.randn(width) or s.rand(width), which follow the trainer's seed."
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch._dynamo, which takes over a second
+
+
+class RandomnessGuard(EagerDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise RuleError(
+                f"The rule draws random numbers itself, with torch.{func.overloadpacket.__name__}. "
+                + USE_OWN_RANDOMNESS
+            )
+        return func(*args, **(kwargs or {}))
+
+
+class EscapeGuard(TorchFunctionMode):
+    """Refuses to turn a signal, or anything computed from one, into a Python or NumPy value."""
+
+    _CONVERSIONS = frozenset(
+        ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
+    )
+    _TESTS = frozenset(("__bool__", "is_nonzero", "equal", "allclose", "__contains__"))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._derived: dict[int, Tensor] = {}  # holding the tensors keeps their ids unique
+
+    def follow(self, value: Any) -> None:
+        self._derived.update((id(t), t) for t in tree_leaves(value) if isinstance(t, Tensor))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        derived = any(id(value) in self._derived for value in tree_leaves((args, kwargs)))
+        if derived and name in self._TESTS:
+            raise RuleError(
+                "The rule uses a signal in a Python `if`, `and`, `or`, `min` or `max`, which would "
+                "decide once for the whole batch. Write torch.where(condition, a, b), multiply by "
+                "the condition, or use clamp."
+            )
+        if derived and name in self._CONVERSIONS:
+            raise RuleError(
+                f"The rule turns a signal into a Python or NumPy value ({name}), as float(), "
+                "math.exp and np.exp do. Keep it a tensor, with torch functions such as torch.exp."
+            )
+        result = func(*args, **(kwargs or {}))
+        if derived:
+            self.follow(args[0] if name == "__setitem__" else result)
+        return result
+
+
+def global_generators() -> dict[str, Any]:
+    numpy_state: Any = np.random.get_state()
+    return {"random": random.getstate(), "np.random": (numpy_state[1].tobytes(), numpy_state[2:])}
+
+
+def reachable_values(value: Any, path: str, seen: set[int], depth: int = 0) -> dict[str, Any]:
+    """What a rule could count in: its attributes, and its functions' closures and globals."""
+    if isinstance(value, Tensor):
+        return {path: (id(value), 0 if value.is_inference() else value._version)}
+    if isinstance(value, np.ndarray | np.generic):
+        return {path: hash(value.tobytes())}
+    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        return {f"the random generator {path}": repr(value.__reduce__()[2:]) + _bit_state(value)}
+    if isinstance(value, int | float | str) or type(value).__module__ == "itertools":
+        return {path: repr(value)}
+    if id(value) in seen or depth > 6:
+        return {}
+    seen.add(id(value))
+    found: dict[str, Any] = {path: len(value)} if isinstance(value, list | dict | set) else {}
+    for name, part in _parts(value, path):
+        found |= reachable_values(part, name, seen, depth + 1)
+    return found
+
+
+def _bit_state(generator: Any) -> str:
+    return repr(generator.bit_generator.state) if hasattr(generator, "bit_generator") else ""
+
+
+def _parts(value: Any, path: str) -> list[tuple[str, Any]]:
+    if isinstance(value, dict):
+        return [(f"{path}[{key!r}]", part) for key, part in list(value.items())[:64]]
+    if isinstance(value, list | tuple):
+        return [(f"{path}[{index}]", part) for index, part in enumerate(value[:64])]
+    if isinstance(value, functools.partial):
+        return [(path, (value.func, value.args, value.keywords))]
+    owner = getattr(value, "__module__", None) or ""
+    is_library = owner.split(".")[0] in ("torch", "numpy", "builtins", "abc", "logging", "typing")
+    if isinstance(value, types.FunctionType):
+        if is_library or owner.startswith("torchonline."):
+            return []
+        code, scope = value.__code__, value.__globals__
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        return [
+            *((name, cell.cell_contents) for name, cell in cells),
+            *((name, scope[name]) for name in code.co_names if name in scope),
+            (f"the defaults of {value.__name__}", value.__defaults__),
+        ]
+    if is_library or isinstance(value, types.ModuleType) or not hasattr(value, "__dict__"):
+        return []
+    parts = [(f"{path}.{k}", part) for k, part in vars(value).items() if not k.startswith("__")]
+    classes = value.__bases__ if isinstance(value, type) else (type(value),)
+    return parts + [(cls.__name__, cls) for cls in classes]

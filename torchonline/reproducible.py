@@ -1,0 +1,62 @@
+"""What makes a seed fix every bit of a run: keyed random streams, and one torch thread."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Held by whoever seeds or inspects the global generators, which threads share.
+GLOBAL_GENERATORS = threading.RLock()
+
+
+def stream_key(*parts: int | str) -> int:
+    """64 bits that depend on every bit of `parts`."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def keyed_generator(device: torch.device, *parts: int | str, offset: int = 0) -> torch.Generator:
+    """A private generator. Hashing first matters: torch's CPU generator drops the high 32 bits."""
+    return torch.Generator(device).manual_seed((stream_key(*parts) + offset) % 2**64)
+
+
+class _TorchThreads:
+    """Counts the sections in progress, so that overlapping ones restore the user's setting."""
+
+    lock = threading.Lock()
+    sections = 0
+    setting = 1
+    inside = threading.local()
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[int]:
+    """Run torch on one thread, since its sums round differently for each thread count.
+
+    Yields the count that the user had set, for work that can be split without that effect.
+    """
+    if getattr(_TorchThreads.inside, "active", False):
+        yield _TorchThreads.setting
+        return
+    with _TorchThreads.lock:
+        current = torch.get_num_threads()
+        if not _TorchThreads.sections:
+            _TorchThreads.setting = current
+        _TorchThreads.sections += 1
+        _TorchThreads.inside.active = True
+        torch.set_num_threads(1)
+    try:
+        yield _TorchThreads.setting
+    finally:
+        with _TorchThreads.lock:
+            _TorchThreads.sections -= 1
+            _TorchThreads.inside.active = False
+            torch.set_num_threads(_TorchThreads.setting)
+
+
+@contextmanager
+def plain_torch() -> Iterator[int]:
+    """`one_torch_thread` without gradients, whatever gradient mode the caller is in."""
+    with torch.inference_mode(False), torch.no_grad(), one_torch_thread() as threads:
+        yield threads

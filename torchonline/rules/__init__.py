@@ -1,0 +1,26 @@
+"""Learning rules, and the signals that they read."""
+
+from .base import Rule, StatefulRule, WeightRule
+from .gradient import GradientRule, TorchOptimizer
+from .perturbation import DNP, SNP, WeightPerturbation
+from .sign_rules import AdaTron, Hebbian, OptimalRule, PerceptronRule
+from .signals import Signals
+from .wrappers import Scheduled, WeightDecay
+
+__all__ = [
+    "DNP",
+    "SNP",
+    "AdaTron",
+    "GradientRule",
+    "Hebbian",
+    "OptimalRule",
+    "PerceptronRule",
+    "Rule",
+    "Scheduled",
+    "Signals",
+    "StatefulRule",
+    "TorchOptimizer",
+    "WeightDecay",
+    "WeightPerturbation",
+    "WeightRule",
+]

@@ -1,0 +1,57 @@
+"""The three kinds of rule. Each is a pure function whose leading axes are a batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .signals import Signals
+
+
+class Rule(ABC):
+    """A rule of the form W ← (1 − λ/N) W + f xᵀ/N. It runs everywhere, and has a theory."""
+
+    @abstractmethod
+    def modulation(self, s: Signals) -> Tensor:
+        """f, with the learning rate included, in the shape of `s.field`."""
+
+    def shrinkage(self, s: Signals) -> Tensor | float:
+        """λ: a number, or a tensor whose last axis is 1 or the student's units."""
+        return 0.0
+
+
+class StatefulRule(ABC):
+    """A `Rule` with a memory for each replica. It runs everywhere, but has no theory."""
+
+    @abstractmethod
+    def initial_state(self, units: int) -> Tensor:
+        """The state of one replica, without batch axes."""
+
+    @abstractmethod
+    def step(self, s: Signals, state: Tensor) -> tuple[Tensor, Tensor]:
+        """f and the next state. Here the state has the signals' batch axes in front."""
+
+    def shrinkage(self, s: Signals) -> Tensor | float:
+        """λ, as in `Rule`."""
+        return 0.0
+
+
+class WeightRule(ABC):
+    """Any change of the weights. It runs on the weights engine with torch, without theory."""
+
+    def initial_state(self, weight: Tensor) -> Any:
+        """None, a tensor, or tuples, lists and dicts of them, for `weight`: `[..., units, N]`."""
+        return None
+
+    @abstractmethod
+    def update(self, weight: Tensor, x: Tensor, s: Signals, state: Any) -> tuple[Tensor, Any]:
+        """The change that is added to `weight` for the input `x`, `[..., N]`; and the next state."""
+
+
+AnyRule = Rule | StatefulRule | WeightRule
+
+
+def check_parameter(rule: Any, name: str, check: Callable[..., float], *bounds: float) -> None:
+    """Replace a frozen rule's parameter by its checked value."""
+    object.__setattr__(rule, name, check(name, getattr(rule, name), *bounds))

@@ -1,0 +1,59 @@
+"""Descent on the squared error E = ½ |target − output|²."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import WeightRule
+from .sign_rules import RuleWithRate
+from .signals import Signals
+
+
+@dataclass(frozen=True)
+class GradientRule(RuleWithRate):
+    """f = η (target − output) · slope: on-line gradient descent with the step η/N."""
+
+    def modulation(self, s: Signals) -> Tensor:
+        return self.eta * (s.target - s.output) * s.slope
+
+
+@dataclass(frozen=True, init=False)
+class TorchOptimizer(WeightRule):
+    """An elementwise `torch.optim` optimiser on E, as in `TorchOptimizer(Adam, lr=1e-3)`.
+
+    `lr` is torch's own, so SGD with `lr = eta / N` is `GradientRule(eta)`.
+    """
+
+    optimizer: type[torch.optim.Optimizer]
+    options: dict[str, Any]
+
+    def __init__(self, optimizer: type[torch.optim.Optimizer], **options: Any) -> None:
+        if not (isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)):
+            raise TypeError(
+                f"optimizer must be a class such as torch.optim.Adam, got {optimizer!r}; "
+                "pass its options as keywords."
+            )
+        if optimizer.__name__ in ("LBFGS", "Adafactor", "Muon", "SparseAdam"):
+            raise ValueError(
+                f"optimizer must treat each dense weight on its own, and {optimizer.__name__} does "
+                "not; use an elementwise one such as Adam, or write a WeightRule."
+            )
+        optimizer([torch.zeros(1)], **options)  # torch checks the options
+        object.__setattr__(self, "optimizer", optimizer)
+        object.__setattr__(self, "options", options)
+
+    def update(self, weight: Tensor, x: Tensor, s: Signals, state: Any) -> tuple[Tensor, Any]:
+        # One parameter holds every replica; an elementwise optimiser cannot mix them.
+        parameter = weight.clone()
+        parameter.grad = ((s.output - s.target) * s.slope).unsqueeze(-1) * x.unsqueeze(-2)
+        optimizer = self.optimizer([parameter], **self.options)
+        if state is not None:
+            optimizer.state[parameter] = {
+                name: value.clone() if isinstance(value, Tensor) else copy.copy(value)
+                for name, value in state.items()
+            }
+        optimizer.step()
+        return parameter - weight, dict(optimizer.state[parameter])

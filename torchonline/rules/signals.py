@@ -1,0 +1,72 @@
+"""What a rule may know about one example."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+
+class RuleError(ValueError):
+    """A rule breaks the contract, so that any curve from it would be wrong."""
+
+
+class Signals:
+    """The signals of one example. The library builds it; a rule only reads it.
+
+    Leading axes are a batch, so work on the last axis alone. Each signal is computed when it is
+    first read, and is then the same tensor for the rest of the example.
+
+    Attributes:
+        field: w·x for each student unit, without noise.
+        output: the student's answer, with its noise.
+        target: the label shown, with its noise.
+        slope: the derivative of the output by each field; 0 for sign units.
+        t: the time, with a last axis of 1.
+        Q: each unit's squared length.
+        R: each unit's overlap with its *true* teacher unit (an oracle).
+        R_J: the cosine of that, and 0 for a zero student (an oracle).
+        teacher_field: the *shown* teacher's fields, without noise (an oracle).
+    """
+
+    field: Tensor
+    output: Tensor
+    target: Tensor
+    slope: Tensor
+    t: Tensor
+    Q: Tensor
+    R: Tensor
+    R_J: Tensor
+    teacher_field: Tensor
+
+    def __init__(
+        self,
+        sources: Mapping[str, Callable[[], Tensor]],
+        draw: Callable[[str, int], Tensor],
+        respond: Callable[[Tensor], Tensor],
+    ) -> None:
+        vars(self).update(_sources=sources, _draw=draw, _respond=respond)
+
+    def randn(self, width: int) -> Tensor:
+        """Fresh standard normals, `[..., width]`."""
+        return self._draw("normal", width)
+
+    def rand(self, width: int) -> Tensor:
+        """Fresh uniforms between 0 and 1, `[..., width]`."""
+        return self._draw("uniform", width)
+
+    def respond(self, field: Tensor) -> Tensor:
+        """The student's noise-free answer to other fields."""
+        return self._respond(field)
+
+    def __getattr__(self, name: str) -> Any:
+        sources = vars(self).get("_sources", {})
+        if name not in sources:
+            raise AttributeError(f"There is no signal {name!r}; there are {', '.join(sources)}.")
+        value = vars(self)[name] = sources[name]()
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise RuleError(
+            f"The rule changes its signals by assigning to s.{name}. "
+            f"Keep the new value in a variable of your own: `value = s.{name} * 2`."
+        )

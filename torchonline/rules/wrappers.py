@@ -1,0 +1,60 @@
+"""Rules made from other rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .. import arguments
+from .base import Rule, check_parameter
+from .signals import Signals
+
+
+@dataclass(frozen=True)
+class Wrapper(Rule):
+    rule: Rule
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rule, Rule):
+            raise TypeError(
+                f"{type(self).__name__} wraps an instance of Rule, got rule={self.rule!r}. In a "
+                "StatefulRule or WeightRule, write the decay or the schedule into the rule itself."
+            )
+
+    def modulation(self, s: Signals) -> Tensor:
+        return self.rule.modulation(s)
+
+    def shrinkage(self, s: Signals) -> Tensor | float:
+        return self.rule.shrinkage(s)
+
+
+@dataclass(frozen=True)
+class WeightDecay(Wrapper):
+    """`rule`, with `rate` added to its shrinkage λ. Left alone, a student decays as exp(−λt)."""
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_parameter(self, "rate", arguments.number, 0)
+
+    def shrinkage(self, s: Signals) -> Tensor | float:
+        return self.rule.shrinkage(s) + self.rate
+
+
+@dataclass(frozen=True)
+class Scheduled(Wrapper):
+    """`rule`, with f scaled by `factor(t)`. t is a tensor; the shrinkage is not scaled."""
+
+    factor: Callable[[Tensor], Tensor | float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.factor):
+            raise TypeError(
+                f"factor must be a function of time, such as lambda t: 1 / (1 + t); "
+                f"got {self.factor!r}."
+            )
+
+    def modulation(self, s: Signals) -> Tensor:
+        return self.factor(s.t) * self.rule.modulation(s)
