@@ -302,7 +302,7 @@ def _dip(eta: float, cosine: float, bias: float, variety: float) -> tuple[float,
     solution = solve_ivp(
         flow,
         (0, 2000),
-        [0.0, 1.0, 0.0],
+        np.array([0.0, 1.0, 0.0]),
         method="DOP853",
         events=undecided,
         first_step=0.01,
