@@ -1,0 +1,65 @@
+"""Solvable problems with reference values of eps_g at t = 1, 10 and 50."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import torchonline as to
+
+TIMES = [1.0, 10.0, 50.0]
+N = 60
+
+
+def made(seed: int = 0) -> dict[str, Any]:
+    return {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float64}
+
+
+def pair(units=1, activation="sign", R_J=0.0, Q=1.0, student=None, **teacher):
+    truth = to.Teacher(N, units, activation=activation, orthonormal=True, **teacher, **made())
+    learner = to.Student(N, units, activation=activation, **(student or {}), **made(1))
+    return learner.initialize(truth, R_J=R_J, Q=Q), truth
+
+
+def ensemble(activation="sign", count=10, cosine=0.7, mutual=0.49, units=1, **noise):
+    student, truth = pair(units, activation)
+    generator = torch.Generator().manual_seed(2)
+    teachers = to.EnsembleTeachers(truth, count, cosine, mutual, generator=generator, **noise)
+    return student.initialize(teachers), teachers
+
+
+def committee(Q=((0.5, 0.1), (0.1, 0.3)), R=((0.2, 0.05), (0, 0.1)), noise_var=0.01, kind="erf"):
+    """Summed units with the overlaps Q and R to an orthonormal teacher."""
+    Q, R = np.array(Q), np.array(R)
+    units, teacher_units = R.shape
+    shape = {"activation": kind, "readout": "sum", **made()}
+    teacher = to.Teacher(N, teacher_units, noise_var=noise_var, **shape)
+    student = to.Student(N, units, **shape)
+    values, vectors = np.linalg.eigh(Q - R @ R.T)
+    rows = np.concatenate([R, vectors * np.sqrt(values.clip(0))], 1)
+    teacher.weight.copy_(torch.eye(teacher_units, N))
+    student.weight.data = torch.from_numpy(np.pad(rows, ((0, 0), (0, N - rows.shape[1]))))
+    return student, teacher
+
+
+class Case(NamedTuple):
+    modules: Callable[[], tuple[Any, Any]]
+    rule: to.Rule
+    eps_g: list[float]
+
+
+CASES = {
+    "hebbian": Case(ensemble, to.Hebbian(1), [0.38114702, 0.18917187, 0.12431025]),
+    "perceptron": Case(ensemble, to.PerceptronRule(0.2), [0.48169397, 0.29168074, 0.24944075]),
+    "perceptron, truth": Case(pair, to.PerceptronRule(1), [0.38373379, 0.12528785, 0.074673737]),
+    "adatron": Case(ensemble, to.AdaTron(1), [0.43710604, 0.23263965, 0.20860971]),
+    "linear": Case(
+        lambda: ensemble("linear", noise_var=0.1),
+        to.GradientRule(0.3),
+        [0.67067691, 0.13213650, 0.11982358],
+    ),
+    "dnp": Case(lambda: pair(8, "linear"), to.DNP(0.1, 0.01), [7.8455497, 6.5860999, 3.0694596]),
+    "snp": Case(lambda: pair(3, "linear"), to.SNP(0.1, 0.01), [2.5833427, 0.67618809, 0.010404414]),
+    "committee": Case(committee, to.GradientRule(1), [0.1837334, 0.02422322, 0.008080306]),
+}

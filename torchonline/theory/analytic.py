@@ -1,0 +1,228 @@
+"""Closed-form averages, keyed on a rule's exact type: a subclass may have changed anything."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..probe import CheckedRule
+from ..problem import Problem
+from ..rules import DNP, SNP, AdaTron, GradientRule, Hebbian, PerceptronRule
+from .flow import (
+    Averages,
+    Flow,
+    Position,
+    Setting,
+    along_and_across,
+    gram,
+    output_matrix,
+    over,
+    squares,
+    unit_rows,
+)
+
+
+class _SignLabels:
+    """Labels σ = ±sgn(B·x + noise). Field noise tilts a teacher out of the student's reach."""
+
+    def __init__(self, setting: Setting) -> None:
+        teacher, T = setting.problem.teacher, squares(setting.shown)
+        self.flips, self.fidelity = teacher.flip_prob, 1 - 2 * teacher.flip_prob
+        self._directions, self._least_angle = unit_rows(setting.shown), setting.least_angle
+        self._clean = np.sqrt(T / (T + teacher.noise_var))
+        self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
+        self.pulls = self._clean[..., None] * self._directions  # √(π/2) ⟨σ x⟩ before flips
+        self.mean_pull = self.pulls.mean(0)
+        self.products = self.fidelity**2 * _sign_product(gram(self.pulls, self.pulls)).mean(0)
+        np.fill_diagonal(self.products, 1)
+
+    def angles(self, position: Position) -> np.ndarray:
+        """π times the chance that a unit disagrees with a member, before flips."""
+        along, across = along_and_across(position, self._directions, self._least_angle)
+        angles = np.arctan2(np.hypot(across, self._tilt * along), self._clean * along)
+        return np.where((along == 0) & (across == 0), np.pi / 2, angles)
+
+
+def _sign_product(cosine: np.ndarray) -> np.ndarray:
+    return 2 / np.pi * np.arcsin(np.clip(cosine, -1, 1))
+
+
+def _hebbian(rule: Hebbian, setting: Setting) -> Averages:
+    """Eqs. 33–36 of Utsumi et al."""
+    labels = _SignLabels(setting)
+    drift = rule.eta * np.sqrt(2 / np.pi) * labels.fidelity * labels.mean_pull
+    flow = Flow(drift, np.zeros_like(labels.products), rule.eta**2 * labels.products)
+    return lambda t, position: flow
+
+
+def _perceptron(rule: PerceptronRule, setting: Setting) -> Averages:
+    """Eqs. 42–45 of Utsumi et al. The cross terms follow from f = η (σ − sgn u)/2."""
+    labels, gain = _SignLabels(setting), rule.eta / np.sqrt(2 * np.pi)
+
+    def averages(t: float, position: Position) -> Flow:
+        inverse = over(1.0, np.sqrt(position.Q))
+        directions = inverse[:, None] * position.coordinates
+        mistakes = labels.flips + labels.fidelity * labels.angles(position).mean(0) / np.pi
+        products = mistakes[:, None]
+        if len(mistakes) > 1:
+            mixed = labels.fidelity * _sign_product(gram(directions, labels.pulls)).mean(0)
+            own = _sign_product(position.gram * np.outer(inverse, inverse))
+            products = (labels.products - mixed - mixed.T + own) / 4
+            np.fill_diagonal(products, mistakes)
+        drift = gain * (labels.fidelity * labels.mean_pull - directions)
+        return Flow(drift, np.diag(-gain * inverse), rule.eta**2 * products)
+
+    return averages
+
+
+def _adatron(rule: AdaTron, setting: Setting) -> Averages:
+    """At an angle θ: ⟨f x⟩ = η (l sin θ B̂ − θ w)/π and ⟨f²⟩ = η² Q (2θ − sin 2θ)/2π."""
+    labels = _SignLabels(setting)
+
+    def averages(t: float, position: Position) -> Flow:
+        angles, Q = labels.angles(position), position.Q
+        mistakes = labels.flips + labels.fidelity * angles.mean(0) / np.pi
+        pull = np.einsum("ki,kid->id", np.sin(angles), labels.pulls) / len(angles)
+        drift = labels.fidelity / np.pi * np.sqrt(Q) * pull - mistakes * position.coordinates
+        power = labels.flips + labels.fidelity * _beyond_sine(2 * angles).mean(0) / (2 * np.pi)
+        return Flow(
+            rule.eta * drift, np.diag(-rule.eta * mistakes), np.diag(rule.eta**2 * Q * power)
+        )
+
+    return averages
+
+
+def _beyond_sine(x: np.ndarray) -> np.ndarray:
+    """x − sin x, with its digits at small x."""
+    s = x * x
+    series = x * s / 6 * (1 - s / 20 * (1 - s / 42 * (1 - s / 72 * (1 - s / 110))))
+    return np.where(x < 0.2, series, x - np.sin(x))
+
+
+def _linear_gradient(rule: Any, setting: Setting) -> Averages:
+    """f = η Vᵀe, for the readout V and the errors e, which are Gaussian for each member."""
+    problem = setting.problem
+    readout = output_matrix(problem.student)
+    aims = np.einsum("oi,kid->kod", output_matrix(problem.teacher), setting.shown)
+    aim = aims[0] + (aims - aims[0]).mean(0)  # exact where the members are equal
+    label_noise = (problem.teacher.noise_var + problem.student.noise_var) * np.eye(len(readout))
+    unlearnable = gram(aims - aim, aims - aim).mean(0) + label_noise
+    response = -rule.eta * readout.T @ readout
+
+    def averages(t: float, position: Position) -> Flow:
+        gap = aim - readout @ position.coordinates
+        errors = gram(gap, gap) + readout @ position.scatter @ readout.T + unlearnable
+        noise = rule.eta**2 * readout.T @ errors @ readout
+        return Flow(rule.eta * readout.T @ gap, response, noise)
+
+    return averages
+
+
+def _node_perturbation(rule: SNP | DNP, setting: Setting) -> Averages:
+    """Eqs. 16–19 of Hara et al., for any readout: the gradient's mean, with more noise."""
+    gradient, gamma = _linear_gradient(rule, setting), getattr(rule, "gamma", 0.0)
+    readout = output_matrix(setting.problem.student)
+    H = readout.T @ readout
+    trace, identity = np.trace(H), np.eye(len(H))
+    # ⟨(ξᵀHξ − γ ζᵀHζ)² ξ ξᵀ⟩ for standard normals; (M + 2)(M (1 − γ)² + 4) without a readout.
+    quartic = ((1 - gamma) * trace) ** 2 + 2 * (1 + gamma**2) * np.trace(H @ H)
+    sextic = quartic * identity + 4 * (1 - gamma) * trace * H + 8 * H @ H
+    floor = rule.eta**2 * rule.perturbation_var / 4 * sextic
+
+    def averages(t: float, position: Position) -> Flow:
+        drift, response, noise = gradient(t, position)
+        return Flow(drift, response, (1 + gamma) * np.trace(noise) * identity + 2 * noise + floor)
+
+    return averages
+
+
+def _erf_gradient(rule: GradientRule, setting: Setting) -> Averages:
+    """The integrals I₂, I₃ and I₄ of Saad and Solla, over the student's and one member's fields."""
+    problem, shown = setting.problem, setting.shown
+    readout, units = output_matrix(problem.student), problem.student.units
+    # f_i = η g'(u_i) (Σ_a share_ia g(field_a) + noise)
+    share = readout.T @ np.concatenate([-readout, output_matrix(problem.teacher)], 1)
+    label_noise = (problem.teacher.noise_var + problem.student.noise_var) * readout.T @ readout
+    T, own = gram(shown, shown), np.arange(units)
+
+    def averages(t: float, position: Position) -> Flow:
+        C = np.empty((len(shown), share.shape[1], share.shape[1]))
+        C[:, :units, :units], C[:, units:, units:] = position.gram, T
+        C[:, :units, units:] = gram(position.coordinates, shown)
+        C[:, units:, :units] = C[:, :units, units:].mT
+        widths = 1 + C.diagonal(0, 1, 2)
+        rows, own_widths = C[:, :units], widths[:, :units, None]
+        slopes = 2 / np.pi / np.sqrt(own_widths * widths[:, None] - rows**2)  # ⟨g'_i g'_a⟩
+        pulls = rule.eta * share * slopes
+        bends = (pulls * rows / own_widths).sum(-1).mean(0)  # from ⟨g''_i g_a⟩
+        response = pulls[..., :units].mean(0) - np.diag(bends)
+        drift = np.einsum("kia,kad->id", pulls[..., units:], shown) / len(shown)
+
+        # The factor g'_i is a Gaussian, which narrows the covariance; then g'_j narrows it again.
+        once = C[:, None] - rows[..., None] * (rows / own_widths)[..., None, :]
+        products = np.empty((units, units))
+        for i in own:
+            row, width = once[:, i, :units], 1 + once[:, i, own, own][..., None]
+            twice = once[:, i, None] - row[..., None] * (row / width)[..., None, :]
+            spread = np.sqrt(1 + twice.diagonal(0, 2, 3))
+            outputs = _sign_product(twice / (spread[..., None] * spread[..., None, :]))
+            errors = np.einsum("a,kjab,jb->kj", share[i], outputs, share) + label_noise[i]
+            products[i] = (slopes[:, i, :units] * errors).mean(0)
+        return Flow(drift + response @ position.coordinates, response, rule.eta**2 * products)
+
+    return averages
+
+
+def _has_sign_labels(problem: Problem) -> bool:
+    rows = problem.teacher_coordinates[problem.shown_rows]
+    return problem.teacher.sign_outputs and problem.paired and bool(rows.any(axis=1).all())
+
+
+def _has_one_sign_label(problem: Problem) -> bool:
+    return _has_sign_labels(problem) and problem.student.units == 1
+
+
+def _is_linear(problem: Problem) -> bool:
+    return problem.student.activation == problem.teacher.activation == "linear"
+
+
+def _is_erf(problem: Problem) -> bool:
+    return problem.student.activation == problem.teacher.activation == "erf"
+
+
+class Entry(NamedTuple):
+    build: Callable[[Any, Setting], Averages]
+    applies: Callable[[Problem], bool]
+    domain: str
+    noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, where it is a difference of terms of order 1
+
+
+_SIGN = "a nonzero sign teacher unit for each student unit"
+_LINEAR = "linear units on both sides"
+_TABLE: dict[type, list[Entry]] = {
+    Hebbian: [Entry(_hebbian, _has_sign_labels, _SIGN)],
+    PerceptronRule: [Entry(_perceptron, _has_sign_labels, _SIGN)],
+    AdaTron: [Entry(_adatron, _has_one_sign_label, "one unit with a nonzero sign teacher")],
+    SNP: [Entry(_node_perturbation, _is_linear, _LINEAR)],
+    DNP: [Entry(_node_perturbation, _is_linear, _LINEAR)],
+    GradientRule: [
+        Entry(_linear_gradient, _is_linear, _LINEAR),
+        Entry(_erf_gradient, _is_erf, "erf units on both sides", noise_rounding=1e-14),
+    ],
+}
+
+
+def find_entry(rule: CheckedRule) -> Entry | None:
+    entries = _TABLE.get(type(rule.rule), [])
+    return next((entry for entry in entries if entry.applies(rule.problem)), None)
+
+
+def why_no_entry(rule: CheckedRule) -> str:
+    kind = type(rule.rule)
+    if kind in _TABLE:
+        domains = ", or ".join(entry.domain for entry in _TABLE[kind])
+        return f"the analytic averages of {kind.__name__} hold only for {domains}"
+    known = ", ".join(known.__name__ for known in _TABLE)
+    return (
+        f"there are analytic averages for {known} (not their subclasses), but not {kind.__name__}"
+    )

@@ -1,0 +1,64 @@
+"""`solve`: from modules and a rule to a dataset."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .. import arguments, probe
+from ..datasets import to_dataset
+from ..models import EnsembleTeachers, Student, Teacher
+from ..order_parameters import DivergenceWarning, order_parameters
+from ..problem import describe, starting_weight
+from ..reproducible import plain_torch
+from ..rules import Rule
+from .curve import METHODS, NoTheory, TheoryState, integrate
+
+
+def solve(
+    student: Student,
+    teacher: Teacher | EnsembleTeachers,
+    rule: Rule,
+    times: Any,
+    *,
+    method: str = "auto",
+) -> xr.Dataset:
+    """The order parameters for N → ∞, starting from the modules' measured overlaps at t = 0.
+
+        dR/dt = ⟨f yᵀ⟩ − λR      dQ/dt = ⟨f uᵀ + u fᵀ + f fᵀ⟩ − λQ − Qλ
+
+    Here u are the student's fields and y any teacher's. The modules are not changed.
+
+    Args:
+        times: increasing times, which need not start at 0.
+        method: "analytic" takes closed-form averages, and "numeric" integrates the rule itself.
+            "auto" is analytic wherever that is exact.
+
+    Returns:
+        The variables of `Result.theory`, over `t`. `attrs["method"]` is the method used, and
+        `attrs["error_estimate"]` estimates the largest absolute error of `eps_g`. A curve that
+        diverges is NaN from then on, with one `DivergenceWarning`.
+
+    Raises:
+        ValueError: with the reason, if there is no theory or it does not converge.
+    """
+    method, times = arguments.choice("method", method, METHODS), arguments.sample_times(times)
+    from_zero = np.union1d([0.0], times)
+    with plain_torch():
+        problem, weight = describe(student, teacher), starting_weight(student)
+        checked = probe.check(problem, rule, weight)
+        start = TheoryState(weight, np.zeros((len(weight), len(weight))))
+        try:
+            curve = integrate(checked, start, from_zero, method)
+        except NoTheory as error:
+            raise NoTheory(f"There is no theory with method={method!r}: {error}.") from None
+        values = order_parameters(problem, curve.overlaps[-len(times) :])
+    if curve.diverged_at is not None:
+        warnings.warn(
+            f"The theory diverges at t = {curve.diverged_at:.6g}, and is NaN from then on. "
+            "A smaller learning rate may be stable.",
+            DivergenceWarning,
+            stacklevel=2,
+        )
+    return to_dataset(values, times).assign_attrs(method=curve.method, error_estimate=curve.error)

@@ -1,0 +1,172 @@
+"""Follows the ODE with SciPy's steppers: explicit at first, and implicit once it turns stiff."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .equations import Equations
+from .flow import NoTheory
+
+_STEPS_BETWEEN_STIFFNESS_TESTS = 12
+_LARGEST_JACOBIAN = 3000
+
+
+class Budget:
+    """A cap on work. It counts, so that the outcome does not depend on the machine's speed.
+
+    A unit is about the cost of one number that a rule computes with.
+    """
+
+    def __init__(self, units: float) -> None:
+        self.left = units
+        self.t = 0.0
+
+    def spend(self, units: float) -> None:
+        self.left -= units
+        if self.left < 0:
+            raise OutOfWork(
+                f"the theory reached its cap on work at t = {self.t:.6g}; a shorter time, a "
+                "smoother rule or fewer units would need less"
+            )
+
+
+class OutOfWork(NoTheory):
+    pass
+
+
+class Path(NamedTuple):
+    states: np.ndarray  # [times, entries], NaN once diverged
+    diverged_at: float | None
+
+
+def follow(
+    equations: Equations,
+    start: np.ndarray,
+    times: np.ndarray,
+    bound: Callable[[float], Any],
+    budget: Budget,
+    breaks: Sequence[float] = (),
+) -> Path:
+    """The states at `times`. No step crosses one of `breaks`, or sees the rule beyond one."""
+    states = np.full((len(times), len(start)), np.nan)
+    states[0], done, y = start, 1, start
+
+    def diverged(t: float, state: np.ndarray) -> bool:
+        return not equations.unpack(state).Q.max() <= bound(t)
+
+    edges = np.unique([times[0], *breaks, times[-1]])
+    with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
+        for begin, end in itertools.pairwise(edges):
+            stepper, elapsed = _Stepper(equations, begin, end, y, budget), times - begin
+            while stepper.running:
+                before, after, y = stepper.step()
+                stop = None
+                if diverged(begin + after, y):
+                    dense = stepper.dense_output()
+                    for _ in range(50):
+                        middle = (before + after) / 2
+                        past = diverged(begin + middle, dense(middle))
+                        before, after = (before, middle) if past else (middle, after)
+                    stop = float(begin + after)
+                reached = int(np.searchsorted(elapsed, after, side="right"))
+                if reached > done:
+                    states[done:reached] = stepper.dense_output()(elapsed[done:reached]).T
+                    done = reached
+                if stop is not None:
+                    return Path(states, stop)
+    return Path(states, None)
+
+
+class _Stepper:
+    """One stretch of time. Its clock starts at 0, so that it can resolve a singular start."""
+
+    def __init__(
+        self, equations: Equations, begin: float, end: float, y: np.ndarray, budget: Budget
+    ) -> None:
+        from scipy import integrate
+
+        self._equations, self._accuracy, self._budget = equations, equations.accuracy, budget
+        self._begin, self._length = begin, end - begin
+        margin = min(1e-13 * end, self._length / 2)
+        self._inside = (begin + margin, end - margin)
+        self._steps, self._stiff = 0, False
+        self._dense: Any = None
+        explicit = integrate.DOP853 if self._accuracy.smooth else integrate.RK45
+        self._solver = explicit(
+            self._velocity, 0.0, y, self._length, first_step=min(0.05, self._length)
+        )
+
+    @property
+    def running(self) -> bool:
+        return self._solver.status == "running"
+
+    def step(self) -> tuple[float, float, np.ndarray]:
+        self._steps += 1
+        if not self._stiff and self._steps % _STEPS_BETWEEN_STIFFNESS_TESTS == 0:
+            self._switch_if_stiff()
+        solver = self._solver
+        # The tolerances follow the student, to keep the digits of a vanishing error or length.
+        solver.rtol = 0.0
+        solver.atol = self._equations.tolerances(solver.y, self._accuracy.tolerance)
+        try:
+            solver.step()
+        except ValueError as error:
+            if "infs or NaNs" not in str(error):
+                raise
+            solver.status = "failed"
+        if solver.status == "failed":
+            raise NoTheory(
+                f"the ODE cannot be followed past t = {self._begin + solver.t:.6g}, where the "
+                "rule's averages are singular or not finite"
+            )
+        self._dense = None
+        return solver.t_old, solver.t, solver.y
+
+    def dense_output(self) -> Any:
+        if self._dense is None:
+            self._dense = self._solver.dense_output()
+        return self._dense
+
+    def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
+        t = min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
+        self._budget.t = t
+        self._budget.spend(2e4 + self._equations.setting.shown.size)
+        return self._equations.velocity(t, y)
+
+    def _nudges(self, y: np.ndarray) -> np.ndarray:
+        """Steps for finite differences, well above the averages' own error."""
+        relative = self._accuracy.tolerance**0.5
+        return self._equations.tolerances(y, relative) + 30 * self._equations.tolerances(y, 0.0)
+
+    def _jacobian(self, elapsed: float, y: np.ndarray) -> np.ndarray:
+        here, nudges = self._velocity(elapsed, y), self._nudges(y)
+        columns = [self._velocity(elapsed, y + step) - here for step in np.diag(nudges)]
+        return np.nan_to_num(np.stack(columns, 1) / nudges, posinf=0, neginf=0)
+
+    def _switch_if_stiff(self) -> None:
+        from scipy import integrate
+
+        solver, size = self._solver, len(self._solver.y)
+        step, left = solver.step_size, self._length - solver.t
+        if left < (40 + size) * step or size > _LARGEST_JACOBIAN:
+            return
+        if step * self._fastest_rate(solver.t, solver.y) < (3.0 if self._accuracy.smooth else 1.5):
+            return
+        self._stiff = True
+        self._solver = integrate.Radau(
+            self._velocity, solver.t, solver.y, self._length, jac=self._jacobian, first_step=step
+        )
+
+    def _fastest_rate(self, elapsed: float, y: np.ndarray) -> float:
+        """The Jacobian's spectral radius, roughly, by power iteration."""
+        here, nudges = self._velocity(elapsed, y), self._nudges(y)
+        direction, rates = np.cos(np.arange(len(y))), []
+        for _ in range(5):
+            direction = direction / np.abs(direction).max()
+            direction = (self._velocity(elapsed, y + nudges * direction) - here) / nudges
+            rates.append(np.abs(direction).max())
+            if not 0 < rates[-1] < np.inf:
+                return 0.0
+        return float(np.sqrt(rates[-1] * rates[-2]))
