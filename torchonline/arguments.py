@@ -21,9 +21,9 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
     value = _unwrap(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
-    if not math.isfinite(value) or value != math.floor(value) or value < minimum:
+    if not math.isfinite(value) or value % 1 or value < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
-    return math.floor(value)
+    return int(value)  # type: ignore[call-overload]
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -98,7 +98,10 @@ def sample_times(times: Any) -> np.ndarray:
 
 
 def device(value: Any) -> torch.device:
-    result = torch.get_default_device() if value is None else torch.device(value)
+    try:
+        result = torch.get_default_device() if value is None else torch.device(value)
+    except RuntimeError:
+        raise ValueError(f"device must be like 'cpu', 'cuda' or 'cuda:1', got {value!r}.") from None
     if result.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {str(value)!r}, but CUDA is not available here; use 'cpu'.")
     return result

@@ -102,6 +102,22 @@ class Problem:
     def truth_lengths(self) -> Tensor:
         return self.teacher_rows[self.truth_rows].norm(dim=1)
 
+    def custom_labels(self, x: Tensor) -> Tensor:
+        """The custom teacher's answers to `x`, `[count, N]`, in float64."""
+        assert self.custom_teacher is not None
+        labels = self.custom_teacher(x.to(self.custom_teacher.weight.dtype))
+        expected = (len(x), self.teacher.outputs)
+        if not isinstance(labels, Tensor) or labels.shape != expected:
+            raise ValueError(
+                f"teacher(x) must return a tensor of the shape [count, outputs] = {expected}, "
+                f"got {tuple(labels.shape) if isinstance(labels, Tensor) else type(labels)}."
+            )
+        return labels.double()
+
+    def custom_fields(self, x: Tensor) -> Tensor:
+        assert self.custom_teacher is not None
+        return self.custom_teacher.field(x.to(self.custom_teacher.weight.dtype)).double()
+
     @property
     def why_not_gaussian(self) -> str | None:
         """Why overlaps do not fix the error, which leaves neither theory nor eps_g."""
@@ -136,7 +152,7 @@ def describe(
     learner = _network("student", student, student)
     law = describe_inputs(inputs, student.in_features, dtype, weight.device)
 
-    truth = teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
+    truth = _truth(teacher)
     rows = [_matching_rows("teacher", truth, student)]
     shown = _network("teacher", truth, teacher)
     _check_outputs("teacher", shown, learner)
@@ -166,7 +182,7 @@ def describe(
             "watch records eps_g, which is defined for inputs='gaussian' or 'binary' only; "
             f"got {law.kind} inputs. Leave watch out, and measure in a later step."
         )
-    return Problem(
+    problem = Problem(
         student=learner,
         spherical=bool(student.spherical),
         teacher=shown,
@@ -178,6 +194,10 @@ def describe(
         inputs=law,
         dtype=dtype,
     )
+    if custom is not None:
+        trial = law.sample(shown.outputs + 2, torch.Generator(weight.device).manual_seed(0))
+        arguments.finite_tensor("What teacher(x) returned", problem.custom_labels(trial))
+    return problem
 
 
 def starting_weight(student: Student) -> Tensor:
@@ -245,9 +265,13 @@ def _watched_teachers(watch: Any) -> Mapping[str, Teacher]:
             or not isinstance(other, Teacher | EnsembleTeachers)
         ):
             raise TypeError(
-                f"watch must map non-empty strings to teachers, got {name!r}: {type(other).__name__}."
+                f"watch must map names to teachers, got {name!r}: {type(other).__name__}."
             )
-    return {name: getattr(other, "truth", other) for name, other in watch.items()}
+    return {name: _truth(other) for name, other in watch.items()}
+
+
+def _truth(teacher: Teacher | EnsembleTeachers) -> Teacher:
+    return teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
 
 
 def _own_behaviour(module: nn.Module, base: type) -> str | None:

@@ -1,5 +1,6 @@
 """The teachers' span, and a student's place relative to it."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,13 @@ class Span:
         self.size = min(rows.shape[-2:])
         # Lower triangular: row i uses the first i + 1 basis vectors only.
         self.coordinates = self._reflectors[..., : self.size, :].triu().mT.contiguous()
+
+    def first(self, count: int) -> "Span":
+        """The first spans of a batch. A batch of one serves any number of rows."""
+        part = copy.copy(self)
+        part._reflectors, part._scales = self._reflectors[:count], self._scales[:count]
+        part.coordinates = self.coordinates[:count]
+        return part
 
     def to_basis(self, rows: Tensor) -> Tensor:
         """All N coordinates of `rows`, in float64."""

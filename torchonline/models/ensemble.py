@@ -116,7 +116,8 @@ def _mutual_cosines(mutual_cosine: Any, cosines: np.ndarray) -> np.ndarray:
     )
     if given.shape not in ((), (count, count)):
         raise ValueError(
-            f"mutual_cosine must be a number or a {count} × {count} matrix, got shape {given.shape}."
+            f"mutual_cosine must be a number or a {count} × {count} matrix, "
+            f"got shape {given.shape}."
         )
     is_matrix = mutual_cosine is not None and given.ndim == 2
     if is_matrix and not (np.allclose(given, given.T) and np.allclose(given.diagonal(), 1)):
@@ -130,7 +131,8 @@ def _mutual_cosines(mutual_cosine: Any, cosines: np.ndarray) -> np.ndarray:
     if is_matrix:
         raise ValueError(
             "No teachers have this mutual_cosine matrix and this cosine: the feasible q are those "
-            f"for which q − R_B R_Bᵀ is positive semidefinite, and it has the eigenvalue {lowest:.4g}."
+            f"for which q − R_B R_Bᵀ is positive semidefinite, "
+            f"and it has the eigenvalue {lowest:.4g}."
         )
     low, high = _feasible_range(cosines)
     raise ValueError(
@@ -166,7 +168,11 @@ def _exact_members(
     values, vectors = _spectrum(mutual - np.outer(cosines, cosines))
     kept = values > _ROUNDING * len(cosines)
     spread = vectors[:, kept] * values[kept].sqrt()
-    (units, n), rank = truth.shape, spread.shape[1]
+    units, n = truth.shape
+    if units * (len(cosines) + 1) <= n:
+        # The symmetric root is unique, so a seed gives the same members with any LAPACK.
+        spread = spread @ vectors[:, kept].T
+    rank = spread.shape[1]
     if units * (rank + 1) <= n:
         frames = orthonormal_rows(units * rank, truth, generator).reshape(units, rank, n)
     elif rank < n:

@@ -18,7 +18,7 @@ class Student(Perceptron):
     Args:
         activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
         readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
-        noise_var: variance of the Gaussian noise on a real-valued output, or on a sign unit's field.
+        noise_var: variance of the Gaussian noise on a real-valued output or a sign unit's field.
         spherical: rescale each row after every example to the length that it started with,
             which is 1 unless you change the weights.
 
@@ -70,7 +70,8 @@ class Student(Perceptron):
         if cosine and truth.units != self.units:
             raise ValueError(
                 f"R_J={R_J} pairs each unit with a teacher unit, but the student has "
-                f"units={self.units} and the teacher {truth.units}; use R_J=0, or write into weight."
+                f"units={self.units} and the teacher {truth.units}; "
+                "use R_J=0, or write into weight."
             )
         true_rows = truth.weight.detach().cpu().double()
         members = [] if teacher is truth else [teacher.weight.detach().cpu().double().flatten(0, 1)]

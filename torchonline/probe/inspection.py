@@ -125,7 +125,8 @@ class _Inspection:
                 f"The rule must return {what} as a tensor with the shape of {model}, here {shape}; "
                 f"got {_shape(update.change)}. {_KEEPDIM}"
             )
-        shrinkage, allowed = update.shrinkage, ([], [1], shape[1:], [shape[0], 1], shape)
+        shrinkage = update.shrinkage
+        allowed: list[list[int]] = [[], [1], shape[1:], [shape[0], 1], shape]
         if not isinstance(shrinkage, numbers.Real) and _shape(shrinkage) not in allowed:
             raise RuleError(
                 f"The rule's shrinkage must be a number, or a tensor of the shape {allowed[3]} or "
@@ -178,7 +179,8 @@ class _Inspection:
                     break
         if moved and "random" in moved[0]:
             raise RuleError(
-                f"The rule draws random numbers itself, from {moved[0]}. {guards.USE_OWN_RANDOMNESS}"
+                f"The rule draws random numbers itself, from {moved[0]}. "
+                + guards.USE_OWN_RANDOMNESS
             )
         if moved or not _same(update, again):
             cause = f"it changes {moved[0]}" if moved else "it answers the same signals differently"
@@ -207,7 +209,7 @@ class _Inspection:
         )
         if not _same(kept_rows(update), kept_rows(self.call(changed, tree_map(mixed, state)))):
             raise RuleError(
-                "The rule reduces over the batch: its answer for one replica depends on the others. "
+                "The rule reduces over the batch: one replica's answer depends on the others. "
                 "Work on the last axis alone, as in .sum(-1, keepdim=True) or .norm(dim=-1, "
                 "keepdim=True) for .sum() or .norm(), and index with [..., i]."
             )

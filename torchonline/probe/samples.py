@@ -25,10 +25,9 @@ def sample_example(
 ) -> Example:
     """Signals that differ in every row. The rule's random numbers are left out."""
     batch, units = batch_size(problem), problem.student.units
-    dtype = problem.dtype if isinstance(rule, WeightRule) else torch.float64
 
     def draw(law: Any, *shape: int) -> Tensor:
-        values = law(batch, *shape, generator=generator, dtype=dtype, device="cpu")
+        values = law(batch, *shape, generator=generator, dtype=torch.float64, device="cpu")
         return values.to(problem.device)
 
     Q = spread * (0.5 + draw(torch.rand, units))

@@ -46,7 +46,7 @@ class WeightRule(ABC):
 
     @abstractmethod
     def update(self, weight: Tensor, x: Tensor, s: Signals, state: Any) -> tuple[Tensor, Any]:
-        """The change that is added to `weight` for the input `x`, `[..., N]`; and the next state."""
+        """The change to add to `weight` for the input `x`, `[..., N]`, and the next state."""
 
 
 AnyRule = Rule | StatefulRule | WeightRule

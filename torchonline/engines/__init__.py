@@ -1,0 +1,1 @@
+"""Engines advance the replicas. They know nothing of logging or theory."""

@@ -1,0 +1,65 @@
+"""What the trainer asks of every engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from ..probe import CheckedRule
+from ..span import Overlaps
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """Where a fit begins. Examples are numbered over the student's whole life."""
+
+    weight: Tensor  # float64 [replicas, units, N], or [1, units, N] where they start alike
+    rule_state: Any  # with a leading axis of replicas
+    replicas: int
+    seed: int
+    example: int  # the number of the first example
+    origin: int  # the number of the example at t = 0
+    threads: int = 1
+
+
+class Engine(ABC):
+    """Replicas in training. Their path depends on `start` alone, not on where they pause."""
+
+    name: ClassVar[str]
+    backend: ClassVar[str]
+
+    def __init__(self, rule: CheckedRule, start: Start) -> None:
+        self.rule, self.problem, self.start = rule, rule.problem, start
+        self.example = start.example  # the number of the next example
+
+    @classmethod
+    @abstractmethod
+    def unsupported(cls, rule: CheckedRule) -> str | None:
+        """Why this engine cannot run the rule on its problem, or None."""
+
+    @classmethod
+    @abstractmethod
+    def bytes_per_replica(cls, rule: CheckedRule) -> int:
+        """An estimate of the peak memory."""
+
+    @abstractmethod
+    def advance(self, stops: Sequence[int]) -> Overlaps:
+        """Train up to each example number in turn; the overlaps there are `[stop, replica]`."""
+
+    @abstractmethod
+    def weights(self, count: int) -> Tensor:
+        """The first `count` replicas' weights, float64 `[count, units, N]`."""
+
+    @abstractmethod
+    def rule_state(self) -> Any:
+        """The rule's state, with a leading axis of replicas."""
+
+    @abstractmethod
+    def students(self) -> Tensor:
+        """The replicas in the engine's own representation, for a checkpoint."""
+
+    @abstractmethod
+    def restore(self, example: int, students: Tensor, rule_state: Any) -> None:
+        """Go on from a checkpoint of an engine with the same `start`."""

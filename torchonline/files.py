@@ -1,0 +1,30 @@
+"""Writing a file so that a crash or a full disk leaves the old one."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Could not write {path}: {error.strerror}. Any earlier version of it is unchanged.",
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def append_bytes(path: Path, content: bytes) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError as error:
+        raise OSError(error.errno, f"Could not write {path}: {error.strerror}.") from error
