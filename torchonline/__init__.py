@@ -1,7 +1,11 @@
 """On-line learning in PyTorch: write a rule once, get its simulation and its theory."""
 
+from . import theory
 from .models import EnsembleTeachers, Student, Teacher, sgn
+from .monitoring.callbacks import Callback
 from .order_parameters import DivergenceWarning
+from .result import Result, load
+from .rule_report import check_rule
 from .rules import (
     DNP,
     SNP,
@@ -19,18 +23,21 @@ from .rules import (
     WeightPerturbation,
     WeightRule,
 )
+from .trainer import Trainer
 from .version import __version__
 
 __all__ = [
     "DNP",
     "SNP",
     "AdaTron",
+    "Callback",
     "DivergenceWarning",
     "EnsembleTeachers",
     "GradientRule",
     "Hebbian",
     "OptimalRule",
     "PerceptronRule",
+    "Result",
     "Rule",
     "Scheduled",
     "Signals",
@@ -38,9 +45,13 @@ __all__ = [
     "Student",
     "Teacher",
     "TorchOptimizer",
+    "Trainer",
     "WeightDecay",
     "WeightPerturbation",
     "WeightRule",
     "__version__",
+    "check_rule",
+    "load",
     "sgn",
+    "theory",
 ]

@@ -1,0 +1,1 @@
+"""Watching a run: callbacks, the progress bar, TensorBoard and the run's folder."""

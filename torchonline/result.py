@@ -1,0 +1,107 @@
+"""What a fit returns, and its file."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from . import plotting
+from .files import write_atomically
+from .version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Simulation and theory on the same times.
+
+    Attributes:
+        simulation: the order parameters over `replica` and `t`.
+        theory: the same over `t`, or None.
+        theory_note: why there is no theory, for all of the run or a part; otherwise None.
+        engine, backend, seed, log_dir: what was used; after several fits, by the last.
+        settings: one dict for each fit.
+    """
+
+    simulation: xr.Dataset
+    theory: xr.Dataset | None
+    theory_note: str | None
+    engine: str
+    backend: str
+    seed: int
+    log_dir: Path | None
+    settings: list[dict[str, Any]]
+
+    def plot(
+        self,
+        variable: str = "eps_g",
+        *,
+        ax: "Axes | None" = None,
+        logx: bool = False,
+        logy: bool = False,
+    ) -> "Axes":
+        """Theory as lines; the replica mean as points, with its standard error as bars."""
+        return plotting.plot(self.simulation, self.theory, variable, ax, logx, logy)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write netCDF, with the groups "simulation" and "theory". `load` reads it back."""
+        details = {
+            name: getattr(self, name)
+            for name in ("theory_note", "engine", "backend", "seed", "settings")
+        } | {"log_dir": None if self.log_dir is None else str(self.log_dir)}
+        header = {
+            "format_version": FORMAT_VERSION,
+            "torchonline": __version__,
+            "run": json.dumps(details),
+        }
+        groups = {"/": xr.Dataset(attrs=header), "simulation": self.simulation}
+        if self.theory is not None:
+            groups["theory"] = self.theory
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(target, xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf"))
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name}: {size}" for name, size in self.simulation.sizes.items())
+        theory = (
+            self.theory_note if self.theory is None else f"Theory: {self.theory.attrs['method']}."
+        )
+        return (
+            f"<Result ({sizes}) from the {self.engine} engine, {self.backend} back end, "
+            f"seed {self.seed}\n Variables: {', '.join(map(str, self.simulation))}.\n {theory}>"
+        )
+
+
+def load(path: str | os.PathLike) -> Result:
+    """Read a saved result: its file, or a run's folder."""
+    source = Path(path).expanduser()
+    source = source / "result.nc" if source.is_dir() else source
+    content = source.read_bytes()
+    try:
+        with xr.open_datatree(content, engine="h5netcdf") as opened:
+            tree = opened.load()
+        version, details = int(tree.attrs["format_version"]), tree.attrs["run"]
+    except Exception as error:  # a damaged file fails in many ways
+        raise ValueError(
+            f"{source} is damaged, or is not a torchonline result: {error!r}"
+        ) from error
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{source} has the format version {version}, which is newer than this torchonline "
+            f"({__version__}, format {FORMAT_VERSION}) reads. Upgrade torchonline."
+        )
+    details = json.loads(details)
+    log_dir = details.pop("log_dir")
+    return Result(
+        simulation=tree["simulation"].to_dataset(),
+        theory=tree["theory"].to_dataset() if "theory" in tree else None,
+        log_dir=None if log_dir is None else Path(log_dir),
+        **details,
+    )

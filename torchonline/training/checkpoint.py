@@ -1,0 +1,113 @@
+"""The state of one fit on disk. A trainer's k-th fit has the k-th file.
+
+A script that is run again makes the same calls, and each call finds its own checkpoint. So a
+checkpoint needs nothing from the fits before it: replaying them rebuilds its starting point.
+"""
+
+import io
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..files import write_atomically
+from ..version import __version__
+from .settings import same_fingerprint
+
+FORMAT_VERSION = 1
+_FIX = "Repeat the original settings, or start another run with resume=False or a new log_dir."
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Tensors and plain values only, so that it loads with `weights_only=True`."""
+
+    settings: dict[str, Any]
+    fingerprints: dict[str, Tensor]
+    planned_times: Tensor
+    first_example: int
+    first_weight: Tensor | None  # the student at the call; None where the replicas ran on
+    written_back: Tensor | None  # the fingerprint of the student that the fit left, if it ended
+    example: int
+    t: float
+    students: Tensor
+    rule_state: Any
+    diverged_at: Tensor  # for each replica; NaN where it has not
+    times: Tensor
+    values: dict[str, Tensor]
+
+
+def checkpoint_path(folder: Path, index: int) -> Path:
+    return folder / ("checkpoint.pt" if index == 0 else f"checkpoint-{index + 1}.pt")
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    buffer = io.BytesIO()
+    torch.save(
+        {"format_version": FORMAT_VERSION, "torchonline": __version__} | vars(checkpoint), buffer
+    )
+    write_atomically(path, buffer.getbuffer())
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    content = io.BytesIO(path.read_bytes())
+    try:
+        if zipfile.ZipFile(content).testzip() is not None:  # torch.load skips the checksums
+            raise zipfile.BadZipFile("a checksum does not match")
+        content.seek(0)
+        stored = torch.load(content, map_location="cpu", weights_only=True)
+        version = stored.pop("format_version")
+        if version <= FORMAT_VERSION:
+            del stored["torchonline"]
+            return Checkpoint(**stored)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"Cannot resume: {path} is damaged, or holds more than tensors and plain values."
+        ) from error
+    except Exception as error:  # a damaged archive fails in many ways
+        raise ValueError(
+            f"Cannot resume: {path} is damaged ({error}). Restore it from a copy, or start "
+            "another run with resume=False."
+        ) from error
+    raise ValueError(
+        f"Cannot resume: {path} has the format version {version}, which is newer than this "
+        f"torchonline ({__version__}, format {FORMAT_VERSION}) reads. Upgrade torchonline."
+    )
+
+
+def refusal(path: Path, cause: str) -> ValueError:
+    return ValueError(f"Cannot resume from {path}: {cause}. {_FIX}")
+
+
+def check_same_fit(
+    path: Path,
+    saved: Checkpoint,
+    settings: dict[str, Any],
+    fingerprints: dict[str, Tensor],
+    times: np.ndarray,
+    may_extend: bool,
+) -> None:
+    """Raise unless this is the saved fit, or (if `may_extend`) that fit with a later `t_max`."""
+    extends = may_extend and settings["t_max"] > saved.settings["t_max"]
+    # The fingerprint of the weights covers the measured cosines, with a tolerance.
+    free = {"theory", "teacher.cosine", "teacher.mutual_cosine"}
+    free |= {"t_max", "times"} if extends else set()
+    differences = [
+        f"{name} was {value!r} and is now {settings.get(name)!r}"
+        for name, value in saved.settings.items()
+        if name not in free and settings.get(name) != value
+    ]
+    if differences:
+        raise refusal(path, "it has other settings: " + "; ".join(differences))
+    for name, value in saved.fingerprints.items():
+        if name not in fingerprints or not same_fingerprint(value, fingerprints[name]):
+            hint = " (torch.manual_seed makes them repeat)" if "weights" in name else ""
+            raise refusal(path, f"it has other settings: {name} differ{hint}")
+    planned = saved.planned_times.numpy()
+    if not extends and (planned.shape != times.shape or not np.allclose(planned, times, 1e-12, 0)):
+        raise refusal(path, "it has other settings: the sampled times differ")

@@ -1,0 +1,122 @@
+"""One fit in progress: an engine, the points still to sample, and those recorded."""
+
+import time
+
+import numpy as np
+
+from ..engines.base import Engine
+from ..order_parameters import Values, divergence_bound, order_parameters, squared_lengths
+from ..span import Overlaps
+from . import measurement
+from .history import History
+from .schedule import Pace, Schedule
+
+_NUMBERS_IN_CHUNK = 2**21
+
+
+class Fit:
+    def __init__(
+        self,
+        engine: Engine,
+        schedule: Schedule,
+        test_size: int,
+        largest_start: float,
+        dead: np.ndarray,
+    ) -> None:
+        self.engine, self.schedule, self.problem = engine, schedule, engine.problem
+        self.t = schedule.now
+        self.diverged_at = np.where(dead, -np.inf, np.nan)  # for each replica
+        self._test_size = test_size
+        self.largest_start = largest_start  # of the units' Q
+        self._plan(schedule.times)
+        self._count = 0
+        self._values: Values = {}
+
+    def _plan(self, times: np.ndarray) -> None:
+        self._times, self._stops = times, self._example_at(times)
+        self.last_example = int(self._example_at(np.array(self.schedule.t_max)))
+
+    def _example_at(self, t: np.ndarray) -> np.ndarray:
+        return self.engine.start.origin + np.rint(t * self.problem.size).astype(np.int64)
+
+    @property
+    def history(self) -> History:
+        return History(self._times, self._values)[: self._count]
+
+    @property
+    def planned_times(self) -> np.ndarray:
+        return self._times
+
+    @property
+    def is_done(self) -> bool:
+        return self._count == len(self._times) and self.t == self.schedule.t_max
+
+    def restore(self, recorded: History, t: float, diverged_at: np.ndarray) -> None:
+        """Go on after `recorded`. The engine is restored apart."""
+        ahead = self._times[self._times > recorded.times[-1]] if len(recorded) else self._times
+        self._plan(
+            np.concatenate([recorded.times, ahead[self._example_at(ahead) >= self.engine.example]])
+        )
+        self.t, self.diverged_at = t, diverged_at.copy()
+        self._record(recorded.values, len(recorded))
+
+    def pace(self, point_by_point: bool) -> Pace:
+        numbers = self.engine.start.replicas * self.problem.student.units * self.problem.span.size
+        one_by_one = point_by_point or (self._test_size and measurement.needs_weights(self.problem))
+        return Pace(1 if one_by_one else max(1, _NUMBERS_IN_CHUNK // numbers))
+
+    def advance(self, pace: Pace) -> History:
+        """Do one chunk of work. Returns the points that it recorded."""
+        began, first, first_example = time.perf_counter(), self._count, self.engine.example
+        limit = min(first_example + pace.examples, self.last_example)
+        last = min(first + pace.points, int(np.searchsorted(self._stops, limit, "right")))
+        if last > first:
+            stops, times = self._stops[first:last].tolist(), self._times[first:last]
+            self._record(self._observe(self.engine.advance(stops), times, stops), len(stops))
+            self.t = float(times[-1])
+        elif limit == self.last_example:
+            self.t = self.schedule.t_max
+            self._note_divergence(self.engine.advance([limit]), np.array([self.t]))
+        else:
+            self.engine.advance([limit])
+            self.t = max(self.t, (limit - self.engine.start.origin) / self.problem.size)
+        pace.update(self.engine.example - first_example, last - first, time.perf_counter() - began)
+        return self.history[first:]
+
+    def current_values(self) -> Values:
+        """The variables now, for each replica, without recording them."""
+        if self._count and self._times[self._count - 1] == self.t:
+            return {name: value[self._count - 1] for name, value in self._values.items()}
+        stops, kept = [self.engine.example], self.diverged_at.copy()
+        values = self._observe(self.engine.advance(stops), np.array([self.t]), stops)
+        self.diverged_at = kept
+        return {name: value[0] for name, value in values.items()}
+
+    def _note_divergence(self, overlaps: Overlaps, times: np.ndarray) -> np.ndarray:
+        """Which replicas have diverged by each of the times."""
+        bound = divergence_bound(self.problem, self.largest_start, times)
+        with np.errstate(all="ignore"):
+            is_past = ~(squared_lengths(overlaps).max(-1) <= bound[:, None])
+        first = np.where(is_past.any(0), times[is_past.argmax(0)], np.nan)
+        self.diverged_at = np.fmin(self.diverged_at, first)
+        return times[:, None] >= self.diverged_at
+
+    def _observe(self, overlaps: Overlaps, times: np.ndarray, stops: list[int]) -> Values:
+        dead = self._note_divergence(overlaps, times)
+        with np.errstate(all="ignore"):
+            values = order_parameters(self.problem, overlaps)
+        if self._test_size:
+            values["eps_test"] = np.stack([
+                measurement.measure_error(self.engine, overlaps[index], stop, self._test_size)
+                for index, stop in enumerate(stops)
+            ])  # fmt: skip
+        for value in values.values():
+            value[dead] = np.nan
+        return values
+
+    def _record(self, values: Values, count: int) -> None:
+        for name, value in values.items():
+            if name not in self._values:
+                self._values[name] = np.empty((len(self._times), *value.shape[1:]))
+            self._values[name][self._count : self._count + count] = value
+        self._count += count

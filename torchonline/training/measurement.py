@@ -1,0 +1,75 @@
+"""eps_test: the error counted on fresh inputs, with no formula."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..engines.base import Engine
+from ..problem import Problem
+from ..reproducible import keyed_generator
+from ..span import Overlaps
+
+_NUMBERS_AT_ONCE = 2**18
+
+
+def needs_weights(problem: Problem) -> bool:
+    return problem.inputs.kind != "gaussian" or problem.custom_teacher is not None
+
+
+def measure_error(engine: Engine, overlaps: Overlaps, example: int, size: int) -> Tensor:
+    """For each replica. Where `needs_weights`, the engine must stand at `example`."""
+    problem = engine.problem
+    generator = keyed_generator(problem.device, engine.start.seed, "test", example)
+    if needs_weights(problem):
+        trials = _on_inputs(problem, engine.weights(engine.start.replicas), size, generator)
+    else:
+        trials = _on_fields(problem, overlaps, size, generator)
+    total = torch.zeros(engine.start.replicas, dtype=torch.float64, device=problem.device)
+    for labels, fields in trials:
+        answers = problem.student.respond(fields)
+        if problem.student.sign_outputs and problem.teacher.sign_outputs:
+            total += (answers * labels <= 0).sum((1, 2)).double() / problem.student.outputs
+        else:
+            total += 0.5 * (answers - labels).square().sum((1, 2))
+    return total.cpu() / size
+
+
+def _batches(size: int, numbers_each: int) -> Iterator[int]:
+    batch = max(1, _NUMBERS_AT_ONCE // numbers_each)
+    return (min(batch, size - first) for first in range(0, size, batch))
+
+
+def _on_inputs(
+    problem: Problem, weight: Tensor, size: int, generator: torch.Generator
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """N-dimensional inputs, which the replicas share."""
+    for count in _batches(size, max(problem.size, weight.shape[:2].numel())):
+        x = problem.inputs.sample(count, generator).double()
+        if problem.custom_teacher is None:
+            labels = problem.teacher.respond(x @ problem.teacher_rows[problem.truth_rows].T)
+        else:
+            labels = problem.custom_labels(x)
+        yield labels, x @ weight.mT
+
+
+def _on_fields(
+    problem: Problem, overlaps: Overlaps, size: int, generator: torch.Generator
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Only the components of Gaussian inputs that the truth and the student see."""
+    inside, outside = (
+        torch.from_numpy(part).to(problem.device).nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
+        for part in (overlaps.inside, overlaps.outside)
+    )
+    seen = min(problem.teacher.units, problem.span.size)
+    truth = problem.span.coordinates[problem.truth_rows, :seen]
+    variances, directions = torch.linalg.eigh(inside[..., seen:] @ inside[..., seen:].mT + outside)
+    student = torch.cat(
+        [inside[..., :seen], directions * variances.clamp(min=0).sqrt()[:, None]], -1
+    )
+    replicas, _, width = student.shape
+    for count in _batches(size, replicas * width):
+        z = torch.randn(
+            replicas, width, count, generator=generator, dtype=torch.float32, device=problem.device
+        ).double()
+        yield problem.teacher.respond((truth @ z[:, :seen]).mT), (student @ z).mT
