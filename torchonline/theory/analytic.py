@@ -207,7 +207,7 @@ _TABLE: dict[type, list[Entry]] = {
     DNP: [Entry(_node_perturbation, _is_linear, _LINEAR)],
     GradientRule: [
         Entry(_linear_gradient, _is_linear, _LINEAR),
-        Entry(_erf_gradient, _is_erf, "erf units on both sides", noise_rounding=1e-14),
+        Entry(_erf_gradient, _is_erf, "erf units on both sides", noise_rounding=1e-13),
     ],
 }
 

@@ -15,7 +15,7 @@ from .flow import Averages, Position, Setting, along_and_across, unit_rows
 from .stepping import Budget, follow
 
 _FLOAT64_ANGLE = 1e-13
-_WORK = 6e9
+_WORK = 3e9
 
 
 class Trajectory(NamedTuple):
@@ -53,12 +53,11 @@ class Course:
     def run(
         self, averages: Averages, accuracy: Accuracy, breaks: Sequence[float] = ()
     ) -> Trajectory:
-        equations, Q = Equations(self.setting, averages, accuracy), self.start.Q
+        equations, Q = Equations(self.setting, averages, accuracy, self.start), self.start.Q
         # The bound grows as (1 + t)², and is needed after every step.
         bound = float(divergence_bound(self.problem, float(Q.max()), 0.0))
         states, diverged_at = follow(
             equations,
-            equations.pack(self.start),
             self.times,
             lambda t: bound * (1 + t) ** 2,
             self.budget,

@@ -64,6 +64,16 @@ class Setting:
     def problem(self) -> Problem:
         return self.rule.problem
 
+    @property
+    def resolution(self) -> float:
+        """The least distance from a teacher that sampling the rule is meant to see, over l.
+
+        Only for sign and linear units does eps_g keep digits below 10⁻¹⁶.
+        """
+        student, teacher = self.problem.student, self.problem.teacher
+        linear = student.activation == teacher.activation == "linear"
+        return 1e-14 if linear or teacher.sign_outputs else 1e-10
+
 
 def squares(rows: np.ndarray) -> np.ndarray:
     return np.einsum("...d,...d->...", rows, rows)

@@ -1,8 +1,100 @@
-"""Numeric theory."""
+"""Theory for any rule: picks the best integration that suits it, and measures its error."""
 
-from .course import Course, Trajectory
-from .flow import NoTheory
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ..gaussian.adaptive import Unresolved
+from .course import Course, Trajectory, deviation
+from .equations import Accuracy
+from .flow import Averages, NoTheory
+from .many_units import PolynomialAverages, SobolAverages
+from .one_unit import LabelAverages, Mesh, PlaneAverages, noise_width
+from .sampler import Sampler
+from .schedule import find_breaks
+
+# Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
+_AIM, _LIMIT = 1e-3, 5e-2
+_CHEAP_WORK = 2e8
+_LARGEST_CLOUD = 2**24  # numbers
+
+Attempt = list[tuple[Averages, Accuracy]]  # the run that counts, then cruder ones that check it
 
 
 def converge(course: Course) -> tuple[Trajectory, float]:
-    raise NoTheory("there are no analytic averages for this rule")
+    """The trajectory, and an estimate of the largest error of its eps_g."""
+    sampler = Sampler(course.setting, course.budget)
+    breaks = find_breaks(sampler, course.start, course.times[0], course.times[-1])
+
+    def run(attempt: Attempt) -> tuple[Trajectory, np.ndarray]:
+        found, *checks = (course.run(averages, accuracy, breaks) for averages, accuracy in attempt)
+        return found, np.max([deviation(found, check) for check in checks], 0)
+
+    for attempt in _precise_attempts(sampler):
+        with suppress(Unresolved):
+            return _accepted(course, *run(attempt))
+
+    count = 2**14
+    while True:
+        before = course.budget.left
+        found, errors = run(_sampled(sampler, count))
+        share, next_cost = _shares(found, errors).max(), 5 * (before - course.budget.left)
+        count *= 4
+        affordable = min(course.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
+        if share <= _AIM or next_cost > affordable or count * sampler.width > _LARGEST_CLOUD:
+            return _accepted(course, found, errors)
+
+
+def _precise_attempts(sampler: Sampler) -> Iterator[Attempt]:
+    rule, problem = sampler.rule, sampler.setting.problem
+    teacher, reads_field = problem.teacher, "teacher_field" in rule.reads
+    # From R_J a rule can only take 1 − R_J², and so the angle, with a rounding error of 10⁻¹⁶.
+    accuracy = Accuracy(
+        1e-9, sampler.setting.resolution, noise_rounding=1e-15 if "R" in rule.reads else 0.0
+    )
+
+    def adaptive(method: Callable[[Sampler, Mesh], Averages], tolerance: float) -> Attempt:
+        fine, coarse = Mesh(tolerance, 8.5, 0.2), Mesh(20 * tolerance, 7.5, 0.27)
+        return [
+            (method(sampler, mesh), replace(accuracy, tolerance=mesh.tolerance))
+            for mesh in (fine, coarse)
+        ]
+
+    single = problem.student.units == teacher.units == 1 and sampler.setting.shown.any(2).all()
+    if single and teacher.sign_outputs and not reads_field and noise_width(sampler) <= 1:
+        yield adaptive(LabelAverages, 1e-6 if noise_width(sampler) else 5e-9)
+    if not rule.uniforms:
+        exact = PolynomialAverages(sampler)
+        yield [(exact, replace(accuracy, tolerance=tolerance)) for tolerance in (5e-9, 1e-7)]
+    # Noise on a linear teacher, or on a sign teacher's field, only makes that field wider.
+    absorbs_noise = not reads_field and teacher.activation == "linear" and teacher.readout is None
+    if single and not noise_width(sampler) and (absorbs_noise or not rule.draws):
+        yield adaptive(PlaneAverages, 1e-6)
+
+
+def _sampled(sampler: Sampler, count: int) -> Attempt:
+    """A rule with jumps makes these averages a staircase, which the steps must not resolve."""
+
+    def cloud(points: int, seed: int) -> tuple[Averages, Accuracy]:
+        accuracy = Accuracy(0.5 / points, sampler.setting.resolution, smooth=False)
+        return SobolAverages(sampler, points, seed), accuracy
+
+    return [cloud(count, count), *(cloud(count // 4, count + seed) for seed in (1, 2, 3))]
+
+
+def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
+    """The errors as shares of eps_g, down to where that has lost its digits anyway."""
+    return errors / (np.nan_to_num(found.eps_g) + 1e-12)
+
+
+def _accepted(course: Course, found: Trajectory, errors: np.ndarray) -> tuple[Trajectory, float]:
+    unsure = _shares(found, errors) > _LIMIT
+    if unsure.any():
+        at = int(unsure.argmax())
+        raise NoTheory(
+            f"the numeric averages do not converge: at t = {course.times[at]:.6g}, eps_g = "
+            f"{found.eps_g[at]:.3g} is uncertain by {errors[at]:.2g}; it holds for earlier times"
+        )
+    return found, float(errors.max())

@@ -43,15 +43,14 @@ class Path(NamedTuple):
 
 def follow(
     equations: Equations,
-    start: np.ndarray,
     times: np.ndarray,
     bound: Callable[[float], Any],
     budget: Budget,
     breaks: Sequence[float] = (),
 ) -> Path:
     """The states at `times`. No step crosses one of `breaks`, or sees the rule beyond one."""
-    states = np.full((len(times), len(start)), np.nan)
-    states[0], done, y = start, 1, start
+    states = np.full((len(times), len(equations.start)), np.nan)
+    states[0], done, y = equations.start, 1, equations.start
 
     def diverged(t: float, state: np.ndarray) -> bool:
         return not equations.unpack(state).Q.max() <= bound(t)
@@ -89,8 +88,7 @@ class _Stepper:
 
         self._equations, self._accuracy, self._budget = equations, equations.accuracy, budget
         self._begin, self._length = begin, end - begin
-        margin = min(1e-13 * end, self._length / 2)
-        self._inside = (begin + margin, end - margin)
+        self._inside = (begin * (1 + 1e-14), end * (1 - 1e-14))
         self._steps, self._stiff = 0, False
         self._dense: Any = None
         explicit = integrate.DOP853 if self._accuracy.smooth else integrate.RK45
@@ -108,8 +106,10 @@ class _Stepper:
             self._switch_if_stiff()
         solver = self._solver
         # The tolerances follow the student, to keep the digits of a vanishing error or length.
-        solver.rtol = 0.0
-        solver.atol = self._equations.tolerances(solver.y, self._accuracy.tolerance)
+        tolerance = self._accuracy.tolerance
+        if self._stiff:  # Radau's error estimate is two orders lower than its result
+            tolerance = max(tolerance, 0.1 * tolerance ** (2 / 3))
+        solver.rtol, solver.atol = 0.0, self._equations.tolerances(solver.y, tolerance)
         try:
             solver.step()
         except ValueError as error:
@@ -158,6 +158,7 @@ class _Stepper:
         self._solver = integrate.Radau(
             self._velocity, solver.t, solver.y, self._length, jac=self._jacobian, first_step=step
         )
+        self._solver.newton_tol = 0.03
 
     def _fastest_rate(self, elapsed: float, y: np.ndarray) -> float:
         """The Jacobian's spectral radius, roughly, by power iteration."""

@@ -1,0 +1,249 @@
+"""Adaptive averages for one unit, where the rule depends on at most two continuous variables."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..gaussian.adaptive import Nodes, Values, normal_density, refine, totals
+from .flow import Flow, Position, along_and_across, over, squares, unit_rows
+from .sampler import Sampler, as_uniform
+
+_NOISE_EDGES = np.array([-1, -0.56, -0.28, 0, 0.28, 0.56, 1])
+
+
+@dataclass(frozen=True)
+class Mesh:
+    tolerance: float
+    reach: float  # in standard deviations
+    panel: float  # the width of the first panels, where one variable is all there is
+
+
+class _OneUnit:
+    """What both methods share: the angles to the members, and the call of the rule."""
+
+    def __init__(self, sampler: Sampler, mesh: Mesh, unit: int, hidden_variance: float) -> None:
+        """`hidden_variance` is label noise that counts as a part of the teacher's field."""
+        self.sampler, self.mesh, self.unit = sampler, mesh, unit
+        self.flips = sampler.setting.problem.teacher.flip_prob
+        rows = sampler.setting.shown[:, unit]
+        self.directions, self.lengths = unit_rows(rows), np.sqrt(squares(rows) + hidden_variance)
+        self.clean = np.sqrt(squares(rows)) / self.lengths
+        self.tilt = np.sqrt(hidden_variance) / self.lengths
+        self.pulls = self.clean[:, None] * self.directions
+
+    def angles(self, position: Position) -> tuple[float, np.ndarray, np.ndarray]:
+        """The unit's length, and the cosine and sine to each member. A zero unit is at 90°."""
+        own = slice(self.unit, self.unit + 1)
+        alone = Position(position.coordinates[own], position.scatter[own, own])
+        length = float(np.sqrt(alone.Q[0]))
+        if length == 0:
+            return length, 0 * self.clean, 0 * self.clean + 1
+        least = self.sampler.setting.least_angle
+        along, across = along_and_across(alone, self.directions[:, None], least)
+        along, across = along[:, 0] / length, across[:, 0] / length
+        return length, self.clean * along, np.hypot(across, self.tilt * along)
+
+    def ask(
+        self, t: float, position: Position, u: np.ndarray, v: np.ndarray, z: np.ndarray | None
+    ) -> np.ndarray:
+        """f, f² and λ for labels without noise, `[3, *u.shape]`. `z` makes any other noise."""
+        rule, units = self.sampler.rule, len(position.scatter)
+        field, teacher_field = (
+            torch.from_numpy(a.reshape(-1, 1)).expand(-1, units) for a in (u, v)
+        )
+        normals, uniforms = (
+            field.new_zeros(u.size, rule.normals),
+            field.new_ones(u.size, rule.uniforms),
+        )
+        for draw in rule.draws:
+            if draw.purpose != "target" and z is not None:
+                noise, columns = (
+                    torch.from_numpy(z.reshape(-1, 1)),
+                    slice(draw.start, draw.start + draw.width),
+                )
+                if draw.law == "normal":
+                    normals[:, columns] = noise
+                else:
+                    uniforms[:, columns] = as_uniform(noise)
+        answers = self.sampler(t, position, field, teacher_field, normals, uniforms)
+        f, *rate = answers[..., self.unit].numpy().reshape(-1, *u.shape)
+        return np.stack([f, f * f, *rate])
+
+
+def noise_width(sampler: Sampler) -> int:
+    """The number of random values for each example, other than the label's."""
+    return sum(draw.width for draw in sampler.rule.draws if draw.purpose != "target")
+
+
+class LabelAverages(_OneUnit):
+    """A rule that sees a sign teacher only through its label.
+
+    Given the student's field, the chance of each label is known in closed form, noise and flips
+    included. That leaves an integral over this field, and one over the rule's noise if it has any.
+    """
+
+    def __init__(self, sampler: Sampler, mesh: Mesh, unit: int = 0) -> None:
+        super().__init__(sampler, mesh, unit, sampler.setting.problem.teacher.noise_var)
+
+    def __call__(self, t: float, position: Position) -> Flow:
+        from scipy.special import ndtr
+
+        length, cosines, sines = self.angles(position)
+        cosine, sine, shares = representative_angles(cosines, sines)
+        slope = (cosine / np.maximum(sine, 1e-150))[:, None, None]
+        fidelity, share = 1 - 2 * self.flips, shares.mean(0)
+        noise_scale = np.zeros(2 + self.sampler.rule.shrinks)
+
+        def laws(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """For each angle: the chances of the two labels, and the density on the boundary."""
+            chances = self.flips + fidelity * ndtr(np.stack([slope * z, -slope * z]))
+            return chances, over(normal_density(slope * z), sine[:, None, None])
+
+        def integrand(nodes: Nodes) -> Values:
+            nonlocal noise_scale
+            chances, boundary = laws(nodes.points)
+            chance = chances.mean(1)
+            u = np.stack([length * nodes.points] * 2)
+            labels = np.ones_like(u) * [[[1]], [[-1]]]
+            if noise_width(self.sampler):
+                importance = nodes.weights * (chance + boundary.mean(0) * sine.max())
+                values, noise_scale = self._over_noise(
+                    t, position, u, labels, importance, noise_scale
+                )
+            else:
+                values = self.ask(t, position, u, labels, None)
+            contrast = values[0, :1] - values[0, 1:]
+            factors = np.concatenate([*[chance] * len(values), boundary.mean(0)[None]])
+            least = np.r_[np.repeat(noise_scale, 2), noise_scale[0]]
+            return Values(np.concatenate([*values, contrast]), factors, least)
+
+        panel = 6 * self.mesh.panel if noise_width(self.sampler) else self.mesh.panel
+        edges = _edges(sine, panel, self.mesh.reach, ratio=2)
+        nodes, values, _ = refine(integrand, edges[None], self.mesh.tolerance)
+        chances, boundary = laws(nodes.points)
+        by_label = values[:-1].reshape(-1, 2, *nodes.points.shape) * nodes.weights
+        by_label[0] *= nodes.points
+        radial, power, *rate = np.einsum("clpn,lapn,a->c", by_label, chances, share)
+        pulls = fidelity * np.einsum("pn,apn->a", values[-1] * nodes.weights, boundary)
+        pulls = np.einsum("ka,a->k", shares, pulls) / len(shares)
+        response = (radial - (pulls * cosines).sum()) / length if length else 0.0
+        drift = np.einsum("k,kd->d", pulls, self.pulls)
+        return _flow(position, self.unit, drift, response - sum(rate), power)
+
+    def _over_noise(
+        self,
+        t: float,
+        position: Position,
+        u: np.ndarray,
+        labels: np.ndarray,
+        importance: np.ndarray,
+        scale: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        def integrand(nodes: Nodes) -> Values:
+            field, label = (_at_nodes(part, nodes) for part in (u, labels))
+            values = self.ask(t, position, field, label, nodes.points)
+            return Values(values, importance.ravel()[nodes.owners, None], scale)
+
+        edges = np.tile(self.mesh.reach * _NOISE_EDGES, (u.size, 1))
+        nodes, values, scale = refine(integrand, edges, self.mesh.tolerance / 30)
+        return totals(nodes, values, u.size).reshape(-1, *u.shape), scale
+
+
+class PlaneAverages(_OneUnit):
+    """A rule of the two fields alone: the teacher's is √T y, and the student's l (y cos + z sin)."""
+
+    def __init__(self, sampler: Sampler, mesh: Mesh, unit: int = 0) -> None:
+        noisy = any(draw.purpose == "target" for draw in sampler.rule.draws)
+        super().__init__(sampler, mesh, unit, noisy * sampler.setting.problem.teacher.noise_var)
+
+    def __call__(self, t: float, position: Position) -> Flow:
+        length, cosines, sines = self.angles(position)
+        if not self.sampler.setting.least_angle:  # as in `Cloud.frame`
+            sines = np.hypot(sines, self.sampler.setting.resolution)
+        if np.ptp(self.lengths) < 1e-6 * self.lengths[0] and sines.min() > 1e-3:
+            cosine, sine, shares = representative_angles(cosines, sines)
+            teachers = np.full(len(sine), self.lengths.mean())
+        else:
+            cosine, sine, shares, teachers = cosines, sines, np.eye(len(sines)), self.lengths
+        # Near the teacher a rule may take the difference of the two fields, and lose digits.
+        tolerance = self.mesh.tolerance + min(1e-13 / max(sine.min(), 1e-16), 0.1) * (
+            sine.min() > 0
+        )
+        reach = self.mesh.reach
+        inner_scale = np.zeros(2 + self.sampler.rule.shrinks)
+
+        def outer(nodes: Nodes) -> Values:
+            nonlocal inner_scale
+            centre, width, v = (
+                part[nodes.owners, None] * factor
+                for part, factor in (
+                    (length * cosine, nodes.points),
+                    (length * sine, np.ones_like(nodes.points)),
+                    (teachers, nodes.points),
+                )
+            )
+
+            def inner(lines: Nodes) -> Values:
+                u = _at_nodes(centre, lines) + _at_nodes(width, lines) * lines.points
+                values = self.ask(t, position, u, _at_nodes(v, lines), None)
+                return Values(values, nodes.weights.ravel()[lines.owners, None], inner_scale)
+
+            sign_change = over(-centre, width).reshape(-1, 1).clip(-reach, reach)
+            edges = np.sort(np.hstack([np.tile(reach * _NOISE_EDGES, (v.size, 1)), sign_change]))
+            lines, values, inner_scale = refine(inner, edges, tolerance / 30)
+            columns = totals(lines, np.concatenate([values[:1] * lines.points, values]), v.size)
+            return Values(columns.reshape(-1, *v.shape), 1.0, np.r_[inner_scale[0], inner_scale])
+
+        edges = np.tile(_edges(sine, 6 * self.mesh.panel, reach, ratio=3), (len(sine), 1))
+        nodes, values, _ = refine(outer, edges, tolerance)
+        values[1] *= nodes.points
+        across, along, power, *rate = np.einsum(
+            "ca,ka->ck", totals(nodes, values, len(sine)), shares
+        )
+        responses = over(across, length * sines)
+        pulls = (along - responses * length * cosines) / len(shares)
+        drift = np.einsum("k,kd->d", pulls, self.pulls)
+        return _flow(
+            position, self.unit, drift, responses.mean() - np.mean(rate or 0), power.mean()
+        )
+
+
+def _flow(position: Position, unit: int, pull: np.ndarray, response: float, power: float) -> Flow:
+    drift = pull + response * position.coordinates[unit]
+    return Flow(drift[None], np.array([[response]]), np.array([[power]]))
+
+
+def _at_nodes(values: np.ndarray, nodes: Nodes) -> np.ndarray:
+    """One value for each integral, repeated at its nodes."""
+    return np.repeat(values.ravel()[nodes.owners, None], nodes.points.shape[1], 1)
+
+
+def _edges(sines: np.ndarray, panel: float, reach: float, ratio: float) -> np.ndarray:
+    """Cuts on both sides of 0 that close in on it, down to the width of the zone of mistakes."""
+    least = sines[sines > 0].min(initial=1.0)
+    count = max(0, int(np.ceil(np.log(panel / least) / np.log(ratio))) + 1)
+    graded = panel * float(ratio) ** -np.arange(count, 0, -1)
+    side = np.concatenate([graded, np.arange(panel, 0.5 * reach, panel), [0.65 * reach, reach]])
+    return np.concatenate([-side[::-1], [0], side])
+
+
+def representative_angles(
+    cosines: np.ndarray, sines: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A few angles, and the `[members, angles]` matrix that interpolates from them to the members.
+
+    The averages are analytic in x = log cot(θ/2) for |Im x| < π/4, which sets how many it takes.
+    """
+    if len(sines) > 1 and sines.min() > 0 and np.isfinite(sines).all():
+        x = np.arcsinh(cosines / sines)
+        middle, radius = (x.max() + x.min()) / 2, max(np.ptp(x) / 2, 1e-300)
+        count = int(np.ceil(23 / np.arcsinh(np.pi / 4 / radius)))
+        if count < len(x):
+            orders = np.arange(count)
+            phases = np.pi * (orders + 0.5) / count
+            members = np.cos(np.arccos(((x - middle) / radius).clip(-1, 1))[:, None] * orders)
+            weights = np.cos(orders[:, None] * phases) * np.where(orders, 2, 1)[:, None] / count
+            chosen = middle + radius * np.cos(phases)
+            return np.tanh(chosen), 1 / np.cosh(chosen), np.einsum("ko,oa->ka", members, weights)
+    return cosines, sines, np.eye(len(sines))
