@@ -7,7 +7,7 @@ from ..base import Start
 from ..reduced import basis_size
 from .lowering import Program
 
-BLOCK = 32  # examples × replicas whose random numbers are drawn together
+BLOCK = 64  # examples × replicas whose random numbers are drawn together
 
 
 class Job(NamedTuple):
@@ -27,7 +27,6 @@ class Job(NamedTuple):
     teachers: int
     rule: int
     draw: int
-    block: int = BLOCK  # a loop up to a constant would be unrolled, not vectorised
 
 
 class Layout(NamedTuple):

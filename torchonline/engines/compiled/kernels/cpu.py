@@ -9,10 +9,16 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, overload, register_jitable
 
-from . import functions, overlap_step, primitives, random_numbers
-from .lanes import LanePointer
+from . import (
+    functions,
+    lane_operations,  # noqa: F401
+    overlap_step,
+    primitives,
+    random_numbers,
+)
+from .lanes import LanePointer, Lanes
 
 _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
@@ -32,10 +38,15 @@ def own_functions(module: ModuleType) -> dict[str, Callable]:
     return {name: value for name, value in members if value.__module__ == module.__name__}
 
 
-for _function in (own_functions(functions) | own_functions(overlap_step)).values():
-    inlined(_function)
-for _function in own_functions(random_numbers).values():
-    inlined(_function, fastmath={"contract"})  # never True, under which NaN is not NaN
+def _on_plain_numbers(function: Callable) -> Callable:
+    return lambda *kinds: None if any(isinstance(kind, Lanes) for kind in kinds) else function
+
+
+for _module in (functions, overlap_step, random_numbers):
+    for _function in own_functions(_module).values():
+        inlined(_function)
+for _function in own_functions(primitives).values():
+    overload(_function, jit_options=_OPTIONS, strict=False)(_on_plain_numbers(_function))
 
 
 def _pointer_from_address(kind: Any) -> Callable:
@@ -55,8 +66,8 @@ integers_at = _pointer_from_address(types.CPointer(types.int64))
 words_at = _pointer_from_address(types.CPointer(types.uint64))
 
 
-def lane_pointer(width: int, stride: int) -> Callable:
-    return _pointer_from_address(LanePointer(width, stride))
+def lane_pointer(width: int, stride: int, element: Any = types.float64) -> Callable:
+    return _pointer_from_address(LanePointer(Lanes(element, width), stride))
 
 
 def reader(layout: Any) -> Callable:
@@ -86,7 +97,17 @@ def _call(typing_context: Any, function: Any, address: Any) -> Any:
     return types.none(types.int64, types.int64), emit
 
 
+def _any_negative(typing_context: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        negative = builder.fcmp_ordered("<", values[0], values[0].type(None))
+        mask = builder.bitcast(negative, ir.IntType(lanes.width))
+        return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+    return types.boolean(lanes), emit
+
+
 call: Callable = intrinsic(_call)
+any_negative: Callable = intrinsic(_any_negative)
 
 
 def rule_entry(source: str, width: int) -> Callable[[int], None]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+from numba import types
 from numpy import uint64
 
 from ..layouts import BLOCK, Job, Layout
-from .cpu import call, floats_at, inlined, integers_at, lane_pointer, reader, words_at
+from .cpu import any_negative, call, floats_at, inlined, integers_at, lane_pointer, reader, words_at
 from .overlap_step import learn, show_student, show_teacher
-from .primitives import floor
+from .primitives import as_double, floor
 from .random_numbers import (
     GOLDEN,
     chi_square_attempt,
@@ -21,6 +22,12 @@ from .random_numbers import (
 read_job, read_layout = reader(Job), reader(Layout)
 
 
+block_of_words, block_of_floats = (
+    lane_pointer(BLOCK, BLOCK, types.uint64),
+    lane_pointer(BLOCK, BLOCK),
+)
+
+
 def draw_block(address: int) -> None:
     """Fill the scratch space with the random numbers of the BLOCK examples counted at its start.
 
@@ -28,30 +35,25 @@ def draw_block(address: int) -> None:
     """
     job = read_job(address)
     at = read_layout(job.layout)
-    keys, counters = words_at(job.scratch), words_at(job.scratch + 8 * BLOCK)
-    z, half = floats_at(job.scratch + 8 * BLOCK * (1 + at.pairs)), at.pairs * BLOCK
-    for k in range(job.block):
-        keys[k] = mix(keys[k])
-        counters[k] = keys[k] + GOLDEN
-    for i in range(BLOCK, half):
-        counters[i] = counters[i - BLOCK] + GOLDEN
-    # Two flat loops, which vectorise better than one.
-    for i in range(half):
-        counters[i] = mix(counters[i])
-    for i in range(half):
-        z[i], z[half + i] = normal_pair(counters[i])
+    words, numbers = block_of_words(job.scratch), job.scratch + 8 * BLOCK * (1 + at.pairs)
+    z, keys = block_of_floats(numbers), mix(words[0])
+    words[0] = keys
+    # Two loops, because one would hold more values than there are registers.
+    for pair in range(at.pairs):
+        words[1 + pair] = word(keys, pair)
+    for pair in range(at.pairs):
+        first, second = normal_pair(words[1 + pair])
+        z[pair], z[at.pairs + pair] = as_double(first), as_double(second)
     for j in range(at.uniform_count + at.random_order):
-        for k in range(job.block):
-            z[(at.z_uniforms + j) * BLOCK + k] = uniform(word(keys[k], at.pairs + j))
+        z[at.z_uniforms + j] = uniform(word(keys, at.pairs + j))
 
-    proposals, squares, rejected = half + half - BLOCK, at.z_chi_square * BLOCK, 0
-    for k in range(job.block):
-        z[squares + k] = chi_square_attempt(z[proposals + k], keys[k], at.freedom)
-        rejected += z[squares + k] < 0
-    if rejected:
-        for k in range(job.block):
-            if z[squares + k] < 0:
-                z[squares + k] = chi_square_exactly(z[proposals + k], keys[k], at.freedom)
+    z[at.z_chi_square] = chi_square_attempt(z[2 * at.pairs - 1], keys, at.freedom)
+    if any_negative(z[at.z_chi_square]):
+        squares = floats_at(numbers + 8 * BLOCK * at.z_chi_square)
+        normals = floats_at(numbers + 8 * BLOCK * (2 * at.pairs - 1))
+        for k in range(BLOCK):
+            if squares[k] < 0:
+                squares[k] = chi_square_exactly(normals[k], words_at(job.scratch)[k], at.freedom)
 
 
 def overlap_entry(width: int, single_unit: bool, random_order: bool) -> Callable[[int], None]:

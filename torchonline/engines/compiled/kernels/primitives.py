@@ -6,7 +6,9 @@
 import math
 from typing import Any
 
-Value = Any  # a float, or lanes of floats
+from numpy import float32, float64, int32, uint64
+
+Value = Any  # a number, or lanes of numbers
 Slots = Any  # an indexable run of values
 
 
@@ -60,3 +62,28 @@ def atan2(y: Value, x: Value) -> Value:
 
 def power(x: Value, exponent: Value) -> Value:
     return math.pow(x, exponent)
+
+
+def as_single(integer: Value) -> Value:
+    return float32(int32(integer))
+
+
+def as_double(single: Value) -> Value:
+    return float64(single)
+
+
+def low_half(word: Value) -> Value:
+    """Of a uint64, as an int32."""
+    return int32(word)
+
+
+def bits_of(single: Value) -> Value:
+    return float32(single).view(int32)
+
+
+def single_from_bits(bits: Value) -> Value:
+    return int32(bits).view(float32)
+
+
+def double_from_bits(word: Value) -> Value:
+    return uint64(word).view(float64)

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
+from numba import types
 from numpy import float32, uint32, uint64
 
-from ..layouts import Job, Layout
-from .cpu import call, floats_at, inlined, integers_at, reader, singles_at, words_at
+from ..layouts import BLOCK, Job, Layout
+from .cpu import call, floats_at, inlined, integers_at, lane_pointer, reader, singles_at, words_at
 from .primitives import Slots
 from .random_numbers import GOLDEN, mix, normal_pair, uniform, word
 
 read_job, read_layout = reader(Job), reader(Layout)
-_WORDS_AT_ONCE = 256  # few enough to stay in the first-level cache
+block_of_words = lane_pointer(BLOCK, BLOCK, types.uint64)
+block_of_singles = lane_pointer(BLOCK, BLOCK, types.float32)
+_BLOCKS_AT_ONCE = 256 // BLOCK  # few enough to stay in the first-level cache
 
 
 @partial(inlined, fastmath={"reassoc", "contract"})
@@ -30,19 +33,19 @@ def add_scaled(row: Slots, kept: float, g: float, x: Slots, size: int) -> None:
 
 @inlined
 def gaussian_input(job: Job, at: Layout, key: uint64) -> Slots:
-    words, half = words_at(job.scratch), (at.size + 1) >> 1
-    x, counter = job.scratch + 8 * _WORDS_AT_ONCE, key
-    for part in range((half + _WORDS_AT_ONCE - 1) // _WORDS_AT_ONCE):
-        start = part * _WORDS_AT_ONCE
-        # A whole number of vectors; the few normals past N are never read.
-        count = (min(_WORDS_AT_ONCE, half - start) + 15) & -16
-        first, second = singles_at(x + 8 * start), singles_at(x + 8 * start + 4 * count)
+    """It draws whole blocks; the few normals past N are never read."""
+    for lane in range(BLOCK):
+        words_at(job.scratch)[lane] = key + uint64(lane) * GOLDEN
+    words, address = block_of_words(job.scratch), job.scratch + 8 * BLOCK * _BLOCKS_AT_ONCE
+    keys, x, blocks = words[0], block_of_singles(address), (at.size - 1) // (2 * BLOCK) + 1
+    for part in range((blocks - 1) // _BLOCKS_AT_ONCE + 1):
+        done = part * _BLOCKS_AT_ONCE
+        count = min(_BLOCKS_AT_ONCE, blocks - done)
         for i in range(count):
-            counter += GOLDEN
-            words[i] = mix(counter)
+            words[i] = word(keys, (done + i) * BLOCK)
         for i in range(count):
-            first[i], second[i] = normal_pair(words[i])
-    return singles_at(x)
+            x[2 * (done + i)], x[2 * (done + i) + 1] = normal_pair(words[i])
+    return singles_at(address)
 
 
 @inlined
