@@ -23,6 +23,7 @@ from .rules import (
     WeightPerturbation,
     WeightRule,
 )
+from .sweep import sweep
 from .trainer import Trainer
 from .version import __version__
 
@@ -53,5 +54,6 @@ __all__ = [
     "check_rule",
     "load",
     "sgn",
+    "sweep",
     "theory",
 ]

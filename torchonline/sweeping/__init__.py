@@ -1,0 +1,1 @@
+"""The parts of `sweep`: its grid, one point's work, the executors, and its folder."""
