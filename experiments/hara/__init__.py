@@ -1,0 +1,1 @@
+"""Hara, Katahira and Okada: node perturbation with a noisy baseline."""

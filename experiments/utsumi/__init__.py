@@ -1,0 +1,1 @@
+"""Utsumi, Miyoshi and Okada: learning from ensemble teachers."""
