@@ -7,8 +7,8 @@ import numpy as np
 from numpy.polynomial import legendre
 
 _ORDER = 11
-_MOST_ROUNDS = 40
-_MOST_PANELS = 400  # for each integral, on average, in one round
+_MOST_ROUNDS = 100
+_MOST_ROUGH_PANELS = 100  # for each integral, on average, in one round
 
 
 class Unresolved(ArithmeticError):
@@ -26,6 +26,8 @@ def _lobatto() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 _NODES, _WEIGHTS, _TAIL = _lobatto()
+_GAPS = np.diff(_NODES)
+_GAP_ENDS = np.stack([np.r_[0, _NODES[1:-1]], np.r_[_NODES[1:-1], 1]], 1)
 
 
 class Nodes(NamedTuple):
@@ -48,55 +50,75 @@ def normal_density(z: np.ndarray) -> np.ndarray:
     return np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi)
 
 
-def refine(
-    integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: float
-) -> tuple[Nodes, np.ndarray, np.ndarray]:
+class Refined(NamedTuple):
+    nodes: Nodes
+    values: np.ndarray  # [columns, panels, order]
+    scales: np.ndarray  # [columns]: the sum of all the integrals of |value| × factor
+    cuts: np.ndarray  # the ends of the panels that closed in on something
+
+
+def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: float) -> Refined:
     """Split the panels between `edges`, `[integrals, cuts]`, until the integrand is smooth on each.
 
-    A panel may be wrong by `tolerance` times the scale of its column, which is the sum of all the
-    integrals of |value| × factor. Returns the nodes, the values there, and the scales.
+    A rough panel shrinks to the gap between its nodes that looks most like a jump, again and
+    again, until its error is below `tolerance` times the scale of each column. What it has given
+    up on either side then makes new panels.
     """
     owners = np.repeat(np.arange(len(edges)), edges.shape[1] - 1)
     low, high = edges[:, :-1].ravel(), edges[:, 1:].ravel()
+    panels = np.stack([low, low, high, high], 1)  # a panel, inside what it has shrunk from
     kept: list[tuple[np.ndarray, ...]] = []
-    settled: np.ndarray | float = 0.0
+    cuts: list[np.ndarray] = []
+    settled = scales = np.zeros(1)
     for _ in range(_MOST_ROUNDS):
-        wide = high > low
-        owners, low, high = owners[wide], low[wide], high[wide]
-        width = (high - low)[:, None]
-        points = low[:, None] + width * _NODES
+        wide = panels[:, 2] > panels[:, 1]
+        owners, panels = owners[wide], panels[wide]
+        low, width = panels[:, 1:2], panels[:, 2:3] - panels[:, 1:2]
+        points = low + width * _NODES
         nodes = Nodes(owners, points, width * _WEIGHTS * normal_density(points))
         values, factors, least_scales = integrand(nodes)
         masses = nodes.weights * factors
         sizes = np.einsum("...n,...n->...", np.abs(values), masses)
-        scales = np.maximum(settled + sizes.sum(1), least_scales)
+        # What a panel gives up leaves the sums for some rounds, so the scales must not fall.
+        scales = np.maximum(np.maximum(settled + sizes.sum(1), least_scales), scales)
         errors = np.abs(np.einsum("cpn,kn->kcp", values, _TAIL)).sum(0) * masses.sum(-1)
         errors /= np.where(scales > 0, scales, np.inf)[:, None]
         rough = errors.max(0) > tolerance  # NaN is not rough: it passes to the result
         smooth = ~rough
+        closed = smooth & ((panels[:, 0] < panels[:, 1]) | (panels[:, 2] < panels[:, 3]))
         kept.append((*(part[smooth] for part in nodes), values[:, smooth]))
-        if not rough.any():
+        cuts.append(panels[closed, 1:3].ravel())
+        if not (rough.any() or closed.any()):
             *parts, columns = zip(*kept, strict=True)
-            return Nodes(*map(np.concatenate, parts)), np.concatenate(columns, 1), scales
-        if 4 * rough.sum() > _MOST_PANELS * len(edges):
+            nodes = Nodes(*map(np.concatenate, parts))
+            return Refined(nodes, np.concatenate(columns, 1), scales, np.concatenate(cuts))
+        if rough.sum() > _MOST_ROUGH_PANELS * len(edges):
             break
         settled = settled + sizes[:, smooth].sum(1)
         worst = values[errors[:, rough].argmax(0), np.flatnonzero(rough)]
-        cuts = low[rough, None] + width[rough] * _cuts(worst)
-        owners, low, high = np.repeat(owners[rough], 4), cuts[:, :-1].ravel(), cuts[:, 1:].ravel()
+        shrunk = panels[rough]
+        shrunk[:, 1:3] = low[rough] + width[rough] * _suspect_gap(worst)
+        owners = np.concatenate([owners[rough], np.repeat(owners[closed], 3)])
+        panels = np.concatenate([shrunk, _sides(panels[closed])])
     raise Unresolved("it has too many jumps, or a singularity")
 
 
-def _cuts(values: np.ndarray) -> np.ndarray:
-    """Four parts of [0, 1]: the gap between nodes that looks like a jump, and the rest halved."""
-    gaps = np.diff(_NODES)
-    slopes = np.diff(values) / gaps
-    padded = np.concatenate([slopes[:, 1:2], slopes, slopes[:, -2:-1]], 1)
-    surprise = np.abs(slopes - padded[:, :-2]) * np.abs(slopes - padded[:, 2:]) * gaps**2
-    at = surprise.argmax(1)
-    left, right = np.where(at == 0, 0, _NODES[at]), np.where(at == _ORDER - 2, 1, _NODES[at + 1])
-    middle = np.where(left > 1 - right, left / 2, (1 + right) / 2)
-    return np.sort(np.stack([0 * left, left, right, middle, 0 * left + 1], 1))
+def _suspect_gap(values: np.ndarray) -> np.ndarray:
+    """The ends, in [0, 1], of the gap whose slope is least like both of its neighbours'."""
+    slopes = (values[:, 1:] - values[:, :-1]) / _GAPS
+    bends = np.abs(slopes[:, 1:] - slopes[:, :-1])
+    bends = np.concatenate([bends[:, :1], bends, bends[:, -1:]], 1)
+    return _GAP_ENDS[(bends[:, 1:] * bends[:, :-1] * _GAPS**2).argmax(1)]
+
+
+def _sides(panels: np.ndarray) -> np.ndarray:
+    """Three new panels for each. Halving the longer side makes sure of progress."""
+    start, low, high, end = panels.T
+    left = low - start > end - high
+    middle = np.where(left, start + low, high + end) / 2
+    lows = np.stack([start, middle, high], 1).ravel()
+    highs = np.where(left, [middle, low, end], [low, end, middle]).T.ravel()
+    return np.stack([lows, lows, highs, highs], 1)
 
 
 def totals(nodes: Nodes, values: np.ndarray, count: int) -> np.ndarray:

@@ -2,9 +2,12 @@
 
 import itertools
 import math
+from functools import cache
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
+
+from .adaptive import Unresolved
 
 
 def sparse_grid_size(dimensions: int, level: int) -> int:
@@ -20,8 +23,8 @@ def sparse_grid(dimensions: int, level: int) -> tuple[np.ndarray, np.ndarray]:
         for levels in itertools.product(range(1, level + 1), repeat=count):
             if (spare := level - sum(levels)) < 0:
                 continue
-            factor = (-1) ** spare * math.comb(dimensions - 1, spare) / (2 * np.pi) ** (count / 2)
-            rules = [zip(*hermegauss(k + 1), strict=True) for k in levels]
+            factor = (-1) ** spare * math.comb(dimensions - 1, spare)
+            rules = [zip(*gauss_hermite(k + 1), strict=True) for k in levels]
             for choice in itertools.product(*rules):
                 block = np.zeros((len(axes), dimensions))
                 np.put_along_axis(block, axes, np.array([node for node, _ in choice]), 1)
@@ -30,28 +33,42 @@ def sparse_grid(dimensions: int, level: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(points), np.concatenate(weights)
 
 
-def sobol_blocks(
-    blocks: int, size: int, dimensions: int, mirrored: slice, seed: int
+@cache
+def gauss_hermite(order: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = hermegauss(order)
+    return nodes, weights / weights.sum()
+
+
+def product_grid(
+    orders: tuple[int, ...], least_weight: float, most_points: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Scrambled Sobol points `[blocks, size, dimensions]` and weights; `size` is a power of 2.
+    """A Gauss–Hermite rule of its own order on each axis, without the corners of no weight."""
+    points, weights = np.empty((1, 0)), np.ones(1)
+    for order in orders:
+        nodes, factors = gauss_hermite(order)
+        old, new = np.nonzero(np.outer(weights, factors) >= least_weight)
+        if len(old) > most_points:
+            raise Unresolved("its grid is too large")
+        points, weights = np.column_stack([points[old], nodes[new]]), weights[old] * factors[new]
+    weights = weights / weights.sum()
+    return points / np.sqrt(np.einsum("n,nd->d", weights, points**2)), weights
+
+
+def sobol_blocks(blocks: int, size: int, dimensions: int, mirrored: slice, seed: int) -> np.ndarray:
+    """Scrambled Sobol points of equal weight, `[blocks, size, dimensions]`; `size` is a power of 2.
 
     Each block has exact first and second moments, and is symmetric under a change of sign of
-    the axes `mirrored`. In few dimensions the points come from a wider normal law: the weights
-    then vanish in the tails, where a growing integrand would spoil Sobol's rate.
+    the axes `mirrored`.
     """
     from scipy.special import ndtri
     from scipy.stats import qmc
 
     source = qmc.Sobol(dimensions, seed=np.random.default_rng(seed), bits=32)
-    uniform = np.concatenate([source.random(size // 2) for _ in range(blocks)]) + 2.0**-33
-    variance = 1 + min(1.0, 4 / dimensions)
-    half = np.sqrt(variance) * ndtri(uniform).reshape(blocks, -1, dimensions)
+    half = ndtri(np.stack([source.random(size // 2) for _ in range(blocks)]) + 2.0**-33)
     image = half.copy()
     image[..., mirrored] *= -1
     points = np.concatenate([half, image], 1)
-    weights = np.exp(-0.5 * (1 - 1 / variance) * (points**2).sum(-1))
-    weights /= weights.sum(1, keepdims=True)
-    points -= np.einsum("bn,bnd->bd", weights, points)[:, None]
-    values, vectors = np.linalg.eigh(np.einsum("bni,bnj->bij", weights[..., None] * points, points))
+    points -= points.mean(1, keepdims=True)
+    values, vectors = np.linalg.eigh(np.einsum("bni,bnj->bij", points, points) / size)
     whitening = np.einsum("bik,bk,bjk->bij", vectors, values**-0.5, vectors)
-    return np.einsum("bni,bij->bnj", points, whitening), weights
+    return np.einsum("bni,bij->bnj", points, whitening)

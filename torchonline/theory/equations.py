@@ -29,6 +29,7 @@ class Accuracy:
     tolerance: float  # for one step, relative to the student's distance from its teacher
     rounding: float = 1e-15  # of the drift, relative to the student's length
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, relative to Q
+    least_gap: float = 0.0  # the distance, over the length, below which the averages see nothing
     smooth: bool = True  # whether the averages are smooth enough for a high order
 
 
@@ -95,7 +96,7 @@ class Equations:
         position, accuracy = self.unpack(y), self.accuracy
         lengths = np.sqrt(position.Q)
         rounding = max(accuracy.rounding, accuracy.noise_rounding) * lengths
-        gaps = np.minimum(self._gaps(position), lengths) + rounding
+        gaps = np.minimum(self._gaps(position), lengths) + rounding + accuracy.least_gap * lengths
         gaps = np.where(lengths == 0, _SCALE_OF_ZERO, gaps)
         errors = relative * gaps + rounding
         scatter = np.outer(errors, gaps) + relative * np.abs(position.scatter)

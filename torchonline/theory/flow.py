@@ -72,7 +72,7 @@ class Setting:
         """
         student, teacher = self.problem.student, self.problem.teacher
         linear = student.activation == teacher.activation == "linear"
-        return 1e-14 if linear or teacher.sign_outputs else 1e-10
+        return 1e-14 if linear or teacher.sign_outputs else 2e-8
 
 
 def squares(rows: np.ndarray) -> np.ndarray:

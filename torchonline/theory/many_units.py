@@ -9,10 +9,15 @@ from torch import Tensor
 from ..gaussian import cubature
 from ..gaussian.adaptive import Unresolved
 from .flow import Flow, Position, gram, over, squares
-from .sampler import Sampler
+from .sampler import Mesh, Sampler
 
 _HIGHEST_DEGREE = 3
+_CALLS_BETWEEN_THOROUGH_TESTS = 32
 _LARGEST_GRID = 2.5e7  # numbers
+_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 14, 17, 20, 24, 29, 35, 42, 51, 64)
+_LINES = 12
+_CALLS_BETWEEN_CHOICES_OF_ORDER = 12
+_LARGEST_PRODUCT = 8e4  # points
 
 
 class Frame(NamedTuple):
@@ -91,7 +96,8 @@ class SobolAverages(Cloud):
         blocks = cubature.sobol_blocks(
             self.members, 2 ** int(np.ceil(np.log2(size))), sampler.width, self.own_axes, seed
         )
-        self._points, self._weights = map(torch.from_numpy, blocks)
+        self._points = torch.from_numpy(blocks)
+        self._weights = self._points.new_full((1, 1), 1 / blocks.shape[1])
 
     def __call__(self, t: float, position: Position) -> Flow:
         frame = self.frame(position)
@@ -99,39 +105,88 @@ class SobolAverages(Cloud):
         return self.flow(position, frame, self._points, self._weights, answers)
 
 
-class PolynomialAverages(Cloud):
-    """Exact for a rule of degree 3 or less in its fields and noise. Every call tests for that."""
+class ProductAverages(Cloud):
+    """A smooth rule of a few variables. Each axis has the order that the rule needs along it."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         super().__init__(sampler)
-        generator, steps = np.random.default_rng(0), np.arange(_HIGHEST_DEGREE + 2) - 2
-        centres, directions = generator.standard_normal((2, 1, 4096, 1, sampler.width))
-        reach = np.linspace(0.3, 1.5, 16)[np.arange(4096) % 16, None, None]
-        lines = torch.from_numpy(reach * (centres + steps[:, None] * directions))
-        self._lines = lines[:, : max(16, 4096 // self.members)]
-        self._grids: dict[int, tuple[Tensor, Tensor]] = {}
+        width, self._tolerance, self._calls = sampler.width, mesh.tolerance, 0
+        if 3**width * self.members > _LARGEST_PRODUCT:
+            raise Unresolved("it has too many variables")
+        rules = [cubature.gauss_hermite(order) for order in _ORDERS]
+        self._nodes, self._weights = map(np.concatenate, zip(*rules, strict=True))
+        bases = np.random.default_rng(0).standard_normal((width, _LINES, 1, width))
+        lines = np.where(np.eye(width)[:, None, None], self._nodes[:, None], bases)
+        self._lines = torch.from_numpy(lines.reshape(1, -1, width))
+        self._orders: tuple[int, ...] = ()
 
     def __call__(self, t: float, position: Position) -> Flow:
         frame = self.frame(position)
-        points, weights = self._grid(self._degree(t, position, frame))
-        self._lines = self._lines[:, :32]  # the first call is the thorough one
+        if self._calls % _CALLS_BETWEEN_CHOICES_OF_ORDER == 0 or not self._orders:
+            self._choose_grid(t, position, frame)
+        self._calls += 1
+        points, weights = self._grid
+        return self.flow(position, frame, points, weights, self.answers(t, position, frame, points))
+
+    def _choose_grid(self, t: float, position: Position, frame: Frame) -> None:
+        """Integrate along random lines in each axis at every order, and see where that settles."""
+        answers = self.answers(t, position, frame, self._lines).numpy()
+        shape = (self.members, self.sampler.width, _LINES, len(self._nodes), self.units)
+        f, *rate = answers.reshape(-1, *shape).swapaxes(-1, -2)
+        terms = np.stack([f * self._nodes, f, f * f, *rate]) * self._weights
+        integrals = np.add.reduceat(terms, np.cumsum((0, *_ORDERS[:-1])), -1)
+        scales = np.abs(terms[..., -_ORDERS[-1] :]).sum(-1).mean((1, 2, 3, 4))
+        errors = np.abs(integrals - integrals[..., -1:]).mean((1, 3, 4))
+        unsettled = (errors > self._tolerance * scales[:, None, None]).any(0)
+        if unsettled[:, -2].any():
+            raise Unresolved("it is not smooth")
+        needed = np.logical_or.accumulate(unsettled[:, ::-1], 1).sum(1)
+        orders = tuple(_ORDERS[index] for index in needed)
+        if orders != self._orders:
+            most = _LARGEST_PRODUCT / self.members
+            points, weights = cubature.product_grid(orders, 1e-4 * self._tolerance, most)
+            self._grid = torch.from_numpy(points[None]), torch.from_numpy(weights[None])
+        # A rule that is at rest says nothing of the order that it will need.
+        self._orders = orders if scales[0] else ()
+
+
+class PolynomialAverages(Cloud):
+    """Exact for a rule of degree 3 or less in its fields and noise. Every call tests for that."""
+
+    def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
+        super().__init__(sampler)
+        generator, steps = np.random.default_rng(0), np.arange(_HIGHEST_DEGREE + 2) - 2
+        count = max(16, 2048 // self.members)
+        centres, directions = generator.standard_normal((2, 1, count, 1, sampler.width))
+        reach = mesh.reach * np.linspace(0.04, 0.18, 16)[np.arange(count) % 16, None, None]
+        self._lines = torch.from_numpy(reach * (centres + steps[:, None] * directions))
+        self._grids: dict[int, tuple[Tensor, Tensor]] = {}
+        self._calls, self._far_scale = 0, np.zeros(1)
+
+    def __call__(self, t: float, position: Position) -> Flow:
+        frame, lines = self.frame(position), self._lines[:, :16]
+        if self._calls % _CALLS_BETWEEN_THOROUGH_TESTS == 0 or not self._far_scale[0]:
+            # Close to its teacher a rule that answers only to mistakes would pass for 0.
+            widths = np.sqrt(position.Q + squares(self.sampler.setting.truth).max())
+            lines, far = self._lines, frame._replace(across=frame.across + np.diag(widths))
+            values = self._along(lines, t, position, far)
+            self._far_scale = np.abs(values).max((1, 2, 3))
+            self._degree(values)
+        self._calls += 1
+        points, weights = self._grid(self._degree(self._along(lines, t, position, frame)))
         answers = self.answers(t, position, frame, points)
         return self.flow(position, frame, points, weights, answers)
 
-    def _degree(self, t: float, position: Position, frame: Frame) -> int:
+    def _along(self, lines: Tensor, t: float, position: Position, frame: Frame) -> np.ndarray:
+        values = self.answers(t, position, frame, lines.flatten(1, 2)).numpy()
+        return values.reshape(len(values), -1, _HIGHEST_DEGREE + 2, self.units)
+
+    def _degree(self, values: np.ndarray) -> int:
         """From finite differences along random lines, which reach far into the tails."""
-        lines = self._lines.flatten(1, 2)
-        shape = (-1, _HIGHEST_DEGREE + 2, self.units)
-        values = self.answers(t, position, frame, lines).numpy()
-        values = values.reshape(len(values), *shape)
         # Near the teacher f is a small difference, with the rounding that it has further away.
-        away = frame._replace(
-            across=np.sqrt(position.Q)[:, None] * np.eye(self.units) + frame.across
-        )
-        far = self.answers(t, position, away, lines).abs().amax((1, 2)).numpy()
-        allowed = 1e-9 * np.abs(values).max((1, 2)) + 1e-13 * far
+        allowed = 1e-9 * np.abs(values).max((1, 2, 3)) + 1e-13 * self._far_scale
         for degree in range(1, _HIGHEST_DEGREE + 1):
-            if not (np.abs(np.diff(values, degree + 1, axis=2)).max((1, 2)) > allowed).any():
+            if not (np.abs(np.diff(values, degree + 1, axis=2)).max((1, 2, 3)) > allowed).any():
                 return degree
         raise Unresolved("it is not a polynomial of low degree")
 

@@ -10,9 +10,9 @@ from ..gaussian.adaptive import Unresolved
 from .course import Course, Trajectory, deviation
 from .equations import Accuracy
 from .flow import Averages, NoTheory
-from .many_units import PolynomialAverages, SobolAverages
-from .one_unit import LabelAverages, Mesh, PlaneAverages, noise_width
-from .sampler import Sampler
+from .many_units import PolynomialAverages, ProductAverages, SobolAverages
+from .one_unit import LabelAverages, PlaneAverages, noise_width
+from .sampler import Mesh, Sampler
 from .schedule import find_breaks
 
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
@@ -20,6 +20,7 @@ _AIM, _LIMIT = 1e-3, 5e-2
 _CHEAP_WORK = 2e8
 _LARGEST_CLOUD = 2**24  # numbers
 
+Method = Callable[[Sampler, Mesh], Averages]
 Attempt = list[tuple[Averages, Accuracy]]  # the run that counts, then cruder ones that check it
 
 
@@ -32,14 +33,15 @@ def converge(course: Course) -> tuple[Trajectory, float]:
         found, *checks = (course.run(averages, accuracy, breaks) for averages, accuracy in attempt)
         return found, np.max([deviation(found, check) for check in checks], 0)
 
-    for attempt in _precise_attempts(sampler):
+    for method, tolerance in _precise_methods(sampler):
         with suppress(Unresolved):
-            return _accepted(course, *run(attempt))
+            return _accepted(course, *run(_precise(sampler, method, tolerance)))
 
     count = 2**14
     while True:
         before = course.budget.left
         found, errors = run(_sampled(sampler, count))
+        errors = np.maximum(errors, _unseen(course, found, count))
         share, next_cost = _shares(found, errors).max(), 5 * (before - course.budget.left)
         count *= 4
         affordable = min(course.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
@@ -47,41 +49,56 @@ def converge(course: Course) -> tuple[Trajectory, float]:
             return _accepted(course, found, errors)
 
 
-def _precise_attempts(sampler: Sampler) -> Iterator[Attempt]:
+def _precise_methods(sampler: Sampler) -> Iterator[tuple[Method, float]]:
+    """The methods that may suit the rule, best first, each with its tolerance."""
     rule, problem = sampler.rule, sampler.setting.problem
     teacher, reads_field = problem.teacher, "teacher_field" in rule.reads
-    # From R_J a rule can only take 1 − R_J², and so the angle, with a rounding error of 10⁻¹⁶.
-    accuracy = Accuracy(
-        1e-9, sampler.setting.resolution, noise_rounding=1e-15 if "R" in rule.reads else 0.0
-    )
-
-    def adaptive(method: Callable[[Sampler, Mesh], Averages], tolerance: float) -> Attempt:
-        fine, coarse = Mesh(tolerance, 8.5, 0.2), Mesh(20 * tolerance, 7.5, 0.27)
-        return [
-            (method(sampler, mesh), replace(accuracy, tolerance=mesh.tolerance))
-            for mesh in (fine, coarse)
-        ]
-
     single = problem.student.units == teacher.units == 1 and sampler.setting.shown.any(2).all()
     if single and teacher.sign_outputs and not reads_field and noise_width(sampler) <= 1:
-        yield adaptive(LabelAverages, 1e-6 if noise_width(sampler) else 5e-9)
+        yield LabelAverages, 1e-6 if noise_width(sampler) else 5e-9
     if not rule.uniforms:
-        exact = PolynomialAverages(sampler)
-        yield [(exact, replace(accuracy, tolerance=tolerance)) for tolerance in (5e-9, 1e-7)]
-    # Noise on a linear teacher, or on a sign teacher's field, only makes that field wider.
+        yield PolynomialAverages, 5e-9
+    if teacher.activation != "sign":
+        yield ProductAverages, 1e-6
+    # Noise on a linear teacher's label only makes its field wider.
     absorbs_noise = not reads_field and teacher.activation == "linear" and teacher.readout is None
     if single and not noise_width(sampler) and (absorbs_noise or not rule.draws):
-        yield adaptive(PlaneAverages, 1e-6)
+        yield PlaneAverages, 1e-6
+
+
+def _precise(sampler: Sampler, method: Method, tolerance: float) -> Attempt:
+    """The check has another mesh and a shorter reach, so that it does not share a blind spot."""
+    # From R_J a rule can only take 1 − R_J², and so the angle, with a rounding error of 10⁻¹⁶.
+    rounding = 1e-15 * ("R" in sampler.rule.reads)
+    meshes = Mesh(tolerance, reach=8.5, panel=0.2), Mesh(20 * tolerance, reach=7.5, panel=0.27)
+    return [
+        (
+            method(sampler, mesh),
+            replace(_accuracy(sampler, mesh.tolerance), noise_rounding=rounding),
+        )
+        for mesh in meshes
+    ]
 
 
 def _sampled(sampler: Sampler, count: int) -> Attempt:
     """A rule with jumps makes these averages a staircase, which the steps must not resolve."""
 
     def cloud(points: int, seed: int) -> tuple[Averages, Accuracy]:
-        accuracy = Accuracy(0.5 / points, sampler.setting.resolution, smooth=False)
+        accuracy = replace(_accuracy(sampler, 0.5 / points), smooth=False)
         return SobolAverages(sampler, points, seed), accuracy
 
     return [cloud(count, count), *(cloud(count // 4, count + seed) for seed in (1, 2, 3))]
+
+
+def _accuracy(sampler: Sampler, tolerance: float) -> Accuracy:
+    return Accuracy(tolerance, rounding=1e-14, least_gap=sampler.setting.resolution)
+
+
+def _unseen(course: Course, found: Trajectory, count: int) -> np.ndarray:
+    """Mistakes that are rarer than one point in `count` can escape every cloud alike."""
+    if not course.problem.teacher.sign_outputs:
+        return np.zeros(len(course.times))
+    return ((found.eps_g > course.setting.least_angle) & (course.times > course.times[0])) / count
 
 
 def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
@@ -95,6 +112,6 @@ def _accepted(course: Course, found: Trajectory, errors: np.ndarray) -> tuple[Tr
         at = int(unsure.argmax())
         raise NoTheory(
             f"the numeric averages do not converge: at t = {course.times[at]:.6g}, eps_g = "
-            f"{found.eps_g[at]:.3g} is uncertain by {errors[at]:.2g}; it holds for earlier times"
+            f"{found.eps_g[at]:.3g} is uncertain by {errors[at]:.2g}; try a shorter time"
         )
     return found, float(errors.max())

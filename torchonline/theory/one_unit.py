@@ -1,22 +1,14 @@
 """Adaptive averages for one unit, where the rule depends on at most two continuous variables."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 
 from ..gaussian.adaptive import Nodes, Values, normal_density, refine, totals
 from .flow import Flow, Position, along_and_across, over, squares, unit_rows
-from .sampler import Sampler, as_uniform
+from .sampler import Mesh, Sampler, as_uniform
 
+_REMEMBERED_CUTS = 16
 _NOISE_EDGES = np.array([-1, -0.56, -0.28, 0, 0.28, 0.56, 1])
-
-
-@dataclass(frozen=True)
-class Mesh:
-    tolerance: float
-    reach: float  # in standard deviations
-    panel: float  # the width of the first panels, where one variable is all there is
 
 
 class _OneUnit:
@@ -85,6 +77,7 @@ class LabelAverages(_OneUnit):
 
     def __init__(self, sampler: Sampler, mesh: Mesh, unit: int = 0) -> None:
         super().__init__(sampler, mesh, unit, sampler.setting.problem.teacher.noise_var)
+        self._cuts = np.empty(0)  # fields at which it found a jump: most stay where they are
 
     def __call__(self, t: float, position: Position) -> Flow:
         from scipy.special import ndtr
@@ -120,7 +113,11 @@ class LabelAverages(_OneUnit):
 
         panel = 6 * self.mesh.panel if noise_width(self.sampler) else self.mesh.panel
         edges = _edges(sine, panel, self.mesh.reach, ratio=2)
-        nodes, values, _ = refine(integrand, edges[None], self.mesh.tolerance)
+        known = over(self._cuts, np.array(length)).clip(-self.mesh.reach, self.mesh.reach)
+        nodes, values, _, cuts = refine(
+            integrand, np.union1d(edges, known)[None], self.mesh.tolerance
+        )
+        self._cuts = np.concatenate([self._cuts, length * cuts])[-_REMEMBERED_CUTS:]
         chances, boundary = laws(nodes.points)
         by_label = values[:-1].reshape(-1, 2, *nodes.points.shape) * nodes.weights
         by_label[0] *= nodes.points
@@ -146,7 +143,7 @@ class LabelAverages(_OneUnit):
             return Values(values, importance.ravel()[nodes.owners, None], scale)
 
         edges = np.tile(self.mesh.reach * _NOISE_EDGES, (u.size, 1))
-        nodes, values, scale = refine(integrand, edges, self.mesh.tolerance / 30)
+        nodes, values, scale, _ = refine(integrand, edges, self.mesh.tolerance / 30)
         return totals(nodes, values, u.size).reshape(-1, *u.shape), scale
 
 
@@ -191,12 +188,12 @@ class PlaneAverages(_OneUnit):
 
             sign_change = over(-centre, width).reshape(-1, 1).clip(-reach, reach)
             edges = np.sort(np.hstack([np.tile(reach * _NOISE_EDGES, (v.size, 1)), sign_change]))
-            lines, values, inner_scale = refine(inner, edges, tolerance / 30)
+            lines, values, inner_scale, _ = refine(inner, edges, tolerance / 30)
             columns = totals(lines, np.concatenate([values[:1] * lines.points, values]), v.size)
             return Values(columns.reshape(-1, *v.shape), 1.0, np.r_[inner_scale[0], inner_scale])
 
         edges = np.tile(_edges(sine, 6 * self.mesh.panel, reach, ratio=3), (len(sine), 1))
-        nodes, values, _ = refine(outer, edges, tolerance)
+        nodes, values, *_ = refine(outer, edges, tolerance)
         values[1] *= nodes.points
         across, along, power, *rate = np.einsum(
             "ca,ka->ck", totals(nodes, values, len(sine)), shares

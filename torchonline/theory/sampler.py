@@ -1,5 +1,7 @@
 """Calls the rule itself at the points that a numeric average asks for."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,15 @@ from .stepping import Budget
 
 _NUMBERS_AT_ONCE = 2**17  # more would leave the cache
 _COST_OF_A_CALL = 2e4
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """How finely a method of integration looks at the rule."""
+
+    tolerance: float
+    reach: float  # in standard deviations
+    panel: float  # the width of the first panels, where one variable is all there is
 
 
 class Sampler:

@@ -26,14 +26,10 @@ class Budget:
     def spend(self, units: float) -> None:
         self.left -= units
         if self.left < 0:
-            raise OutOfWork(
+            raise NoTheory(
                 f"the theory reached its cap on work at t = {self.t:.6g}; a shorter time, a "
                 "smoother rule or fewer units would need less"
             )
-
-
-class OutOfWork(NoTheory):
-    pass
 
 
 class Path(NamedTuple):
