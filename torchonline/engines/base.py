@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ..probe import CheckedRule
@@ -22,6 +23,12 @@ class Start:
     example: int  # the number of the first example
     origin: int  # the number of the example at t = 0
     threads: int = 1
+
+
+def wait_for(device: torch.device) -> None:
+    """Until the work queued on the current stream is done."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 class Engine(ABC):
@@ -47,6 +54,10 @@ class Engine(ABC):
     @abstractmethod
     def advance(self, stops: Sequence[int]) -> Overlaps:
         """Train up to each example number in turn; the overlaps there are `[stop, replica]`."""
+
+    def train(self, stop: int) -> None:
+        """`advance` with nothing to record. It waits for the work, so that it can be timed."""
+        self.advance([stop])
 
     @abstractmethod
     def weights(self, count: int) -> Tensor:

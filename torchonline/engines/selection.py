@@ -3,6 +3,7 @@
 from ..messages import warn
 from ..probe import CheckedRule
 from .base import Engine, Start
+from .compiled.cuda.overlap import FusedOverlap
 from .compiled.lowering import CannotLower
 from .compiled.overlap import CompiledOverlap
 from .compiled.team import why_not_compiled
@@ -15,6 +16,9 @@ BACKENDS = ("auto", "compiled", "torch")
 
 _FASTEST_FIRST: dict[str, tuple[type[Engine], ...]] = {
     "cpu": (CompiledOverlap, CompiledWeights, TorchOverlap, TorchWeights),
+    # The fused kernel has not yet passed on a real GPU. TorchOverlap runs all that it runs, so in
+    # this place only backend="compiled" reaches it.
+    "cuda": (TorchOverlap, TorchWeights, FusedOverlap),
 }
 _ELSEWHERE = (TorchOverlap, TorchWeights, CompiledWeights)
 
@@ -35,7 +39,7 @@ class CannotRun(ValueError):
 
 def choose(rule: CheckedRule, engine: str, backend: str) -> type[Engine]:
     """The fastest engine that the choices allow. Raises, with the reason, where none can run."""
-    reason = f"nothing is compiled for {rule.problem.device}"
+    reason = f"the {engine} engine is not compiled for {rule.problem.device}"
     for candidate in _FASTEST_FIRST.get(rule.problem.device.type, _ELSEWHERE):
         if engine in ("auto", candidate.name) and backend in ("auto", candidate.backend):
             if (why_not := candidate.unsupported(rule)) is None:

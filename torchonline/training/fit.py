@@ -78,7 +78,7 @@ class Fit:
             self.t = self.schedule.t_max
             self._note_divergence(self.engine.advance([limit]), np.array([self.t]))
         else:
-            self.engine.advance([limit])
+            self.engine.train(limit)
             self.t = max(self.t, (limit - self.engine.start.origin) / self.problem.size)
         pace.update(self.engine.example - first_example, last - first, time.perf_counter() - began)
         return self.history[first:]

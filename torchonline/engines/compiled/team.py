@@ -34,20 +34,33 @@ def replica_streams(start: Start, engine: str, count: int) -> np.ndarray:
     return z ^ (z >> np.uint64(33))
 
 
-def verified_rule(rule: CheckedRule, program: Program, width: int) -> native.Native:
-    """The compiled rule, once it has given PyTorch's answers to the sample signals."""
-    compiled, frame, update = native.rule(program.source, width), program.frame, rule.sample_update
+def sample_slots(rule: CheckedRule, program: Program) -> np.ndarray:
+    """`[batch, slot]`, filled with the sample signals."""
+    frame = program.frame
     given = [getattr(rule.sample, name) for name in frame._fields[:7]] + [rule.sample_state]
     inputs = torch.cat([part.flatten(1) for part in given if part is not None], 1).cpu().numpy()
-    batch = len(inputs)
+    slots = np.tile(program.slots, (len(inputs), 1))
+    slots[:, : frame.f] = inputs
+    return slots
+
+
+def verified_rule(rule: CheckedRule, program: Program, width: int) -> native.Native:
+    """The compiled rule, once it has given PyTorch's answers to the sample signals."""
+    compiled, samples = native.rule(program.source, width), sample_slots(rule, program)
+    batch = len(samples)
     groups = aligned_zeros(-(-batch // width), len(program.slots), width)
     slots = np.tile(program.slots, (groups.shape[0] * width, 1))
-    slots[:batch, : frame.f] = inputs
+    slots[:batch] = samples
     groups[...] = slots.reshape(-1, width, len(program.slots)).swapaxes(1, 2)
     for group in groups:
         compiled.call(group.ctypes.data)
-    answers = groups.swapaxes(1, 2).reshape(slots.shape)[:batch]
+    check_answers(rule, program, groups.swapaxes(1, 2).reshape(slots.shape)[:batch])
+    return compiled
 
+
+def check_answers(rule: CheckedRule, program: Program, answers: np.ndarray) -> None:
+    """Raise unless `answers`, what compiled code made of `sample_slots`, are PyTorch's."""
+    frame, update = program.frame, rule.sample_update
     shrinkage = torch.as_tensor(update.shrinkage).expand_as(update.change)
     for first, part in (
         (frame.f, update.change),
@@ -61,7 +74,6 @@ def verified_rule(rule: CheckedRule, program: Program, width: int) -> native.Nat
             # A rule may compute in float32 on the way, as 0.2 * (x < 0) does.
             if not np.allclose(got, expected, rtol=1e-5, atol=1e-6 * scale + 1e-14, equal_nan=True):
                 raise CannotLower("its compiled code does not give the answers that PyTorch gives")
-    return compiled
 
 
 def why_not_compiled(rule: CheckedRule) -> str | None:

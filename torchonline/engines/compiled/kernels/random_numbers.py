@@ -35,6 +35,7 @@ _LOG = _fit(lambda x: -4 * np.arctanh(np.sqrt(x)) / np.sqrt(x), 0.0295, 3)
 _SINE = _fit(lambda x: np.sinc(np.sqrt(x) / np.pi), (math.pi / 2) ** 2, 4)
 _COSINE = _fit(lambda x: np.cos(np.sqrt(x)), (math.pi / 2) ** 2, 4)
 _ROOT_HALF = int32(0x3F3504F3)  # the bits of √½
+_PER_EXPONENT = float32(-2 * math.log(2))  # out here, or CUDA would compute it at every call
 
 
 def mix(z: Value) -> Value:
@@ -67,7 +68,7 @@ def normal_pair(bits: Value) -> tuple[Value, Value]:
     s = (m - float32(1)) / (m + float32(1))
     s2 = s * s
     of_m = s * fma(fma(fma(s2, _LOG[3], _LOG[2]), s2, _LOG[1]), s2, _LOG[0])
-    radius = sqrt(fma(as_single(exponent), float32(-2 * math.log(2)), of_m))
+    radius = sqrt(fma(as_single(exponent), _PER_EXPONENT, of_m))
 
     # An angle in the right half plane; the spare bit mirrors the point through the origin.
     h = as_single(low_half(bits)) * float32(math.pi / 2 * 2.0**-31)

@@ -1,0 +1,1 @@
+"""The overlap engine as one fused CUDA kernel. Numba is imported only when a kernel is built."""
