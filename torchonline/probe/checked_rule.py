@@ -34,6 +34,9 @@ class MatchSignals(TorchFunctionMode):
             args = (*args[:2], args[2].to(args[0]))
         elif self._like.device.type != "cpu":
             args, kwargs = tree_map_only(Tensor, lambda v: v.to(self._like.device), (args, kwargs))
+            result = func(*args, **(kwargs or {}))
+            # What the rule makes goes there at once, or writing into it would change only a copy.
+            return tree_map_only(Tensor, lambda v: v.to(self._like.device), result)
         return func(*args, **(kwargs or {}))
 
 

@@ -58,7 +58,7 @@ def _on_fields(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Only the components of Gaussian inputs that the truth and the student see."""
     inside, outside = (
-        torch.from_numpy(part).to(problem.device).nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
+        torch.from_numpy(part).nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
         for part in (overlaps.inside, overlaps.outside)
     )
     seen = min(problem.teacher.units, problem.span.size)
@@ -66,7 +66,7 @@ def _on_fields(
     variances, directions = torch.linalg.eigh(inside[..., seen:] @ inside[..., seen:].mT + outside)
     student = torch.cat(
         [inside[..., :seen], directions * variances.clamp(min=0).sqrt()[:, None]], -1
-    )
+    ).to(problem.device)  # only now: the overlaps are on the host, and the matrices are tiny
     replicas, _, width = student.shape
     for count in _batches(size, replicas * width):
         z = torch.randn(

@@ -1,40 +1,94 @@
 """Steps replayed as one CUDA graph, since a step is too small to outlast its own launches."""
 
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ...messages import warn
+from ...probe.guards import EagerDispatchMode
 
 Feed = dict[str, Tensor]  # everything that differs from one example to the next
 GRAPH_LENGTH = 16
 
+_capturing = threading.Lock()  # a capture starts by waiting for the device, which ends any other
+
+
+class HostTraffic(EagerDispatchMode):
+    """Lists the operations that wait for `device` or copy from the host. No graph can hold one."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self.found: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        tensors = [part for part in tree_leaves((args, kwargs, result)) if isinstance(part, Tensor)]
+        elsewhere = [part for part in tensors if part.device != self._device]
+        if len(elsewhere) == len(tensors):
+            return result
+        if name in ("index", "index_put", "index_put_"):
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            waits = bool(
+                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+            )
+        # Arithmetic takes a single number from the host as a kernel's argument, with no copy.
+        moves = name in ("_to_copy", "copy_", "index_put", "index_put_")
+        copies = name == "lift_fresh" or any(moves or part.ndim for part in elsewhere)
+        if waits or copies:
+            self.found.append("tensor" if name == "lift_fresh" else name)
+        return result
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an earlier fit's graph would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
 
 def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """A function that repeats the GPU work of `work`. Capturing runs it once, to warm up."""
-    with torch.cuda.device(device):
-        aside = torch.cuda.Stream()
-        aside.wait_stream(torch.cuda.current_stream())
+    with _capturing, _no_garbage_collection(), torch.cuda.device(device):
+        own, aside, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        aside.wait_stream(own)
+        # `torch.cuda.graph` alone would leave its stream current if the capture failed.
         with torch.cuda.stream(aside):
-            work()
-        torch.cuda.current_stream().wait_stream(aside)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
-            work()
+            try:
+                work()
+            finally:
+                own.wait_stream(aside)
+            with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
+                work()
     return graph.replay
 
 
 class GraphedSteps:
+    """`step` must read nothing that varies but its feed and `written`, and write only there."""
+
     def __init__(self, step: Callable[[Feed], None], written: Callable[[], list[Tensor]]) -> None:
         self._step, self._written = step, written
         self._buffers: Feed = {}
+        self._targets: list[Tensor] = []  # held, so that no new tensor can take their addresses
         self._replay: Callable[[], None] | None = None
 
     def run(self, feeds: Feed) -> int:
         """Train on whole graphs' worth of `feeds`, and return how many examples that was."""
         whole = len(next(iter(feeds.values()))) // GRAPH_LENGTH * GRAPH_LENGTH
-        if whole and not self._buffers:
+        if whole and (not self._buffers or self._is_stale()):
             self._buffers = {name: part[:GRAPH_LENGTH].clone() for name, part in feeds.items()}
             self._capture()
         if self._replay is None:
@@ -45,16 +99,31 @@ class GraphedSteps:
             self._replay()
         return whole
 
-    def _steps(self) -> None:
-        for index in range(GRAPH_LENGTH):
+    def _is_stale(self) -> bool:
+        """A graph writes to addresses, and a restored engine has its state at a new one."""
+        pairs = zip(self._targets, self._written(), strict=True)
+        return self._replay is not None and any(a.data_ptr() != b.data_ptr() for a, b in pairs)
+
+    def _steps(self, count: int = GRAPH_LENGTH) -> None:
+        for index in range(count):
             self._step({name: buffer[index] for name, buffer in self._buffers.items()})
 
     def _capture(self) -> None:
-        written = self._written()
-        saved = [tensor.clone() for tensor in written]
+        self._replay, self._targets = None, self._written()
+        saved, device = [tensor.clone() for tensor in self._targets], self._targets[0].device
         try:
-            self._replay = capture(self._steps, written[0].device)
-        except RuntimeError as error:  # a boolean-mask assignment, say, which waits for the GPU
+            # Looking first is safer than recovering from a capture that the driver has refused.
+            with HostTraffic(device) as traffic:
+                self._steps(1)
+            if traffic.found:
+                raise RuntimeError(
+                    "it waits for the GPU or copies from the host, in "
+                    f"{', '.join(sorted(set(traffic.found)))}. Write torch.where for a boolean "
+                    "index, and make constants outside the rule, on the device."
+                )
+            self._replay = capture(self._steps, device)
+        except RuntimeError as error:
             warn(f"The rule cannot be captured in a CUDA graph, so it runs more slowly: {error}")
-        for tensor, before in zip(written, saved, strict=True):
-            tensor.copy_(before)
+        finally:
+            for tensor, before in zip(self._targets, saved, strict=True):
+                tensor.copy_(before)

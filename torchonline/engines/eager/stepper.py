@@ -13,7 +13,7 @@ from ...probe import CheckedRule
 from ...reproducible import keyed_generator
 from ...rules import WeightRule
 from ...span import Overlaps
-from ..base import Engine, Start
+from ..base import Engine, Start, wait_for
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -32,6 +32,8 @@ class TorchEngine(Engine):
         numbers = start.replicas * (numbers_per_input + rule.normals + rule.uniforms)
         fitting = _NUMBERS_IN_BLOCK.get(self.problem.device.type, 2**24) // numbers
         self._block_length = min(max(1, fitting), _LONGEST_BLOCK)
+        if self.problem.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
+            self._block_length -= self._block_length % GRAPH_LENGTH
         self._block: tuple[int, Feed] = (-1, {})
         self._graph = (
             GraphedSteps(self._step, self._written_in_place) if self._graphable() else None
@@ -67,17 +69,28 @@ class TorchEngine(Engine):
     def advance(self, stops: Sequence[int]) -> Overlaps:
         overlaps = []
         for stop in stops:
-            while self.example < stop:
-                index, offset = divmod(self.example - self.start.example, self._block_length)
-                if self._block[0] != index:
-                    self._block = (index, self._draw_block(index))
-                count = min(stop - self.example, self._block_length - offset)
-                self._run(
-                    {name: part[offset : offset + count] for name, part in self._block[1].items()}
-                )
-                self.example += count
+            self._queue(stop)
             overlaps.append(self._overlaps())
         return Overlaps.stack(overlaps)
+
+    def train(self, stop: int) -> None:
+        self._queue(stop)
+        wait_for(self.problem.device)
+
+    def _queue(self, stop: int) -> None:
+        while self.example < stop:
+            index, offset = divmod(self.example - self.start.example, self._block_length)
+            if self._block[0] != index:
+                self._block = (index, self._draw_block(index))
+            count = min(stop - self.example, self._block_length - offset)
+            # Graphs start at fixed places, so that an example has one alignment in memory
+            # wherever the run pauses: cuBLAS chooses its order of summation by that.
+            if self._graph is not None and offset % GRAPH_LENGTH:
+                count = min(count, -offset % GRAPH_LENGTH)
+            self._run(
+                {name: part[offset : offset + count] for name, part in self._block[1].items()}
+            )
+            self.example += count
 
     def _run(self, feeds: Feed) -> None:
         done = 0 if self._graph is None else self._graph.run(feeds)
