@@ -21,7 +21,7 @@ RULE, T_MAX = to.DNP(eta=0.1, perturbation_var=PERTURBATION_VAR, gamma=1.0), 200
 
 
 def draw(figure: Figure) -> None:
-    panel = figure.panel(TIME, ERROR, yscale="log", ylim=(1e-3, 40))
+    panel = figure.panel(TIME, ERROR, yscale="log", ylim=(5e-4, 50))
     for units in OUTPUT_COUNTS:
         panel.curve(f"$M$ = {units}", train(figure, RULE, units, T_MAX))
 

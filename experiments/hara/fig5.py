@@ -16,7 +16,7 @@ from experiments.figure import Figure, main
 from experiments.hara.linear import OUTPUT_COUNTS, PERTURBATION_VAR, residual_error
 
 # In units of 2/(M + 2), beyond which no γ is stable.
-RATES, SIMULATED_RATES = np.linspace(0.002, 0.9, 450), np.array([0.1, 0.4, 0.75])
+RATES, SIMULATED_RATES = np.linspace(0.002, 0.9, 450), np.array([0.1, 0.3, 0.75])
 
 
 def draw(figure: Figure) -> None:
@@ -39,7 +39,7 @@ def draw(figure: Figure) -> None:
             for eta in limit * SIMULATED_RATES
         ]
         residual.simulation(label, limit * SIMULATED_RATES, measured)
-    residual.ax.set_ylim(0, 0.05)
+    residual.ax.set(xscale="log", yscale="log", xlim=(0.003, 1), ylim=(1e-5, 0.3))
 
 
 if __name__ == "__main__":

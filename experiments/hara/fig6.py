@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from experiments.figure import Figure, main
 from experiments.hara.linear import PERTURBATION_VAR, panel_for_each_output_count, train
 
-SMALL_ETA, T_MAX = 0.01, 1000
+SMALL_ETA, T_MAX = 0.01, 800
 
 
 def draw(figure: Figure) -> None:

@@ -64,6 +64,12 @@ def error_at_dip(figure: Figure, eta: float, count: int, mutual_cosine: float) -
     return result.simulation.eps_test.isel(t=-1)
 
 
+def lowest_error(eta: float, count: ArrayLike, mutual_cosine: ArrayLike) -> np.ndarray | float:
+    return to.theory.utsumi.perceptron_minimum(
+        eta=eta, count=count, cosine=R_B, mutual_cosine=mutual_cosine
+    ).eps_g
+
+
 def hebbian_limit(count: ArrayLike, mutual_cosine: ArrayLike) -> np.ndarray | float:
     utsumi = to.theory.utsumi
     cosine = utsumi.hebbian_steady_cosine(count=count, cosine=R_B, mutual_cosine=mutual_cosine)

@@ -19,11 +19,11 @@ from experiments.utsumi.ensemble import (
 )
 
 RULE, COUNTS = to.PerceptronRule(eta=0.2), (1, 3, 10, 30)
-TIMES = np.linspace(0, 100, 101)
+TIMES = np.geomspace(2, 500, 121)
 
 
 def draw(figure: Figure) -> None:
-    panel = figure.panel(TIME, ERROR)
+    panel = figure.panel(TIME, ERROR, xscale="log")
     for count in COUNTS:
         panel.curve(f"$K$ = {count}", train(figure, RULE, TIMES, count=count), "eps_test")
     mark_one_member(panel, TIMES)

@@ -19,11 +19,11 @@ from experiments.utsumi.ensemble import (
 )
 
 RULE, MUTUAL_COSINES = to.PerceptronRule(eta=0.2), (0.49, 0.6, 0.8, 1.0)
-TIMES = np.linspace(0, 100, 101)
+TIMES = np.geomspace(2, 500, 121)
 
 
 def draw(figure: Figure) -> None:
-    panel = figure.panel(TIME, ERROR)
+    panel = figure.panel(TIME, ERROR, xscale="log")
     for q in MUTUAL_COSINES:
         panel.curve(f"$q$ = {q:g}", train(figure, RULE, TIMES, mutual_cosine=q), "eps_test")
     mark_one_member(panel, TIMES)

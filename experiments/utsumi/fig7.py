@@ -9,11 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-import torchonline as to
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from experiments.figure import Figure, main
-from experiments.utsumi.ensemble import MUTUAL_COSINE, R_B, error_at_dip, hebbian_limit
+from experiments.utsumi.ensemble import (
+    MUTUAL_COSINE,
+    error_at_dip,
+    hebbian_limit,
+    lowest_error,
+)
 
 ETAS = (0.2, 0.1, 0.02)
 COUNTS, SIMULATED_COUNTS = np.unique(np.geomspace(1, 100, 30).round()), (2, 5, 20)
@@ -23,10 +26,7 @@ def draw(figure: Figure) -> None:
     panel = figure.panel("number of teachers $K$", r"minimum $\epsilon_g$", xscale="log")
     for eta in ETAS:
         label = rf"$\eta$ = {eta}"
-        dips = to.theory.utsumi.perceptron_minimum(
-            eta=eta, count=COUNTS, cosine=R_B, mutual_cosine=MUTUAL_COSINE
-        )
-        panel.theory(label, COUNTS, dips.eps_g)
+        panel.theory(label, COUNTS, lowest_error(eta, COUNTS, MUTUAL_COSINE))
         errors = [error_at_dip(figure, eta, count, MUTUAL_COSINE) for count in SIMULATED_COUNTS]
         panel.simulation(label, SIMULATED_COUNTS, errors)
     panel.guide("Hebbian limit", COUNTS, hebbian_limit(COUNTS, MUTUAL_COSINE))

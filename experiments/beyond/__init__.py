@@ -1,0 +1,1 @@
+"""Committees, task switches, whole-weight rules and real inputs."""

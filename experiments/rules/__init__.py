@@ -1,0 +1,1 @@
+"""Known results for the other built-in rules."""
