@@ -28,7 +28,7 @@ def _compiled(kernel: Callable, device: torch.device) -> Any:
     """For each device, since cards may differ in architecture."""
     from .device_functions import cuda
 
-    return cuda.jit(kernel)
+    return cuda.jit(kernel, lto=False)  # through PTX, which is what the tests read
 
 
 def launch(kernel: Callable, memory: Tensor, *arguments: Tensor | int) -> None:
@@ -38,7 +38,8 @@ def launch(kernel: Callable, memory: Tensor, *arguments: Tensor | int) -> None:
     device = memory.device
     blocks = max(_FEWEST_BLOCKS, -(-memory.shape[1] // _THREADS))
     with _lock, torch.cuda.device(device), cuda.gpus[device.index]:
-        stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
+        handle = torch.cuda.current_stream(device).cuda_stream
+        stream = cuda.external_stream(handle) if handle else 0  # 0 is the default stream in both
         given = [
             cuda.as_cuda_array(value, sync=False) if isinstance(value, Tensor) else value
             for value in (memory, *arguments)

@@ -1,0 +1,156 @@
+"""Problems that between them reach every branch of the overlap step, on any device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+import torchonline as to
+from torchonline import probe
+from torchonline.engines.base import Start
+from torchonline.engines.compiled.cuda.overlap import FusedOverlap
+from torchonline.engines.compiled.overlap import CompiledOverlap
+from torchonline.probe.checked_rule import initial_state
+from torchonline.problem import describe, starting_weight
+
+
+@dataclass(frozen=True)
+class Momentum(to.StatefulRule):
+    eta: float
+
+    def initial_state(self, units):
+        return torch.full((units,), 0.3)
+
+    def step(self, s, state):
+        state = 0.8 * state + (s.target - s.output) * s.slope
+        return self.eta * state, state
+
+    def shrinkage(self, s):
+        return 0.2 * s.Q
+
+
+@dataclass(frozen=True)
+class Oracle(to.Rule):
+    def modulation(self, s):
+        return s.target * (1.2 - s.R_J)
+
+
+@dataclass(frozen=True)
+class EveryFunction(to.Rule):
+    """Calls every primitive, does arithmetic on truth values, and indexes through a table."""
+
+    def modulation(self, s):
+        u, size = s.field.clamp(-2, 2), s.field.abs() + 0.1
+        parts = [
+            u.tanh(), u.erf(), u.erfc(), u.sin(), u.cos(), u.expm1(), u.sigmoid(), u.atan(),
+            u.floor(), u.trunc(), u.sign(), size.log(), size.log1p(), size**0.3, size.rsqrt(),
+            torch.special.log_ndtr(u), torch.special.erfcx(u), u.clamp(-0.3, 0.4), s.rand(3),
+            (u > 0) | (s.target > 0), (u > 0) & (s.target > 0), u[..., [2, 0, 1]], u.softmax(-1),
+        ]  # fmt: skip
+        return s.target - u + 0.01 * sum(parts)
+
+
+def _ensemble(size, order, **noise):
+    truth = to.Teacher(size)
+    return to.Student(size), to.EnsembleTeachers(truth, 10, 0.7, order=order, **noise)
+
+
+def _pair(size, units, activation, **student):
+    return (
+        to.Student(size, units, activation=activation, **student),
+        to.Teacher(size, units, activation=activation),
+    )
+
+
+def _committee(size):
+    like = {"activation": "erf", "readout": "mean"}
+    members = to.EnsembleTeachers(to.Teacher(size, 3, **like), 2, 0.9, noise_var=0.1)
+    return to.Student(size, 2, **like), members
+
+
+CASES = {
+    "perceptron": lambda: (*_ensemble(2000, "cyclic"), to.PerceptronRule(0.2)),
+    "random order": lambda: (
+        *_ensemble(40, "random", flip_prob=0.2),
+        to.Scheduled(to.WeightDecay(to.Hebbian(1.0), 0.3), lambda t: 1 / (1 + t)),
+    ),
+    # Two degrees of freedom are left, so the χ² squeeze fails often.
+    "tiny spherical": lambda: (*_pair(5, 1, "sign", spherical=True), Oracle()),
+    "stateful committee": lambda: (*_committee(30), Momentum(0.3)),
+    "dnp": lambda: (*_pair(1000, 8, "linear"), to.DNP(0.05, 0.01)),
+    "large": lambda: (*_pair(100, 14, "linear", spherical=True), to.SNP(0.02, 0.01)),
+    "every function": lambda: (*_pair(30, 3, "linear"), EveryFunction()),
+}
+
+
+BUILT_IN_RULES = {
+    "Hebbian": ("sign", to.Hebbian(1.0)),
+    "PerceptronRule": ("sign", to.PerceptronRule(0.2)),
+    "AdaTron": ("sign", to.AdaTron(0.5)),
+    "OptimalRule": ("sign", to.OptimalRule()),
+    "GradientRule": ("erf", to.GradientRule(0.3)),
+    "SNP": ("linear", to.SNP(0.05, 0.01)),
+    "DNP": ("relu", to.DNP(0.05, 0.01)),
+    "WeightDecay": ("linear", to.WeightDecay(to.GradientRule(0.3), 0.1)),
+    "Scheduled": ("sign", to.Scheduled(to.Hebbian(1.0), lambda t: 1 / (1 + t))),
+}
+
+
+def with_built_in_rule(name, device="cpu"):
+    """With two units, every kind of noise that applies, and teachers in random order."""
+    activation, rule = BUILT_IN_RULES[name]
+    like = {"activation": activation, "device": device}
+    like["readout"] = "mean" if activation == "erf" else None
+    torch.manual_seed(0)
+    teachers = to.EnsembleTeachers(
+        to.Teacher(30, 2, **like), 3, 0.8, order="random", noise_var=0.1,
+        flip_prob=0.1 * (activation == "sign"),
+    )  # fmt: skip
+    return to.Student(30, 2, noise_var=0.1, spherical=True, **like), teachers, rule
+
+
+def modules(name, device="cpu"):
+    torch.manual_seed(0)
+    student, teacher, rule = CASES[name]()
+    return student.to(device), teacher.to(device), rule
+
+
+def checked(student, teacher, rule, replicas, example=0, origin=0):
+    """The arguments of an engine."""
+    weight = starting_weight(student)
+    rule = probe.check(describe(student, teacher), rule, weight)
+    state = initial_state(rule.rule, weight.expand(replicas, -1, -1))
+    return rule, Start(weight[None], state, replicas, 2**63 + 11, example, origin)
+
+
+def assert_fused_follows_cpu(name, device, replicas, examples):
+    """Through a pause and a checkpoint, and with a counter beyond 32 bits."""
+    first = 2**33 + 3
+    where = (replicas, first, first - 50)
+    stops = [first, first + 1, first + examples // 2]
+    cpu = CompiledOverlap(*checked(*modules(name), *where))
+    arguments = checked(*modules(name, device), *where)
+    fused, resumed = FusedOverlap(*arguments), FusedOverlap(*arguments)
+
+    def assert_close(got, expected):  # the normals are float32, and a compiler may fuse them
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6, equal_nan=False)
+
+    got, expected = fused.advance(stops), cpu.advance(stops)
+    assert np.abs(expected.inside[-1] - expected.inside[0]).max() > 1e-4
+    assert_close(got.inside, expected.inside)
+    assert_close(got.outside, expected.outside)
+
+    resumed.restore(fused.example, fused.students(), fused.rule_state())
+    fused.train(first + examples - 1)
+    for engine in (cpu, fused, resumed):
+        engine.advance([first + examples])
+    assert torch.equal(resumed.students(), fused.students())
+    assert_close(fused.students().cpu(), cpu.students())
+    if cpu.rule_state() is not None:
+        assert_close(fused.rule_state().cpu(), cpu.rule_state())
+
+
+def fit(name, device, t_max, times=4, **options):
+    return to.Trainer(*modules(name, device), **{"replicas": 3, "seed": 1} | options).fit(
+        t_max, times=times
+    )

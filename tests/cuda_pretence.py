@@ -1,0 +1,139 @@
+"""A pretended GPU, on which a whole fit runs with real numbers.
+
+Its tensors are CPU tensors that say they are on cuda:0, and that refuse what CUDA's refuse: mixed
+devices, `.numpy()` and a host generator. It checks placement, and nothing about real hardware.
+"""
+
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from torchonline.engines.eager import graphs
+from torchonline.probe.guards import EagerDispatchMode
+
+GPU = torch.device("cuda", 0)
+_Generator = torch.Generator
+
+
+class _MarkedGenerator(_Generator):
+    def __new__(cls, device="cpu"):
+        generator = super().__new__(cls)
+        generator.on_gpu = torch.device(device).type == "cuda"
+        return generator
+
+    def __init__(self, device="cpu"):
+        pass
+
+    @property
+    def device(self):
+        return GPU if self.on_gpu else torch.device("cpu")
+
+
+def _tensors(value):
+    return [part for part in tree_leaves(value) if isinstance(part, Tensor)]
+
+
+def _on_gpu(tensor):
+    with torch._C.DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), "on_gpu", False)
+
+
+def _placed(result, on_gpu):
+    if on_gpu:
+        for tensor in _tensors(result):
+            tensor.untyped_storage().on_gpu = True
+    return result
+
+
+def _move(tensor, *args, device=None, dtype=None, copy=False, **_):
+    for value in args:
+        if isinstance(value, Tensor):
+            device, dtype = GPU if _on_gpu(value) else "cpu", value.dtype
+        elif isinstance(value, torch.dtype):
+            dtype = value
+        elif isinstance(value, str | torch.device):
+            device = value
+    on_gpu = _on_gpu(tensor) if device is None else torch.device(device).type == "cuda"
+    return _placed(tensor.to(dtype or tensor.dtype, copy=copy or on_gpu != _on_gpu(tensor)), on_gpu)
+
+
+class _Placement(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name == "__get__" and func.__self__.__name__ == "device" and _on_gpu(args[0]):
+            return GPU
+        if name in ("to", "cpu"):
+            return _move(*args, **kwargs | ({"device": "cpu"} if name == "cpu" else {}))
+        tensors = _tensors((args, kwargs))
+        on_gpu = any(map(_on_gpu, tensors))
+        if on_gpu and name in ("numpy", "__array__"):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        if name in ("__getitem__", "__setitem__"):
+            if not _on_gpu(args[0]) and any(map(_on_gpu, _tensors(args[1]))):
+                raise RuntimeError("indices should be on the device of the indexed tensor")
+            on_gpu = _on_gpu(args[0])
+        elif name in ("copy_", "expand_as", "__set__", "_has_compatible_shallow_copy_type"):
+            on_gpu = _on_gpu(args[0])
+        elif kwargs.get("device") is not None:
+            on_gpu, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
+        elif on_gpu and any(part.ndim and not _on_gpu(part) for part in tensors):
+            raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
+        generator = kwargs.get("generator")
+        if generator is not None and getattr(generator, "on_gpu", False) != on_gpu:
+            raise RuntimeError(f"The generator is on another device, in {name}")
+        return _placed(func(*args, **kwargs), on_gpu)
+
+
+class _Recorder(EagerDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.calls.append((func, args, kwargs or {}, result))
+        return result
+
+
+def record(work, device):
+    """For `graphs.capture`. As in a graph, no Python runs again and every address is frozen."""
+    work()
+    with _Recorder() as recorder:
+        work()
+
+    def replay():
+        with torch._C.DisableTorchFunction():
+            for func, args, kwargs, result in recorder.calls:
+                again = func(*args, **kwargs)
+                for old, new in zip(_tensors(result), _tensors(again), strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+    return replay
+
+
+@contextmanager
+def pretended_gpu():
+    traffic = graphs.HostTraffic
+    replaced = {
+        "torch.Generator": _MarkedGenerator,
+        "torch.cuda.is_available": lambda: True,
+        "torch.cuda.mem_get_info": lambda device: (2**33, 2**33),
+        "torch.cuda.memory_reserved": lambda device: 0,
+        "torch.cuda.memory_allocated": lambda device: 0,
+        "torch.cuda.current_stream": lambda device: SimpleNamespace(synchronize=lambda: None),
+        # Below the dispatcher the tensors are what they are.
+        f"{graphs.__name__}.HostTraffic": lambda device: traffic(torch.device("cpu")),
+        f"{graphs.__name__}.capture": record,
+    }
+    with ExitStack() as patches:
+        for name, value in replaced.items():
+            patches.enter_context(mock.patch(name, value))
+        with _Placement():
+            yield
