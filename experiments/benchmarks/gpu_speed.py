@@ -1,0 +1,70 @@
+"""Examples a second on a GPU, over all replicas: a warm `fit` as a user calls it, theory off."""
+
+import importlib.util
+import time
+from typing import Any
+
+import torch
+
+import torchonline as to
+
+SECONDS = 2.0  # the least that a timed fit lasts
+SETUPS = (  # engine, back end, replicas
+    ("overlap", "compiled", 1024),
+    ("overlap", "compiled", 131_072),
+    ("overlap", "torch", 1024),
+    ("overlap", "torch", 131_072),
+    ("weights", "torch", 256),
+)
+
+
+def perceptron() -> tuple:
+    teachers = to.EnsembleTeachers(to.Teacher(2000, device="cuda"), 10, 0.7, 0.49)
+    return to.Student(2000, device="cuda"), teachers, to.PerceptronRule(0.2)
+
+
+def dnp() -> tuple:
+    like: dict[str, Any] = {"activation": "linear", "device": "cuda"}
+    return to.Student(1000, 8, **like), to.Teacher(1000, 8, **like), to.DNP(0.05, 0.01)
+
+
+def seconds_for(job: tuple, examples: int, engine: str, backend: str, replicas: int) -> float:
+    trainer = to.Trainer(
+        *job, replicas=replicas, engine=engine, backend=backend, theory=None, progress=False
+    )
+    began = time.perf_counter()
+    trainer.fit(examples / job[0].in_features, times=1)  # it ends by reading from the device
+    return time.perf_counter() - began
+
+
+def examples_a_second(job: tuple, engine: str, backend: str, replicas: int) -> float:
+    seconds_for(job, 64, engine, backend, replicas)  # compiles
+    examples, overhead = 256, seconds_for(job, 64, engine, backend, replicas)
+    # Setting up and reading back are counted, so the fit must be long enough to dwarf them.
+    enough = max(SECONDS, 10 * overhead)
+    while (seconds := seconds_for(job, examples, engine, backend, replicas)) < enough:
+        examples = int(examples * min(8, 1.5 * enough / seconds))
+    return examples * replicas / seconds
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        print("No CUDA device: the GPU benchmark did not run.")
+        return
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: examples a second\n")
+    print("| engine | back end | replicas | perceptron, N = 2000, K = 10 | DNP, N = 1000, M = 8 |")
+    print("|---|---|---|---|---|")
+    for engine, backend, replicas in SETUPS:
+        if backend == "compiled" and importlib.util.find_spec("numba_cuda") is None:
+            rates = ["needs numba-cuda"] * 2
+        else:
+            rates = [
+                f"{examples_a_second(job(), engine, backend, replicas):.2g}"
+                for job in (perceptron, dnp)
+            ]
+        print(f"| {engine} | {backend} | {replicas:,} | {' | '.join(rates)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

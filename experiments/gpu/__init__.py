@@ -1,0 +1,1 @@
+"""Experiments that want a GPU. On a CPU they run scaled down."""
