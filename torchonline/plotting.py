@@ -108,6 +108,7 @@ def _curves(
             if points is None:
                 yield _Curve(label(rest), t, values, line)
                 continue
+            line = None if line is None or np.isnan(line).all() else line
             is_own = ~np.isnan(values).all(0) | (False if line is None else ~np.isnan(line))
             if is_own.any():  # other points may have other times, and more units or members
                 is_blank, line = False, None if line is None else line[is_own]

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,7 +66,9 @@ class Result:
             groups["theory"] = self.theory
         target = Path(path).expanduser()
         target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf"))
+        with _without_dask():
+            content = xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf")
+        write_atomically(target, content)
 
     def _details(self) -> dict[str, Any]:
         return {
@@ -126,6 +130,12 @@ class SweepResult(Result):
             f" Variables: {', '.join(map(str, self.simulation))}.\n"
             f" Of {self.failure.size} points, {failed} have a failure and {noted} a theory_note.>"
         )
+
+
+def _without_dask() -> AbstractContextManager:
+    """While a Dask client is open, xarray would take its write lock there, which can fail."""
+    dask = sys.modules.get("dask")
+    return nullcontext() if dask is None else dask.config.set(scheduler="synchronous")
 
 
 def load(path: str | os.PathLike) -> Result:

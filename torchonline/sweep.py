@@ -9,7 +9,7 @@ from typing import Any
 
 from . import arguments
 from .monitoring.folder import check_log_dir
-from .reproducible import one_torch_thread
+from .reproducible import GLOBAL_GENERATORS, one_torch_thread
 from .result import SweepResult
 from .sweeping import report
 from .sweeping.assembly import assemble
@@ -95,6 +95,8 @@ def sweep(
 def _check_build(build: Any, grid: Grid) -> None:
     if not callable(build):
         raise TypeError(f"build must be a function that returns a Trainer, got {build!r}.")
+    if GLOBAL_GENERATORS._is_owned():  # type: ignore[attr-defined]
+        raise RuntimeError("A sweep cannot run inside another's build; join their grids instead.")
     try:
         signature = inspect.signature(build, follow_wrapped=False)
     except ValueError:  # not every callable has one

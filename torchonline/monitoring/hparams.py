@@ -37,7 +37,8 @@ def write_hparams(
         "metadata": metadata.create_summary_metadata(content),
         "tensor": metadata.NULL_TENSOR,
     }
-    scalars = [{"tag": f"final/{name}", "simple_value": value} for name, value in final.items()]
+    # The tab starts with five metrics shown, in ASCII order: "Final" comes before "Q".
+    scalars = [{"tag": f"Final/{name}", "simple_value": value} for name, value in final.items()]
     EventFile(folder).write(
         [{"step": round(STEPS_PER_TIME * t), "summary": {"value": [row, *scalars]}}]
     )

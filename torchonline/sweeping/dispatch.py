@@ -51,7 +51,7 @@ class Dispatcher:
                     while left and not signals:
                         batch.step(signals)
                         bar.show(len(points) - len(left))
-                except (Misuse, OSError):  # what is under way may be wrong, or cannot be kept
+                except Exception:  # what is under way may be wrong, or cannot be kept
                     batch.stop(keeps_finished=False)
                     raise
                 finally:

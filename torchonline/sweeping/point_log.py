@@ -10,6 +10,7 @@ from typing import Any
 from ..files import write_atomically
 from ..training.checkpoint import Checkpoint, checkpoint_path, read_checkpoint
 from ..training.run_log import RunLog
+from .identity import differences
 
 IDENTITY_FILE = "started.json"
 
@@ -39,9 +40,13 @@ class PointLog(RunLog):
             yield
 
     def saved(self, index: int) -> Checkpoint | None:
-        # Without its identity, the sweep has not checked it against today's build.
-        is_there = self.has_fit(index) and (self.folder / IDENTITY_FILE).exists()
-        return read_checkpoint(checkpoint_path(self.folder, index)) if is_there else None
+        path, identity = checkpoint_path(self.folder, index), self.folder / IDENTITY_FILE
+        if not path.exists():
+            return None
+        if identity.exists() and not differences(json.loads(identity.read_bytes()), self._identity):
+            return read_checkpoint(path)
+        path.unlink()  # of a point that failed, and whose build has since been changed
+        return None
 
     def write_checkpoint(self, index: int, checkpoint: Checkpoint) -> None:
         # The point's own file is about to replace the checkpoint of a fit that has ended.

@@ -89,7 +89,7 @@ class Store:
             return Outcome.from_arrays(stored, details)
 
     def started(self, point: Point) -> dict[str, Any] | None:
-        """The identity of a point that has a checkpoint to go on from."""
+        """The identity of a point that has a checkpoint, and that `build` must still make."""
         path = self.folder / point.name / IDENTITY_FILE
         if not path.exists():
             return None
@@ -97,7 +97,8 @@ class Store:
             read_checkpoint(checkpoint)  # now, while a refusal leaves the folder as it was
         with _reading(path, "Delete it to run that point again."):
             identity = json.loads(path.read_bytes())
-            return {name: dict(identity[name]) for name in ("settings", "fingerprints")}
+            identity = {name: dict(identity[name]) for name in ("settings", "fingerprints")}
+        return None if path.with_name(_ERROR_FILE).exists() else identity  # it may have been mended
 
     def keep(self, point: Point, outcome: Outcome, has_curves: bool) -> None:
         """The point's file comes last, so that a point which has one is complete."""
@@ -108,7 +109,7 @@ class Store:
         if not has_curves:
             _write_curves(folder, outcome)
         status = "failed" if outcome.raised else "diverged" if outcome.failure else "finished"
-        final = {
+        final: dict[str, float] = {
             name: float(outcome.simulation[name][:, -1].mean())
             for name in ("eps_g", "eps_test")
             if name in outcome.simulation and len(outcome.times)
@@ -116,11 +117,9 @@ class Store:
         write_hparams(folder, point.labels, status, outcome.times.max(initial=0), final)
         if outcome.raised:
             write_atomically(folder / _ERROR_FILE, outcome.traceback.encode(errors="replace"))
-        else:
-            (folder / _ERROR_FILE).unlink(missing_ok=True)
-            header = _HEADER | {"point": point.place}
-            write_atomically(folder / _POINT_FILE, outcome.to_bytes(header))
-        for pattern in ("checkpoint*.pt", IDENTITY_FILE, ".*.partial"):
+            return
+        write_atomically(folder / _POINT_FILE, outcome.to_bytes(_HEADER | {"point": point.place}))
+        for pattern in ("checkpoint*.pt", IDENTITY_FILE, _ERROR_FILE, ".*.partial"):
             for path in folder.glob(pattern):
                 path.unlink()
 
@@ -132,7 +131,9 @@ class Store:
             figure, picture = Figure(), io.BytesIO()
             variable = next((v for v in ("eps_g", "eps_test", "Q") if v in result.simulation), None)
             if variable is not None:
-                result.plot(variable, ax=figure.add_subplot())
+                # A point on its way to infinity would flatten the others.
+                has_diverged = bool(((result.failure != "") & (result.engine != "")).any())
+                result.plot(variable, ax=figure.add_subplot(), logy=has_diverged)
                 figure.savefig(picture, format="png", dpi=110, bbox_inches="tight")
                 write_atomically(self.folder / "curves.png", picture.getbuffer())
 

@@ -99,9 +99,9 @@ class Task:
         with GLOBAL_GENERATORS, plain_torch():
             if changed := changed_since(identity, rule):
                 raise Misuse(
-                    f"During a point's fit, {' and '.join(changed)} changed: build probably writes "
-                    "to a variable or object that the points share, and they run side by side. "
-                    "Make it inside build, or pass the value as an argument."
+                    f"During a point's fit, {' and '.join(changed)} changed. Points run side by "
+                    "side, so build must not write to a variable or object that they share, and "
+                    "a teacher or input function must not draw from a global generator."
                 )
         outcome.identity = identity
         return outcome
