@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.integrate import solve_ivp
 
 import torchonline as to
 
@@ -63,3 +64,41 @@ CASES = {
     "snp": Case(lambda: pair(3, "linear"), to.SNP(0.1, 0.01), [2.5833427, 0.67618809, 0.010404414]),
     "committee": Case(committee, to.GradientRule(1), [0.1837334, 0.02422322, 0.008080306]),
 }
+
+
+class Formula(to.Rule):
+    """A rule given as functions of the signals, for which there is no analytic entry."""
+
+    def __init__(self, f, rate=lambda s: 0.0):
+        self.f, self.rate = f, rate
+
+    def modulation(self, s):
+        return self.f(s)
+
+    def shrinkage(self, s):
+        return self.rate(s)
+
+
+def margin_rule(eta, kappa):
+    return Formula(lambda s: eta * s.target * (s.target * s.field <= kappa))
+
+
+def reinforce(s):
+    """Answer +1 with the chance sigmoid(u), for a reward of ±1."""
+    chance = torch.sigmoid(s.field)
+    action = (s.rand(chance.shape[-1]) < chance).to(chance)
+    return (2 * action - 1) * s.target * (action - chance)
+
+
+def textbook_curve(averages, times, R=0.0, Q=1.0):
+    """R and Q from `averages(t, R, Q)`, which gives ⟨f y⟩, ⟨f u⟩ and ⟨f²⟩ for one unit."""
+
+    def velocity(t, state):
+        fy, fu, ff = averages(t, *state)
+        return fy, 2 * fu + ff
+
+    return solve_ivp(velocity, (0, times[-1]), (R, Q), t_eval=times, rtol=1e-11, atol=1e-13).y
+
+
+def sign_error(R, Q):
+    return np.arccos(R / np.sqrt(Q)) / np.pi

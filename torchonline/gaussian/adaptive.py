@@ -21,7 +21,7 @@ def _lobatto() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     nodes = np.concatenate([[-1], np.sort(last.deriv().roots().real), [1]])
     weights = 1 / (_ORDER * (_ORDER - 1) * last(nodes) ** 2)
     tail = np.linalg.inv(legendre.legvander(nodes, _ORDER - 1))[-3:]
-    # With nodes at its ends no jump can hide in a panel. Just inside, a jump at a cut costs nothing.
+    # Nodes at a panel's ends let no jump hide. Just inside them, a jump at a cut costs nothing.
     return ((nodes + 1) / 2).clip(1e-11, 1 - 1e-11), weights, tail
 
 

@@ -34,7 +34,7 @@ class Accuracy:
 
 
 class Equations:
-    """The vector holds the coordinates, the scatter's upper triangle, and a log scale for each unit.
+    """The vector holds the coordinates, the scatter's upper triangle, and each unit's log scale.
 
     The scale stays near 1 until a unit has lost most of its length, and then takes over the
     change of length. So an exponential decay is a straight line, which takes few steps.
@@ -82,10 +82,10 @@ class Equations:
         flow, logs = self._averages(t, position), np.zeros(self._units)
         if self.setting.problem.spherical:
             flow = flow.shrunk(position, _growth(position, flow, Q))
-        elif (Q < self._short_Q).any():
+        elif np.less(Q, self._short_Q).any():
             # Fades in with many derivatives, which a method of high order needs.
             logs = _growth(position, flow, Q) * (1 - over(Q, self._short_Q)).clip(0) ** 8
-            logs *= self._short_Q > 0
+            logs *= (self._short_Q > 0) / (1 + logs.clip(0) ** 2)  # sudden growth is not its job
             flow = flow.shrunk(position, logs)
             logs = np.where(logs < 0, logs * over(Q, Q + LEAST_Q), logs)
         stretch = flow.response @ position.scatter

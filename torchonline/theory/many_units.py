@@ -13,7 +13,7 @@ from .sampler import Mesh, Sampler
 
 _HIGHEST_DEGREE = 3
 _CALLS_BETWEEN_THOROUGH_TESTS = 32
-_LARGEST_GRID = 2.5e7  # numbers
+_LARGEST_GRID = 4e6  # numbers
 _ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 14, 17, 20, 24, 29, 35, 42, 51, 64)
 _LINES = 12
 _CALLS_BETWEEN_CHOICES_OF_ORDER = 12
@@ -63,7 +63,7 @@ class Cloud:
         return Frame(along, across, gram(over(vectors, roots), vectors) * inverse[:, None], aside)
 
     def answers(self, t: float, position: Position, frame: Frame, points: Tensor) -> Tensor:
-        """The rule at `points`, `[members or 1, count, axes]`: `[1 or 2, members, count, units]`."""
+        """f and any λ at `points`, `[members or 1, count, axes]`, by member, point and unit."""
         own = self.own_axes
         student_map = torch.from_numpy(np.concatenate([frame.along, frame.across], 2)).mT
         parts = (
@@ -122,14 +122,15 @@ class ProductAverages(Cloud):
 
     def __call__(self, t: float, position: Position) -> Flow:
         frame = self.frame(position)
-        if self._calls % _CALLS_BETWEEN_CHOICES_OF_ORDER == 0 or not self._orders:
+        # The lowest orders may only mean that the rule was at rest.
+        if self._calls % _CALLS_BETWEEN_CHOICES_OF_ORDER == 0 or max(self._orders) == _ORDERS[0]:
             self._choose_grid(t, position, frame)
         self._calls += 1
         points, weights = self._grid
         return self.flow(position, frame, points, weights, self.answers(t, position, frame, points))
 
-    def _choose_grid(self, t: float, position: Position, frame: Frame) -> None:
-        """Integrate along random lines in each axis at every order, and see where that settles."""
+    def _unsettled(self, t: float, position: Position, frame: Frame) -> np.ndarray:
+        """Which orders are too low for each axis, by integrals along random lines."""
         answers = self.answers(t, position, frame, self._lines).numpy()
         shape = (self.members, self.sampler.width, _LINES, len(self._nodes), self.units)
         f, *rate = answers.reshape(-1, *shape).swapaxes(-1, -2)
@@ -140,14 +141,21 @@ class ProductAverages(Cloud):
         unsettled = (errors > self._tolerance * scales[:, None, None]).any(0)
         if unsettled[:, -2].any():
             raise Unresolved("it is not smooth")
+        return unsettled
+
+    def _choose_grid(self, t: float, position: Position, frame: Frame) -> None:
+        # Close to its teacher a rule that answers only to mistakes would pass for smooth.
+        lengths = np.minimum(np.sqrt(position.Q), 1)
+        if (np.sqrt(squares(frame.across)) < 0.2 * lengths).any():
+            self._unsettled(t, position, frame._replace(across=frame.across + np.diag(lengths / 3)))
+        unsettled = self._unsettled(t, position, frame)
         needed = np.logical_or.accumulate(unsettled[:, ::-1], 1).sum(1)
         orders = tuple(_ORDERS[index] for index in needed)
         if orders != self._orders:
             most = _LARGEST_PRODUCT / self.members
             points, weights = cubature.product_grid(orders, 1e-4 * self._tolerance, most)
             self._grid = torch.from_numpy(points[None]), torch.from_numpy(weights[None])
-        # A rule that is at rest says nothing of the order that it will need.
-        self._orders = orders if scales[0] else ()
+            self._orders = orders
 
 
 class PolynomialAverages(Cloud):

@@ -96,7 +96,7 @@ def _accuracy(sampler: Sampler, tolerance: float) -> Accuracy:
 
 def _unseen(course: Course, found: Trajectory, count: int) -> np.ndarray:
     """Mistakes that are rarer than one point in `count` can escape every cloud alike."""
-    if not course.problem.teacher.sign_outputs:
+    if course.problem.teacher.activation != "sign":
         return np.zeros(len(course.times))
     return ((found.eps_g > course.setting.least_angle) & (course.times > course.times[0])) / count
 

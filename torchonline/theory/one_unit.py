@@ -8,17 +8,20 @@ from .flow import Flow, Position, along_and_across, over, squares, unit_rows
 from .sampler import Mesh, Sampler, as_uniform
 
 _REMEMBERED_CUTS = 16
-_NOISE_EDGES = np.array([-1, -0.56, -0.28, 0, 0.28, 0.56, 1])
+_CALLS_BETWEEN_CLOSE_LOOKS = 64
+_WIDER_IN_A_PLANE = 8
+_INNER_SHARE = 0.003  # of the tolerance, or the outer integral would take its errors for jumps
+_INNER_EDGES = np.array([-1, -0.38, 0, 0.38, 1])
 
 
 class _OneUnit:
     """What both methods share: the angles to the members, and the call of the rule."""
 
-    def __init__(self, sampler: Sampler, mesh: Mesh, unit: int, hidden_variance: float) -> None:
+    def __init__(self, sampler: Sampler, mesh: Mesh, hidden_variance: float) -> None:
         """`hidden_variance` is label noise that counts as a part of the teacher's field."""
-        self.sampler, self.mesh, self.unit = sampler, mesh, unit
+        self.sampler, self.mesh = sampler, mesh
         self.flips = sampler.setting.problem.teacher.flip_prob
-        rows = sampler.setting.shown[:, unit]
+        rows = sampler.setting.shown[:, 0]
         self.directions, self.lengths = unit_rows(rows), np.sqrt(squares(rows) + hidden_variance)
         self.clean = np.sqrt(squares(rows)) / self.lengths
         self.tilt = np.sqrt(hidden_variance) / self.lengths
@@ -26,40 +29,30 @@ class _OneUnit:
 
     def angles(self, position: Position) -> tuple[float, np.ndarray, np.ndarray]:
         """The unit's length, and the cosine and sine to each member. A zero unit is at 90°."""
-        own = slice(self.unit, self.unit + 1)
-        alone = Position(position.coordinates[own], position.scatter[own, own])
-        length = float(np.sqrt(alone.Q[0]))
+        length = float(np.sqrt(position.Q[0]))
         if length == 0:
             return length, 0 * self.clean, 0 * self.clean + 1
         least = self.sampler.setting.least_angle
-        along, across = along_and_across(alone, self.directions[:, None], least)
+        along, across = along_and_across(position, self.directions[:, None], least)
         along, across = along[:, 0] / length, across[:, 0] / length
         return length, self.clean * along, np.hypot(across, self.tilt * along)
 
     def ask(
         self, t: float, position: Position, u: np.ndarray, v: np.ndarray, z: np.ndarray | None
     ) -> np.ndarray:
-        """f, f² and λ for labels without noise, `[3, *u.shape]`. `z` makes any other noise."""
-        rule, units = self.sampler.rule, len(position.scatter)
-        field, teacher_field = (
-            torch.from_numpy(a.reshape(-1, 1)).expand(-1, units) for a in (u, v)
-        )
-        normals, uniforms = (
-            field.new_zeros(u.size, rule.normals),
-            field.new_ones(u.size, rule.uniforms),
-        )
-        for draw in rule.draws:
-            if draw.purpose != "target" and z is not None:
-                noise, columns = (
-                    torch.from_numpy(z.reshape(-1, 1)),
-                    slice(draw.start, draw.start + draw.width),
+        """f, f² and any λ, stacked, for labels without noise. `z` makes the one other draw."""
+        rule = self.sampler.rule
+        field, teacher_field = _column(u), _column(v)
+        normals = field.new_zeros(u.size, rule.normals)
+        uniforms = field.new_ones(u.size, rule.uniforms)  # which flips no label
+        for law, purpose, start, _ in rule.draws:
+            if purpose != "target" and z is not None:
+                pool = normals if law == "normal" else uniforms
+                pool[:, start : start + 1] = (
+                    _column(z) if law == "normal" else as_uniform(_column(z))
                 )
-                if draw.law == "normal":
-                    normals[:, columns] = noise
-                else:
-                    uniforms[:, columns] = as_uniform(noise)
         answers = self.sampler(t, position, field, teacher_field, normals, uniforms)
-        f, *rate = answers[..., self.unit].numpy().reshape(-1, *u.shape)
+        f, *rate = answers.numpy().reshape(-1, *u.shape)
         return np.stack([f, f * f, *rate])
 
 
@@ -75,15 +68,16 @@ class LabelAverages(_OneUnit):
     included. That leaves an integral over this field, and one over the rule's noise if it has any.
     """
 
-    def __init__(self, sampler: Sampler, mesh: Mesh, unit: int = 0) -> None:
-        super().__init__(sampler, mesh, unit, sampler.setting.problem.teacher.noise_var)
+    def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
+        super().__init__(sampler, mesh, sampler.setting.problem.teacher.noise_var)
         self._cuts = np.empty(0)  # fields at which it found a jump: most stay where they are
+        self._calls = 0
 
     def __call__(self, t: float, position: Position) -> Flow:
         from scipy.special import ndtr
 
         length, cosines, sines = self.angles(position)
-        cosine, sine, shares = representative_angles(cosines, sines)
+        cosine, sine, shares = _representative_angles(cosines, sines)
         slope = (cosine / np.maximum(sine, 1e-150))[:, None, None]
         fidelity, share = 1 - 2 * self.flips, shares.mean(0)
         noise_scale = np.zeros(2 + self.sampler.rule.shrinks)
@@ -111,8 +105,10 @@ class LabelAverages(_OneUnit):
             least = np.r_[np.repeat(noise_scale, 2), noise_scale[0]]
             return Values(np.concatenate([*values, contrast]), factors, least)
 
-        panel = 6 * self.mesh.panel if noise_width(self.sampler) else self.mesh.panel
-        edges = _edges(sine, panel, self.mesh.reach, ratio=2)
+        # Now and then a far closer look, for narrow windows. What it finds is remembered.
+        panel = self.mesh.panel / (1 if self._calls % _CALLS_BETWEEN_CLOSE_LOOKS else 30)
+        panel = _WIDER_IN_A_PLANE * self.mesh.panel if noise_width(self.sampler) else panel
+        edges, self._calls = _edges(sine, panel, self.mesh.reach, ratio=2), self._calls + 1
         known = over(self._cuts, np.array(length)).clip(-self.mesh.reach, self.mesh.reach)
         nodes, values, _, cuts = refine(
             integrand, np.union1d(edges, known)[None], self.mesh.tolerance
@@ -126,7 +122,7 @@ class LabelAverages(_OneUnit):
         pulls = np.einsum("ka,a->k", shares, pulls) / len(shares)
         response = (radial - (pulls * cosines).sum()) / length if length else 0.0
         drift = np.einsum("k,kd->d", pulls, self.pulls)
-        return _flow(position, self.unit, drift, response - sum(rate), power)
+        return _flow(position, drift, response - sum(rate), power)
 
     def _over_noise(
         self,
@@ -142,44 +138,37 @@ class LabelAverages(_OneUnit):
             values = self.ask(t, position, field, label, nodes.points)
             return Values(values, importance.ravel()[nodes.owners, None], scale)
 
-        edges = np.tile(self.mesh.reach * _NOISE_EDGES, (u.size, 1))
-        nodes, values, scale, _ = refine(integrand, edges, self.mesh.tolerance / 30)
+        edges = np.tile(self.mesh.reach * _INNER_EDGES, (u.size, 1))
+        nodes, values, scale, _ = refine(integrand, edges, self.mesh.tolerance * _INNER_SHARE)
         return totals(nodes, values, u.size).reshape(-1, *u.shape), scale
 
 
 class PlaneAverages(_OneUnit):
-    """A rule of the two fields alone: the teacher's is √T y, and the student's l (y cos + z sin)."""
+    """A rule of the two fields alone, which are √T y and l (y cos θ + z sin θ)."""
 
-    def __init__(self, sampler: Sampler, mesh: Mesh, unit: int = 0) -> None:
+    def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         noisy = any(draw.purpose == "target" for draw in sampler.rule.draws)
-        super().__init__(sampler, mesh, unit, noisy * sampler.setting.problem.teacher.noise_var)
+        super().__init__(sampler, mesh, noisy * sampler.setting.problem.teacher.noise_var)
 
     def __call__(self, t: float, position: Position) -> Flow:
         length, cosines, sines = self.angles(position)
         if not self.sampler.setting.least_angle:  # as in `Cloud.frame`
             sines = np.hypot(sines, self.sampler.setting.resolution)
         if np.ptp(self.lengths) < 1e-6 * self.lengths[0] and sines.min() > 1e-3:
-            cosine, sine, shares = representative_angles(cosines, sines)
+            cosine, sine, shares = _representative_angles(cosines, sines)
             teachers = np.full(len(sine), self.lengths.mean())
         else:
             cosine, sine, shares, teachers = cosines, sines, np.eye(len(sines)), self.lengths
         # Near the teacher a rule may take the difference of the two fields, and lose digits.
-        tolerance = self.mesh.tolerance + min(1e-13 / max(sine.min(), 1e-16), 0.1) * (
-            sine.min() > 0
-        )
-        reach = self.mesh.reach
+        rounding = min(1e-13 / sine.min(), 0.1) if sine.min() > 0 else 0.0
+        tolerance, reach = self.mesh.tolerance + rounding, self.mesh.reach
         inner_scale = np.zeros(2 + self.sampler.rule.shrinks)
 
         def outer(nodes: Nodes) -> Values:
             nonlocal inner_scale
-            centre, width, v = (
-                part[nodes.owners, None] * factor
-                for part, factor in (
-                    (length * cosine, nodes.points),
-                    (length * sine, np.ones_like(nodes.points)),
-                    (teachers, nodes.points),
-                )
-            )
+            angle, y = nodes.owners[:, None], nodes.points
+            v, centre = teachers[angle] * y, length * cosine[angle] * y
+            width = np.broadcast_to(length * sine[angle], y.shape)
 
             def inner(lines: Nodes) -> Values:
                 u = _at_nodes(centre, lines) + _at_nodes(width, lines) * lines.points
@@ -187,27 +176,30 @@ class PlaneAverages(_OneUnit):
                 return Values(values, nodes.weights.ravel()[lines.owners, None], inner_scale)
 
             sign_change = over(-centre, width).reshape(-1, 1).clip(-reach, reach)
-            edges = np.sort(np.hstack([np.tile(reach * _NOISE_EDGES, (v.size, 1)), sign_change]))
-            lines, values, inner_scale, _ = refine(inner, edges, tolerance / 30)
+            edges = np.sort(np.hstack([np.tile(reach * _INNER_EDGES, (v.size, 1)), sign_change]))
+            lines, values, inner_scale, _ = refine(inner, edges, tolerance * _INNER_SHARE)
             columns = totals(lines, np.concatenate([values[:1] * lines.points, values]), v.size)
             return Values(columns.reshape(-1, *v.shape), 1.0, np.r_[inner_scale[0], inner_scale])
 
-        edges = np.tile(_edges(sine, 6 * self.mesh.panel, reach, ratio=3), (len(sine), 1))
+        edges = np.tile(
+            _edges(sine, _WIDER_IN_A_PLANE * self.mesh.panel, reach, ratio=3), (len(sine), 1)
+        )
         nodes, values, *_ = refine(outer, edges, tolerance)
         values[1] *= nodes.points
-        across, along, power, *rate = np.einsum(
-            "ca,ka->ck", totals(nodes, values, len(sine)), shares
-        )
+        moments = np.einsum("ca,ka->ck", totals(nodes, values, len(sine)), shares)
+        across, along, power, *rate = moments
         responses = over(across, length * sines)
         pulls = (along - responses * length * cosines) / len(shares)
         drift = np.einsum("k,kd->d", pulls, self.pulls)
-        return _flow(
-            position, self.unit, drift, responses.mean() - np.mean(rate or 0), power.mean()
-        )
+        return _flow(position, drift, (responses - sum(rate)).mean(), power.mean())
 
 
-def _flow(position: Position, unit: int, pull: np.ndarray, response: float, power: float) -> Flow:
-    drift = pull + response * position.coordinates[unit]
+def _column(values: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(values.reshape(-1, 1))
+
+
+def _flow(position: Position, pull: np.ndarray, response: float, power: float) -> Flow:
+    drift = pull + response * position.coordinates[0]
     return Flow(drift[None], np.array([[response]]), np.array([[power]]))
 
 
@@ -221,11 +213,11 @@ def _edges(sines: np.ndarray, panel: float, reach: float, ratio: float) -> np.nd
     least = sines[sines > 0].min(initial=1.0)
     count = max(0, int(np.ceil(np.log(panel / least) / np.log(ratio))) + 1)
     graded = panel * float(ratio) ** -np.arange(count, 0, -1)
-    side = np.concatenate([graded, np.arange(panel, 0.5 * reach, panel), [0.65 * reach, reach]])
+    side = np.concatenate([graded, np.arange(panel, 0.5 * reach, panel), [0.62 * reach, reach]])
     return np.concatenate([-side[::-1], [0], side])
 
 
-def representative_angles(
+def _representative_angles(
     cosines: np.ndarray, sines: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A few angles, and the `[members, angles]` matrix that interpolates from them to the members.

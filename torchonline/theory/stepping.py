@@ -10,6 +10,7 @@ from .equations import Equations
 from .flow import NoTheory
 
 _STEPS_BETWEEN_STIFFNESS_TESTS = 12
+_MOMENT = 1e-3
 _LARGEST_JACOBIAN = 3000
 
 
@@ -91,6 +92,7 @@ class _Stepper:
         self._solver = explicit(
             self._velocity, 0.0, y, self._length, first_step=min(0.05, self._length)
         )
+        self._look_ahead()
 
     @property
     def running(self) -> bool:
@@ -106,6 +108,10 @@ class _Stepper:
         if self._stiff:  # Radau's error estimate is two orders lower than its result
             tolerance = max(tolerance, 0.1 * tolerance ** (2 / 3))
         solver.rtol, solver.atol = 0.0, self._equations.tolerances(solver.y, tolerance)
+        if solver.t >= self._horizon and (solver.step_size or 1.0) < _MOMENT / 10:
+            self._look_ahead()
+        if solver.t < self._horizon:
+            solver.atol = np.fmax(solver.atol, self._equations.tolerances(self._soon, tolerance))
         try:
             solver.step()
         except ValueError as error:
@@ -119,6 +125,14 @@ class _Stepper:
             )
         self._dense = None
         return solver.t_old, solver.t, solver.y
+
+    def _look_ahead(self) -> None:
+        """For a moment, take tolerances from where the student is heading.
+
+        From a length or an error near 0, purely relative ones would crawl through many decades.
+        """
+        self._horizon, y = self._solver.t + _MOMENT, self._solver.y
+        self._soon = y + _MOMENT * self._velocity(self._horizon, y)
 
     def dense_output(self) -> Any:
         if self._dense is None:
