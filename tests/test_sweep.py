@@ -320,3 +320,16 @@ def test_a_rule_whose_variable_changes_under_it_is_refused():
 
     with pytest.raises(ValueError, match="the rule's answers changed"):
         to.sweep(make, {"x": [1]}, **SHORT)
+
+
+def test_a_teacher_that_draws_from_the_global_generator_is_refused():
+    class RarelyWrong(to.Teacher):
+        def forward(self, x):
+            label = super().forward(x)
+            return torch.where(torch.rand_like(label) < 1e-6, -label, label)
+
+    def make(eta):
+        return to.Trainer(to.Student(N), RarelyWrong(N), to.PerceptronRule(eta))
+
+    with pytest.raises(ValueError, match="draws from a global generator"):
+        to.sweep(make, {"eta": [1, 2]}, **SHORT)

@@ -6,13 +6,16 @@ import random
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..probe import CheckedRule
+from ..probe.guards import global_generators
 from ..reproducible import GLOBAL_GENERATORS, stream_key
 from ..trainer import Trainer
+from ..training.settings import fingerprints
 from .outcome import Misuse
 
 # The memory of the students that points have trained, by its address.
@@ -57,8 +60,27 @@ def check_built(trainer: object) -> Trainer:
     return trainer
 
 
+def _refuse_global_draws(rule: CheckedRule) -> None:
+    """Such draws would take numbers away from the `build` of another point."""
+
+    def states() -> tuple[bytes, dict[str, Any]]:
+        return torch.get_rng_state().numpy().tobytes(), global_generators()
+
+    for _ in range(4):  # another thread may move a generator once, but not every time
+        before = states()
+        fingerprints(rule)  # calls the teacher and the input function
+        if states() == before:
+            return
+    raise Misuse(
+        "The teacher or the input function draws from a global generator, so the points could "
+        "not be reproduced. Use the teacher's noise_var or flip_prob, and the generator that "
+        "inputs(count, generator) is given."
+    )
+
+
 def isolate(trainer: Trainer, rule: CheckedRule) -> None:
     """Refuse a student that another point trains, and copy teachers that a `build` may alter."""
+    _refuse_global_draws(rule)
     weight = trainer.student.weight
     if weight.data_ptr() in _trained:
         raise Misuse(

@@ -100,8 +100,8 @@ class Task:
             if changed := changed_since(identity, rule):
                 raise Misuse(
                     f"During a point's fit, {' and '.join(changed)} changed. Points run side by "
-                    "side, so build must not write to a variable or object that they share, and "
-                    "a teacher or input function must not draw from a global generator."
+                    "side, so build must not write to a variable or object that they share. "
+                    "Make it inside build, or pass the value as an argument."
                 )
         outcome.identity = identity
         return outcome
