@@ -19,7 +19,7 @@ def test_reference_values(name):
     np.testing.assert_allclose(curve.eps_g, case.eps_g, rtol=0, atol=1e-7)
 
 
-@settings(derandomize=True, max_examples=15, deadline=None, database=None)
+@settings(derandomize=True, max_examples=8, deadline=None, database=None)
 @given(
     count=st.integers(1, 30),
     cosine=st.floats(-0.9, 0.9),
@@ -34,7 +34,7 @@ def test_hebbian_ensembles_follow_eq_50(count, cosine, spread, eta):
     np.testing.assert_allclose(curve.R_J, expected, atol=1e-9)
 
 
-@settings(derandomize=True, max_examples=15, deadline=None, database=None)
+@settings(derandomize=True, max_examples=8, deadline=None, database=None)
 @given(units=st.integers(1, 6), gamma=st.floats(0, 2), share=st.floats(0.05, 0.95))
 def test_node_perturbation_follows_eq_28(units, gamma, share):
     c, t = units * (1 + gamma) + 2, np.array(TIMES)

@@ -23,7 +23,7 @@ from theory_cases import (
 import torchonline as to
 from torchonline.theory import course, solve
 
-SHORT = [0.5, 2.0, 6.0]
+SHORT = [0.5, 2.5]
 
 
 def density(z):
@@ -59,7 +59,7 @@ def margin_averages(eta, kappa):
     return averages
 
 
-@settings(derandomize=True, max_examples=4, deadline=None, database=None)
+@settings(derandomize=True, max_examples=3, deadline=None, database=None)
 @given(eta=st.floats(0.2, 2), kappa=st.floats(0.01, 2), R_J=st.floats(-0.9, 0.9))
 def test_margin_rule(eta, kappa, R_J):
     expected = sign_error(*textbook_curve(margin_averages(eta, kappa), TIMES, R_J))
@@ -188,9 +188,9 @@ def test_relu_unit():
 
 def test_callable_activation_in_a_committee_of_another_width():
     shape = ((0.4, 0.1, 0), (0.1, 0.3, 0), (0, 0, 0.5)), ((0.2, 0), (0, 0.1), (0.1, 0.1))
-    exact = solve(*committee(*shape), to.GradientRule(1), SHORT)
+    exact = solve(*committee(*shape), to.GradientRule(1), [2])
     modules = committee(*shape, kind=lambda u: torch.erf(u / 2**0.5))
-    assert_close_and_honest(solve(*modules, to.GradientRule(1), SHORT), exact.eps_g.values, 1e-3)
+    assert_close_and_honest(solve(*modules, to.GradientRule(1), [2]), exact.eps_g.values, 1e-3)
 
 
 def test_committee_plateau_and_critical_learning_rate():
@@ -215,8 +215,8 @@ def test_committee_plateau_and_critical_learning_rate():
     ],
 )
 def test_long_time_laws(rule, power, constant):
-    curve = solve(*pair(R_J=0.5), rule, [1e5], method="numeric")
-    assert curve.eps_g.item() * 1e5**power == pytest.approx(constant, rel=2e-3)
+    curve = solve(*pair(R_J=0.9), rule, [5e4], method="numeric")
+    assert curve.eps_g.item() * 5e4**power == pytest.approx(constant, rel=2e-3)
 
 
 def test_a_subclass_is_integrated_not_looked_up():

@@ -195,6 +195,12 @@ class Entry(NamedTuple):
     applies: Callable[[Problem], bool]
     domain: str
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, where it is a difference of terms of order 1
+    work: Callable[[Problem], float] = lambda problem: 0.0  # for one call, where it grows fast
+
+
+def _erf_work(problem: Problem) -> float:
+    units = problem.student.units
+    return problem.shown_count * (units * (units + problem.teacher.units)) ** 2 / 2
 
 
 _SIGN = "a nonzero sign teacher unit for each student unit"
@@ -207,7 +213,7 @@ _TABLE: dict[type, list[Entry]] = {
     DNP: [Entry(_node_perturbation, _is_linear, _LINEAR)],
     GradientRule: [
         Entry(_linear_gradient, _is_linear, _LINEAR),
-        Entry(_erf_gradient, _is_erf, "erf units on both sides", noise_rounding=1e-13),
+        Entry(_erf_gradient, _is_erf, "erf units on both sides", 1e-13, _erf_work),
     ],
 }
 

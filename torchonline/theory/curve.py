@@ -12,7 +12,7 @@ from ..span import Overlaps
 from . import analytic, numeric
 from .course import Course, Trajectory, deviation
 from .equations import Accuracy
-from .flow import NoTheory
+from .flow import Flow, NoTheory, Position
 
 __all__ = ["METHODS", "Curve", "NoTheory", "TheoryState", "integrate", "unsupported"]
 
@@ -72,7 +72,12 @@ def integrate(rule: CheckedRule, start: TheoryState, times: np.ndarray, method: 
 
 
 def _analytic(course: Course, entry: analytic.Entry) -> tuple[Trajectory, float]:
-    averages = entry.build(course.setting.rule.rule, course.setting)
+    exact, work = entry.build(course.setting.rule.rule, course.setting), entry.work(course.problem)
+
+    def averages(t: float, position: Position) -> Flow:
+        course.budget.spend(work)
+        return exact(t, position)
+
     fine, coarse = (
         course.run(averages, Accuracy(tolerance, noise_rounding=entry.noise_rounding))
         for tolerance in (1e-10, 1e-8)

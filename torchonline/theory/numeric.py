@@ -17,7 +17,7 @@ from .schedule import find_breaks
 
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
-_CHEAP_WORK = 2e8
+_CHEAP_WORK = 3e8
 _LARGEST_CLOUD = 2**24  # numbers
 
 Method = Callable[[Sampler, Mesh], Averages]

@@ -10,7 +10,7 @@ from .flow import Position, Setting
 from .stepping import Budget
 
 _NUMBERS_AT_ONCE = 2**17  # more would leave the cache
-_COST_OF_A_CALL = 2e4
+_COST_OF_A_CALL = 6e4
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from .flow import NoTheory
 
 _STEPS_BETWEEN_STIFFNESS_TESTS = 12
 _MOMENT = 1e-3
+_COST_OF_A_VELOCITY = 3e4
 _LARGEST_JACOBIAN = 3000
 
 
@@ -142,7 +143,7 @@ class _Stepper:
     def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         t = min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
         self._budget.t = t
-        self._budget.spend(2e4 + self._equations.setting.shown.size)
+        self._budget.spend(_COST_OF_A_VELOCITY + self._equations.setting.shown.size)
         return self._equations.velocity(t, y)
 
     def _nudges(self, y: np.ndarray) -> np.ndarray:
