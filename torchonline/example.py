@@ -91,8 +91,9 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
         return read
 
     def cosine() -> Tensor:
+        overlap = signals.R  # first, since it is what says that the units do not pair up
         lengths = signals.Q.sqrt() * problem.truth_lengths.to(example.field)
-        return torch.where(lengths > 0, signals.R / lengths, 0.0).clamp(-1, 1)
+        return torch.where(lengths > 0, overlap / lengths, 0.0).clamp(-1, 1)
 
     sources = {name: given(name) for name in ("field", "teacher_field", "t", "Q", "R")} | {
         "output": lambda: noisy(problem.student, example.field, "output"),

@@ -22,6 +22,12 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What killed writers left behind. The caller must own the folder."""
+    for path in folder.glob(".*.partial"):
+        path.unlink(missing_ok=True)
+
+
 def append_bytes(path: Path, content: bytes) -> None:
     try:
         with path.open("ab") as file:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import arguments
+from .reproducible import next_seed, seeded_globals
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,8 @@ class InputLaw:
         return torch.randn(count, self.size, dtype=self.dtype, **like)
 
     def _call_sampler(self, sampler: Callable, count: int, generator: torch.Generator) -> Tensor:
-        drawn = sampler(count, generator)
+        with seeded_globals(next_seed(generator)):  # in case it ignores the generator
+            drawn = sampler(count, generator)
         shape = tuple(drawn.shape) if isinstance(drawn, Tensor | np.ndarray) else type(drawn)
         if shape != (count, self.size):
             raise ValueError(

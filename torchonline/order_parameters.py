@@ -139,4 +139,10 @@ def _output_product(
 
 
 def _on_arrays(network: Network) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda u: activate(network.activation, torch.from_numpy(u)).detach().numpy()
+    def function(u: np.ndarray) -> np.ndarray:
+        fields = torch.from_numpy(u).to(
+            network.device
+        )  # where an activation module's parameters are
+        return activate(network.activation, fields).detach().cpu().numpy()
+
+    return function

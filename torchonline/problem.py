@@ -16,6 +16,7 @@ from .models.activations import Activation, activation_slope, check_activation
 from .models.ensemble import ORDERS
 from .models.perceptron import Perceptron, respond
 from .models.teacher import check_flip_prob
+from .reproducible import seeded_globals
 from .span import Span
 
 
@@ -26,8 +27,9 @@ class Network:
     units: int
     activation: Activation
     readout: Tensor | None  # float64
-    noise_var: float = 0.0
-    flip_prob: float = 0.0
+    noise_var: float
+    flip_prob: float
+    device: torch.device
 
     @property
     def outputs(self) -> int:
@@ -102,10 +104,11 @@ class Problem:
     def truth_lengths(self) -> Tensor:
         return self.teacher_rows[self.truth_rows].norm(dim=1)
 
-    def custom_labels(self, x: Tensor) -> Tensor:
-        """The custom teacher's answers to `x`, `[count, N]`, in float64."""
+    def custom_labels(self, x: Tensor, seed: int = 0) -> Tensor:
+        """The custom teacher's answers to `x`, `[count, N]`, in float64. It may draw noise."""
         assert self.custom_teacher is not None
-        labels = self.custom_teacher(x.to(self.custom_teacher.weight.dtype))
+        with seeded_globals(seed):
+            labels = self.custom_teacher(x.to(self.custom_teacher.weight.dtype))
         expected = (len(x), self.teacher.outputs)
         if not isinstance(labels, Tensor) or labels.shape != expected:
             raise ValueError(
@@ -114,9 +117,10 @@ class Problem:
             )
         return labels.double()
 
-    def custom_fields(self, x: Tensor) -> Tensor:
+    def custom_fields(self, x: Tensor, seed: int) -> Tensor:
         assert self.custom_teacher is not None
-        return self.custom_teacher.field(x.to(self.custom_teacher.weight.dtype)).double()
+        with seeded_globals(seed):
+            return self.custom_teacher.field(x.to(self.custom_teacher.weight.dtype)).double()
 
     @property
     def why_not_gaussian(self) -> str | None:
@@ -223,6 +227,7 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
             )
     return Network(
         units=shape.units,
+        device=shape.weight.device,
         activation=check_activation(f"{name}.activation", shape.activation, shape.weight.device),
         readout=None if readout is None else readout.detach().to(torch.float64, copy=True),
         noise_var=arguments.number(f"{name}.noise_var", noise.noise_var, 0),

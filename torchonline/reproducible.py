@@ -1,14 +1,27 @@
 """What makes a seed fix every bit of a run: keyed random streams, and one torch thread."""
 
 import hashlib
+import os
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 
+
+def fork_safe_lock() -> Any:
+    """A lock that is free in a forked child, which lacks the thread that may have held it."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    return lock
+
+
 # Held by whoever seeds or inspects the global generators, which threads share.
-GLOBAL_GENERATORS = threading.RLock()
+GLOBAL_GENERATORS = fork_safe_lock()
 
 
 def stream_key(*parts: int | str) -> int:
@@ -21,10 +34,35 @@ def keyed_generator(device: torch.device, *parts: int | str, offset: int = 0) ->
     return torch.Generator(device).manual_seed((stream_key(*parts) + offset) % 2**64)
 
 
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python for users' code, then put them back."""
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    generators = (torch.default_generator, *on_gpus)
+    with GLOBAL_GENERATORS:
+        states = [generator.get_state() for generator in generators]
+        numpy, python = np.random.get_state(), random.getstate()
+        try:
+            for generator in generators:
+                generator.manual_seed(seed)
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            np.random.set_state(numpy)
+            random.setstate(python)
+
+
+def next_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
 class _TorchThreads:
     """Counts the sections in progress, so that overlapping ones restore the user's setting."""
 
-    lock = threading.Lock()
+    lock = fork_safe_lock()
     sections = 0
     setting = 1
     inside = threading.local()

@@ -95,7 +95,7 @@ def sweep(
 def _check_build(build: Any, grid: Grid) -> None:
     if not callable(build):
         raise TypeError(f"build must be a function that returns a Trainer, got {build!r}.")
-    if GLOBAL_GENERATORS._is_owned():  # type: ignore[attr-defined]
+    if GLOBAL_GENERATORS._is_owned():
         raise RuntimeError("A sweep cannot run inside another's build; join their grids instead.")
     try:
         signature = inspect.signature(build, follow_wrapped=False)

@@ -55,9 +55,9 @@ class Engine(ABC):
     def advance(self, stops: Sequence[int]) -> Overlaps:
         """Train up to each example number in turn; the overlaps there are `[stop, replica]`."""
 
+    @abstractmethod
     def train(self, stop: int) -> None:
         """`advance` with nothing to record. It waits for the work, so that it can be timed."""
-        self.advance([stop])
 
     @abstractmethod
     def weights(self, count: int) -> Tensor:

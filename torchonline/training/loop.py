@@ -45,8 +45,8 @@ class Loop:
         while True:
             with deferred_signals(*fatal) as signals:
                 try:
-                    self._begin()
                     self._stage.was_interrupted = True
+                    self._begin()
                     self._stage.was_interrupted = not self._train(signals)
                 except BaseException as error:
                     if self._is_consistent:  # a callback or the disk failed, not the engine
@@ -72,6 +72,8 @@ class Loop:
         """False if it was interrupted."""
         fit, log = self._fit, self._log
         self._tell("on_start")
+        if self._stage.may_have_been_stopped and self._tell("on_point"):
+            return True
         pace = fit.pace(point_by_point=bool(self._options.callbacks))
         progress = Progress(self._options.progress, fit.schedule.t_max)
         due = time.monotonic() + CHECKPOINT_SECONDS

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..engines.base import Engine
 from ..problem import Problem
-from ..reproducible import keyed_generator
+from ..reproducible import keyed_generator, next_seed
 from ..span import Overlaps
 
 _NUMBERS_AT_ONCE = 2**18
@@ -49,7 +49,7 @@ def _on_inputs(
         if problem.custom_teacher is None:
             labels = problem.teacher.respond(x @ problem.teacher_rows[problem.truth_rows].T)
         else:
-            labels = problem.custom_labels(x)
+            labels = problem.custom_labels(x, next_seed(generator))
         yield labels, x @ weight.mT
 
 

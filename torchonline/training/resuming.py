@@ -61,6 +61,9 @@ def restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> No
     )
     recorded = History(saved.times.numpy(), {name: v.numpy() for name, v in saved.values.items()})
     fit.restore(recorded, saved.t, saved.diverged_at.numpy())
+    stage.may_have_been_stopped = (
+        saved.t < saved.settings["t_max"] and saved.t in recorded.times[-1:]
+    )
 
 
 def is_same_problem(rule: CheckedRule, stage: Stage) -> bool:

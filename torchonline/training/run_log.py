@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..files import write_atomically
+from ..files import remove_partial_files, write_atomically
 from ..monitoring import folder as folders
 from ..plotting import overview
 from ..result import Result
@@ -72,6 +72,7 @@ class RunLog:
         self, simulation: History, theory: History, earlier: int, fits: Sequence[dict[str, Any]]
     ) -> None:
         """Bring TensorBoard up to date, theory first. `earlier` points come from earlier fits."""
+        remove_partial_files(self.folder)
         self._watched = fits[-1]["watch"]
         if theory.values:
             self._open("theory", earlier)

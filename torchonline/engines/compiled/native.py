@@ -7,7 +7,6 @@ import ctypes
 import hashlib
 import importlib.metadata
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,9 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...files import write_atomically
+from ...reproducible import fork_safe_lock
 
 _ENTRY = "torchonline_entry"
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _loaded: dict[tuple[Any, ...], "Native"] = {}
 
 

@@ -54,9 +54,15 @@ class CompiledOverlap(CompiledEngine):
         )
 
     def advance(self, stops: Sequence[int]) -> Overlaps:
+        return Overlaps.from_coordinates(self._rows_at(stops), self.problem.span.size)
+
+    def train(self, stop: int) -> None:
+        self._rows_at([stop])
+
+    def _rows_at(self, stops: Sequence[int]) -> np.ndarray:
         rows = np.empty((len(stops), *self._reduction.starting_rows.shape))
         self._run(stops, rows, self._draw.address)
-        return Overlaps.from_coordinates(rows, self.problem.span.size)
+        return rows
 
     def students(self) -> Tensor:
         rows = self._read(self._layout.rows, self._layout.spare)

@@ -63,9 +63,12 @@ class CompiledWeights(CompiledEngine):
     def advance(self, stops: Sequence[int]) -> Overlaps:
         overlaps = []
         for stop in stops:
-            self._run([stop], self._weight.numpy())
+            self.train(stop)
             overlaps.append(self.problem.span.overlaps(self._weight))
         return Overlaps.stack(overlaps)
+
+    def train(self, stop: int) -> None:
+        self._run([stop], self._weight.numpy())
 
     def students(self) -> Tensor:
         return self._weight.clone()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...probe import CheckedRule
+from ...reproducible import next_seed
 from ...rules import WeightRule
 from ...span import Overlaps
 from ..base import Start
@@ -35,7 +36,10 @@ class TorchWeights(TorchEngine):
 
     def _draw_inputs(self, length: int, generator: torch.Generator) -> Feed:
         inputs = self.problem.inputs.sample(length * self.start.replicas, generator)
-        return {"x": inputs.double().unflatten(0, (length, -1))}
+        feed = {"x": inputs.double().unflatten(0, (length, -1))}
+        if self.problem.custom_teacher is not None:
+            feed["teacher_seed"] = next_seed(generator) + torch.arange(length, device="cpu")
+        return feed
 
     def _step(self, feed: Feed) -> None:
         problem, weight, x, reads = self.problem, self._weight, feed["x"], self.rule.reads
@@ -44,8 +48,9 @@ class TorchWeights(TorchEngine):
             teacher_field = x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0]
             label = None
         else:
-            label = problem.custom_labels(x)
-            teacher_field = problem.custom_fields(x) if "teacher_field" in reads else label
+            seed = int(feed["teacher_seed"])
+            label = problem.custom_labels(x, seed)
+            teacher_field = problem.custom_fields(x, seed) if "teacher_field" in reads else label
         update = self._ask_rule(
             feed,
             field=(weight @ x[..., None])[..., 0],

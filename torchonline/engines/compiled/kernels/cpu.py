@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -46,7 +46,7 @@ for _module in (functions, overlap_step, random_numbers):
     for _function in own_functions(_module).values():
         inlined(_function)
 for _function in own_functions(primitives).values():
-    overload(_function, jit_options=_OPTIONS, strict=False)(_on_plain_numbers(_function))
+    overload(_function, jit_options=cast(Any, _OPTIONS), strict=False)(_on_plain_numbers(_function))
 
 
 def _pointer_from_address(kind: Any) -> Callable:
