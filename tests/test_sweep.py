@@ -322,14 +322,14 @@ def test_a_rule_whose_variable_changes_under_it_is_refused():
         to.sweep(make, {"x": [1]}, **SHORT)
 
 
-def test_a_teacher_that_draws_from_the_global_generator_is_refused():
-    class RarelyWrong(to.Teacher):
+def test_a_teacher_that_draws_from_the_global_generator_is_reproducible():
+    class SometimesWrong(to.Teacher):
         def forward(self, x):
             label = super().forward(x)
-            return torch.where(torch.rand_like(label) < 1e-6, -label, label)
+            return torch.where(torch.rand_like(label) < 0.2, -label, label)
 
     def make(eta):
-        return to.Trainer(to.Student(N), RarelyWrong(N), to.PerceptronRule(eta))
+        return to.Trainer(to.Student(N), SometimesWrong(N), to.PerceptronRule(eta))
 
-    with pytest.raises(ValueError, match="draws from a global generator"):
-        to.sweep(make, {"eta": [1, 2]}, **SHORT)
+    both, alone = (to.sweep(make, {"eta": rates}, **SHORT).simulation for rates in ([1, 2], [2]))
+    assert both.sel(eta=[2]).equals(alone)

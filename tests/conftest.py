@@ -1,0 +1,27 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+# In the environment, so that subprocesses share them.
+os.environ["MPLBACKEND"] = "Agg"
+os.environ.setdefault("TORCHONLINE_CACHE", str(Path(__file__).parents[1] / "build" / "compiled"))
+
+# A background job inherits an ignored Ctrl-C, and would pass that on to its subprocesses.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,105 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+import torch
+from problems import assert_mean, fit, read_scalars, run_python, single
+
+import torchonline as to
+from torchonline.cli import main
+
+
+def test_the_demo_runs_both_papers(tmp_path, capsys):
+    assert main(["demo", "--log-dir", str(tmp_path / "my runs")]) == 0
+    printed = capsys.readouterr().out
+    assert f"torchonline board '{tmp_path / 'my runs'}'" in printed
+    for name in ("utsumi-perceptron", "utsumi-hebbian", "hara-snp", "hara-dnp"):
+        result = to.load(tmp_path / "my runs" / name)
+        assert_mean(result.simulation.eps_g[:, [20, -1]], result.theory.eps_g[[20, -1]])
+        assert (
+            f"{result.simulation.eps_g[:, -1].mean():.5f}" in printed.split(name)[1].splitlines()[0]
+        )
+        assert len(read_scalars(result.log_dir / "theory")["eps_g"]) == 201
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "--device", "cuda"], "CUDA is not available"),
+        (["demo", "--device", "gpu"], "'cpu', 'cuda'"),
+        (["board"], "there is no folder runs"),
+    ],
+)
+def test_a_failure_is_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(arguments) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and (printed.out + printed.err).count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_board_serves_every_point_on_loopback(tmp_path):
+    fit(single(), to.Hebbian(1.0), 2, 1501, theory="auto", log_dir=tmp_path / "run")
+    command = [sys.executable, "-m", "torchonline", "board", str(tmp_path), "--port", "0"]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as board:
+        try:
+            address, ending = board.stdout.readline().split()[3].split("?")
+            assert address.startswith("http://127.0.0.1:") and ending == "smoothing=0#timeseries"
+            counts = []
+            for _ in range(300):  # it loads in the background
+                time.sleep(0.1)
+                if len(json.load(direct.open(f"{address}data/plugin/scalars/tags"))) == 2:
+                    query = f"{address}data/plugin/scalars/scalars?tag=eps_g&run=run/"
+                    counts = [
+                        len(json.load(direct.open(query + run))) for run in ("theory", "simulation")
+                    ]
+                if counts == [1501, 1501]:
+                    break
+            assert counts == [1501, 1501]
+            board.send_signal(signal.SIGINT)
+            assert board.wait(timeout=60) == 130
+        finally:
+            board.kill()
+
+
+FIT = """
+import sys, torch, torchonline as to
+torch.manual_seed(0)
+modules = to.Student(50), to.Teacher(50)
+trainer = to.Trainer(*modules, to.Hebbian(1.0), theory=None, engine=sys.argv[1])
+print(trainer.fit(2).simulation.eps_g.values[0, -1], "numba" in sys.modules)
+"""
+
+
+class TestCompileCache:
+    def run(self, engine="weights", **variables):
+        environment = {
+            key: value for key, value in os.environ.items() if key != "TORCHONLINE_CACHE"
+        }
+        error, compiled = run_python(FIT, engine, env=environment | variables).split()
+        return float(error), compiled == "True"
+
+    def test_a_warm_start_needs_no_numba_and_a_damaged_entry_is_recompiled(self, tmp_path):
+        error, compiled = self.run(TORCHONLINE_CACHE=str(tmp_path))
+        assert compiled and self.run(TORCHONLINE_CACHE=str(tmp_path)) == (error, False)
+        (entry,) = tmp_path.glob("rule-*")
+        entry.write_bytes(entry.read_bytes()[:-40] + bytes(40))
+        assert self.run(TORCHONLINE_CACHE=str(tmp_path)) == (error, True)
+
+    def test_a_processor_without_vector_extensions_and_no_writable_home(self):
+        nowhere = os.path.join(os.devnull, "home")  # noqa: PTH118
+        error, _ = self.run(
+            "overlap", NUMBA_CPU_NAME="generic", HOME=nowhere, XDG_CACHE_HOME=nowhere
+        )
+        torch.manual_seed(0)
+        here = to.Trainer(to.Student(50), to.Teacher(50), to.Hebbian(1.0)).fit(2)
+        assert error == pytest.approx(here.simulation.eps_g.values[0, -1], abs=1e-6)

@@ -1,0 +1,97 @@
+"""The counter-based generator, as the compiled overlap engine calls it."""
+
+import numpy as np
+import pytest
+from problems import assert_mean
+from scipy import stats
+
+from torchonline.engines.base import Start
+from torchonline.engines.compiled import native
+from torchonline.engines.compiled.layouts import BLOCK, Job, Layout
+from torchonline.engines.compiled.team import aligned_zeros, replica_streams
+
+GOLDEN, PAIRS = np.uint64(0x9E3779B97F4A7C15), 4
+FOUR_SIGMA = 2 * stats.norm.sf(4)
+
+
+def streams(seed, count):
+    return replica_streams(Start(None, None, count, seed, 0, 0), "overlap", count)
+
+
+def draw(counters, freedom=50):
+    """For each counter: 8 normals, χ² and 2 uniforms."""
+    sizes = {
+        "pairs": PAIRS,
+        "z_chi_square": 8,
+        "z_uniforms": 9,
+        "uniform_count": 2,
+        "freedom": freedom,
+    }
+    layout = np.array(Layout(**dict.fromkeys(Layout._fields, 0) | sizes))
+    scratch = aligned_zeros(1 + PAIRS + 11, BLOCK)
+    places = {"layout": layout.ctypes.data, "scratch": scratch.ctypes.data}
+    job, blocks = np.array(Job(**dict.fromkeys(Job._fields, 0) | places)), []
+    for block in counters.reshape(-1, BLOCK):
+        scratch[0] = block.view(np.float64)
+        native.draw_block().call(job.ctypes.data)
+        blocks.append(scratch[1 + PAIRS :].T.copy())
+    return np.concatenate(blocks)
+
+
+def examples(count, seed=0, replica=0):
+    return streams(seed, replica + 1)[replica] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN
+
+
+@pytest.fixture(scope="module")
+def numbers():
+    return draw(examples(2**20))
+
+
+def test_moments(numbers):
+    for power, expected in enumerate([0, 1, 0, 3, 0, 15], start=1):
+        assert_mean(numbers[:, :8].ravel() ** power, expected)
+
+
+@pytest.mark.parametrize("level", [-4.5, -4, -3, -1, 0.01, 2, 3.5, 4.5])
+def test_tails(numbers, level):
+    normals = numbers[:, :8].ravel()
+    beyond = int((normals * np.sign(level) > abs(level)).sum())
+    assert stats.binomtest(beyond, len(normals), stats.norm.sf(abs(level))).pvalue > FOUR_SIGMA
+
+
+def test_distributions(numbers):
+    assert stats.kstest(numbers[:, 0], "norm").pvalue > FOUR_SIGMA
+    assert stats.kstest(numbers[:, PAIRS], "norm").pvalue > FOUR_SIGMA
+    assert (
+        stats.kstest(
+            np.arctan2(numbers[:, 0], numbers[:, PAIRS]), "uniform", (-np.pi, 2 * np.pi)
+        ).pvalue
+        > FOUR_SIGMA
+    )
+    assert stats.kstest(numbers[:, 9], "uniform").pvalue > FOUR_SIGMA
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 11, 2000, 10**6])
+def test_chi_square(freedom):
+    squares = draw(examples(2**18, seed=freedom), freedom)[:, 8]
+    assert stats.kstest(squares, "chi2", (freedom,)).pvalue > FOUR_SIGMA
+    assert_mean(squares, freedom)
+
+
+def test_independence_across_positions_examples_replicas_and_seeds(numbers):
+    count, used = 2**17, [0, 1, 2, 3, 4, 5, 6, 8, 9, 10]  # normal 7 becomes the χ²
+    others = [examples(count, replica=1), examples(count, seed=1), examples(count, seed=2**32)]
+    columns = np.hstack(
+        [part[:, used] for part in (numbers[:count], numbers[1 : count + 1], *map(draw, others))]
+    )
+    centred = stats.zscore(columns)
+    for power in (1, 2):
+        scores = np.corrcoef(centred.T**power)[np.triu_indices(columns.shape[1], 1)] * count**0.5
+        assert stats.chi2.sf((scores**2).sum(), len(scores)) > FOUR_SIGMA
+        assert np.abs(scores).max() < stats.norm.isf(FOUR_SIGMA / 2 / len(scores))
+
+
+def test_neighbouring_replicas_at_one_example_are_normal():
+    normals = draw(streams(0, 2**17) + GOLDEN)[:, 0]
+    assert stats.kstest(normals, "norm").pvalue > FOUR_SIGMA
+    assert_mean(normals[1:] * normals[:-1], 0)
