@@ -1,0 +1,1 @@
+"""`python -m experiments.benchmarks` prints every table of the performance page."""

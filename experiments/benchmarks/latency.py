@@ -1,0 +1,65 @@
+"""What a user waits for besides the examples."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+
+from .timing import dnp, fit_seconds, medians, perceptron
+
+FIRST_RESULT = """
+import sys, time, torch
+began = time.perf_counter()
+import torchonline as to
+rule = {"perceptron": to.PerceptronRule(0.2), "optimal": to.OptimalRule()}[sys.argv[1]]
+teachers = to.EnsembleTeachers(to.Teacher(2000), 10, 0.7)
+theory = None if sys.argv[2] == "off" else "auto"
+torch.set_num_threads(1)
+to.Trainer(to.Student(2000), teachers, rule, replicas=16, theory=theory).fit(1)
+print(time.perf_counter() - began)
+"""
+
+
+def python(cache: str, *arguments: str) -> str:
+    environment = os.environ | {"TORCHONLINE_CACHE": cache}
+    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print("Seconds from `import torch` to the first result, in a new process:")
+        for title, rule, theory in (
+            ("empty cache", "perceptron", "off"),
+            ("a new rule", "optimal", "off"),
+            ("warm cache", "perceptron", "off"),
+            ("warm cache, with theory", "perceptron", "on"),
+        ):
+            print(
+                f"  {title:26}{float(python(f'{folder}/a', '-c', FIRST_RESULT, rule, theory)):.2f}"
+            )
+        began = time.perf_counter()
+        python(f"{folder}/b", "-m", "torchonline", "demo", "--log-dir", f"{folder}/demo")
+        print(f"The whole demo, with an empty cache: {time.perf_counter() - began:.1f} s")
+
+        torch.set_num_threads(1)
+        for name, job in (("perceptron", perceptron()), ("DNP", dnp())):
+            for log_dir in (None, f"{folder}/run"):
+                few, many = medians(
+                    *(
+                        lambda n=n, job=job, log_dir=log_dir: fit_seconds(
+                            job, n, n, replicas=16, log_dir=log_dir
+                        )
+                        for n in (4, 4004)
+                    )
+                )
+                print(
+                    f"{name}, {'with' if log_dir else 'without'} log_dir: a fit of 4 examples "
+                    f"{few * 1e3:.1f} ms, each further point {(many - few) / 4:.3f} ms"
+                )
+
+
+if __name__ == "__main__":
+    main()

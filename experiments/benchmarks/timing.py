@@ -1,0 +1,49 @@
+"""The benchmark's jobs, and the time of a warm `fit` on them as a user calls it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torchonline as to
+
+Job = tuple[to.Student, Any, to.Rule]
+_SECONDS = 0.7
+
+
+def perceptron(n: int = 2000, count: int = 10, rule: to.Rule | None = None) -> Job:
+    teachers = to.EnsembleTeachers(to.Teacher(n), count, 0.7, 0.49)
+    return to.Student(n), teachers, rule or to.PerceptronRule(0.2)
+
+
+def dnp(n: int = 1000, units: int = 8) -> Job:
+    student, teacher = (kind(n, units, activation="linear") for kind in (to.Student, to.Teacher))
+    return student, teacher, to.DNP(0.4 / units, 0.01)
+
+
+def committee(n: int = 1000) -> Job:
+    shape: dict[str, Any] = {"activation": "erf", "readout": "sum"}
+    return to.Student(n, 4, **shape), to.Teacher(n, 2, **shape), to.GradientRule(0.5)
+
+
+def fit_seconds(job: Job, examples: int, times: int = 201, **options: Any) -> float:
+    trainer = to.Trainer(*job, theory=None, progress=False, **options)
+    began = time.perf_counter()
+    trainer.fit(examples / job[0].in_features, times=times)
+    return time.perf_counter() - began
+
+
+def sized(job: Job, seconds: float = _SECONDS, **options: Any) -> Callable[[], float]:
+    """A function that times one fit of about `seconds`, for one example and replica."""
+    examples = 400
+    fit_seconds(job, 1, **options)  # compiles
+    while (taken := fit_seconds(job, examples, **options)) < seconds / 2:
+        examples *= 4
+    examples = int(examples * seconds / taken)
+    return lambda: fit_seconds(job, examples, **options) / examples / options.get("replicas", 1)
+
+
+def medians(*timers: Callable[[], float], rounds: int = 5) -> list[float]:
+    """The timers take turns, so that a slow spell of the machine hits them all."""
+    results = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
