@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from problems import assert_mean
+from problems import assert_mean, fit, single
 from scipy import stats
 
+import torchonline as to
 from torchonline.engines.base import Start
 from torchonline.engines.compiled import native
+from torchonline.engines.compiled.kernels.random_numbers import sfc64
 from torchonline.engines.compiled.layouts import BLOCK, Job, Layout
 from torchonline.engines.compiled.team import aligned_zeros, replica_streams
 
@@ -88,6 +90,39 @@ def test_independence_across_positions_examples_replicas_and_seeds(numbers):
     for power in (1, 2):
         scores = np.corrcoef(centred.T**power)[np.triu_indices(columns.shape[1], 1)] * count**0.5
         assert stats.chi2.sf((scores**2).sum(), len(scores)) > FOUR_SIGMA
+        assert np.abs(scores).max() < stats.norm.isf(FOUR_SIGMA / 2 / len(scores))
+
+
+def test_sfc64_is_numpys():
+    outside = np.random.SFC64(1)
+    a, b, c, step = outside.state["state"]["state"][:, None]
+    for expected in outside.random_raw(20):
+        bits, a, b, c = sfc64(a, b, c, step)
+        step = step + 1
+        assert bits == expected
+
+
+def test_the_weights_engines_inputs_are_independent_normals():
+    def inputs(n, seed):
+        """One Hebbian step of size N leaves ±x in a zero student."""
+        student, teacher = single(n)
+        fit(
+            (student.initialize(teacher, Q=0), teacher),
+            to.Hebbian(n),
+            1 / n,
+            1,
+            engine="weights",
+            seed=seed,
+        )
+        return student.weight.detach().double().numpy()[0]
+
+    count = 2**20 + 3
+    x, other = inputs(count, 0), inputs(count, 1)
+    assert stats.kstest(x, "norm").pvalue > FOUR_SIGMA
+    assert_mean(x**4, 3)
+    assert_mean(x * other, 0)
+    for values in (x, stats.zscore(x**2)):  # the correlation at every lag up to 2,000
+        scores = np.fft.irfft(np.abs(np.fft.rfft(values[: 2**20])) ** 2)[1:2001] / 2**10
         assert np.abs(scores).max() < stats.norm.isf(FOUR_SIGMA / 2 / len(scores))
 
 

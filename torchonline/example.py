@@ -78,8 +78,8 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
             answer = torch.where(flipped, -answer, answer)
         return answer
 
-    def given(name: str) -> Callable[[], Tensor]:
-        def read() -> Tensor:
+    def given(name: str) -> Callable[[Signals], Tensor]:
+        def read(signals: Signals) -> Tensor:
             if name == "R" and not problem.paired:
                 raise RuleError(
                     f"The rule reads s.R or s.R_J, but the student's {problem.student.units} units "
@@ -90,19 +90,18 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
 
         return read
 
-    def cosine() -> Tensor:
+    def cosine(signals: Signals) -> Tensor:
         overlap = signals.R  # first, since it is what says that the units do not pair up
         lengths = signals.Q.sqrt() * problem.truth_lengths.to(example.field)
         return torch.where(lengths > 0, overlap / lengths, 0.0).clamp(-1, 1)
 
     sources = {name: given(name) for name in ("field", "teacher_field", "t", "Q", "R")} | {
-        "output": lambda: noisy(problem.student, example.field, "output"),
-        "target": lambda: noisy(problem.teacher, example.teacher_field, "target", example.label),
-        "slope": lambda: problem.student.slope(example.field),
+        "output": lambda _: noisy(problem.student, example.field, "output"),
+        "target": lambda _: noisy(problem.teacher, example.teacher_field, "target", example.label),
+        "slope": lambda _: problem.student.slope(example.field),
         "R_J": cosine,
     }
-    signals = Signals(sources, dealer.deal, problem.student.respond)
-    return signals
+    return Signals(sources, dealer.deal, problem.student.respond)
 
 
 def ask(rule: AnyRule, example: Example, signals: Signals, state: Any) -> Update:

@@ -90,6 +90,9 @@ def _generalisation_error(
     if student.sign_outputs and teacher.sign_outputs:
         return _disagreement(overlaps, rows)
     if student.activation == teacher.activation == "linear":
+        if student.readout is None and teacher.readout is None:
+            gap = overlaps.inside - rows
+            return 0.5 * (_dot(gap, gap) + _outside_squares(overlaps)).sum(-1)
         mix = _output_matrix(student)
         gap = np.einsum("oi,...id->...od", mix, overlaps.inside) - _gram(
             _output_matrix(teacher), rows.T

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 
@@ -47,17 +48,15 @@ def main() -> None:
         torch.set_num_threads(1)
         for name, job in (("perceptron", perceptron()), ("DNP", dnp())):
             for log_dir in (None, f"{folder}/run"):
-                few, many = medians(
-                    *(
-                        lambda n=n, job=job, log_dir=log_dir: fit_seconds(
-                            job, n, n, replicas=16, log_dir=log_dir
-                        )
-                        for n in (4, 4004)
-                    )
+                # Two examples a point, so that each has a TensorBoard step of its own.
+                timers = (
+                    partial(fit_seconds, job, 2 * n, n, replicas=16, log_dir=log_dir)
+                    for n in (2, 5002)
                 )
+                few, many = medians(*timers)
                 print(
                     f"{name}, {'with' if log_dir else 'without'} log_dir: a fit of 4 examples "
-                    f"{few * 1e3:.1f} ms, each further point {(many - few) / 4:.3f} ms"
+                    f"{few * 1e3:.1f} ms, each further point {(many - few) / 5:.3f} ms"
                 )
 
 

@@ -31,14 +31,16 @@ def without_set_up(n: int, examples: int = 4_000_000) -> Callable[[], float]:
     """The basis and the write-back cost time in proportion to N, but once for each fit."""
     job = perceptron(n)
     return lambda: (
-        (fit_seconds(job, examples, replicas=16) - fit_seconds(job, 1, replicas=16)) / examples / 16
+        (fit_seconds(job, examples, 201, replicas=16) - fit_seconds(job, 1, replicas=16))
+        / examples
+        / 16
     )
 
 
 def peak_memory(examples: int) -> float:
     job = perceptron()
     tracemalloc.start()
-    fit_seconds(job, examples, replicas=16)
+    fit_seconds(job, examples, 201, replicas=16)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak / 2**20
@@ -48,7 +50,7 @@ def main() -> None:
     torch.set_num_threads(1)
     print("ns for one example and replica, and the ratio to the first\n")
     for name, job in (("perceptron", perceptron), ("DNP", dnp)):
-        timer = sized(job(), 2.0, replicas=64)
+        timer = sized(job(), 4.0, replicas=64, times=201)
         compare(
             name,
             {f"{count} thread{'s' * (count > 1)}": with_threads(count, timer) for count in (2, 1)},

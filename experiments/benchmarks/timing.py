@@ -26,7 +26,9 @@ def committee(n: int = 1000) -> Job:
     return to.Student(n, 4, **shape), to.Teacher(n, 2, **shape), to.GradientRule(0.5)
 
 
-def fit_seconds(job: Job, examples: int, times: int = 201, **options: Any) -> float:
+def fit_seconds(job: Job, examples: int, times: int | None = None, **options: Any) -> float:
+    """By default it records a point every 0.25 in t, as `fit(t_max=50)` does."""
+    times = times or 2 + 4 * examples // job[0].in_features
     trainer = to.Trainer(*job, theory=None, progress=False, **options)
     began = time.perf_counter()
     trainer.fit(examples / job[0].in_features, times=times)
@@ -35,7 +37,7 @@ def fit_seconds(job: Job, examples: int, times: int = 201, **options: Any) -> fl
 
 def sized(job: Job, seconds: float = _SECONDS, **options: Any) -> Callable[[], float]:
     """A function that times one fit of about `seconds`, for one example and replica."""
-    examples = 400
+    examples = 100
     fit_seconds(job, 1, **options)  # compiles
     while (taken := fit_seconds(job, examples, **options)) < seconds / 2:
         examples *= 4

@@ -40,7 +40,7 @@ class Signals:
 
     def __init__(
         self,
-        sources: Mapping[str, Callable[[], Tensor]],
+        sources: Mapping[str, Callable[["Signals"], Tensor]],
         draw: Callable[[str, int], Tensor],
         respond: Callable[[Tensor], Tensor],
     ) -> None:
@@ -62,7 +62,7 @@ class Signals:
         sources = vars(self).get("_sources", {})
         if name not in sources:
             raise AttributeError(f"There is no signal {name!r}; there are {', '.join(sources)}.")
-        value = vars(self)[name] = sources[name]()
+        value = vars(self)[name] = sources[name](self)
         return value
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:

@@ -1,9 +1,11 @@
 """The overlap engine in torch operations. Replicas are the last axis, where they vectorise."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...probe import CheckedRule
+from ...reproducible import next_seed
 from ...span import Overlaps
 from ..base import Start
 from ..reduced import Reduction, basis_size, why_not_reducible
@@ -26,47 +28,53 @@ class TorchOverlap(TorchEngine):
     def __init__(self, rule: CheckedRule, start: Start) -> None:
         problem = rule.problem
         self._basis = basis_size(problem)
-        super().__init__(rule, start, self._basis + problem.student.units + 1)
+        gathered = problem.teacher.units * problem.span.size * problem.random_order
+        super().__init__(rule, start, self._basis + problem.student.units + 1 + gathered)
         self._reduction = Reduction(problem, start)
         rows = self._reduction.starting_rows.permute(1, 2, 0)
         self._rows = rows.clone(memory_format=torch.contiguous_format)  # [unit, C | P, replica]
         teachers = problem.span.coordinates
+        self._factor = self._rows[:, self._basis :]
+        self._singles: Tensor | None = None
         self._truth = teachers[problem.truth_rows]
         self._shown = teachers[problem.shown_rows].unflatten(0, (problem.shown_count, -1))
 
-    def _draw_inputs(self, length: int, generator: torch.Generator) -> Feed:
-        rows = self._rows
-        shape = (length, *rows.shape[1:])
-        z = torch.randn(shape, generator=generator, dtype=torch.float32, device=rows.device)
-        half = rows.new_full((length, rows.shape[-1]), self._reduction.degrees_of_freedom / 2)
-        # The public Gamma distribution cannot be given a generator.
-        chi_square = 2 * torch._standard_gamma(half, generator=generator)
-        return {"z": z.double(), "c": chi_square.sqrt()}
+    def _draw_inputs(self, length: int, generator: torch.Generator, shown: Tensor) -> Feed:
+        if self._singles is None:  # fresh memory for each block would cost a page fault a page
+            shape = (length, *self._rows.shape[1:])
+            self._singles = self._rows.new_empty(shape, dtype=torch.float32)
+            self._z = self._rows.new_empty(shape)
+        z = self._z.copy_(self._singles.normal_(generator=generator))
+        squares = _chi_square(z[:, 0], self._reduction.degrees_of_freedom, generator)
+        inside, teachers = z[:, : self.problem.span.size], self._shown[shown]
+        if teachers.shape[1] == 1:  # the replicas share each example's teacher
+            fields = (teachers[:, 0] @ inside).mT
+        else:
+            fields = (teachers * inside.mT[:, :, None]).sum(-1)
+        return {"z": z, "c": squares.sqrt_(), "teacher_field": fields}
 
     def _step(self, feed: Feed) -> None:
         problem, rows, z = self.problem, self._rows, feed["z"]
-        shown = self._shown[feed["member"]] if problem.members else self._shown
-        inside = z[: problem.span.size]
-        teacher_field = (
-            (shown[0] @ inside).T if len(shown) == 1 else (shown * inside.T[:, None]).sum(-1)
-        )
         reads = self.rule.reads
         update = self._ask_rule(
             feed,
             field=(rows * z).sum(1).T,
-            teacher_field=teacher_field,
+            teacher_field=feed["teacher_field"],
             Q=rows.square().sum(1).T if "Q" in reads else None,
-            R=(rows[:, : len(inside)] * self._truth[..., None]).sum(1).T if "R" in reads else None,
+            R=(rows[:, : problem.span.size] * self._truth[..., None]).sum(1).T
+            if "R" in reads
+            else None,
         )
         if self.rule.shrinks:
             self._students().mul_(self._kept_fraction(update))
-        g = (update.change / problem.size).T
-        if len(rows) == 1:
-            rows[0].addcmul_(g, z)
-            rows[0, -1].hypot_(g[0] * feed["c"])
+        f = update.change.T
+        if problem.student.units == 1:
+            rows.addcmul_(f, z, value=1 / problem.size)
+            self._factor.hypot_(f * feed["c"] / problem.size)
         else:
+            g = f / problem.size
             rows[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
-            _update_factor(rows[:, self._basis :], g, z[self._basis :], feed["c"])
+            _update_factor(self._factor, g, z[self._basis :], feed["c"])
         if problem.spherical:
             self._students().mul_(self._radii / rows.square().sum(1).sqrt().T[..., None])
 
@@ -78,6 +86,14 @@ class TorchOverlap(TorchEngine):
 
     def weights(self, count: int) -> Tensor:
         return self._reduction.lift(self.students()[:count], self.example)
+
+
+def _chi_square(like: Tensor, freedom: int, generator: torch.Generator) -> Tensor:
+    if like.device.type == "cpu":  # where NumPy is three times as fast
+        numbers = np.random.Generator(np.random.SFC64(next_seed(generator)))
+        return torch.from_numpy(numbers.chisquare(freedom, tuple(like.shape)))
+    # The public Gamma distribution takes no generator.
+    return 2 * torch._standard_gamma(torch.full_like(like, freedom / 2), generator=generator)
 
 
 def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:

@@ -40,8 +40,8 @@ class TorchEngine(Engine):
         )
 
     @abstractmethod
-    def _draw_inputs(self, length: int, generator: torch.Generator) -> Feed:
-        """The engine's own part of the feed for `length` examples."""
+    def _draw_inputs(self, length: int, generator: torch.Generator, shown: Tensor) -> Feed:
+        """The engine's own part of the feed. `shown` is the members, `[length, replicas or 1]`."""
 
     @abstractmethod
     def _step(self, feed: Feed) -> None:
@@ -101,7 +101,6 @@ class TorchEngine(Engine):
         """Blocks are counted from the start of the fit, so that pauses do not move them."""
         problem, start, length = self.problem, self.start, self._block_length
         keys = (start.seed, self.name, start.example)
-        feed = self._draw_inputs(length, keyed_generator(problem.device, *keys, offset=index))
         like: dict[str, Any] = {
             "generator": keyed_generator(problem.device, *keys, "noise", offset=index),
             "device": problem.device,
@@ -109,9 +108,11 @@ class TorchEngine(Engine):
         first, shape = start.example + index * length, (length, start.replicas)
         examples = torch.arange(first, first + length, device=problem.device)[:, None]
         if problem.random_order:
-            feed["member"] = torch.randint(problem.members, shape, **like)
-        elif problem.members:
-            feed["member"] = examples % problem.members
+            shown = torch.randint(problem.members, shape, **like)
+        else:
+            shown = examples % problem.shown_count
+        generator = keyed_generator(problem.device, *keys, offset=index)
+        feed = self._draw_inputs(length, generator, shown)
         if "t" in self.rule.reads:
             t = (examples - start.origin).double() / problem.size
             feed["t"] = t[..., None].expand(*shape, 1)

@@ -34,9 +34,9 @@ class TorchWeights(TorchEngine):
             0, (problem.shown_count, -1)
         )
 
-    def _draw_inputs(self, length: int, generator: torch.Generator) -> Feed:
+    def _draw_inputs(self, length: int, generator: torch.Generator, shown: Tensor) -> Feed:
         inputs = self.problem.inputs.sample(length * self.start.replicas, generator)
-        feed = {"x": inputs.double().unflatten(0, (length, -1))}
+        feed = {"x": inputs.double().unflatten(0, (length, -1)), "member": shown}
         if self.problem.custom_teacher is not None:
             feed["teacher_seed"] = next_seed(generator) + torch.arange(length, device="cpu")
         return feed

@@ -138,6 +138,7 @@ for _name, _symbol in {
 }.items():
     _define(getattr(operator, _name), 2, partial(_compare, _symbol))
 _define(operator.rshift, 2, _instruction("lshr"), int32=_instruction("ashr"))
+_define(operator.lshift, 2, _instruction("shl"))
 _define(operator.truediv, 2, _instruction("fdiv"))
 _define(operator.neg, 1, _instruction("fneg"))
 

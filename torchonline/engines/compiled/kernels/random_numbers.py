@@ -49,6 +49,13 @@ def word(key: Value, position: int) -> Value:
     return mix(key + uint64(position + 1) * GOLDEN)
 
 
+def sfc64(a: Value, b: Value, c: Value, step: uint64) -> tuple[Value, Value, Value, Value]:
+    """Doty-Humphrey's small fast counting generator: a word, and the next state."""
+    bits = a + b + step
+    rotated = (c << uint64(24)) | (c >> uint64(40))
+    return bits, b ^ (b >> uint64(11)), c + (c << uint64(3)), rotated + bits
+
+
 def uniform(bits: Value) -> Value:
     """Strictly between 0 and 1, from the top 52 bits."""
     return double_from_bits((bits >> uint64(12)) | uint64(0x3FF << 52)) - (1.0 - 2.0**-53)
@@ -59,8 +66,11 @@ def quartic(x: Value, c: tuple[float32, ...]) -> Value:
 
 
 def normal_pair(bits: Value) -> tuple[Value, Value]:
-    """Two independent normals by Box and Muller, in float32. They reach 6.6 deviations."""
-    high = low_half(bits >> uint64(32))
+    return box_muller(low_half(bits >> uint64(32)), low_half(bits))
+
+
+def box_muller(high: Value, low: Value) -> tuple[Value, Value]:
+    """Two independent float32 normals from two random int32. They reach 6.6 deviations."""
     u = fma(as_single(high & int32(2**31 - 1)), float32(2.0**-31), float32(2.0**-32))
     # u = 2^exponent · m, with m within a factor √2 of 1.
     offset = bits_of(u) - _ROOT_HALF
@@ -71,7 +81,7 @@ def normal_pair(bits: Value) -> tuple[Value, Value]:
     radius = sqrt(fma(as_single(exponent), _PER_EXPONENT, of_m))
 
     # An angle in the right half plane; the spare bit mirrors the point through the origin.
-    h = as_single(low_half(bits)) * float32(math.pi / 2 * 2.0**-31)
+    h = as_single(low) * float32(math.pi / 2 * 2.0**-31)
     radius = single_from_bits(bits_of(radius) ^ (high & int32(-(2**31))))
     return radius * quartic(h * h, _COSINE), radius * h * quartic(h * h, _SINE)
 

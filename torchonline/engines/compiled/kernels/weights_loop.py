@@ -9,10 +9,12 @@ from numpy import float32, uint32, uint64
 from ..layouts import BLOCK, Job, Layout
 from .cpu import call, floats_at, inlined, integers_at, lane_pointer, reader, singles_at, words_at
 from .primitives import Slots
-from .random_numbers import GOLDEN, mix, normal_pair, uniform, word
+from .random_numbers import GOLDEN, box_muller, mix, normal_pair, sfc64, uniform, word
 
 read_job, read_layout = reader(Job), reader(Layout)
-block_of_words = lane_pointer(BLOCK, BLOCK, types.uint64)
+_GENERATORS = 8  # few enough to keep their state in registers
+generator_words = lane_pointer(_GENERATORS, _GENERATORS, types.uint64)
+block_of_halves = lane_pointer(BLOCK, BLOCK, types.int32)
 block_of_singles = lane_pointer(BLOCK, BLOCK, types.float32)
 _BLOCKS_AT_ONCE = 256 // BLOCK  # few enough to stay in the first-level cache
 
@@ -33,18 +35,26 @@ def add_scaled(row: Slots, kept: float, g: float, x: Slots, size: int) -> None:
 
 @inlined
 def gaussian_input(job: Job, at: Layout, key: uint64) -> Slots:
-    """It draws whole blocks; the few normals past N are never read."""
-    for lane in range(BLOCK):
+    """From SFC64 generators that the key seeds, which take half the time of hashing each word.
+
+    It draws whole blocks; the few normals past N are never read.
+    """
+    for lane in range(_GENERATORS):
         words_at(job.scratch)[lane] = key + uint64(lane) * GOLDEN
-    words, address = block_of_words(job.scratch), job.scratch + 8 * BLOCK * _BLOCKS_AT_ONCE
-    keys, x, blocks = words[0], block_of_singles(address), (at.size - 1) // (2 * BLOCK) + 1
+    words, halves = generator_words(job.scratch), block_of_halves(job.scratch)
+    a, b, c = word(words[0], 0), word(words[0], _GENERATORS), word(words[0], 2 * _GENERATORS)
+    address = job.scratch + 8 * BLOCK * _BLOCKS_AT_ONCE
+    x, blocks, step = block_of_singles(address), (at.size - 1) // (2 * BLOCK) + 1, uint64(1)
     for part in range((blocks - 1) // _BLOCKS_AT_ONCE + 1):
         done = part * _BLOCKS_AT_ONCE
         count = min(_BLOCKS_AT_ONCE, blocks - done)
+        for i in range(count * (BLOCK // _GENERATORS)):
+            words[i], a, b, c = sfc64(a, b, c, step)
+            step += uint64(1)
         for i in range(count):
-            words[i] = word(keys, (done + i) * BLOCK)
-        for i in range(count):
-            x[2 * (done + i)], x[2 * (done + i) + 1] = normal_pair(words[i])
+            # Any half of a word may pair with any other, which saves sorting them.
+            pair = box_muller(halves[2 * i], halves[2 * i + 1])
+            x[2 * (done + i)], x[2 * (done + i) + 1] = pair
     return singles_at(address)
 
 
@@ -87,7 +97,8 @@ def weights_entry(inputs: str) -> Callable[[int], None]:
             if at.reads_R:
                 m[at.R + i] = dot(row, floats_at(job.teachers + row_bytes * i), at.size)
         call(job.rule, memory)
-        for i in range(at.units):
+        for back in range(at.units):
+            i = at.units - 1 - back  # the last rows are still in the first-level cache
             row, g = floats_at(weight + row_bytes * i), m[at.f + i] / at.size
             if g != 0 or at.shrinks:
                 add_scaled(row, 1 - m[at.shrinkage + i] / at.size, g, x, at.size)
