@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import torchonline as to
-from torchonline.engines.eager import graphs
+from torchonline.engines.eager import graphs, overlap
 from torchonline.engines.eager.overlap import TorchOverlap
 from torchonline.engines.eager.weights import TorchWeights
 
@@ -171,6 +171,7 @@ def test_the_pretended_gpu_refuses_what_a_real_one_does(slip):
 
 @pytest.mark.parametrize("engine", ["overlap", "weights"])
 def test_a_fit_on_a_pretended_gpu_gives_the_numbers_of_the_cpu(engine, monkeypatch):
+    monkeypatch.setattr(overlap, "_chi_square_on_cpu", overlap._chi_square)  # as on a device
     """With numeric theory, eps_test, a watched teacher, the write-back and a second fit."""
     # A block's length decides which numbers an example gets.
     monkeypatch.setattr("torchonline.engines.eager.stepper._LONGEST_BLOCK", 32)

@@ -33,6 +33,7 @@ class Checkpoint:
     first_example: int
     first_weight: Tensor | None  # the student at the call; None where the replicas ran on
     written_back: Tensor | None  # the fingerprint of the student that the fit left, if it ended
+    was_stopped: bool  # by a callback
     example: int
     t: float
     students: Tensor

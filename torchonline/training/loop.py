@@ -70,10 +70,11 @@ class Loop:
 
     def _train(self, signals: list[int]) -> bool:
         """False if it was interrupted."""
-        fit, log = self._fit, self._log
+        stage, fit, log = self._stage, self._fit, self._log
         self._tell("on_start")
-        if self._stage.may_have_been_stopped and self._tell("on_point"):
+        if stage.was_stopped and self._tell("on_point"):  # a resumed script stops where it did
             return True
+        stage.was_stopped = False
         pace = fit.pace(point_by_point=bool(self._options.callbacks))
         progress = Progress(self._options.progress, fit.schedule.t_max)
         due = time.monotonic() + CHECKPOINT_SECONDS
@@ -88,9 +89,10 @@ class Loop:
                 if log is not None:
                     log.write_points(points)
                 if len(points) and self._tell("on_point"):
+                    stage.was_stopped = True
                     break
                 if log is not None and time.monotonic() >= due:
-                    log.write_checkpoint(self._stage.index, take_checkpoint(self._stage, False))
+                    log.write_checkpoint(stage.index, take_checkpoint(stage, has_ended=False))
                     due = time.monotonic() + CHECKPOINT_SECONDS
             return True
         finally:

@@ -139,7 +139,7 @@ def _taken_up(rule: CheckedRule, options: Options, interrupted: Stage) -> Stage:
     engine.restore(old.engine.example, old.engine.students(), old.engine.rule_state())
     fit = Fit(engine, old.schedule, options.test_size, old.largest_start, old.diverged_at < 0)
     fit.restore(old.history, old.t, old.diverged_at)
-    return replace(interrupted, fit=fit, may_have_been_stopped=False)
+    return replace(interrupted, fit=fit)
 
 
 def _start(

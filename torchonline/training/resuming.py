@@ -23,6 +23,7 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
         first_example=fit.engine.start.example,
         first_weight=stage.first_weight,
         written_back=None if written is None else fingerprint(written),
+        was_stopped=stage.was_stopped,
         example=fit.engine.example,
         t=fit.t,
         students=fit.engine.students(),
@@ -61,9 +62,7 @@ def restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> No
     )
     recorded = History(saved.times.numpy(), {name: v.numpy() for name, v in saved.values.items()})
     fit.restore(recorded, saved.t, saved.diverged_at.numpy())
-    stage.may_have_been_stopped = (
-        saved.t < saved.settings["t_max"] and saved.t in recorded.times[-1:]
-    )
+    stage.was_stopped = saved.was_stopped
 
 
 def is_same_problem(rule: CheckedRule, stage: Stage) -> bool:

@@ -39,7 +39,7 @@ class Stage:
     prediction: Prediction
     written_back: Tensor | None = None  # the weight that it left in the student
     was_interrupted: bool = False
-    may_have_been_stopped: bool = False  # restored at a point where a callback may have ended it
+    was_stopped: bool = False  # by a callback
     is_replay: bool = False  # restored from a checkpoint that a later fit's follows
 
     @property

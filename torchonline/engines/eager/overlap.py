@@ -45,7 +45,8 @@ class TorchOverlap(TorchEngine):
             self._singles = self._rows.new_empty(shape, dtype=torch.float32)
             self._z = self._rows.new_empty(shape)
         z = self._z.copy_(self._singles.normal_(generator=generator))
-        squares = _chi_square(z[:, 0], self._reduction.degrees_of_freedom, generator)
+        chi_square = _chi_square_on_cpu if z.device.type == "cpu" else _chi_square
+        squares = chi_square(z[:, 0], self._reduction.degrees_of_freedom, generator)
         inside, teachers = z[:, : self.problem.span.size], self._shown[shown]
         if teachers.shape[1] == 1:  # the replicas share each example's teacher
             fields = (teachers[:, 0] @ inside).mT
@@ -88,10 +89,13 @@ class TorchOverlap(TorchEngine):
         return self._reduction.lift(self.students()[:count], self.example)
 
 
+def _chi_square_on_cpu(like: Tensor, freedom: int, generator: torch.Generator) -> Tensor:
+    """NumPy is three times as fast there."""
+    numbers = np.random.Generator(np.random.SFC64(next_seed(generator)))
+    return torch.from_numpy(numbers.chisquare(freedom, tuple(like.shape)))
+
+
 def _chi_square(like: Tensor, freedom: int, generator: torch.Generator) -> Tensor:
-    if like.device.type == "cpu":  # where NumPy is three times as fast
-        numbers = np.random.Generator(np.random.SFC64(next_seed(generator)))
-        return torch.from_numpy(numbers.chisquare(freedom, tuple(like.shape)))
     # The public Gamma distribution takes no generator.
     return 2 * torch._standard_gamma(torch.full_like(like, freedom / 2), generator=generator)
 

@@ -6,6 +6,7 @@ Names in braces are the operation's arguments, as in its schema.
 from typing import Any
 
 _GAUSSIAN_CDF = "0.5 * erfc(-0.7071067811865476 * {self})"
+_SIGN = "where({self} < 0.0, -1.0, {self} > 0.0)"
 _SIGMOID = "1.0 / (1.0 + exp(-{self}))"
 _AND, _OR = "({self} != 0.0) * ({other} != 0.0)", "maximum({self} != 0.0, {other} != 0.0)"
 _XOR = "({self} != 0.0) != ({other} != 0.0)"
@@ -21,8 +22,8 @@ _TEMPLATES = {
     "abs": "fabs({self})",
     "reciprocal": "1.0 / {self}",
     "rsqrt": "1.0 / sqrt({self})",
-    "sign": "({self} > 0.0) - ({self} < 0.0)",
-    "sgn": "({self} > 0.0) - ({self} < 0.0)",
+    "sign": _SIGN,
+    "sgn": _SIGN,
     "ceil": "-floor(-{self})",
     "trunc": "truncate({self})",
     "remainder": "{self} - {other} * floor({self} / {other})",
