@@ -21,7 +21,7 @@ from theory_cases import (
 )
 
 import torchonline as to
-from torchonline.theory import course, solve
+from torchonline.theory import course, numeric, solve
 
 SHORT = [0.5, 2.5]
 
@@ -92,6 +92,59 @@ def test_a_narrow_window():
     rule = Formula(lambda s: 20 * s.target * ((s.target * s.field - 0.613).abs() < 0.001))
     expected = sign_error(*textbook_curve(averages, SHORT))
     assert_close_and_honest(solve(*pair(), rule, SHORT), expected, 1e-7)
+
+
+def test_a_narrow_window_in_a_rule_with_a_random_number():
+    def averages(t, R, Q):
+        return 0.7 * np.subtract(*(margin_averages(20, kappa)(t, R, Q) for kappa in (0.616, 0.61)))
+
+    def f(s):
+        return 20 * s.target * ((s.target * s.field - 0.613).abs() < 0.003) * (s.rand(1) < 0.7)
+
+    expected = sign_error(*textbook_curve(averages, SHORT))
+    assert_close_and_honest(solve(*pair(), Formula(f), SHORT), expected, 1e-7)
+
+
+def test_values_are_not_kept_from_meshes_that_see_a_window_by_chance(monkeypatch):
+    def f(s):
+        label = to.sgn(s.teacher_field)
+        margin = label * s.field
+        return label * (0.3 * (margin <= 0) + 10 * ((margin - 0.613).abs() < 0.01))
+
+    def only_kept(sampler, mesh, method=numeric.PlaneAverages):
+        if not mesh.kept:
+            raise NotImplementedError
+        return method(sampler, mesh)
+
+    monkeypatch.setattr(numeric, "PlaneAverages", only_kept)
+    with pytest.raises(NotImplementedError):
+        solve(*pair(), Formula(f), SHORT)
+
+
+@pytest.mark.parametrize("rate", [lambda s: 0.3, lambda s: 0.3 + 0 * s.t])
+def test_sign_error_rule_with_kept_and_with_fresh_values(rate):
+    def averages(t, R, Q):
+        pull = 0.3 * np.sqrt(2 / np.pi / (1 - 2 * R + Q))
+        return pull * (1 - R), pull * (R - Q), 0.09
+
+    R, Q = textbook_curve(averages, TIMES)
+    rule = Formula(lambda s: rate(s) * to.sgn(s.target - s.output))
+    assert_close_and_honest(solve(*pair(1, "linear"), rule, TIMES), (1 - 2 * R + Q) / 2, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("modules", "f"),
+    [
+        (ensemble(flip_prob=0.1), reinforce),
+        (pair(Q=0.0), reinforce),
+        (ensemble("linear", 3, noise_var=0.1), lambda s: (s.target - s.output).clamp(-0.5, 0.5)),
+    ],
+)
+def test_kept_values_give_the_curve_of_fresh_ones(modules, f):
+    kept, fresh = (
+        solve(*modules, Formula(f, rate), [1]) for rate in (lambda s: 0.1, lambda s: 0.1 + 0 * s.t)
+    )
+    np.testing.assert_allclose([kept.R, kept.Q], [fresh.R, fresh.Q], rtol=1e-5)
 
 
 def test_a_kink_across_both_fields_with_label_noise():

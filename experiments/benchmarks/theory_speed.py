@@ -4,10 +4,13 @@ Run it with `python experiments/benchmarks/theory_speed.py`. Times are CPU secon
 """
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xarray as xr
+from torch import Tensor
 
 import torchonline as to
 from torchonline.theory import solve
@@ -15,32 +18,52 @@ from torchonline.theory import solve
 N = 1000
 TIMES = np.linspace(0, 50, 201)
 
+Modules = tuple[to.Student, to.Teacher | to.EnsembleTeachers]
+
 
 @dataclass(frozen=True)
 class Margin(to.Rule):
     eta: float
     kappa: float
 
-    def modulation(self, s):
+    def modulation(self, s: to.Signals) -> Tensor:
         return self.eta * s.target * (s.target * s.field <= self.kappa)
 
 
+@dataclass(frozen=True)
+class SignError(to.Rule):
+    eta: float
+
+    def modulation(self, s: to.Signals) -> Tensor:
+        return self.eta * to.sgn(s.target - s.output)
+
+
 class Reinforce(to.Rule):
-    def modulation(self, s):
+    def modulation(self, s: to.Signals) -> Tensor:
         chance = torch.sigmoid(s.field)
         action = (s.rand(1) < chance).to(chance)
         return (2 * action - 1) * s.target * (action - chance)
 
 
-def modules(units=1, activation="sign", readout=None, members=0, noise_var=0.0):
-    shape = {"activation": activation, "readout": readout}
-    teacher = to.Teacher(N, units, orthonormal=True, noise_var=noise_var, **shape)
-    if members:
-        teacher = to.EnsembleTeachers(teacher, members, 0.7, 0.49, noise_var=noise_var)
-    return to.Student(N, units, **shape), teacher
+def modules(
+    units: int = 1,
+    activation: str = "sign",
+    readout: str | None = None,
+    members: int = 0,
+    noise_var: float = 0.0,
+) -> Modules:
+    teacher = to.Teacher(
+        N, units, activation=activation, readout=readout, orthonormal=True, noise_var=noise_var
+    )
+    shown = (
+        to.EnsembleTeachers(teacher, members, 0.7, 0.49, noise_var=noise_var)
+        if members
+        else teacher
+    )
+    return to.Student(N, units, activation=activation, readout=readout), shown
 
 
-def jobs():
+def jobs() -> Iterator[tuple[str, Modules, to.Rule, bool]]:
     """A name, the modules, the rule, and whether it has analytic averages."""
     yield "Hebbian, K = 10", modules(members=10), to.Hebbian(1), True
     yield "perceptron, K = 10", modules(members=10), to.PerceptronRule(0.2), True
@@ -50,19 +73,22 @@ def jobs():
     yield "margin, K = 10", modules(members=10), Margin(0.5, 0.4), False
     yield "optimal", modules(), to.OptimalRule(), False
     yield "REINFORCE", modules(), Reinforce(), False
+    yield "sign error", modules(1, "linear"), SignError(0.3), False
     yield "SNP, M = 3", modules(3, "linear"), to.SNP(0.1, 0.01), True
     yield "DNP, M = 8", modules(8, "linear"), to.DNP(0.1, 0.01), True
     yield "perceptron, M = 3", modules(3), to.PerceptronRule(1), True
     yield "erf committee, 2 units", modules(2, "erf", "sum", 0, 0.01), to.GradientRule(1), True
 
 
-def timed(student, teacher, rule, method):
+def timed(
+    student: to.Student, teacher: to.Teacher | to.EnsembleTeachers, rule: to.Rule, method: str
+) -> tuple[xr.Dataset, float]:
     start = time.process_time()
     curve = solve(student, teacher, rule, TIMES, method=method)
     return curve, time.process_time() - start
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     timed(*modules(2), to.Hebbian(1), "numeric")  # imports SciPy
     print(f"{'':24}{'analytic':>10}{'numeric':>10}{'estimate':>10}{'error':>10}")

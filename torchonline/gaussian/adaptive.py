@@ -55,6 +55,7 @@ class Refined(NamedTuple):
     values: np.ndarray  # [columns, panels, order]
     scales: np.ndarray  # [columns]: the sum of all the integrals of |value| × factor
     cuts: np.ndarray  # the ends of the panels that closed in on something
+    chosen: np.ndarray  # of all the panels that the integrand was given, in order: those kept
 
 
 def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: float) -> Refined:
@@ -69,6 +70,7 @@ def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: f
     panels = np.stack([low, low, high, high], 1)  # a panel, inside what it has shrunk from
     kept: list[tuple[np.ndarray, ...]] = []
     cuts: list[np.ndarray] = []
+    chosen: list[np.ndarray] = []
     settled = scales = np.zeros(1)
     for _ in range(_MOST_ROUNDS):
         wide = panels[:, 2] > panels[:, 1]
@@ -88,10 +90,12 @@ def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: f
         closed = smooth & ((panels[:, 0] < panels[:, 1]) | (panels[:, 2] < panels[:, 3]))
         kept.append((*(part[smooth] for part in nodes), values[:, smooth]))
         cuts.append(panels[closed, 1:3].ravel())
+        chosen.append(smooth)
         if not (rough.any() or closed.any()):
             *parts, columns = zip(*kept, strict=True)
             nodes = Nodes(*map(np.concatenate, parts))
-            return Refined(nodes, np.concatenate(columns, 1), scales, np.concatenate(cuts))
+            values = np.concatenate(columns, 1)
+            return Refined(nodes, values, scales, np.concatenate(cuts), np.concatenate(chosen))
         if rough.sum() > _MOST_ROUGH_PANELS * len(edges):
             break
         settled = settled + sizes[:, smooth].sum(1)

@@ -33,9 +33,9 @@ def converge(course: Course) -> tuple[Trajectory, float]:
         found, *checks = (course.run(averages, accuracy, breaks) for averages, accuracy in attempt)
         return found, np.max([deviation(found, check) for check in checks], 0)
 
-    for method, tolerance in _precise_methods(sampler):
+    for method, tolerance, kept in _precise_methods(sampler):
         with suppress(Unresolved):
-            return _accepted(course, *run(_precise(sampler, method, tolerance)))
+            return _accepted(course, *run(_precise(sampler, method, tolerance, kept)))
 
     count = 2**14
     while True:
@@ -49,28 +49,37 @@ def converge(course: Course) -> tuple[Trajectory, float]:
             return _accepted(course, found, errors)
 
 
-def _precise_methods(sampler: Sampler) -> Iterator[tuple[Method, float]]:
-    """The methods that may suit the rule, best first, each with its tolerance."""
+def _precise_methods(sampler: Sampler) -> Iterator[tuple[Method, float, bool]]:
+    """The methods that may suit the rule, best first, each with its tolerance and `Mesh.kept`."""
     rule, problem = sampler.rule, sampler.setting.problem
     teacher, reads_field = problem.teacher, "teacher_field" in rule.reads
     single = problem.student.units == teacher.units == 1 and sampler.setting.shown.any(2).all()
+    # Nested integrals are costly, so they first try to keep the values of a rule that stays the
+    # same along the curve. New weights can magnify the errors of those, hence the tolerance.
+    fixed = not any(name in rule.reads for name in ("t", "Q", "R"))
+    nested = [(1e-7, True), (1e-6, False)] if fixed else [(1e-6, False)]
     if single and teacher.sign_outputs and not reads_field and noise_width(sampler) <= 1:
-        yield LabelAverages, 1e-6 if noise_width(sampler) else 5e-9
+        for tolerance, kept in nested if noise_width(sampler) else [(5e-9, False)]:
+            yield LabelAverages, tolerance, kept
     if not rule.uniforms:
-        yield PolynomialAverages, 5e-9
+        yield PolynomialAverages, 5e-9, False
     if teacher.activation != "sign":
-        yield ProductAverages, 1e-6
+        yield ProductAverages, 1e-6, False
     # Noise on a linear teacher's label only makes its field wider.
     absorbs_noise = not reads_field and teacher.activation == "linear" and teacher.readout is None
     if single and not noise_width(sampler) and (absorbs_noise or not rule.draws):
-        yield PlaneAverages, 1e-6
+        for tolerance, kept in nested:
+            yield PlaneAverages, tolerance, kept
 
 
-def _precise(sampler: Sampler, method: Method, tolerance: float) -> Attempt:
+def _precise(sampler: Sampler, method: Method, tolerance: float, kept: bool) -> Attempt:
     """The check has another mesh and a shorter reach, so that it does not share a blind spot."""
     # From R_J a rule can only take 1 − R_J², and so the angle, with a rounding error of 10⁻¹⁶.
     rounding = 1e-15 * ("R" in sampler.rule.reads)
-    meshes = Mesh(tolerance, reach=8.5, panel=0.2), Mesh(20 * tolerance, reach=7.5, panel=0.27)
+    meshes = (
+        Mesh(tolerance, reach=8.5, panel=0.2, kept=kept),
+        Mesh(20 * tolerance, reach=7.5, panel=0.27, kept=kept),
+    )
     return [
         (
             method(sampler, mesh),

@@ -1,17 +1,23 @@
 """Adaptive averages for one unit, where the rule depends on at most two continuous variables."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
 from ..gaussian.adaptive import Nodes, Values, normal_density, refine, totals
 from .flow import Flow, Position, along_and_across, over, squares, unit_rows
+from .reuse import Tables, reweighted
 from .sampler import Mesh, Sampler, as_uniform
 
 _REMEMBERED_CUTS = 16
 _CALLS_BETWEEN_CLOSE_LOOKS = 64
+_TABLES_BETWEEN_CLOSE_LOOKS = 8
 _WIDER_IN_A_PLANE = 8
 _INNER_SHARE = 0.003  # of the tolerance, or the outer integral would take its errors for jumps
 _INNER_EDGES = np.array([-1, -0.38, 0, 0.38, 1])
+_KEPT_EDGES = np.array([-1, -0.56, -0.33, -0.15, 0, 0.15, 0.33, 0.56, 1])
+_NEAR = 0.15  # how far a normal law may move or stretch under one table, over its width
 
 
 class _OneUnit:
@@ -20,6 +26,9 @@ class _OneUnit:
     def __init__(self, sampler: Sampler, mesh: Mesh, hidden_variance: float) -> None:
         """`hidden_variance` is label noise that counts as a part of the teacher's field."""
         self.sampler, self.mesh = sampler, mesh
+        # A few kept meshes must see as much as many fresh ones would.
+        self.outer_panel = _WIDER_IN_A_PLANE * mesh.panel / (2 if mesh.kept else 1)
+        self.inner_edges = mesh.reach * (_KEPT_EDGES if mesh.kept else _INNER_EDGES)
         self.flips = sampler.setting.problem.teacher.flip_prob
         rows = sampler.setting.shown[:, 0]
         self.directions, self.lengths = unit_rows(rows), np.sqrt(squares(rows) + hidden_variance)
@@ -61,6 +70,14 @@ def noise_width(sampler: Sampler) -> int:
     return sum(draw.width for draw in sampler.rule.draws if draw.purpose != "target")
 
 
+class _Line(NamedTuple):
+    """The rule along the field of a student of this length, averaged over its noise."""
+
+    length: float
+    nodes: Nodes
+    values: np.ndarray  # f, f² and any λ for each label, then the difference of f between labels
+
+
 class LabelAverages(_OneUnit):
     """A rule that sees a sign teacher only through its label.
 
@@ -70,26 +87,60 @@ class LabelAverages(_OneUnit):
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         super().__init__(sampler, mesh, sampler.setting.problem.teacher.noise_var)
+        self._tables = Tables[_Line](mesh.kept)
         self._cuts = np.empty(0)  # fields at which it found a jump: most stay where they are
         self._calls = 0
 
     def __call__(self, t: float, position: Position) -> Flow:
-        from scipy.special import ndtr
-
         length, cosines, sines = self.angles(position)
         cosine, sine, shares = _representative_angles(cosines, sines)
-        slope = (cosine / np.maximum(sine, 1e-150))[:, None, None]
-        fidelity, share = 1 - 2 * self.flips, shares.mean(0)
-        noise_scale = np.zeros(2 + self.sampler.rule.shrinks)
+        steepness = np.arcsinh(_slope(cosines, sines))
+        moments = self._tables.moments(
+            np.r_[length, steepness],
+            _NEAR * np.r_[length, np.ones_like(steepness)],
+            lambda: self._tabulate(t, position, length, cosine, sine),
+            lambda table: self._weigh(table, length, cosine, sine),
+            self.mesh.tolerance,
+        )
+        radial, power, *rate = np.einsum("ca,a->c", moments[1:], shares.mean(0))
+        pulls = np.einsum("ka,a->k", shares, moments[0]) / len(shares)
+        response = (radial - (pulls * cosines).sum()) / length if length else 0.0
+        drift = np.einsum("k,kd->d", pulls, self.pulls)
+        return _flow(position, drift, response - sum(rate), power)
 
-        def laws(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """For each angle: the chances of the two labels, and the density on the boundary."""
-            chances = self.flips + fidelity * ndtr(np.stack([slope * z, -slope * z]))
-            return chances, over(normal_density(slope * z), sine[:, None, None])
+    def _weigh(
+        self, table: _Line, length: float, cosine: np.ndarray, sine: np.ndarray
+    ) -> np.ndarray:
+        """The pull towards the teacher, ⟨f u⟩ / l, ⟨f²⟩ and any ⟨λ⟩, for each angle."""
+        made_for, (_, z, weights), values = table
+        if self.mesh.kept:
+            self.sampler.budget.spend(3 * z.size * len(sine))
+            z, factors = reweighted(z, made_for / length if length else 1.0, 0.0)
+            weights = weights * factors
+        chances, boundary = self._laws(z, cosine, sine)
+        by_label = values[:-1].reshape(-1, 2, *z.shape) * weights
+        by_label[0] *= z
+        pulls = (1 - 2 * self.flips) * np.einsum("pn,apn->a", values[-1] * weights, boundary)
+        return np.vstack([pulls, np.einsum("clpn,lapn->ca", by_label, chances)])
+
+    def _laws(
+        self, z: np.ndarray, cosine: np.ndarray, sine: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each angle: the chances of the two labels, and the density on the boundary."""
+        from scipy.special import ndtr
+
+        margins = _slope(cosine, sine)[:, None, None] * z
+        chances = self.flips + (1 - 2 * self.flips) * ndtr(np.stack([margins, -margins]))
+        return chances, over(normal_density(margins), sine[:, None, None])
+
+    def _tabulate(
+        self, t: float, position: Position, length: float, cosine: np.ndarray, sine: np.ndarray
+    ) -> _Line:
+        noise_scale = np.zeros(2 + self.sampler.rule.shrinks)
 
         def integrand(nodes: Nodes) -> Values:
             nonlocal noise_scale
-            chances, boundary = laws(nodes.points)
+            chances, boundary = self._laws(nodes.points, cosine, sine)
             chance = chances.mean(1)
             u = np.stack([length * nodes.points] * 2)
             labels = np.ones_like(u) * [[[1]], [[-1]]]
@@ -106,23 +157,18 @@ class LabelAverages(_OneUnit):
             return Values(np.concatenate([*values, contrast]), factors, least)
 
         # Now and then a far closer look, for narrow windows. What it finds is remembered.
-        panel = self.mesh.panel / (1 if self._calls % _CALLS_BETWEEN_CLOSE_LOOKS else 30)
-        panel = _WIDER_IN_A_PLANE * self.mesh.panel if noise_width(self.sampler) else panel
+        nested = noise_width(self.sampler) > 0
+        panel = self.outer_panel if nested else self.mesh.panel
+        period = _TABLES_BETWEEN_CLOSE_LOOKS if self.mesh.kept else _CALLS_BETWEEN_CLOSE_LOOKS
+        if self._calls % period == 0 and (self.mesh.kept or not nested):
+            panel /= 30
         edges, self._calls = _edges(sine, panel, self.mesh.reach, ratio=2), self._calls + 1
         known = over(self._cuts, np.array(length)).clip(-self.mesh.reach, self.mesh.reach)
-        nodes, values, _, cuts = refine(
+        nodes, values, _, cuts, _ = refine(
             integrand, np.union1d(edges, known)[None], self.mesh.tolerance
         )
         self._cuts = np.concatenate([self._cuts, length * cuts])[-_REMEMBERED_CUTS:]
-        chances, boundary = laws(nodes.points)
-        by_label = values[:-1].reshape(-1, 2, *nodes.points.shape) * nodes.weights
-        by_label[0] *= nodes.points
-        radial, power, *rate = np.einsum("clpn,lapn,a->c", by_label, chances, share)
-        pulls = fidelity * np.einsum("pn,apn->a", values[-1] * nodes.weights, boundary)
-        pulls = np.einsum("ka,a->k", shares, pulls) / len(shares)
-        response = (radial - (pulls * cosines).sum()) / length if length else 0.0
-        drift = np.einsum("k,kd->d", pulls, self.pulls)
-        return _flow(position, drift, response - sum(rate), power)
+        return _Line(length, nodes, values)
 
     def _over_noise(
         self,
@@ -138,9 +184,20 @@ class LabelAverages(_OneUnit):
             values = self.ask(t, position, field, label, nodes.points)
             return Values(values, importance.ravel()[nodes.owners, None], scale)
 
-        edges = np.tile(self.mesh.reach * _INNER_EDGES, (u.size, 1))
-        nodes, values, scale, _ = refine(integrand, edges, self.mesh.tolerance * _INNER_SHARE)
+        edges = np.tile(self.inner_edges, (u.size, 1))
+        nodes, values, scale, *_ = refine(integrand, edges, self.mesh.tolerance * _INNER_SHARE)
         return totals(nodes, values, u.size).reshape(-1, *u.shape), scale
+
+
+class _Plane(NamedTuple):
+    """The rule at the student's fields `centre y + width z`, in panels along z."""
+
+    centre: np.ndarray  # [angles]
+    width: np.ndarray  # [angles]
+    angle: np.ndarray  # [panels]
+    y: np.ndarray  # [panels]
+    z: np.ndarray  # [panels, order]
+    terms: np.ndarray  # [columns, panels, order]: f, f² and any λ, times the weights
 
 
 class PlaneAverages(_OneUnit):
@@ -149,6 +206,7 @@ class PlaneAverages(_OneUnit):
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         noisy = any(draw.purpose == "target" for draw in sampler.rule.draws)
         super().__init__(sampler, mesh, noisy * sampler.setting.problem.teacher.noise_var)
+        self._tables = Tables[_Plane](mesh.kept)
 
     def __call__(self, t: float, position: Position) -> Flow:
         length, cosines, sines = self.angles(position)
@@ -159,39 +217,88 @@ class PlaneAverages(_OneUnit):
             teachers = np.full(len(sine), self.lengths.mean())
         else:
             cosine, sine, shares, teachers = cosines, sines, np.eye(len(sines)), self.lengths
+        centre, width = length * cosine, length * sine
         # Near the teacher a rule may take the difference of the two fields, and lose digits.
         rounding = min(1e-13 / sine.min(), 0.1) if sine.min() > 0 else 0.0
-        tolerance, reach = self.mesh.tolerance + rounding, self.mesh.reach
+        tolerance = self.mesh.tolerance + rounding
+        moments = self._tables.moments(
+            np.r_[centre, width, teachers],
+            _NEAR * np.r_[width, width, 0 * teachers],
+            lambda: self._tabulate(t, position, centre, width, sine, teachers, tolerance),
+            lambda table: self._weigh(table, centre, width),
+            tolerance,
+        )
+        across, along, power, *rate = np.einsum("ca,ka->ck", moments, shares)
+        responses = over(across, length * sines)
+        pulls = (along - responses * length * cosines) / len(shares)
+        drift = np.einsum("k,kd->d", pulls, self.pulls)
+        return _flow(position, drift, (responses - sum(rate)).mean(), power.mean())
+
+    def _weigh(self, table: _Plane, centre: np.ndarray, width: np.ndarray) -> np.ndarray:
+        """⟨f z⟩, ⟨f y⟩, ⟨f²⟩ and any ⟨λ⟩, for each angle."""
+        z, terms = table.z, table.terms
+        if self.mesh.kept:
+            self.sampler.budget.spend(z.size)
+            stretch = 1 + over(table.width - width, width)[table.angle]
+            shift = over(table.centre - centre, width)[table.angle] * table.y
+            z, factors = reweighted(z, stretch[:, None], shift[:, None])
+            terms = terms * factors
+        f, *rest = np.einsum("cpn->cp", terms)
+        columns = np.einsum("pn,pn->p", terms[0], z), f * table.y, *rest
+        return np.stack([np.bincount(table.angle, column, len(width)) for column in columns])
+
+    def _tabulate(
+        self,
+        t: float,
+        position: Position,
+        centres: np.ndarray,
+        widths: np.ndarray,
+        sine: np.ndarray,
+        teachers: np.ndarray,
+        tolerance: float,
+    ) -> _Plane:
+        reach, linear = self.mesh.reach, self.sampler.setting.problem.student.activation == "linear"
         inner_scale = np.zeros(2 + self.sampler.rule.shrinks)
+        rounds: list[tuple[Nodes, Nodes, np.ndarray]] = []
 
         def outer(nodes: Nodes) -> Values:
             nonlocal inner_scale
             angle, y = nodes.owners[:, None], nodes.points
-            v, centre = teachers[angle] * y, length * cosine[angle] * y
-            width = np.broadcast_to(length * sine[angle], y.shape)
+            v, centre = teachers[angle] * y, centres[angle] * y
+            width = np.broadcast_to(widths[angle], y.shape)
 
             def inner(lines: Nodes) -> Values:
                 u = _at_nodes(centre, lines) + _at_nodes(width, lines) * lines.points
                 values = self.ask(t, position, u, _at_nodes(v, lines), None)
                 return Values(values, nodes.weights.ravel()[lines.owners, None], inner_scale)
 
-            sign_change = over(-centre, width).reshape(-1, 1).clip(-reach, reach)
-            edges = np.sort(np.hstack([np.tile(reach * _INNER_EDGES, (v.size, 1)), sign_change]))
-            lines, values, inner_scale, _ = refine(inner, edges, tolerance * _INNER_SHARE)
+            # A jump costs nothing at a cut: where the field changes sign, or a linear unit's error.
+            likely = np.stack([-centre, v - centre] if linear else [-centre])
+            cuts = over(likely, width).reshape(-1, v.size).T.clip(-reach, reach)
+            edges = np.sort(np.hstack([np.tile(self.inner_edges, (v.size, 1)), cuts]))
+            lines, values, inner_scale, *_ = refine(inner, edges, tolerance * _INNER_SHARE)
+            rounds.append((nodes, lines, values))
             columns = totals(lines, np.concatenate([values[:1] * lines.points, values]), v.size)
             return Values(columns.reshape(-1, *v.shape), 1.0, np.r_[inner_scale[0], inner_scale])
 
-        edges = np.tile(
-            _edges(sine, _WIDER_IN_A_PLANE * self.mesh.panel, reach, ratio=3), (len(sine), 1)
-        )
-        nodes, values, *_ = refine(outer, edges, tolerance)
-        values[1] *= nodes.points
-        moments = np.einsum("ca,ka->ck", totals(nodes, values, len(sine)), shares)
-        across, along, power, *rate = moments
-        responses = over(across, length * sines)
-        pulls = (along - responses * length * cosines) / len(shares)
-        drift = np.einsum("k,kd->d", pulls, self.pulls)
-        return _flow(position, drift, (responses - sum(rate)).mean(), power.mean())
+        edges = np.tile(_edges(sine, self.outer_panel, reach, ratio=3), (len(sine), 1))
+        chosen = refine(outer, edges, tolerance).chosen
+        parts = []
+        for nodes, lines, values in rounds:
+            kept, chosen = np.split(chosen, [len(nodes.owners)])
+            panel = lines.owners // nodes.points.shape[1]
+            used = np.flatnonzero(kept[panel] & values.any((0, 2)))
+            line = lines.owners[used]
+            terms = values[:, used] * (lines.weights[used] * nodes.weights.ravel()[line, None])
+            y = nodes.points.ravel()[line]
+            parts.append((nodes.owners[panel[used]], y, lines.points[used], terms))
+        *places, columns = zip(*parts, strict=True)
+        angle, y, z = map(np.concatenate, places)
+        return _Plane(centres, widths, angle, y, z, np.concatenate(columns, 1))
+
+
+def _slope(cosine: np.ndarray, sine: np.ndarray) -> np.ndarray:
+    return cosine / np.maximum(sine, 1e-150)
 
 
 def _column(values: np.ndarray) -> torch.Tensor:

@@ -20,6 +20,7 @@ class Mesh:
     tolerance: float
     reach: float  # in standard deviations
     panel: float  # the width of the first panels, where one variable is all there is
+    kept: bool = False  # whether the rule's values on it serve other students nearby
 
 
 class Sampler:
