@@ -1,5 +1,6 @@
 """Problems, users' rules and statistics that the tests share."""
 
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -156,3 +157,15 @@ class StopAt(to.Callback):
 
     def on_point(self, event):
         return event.t >= self.t
+
+
+class Signalling(to.Callback):
+    """Presses Ctrl-C once."""
+
+    def __init__(self, t):
+        self.t = t
+
+    def on_point(self, event):
+        if event.t >= self.t:
+            self.t = np.inf
+            signal.raise_signal(signal.SIGINT)

@@ -1,5 +1,6 @@
 import errno
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 from problems import (
     Formula,
     RunningBaseline,
+    Signalling,
     StopAt,
     every_pair,
     linear,
@@ -226,8 +228,91 @@ def test_two_trainers_never_mix_their_runs(tmp_path):
     first.fit(1)
     assert started == ["run-2"]
     trainer_in(tmp_path / "run").fit(2)
-    with pytest.raises(RuntimeError, match="Another trainer has resumed"):
+    before = snapshot(tmp_path / "run")
+    with pytest.warns(UserWarning, match="Another trainer has taken"):
+        assert first.fit(3).log_dir.name == "run-3"
+    assert snapshot(tmp_path / "run") == before
+    assert read_scalars(tmp_path / "run-3" / "simulation")["Q"][[0, -1], 0].tolist() == [0, 3000]
+
+
+def test_a_folder_that_was_deleted_and_taken_is_left_to_its_new_run(tmp_path):
+    first = trainer_in(tmp_path / "run", resume=False)
+    first.fit(1)
+    shutil.move(tmp_path / "run", tmp_path / "backup")
+    shutil.copytree(tmp_path / "backup", tmp_path / "run")
+    assert first.fit(2).log_dir.name == "run"
+    shutil.rmtree(tmp_path / "run")
+    trainer_in(tmp_path / "run", resume=False).fit(7)
+    before = snapshot(tmp_path / "run")
+    with pytest.warns(UserWarning, match="goes on in .*run-2"):
         first.fit(3)
+    assert snapshot(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize("resume", [True, False])
+def test_a_call_that_failed_goes_on_from_its_own_checkpoint(resume, tmp_path, monkeypatch):
+    blocks = []
+
+    def inputs(count, generator):
+        blocks.extend([count] * (count > 100))
+        if len(blocks) == failing_block:
+            blocks.append(count)
+            raise ConnectionError
+        return torch.randn(count, 100, generator=generator)
+
+    failing_block = None
+    expected = trainer_in(tmp_path / "whole", inputs=inputs).fit(20, times=5)
+    monkeypatch.setattr("torchonline.training.loop.CHECKPOINT_SECONDS", 0)
+    failing_block, trainer = (
+        len(blocks) + 3,
+        trainer_in(tmp_path / "run", inputs=inputs, resume=resume, callbacks=[to.Callback()]),
+    )
+    with pytest.raises(ConnectionError):
+        trainer.fit(20, times=5)
+    blocks.clear()
+    assert_same_run(trainer.fit(20, times=5), expected)
+    assert len(blocks) < 4  # all of the run takes 4
+
+
+def test_a_cell_that_was_run_twice_is_no_obstacle(tmp_path):
+    first, again = trainer_in(tmp_path), trainer_in(tmp_path)
+    expected = [first.fit(t_max) for t_max in (2, 2, 4)][-1]
+    again.fit(2)
+    assert_same_run(again.fit(4), expected)
+
+
+def test_replaying_an_interrupted_fit_says_that_it_ends_short(tmp_path):
+    first = trainer_in(tmp_path, callbacks=[Signalling(3)])
+    with pytest.raises(KeyboardInterrupt):
+        first.fit(10, times=11)
+    expected, again = first.fit(5, times=3), trainer_in(tmp_path)
+    with pytest.warns(UserWarning, match="interrupted at t = 3"):
+        again.fit(10, times=11)
+    assert_same_run(again.fit(5, times=3), expected)
+
+
+@pytest.mark.parametrize(("before", "after"), [(10, 15), (200, 210)])
+def test_another_schedule_is_refused(before, after, tmp_path):
+    def until(end):
+        return to.Scheduled(to.GradientRule(0.5), lambda t: t < end)
+
+    trainer_in(tmp_path, until(before), theory=None).fit(1)
+    with pytest.raises(ValueError, match="the rule's answers"):
+        trainer_in(tmp_path, until(after), theory=None).fit(1)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("linear", "relu"), (lambda u: u, lambda u: u.tanh())]
+)
+def test_another_watched_teacher_is_refused(before, after, tmp_path):
+    def watching(activation):
+        generator = torch.Generator().manual_seed(0)
+        watch = {"w": to.Teacher(100, 3, activation=activation, generator=generator)}
+        return trainer_in(tmp_path, watch=watch, theory=None)
+
+    watching(before).fit(1, times=2)
+    with pytest.raises(ValueError, match="activation"):
+        watching(after).fit(1, times=2)
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):

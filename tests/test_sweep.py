@@ -313,9 +313,12 @@ def test_a_rule_whose_variable_changes_under_it_is_refused():
         def modulation(self, s):
             return shared["eta"] * s.target
 
+    class AnotherBuild(to.Callback):
+        def on_end(self, event):  # any earlier, and the fit itself would notice a callback
+            shared.update(eta=2.0)
+
     def make(x):
-        another_build = AtEachPoint(lambda event: shared.update(eta=2.0))
-        options = {"backend": "torch", "theory": None, "callbacks": [another_build]}
+        options = {"backend": "torch", "theory": None, "callbacks": [AnotherBuild()]}
         return to.Trainer(to.Student(N), to.Teacher(N), Sloppy(), **options)
 
     with pytest.raises(ValueError, match="the rule's answers changed"):

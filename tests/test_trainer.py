@@ -1,11 +1,23 @@
+import contextlib
 import copy
+import pickle
 import signal
 import tracemalloc
 
 import numpy as np
 import pytest
 import torch
-from problems import StopAt, assert_mean, ensemble, every_backend, every_pair, fit, linear, single
+from problems import (
+    Signalling,
+    StopAt,
+    assert_mean,
+    ensemble,
+    every_backend,
+    every_pair,
+    fit,
+    linear,
+    single,
+)
 
 import torchonline as to
 
@@ -248,18 +260,6 @@ class Recorder(to.Callback):
         self.seen.append(("end", event))
 
 
-class Signalling(to.Callback):
-    """Presses Ctrl-C once."""
-
-    def __init__(self, t):
-        self.t = t
-
-    def on_point(self, event):
-        if event.t >= self.t:
-            self.t = np.inf
-            signal.raise_signal(signal.SIGINT)
-
-
 class TestCallbacks:
     def test_they_see_every_point_read_only(self):
         recorder = Recorder()
@@ -394,3 +394,72 @@ def test_a_failing_theory_blocks_training_only_when_it_was_asked_for(monkeypatch
     assert result.theory is None and "ZeroDivisionError" in result.theory_note
     with pytest.raises(ZeroDivisionError):
         fit(single(), to.Hebbian(1.0), theory="analytic")
+
+
+class Adjustable(to.Rule):
+    def __init__(self, eta):
+        self.eta = eta
+
+    def modulation(self, s):
+        return self.eta * (s.target - s.output)
+
+
+@pytest.mark.parametrize("ending", [StopAt, Signalling])
+def test_the_theory_after_an_early_end_and_a_rule_changed_in_place(ending):
+    rule, callback = Adjustable(0.1), ending(2)
+    trainer = trainer_for(linear(10_000, 1), rule, callbacks=[callback])
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer.fit(10, times=11)
+    rule.eta, callback.t = 1.0, 99
+    result = trainer.fit(3, times=2)
+    # After Ctrl-C it goes on from the measured student; at η = 1 the error falls as exp(−t).
+    before = (result.theory if ending is StopAt else result.simulation).eps_g.sel(t=2).item()
+    assert result.theory.eps_g[-1] == pytest.approx(before / np.e, rel=1e-5)
+
+
+@pytest.mark.parametrize("what", ["rule", "teacher", "student"])
+def test_a_callback_that_changes_the_problem_is_not_ignored(what):
+    class Meddling(to.Callback):
+        def on_point(self, event):
+            if event.t == 2 and what == "rule":
+                trainer.rule.eta = 1.0
+            elif event.t == 2:
+                getattr(trainer, what).weight.data.neg_()
+
+    trainer = trainer_for(linear(), Adjustable(0.1), callbacks=[Meddling()], theory=None)
+    with pytest.raises(RuntimeError, match=f"changed the {what}.*Return True"):
+        trainer.fit(5, times=6)
+    assert trainer.t == 2
+
+
+def test_divergence_is_reported_after_ctrl_c_too():
+    trainer = trainer_for(linear(), to.GradientRule(10.0), callbacks=[Signalling(5)])
+    with pytest.warns(to.DivergenceWarning), pytest.raises(KeyboardInterrupt):
+        trainer.fit(10, times=11)
+
+
+def test_a_new_rule_object_starts_with_a_fresh_state():
+    def last_error(second_rate):
+        torch.manual_seed(0)
+        trainer = trainer_for(linear(20), to.TorchOptimizer(torch.optim.Adam, lr=0.01))
+        trainer.fit(1, times=2)
+        rule = second_rate and to.TorchOptimizer(torch.optim.Adam, lr=second_rate)
+        return trainer.fit(2, times=2, rule=rule).simulation.eps_g.values[0, -1]
+
+    assert last_error(0.01) == pytest.approx(last_error(0.01 + 1e-12), rel=1e-8)
+    assert last_error(0.01) != pytest.approx(last_error(None), rel=1e-4)
+
+
+@every_pair
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_branches_every_replica(duplicate, engine, backend):
+    trainer = trainer_for(ensemble(), replicas=4, engine=engine, backend=backend)
+    trainer.fit(1, times=3)
+    branch = duplicate(trainer)
+    theirs, ours = branch.fit(2, times=3), trainer.fit(2, times=3)
+    assert ours.simulation.identical(theirs.simulation) and ours.theory.identical(theirs.theory)
+
+
+def test_settings_cannot_be_assigned_in_vain():
+    with pytest.raises(AttributeError, match=r"replicas is fixed.*new Trainer"):
+        trainer_for(single()).replicas = 8

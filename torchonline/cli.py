@@ -28,7 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = parser.parse_args(argv)
     try:
         if given.command == "demo":
-            run_demo(given.log_dir, arguments.device(given.device))
+            device = arguments.device(given.device)
+            arguments.choice("--device", device.type, ["cpu", "cuda"])
+            run_demo(given.log_dir, device)
             program = (
                 shlex.quote(sys.argv[0]) if Path(sys.argv[0]).stem == parser.prog else parser.prog
             )

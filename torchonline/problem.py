@@ -246,6 +246,11 @@ def _matching_rows(name: str, teacher: Teacher | EnsembleTeachers, student: Stud
             f"{name} is on the device {teacher.weight.device}, but the student is on "
             f"{student.weight.device}; move both to one device with .to()."
         )
+    if teacher.weight.device.type in ("meta", "mps"):
+        raise ValueError(
+            f"The modules are on the device {teacher.weight.device}, which cannot compute in "
+            "float64; move them to 'cpu' or 'cuda'."
+        )
     arguments.finite_tensor(f"{name}.weight", teacher.weight)
     return teacher.weight.detach().double().reshape(-1, teacher.in_features)
 

@@ -1,8 +1,9 @@
 """The public face of training."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -27,6 +28,7 @@ from .training.loop import Control, Loop
 from .training.preparation import Request, check_feasible, prepare
 from .training.run_log import RunLog
 from .training.stage import Options, Stage
+from .training.tampering import change_detector
 
 
 class Trainer:
@@ -99,6 +101,11 @@ class Trainer:
         self._stage: Stage | None = None
         self._result: Result | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in (*Options.__annotations__, "seed", "inputs", "watch", "log_dir", "resume"):
+            raise AttributeError(f"{name} is fixed for a trainer's life; pass it to a new Trainer.")
+        super().__setattr__(name, value)
+
     @property
     def t(self) -> float:
         """The trainer's clock: the examples that it has shown, over N."""
@@ -143,14 +150,26 @@ class Trainer:
             stage = prepare(request, self._options, self._stage, log, held)
             if rule is not self.rule:
                 warn_of_likely_slips(stage.fit.engine.rule)
-            if stage.is_replay:
+            if stage is self._stage:
                 return commit(stage)
-            # Not before now, so that bad input makes no folder.
-            if log is not None and not log.is_held:
-                held.enter_context(log.held())
-            result = Loop(stage, self._options, log, control, commit).run()
-        _warn_of_divergence(stage)
-        return result
+            try:
+                if stage.is_replay:
+                    return commit(stage)
+                # Not before now, so that bad input makes no folder.
+                if log is not None and not log.is_held:
+                    held.enter_context(log.held())
+                detector = partial(self._change_detector, stage, teacher)
+                return Loop(stage, self._options, log, control, commit, detector).run()
+            finally:
+                if stage is self._stage:  # also after Ctrl-C
+                    _warn_of_divergence(stage)
+
+    def _change_detector(self, stage: Stage, teacher: torch.nn.Module) -> Callable[[], None]:
+        if not self._options.callbacks:
+            return lambda: None
+        is_called = stage.fit.problem.custom_teacher is not None  # and so free to move
+        modules = {"student": self.student} | ({} if is_called else {"teacher": teacher})
+        return change_detector(stage.fit.engine.rule, **modules)
 
     def _commit(self, stage: Stage) -> Result:
         weight, used = self.student.weight, stage.settings[-1]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..probe import CheckedRule
+from ..reproducible import plain_torch
 from ..span import Overlaps
 
 
@@ -40,6 +41,11 @@ class Engine(ABC):
     def __init__(self, rule: CheckedRule, start: Start) -> None:
         self.rule, self.problem, self.start = rule, rule.problem, start
         self.example = start.example  # the number of the next example
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Machine code cannot be copied, so a copy is a new engine that is restored."""
+        progress = (self.example, self.students(), self.rule_state())
+        return _restored, (type(self), self.rule, self.start, progress)
 
     @classmethod
     @abstractmethod
@@ -74,3 +80,10 @@ class Engine(ABC):
     @abstractmethod
     def restore(self, example: int, students: Tensor, rule_state: Any) -> None:
         """Go on from a checkpoint of an engine with the same `start`."""
+
+
+def _restored(kind: type[Engine], rule: CheckedRule, start: Start, progress: tuple) -> Engine:
+    with plain_torch():
+        engine = kind(rule, start)
+        engine.restore(*progress)
+    return engine

@@ -1,6 +1,5 @@
 """What `build` made for a point, so that a resumed sweep can tell whether it still does."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,11 +46,10 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def changed_since(identity: dict[str, Any], rule: CheckedRule) -> list[str]:
     """What answers otherwise by now, because it reads a variable that has been written to."""
-    asked_again = replace(rule, sample_update=rule(rule.sample, rule.sample_state))
     before = identity["fingerprints"]
     return [
         name
-        for name, mark in fingerprints(asked_again).items()
+        for name, mark in fingerprints(rule).items()
         if not _same_mark(before[name], mark.tolist())
     ]
 

@@ -81,8 +81,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
     )
 
 
-def refusal(path: Path, cause: str) -> ValueError:
-    return ValueError(f"Cannot resume from {path}: {cause}. {_FIX}")
+class OtherFit(ValueError):
+    """A sound checkpoint, but not of the fit that was asked for."""
+
+
+def refusal(path: Path, cause: str) -> OtherFit:
+    is_later = path != checkpoint_path(path.parent, 0)
+    keep = f" To keep the earlier fits only, delete {path.name} and any later ones." * is_later
+    return OtherFit(f"Cannot resume from {path}: {cause}. {_FIX}{keep}")
 
 
 def check_same_fit(

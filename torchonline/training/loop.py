@@ -10,7 +10,7 @@ from ..monitoring.callbacks import Event
 from ..monitoring.progress import Progress
 from ..result import Result
 from .interrupts import deferred_signals
-from .resuming import take_checkpoint
+from .resuming import is_same_problem, take_checkpoint
 from .run_log import RunLog
 from .stage import Options, Stage
 
@@ -24,9 +24,15 @@ class Control:
     threads: int | None = None  # in place of torch.get_num_threads()
     cancelled: threading.Event = field(default_factory=threading.Event)  # acts as Ctrl-C does
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Control, ()  # a copied trainer is its own master
+
 
 class Loop:
-    """`commit` makes the stage the trainer's state, and returns the result so far."""
+    """`commit` makes the stage the trainer's state, and returns the result so far.
+
+    `change_detector` makes a function that raises once a callback has changed the problem.
+    """
 
     def __init__(
         self,
@@ -35,10 +41,11 @@ class Loop:
         log: RunLog | None,
         control: Control,
         commit: Callable[[Stage], Result],
+        change_detector: Callable[[], Callable[[], None]],
     ) -> None:
         self._stage, self._fit, self._options = stage, stage.fit, options
         self._log, self._control, self._commit = log, control, commit
-        self._is_consistent = True
+        self._change_detector, self._is_consistent = change_detector, True
 
     def run(self) -> Result:
         fatal = (signal.SIGINT,) if self._log is None else (signal.SIGINT, signal.SIGTERM)
@@ -71,6 +78,7 @@ class Loop:
     def _train(self, signals: list[int]) -> bool:
         """False if it was interrupted."""
         stage, fit, log = self._stage, self._fit, self._log
+        check_unchanged = self._change_detector()
         self._tell("on_start")
         if stage.was_stopped and self._tell("on_point"):  # a resumed script stops where it did
             return True
@@ -82,6 +90,7 @@ class Loop:
             while not fit.is_done:
                 if signals or self._control.cancelled.is_set():
                     return False
+                check_unchanged()
                 self._is_consistent = False
                 points = fit.advance(pace)
                 self._is_consistent = True
@@ -107,7 +116,11 @@ class Loop:
         return any(answers)
 
     def _end(self, keep_on_disk: bool) -> Result:
-        result = self._commit(self._stage)
+        stage = self._stage
+        if stage.was_stopped:  # now, before anyone changes the rule
+            is_same = is_same_problem(self._fit.engine.rule, stage)
+            stage.prediction = stage.prediction.ended_at(self._fit.t, is_same)
+        result = self._commit(stage)
         if self._log is not None and keep_on_disk:
             self._log.write_checkpoint(
                 self._stage.index, take_checkpoint(self._stage, has_ended=True)

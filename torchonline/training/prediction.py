@@ -35,7 +35,7 @@ class Prediction:
         try:
             if method is None:
                 raise NoTheory("theory=None turns it off")
-            start = self._state_at(schedule.now) if runs_on else None
+            start = self._latest[3].end if runs_on and self._latest else None
             start = start or TheoryState(weight, np.zeros((len(weight), len(weight))))
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])
             curve = integrate(rule, start, times, method)
@@ -69,10 +69,15 @@ class Prediction:
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])
 
-    def _state_at(self, t: float) -> TheoryState | None:
-        if self._latest is None:
-            return None
+    def ended_at(self, t: float, is_same_rule: bool = True) -> "Prediction":
+        """After a fit that stopped early. If its rule has since changed, that state is lost."""
+        if self._latest is None or t >= self._latest[2].t_max:
+            return self
         rule, start, schedule, curve = self._latest
-        if t < schedule.t_max:  # the fit was stopped early
-            curve = integrate(rule, start, np.unique([schedule.now, t]), curve.method)
-        return curve.end
+        try:
+            if is_same_rule:
+                curve = integrate(rule, start, np.unique([schedule.now, t]), curve.method)
+                return replace(self, _latest=(rule, start, replace(schedule, t_max=t), curve))
+        except NoTheory:
+            pass
+        return replace(self, _latest=None)

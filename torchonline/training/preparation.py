@@ -20,13 +20,12 @@ from ..problem import describe, starting_weight
 from ..rules.base import AnyRule
 from ..theory import curve
 from . import resuming
-from .checkpoint import checkpoint_path
 from .fit import Fit
 from .history import History
 from .prediction import Prediction
 from .run_log import RunLog
 from .schedule import Schedule, make_schedule
-from .settings import describe_problem, in_words
+from .settings import describe_problem, fingerprints, in_words
 from .stage import Options, Stage
 
 
@@ -66,24 +65,21 @@ def prepare(
 
     has_point_now = previous is not None and now in previous.history.times[-1:]
     schedule = make_schedule(now, request.t_max, request.times, problem.size, has_point_now)
+    if previous is not None and runs_on and schedule.t_max == now and not len(schedule.times):
+        return previous  # a cell that is run again: there is nothing to do, or to store
     check_feasible(rule, options, len(schedule.times), lifts=runs_on)
-    index, seed = 0 if previous is None else previous.index + 1, request.seed
     # A student that was reset must not meet the same examples again.
-    example = max(
-        int(student.examples_seen), 0 if previous is None else previous.fit.engine.example
-    )
+    example = max(int(student.examples_seen), previous.fit.engine.example if previous else 0)
 
-    saved = None
-    if log is not None and log.resume:
+    def start(weight: Tensor | None, seed: int, example: int) -> Stage:
+        return _start(rule, options, schedule, previous, weight, seed, example, request.threads)
+
+    stage = None
+    if log is not None and log.may_hold_checkpoints:
         held.enter_context(log.held())
-        saved, path = log.saved(index), checkpoint_path(log.folder, index)
-    if saved is not None:
-        weight, example = resuming.saved_start(path, saved, weight), saved.first_example
-        seed = saved.settings["seed"] if request.seed_was_drawn else seed
-    stage = _start(rule, options, schedule, previous, weight, seed, example, request.threads)
-    if log is not None and saved is not None:
-        stage.is_replay = log.has_fit(index + 1)
-        resuming.restore(stage, path, saved, may_extend=not stage.is_replay)
+        seed = None if request.seed_was_drawn else request.seed
+        stage = resuming.resumed(log, previous.index + 1 if previous else 0, start, weight, seed)
+    stage = stage or start(weight, request.seed, example)
     _add_theory(stage, previous, options.theory)
     return stage
 
@@ -161,7 +157,7 @@ def _start(
         largest = previous.fit.largest_start  # or many short fits would let the bound creep up
     else:
         weights, largest = weight[None], float(weight.square().sum(-1).max())
-    if weight is None and previous is not None and same_rule:
+    if weight is None and previous is not None and _keeps_state(previous.fit.engine.rule, rule):
         state = tree_map_only(Tensor, _mover(weights, previous), previous.fit.engine.rule_state())
     else:
         state = initial_state(rule.rule, weights.expand(replicas, -1, -1))
@@ -177,6 +173,7 @@ def _start(
         earlier=History() if previous is None else previous.history,
         settings=[*earlier_settings, _settings(engine, options, schedule)],
         first_weight=weight,
+        fingerprints=fingerprints(rule),
         prediction=Prediction(),
     )
 
@@ -184,10 +181,21 @@ def _start(
 def _add_theory(stage: Stage, previous: Stage | None, method: str | None) -> None:
     fit = stage.fit
     before = Prediction() if previous is None else previous.prediction.first(len(stage.earlier))
+    if previous is not None and previous.was_interrupted and stage.first_weight is None:
+        # Not done at the time, since Ctrl-C must answer at once.
+        before = before.ended_at(
+            previous.fit.t, resuming.is_same_problem(previous.fit.engine.rule, previous)
+        )
     schedule = replace(fit.schedule, times=fit.planned_times)
     stage.prediction = before.extended(
         fit.engine.rule, method, schedule, fit.engine.start.weight[0], stage.first_weight is None
     )
+
+
+def _keeps_state(old: CheckedRule, new: CheckedRule) -> bool:
+    """The same object does, even with a parameter changed in place; a new one starts afresh."""
+    shapes = (getattr(rule.sample_state, "shape", ())[1:] for rule in (old, new))
+    return old.rule is new.rule and len(set(shapes)) == 1
 
 
 def _mover(weights: Tensor, previous: Stage) -> Any:

@@ -1,14 +1,17 @@
 """Between a fit and its checkpoint."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..messages import warn
 from ..probe import CheckedRule
-from .checkpoint import Checkpoint, check_same_fit, refusal
+from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
 from .history import History
+from .run_log import RunLog
 from .settings import describe_problem, fingerprint, fingerprints, same_fingerprint
 from .stage import Stage
 
@@ -18,7 +21,7 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
     written = stage.written_back if has_ended else None
     return Checkpoint(
         settings=stage.settings[-1],
-        fingerprints=fingerprints(fit.engine.rule),
+        fingerprints=stage.fingerprints,
         planned_times=torch.tensor(fit.schedule.times),
         first_example=fit.engine.start.example,
         first_weight=stage.first_weight,
@@ -34,7 +37,38 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
     )
 
 
-def saved_start(path: Path, saved: Checkpoint, weight: Tensor | None) -> Tensor | None:
+def resumed(
+    log: RunLog,
+    index: int,
+    start: Callable[[Tensor | None, int, int], Stage],
+    weight: Tensor | None,
+    seed: int | None,
+) -> Stage | None:
+    """Fit number `index` as its checkpoint has it, or None if it is to start afresh."""
+    if (saved := log.saved(index)) is None:
+        return None
+    path, is_replay = checkpoint_path(log.folder, index), log.has_fit(index + 1)
+    try:
+        seed = saved.settings["seed"] if seed is None else seed
+        stage = start(_saved_start(path, saved, weight), seed, saved.first_example)
+        _restore(stage, path, saved, may_extend=not is_replay)
+    except OtherFit:
+        trained_nothing = index > 0 and saved.example == saved.first_example and not is_replay
+        if not (trained_nothing or log.wrote(index)):
+            raise
+        log.set_aside(index)  # the trainer's own failed call, which this one corrects
+        return None
+    stage.is_replay = is_replay
+    if is_replay and not stage.fit.is_done and not stage.was_stopped:
+        stage.was_interrupted = True
+        warn(
+            f"The fit in {path} was interrupted at t = {saved.t:g}, and another fit went on from "
+            f"there. So this call ends there too, short of t_max={stage.fit.schedule.t_max:g}."
+        )
+    return stage
+
+
+def _saved_start(path: Path, saved: Checkpoint, weight: Tensor | None) -> Tensor | None:
     """The weight to start from. The student may be as the saved fit found it, or as it left it."""
     if weight is None and saved.first_weight is None:
         return None
@@ -48,11 +82,9 @@ def saved_start(path: Path, saved: Checkpoint, weight: Tensor | None) -> Tensor 
     )
 
 
-def restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> None:
+def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> None:
     fit, settings = stage.fit, stage.settings[-1]
-    check_same_fit(
-        path, saved, settings, fingerprints(fit.engine.rule), fit.schedule.times, may_extend
-    )
+    check_same_fit(path, saved, settings, stage.fingerprints, fit.schedule.times, may_extend)
 
     def placed(part: Tensor) -> Tensor:  # an optimiser keeps its step count on the host
         return part.to(fit.problem.device) if part.ndim else part
@@ -66,6 +98,10 @@ def restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> No
 
 
 def is_same_problem(rule: CheckedRule, stage: Stage) -> bool:
-    now, before = fingerprints(rule), fingerprints(stage.fit.engine.rule)
+    now, before = fingerprints(rule), stage.fingerprints
     same_words = describe_problem(rule).items() <= stage.settings[-1].items()
-    return same_words and all(same_fingerprint(now[name], before[name]) for name in before)
+    return (
+        same_words
+        and now.keys() == before.keys()
+        and all(same_fingerprint(now[name], before[name]) for name in before)
+    )

@@ -1,12 +1,14 @@
 """Everything that a trainer writes into its folder."""
 
 import io
+import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..files import remove_partial_files, write_atomically
+from ..messages import warn
 from ..monitoring import folder as folders
 from ..plotting import overview
 from ..result import Result
@@ -16,25 +18,34 @@ from .history import History
 if TYPE_CHECKING:
     from ..monitoring.events import EventFile
 
+_OWNER_FILE = ".owner"
+
 
 class RunLog:
     def __init__(self, wanted: Path, resume: bool) -> None:
-        self.folder, self.resume = wanted, resume
+        self.folder, self._wanted, self._resume = wanted, wanted, resume
         self.is_held = False
-        self._written: tuple[int, int, int] | None = None  # the last checkpoint, as we left it
+        # Each fit leaves a new token in the folder, by which the next one knows it for its own.
+        self._token: bytes | None = None
+        self._has_new_token = False
+        self._last_written: int | None = None  # the index of a checkpoint
         self._events: dict[str, EventFile] = {}
         self._logged = {"simulation": 0, "theory": 0}  # points in each run
         self._described = 0  # fits whose settings are in TensorBoard
 
+    @property
+    def may_hold_checkpoints(self) -> bool:
+        return self._resume or self._token is not None
+
     def saved(self, index: int) -> Checkpoint | None:
-        """The checkpoint that fit number `index` is to resume from."""
-        if not self.resume or self._written is not None:
+        """The checkpoint for fit number `index`: of an earlier process, or of a failed call."""
+        if self._token is not None and not self.wrote(index):
             return None
         if self.has_fit(index):
             return read_checkpoint(checkpoint_path(self.folder, index))
-        if index == 0 and folders.is_taken(self.folder):
+        if index == 0 and self._token is None and folders.is_taken(self.folder):
             raise ValueError(
-                f"Cannot resume: {self.folder} holds other files but no checkpoint. "
+                f"Cannot resume: {self.folder} holds other files but no checkpoint of a first fit. "
                 "Use resume=False, which takes the next free name, or another log_dir."
             )
         return None
@@ -42,31 +53,48 @@ class RunLog:
     def has_fit(self, index: int) -> bool:
         return checkpoint_path(self.folder, index).exists()
 
+    def wrote(self, index: int) -> bool:
+        return self._last_written == index
+
+    def set_aside(self, index: int) -> None:
+        path = checkpoint_path(self.folder, index)
+        path.rename(path.with_name(f"abandoned-{uuid.uuid4().hex[:8]}-{path.name}"))
+
     @contextmanager
     def held(self) -> Iterator[None]:
         """Own the folder during a fit."""
-        is_ours = self.resume or self._written is not None
-        with (folders.locked if is_ours else folders.claimed)(self.folder) as self.folder:
-            if self._written is not None:
-                last, path = self._written[0], checkpoint_path(self.folder, self._written[0])
-                if self.has_fit(last + 1) or (path.exists() and self._stamp(last) != self._written):
-                    raise RuntimeError(
-                        f"Another trainer has resumed the run in {self.folder} since this one's "
-                        "last fit. Go on with that one, or make a new trainer with resume=True."
-                    )
-            self.is_held = True
+        with ExitStack() as locks:
+            if self._token is None and self._resume:
+                locks.enter_context(folders.locked(self.folder))
+            elif self._token is None:
+                self.folder = locks.enter_context(folders.claimed(self._wanted))
+            elif not self._lock_if_still_ours(locks):
+                lost, self.folder = self.folder, locks.enter_context(folders.claimed(self._wanted))
+                self._events, self._last_written = {}, None
+                warn(f"Another trainer has taken {lost}, so this run goes on in {self.folder}.")
+            self.is_held, self._has_new_token = True, False
             try:
                 yield
             finally:
                 self.is_held = False
 
-    def _stamp(self, index: int) -> tuple[int, int, int]:
-        status = checkpoint_path(self.folder, index).stat()
-        return index, status.st_ino, status.st_mtime_ns
+    def _lock_if_still_ours(self, locks: ExitStack) -> bool:
+        with ExitStack() as attempt, suppress(BlockingIOError):
+            attempt.enter_context(folders.locked(self.folder))
+            owner = self.folder / _OWNER_FILE
+            if not folders.is_taken(self.folder) or (
+                owner.exists() and owner.read_bytes() == self._token
+            ):
+                locks.enter_context(attempt.pop_all())
+                return True
+        return False
 
     def write_checkpoint(self, index: int, checkpoint: Checkpoint) -> None:
+        if not self._has_new_token:
+            write_atomically(self.folder / _OWNER_FILE, token := uuid.uuid4().hex.encode())
+            self._token, self._has_new_token = token, True
         write_checkpoint(checkpoint_path(self.folder, index), checkpoint)
-        self._written = self._stamp(index)
+        self._last_written = index
 
     def begin(
         self, simulation: History, theory: History, earlier: int, fits: Sequence[dict[str, Any]]

@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..example import Example
+from ..models.activations import activate
 from ..probe import CheckedRule
 from ..problem import Network
+
+_TIMES_TRIED = 4096
 
 
 def in_words(value: Any, depth: int = 0) -> str:
@@ -63,6 +67,11 @@ def describe_problem(rule: CheckedRule) -> dict[str, Any]:
         **_mean_cosines(rule),
         "inputs": problem.inputs.kind,
         "watch": list(problem.watched),
+        **{
+            key: value
+            for index, (network, _) in enumerate(problem.watched.values())
+            for key, value in _network(f"watch[{index}]", network).items()
+        },
         "dtype": str(problem.dtype),
         "device": problem.device.type,
     }
@@ -94,16 +103,43 @@ def same_fingerprint(a: Tensor, b: Tensor) -> bool:
     return bool(a[-1] == b[-1] and ((a - b).abs() <= 1e-6 * a[0]).all())
 
 
+def rule_answers(rule: CheckedRule, example: Example, state: Any) -> Tensor:
+    """All that the rule says now to these signals, in one vector."""
+    update = rule(example, tree_map_only(Tensor, torch.clone, state))
+    parts = (torch.as_tensor(part) for part in tree_leaves(update) if part is not None)
+    return torch.cat([part.cpu().double().flatten() for part in parts])
+
+
+def _answers_over_time(rule: CheckedRule) -> Tensor:
+    """The sample, repeated at times a fraction of a percent apart, so that a schedule shows."""
+    batch = len(rule.sample.field)
+    numbers = sum(part.numel() for part in vars(rule.sample).values() if part is not None)
+    repeats = max(1, min(_TIMES_TRIED // batch, 2**22 // numbers))
+
+    def repeated(part: Tensor) -> Tensor:
+        return torch.cat([part] * repeats) if part.shape[:1] == (batch,) else part
+
+    signals, state = tree_map_only(Tensor, repeated, (vars(rule.sample), rule.sample_state))
+    t = torch.logspace(
+        -3.01, 7.01, batch * repeats, dtype=torch.float64, device=rule.problem.device
+    )
+    # Through tanh, so that large values at one end do not drown the rest.
+    return rule_answers(rule, Example(**signals | {"t": t[:, None]}), state).tanh()
+
+
 def fingerprints(rule: CheckedRule) -> dict[str, Tensor]:
     """What words leave out, under the name to use when it differs."""
     problem = rule.problem
-    answers = [
-        torch.as_tensor(part) for part in tree_leaves(rule.sample_update) if part is not None
-    ]
     found = {
         "the teachers' weights": problem.teacher_rows,
-        "the rule's answers": torch.cat([part.cpu().double().flatten() for part in answers]),
+        "the rule's answers": rule_answers(rule, rule.sample, rule.sample_state),
     }
+    if "t" in rule.reads:
+        found["the rule's answers over time"] = _answers_over_time(rule)
+    networks = [problem.student, problem.teacher, *(pair[0] for pair in problem.watched.values())]
+    fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=problem.device)
+    if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
+        found["the activations"] = torch.cat(custom)
     if not problem.inputs.gaussian_fields or problem.custom_teacher is not None:
         sample = problem.inputs.sample(4, torch.Generator(problem.device).manual_seed(0))
         found["the inputs"] = sample if problem.inputs.data is None else problem.inputs.data

@@ -36,6 +36,7 @@ class Stage:
     earlier: History
     settings: list[dict[str, Any]]  # of every fit, this one last
     first_weight: Tensor | None  # the student at the call; None where the replicas ran on
+    fingerprints: dict[str, Tensor]  # taken at the call: a rule may be changed in place later
     prediction: Prediction
     written_back: Tensor | None = None  # the weight that it left in the student
     was_interrupted: bool = False
