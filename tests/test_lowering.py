@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from problems import Formula, fit, linear, single
 from torch import special
+from torch.distributions import Normal
 
 import torchonline as to
 from torchonline import probe
@@ -172,6 +173,28 @@ EXPRESSIONS = {
     "indexing": lambda u, v: (
         u[..., [2, 0, 1]] * v[..., 1:2] + keep(u[..., -1]) + v.roll(1, -1) + u[..., None, 0]
     ),
+    "computed indices": lambda u, v: (
+        v.gather(-1, u.argmax(-1, keepdim=True)) * MATRIX[0][u.long().clamp(-3, 2)]
+        + F.one_hot(u.argmin(-1), 3)
+        + v.scatter(-1, u.argmax(-1, keepdim=True), u)
+    ),
+    "odds and ends": lambda u, v: (
+        (2 * u).floor().div(2).round()
+        + u.fmod(0.7)
+        + u.copysign(v)
+        + u.tanh().mul(0.9).atanh()
+        + u.logaddexp(v)
+        + F.threshold(u, 0.1, 3)
+        + u.sqrt().nan_to_num(2)
+        + keep(u.relu().count_nonzero(-1))
+    ),
+    "periods": lambda u, v: (
+        ((10 * u).floor() / 10 % 0.1).sqrt() + (10 * v).floor() / 10 // 0.1 + u % -0.3
+    ),
+    "distributions": lambda u, v: Normal(0.0, 1.0).cdf(u) + Normal(u, 2.0).log_prob(v),
+    "float32 constants": lambda u, v: (
+        u.heaviside(torch.ones(1)) + torch.addmm(MATRIX[0], v, MATRIX)
+    ),
     "joining": lambda u, v: (
         torch.cat([u[..., :1], v[..., ::2]], -1)
         + torch.stack(v.unbind(-1)[::-1], -1)
@@ -285,6 +308,8 @@ def test_functions_keep_relative_accuracy_and_nan_everywhere(function):
         F.gelu,
         F.silu,
         F.elu,
+        torch.nn.ELU(0.5, inplace=True),
+        F.logsigmoid,
         F.leaky_relu,
         F.hardtanh,
         torch.nn.ReLU(inplace=True),

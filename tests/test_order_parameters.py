@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import assert_mean, fit
+from problems import assert_mean, fit, single
+from scipy import special
 
 import torchonline as to
 from torchonline.gaussian import correlations
@@ -91,7 +92,7 @@ def test_a_student_equal_to_its_teacher_has_no_error(activation, readout):
     assert 0 <= at_start(student, teacher).eps_g < 1e-7
 
 
-@pytest.mark.parametrize("activation", [*NAMED, torch.tanh])
+@pytest.mark.parametrize("activation", [*NAMED, torch.tanh, torch.nn.Hardtanh()])
 @pytest.mark.parametrize("units", [1, 9])
 def test_a_value_does_not_depend_on_its_batch(activation, units):
     teachers = to.EnsembleTeachers(to.Teacher(90, units, activation=activation), 3, 0.7)
@@ -101,3 +102,25 @@ def test_a_value_does_not_depend_on_its_batch(activation, units):
     for part in (slice(0, 1), slice(10, 11), slice(3, 10)):
         for name, value in order_parameters(problem, overlaps[part]).items():
             assert np.array_equal(value, together[name][part]), name
+
+
+@pytest.mark.parametrize("cosine", [-0.9, 0, 0.5, 0.999, 0.999999])
+def test_a_jump_away_from_zero(cosine):
+    student, teacher = single(9, activation=lambda u: (u > 0.5).double(), dtype=torch.float64)
+    exact = 2 * special.owens_t(0.5, ((1 - cosine) / (1 + cosine)) ** 0.5)
+    assert at_start(student.initialize(teacher, cosine), teacher).eps_g == pytest.approx(
+        exact, rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [torch.nn.Hardtanh(), torch.nn.PReLU(), torch.nn.Softshrink(0.3), lambda u: to.sgn(u**3 - u)],
+)
+@pytest.mark.parametrize(("cosine", "Q"), [(0.5, 2), (0.9999, 1), (0, 0)])
+def test_kinks_anywhere_against_sampled_inputs(activation, cosine, Q):
+    student, teacher = single(2, activation=activation)
+    student.initialize(teacher, cosine, Q)
+    x = torch.randn(1_000_000, 2)
+    errors = 0.5 * (teacher(x) - student(x)).detach().double().square()[:, 0]
+    assert_mean(errors, at_start(student, teacher).eps_g, floor=1e-9)

@@ -3,6 +3,8 @@
 import itertools
 import math
 import random
+from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -21,6 +23,35 @@ class Counting(to.Rule):
     def modulation(self, s):
         self.calls += 1
         return s.target * (self.calls < 10**6)
+
+    def factor(self, t):
+        self.calls += 1
+        return 1.0
+
+
+@dataclass(slots=True)
+class CountingInSlots(to.Rule):
+    calls: int = 0
+    modulation = Counting.modulation
+
+
+def remembering():
+    recent = deque(maxlen=2)
+    return lambda s: (recent.append(s.field + 0), s.target)[1]
+
+
+class Shrinking(to.WeightPerturbation):
+    def shrinkage(self, s):
+        return 1.0
+
+
+class NumberForShrinkage(to.Hebbian):
+    shrinkage = 0.1
+
+
+class TwoStates(RunningBaseline):
+    def initial_state(self, units):
+        return torch.zeros(units), torch.ones(units)
 
 
 def counting_globally(s):
@@ -86,6 +117,15 @@ BAD = {
     "itertools": (counting_with_itertools(), "changes counter"),
     "mean": (lambda s: s.target - s.target.mean(), "over the batch.*keepdim"),
     "norm": (lambda s: s.field / s.field.norm(), "over the batch"),
+    "any": (lambda s: s.target * (s.field * s.target < 0).any(), "over the batch"),
+    "clipping": (lambda s: s.target * (1e3 / s.target.norm()).clamp(max=1), "over the batch"),
+    "len": (lambda s: s.target / len(s.field), "over the batch"),
+    "method": (to.Scheduled(to.Hebbian(1.0), Counting().factor), "changes Counting.calls"),
+    "slots": (CountingInSlots(), r"changes self\.calls"),
+    "deque": (remembering(), "changes recent"),
+    "weight rule's shrinkage": (Shrinking(0.1, 0.1), "WeightRule has no shrinkage"),
+    "shrinkage as a number": (NumberForShrinkage(1.0), "must be a method"),
+    "two states": (TwoStates(1.0), "one tensor.*torch.stack"),
     "row": (lambda s: s.target * s.field[0], "over the batch"),
     "keepdim": (lambda s: s.field.sum(-1) * s.target, "keepdim=True"),
     "narrow": (lambda s: s.target[..., :1], r"shape of s.field, here \[13, 3\]; got \[13, 1\]"),
@@ -155,7 +195,15 @@ def test_sign_units_warn_once_where_a_rule_needs_a_slope(rule):
     assert len(caught) == 1
 
 
+def test_a_step_of_ones_own_warns_too():
+    with pytest.warns(UserWarning, match="s.slope, which is 0"):
+        to.Trainer(*single(activation=torch.sign), to.GradientRule(0.1))
+
+
 class TestCheckRule:
+    def test_a_rule_with_next_to_no_scatter(self):
+        assert to.check_rule(to.WeightDecay(to.Hebbian(0.0), 1.0), *single(1000))
+
     def test_a_good_rule(self):
         student, teacher = single(1000)
         before = student.weight.clone()

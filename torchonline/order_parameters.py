@@ -4,13 +4,9 @@ This is NumPy without BLAS, where a value does not depend on the batch that it i
 So the chunks that a run happens to be cut into leave no trace in its result.
 """
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 
 from .gaussian import correlations
-from .models.activations import activate
 from .problem import Network, Problem
 from .span import Overlaps
 
@@ -136,16 +132,9 @@ def _output_product(
         moments[2] = np.where(i == j, moments[0], moments[2])
     if isinstance(a.activation, str) and isinstance(b.activation, str):
         products = correlations.closed_form(a.activation, b.activation, *moments)
+    elif np.allclose([*a.breakpoints, *b.breakpoints], 0, atol=1e-5):
+        products = correlations.quadrature(a.on_arrays, b.on_arrays, *moments)
     else:
-        products = correlations.quadrature(_on_arrays(a), _on_arrays(b), *moments)
+        pieces = (a.on_arrays, a.breakpoints, b.on_arrays, b.breakpoints)
+        products = correlations.piecewise_quadrature(*pieces, *moments)
     return (products * weights[i, j]).sum(-1)
-
-
-def _on_arrays(network: Network) -> Callable[[np.ndarray], np.ndarray]:
-    def function(u: np.ndarray) -> np.ndarray:
-        fields = torch.from_numpy(u).to(
-            network.device
-        )  # where an activation module's parameters are
-        return activate(network.activation, fields).detach().cpu().numpy()
-
-    return function

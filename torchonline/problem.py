@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from . import arguments
+from .gaussian.breakpoints import find_breakpoints
 from .input_law import InputLaw, describe_inputs
 from .models import EnsembleTeachers, Student, Teacher
-from .models.activations import Activation, activation_slope, check_activation
+from .models.activations import Activation, activate, activation_slope, check_activation, in_float64
 from .models.ensemble import ORDERS
 from .models.perceptron import Perceptron, respond
 from .models.teacher import check_flip_prob
@@ -42,6 +43,16 @@ class Network:
     def respond(self, field: Tensor) -> Tensor:
         readout = None if self.readout is None else self.readout.to(field)
         return respond(self.activation, readout, field)
+
+    def on_arrays(self, field: np.ndarray) -> np.ndarray:
+        """The activation, computed where its parameters are, if it has any."""
+        fields = torch.from_numpy(field).to(self.device)
+        return activate(self.activation, fields).detach().cpu().double().numpy()
+
+    @cached_property
+    def breakpoints(self) -> np.ndarray:
+        """The fields at which the activation has a kink or a jump."""
+        return find_breakpoints(self.on_arrays)
 
     def slope(self, field: Tensor) -> Tensor:
         slope = activation_slope(self.activation, field)
@@ -228,7 +239,9 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
     return Network(
         units=shape.units,
         device=shape.weight.device,
-        activation=check_activation(f"{name}.activation", shape.activation, shape.weight.device),
+        activation=in_float64(
+            check_activation(f"{name}.activation", shape.activation, shape.weight.device)
+        ),
         readout=None if readout is None else readout.detach().to(torch.float64, copy=True),
         noise_var=arguments.number(f"{name}.noise_var", noise.noise_var, 0),
         flip_prob=check_flip_prob(f"{name}.flip_prob", getattr(noise, "flip_prob", 0.0), shape),

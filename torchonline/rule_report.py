@@ -112,8 +112,9 @@ def _gap_to_theory(result: Result) -> tuple[float | None, str | None]:
     for name in {"eps_g", "Q", "R"} & set(result.theory):
         measured, predicted = result.simulation[name].values, result.theory[name].values
         error = measured.std(0, ddof=1) / len(measured) ** 0.5
-        # What the rule holds fixed has no scatter, and then the theory's own error counts.
-        floor = result.theory.attrs["error_estimate"] + 1e-7 * (1 + np.abs(predicted))
+        # Where there is next to no scatter, the theory's error and the O(1/N) terms count.
+        finite_size = (1 + np.abs(predicted)) / (2 * result.settings[0]["in_features"])
+        floor = result.theory.attrs["error_estimate"] + finite_size
         gaps.append(np.abs(measured.mean(0) - predicted) / np.hypot(error, floor))
     gap = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
     if gap <= _MOST_STANDARD_ERRORS:

@@ -50,7 +50,7 @@ def _polar_rule() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
 def quadrature(
     g: Function, h: Function, uu: np.ndarray, vv: np.ndarray, uv: np.ndarray
 ) -> np.ndarray:
-    """For any two functions, in polar coordinates that are cut where either field changes sign."""
+    """For functions that are smooth except at 0, in polar coordinates that are cut there."""
     uu, vv, uv = np.broadcast_arrays(uu, vv, uv)
     radii, radial_weights, nodes, weights = _polar_rule()
     between = np.arctan2(np.sqrt(np.maximum(uu * vv - uv * uv, 0)), uv).reshape(-1, 1)
@@ -66,4 +66,41 @@ def quadrature(
         v = (v_length[part] * np.sin(angles - gap))[..., None] * radii
         values = g(u) * h(v) + g(-u) * h(-v)
         result[part] = ((values * radial_weights).sum(-1) * arcs).sum(-1)
+    return result.reshape(uu.shape)
+
+
+def _normal_rule(cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights for a standard normal: Gauss–Legendre between the last axis's `cuts`."""
+    fixed = np.broadcast_to([-8.5, -3.5, 0, 3.5, 8.5], (*cuts.shape[:-1], 5))
+    edges = np.sort(np.concatenate([fixed, cuts.clip(-8.5, 8.5)], -1))
+    nodes, weights = _twelve_nodes()
+    half_width = np.diff(edges)[..., None] / 2
+    x = (edges[..., :-1, None] + half_width * (1 + nodes)).reshape(*cuts.shape[:-1], -1)
+    return x, (half_width * weights).reshape(x.shape) * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+
+
+@cache
+def _twelve_nodes() -> tuple[np.ndarray, np.ndarray]:
+    return np.polynomial.legendre.leggauss(12)
+
+
+def piecewise_quadrature(
+    g: Function, g_breaks: np.ndarray, h: Function, h_breaks: np.ndarray, *moments: np.ndarray
+) -> np.ndarray:
+    """For functions with kinks or jumps at the given points. The moments are uu, vv and uv."""
+    uu, vv, uv = np.broadcast_arrays(*moments)
+    # u = length · x and v = along · x + across · y, for independent standard normals x and y.
+    length = np.sqrt(uu).reshape(-1, 1)
+    along = _ratio(uv.reshape(-1, 1), length)
+    across = np.sqrt(np.maximum(vv.reshape(-1, 1) - along * along, 0))
+    result = np.empty(len(length))
+    batch = _NODES_AT_ONCE // (144 * (4 + len(g_breaks) + 3 * len(h_breaks)) * (4 + len(h_breaks)))
+    for start in range(0, len(result), batch):
+        a, b, c = (part[start : start + batch] for part in (length, along, across))
+        # The mean over y rounds each of h's breaks off, over a few times `across`.
+        rounded = [_ratio(h_breaks + side * c, b) for side in (-5, 0, 5)]
+        x, x_weights = _normal_rule(np.concatenate([_ratio(g_breaks, a), *rounded], -1))
+        y, y_weights = _normal_rule(_ratio(h_breaks - (b * x)[..., None], c[..., None]))
+        given_x = (h((b * x)[..., None] + c[..., None] * y) * y_weights).sum(-1)
+        result[start : start + batch] = (g(a * x) * given_x * x_weights).sum(-1)
     return result.reshape(uu.shape)

@@ -1,9 +1,11 @@
 """What a unit makes of its field, and the derivative of that."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,6 +50,12 @@ def activation_slope(activation: Activation, field: Tensor) -> Tensor:
         return torch.autograd.grad(value, leaf, torch.ones_like(value))[0]
 
 
+def in_float64(activation: Activation) -> Activation:
+    """A module with parameters, such as PReLU, refuses fields of another dtype."""
+    has_tensors = isinstance(activation, torch.nn.Module) and activation.state_dict()
+    return copy.deepcopy(activation).double().requires_grad_(False) if has_tensors else activation  # type: ignore[union-attr]
+
+
 def check_activation(name: str, activation: Any, device: torch.device) -> Activation:
     if not callable(activation):
         return arguments.choice(name, activation, list(_FUNCTIONS), "an elementwise function")
@@ -55,15 +63,17 @@ def check_activation(name: str, activation: Any, device: torch.device) -> Activa
         return "sign"
     if isinstance(activation, type):
         raise TypeError(f"{name} is the class {activation.__name__}; pass {activation.__name__}().")
+    if isinstance(activation, np.ufunc):
+        raise TypeError(f"{name} is {activation}, which is for NumPy; use torch's, as torch.tanh.")
     fields = torch.linspace(-3, 3, 35, dtype=torch.float64, device=device).reshape(7, 5)
-    together = activate(activation, fields)
+    together = activate(in_float64(activation), fields)
     if not isinstance(together, Tensor) or together.shape != fields.shape:
         raise ValueError(
             f"{name} must return a tensor of its argument's shape; {activation} does not."
         )
     if not together.is_floating_point() or not together.isfinite().all():
         raise ValueError(f"{name} must return finite floats, never NaN; {activation} does not.")
-    apart = activate(activation, fields[2:4, 1:4])
+    apart = activate(in_float64(activation), fields[2:4, 1:4])
     if not torch.allclose(together[2:4, 1:4], apart):
         raise ValueError(
             f"{name} must be pure and elementwise, but what {activation} gives for one field "

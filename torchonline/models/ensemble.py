@@ -193,7 +193,7 @@ def _flipped_members(
     count = len(cosines)
     pairs = ~np.eye(count, dtype=bool)
     q, independent = mutual[pairs], np.outer(cosines, cosines)[pairs]
-    if np.allclose(q, independent, rtol=0, atol=_ROUNDING):
+    if np.allclose(q, independent, rtol=0, atol=1e-6):  # cosines may have been float32
         shared, private = 1.0, cosines
     elif np.ptp(cosines) == 0 and np.ptp(q) == 0 and q[0] > independent[0]:
         shared, private = cosines[0] / q[0] ** 0.5, np.full(count, q[0] ** 0.5)

@@ -17,6 +17,10 @@ def respond(activation: Activation, readout: Tensor | None, field: Tensor) -> Te
 
 def standard_normal(shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
     """Drawn in float64 where the generator lives, so that a seed means one model on any device."""
+    if not isinstance(generator, torch.Generator | None):
+        raise TypeError(
+            f"generator must be like torch.Generator().manual_seed(0), got {generator!r}."
+        )
     device = "cpu" if generator is None else generator.device
     return torch.randn(shape, generator=generator, dtype=torch.float64, device=device).cpu()
 

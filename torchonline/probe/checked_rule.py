@@ -7,20 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..example import Dealer, Draw, Example, Update, ask, build_signals
 from ..problem import Problem
 from ..rules import StatefulRule, WeightRule
 from ..rules.base import AnyRule
+from ..rules.signals import RuleError
+
+_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 
 
 class MatchSignals(TorchFunctionMode):
     """Brings a rule's constants to the signals' dtype and device, where torch would refuse them."""
-
-    _PRODUCTS = frozenset(
-        ("matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "linear", "einsum", "tensordot")
-    ) | {"inner", "dot", "linalg_vecdot", "linalg_matmul", "lerp"}
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
@@ -28,16 +27,24 @@ class MatchSignals(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in self._PRODUCTS:
-            args = tree_map_only(Tensor, lambda value: value.to(self._like), args)
-        elif name == "__setitem__" and isinstance(args[2], Tensor):
-            args = (*args[:2], args[2].to(args[0]))
-        elif self._like.device.type != "cpu":
-            args, kwargs = tree_map_only(Tensor, lambda v: v.to(self._like.device), (args, kwargs))
-            result = func(*args, **(kwargs or {}))
-            # What the rule makes goes there at once, or writing into it would change only a copy.
-            return tree_map_only(Tensor, lambda v: v.to(self._like.device), result)
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if name == "__setitem__" and isinstance(args[2], Tensor):
+            return func(*args[:2], args[2].to(args[0]))
+        leaves = tree_leaves((args, kwargs))
+        meets_signal = any(isinstance(v, Tensor) and v.dtype == self._like.dtype for v in leaves)
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        written = args[0] if is_in_place or name in _AUGMENTED else kwargs.get("out")
+
+        def matched(value: Tensor) -> Tensor:
+            widens = meets_signal and value.is_floating_point() and value is not written
+            return value.to(self._like) if widens else value.to(self._like.device)
+
+        args, kwargs = tree_map_only(Tensor, matched, (args, kwargs))
+        result = func(*args, **kwargs)
+        if self._like.device.type == "cpu":
+            return result
+        # What the rule makes goes there at once, or writing into it would change only a copy.
+        return tree_map_only(Tensor, lambda value: value.to(self._like.device), result)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,5 +83,11 @@ def initial_state(rule: AnyRule, weight: Tensor) -> Any:
         return rule.initial_state(weight.clone())
     if not isinstance(rule, StatefulRule):
         return None
-    state = torch.atleast_1d(torch.as_tensor(rule.initial_state(weight.shape[1])).detach())
+    state = rule.initial_state(weight.shape[1])
+    if not isinstance(state, Tensor | int | float):
+        raise RuleError(
+            f"The rule's initial_state must return one tensor, got {type(state).__name__}; "
+            "join its parts with torch.stack or torch.cat."
+        )
+    state = torch.atleast_1d(torch.as_tensor(state).detach())
     return state.to(weight.device, torch.float64).expand(len(weight), *state.shape).clone()

@@ -21,6 +21,11 @@ from . import guards, samples
 from .checked_rule import CheckedRule, MatchSignals, initial_state
 
 _KEEPDIM = "After a sum over the last axis pass keepdim=True, and widen with .expand_as(s.field)."
+_OVER_THE_BATCH = (
+    "The rule reduces over the batch: one replica's answer depends on the others. Work on the last "
+    "axis alone, as in .sum(-1, keepdim=True) or .norm(dim=-1, keepdim=True) for .sum() or "
+    ".norm(), and index with [..., i]."
+)
 
 
 def check(problem: Problem, rule: Any, weight: Tensor, t: float = 0.0) -> CheckedRule:
@@ -33,6 +38,13 @@ def check(problem: Problem, rule: Any, weight: Tensor, t: float = 0.0) -> Checke
     for name, value in getattr(rule, "__dict__", {}).items():
         if isinstance(value, float) and math.isnan(value):
             raise RuleError(f"The rule's parameter {name} is NaN; give it a number.")
+    if isinstance(rule, WeightRule) and hasattr(rule, "shrinkage"):
+        raise RuleError("A WeightRule has no shrinkage; add −λ · weight / N to its change instead.")
+    if not callable(getattr(rule, "shrinkage", callable)):
+        raise RuleError(
+            "The rule's shrinkage must be a method, `def shrinkage(self, s)`; give the number "
+            "another name, or wrap the rule in WeightDecay."
+        )
     return _Inspection(problem, rule).run(weight, t)
 
 
@@ -73,6 +85,7 @@ class _Inspection:
         self.check_signals_untouched(example, state)
         update = self.check_repeatable(example, state)
         self.check_rows_apart(example, state, update)
+        self.check_batch_size_is_free(example, state, update)
         return CheckedRule(
             problem=self.problem,
             rule=self.rule,
@@ -99,7 +112,7 @@ class _Inspection:
 
     def first_call(self, example: Example, state: Any) -> tuple[Example, tuple[Draw, ...], Update]:
         """Watch what the rule does, and find out how many random numbers it takes."""
-        dealer, escapes = _OpenDealer(example), guards.EscapeGuard()
+        dealer, escapes = _OpenDealer(example), guards.EscapeGuard(len(example.field))
         escapes.follow((vars(example), state))
         try:
             with guards.RandomnessGuard(), escapes:
@@ -108,10 +121,14 @@ class _Inspection:
             if not self.needs_matching:
                 self.needs_matching = True
                 return self.first_call(example, state)
+            hint = _KEEPDIM if "size" in str(error) and "index" not in str(error) else ""
             raise RuleError(
-                f"The rule fails on a batch of {len(example.field)} examples, where s.field has "
-                f"the shape {list(example.field.shape)}: {error}\n{_KEEPDIM}"
+                f"The rule fails on a batch of {len(example.field)} made-up examples, with times "
+                "from 0.05 to 150, where s.field has "
+                f"the shape {list(example.field.shape)}: {error}\n{hint}".rstrip()
             ) from error
+        if escapes.reduces_over_batch:
+            raise RuleError(_OVER_THE_BATCH)
         normals, uniforms = (
             torch.cat([example.field[:, :0], *parts], -1) for parts in dealer.dealt.values()
         )
@@ -165,7 +182,7 @@ class _Inspection:
 
     def check_repeatable(self, example: Example, state: Any) -> Update:
         def surroundings() -> dict[str, Any]:
-            return guards.global_generators() | guards.reachable_values(self.rule, "self", set())
+            return guards.global_generators() | guards.reachable_values(self.rule, "self", {})
 
         with GLOBAL_GENERATORS:
             update, before = self.call(example, state), surroundings()
@@ -208,11 +225,17 @@ class _Inspection:
             **{name: mixed(ours, others[name]) for name, ours in vars(example).items()}
         )
         if not _same(kept_rows(update), kept_rows(self.call(changed, tree_map(mixed, state)))):
-            raise RuleError(
-                "The rule reduces over the batch: one replica's answer depends on the others. "
-                "Work on the last axis alone, as in .sum(-1, keepdim=True) or .norm(dim=-1, "
-                "keepdim=True) for .sum() or .norm(), and index with [..., i]."
-            )
+            raise RuleError(_OVER_THE_BATCH)
+
+    def check_batch_size_is_free(self, example: Example, state: Any, update: Update) -> None:
+        """The same rows, several times over, must get the same answers."""
+
+        def repeated(part: Any) -> Any:
+            return torch.cat([part] * 3) if _has_batch(part, example.field[:, 0]) else part
+
+        signals, longer_state, expected = tree_map(repeated, (vars(example), state, update))
+        if not _same(expected, self.call(Example(**signals), longer_state)):
+            raise RuleError(_OVER_THE_BATCH)
 
 
 def _shape(value: Any) -> Any:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import scipy.special
 
-from .primitives import Value, exp, fabs, floor, fma, log, log1p, where
+from .primitives import Value, exp, fabs, floor, fma, fmod, log, log1p, where
 
 # (1 + 2x) erfcx(x) is nearly constant, and smooth in y = (x − c)/(x + c) over all x ≥ 0.
 _CENTRE = 3.75
@@ -46,6 +46,22 @@ def minimum(a: Value, b: Value) -> Value:
 
 def truncate(x: Value) -> Value:
     return where(x < 0.0, -floor(-x), floor(x))
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """With b's sign, as in torch. a − b floor(a/b) would dip below 0, as at 0.5 % 0.1."""
+    rest = fmod(a, b)
+    return where(rest * b < 0.0, rest + b, rest)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    return floor((a - remainder(a, b)) / b + 0.5)
+
+
+def nearest(x: Value) -> Value:
+    """Halves go to the even neighbour."""
+    up = floor(x + 0.5)
+    return where(up - x == 0.5, 2.0 * floor(0.5 * up), up)
 
 
 def tanh(x: Value) -> Value:

@@ -147,6 +147,7 @@ for _name in ("sqrt", "fabs", "floor"):
 for _name in ("expm1", "log", "log1p", "sin", "cos"):
     _define(getattr(primitives, _name), 1, partial(_libm, _name))
 _define(primitives.atan2, 2, partial(_libm, "atan2"))
+_define(primitives.fmod, 2, partial(_libm, "fmod"))
 _define(primitives.power, 2, partial(_libm, "pow"))
 _define(primitives.fma, 3, _fma)
 _define(primitives.where, 3, _where)

@@ -60,6 +60,10 @@ def atan2(y: Value, x: Value) -> Value:
     return math.atan2(y, x)
 
 
+def fmod(x: Value, y: Value) -> Value:
+    return math.fmod(x, y)
+
+
 def power(x: Value, exponent: Value) -> Value:
     return math.pow(x, exponent)
 

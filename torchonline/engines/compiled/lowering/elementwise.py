@@ -26,8 +26,15 @@ _TEMPLATES = {
     "sgn": _SIGN,
     "ceil": "-floor(-{self})",
     "trunc": "truncate({self})",
-    "remainder": "{self} - {other} * floor({self} / {other})",
-    "floor_divide": "floor({self} / {other})",
+    "remainder": "remainder({self}, {other})",
+    "floor_divide": "floor_divide({self}, {other})",
+    "fmod": "fmod({self}, {other})",
+    "round": "nearest({self})",
+    "copysign": "where({other} < 0.0, -fabs({self}), fabs({self}))",
+    "atanh": "0.5 * (log1p({self}) - log1p(-{self}))",
+    "logaddexp": "maximum({self}, {other}) + log1p(exp(-fabs({self} - {other})))",
+    "threshold": "where({self} <= {threshold}, {value}, {self})",
+    "log_sigmoid_backward": "{grad_output} / (1.0 + exp({self}))",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
     "lerp": "{self} + {weight} * ({end} - {self})",
@@ -110,8 +117,15 @@ def template(name: str, given: dict[str, Any], gives_booleans: bool) -> str | No
         case "rsub":
             return "{other} - " + other.replace("other", "self")
         case "div":
-            rounding = {None: "", "floor": "floor", "trunc": "truncate"}[given.get("rounding_mode")]
-            return rounding + "({self} / {other})"
+            mode = given.get("rounding_mode")
+            quotient = ("truncate" if mode == "trunc" else "") + "({self} / {other})"
+            return _TEMPLATES["floor_divide"] if mode == "floor" else quotient
+        case "round" if given.get("decimals"):
+            return None
+        case "nan_to_num" if given["posinf"] is None and given["neginf"] is None:
+            finite = "minimum(maximum({self}, -1.7976931348623157e308), 1.7976931348623157e308)"
+            stand_in = "0.0" if given["nan"] is None else "{nan}"
+            return f"where({{self}} != {{self}}, {stand_in}, {finite})"
         case "pow":
             exponent, general = given["exponent"], "power({self}, {exponent})"
             return _POWERS.get(exponent, general) if isinstance(exponent, int | float) else general
@@ -123,7 +137,9 @@ def template(name: str, given: dict[str, Any], gives_booleans: bool) -> str | No
         case "gelu_backward" if given["approximate"] == "none":
             density = "0.3989422804014327 * exp(-0.5 * {self} * {self})"
             return f"{{grad_output}} * ({_GAUSSIAN_CDF} + {{self}} * {density})"
-        case "elu_backward" if not given["is_result"]:
+        case "elu_backward":
             negative = "{alpha} * {input_scale} * exp({input_scale} * {self_or_result})"
+            if given["is_result"]:
+                negative = "{input_scale} * ({self_or_result} / {scale} + {alpha})"
             return f"{{grad_output}} * {{scale}} * where({{self_or_result}} > 0.0, 1.0, {negative})"
     return _TEMPLATES.get(name)

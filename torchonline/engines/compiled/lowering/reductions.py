@@ -16,6 +16,7 @@ _FOLDS = {
     "amin": (_MIN, "{0}"),
     "max": (_MAX, "{0}"),
     "min": (_MIN, "{0}"),
+    "count_nonzero": (_SUM, "where({0} != 0.0, 1.0, 0.0)"),
     "any": (_MAX, "{0} != 0.0"),
     "all": (_MIN, "{0} != 0.0"),
 }
@@ -50,6 +51,31 @@ def position_of(build: Builder, x: np.ndarray, extreme: np.ndarray) -> np.ndarra
     """The first index along the last axis at which `x` equals `extreme`."""
     indices = build.constants(np.arange(x.shape[-1], dtype=float))
     return build.fold(_MIN, "where({0} == {1}, {2}, 1e9)", x, extreme[..., None], indices)
+
+
+def look_up(
+    build: Builder, name: str, given: dict[str, Any], slots: Callable[[Any], np.ndarray]
+) -> np.ndarray | None:
+    """Reading or writing at an index that is computed, by comparing it with every position."""
+    table = slots(given["self"])
+    if name == "index" and table.ndim == 1:
+        options, index = table, slots(given["indices"][0])
+    elif name in ("gather", "scatter") and given["dim"] in (-1, table.ndim - 1):
+        options, index = table[..., None, :], slots(given["index"])
+    else:
+        return None
+    count = table.shape[-1]
+    positions = build.constants(np.arange(count, dtype=float))
+    if name == "scatter":
+        if index.shape[-1] != 1 or given.get("reduce"):
+            return None
+        value = slots(given["src"])[..., :1] if "src" in given else slots(given["value"])
+        return build.apply("where({0} == {1}, {2}, {3})", index, positions, value, table)
+    index = build.apply(f"where({{0}} < 0.0, {{0}} + {count}, {{0}})", index)
+    found = build.fold(_SUM, "where({0} == {1}, {2}, 0.0)", index[..., None], positions, options)
+    # Where torch would raise, NaN at least cannot pass for a result.
+    within = f"where(({{0}} >= 0.0) * ({{0}} < {count}.0), {{1}}, {{2}})"
+    return build.apply(within, index, found, build.constants(np.array(np.nan)))
 
 
 def _product(build: Builder, left: np.ndarray, right: np.ndarray) -> np.ndarray:

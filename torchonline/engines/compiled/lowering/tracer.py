@@ -20,7 +20,7 @@ from ....probe import CheckedRule
 from ....probe.guards import EagerDispatchMode
 from . import elementwise
 from .program import Builder, Frame, Program
-from .reductions import lower_reduction, position_of
+from .reductions import look_up, lower_reduction, position_of
 
 _INPUTS = ("field", "teacher_field", "t", "Q", "R", "normals", "uniforms")
 _MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put")
@@ -144,6 +144,10 @@ class _Tracer(EagerDispatchMode):
     ) -> list[np.ndarray]:
         if name in _COPIES:
             return [self._cast(given[_COPIES[name]], output.dtype)]
+        is_computed = any(map(self.is_traced, given.get("indices") or [given.get("index")]))
+        if name == "scatter" or (name in ("index", "gather") and is_computed):
+            found = look_up(self.build, name, given, self.slots)
+            return [] if found is None else [found]
         if name in _MOVES:
             return self._move(func, given)
         if template := elementwise.template(name, given, output.dtype == torch.bool):
