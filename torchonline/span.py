@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,18 @@ class Span:
 
     def overlaps(self, weight: Tensor) -> "Overlaps":
         """Where the students `weight`, `[..., units, N]`, lie."""
-        turned = self.to_basis(weight)
-        inside, outside = turned[..., : self.size], turned[..., self.size :]
-        return Overlaps(inside.contiguous().cpu().numpy(), (outside @ outside.mT).cpu().numpy())
+        weight = weight.double()
+        inside = weight @ self._directions.T
+        outside = (inside @ self._directions).sub_(weight)
+        return Overlaps(inside.cpu().numpy(), (outside @ outside.mT).cpu().numpy())
+
+    @cached_property
+    def _directions(self) -> Tensor:
+        """The first `size` basis vectors. A product with them is faster than the reflections."""
+        like = self._reflectors
+        return self.from_basis(
+            torch.eye(self.size, len(like), dtype=like.dtype, device=like.device)
+        ).contiguous()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a user waits for besides the examples."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -38,9 +39,9 @@ def main() -> None:
             ("warm cache", "perceptron", "off"),
             ("warm cache, with theory", "perceptron", "on"),
         ):
-            print(
-                f"  {title:26}{float(python(f'{folder}/a', '-c', FIRST_RESULT, rule, theory)):.2f}"
-            )
+            start = partial(python, f"{folder}/a", "-c", FIRST_RESULT, rule, theory)
+            seconds = [float(start()) for _ in range(3 if "warm" in title else 1)]
+            print(f"  {title:26}{statistics.median(seconds):.2f}")
         began = time.perf_counter()
         python(f"{folder}/b", "-m", "torchonline", "demo", "--log-dir", f"{folder}/demo")
         print(f"The whole demo, with an empty cache: {time.perf_counter() - began:.1f} s")

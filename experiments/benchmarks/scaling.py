@@ -2,9 +2,11 @@
 
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from . import floors
 from .timing import dnp, fit_seconds, medians, perceptron, sized
 
 
@@ -27,7 +29,7 @@ def with_threads(threads: int, timer: Callable[[], float]) -> Callable[[], float
     return timed
 
 
-def without_set_up(n: int, examples: int = 4_000_000) -> Callable[[], float]:
+def without_set_up(n: int, examples: int = 6_000_000) -> Callable[[], float]:
     """The basis and the write-back cost time in proportion to N, but once for each fit."""
     job = perceptron(n)
     return lambda: (
@@ -50,17 +52,22 @@ def main() -> None:
     torch.set_num_threads(1)
     print("ns for one example and replica, and the ratio to the first\n")
     for name, job in (("perceptron", perceptron), ("DNP", dnp)):
-        timer = sized(job(), 4.0, replicas=64, times=201)
+        timer = sized(job(), 3.0, replicas=64)
         compare(
             name,
             {f"{count} thread{'s' * (count > 1)}": with_threads(count, timer) for count in (2, 1)},
             5,
         )
+    compare(
+        "normals",
+        {"2 threads": partial(floors.on_threads, 2), "1 thread": partial(floors.on_threads, 1)},
+        5,
+    )
     compare("replicas", {str(n): sized(perceptron(), replicas=n) for n in (16, 2, 5, 17, 32, 160)})
     compare("N", {f"{n:,}": without_set_up(n) for n in (10**3, 10**6)}, 5)
     compare("K", {str(k): sized(perceptron(count=k), replicas=16) for k in (10, 100)})
     compare("M", {str(m): sized(dnp(units=m), 2.0, replicas=16) for m in (8, 80)})
-    set_up = fit_seconds(perceptron(10**6), 1, replicas=16)
+    (set_up,) = medians(partial(fit_seconds, perceptron(10**6), 1, replicas=16), rounds=3)
     print(f"\nSet-up and write-back at N = 10⁶: {set_up:.2f} s")
     short, long = peak_memory(10**5), peak_memory(10**7)
     print(f"Peak memory of a fit: {short:.1f} MiB to t = 50, {long:.1f} MiB to t = 5,000")

@@ -1,17 +1,12 @@
 """`fit` beside the plain loops, on one thread."""
 
-import time
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 import torchonline as to
-from torchonline.engines.compiled import native
-from torchonline.engines.compiled.layouts import BLOCK, Job, Layout
-from torchonline.engines.compiled.team import aligned_zeros
 
-from . import plain_loops
+from . import floors, plain_loops
 from .timing import committee, dnp, medians, perceptron, sized
 
 SETUPS = {
@@ -36,35 +31,18 @@ class OwnPerceptronRule(to.Rule):
         return self.eta * s.target * (s.target * s.field <= 0)
 
 
-def compiled_normal_seconds(pairs: int = 32, calls: int = 20_000) -> float:
-    sizes = {"pairs": pairs, "z_chi_square": 2 * pairs, "freedom": 10**6}
-    layout = np.array(Layout(**dict.fromkeys(Layout._fields, 0) | sizes))
-    scratch = aligned_zeros(3 * pairs + 2, BLOCK)
-    places = {"layout": layout.ctypes.data, "scratch": scratch.ctypes.data}
-    job = np.array(Job(**dict.fromkeys(Job._fields, 0) | places))
-    draw, address, began = native.draw_block().call, job.ctypes.data, time.perf_counter()
-    for _ in range(calls):
-        draw(address)
-    return (time.perf_counter() - began) / (calls * 2 * pairs * BLOCK)
-
-
-def torch_normal_seconds(count: int = 2**18, calls: int = 50) -> float:
-    out, began = torch.empty(count), time.perf_counter()
-    for _ in range(calls):
-        out.normal_()
-    return (time.perf_counter() - began) / (calls * count)
-
-
 def main() -> None:
     torch.set_num_threads(1)
-    compiled_normal, torch_normal = medians(compiled_normal_seconds, torch_normal_seconds)
+    overlap_normal, weights_normal, torch_normal = medians(
+        floors.overlap_normal, floors.weights_normal, floors.torch_normal
+    )
     cells: dict[str, list[str]] = {name: [] for name in ("plain loop", *SETUPS)}
     for build, plain_loop, overlap_normals, weights_normals in JOBS.values():
         plain, *ours = medians(plain_loop, *(sized(build(), **setup) for setup in SETUPS.values()))
         cells["plain loop"].append(f"{plain * 1e9:,.0f}")
         for (name, setup), seconds in zip(SETUPS.items(), ours, strict=True):
-            normals = weights_normals if "engine" in setup else overlap_normals
-            floor = normals * (torch_normal if "backend" in setup else compiled_normal)
+            floor = overlap_normals * (torch_normal if "backend" in setup else overlap_normal)
+            floor = weights_normals * weights_normal if "engine" in setup else floor
             speed_up = f"{plain / seconds:.{0 if plain > 30 * seconds else 1}f}"
             cells[name].append(f"**{speed_up}×** {seconds * 1e9:,.0f} ({floor * 1e9:,.0f})")
 

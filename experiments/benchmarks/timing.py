@@ -8,7 +8,7 @@ from typing import Any
 import torchonline as to
 
 Job = tuple[to.Student, Any, to.Rule]
-_SECONDS = 0.7
+_SECONDS = 1.0
 
 
 def perceptron(n: int = 2000, count: int = 10, rule: to.Rule | None = None) -> Job:
@@ -27,8 +27,8 @@ def committee(n: int = 1000) -> Job:
 
 
 def fit_seconds(job: Job, examples: int, times: int | None = None, **options: Any) -> float:
-    """By default it records a point every 0.25 in t, as `fit(t_max=50)` does."""
-    times = times or 2 + 4 * examples // job[0].in_features
+    """It records the default 201 points, or one every 0.25 in t where it ends before t = 50."""
+    times = times or min(201, 2 + 4 * examples // job[0].in_features)
     trainer = to.Trainer(*job, theory=None, progress=False, **options)
     began = time.perf_counter()
     trainer.fit(examples / job[0].in_features, times=times)

@@ -47,12 +47,13 @@ class TorchOverlap(TorchEngine):
         z = self._z.copy_(self._singles.normal_(generator=generator))
         chi_square = _chi_square_on_cpu if z.device.type == "cpu" else _chi_square
         squares = chi_square(z[:, 0], self._reduction.degrees_of_freedom, generator)
+        c = squares.sqrt_() / self.problem.size  # for the whole block, since a step is short
         inside, teachers = z[:, : self.problem.span.size], self._shown[shown]
         if teachers.shape[1] == 1:  # the replicas share each example's teacher
             fields = (teachers[:, 0] @ inside).mT
         else:
             fields = (teachers * inside.mT[:, :, None]).sum(-1)
-        return {"z": z, "c": squares.sqrt_(), "teacher_field": fields}
+        return {"z": z, "c": c, "teacher_field": fields}
 
     def _step(self, feed: Feed) -> None:
         problem, rows, z = self.problem, self._rows, feed["z"]
@@ -71,11 +72,11 @@ class TorchOverlap(TorchEngine):
         f = update.change.T
         if problem.student.units == 1:
             rows.addcmul_(f, z, value=1 / problem.size)
-            self._factor.hypot_(f * feed["c"] / problem.size)
+            self._factor.hypot_(f * feed["c"])
         else:
             g = f / problem.size
             rows[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
-            _update_factor(self._factor, g, z[self._basis :], feed["c"])
+            _update_factor(self._factor, g, z[self._basis :], feed["c"] * problem.size)
         if problem.spherical:
             self._students().mul_(self._radii / rows.square().sum(1).sqrt().T[..., None])
 
