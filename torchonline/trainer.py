@@ -90,7 +90,7 @@ class Trainer:
             problem = describe(student, teacher, inputs, watch)
             checked = probe.check(problem, rule, starting_weight(student))
             check_feasible(checked, self._options, points=1)
-        warn_of_likely_slips(checked)
+            warn_of_likely_slips(checked)
 
         self.student, self.teacher, self.rule = student, teacher, rule
         self._inputs, self._watch = inputs, dict(watch or {})
