@@ -159,6 +159,14 @@ def test_the_optimal_rule_learns_from_any_start(cosine, Q):
     assert (result.simulation.eps_g[:, -1] < 0.06).all()
 
 
+@pytest.mark.parametrize("n", [50, 200, 1000])
+@pytest.mark.parametrize("cosine", [0, -0.3])
+def test_the_optimal_rule_does_not_explode_near_its_singularity(n, cosine):
+    student, teacher = single(n)
+    result = fit((student.initialize(teacher, cosine), teacher), to.OptimalRule(), 2, replicas=2000)
+    assert result.simulation.l.notnull().all()
+
+
 @pytest.mark.parametrize("engine", ["overlap", "weights"])
 def test_a_committee_follows_the_values_of_two_outside_integrators(engine):
     n = 2000

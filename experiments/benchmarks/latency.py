@@ -17,10 +17,9 @@ import sys, time, torch
 began = time.perf_counter()
 import torchonline as to
 rule = {"perceptron": to.PerceptronRule(0.2), "optimal": to.OptimalRule()}[sys.argv[1]]
-teachers = to.EnsembleTeachers(to.Teacher(2000), 10, 0.7)
 theory = None if sys.argv[2] == "off" else "auto"
 torch.set_num_threads(1)
-to.Trainer(to.Student(2000), teachers, rule, replicas=16, theory=theory).fit(1)
+to.Trainer(to.Student(2000), to.Teacher(2000), rule, replicas=16, theory=theory).fit(1)
 print(time.perf_counter() - began)
 """
 

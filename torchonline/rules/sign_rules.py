@@ -53,11 +53,13 @@ class OptimalRule(Rule):
     f = σ w φ(a)/Φ(a), with the window w = l √(1 − R_J²)/R_J and a = σu/w. It reads the oracle R_J.
 
     The formula is infinite at R_J = 0, runs the wrong way below that, and leaves a zero student
-    at rest. So it takes R_J to be at least 0.05 and l to be at least 0.001.
+    at rest. So below R_J = 0.05 the window narrows again, to that of R_J = 0.5 at and below 0.005,
+    which also keeps l from exploding there; and l counts as at least 0.001.
     """
 
     def modulation(self, s: Signals) -> Tensor:
-        cosine, length = s.R_J.clamp(min=0.05), s.Q.sqrt().clamp(min=1e-3)
+        cosine = torch.maximum(s.R_J, (0.55 - 10 * s.R_J).clamp(max=0.5))
+        length = s.Q.sqrt().clamp(min=1e-3)
         window = length * (1 - cosine * cosine).clamp(min=1e-16).sqrt() / cosine
         margin = s.target * s.field / window
         # φ/Φ through erfcx, which keeps its digits where both underflow.

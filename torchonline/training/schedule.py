@@ -46,9 +46,12 @@ def make_schedule(now: float, t_max: Any, times: Any, size: int, recorded_now: b
 
 
 class Pace:
-    """Sizes chunks of work to about a tenth of a second, so that Ctrl-C and logs stay live."""
+    """Sizes chunks of work to about a quarter of a second.
 
-    _SECONDS = 0.1
+    Ctrl-C and the logs wait for a chunk, and shorter ones lose time to waking threads.
+    """
+
+    _SECONDS = 0.25
 
     def __init__(self, most_points: int) -> None:
         self.examples, self.points, self._most_points = 1, 1, most_points
