@@ -66,9 +66,7 @@ class Result:
             groups["theory"] = self.theory
         target = Path(path).expanduser()
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _without_dask():
-            content = xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf")
-        write_atomically(target, content)
+        write_atomically(target, netcdf_bytes(groups))
 
     def _details(self) -> dict[str, Any]:
         return {
@@ -136,6 +134,11 @@ def _without_dask() -> AbstractContextManager:
     """While a Dask client is open, xarray would take its write lock there, which can fail."""
     dask = sys.modules.get("dask")
     return nullcontext() if dask is None else dask.config.set(scheduler="synchronous")
+
+
+def netcdf_bytes(groups: dict[str, xr.Dataset]) -> memoryview:
+    with _without_dask():
+        return xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf")
 
 
 def load(path: str | os.PathLike) -> Result:

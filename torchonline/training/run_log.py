@@ -4,14 +4,17 @@ import io
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import xarray as xr
 
 from ..files import remove_partial_files, write_atomically
 from ..messages import warn
 from ..monitoring import folder as folders
 from ..plotting import overview
-from ..result import Result
+from ..result import Result, netcdf_bytes
 from .checkpoint import Checkpoint, checkpoint_path, read_checkpoint, write_checkpoint
 from .history import History
 
@@ -19,6 +22,14 @@ if TYPE_CHECKING:
     from ..monitoring.events import EventFile
 
 _OWNER_FILE = ".owner"
+
+
+@cache
+def _load_writers() -> None:
+    """Their imports take most of a second, which a Ctrl-C should not have to wait for."""
+    from ..monitoring import events  # noqa: F401
+
+    netcdf_bytes({"/": xr.Dataset({"x": ("t", [0.0])})})
 
 
 class RunLog:
@@ -63,6 +74,7 @@ class RunLog:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Own the folder during a fit."""
+        _load_writers()
         with ExitStack() as locks:
             if self._token is None and self._resume:
                 locks.enter_context(folders.locked(self.folder))
