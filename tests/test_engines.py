@@ -271,6 +271,26 @@ def test_a_compiled_replica_is_the_same_among_any_number(engine, problem, rule):
         np.testing.assert_allclose(run(replicas), most[:replicas], rtol=1e-13)
 
 
+@pytest.mark.parametrize("inputs", ["gaussian", "binary", "data"])
+@pytest.mark.parametrize("spherical", [False, True])
+@pytest.mark.parametrize("decay", [0.0, 0.3])
+def test_a_waiting_update_is_the_same_as_one_made_at_once(inputs, spherical, decay):
+    """A point after every example leaves the compiled weights loop no update to put off."""
+
+    def weight(times):
+        torch.manual_seed(0)
+        student = to.Student(37, 2, spherical=spherical, dtype=torch.float64)
+        rule = to.WeightDecay(to.PerceptronRule(1.0), decay) if decay else to.PerceptronRule(1.0)
+        given = torch.randn(20, 37) if inputs == "data" else inputs
+        start = rows(student)
+        fit((student, to.Teacher(37, 2, dtype=torch.float64)), rule, 2, times, inputs=given,
+            engine="weights", backend="compiled")  # fmt: skip
+        assert (rows(student) != start).all()
+        return student.weight
+
+    assert torch.equal(weight(2), weight(75))
+
+
 @pytest.mark.parametrize(("engine", "backend"), [*PAIRS, ("auto", "auto")])
 class TestJustWorks:
     def run(self, student, teacher, engine, backend, rule=to.PerceptronRule(1.0)):  # noqa: B008

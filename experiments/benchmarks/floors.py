@@ -9,8 +9,9 @@ import torch
 
 from torchonline.engines.compiled import native
 from torchonline.engines.compiled.kernels.cpu import call
-from torchonline.engines.compiled.kernels.weights_loop import gaussian_input, read_job, read_layout
-from torchonline.engines.compiled.layouts import BLOCK, Job, Layout
+from torchonline.engines.compiled.kernels.weights_inputs import gaussian_input
+from torchonline.engines.compiled.kernels.weights_loop import read_job, read_layout
+from torchonline.engines.compiled.layouts import BLOCK, Job, Layout, input_room
 from torchonline.engines.compiled.team import aligned_zeros
 
 _PAIRS, _SIZE = 7, 2048
@@ -22,7 +23,8 @@ def _draw_repeatedly(address: int) -> None:
         if job.draw:
             call(job.draw, address)
         else:
-            gaussian_input(job, read_layout(job.layout), np.uint64(example))
+            room = job.scratch + 8 * input_room(_SIZE, 0)
+            gaussian_input(job, read_layout(job.layout), np.uint64(example), room)
 
 
 @cache

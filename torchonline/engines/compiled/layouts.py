@@ -8,6 +8,8 @@ from ..reduced import basis_size
 from .lowering import Program
 
 BLOCK = 64  # examples × replicas whose random numbers are drawn together
+INPUT_BLOCK = 32  # pairs of an input's normals that the weights engine makes together
+WORDS_AT_ONCE = 256  # that it draws for them: few enough to stay in the first-level cache
 
 
 class Job(NamedTuple):
@@ -74,6 +76,11 @@ class Layout(NamedTuple):
     z_chi_square: int = 0  # where the example's other random numbers are
     z_uniforms: int = 0  # the rule's, then one that picks the teacher
     z_end: int = 0
+
+
+def input_room(size: int, slot: int) -> int:
+    """The word at which the weights engine's scratch space keeps input `slot`, of N float32."""
+    return WORDS_AT_ONCE + slot * INPUT_BLOCK * ((size - 1) // (2 * INPUT_BLOCK) + 1)
 
 
 def common_layout(rule: CheckedRule, program: Program, start: Start) -> Layout:

@@ -12,7 +12,7 @@ from ...rules import WeightRule
 from ...span import Overlaps
 from ..base import Start
 from . import native
-from .layouts import common_layout
+from .layouts import common_layout, input_room
 from .lowering import lower
 from .team import CompiledEngine, aligned_zeros, why_not_compiled
 
@@ -50,7 +50,7 @@ class CompiledWeights(CompiledEngine):
         self._data = torch.empty(0) if problem.inputs.data is None else problem.inputs.data.double()
         at = common_layout(rule, program, start)
         at = at._replace(data=self._data.data_ptr(), data_count=len(self._data))
-        self._form_team(program, at, problem.teacher_rows.numpy(), problem.size // 2 + 512)
+        self._form_team(program, at, problem.teacher_rows.numpy(), input_room(problem.size, 2))
 
     def _share_out(self) -> list[list[tuple[int, int, int]]]:
         threads = min(self.start.threads, self.start.replicas)

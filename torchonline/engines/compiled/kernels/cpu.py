@@ -106,6 +106,25 @@ def _any_negative(typing_context: Any, lanes: Any) -> Any:
     return types.boolean(lanes), emit
 
 
+def _zeros(typing_context: Any, pointer: Any) -> Any:
+    """Lanes of the kind that `pointer` holds."""
+    return pointer.lanes(pointer), lambda context, *_: context.get_value_type(pointer.lanes)(None)
+
+
+def _lane_sum(typing_context: Any, lanes: Any) -> Any:
+    """Pairwise, in a fixed order."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        terms = [builder.extract_element(values[0], ir.IntType(32)(k)) for k in range(lanes.width)]
+        while half := len(terms) // 2:
+            terms = list(map(builder.fadd, terms[:half], terms[half:]))
+        return terms[0]
+
+    return lanes.element(lanes), emit
+
+
+zeros: Callable = intrinsic(_zeros)
+lane_sum: Callable = intrinsic(_lane_sum)
 call: Callable = intrinsic(_call)
 any_negative: Callable = intrinsic(_any_negative)
 

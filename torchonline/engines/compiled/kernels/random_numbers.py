@@ -66,11 +66,13 @@ def quartic(x: Value, c: tuple[float32, ...]) -> Value:
 
 
 def normal_pair(bits: Value) -> tuple[Value, Value]:
-    return box_muller(low_half(bits >> uint64(32)), low_half(bits))
+    """Two independent float32 normals, by Box and Muller. They reach 6.6 deviations."""
+    high = low_half(bits >> uint64(32))
+    return around_circle(squared_radius(high), high, low_half(bits))
 
 
-def box_muller(high: Value, low: Value) -> tuple[Value, Value]:
-    """Two independent float32 normals from two random int32. They reach 6.6 deviations."""
+def squared_radius(high: Value) -> Value:
+    """−2 ln u, for the uniform u in the lower 31 bits of a random int32."""
     u = fma(as_single(high & int32(2**31 - 1)), float32(2.0**-31), float32(2.0**-32))
     # u = 2^exponent · m, with m within a factor √2 of 1.
     offset = bits_of(u) - _ROOT_HALF
@@ -78,11 +80,13 @@ def box_muller(high: Value, low: Value) -> tuple[Value, Value]:
     s = (m - float32(1)) / (m + float32(1))
     s2 = s * s
     of_m = s * fma(fma(fma(s2, _LOG[3], _LOG[2]), s2, _LOG[1]), s2, _LOG[0])
-    radius = sqrt(fma(as_single(exponent), _PER_EXPONENT, of_m))
+    return fma(as_single(exponent), _PER_EXPONENT, of_m)
 
-    # An angle in the right half plane; the spare bit mirrors the point through the origin.
+
+def around_circle(square: Value, high: Value, low: Value) -> tuple[Value, Value]:
+    """`low` is an angle in the right half plane; the spare bit of `high` mirrors the point."""
     h = as_single(low) * float32(math.pi / 2 * 2.0**-31)
-    radius = single_from_bits(bits_of(radius) ^ (high & int32(-(2**31))))
+    radius = single_from_bits(bits_of(sqrt(square)) ^ (high & int32(-(2**31))))
     return radius * quartic(h * h, _COSINE), radius * h * quartic(h * h, _SINE)
 
 
