@@ -33,12 +33,12 @@ class OwnPerceptronRule(to.Rule):
 
 def main() -> None:
     torch.set_num_threads(1)
-    overlap_normal, weights_normal, torch_normal = medians(
-        floors.overlap_normal, floors.weights_normal, floors.torch_normal
-    )
     cells: dict[str, list[str]] = {name: [] for name in ("plain loop", *SETUPS)}
     for build, plain_loop, overlap_normals, weights_normals in JOBS.values():
-        plain, *ours = medians(plain_loop, *(sized(build(), **setup) for setup in SETUPS.values()))
+        fits = (sized(build(), **setup) for setup in SETUPS.values())
+        overlap_normal, weights_normal, torch_normal, plain, *ours = medians(
+            floors.overlap_normal, floors.weights_normal, floors.torch_normal, plain_loop, *fits
+        )
         cells["plain loop"].append(f"{plain * 1e9:,.0f}")
         for (name, setup), seconds in zip(SETUPS.items(), ours, strict=True):
             floor = overlap_normals * (torch_normal if "backend" in setup else overlap_normal)
