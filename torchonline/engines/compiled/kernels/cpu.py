@@ -28,9 +28,9 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def inlined(function: Callable, fastmath: Any = False) -> Callable:
+def inlined(function: Callable) -> Callable:
     """Let kernels call `function`."""
-    return register_jitable(no_cfunc_wrapper=True, fastmath=fastmath, **_OPTIONS)(function)
+    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
 def own_functions(module: ModuleType) -> dict[str, Callable]:
