@@ -42,6 +42,10 @@ def fit(problem, rule, t_max=1.0, times=5, **options):
     )
 
 
+def trainer_for(problem, rule=to.Hebbian(1.0), **options):  # noqa: B008
+    return to.Trainer(*problem, rule, **{"seed": 1} | options)
+
+
 def standard_error(samples):
     return np.std(samples, axis=0, ddof=1) / len(samples) ** 0.5
 
