@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 import torchonline as to
-from torchonline import probe
+from torchonline.dynamics import checks
+from torchonline.dynamics.checks.checked_rule import initial_state
+from torchonline.dynamics.problem import describe, starting_weight
 from torchonline.engines.base import Start
 from torchonline.engines.compiled.cuda.overlap import FusedOverlap
 from torchonline.engines.compiled.overlap import CompiledOverlap
-from torchonline.probe.checked_rule import initial_state
-from torchonline.problem import describe, starting_weight
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def modules(name, device="cpu"):
 def checked(student, teacher, rule, replicas, example=0, origin=0):
     """The arguments of an engine."""
     weight = starting_weight(student)
-    rule = probe.check(describe(student, teacher), rule, weight)
+    rule = checks.check(describe(student, teacher), rule, weight)
     state = initial_state(rule.rule, weight.expand(replicas, -1, -1))
     return rule, Start(weight[None], state, replicas, 2**63 + 11, example, origin)
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from torchonline._support.torch_internals import DispatchMode
 from torchonline.engines.eager import graphs
-from torchonline.probe.guards import EagerDispatchMode
 
 GPU = torch.device("cuda", 0)
 _Generator = torch.Generator
@@ -89,7 +89,7 @@ class _Placement(TorchFunctionMode):
         return _placed(func(*args, **kwargs), on_gpu)
 
 
-class _Recorder(EagerDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []

@@ -15,8 +15,8 @@ import torch
 from sweep_cases import AtEachPoint, build
 
 import torchonline as to
-from torchonline.monitoring import hparams  # noqa: F401  (imported once, not in each fork)
-from torchonline.sweeping import store
+from torchonline.results import hparams  # noqa: F401  (imported once, not in each fork)
+from torchonline.sweeps import store
 from torchonline.training import loop
 
 GRID = {"eta": [0.2, 0.5], "count": [1, 3]}

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import torchonline as to
-from torchonline.sweeping import store
+from torchonline.sweeps import store
 
 
 @dataclass(frozen=True)

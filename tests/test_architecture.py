@@ -11,16 +11,14 @@ import torchonline as to
 PACKAGE = Path(to.__file__).parent
 # A module may import its own package and any earlier layer. Those of one layer stay apart.
 LAYERS = [
-    {"arguments", "files", "gaussian", "messages", "reproducible", "version"},
-    {"models", "rules", "span", "input_law", "monitoring"},
-    {"problem"},
-    {"example", "order_parameters"},
-    {"probe", "datasets", "plotting"},
-    {"engines", "theory", "result"},
+    {"_support"},
+    {"models", "rules"},
+    {"dynamics"},
+    {"compiler", "results"},
+    {"engines", "theory"},
     {"training"},
-    {"trainer"},
-    {"sweeping", "rule_report", "demo"},
-    {"sweep", "cli"},
+    {"sweeps"},
+    {"cli"},
     {"__init__", "__main__"},
 ]
 LEVELS = {name: level for level, layer in enumerate(LAYERS) for name in layer}

@@ -1,11 +1,11 @@
 """On-line learning in PyTorch: write a rule once, get its simulation and its theory."""
 
 from . import theory
+from ._support.moved import keep_old_paths as _keep_old_paths
+from ._support.version import __version__
+from .dynamics.observables import DivergenceWarning
 from .models import EnsembleTeachers, Student, Teacher, sgn
-from .monitoring.callbacks import Callback
-from .order_parameters import DivergenceWarning
-from .result import Result, load
-from .rule_report import check_rule
+from .results.result import Result, load
 from .rules import (
     DNP,
     SNP,
@@ -23,9 +23,12 @@ from .rules import (
     WeightPerturbation,
     WeightRule,
 )
-from .sweep import sweep
-from .trainer import Trainer
-from .version import __version__
+from .sweeps.sweep import sweep
+from .training.callbacks import Callback
+from .training.rule_report import check_rule
+from .training.trainer import Trainer
+
+_keep_old_paths()
 
 __all__ = [
     "DNP",

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..probe import CheckedRule
-from ..reproducible import plain_torch
-from ..span import Overlaps
+from .._support.threads import plain_torch
+from ..dynamics.checks import CheckedRule
+from ..dynamics.span import Overlaps
 
 
 @dataclass(frozen=True, eq=False)

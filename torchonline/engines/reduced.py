@@ -8,11 +8,11 @@ triangular factor of the Gram matrix of all the rest, whose direction is uniform
 import torch
 from torch import Tensor
 
-from ..probe import CheckedRule
-from ..problem import Problem
-from ..reproducible import keyed_generator
+from .._support.seeds import keyed_generator
+from ..dynamics.checks import CheckedRule
+from ..dynamics.problem import Problem
+from ..dynamics.span import Span
 from ..rules import WeightRule
-from ..span import Span
 from .base import Start
 
 

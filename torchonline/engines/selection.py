@@ -1,10 +1,10 @@
 """Which engine runs a problem."""
 
-from ..messages import warn
-from ..probe import CheckedRule
+from .._support.messages import warn
+from ..compiler import CannotLower
+from ..dynamics.checks import CheckedRule
 from .base import Engine, Start
 from .compiled.cuda.overlap import FusedOverlap
-from .compiled.lowering import CannotLower
 from .compiled.overlap import CompiledOverlap
 from .compiled.team import why_not_compiled
 from .compiled.weights import CompiledWeights

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import arguments
+from .._support import arguments
 
 Activation = str | Callable[[Tensor], Tensor]
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import arguments
-from ..reproducible import one_torch_thread
+from .._support import arguments
+from .._support.threads import one_torch_thread
 from .perceptron import orthonormal_rows, standard_normal
 from .teacher import Teacher, check_flip_prob
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import arguments
-from ..reproducible import one_torch_thread
+from .._support import arguments
+from .._support.threads import one_torch_thread
 from .activations import Activation, activate, check_activation
 
 

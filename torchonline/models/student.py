@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .. import arguments
+from .._support import arguments
 from .activations import Activation
 from .ensemble import EnsembleTeachers
 from .perceptron import Perceptron, independent_rows, orthonormal_rows, standard_normal

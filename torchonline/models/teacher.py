@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .. import arguments
+from .._support import arguments
 from .activations import Activation
 from .perceptron import Perceptron, orthonormal_rows, standard_normal
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import arguments
+from .._support import arguments
 from .base import WeightRule, check_parameter
 from .sign_rules import RuleWithRate
 from .signals import Signals

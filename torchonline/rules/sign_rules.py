@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import arguments
+from .._support import arguments
 from .base import Rule, check_parameter
 from .signals import Signals
 

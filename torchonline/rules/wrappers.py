@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .. import arguments
+from .._support import arguments
 from .base import Rule, check_parameter
 from .signals import Signals
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..probe import CheckedRule
-from ..problem import Problem
+from ..dynamics.checks import CheckedRule
+from ..dynamics.problem import Problem
 from ..rules import DNP, SNP, AdaTron, GradientRule, Hebbian, PerceptronRule
 from .flow import (
     Averages,

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..order_parameters import divergence_bound, order_parameters
-from ..probe import CheckedRule
-from ..span import Overlaps, Span
+from ..dynamics.checks import CheckedRule
+from ..dynamics.observables import divergence_bound, order_parameters
+from ..dynamics.span import Overlaps, Span
 from .equations import Accuracy, Equations
 from .flow import Averages, Position, Setting, along_and_across, unit_rows
 from .stepping import Budget, follow

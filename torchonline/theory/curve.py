@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..probe import CheckedRule
+from ..dynamics.checks import CheckedRule
+from ..dynamics.span import Overlaps
 from ..rules import StatefulRule, WeightRule
-from ..span import Overlaps
 from . import analytic, numeric
 from .course import Course, Trajectory, deviation
 from .equations import Accuracy

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..probe import CheckedRule
-from ..problem import Network, Problem
+from ..dynamics.checks import CheckedRule
+from ..dynamics.problem import Network, Problem
 
 
 class NoTheory(ValueError):

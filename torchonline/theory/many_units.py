@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..gaussian import cubature
-from ..gaussian.adaptive import Unresolved
+from .._support.gaussian import cubature
+from .._support.gaussian.adaptive import Unresolved
 from .flow import Flow, Position, gram, over, squares
 from .sampler import Mesh, Sampler
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..gaussian.adaptive import Unresolved
+from .._support.gaussian.adaptive import Unresolved
 from .course import Course, Trajectory, deviation
 from .equations import Accuracy
 from .flow import Averages, NoTheory

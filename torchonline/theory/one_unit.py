@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..gaussian.adaptive import Nodes, Values, normal_density, refine, totals
+from .._support.gaussian.adaptive import Nodes, Values, normal_density, refine, totals
 from .flow import Flow, Position, along_and_across, over, squares, unit_rows
 from .reuse import Tables, reweighted
 from .sampler import Mesh, Sampler, as_uniform

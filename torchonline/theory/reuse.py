@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from ..gaussian.adaptive import Unresolved
+from .._support.gaussian.adaptive import Unresolved
 
 _KEPT = 4  # the stages of a step go back and forth
 _COMPARED_WITHIN = 2  # radii

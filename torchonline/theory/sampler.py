@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..example import Example
+from ..dynamics.law import Example
 from .flow import Position, Setting
 from .stepping import Budget
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .. import arguments, probe
-from ..datasets import to_dataset
+from .._support import arguments
+from .._support.threads import plain_torch
+from ..dynamics import checks
+from ..dynamics.observables import DivergenceWarning, order_parameters
+from ..dynamics.problem import describe, starting_weight
 from ..models import EnsembleTeachers, Student, Teacher
-from ..order_parameters import DivergenceWarning, order_parameters
-from ..problem import describe, starting_weight
-from ..reproducible import plain_torch
+from ..results.datasets import to_dataset
 from ..rules import Rule
 from .curve import METHODS, NoTheory, TheoryState, integrate
 
@@ -47,7 +48,7 @@ def solve(
     from_zero = np.union1d([0.0], times)
     with plain_torch():
         problem, weight = describe(student, teacher), starting_weight(student)
-        checked = probe.check(problem, rule, weight)
+        checked = checks.check(problem, rule, weight)
         start = TheoryState(weight, np.zeros((len(weight), len(weight))))
         try:
             curve = integrate(checked, start, from_zero, method)

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..files import write_atomically
-from ..version import __version__
+from .._support.files import write_atomically
+from .._support.version import __version__
 from .settings import same_fingerprint
 
 FORMAT_VERSION = 1

@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
+from ..dynamics.observables import Values, divergence_bound, order_parameters, squared_lengths
+from ..dynamics.span import Overlaps
 from ..engines.base import Engine
-from ..order_parameters import Values, divergence_bound, order_parameters, squared_lengths
-from ..span import Overlaps
 from . import measurement
 from .history import History
 from .schedule import Pace, Schedule

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..order_parameters import Values
+from ..dynamics.observables import Values
 
 
 @dataclass(frozen=True, eq=False)

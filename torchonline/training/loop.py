@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..monitoring.callbacks import Event
-from ..monitoring.progress import Progress
-from ..result import Result
+from ..results.result import Result
+from .callbacks import Event
 from .interrupts import deferred_signals
+from .progress import Progress
 from .resuming import is_same_problem, take_checkpoint
 from .run_log import RunLog
 from .stage import Options, Stage

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._support.seeds import keyed_generator, next_seed
+from ..dynamics.problem import Problem
+from ..dynamics.span import Overlaps
 from ..engines.base import Engine
-from ..problem import Problem
-from ..reproducible import keyed_generator, next_seed
-from ..span import Overlaps
 
 _NUMBERS_AT_ONCE = 2**18
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from torch import Tensor
 
-from ..order_parameters import order_parameters
-from ..probe import CheckedRule
+from ..dynamics.checks import CheckedRule
+from ..dynamics.observables import order_parameters
 from ..theory.curve import Curve, NoTheory, TheoryState, integrate
 from .history import History
 from .schedule import Schedule

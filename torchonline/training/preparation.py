@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from .. import arguments, probe
+from .._support import arguments
+from .._support.torch_internals import tree_map_only
+from ..dynamics import checks
+from ..dynamics.checks import CheckedRule
+from ..dynamics.checks.checked_rule import initial_state
+from ..dynamics.problem import describe, starting_weight
 from ..engines import selection
 from ..engines.base import Engine, Start
 from ..models import EnsembleTeachers, Student, Teacher
-from ..probe import CheckedRule
-from ..probe.checked_rule import initial_state
-from ..problem import describe, starting_weight
 from ..rules.base import AnyRule
 from ..theory import curve
 from . import resuming
@@ -57,7 +58,7 @@ def prepare(
         )
     runs_on = previous is not None and previous.left(student)
     weight = None if runs_on else starting_weight(student)
-    rule = probe.check(
+    rule = checks.check(
         problem, request.rule, student.weight.double() if weight is None else weight, now
     )
     if previous is not None and runs_on and _repeats_interrupted_call(request, rule, previous):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from ..messages import warn
-from ..probe import CheckedRule
+from .._support.messages import warn
+from .._support.torch_internals import tree_map_only
+from ..dynamics.checks import CheckedRule
 from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
 from .history import History
 from .run_log import RunLog

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from ..files import remove_partial_files, write_atomically
-from ..messages import warn
-from ..monitoring import folder as folders
-from ..plotting import overview
-from ..result import Result, netcdf_bytes
+from .._support.files import remove_partial_files, write_atomically
+from .._support.messages import warn
+from ..results import folder as folders
+from ..results.plotting import overview
+from ..results.result import Result, netcdf_bytes
 from .checkpoint import Checkpoint, checkpoint_path, read_checkpoint, write_checkpoint
 from .history import History
 
 if TYPE_CHECKING:
-    from ..monitoring.events import EventFile
+    from ..results.events import EventFile
 
 _OWNER_FILE = ".owner"
 
@@ -27,7 +27,7 @@ _OWNER_FILE = ".owner"
 @cache
 def _load_writers() -> None:
     """Their imports take most of a second, which a Ctrl-C should not have to wait for."""
-    from ..monitoring import events  # noqa: F401
+    from ..results import events  # noqa: F401
 
     netcdf_bytes({"/": xr.Dataset({"x": ("t", [0.0])})})
 
@@ -127,7 +127,7 @@ class RunLog:
 
     def _open(self, name: str, valid_points: int) -> bool:
         """Start the run afresh if it may hold points that a crash or an early stop made void."""
-        from ..monitoring.events import EventFile
+        from ..results.events import EventFile
 
         is_there = name in self._events and (self.folder / name).is_dir()
         if is_there and self._logged[name] <= valid_points:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import arguments
+from .._support import arguments
 
 _ROUNDING = 1e-6  # times may have passed through float32
 _MOST_EXAMPLES = 2**53

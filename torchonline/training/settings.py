@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..example import Example
+from .._support.torch_internals import tree_leaves, tree_map_only
+from ..dynamics.checks import CheckedRule
+from ..dynamics.law import Example
+from ..dynamics.problem import Network
 from ..models.activations import activate
-from ..probe import CheckedRule
-from ..problem import Network
 
 _TIMES_TRIED = 4096
 

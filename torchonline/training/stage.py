@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..models import Student
-from ..monitoring.callbacks import Callback
+from .callbacks import Callback
 from .fit import Fit
 from .history import History
 from .prediction import Prediction

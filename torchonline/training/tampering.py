@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..probe import CheckedRule
+from ..dynamics.checks import CheckedRule
 from .settings import rule_answers
 
 _WEIGHTS_WATCHED = 256

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ...probe import CheckedRule
+from ...compiler import Program
+from ...dynamics.checks import CheckedRule
 from ..base import Start
 from ..reduced import basis_size
-from .lowering import Program
 
 BLOCK = 64  # examples × replicas whose random numbers are drawn together
 INPUT_BLOCK = 32  # pairs of an input's normals that the weights engine makes together

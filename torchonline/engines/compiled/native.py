@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...files import write_atomically
-from ...reproducible import fork_safe_lock
+from ..._support.files import write_atomically
+from ..._support.threads import fork_safe_lock
 
 _ENTRY = "torchonline_entry"
 _lock = fork_safe_lock()
@@ -85,7 +85,7 @@ def _toolchain() -> str:
     sources = [
         *sorted(here.glob("kernels/*.py")),
         here / "layouts.py",
-        here / "lowering/program.py",
+        here / "../../compiler/program.py",
     ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(__file__)]))
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]

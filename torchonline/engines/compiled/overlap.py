@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...probe import CheckedRule
-from ...span import Overlaps
+from ...compiler import lower
+from ...dynamics.checks import CheckedRule
+from ...dynamics.span import Overlaps
 from ..base import Start
 from ..reduced import Reduction, basis_size, why_not_reducible
 from . import native
 from .layouts import BLOCK, overlap_layout
-from .lowering import lower
 from .team import CompiledEngine, why_not_compiled
 
 WIDE, NARROW = 16, 4

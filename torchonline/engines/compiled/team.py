@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...probe import CheckedRule
-from ...reproducible import stream_key
+from ..._support.seeds import stream_key
+from ...compiler import CannotLower, Program, lower
+from ...dynamics.checks import CheckedRule
 from ..base import Engine, Start
 from . import native
 from .layouts import Job, Layout
-from .lowering import CannotLower, Program, lower
 
 _WORTH_THREADS = 5e-4  # seconds of work
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...probe import CheckedRule
+from ...compiler import lower
+from ...dynamics.checks import CheckedRule
+from ...dynamics.span import Overlaps
 from ...rules import WeightRule
-from ...span import Overlaps
 from ..base import Start
 from . import native
 from .layouts import common_layout, input_room
-from .lowering import lower
 from .team import CompiledEngine, aligned_zeros, why_not_compiled
 
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from ...messages import warn
-from ...probe.guards import EagerDispatchMode
+from ..._support.messages import warn
+from ..._support.torch_internals import DispatchMode, tree_leaves
 
 Feed = dict[str, Tensor]  # everything that differs from one example to the next
 GRAPH_LENGTH = 16
@@ -19,7 +18,7 @@ GRAPH_LENGTH = 16
 _capturing = threading.Lock()  # a capture starts by waiting for the device, which ends any other
 
 
-class HostTraffic(EagerDispatchMode):
+class HostTraffic(DispatchMode):
     """Lists the operations that wait for `device` or copy from the host. No graph can hold one."""
 
     def __init__(self, device: torch.device) -> None:

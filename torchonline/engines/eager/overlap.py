@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...probe import CheckedRule
-from ...reproducible import next_seed
-from ...span import Overlaps
+from ..._support.seeds import next_seed
+from ..._support.torch_internals import standard_gamma
+from ...dynamics.checks import CheckedRule
+from ...dynamics.span import Overlaps
 from ..base import Start
 from ..reduced import Reduction, basis_size, why_not_reducible
 from .graphs import Feed
@@ -97,8 +98,7 @@ def _chi_square_on_cpu(like: Tensor, freedom: int, generator: torch.Generator) -
 
 
 def _chi_square(like: Tensor, freedom: int, generator: torch.Generator) -> Tensor:
-    # The public Gamma distribution takes no generator.
-    return 2 * torch._standard_gamma(torch.full_like(like, freedom / 2), generator=generator)
+    return 2 * standard_gamma(torch.full_like(like, freedom / 2), generator)
 
 
 def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from ...example import Example, Update
-from ...probe import CheckedRule
-from ...reproducible import keyed_generator
+from ..._support.seeds import keyed_generator
+from ..._support.torch_internals import tree_map_only
+from ...dynamics.checks import CheckedRule
+from ...dynamics.law import Example, Update
+from ...dynamics.span import Overlaps
 from ...rules import WeightRule
-from ...span import Overlaps
 from ..base import Engine, Start, wait_for
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...probe import CheckedRule
-from ...reproducible import next_seed
+from ..._support.seeds import next_seed
+from ...dynamics.checks import CheckedRule
+from ...dynamics.span import Overlaps
 from ...rules import WeightRule
-from ...span import Overlaps
 from ..base import Start
 from .graphs import Feed
 from .stepper import TorchEngine

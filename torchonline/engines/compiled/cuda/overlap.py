@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....probe import CheckedRule
-from ....span import Overlaps
+from ....compiler import lower
+from ....dynamics.checks import CheckedRule
+from ....dynamics.span import Overlaps
 from ...base import Engine, Start, wait_for
 from ...reduced import Reduction, basis_size, why_not_reducible
-from ..lowering import lower
 from ..team import check_answers, replica_streams, sample_slots, why_not_compiled
 from . import launch
 from .plan import make_plan

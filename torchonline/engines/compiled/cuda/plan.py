@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ....probe import CheckedRule
+from ....compiler import lower
+from ....dynamics.checks import CheckedRule
 from ...base import Start
 from ..layouts import Layout, overlap_layout
-from ..lowering import lower
 
 AT_RUN_TIME = ("size", "origin", "freedom")  # of the layout's fields
 

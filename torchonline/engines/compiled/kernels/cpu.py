@@ -11,13 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload, register_jitable
 
-from . import (
-    functions,
-    lane_operations,  # noqa: F401
-    overlap_step,
-    primitives,
-    random_numbers,
-)
+from . import functions, lane_operations, overlap_step, primitives, random_numbers  # noqa: F401
 from .lanes import LanePointer, Lanes
 
 _OPTIONS: dict[str, Any] = {

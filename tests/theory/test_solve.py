@@ -1,0 +1,192 @@
+"""What `solve` and `integrate` promise, whatever the rule."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from theory_cases import CASES, TIMES, N, ensemble, made, margin_rule, pair
+
+import torchonline as to
+from torchonline._support.threads import plain_torch
+from torchonline.dynamics import checks
+from torchonline.dynamics.observables import order_parameters
+from torchonline.dynamics.problem import describe, starting_weight
+from torchonline.theory import solve
+from torchonline.theory.curve import TheoryState, integrate, unsupported
+
+BOTH = pytest.mark.parametrize("method", ["analytic", "numeric"])
+
+
+def run_on(student, teacher, rule, times, start=None, watch=None):
+    problem, weight = describe(student, teacher, watch=watch), starting_weight(student)
+    start = start or TheoryState(weight, np.zeros((len(weight), len(weight))))
+    with plain_torch():
+        curve = integrate(checks.check(problem, rule, weight), start, np.array(times), "auto")
+        return curve, order_parameters(problem, curve.overlaps)
+
+
+def test_it_starts_from_the_measured_overlaps_and_leaves_the_modules_alone():
+    student, teacher = to.Student(N, **made(1)), to.Teacher(N, **made(2))
+    w, B = student.weight.detach().clone()[0], teacher.weight[0]
+    curve = solve(student, teacher, to.Hebbian(1), [0, 2])
+    np.testing.assert_allclose(curve.R, [w @ B, w @ B + 2 * (2 / np.pi) ** 0.5 * B.norm()])
+    assert curve.Q[0].item() == pytest.approx((w @ w).item())
+    assert torch.equal(student.weight[0], w)
+    assert solve(student, teacher, to.Hebbian(1), [0]).R.item() == curve.R[0]
+
+
+def test_other_sample_times_do_not_change_a_value():
+    few, many = (solve(*pair(), to.PerceptronRule(1), t) for t in ([10, 50], np.arange(51)))
+    np.testing.assert_allclose(few.eps_g, many.eps_g[[10, 50]], rtol=1e-14)
+
+
+@BOTH
+def test_a_zero_student(method):
+    hebbian = solve(*pair(Q=0), to.Hebbian(2), [0, 3], method=method)
+    np.testing.assert_allclose(hebbian.eps_g, [0.5, np.arctan(np.sqrt(np.pi / 6)) / np.pi])
+    zero, short = (
+        solve(*pair(Q=Q), to.PerceptronRule(1), [0.1], method=way).eps_g.item()
+        for Q, way in ((0, method), (1e-12, "analytic"))
+    )
+    assert zero == pytest.approx(short, abs=1e-7) and zero < 0.47
+    assert solve(*pair(Q=0), to.AdaTron(1), [5], method=method).Q.item() == 0
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_student_equal_to_its_teacher_never_errs(method, dtype):
+    teacher = to.Teacher(500, **(made() | {"dtype": dtype}))
+    student = to.Student(500, dtype=dtype).initialize(teacher, R_J=1, Q=2)
+    assert solve(student, teacher, to.PerceptronRule(1), TIMES, method=method).eps_g.max() < 1e-7
+
+
+@BOTH
+def test_a_student_opposite_to_its_teacher(method):
+    curve = solve(*pair(R_J=-1), to.Hebbian(1), [0, 0.5, 4], method=method)
+    R = np.sqrt(2 / np.pi) * curve.t - 1
+    np.testing.assert_allclose(curve.eps_g, np.arctan2(np.sqrt(curve.t), R) / np.pi, atol=1e-8)
+
+
+@BOTH
+def test_equal_members_are_one_teacher(method):
+    rule = to.PerceptronRule(1)
+    many = solve(*ensemble(count=5, cosine=1, mutual=1), rule, TIMES, method=method)
+    np.testing.assert_allclose(many.eps_g, CASES["perceptron, truth"].eps_g, atol=1e-7)
+
+
+@BOTH
+@pytest.mark.parametrize(("size", "units"), [(1, 1), (2, 1), (2, 3), (4, 3)])
+def test_tiny_sizes(method, size, units):
+    student = to.Student(size, units, activation="linear", **made(1))
+    teacher = to.Teacher(size, units, activation="linear", **made(2))
+    curve = solve(student, teacher, to.GradientRule(0.5), [0, 2], method=method)
+    assert curve.eps_g[1].item() == pytest.approx(curve.eps_g[0].item() * np.exp(-1.5), rel=1e-7)
+
+
+def test_a_split_curve_is_the_whole_curve():
+    modules, rule = ensemble(), to.Scheduled(to.PerceptronRule(1), lambda t: 1 / (1 + t))
+    first, _ = run_on(*modules, rule, [0.0, 3.0])
+    _, rest = run_on(*modules, rule, [3.0, 10.0], start=first.end)
+    np.testing.assert_allclose(rest["eps_g"], solve(*modules, rule, [3, 10]).eps_g, atol=1e-7)
+
+
+def test_it_runs_on_to_a_teacher_that_it_has_never_seen():
+    student, first, second = (
+        kind(10, 2, activation="linear", **made(seed))
+        for seed, kind in enumerate([to.Student, to.Teacher, to.Teacher])
+    )
+    rule, (W, A, B) = (
+        to.GradientRule(0.5),
+        (m.weight.detach().numpy() for m in (student, first, second)),
+    )
+    curve, _ = run_on(student, first, rule, [0.0, 2.0])
+    mean = A + (W - A) * np.exp(-1)
+    scatter = (W - A) @ (W - A).T * (np.exp(-1.5) - np.exp(-2))
+    np.testing.assert_allclose(curve.end.mean, mean, atol=1e-9)
+    np.testing.assert_allclose(curve.end.scatter, scatter, atol=1e-9)
+
+    _, values = run_on(student, second, rule, [2.0, 4.0], start=curve.end, watch={"old": first})
+    at_switch = (((mean - B) ** 2).sum() + np.trace(scatter)) / 2
+    np.testing.assert_allclose(values["eps_g"], at_switch * np.exp([0, -1.5]))
+    later = B + (mean - B) * np.exp(-1)
+    forgetting = values["eps_g"][1] + (((later - A) ** 2).sum() - ((later - B) ** 2).sum()) / 2
+    assert values["eps_watch"][1, 0] == pytest.approx(forgetting)
+
+
+@BOTH
+def test_divergence_gives_nan_and_one_warning_with_the_time(method):
+    with pytest.warns(to.DivergenceWarning) as caught:
+        curve = solve(*pair(1, "linear"), to.GradientRule(3), [1, 7, 8, 50], method=method)
+    assert len(caught) == 1 and "t = 7.32" in str(caught[0].message)  # 2 e³ᵗ = 10⁸ (1 + t)²
+    np.testing.assert_allclose(curve.eps_g, [np.exp(3), np.exp(21), np.nan, np.nan], rtol=1e-6)
+
+
+def test_a_diverged_state_stays_diverged():
+    modules, rule = pair(1, "linear"), to.GradientRule(3)
+    first, _ = run_on(*modules, rule, [0.0, 20.0])
+    later, values = run_on(*modules, rule, [20.0, 21.0], start=first.end)
+    assert later.diverged_at == 20 and np.isnan(values["eps_g"]).all()
+
+
+def test_the_same_bits_in_any_mode_and_thread_without_touching_the_generators():
+    jobs = [(pair(2), to.AdaTron(1)), (pair(), margin_rule(1, 0.3))]
+
+    def curves(mode):
+        with mode():
+            return [
+                solve(*modules, rule, [0.3]).Q_matrix.values.tobytes() for modules, rule in jobs
+            ]
+
+    before = torch.get_rng_state(), np.random.get_state()[1].copy(), torch.get_num_threads()
+    expected = curves(torch.enable_grad)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(curves, [torch.no_grad, torch.inference_mode])) == [expected] * 2
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert np.array_equal(before[1], np.random.get_state()[1])
+    assert before[2] == torch.get_num_threads()
+
+
+class Remembering(to.StatefulRule):
+    def initial_state(self, units):
+        return torch.zeros(units)
+
+    def step(self, s, state):
+        return s.target, state
+
+
+@pytest.mark.parametrize(
+    ("rule", "inputs", "reason"),
+    [
+        (Remembering(), "gaussian", "StatefulRule"),
+        (to.WeightPerturbation(0.1, 0.01), "gaussian", "WeightRule"),
+        (to.Hebbian(1), torch.ones(5, N), "data set"),
+        (to.Hebbian(1), "binary", None),
+    ],
+)
+def test_reasons_for_no_theory(rule, inputs, reason):
+    student, teacher = pair()
+    checked = checks.check(describe(student, teacher, inputs), rule, starting_weight(student))
+    answer = unsupported(checked, "auto")
+    assert answer is None if reason is None else reason in answer
+
+
+@pytest.mark.parametrize(
+    ("times", "method", "message"),
+    [
+        ([1], "numerical", "Did you mean 'numeric'"),
+        ([-1], "auto", "negative"),
+        ([2, 1], "auto", "increase"),
+    ],
+)
+def test_bad_arguments(times, method, message):
+    with pytest.raises(ValueError, match=message):
+        solve(*pair(), to.Hebbian(1), times, method=method)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_modules_on_cuda():
+    on_cpu = solve(*pair(), margin_rule(1, 0.3), TIMES)
+    on_gpu = solve(*(module.cuda() for module in pair()), margin_rule(1, 0.3), TIMES)
+    np.testing.assert_allclose(on_gpu.eps_g, on_cpu.eps_g, atol=1e-7)

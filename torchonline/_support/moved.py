@@ -1,0 +1,14 @@
+"""Earlier releases' module paths, which users' pickles and imports may hold."""
+
+import sys
+
+_MOVED = {
+    "torchonline.result": "torchonline.results.result",
+    "torchonline.rule_report": "torchonline.training.rule_report",
+    "torchonline.theory.hara": "torchonline.theory.papers.hara",
+    "torchonline.theory.utsumi": "torchonline.theory.papers.utsumi",
+}
+
+
+def keep_old_paths() -> None:
+    sys.modules.update({old: sys.modules[new] for old, new in _MOVED.items()})

@@ -1,0 +1,63 @@
+"""Every use of torch's private API. When a new torch moves something, only this file changes."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "DispatchMode",
+    "has_forward_hooks",
+    "named_arguments",
+    "standard_gamma",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "with_own_tensors",
+    "write_count",
+    "writes_in_place",
+]
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each ATen operation in `__torch_dispatch__`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch._dynamo, which takes over a second
+
+
+def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of an ATen operation, defaults included, under the names in its schema."""
+    given = {argument.name: argument.default_value for argument in operation._schema.arguments}
+    return given | dict(zip(given, args, strict=False)) | kwargs
+
+
+def writes_in_place(operation: Any) -> bool:
+    return operation._schema.is_mutable
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def standard_gamma(shape: Tensor, generator: torch.Generator) -> Tensor:
+    """The public Gamma distribution takes no generator."""
+    return torch._standard_gamma(shape, generator=generator)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def with_own_tensors(module: Module) -> Module:
+    """A copy that shares everything with `module` except its parameters and buffers."""
+    twin = copy.copy(module)
+    twin._parameters, twin._buffers = copy.deepcopy((module._parameters, module._buffers))
+    return twin

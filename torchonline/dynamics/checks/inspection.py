@@ -1,0 +1,258 @@
+"""The checks that every back end, and the theory, make on a rule before they use it."""
+
+import math
+import numbers
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._support.seeds import GLOBAL_GENERATORS
+from ..._support.torch_internals import tree_leaves, tree_map, tree_map_only, write_count
+from ...rules import Rule, StatefulRule, WeightRule
+from ...rules.base import AnyRule
+from ...rules.signals import RuleError
+from ..law import Dealer, Draw, Example, Update, ask, build_signals
+from ..problem import Problem
+from . import guards, samples
+from .checked_rule import CheckedRule, MatchSignals, initial_state
+
+_KEEPDIM = "After a sum over the last axis pass keepdim=True, and widen with .expand_as(s.field)."
+_OVER_THE_BATCH = (
+    "The rule reduces over the batch: one replica's answer depends on the others. Work on the last "
+    "axis alone, as in .sum(-1, keepdim=True) or .norm(dim=-1, keepdim=True) for .sum() or "
+    ".norm(), and index with [..., i]."
+)
+
+
+def check(problem: Problem, rule: Any, weight: Tensor, t: float = 0.0) -> CheckedRule:
+    """Refuse a rule that would give a wrong curve. `weight` and `t` are where the run starts."""
+    if not isinstance(rule, Rule | StatefulRule | WeightRule):
+        hint = f" Did you mean {rule.__name__}(...)?" if isinstance(rule, type) else ""
+        raise TypeError(
+            f"rule must be an instance of Rule, StatefulRule or WeightRule, got {rule!r}.{hint}"
+        )
+    for name, value in getattr(rule, "__dict__", {}).items():
+        if isinstance(value, float) and math.isnan(value):
+            raise RuleError(f"The rule's parameter {name} is NaN; give it a number.")
+    if isinstance(rule, WeightRule) and hasattr(rule, "shrinkage"):
+        raise RuleError("A WeightRule has no shrinkage; add −λ · weight / N to its change instead.")
+    if not callable(getattr(rule, "shrinkage", callable)):
+        raise RuleError(
+            "The rule's shrinkage must be a method, `def shrinkage(self, s)`; give the number "
+            "another name, or wrap the rule in WeightDecay."
+        )
+    return _Inspection(problem, rule).run(weight, t)
+
+
+class _OpenDealer(Dealer):
+    """Makes up random numbers as they are asked for."""
+
+    def __init__(self, example: Example) -> None:
+        super().__init__(example)
+        self._generator = np.random.default_rng(0)  # not torch's, which the guard watches
+        self.dealt: dict[str, list[Tensor]] = {"normal": [], "uniform": []}
+
+    def _columns(self, draw: Draw) -> Tensor:
+        law = self._generator.standard_normal if draw.law == "normal" else self._generator.random
+        field = self._example.field
+        values = torch.from_numpy(law((len(field), draw.width))).to(field)
+        self.dealt[draw.law].append(values.clone())
+        return values
+
+
+class _Inspection:
+    def __init__(self, problem: Problem, rule: AnyRule) -> None:
+        self.problem, self.rule = problem, rule
+        self.generator = torch.Generator().manual_seed(0)
+        self.needs_matching = False
+        self.reads: list[str] = []
+
+    def run(self, weight: Tensor, t: float) -> CheckedRule:
+        example = samples.sample_example(self.problem, self.rule, self.generator)
+        weights = weight.expand(len(example.field), -1, -1)
+        state = initial_state(self.rule, weights if example.weight is None else example.weight)
+        example, draws, first = self.first_call(example, state)
+        self.check_shapes(example, state, first)
+        if weight.isfinite().all():
+            self.check_finite(samples.at_start(example, self.problem, weight, t), state)
+
+        # After one step the state differs between the rows too.
+        state = first.state.double() if isinstance(self.rule, StatefulRule) else first.state
+        self.check_signals_untouched(example, state)
+        update = self.check_repeatable(example, state)
+        self.check_rows_apart(example, state, update)
+        self.check_batch_size_is_free(example, state, update)
+        return CheckedRule(
+            problem=self.problem,
+            rule=self.rule,
+            draws=draws,
+            reads=frozenset(self.reads),
+            shrinks=isinstance(update.shrinkage, Tensor) or bool(update.shrinkage != 0),
+            needs_matching=self.needs_matching,
+            sample=example,
+            sample_state=state,
+            sample_update=update,
+        )
+
+    def call(self, example: Example, state: Any, dealer: Dealer | None = None) -> Update:
+        signals = build_signals(self.problem, example, dealer or Dealer(example))
+        update = self.ask(example, signals, state)
+        self.reads = [name for name in vars(signals) if not name.startswith("_")]
+        return update
+
+    def ask(self, example: Example, signals: Any, state: Any) -> Update:
+        with ExitStack() as modes:
+            if self.needs_matching:
+                modes.enter_context(MatchSignals(example.field))
+            return ask(self.rule, example, signals, tree_map_only(Tensor, torch.clone, state))
+
+    def first_call(self, example: Example, state: Any) -> tuple[Example, tuple[Draw, ...], Update]:
+        """Watch what the rule does, and find out how many random numbers it takes."""
+        dealer, escapes = _OpenDealer(example), guards.EscapeGuard(len(example.field))
+        escapes.follow((vars(example), state))
+        try:
+            with guards.RandomnessGuard(), escapes:
+                update = self.call(example, state, dealer)
+        except (RuntimeError, IndexError) as error:
+            if not self.needs_matching:
+                self.needs_matching = True
+                return self.first_call(example, state)
+            hint = _KEEPDIM if "size" in str(error) and "index" not in str(error) else ""
+            raise RuleError(
+                f"The rule fails on a batch of {len(example.field)} made-up examples, with times "
+                "from 0.05 to 150, where s.field has "
+                f"the shape {list(example.field.shape)}: {error}\n{hint}".rstrip()
+            ) from error
+        if escapes.reduces_over_batch:
+            raise RuleError(_OVER_THE_BATCH)
+        normals, uniforms = (
+            torch.cat([example.field[:, :0], *parts], -1) for parts in dealer.dealt.values()
+        )
+        return replace(example, normals=normals, uniforms=uniforms), tuple(dealer.draws), update
+
+    def check_shapes(self, example: Example, state: Any, update: Update) -> None:
+        what, model = ("f", "s.field") if example.weight is None else ("a change", "weight")
+        shape = list((example.field if example.weight is None else example.weight).shape)
+        if _shape(update.change) != shape:
+            raise RuleError(
+                f"The rule must return {what} as a tensor with the shape of {model}, here {shape}; "
+                f"got {_shape(update.change)}. {_KEEPDIM}"
+            )
+        shrinkage = update.shrinkage
+        allowed: list[list[int]] = [[], [1], shape[1:], [shape[0], 1], shape]
+        if not isinstance(shrinkage, numbers.Real) and _shape(shrinkage) not in allowed:
+            raise RuleError(
+                f"The rule's shrinkage must be a number, or a tensor of the shape {allowed[3]} or "
+                f"{shape}; got {_shape(shrinkage)}. {_KEEPDIM}"
+            )
+        if isinstance(self.rule, StatefulRule) and _shape(update.state) != _shape(state):
+            raise RuleError(
+                f"The rule must return a state of the shape that it was given, {_shape(state)}; "
+                f"got {_shape(update.state)}. {_KEEPDIM}"
+            )
+
+    def check_finite(self, example: Example, state: Any) -> None:
+        update = self.call(example, state)
+        for name, answer in update._asdict().items():
+            if not all(tensor.isfinite().all() for tensor in _tensors(answer)):
+                assert example.t is not None and example.Q is not None
+                raise RuleError(
+                    f"The rule returns NaN or infinity (in its {name}) at the start of the run, "
+                    f"where t = {example.t[0, 0]:g} and Q = {example.Q.min():g}. Guard divisions, "
+                    "roots and logarithms with clamp or torch.where, as in 1 / s.t.clamp(min=1)."
+                )
+
+    def check_signals_untouched(self, example: Example, state: Any) -> None:
+        signals = build_signals(self.problem, example, Dealer(example))
+        watched = {f"s.{name}": getattr(signals, name) for name in self.reads}
+        if isinstance(self.rule, WeightRule):
+            watched |= {"weight": example.weight, "x": example.x}
+        versions = {name: write_count(tensor) for name, tensor in watched.items()}
+        self.ask(example, signals, state)
+        for name, tensor in watched.items():
+            if write_count(tensor) != versions[name]:
+                raise RuleError(
+                    f"The rule changes its signals: it writes into {name} in place. Work on "
+                    f"{name}.clone(), or write `a = a * b` for `a *= b`."
+                )
+
+    def check_repeatable(self, example: Example, state: Any) -> Update:
+        def surroundings() -> dict[str, Any]:
+            return guards.global_generators() | guards.reachable_values(self.rule, "self", {})
+
+        with GLOBAL_GENERATORS:
+            update, before = self.call(example, state), surroundings()
+            moved = list(before)
+            # Another thread may move a generator once; the rule would move it every time.
+            for _ in range(4):
+                again, after = self.call(example, state), surroundings()
+                moved = [name for name in moved if after.get(name) != before.get(name)]
+                before = after
+                if not moved:
+                    break
+        if moved and "random" in moved[0]:
+            raise RuleError(
+                f"The rule draws random numbers itself, from {moved[0]}. "
+                + guards.USE_OWN_RANDOMNESS
+            )
+        if moved or not _same(update, again):
+            cause = f"it changes {moved[0]}" if moved else "it answers the same signals differently"
+            raise RuleError(
+                f"The rule is not pure: {cause} on each call. In place of a counter read s.t, keep "
+                "a memory in a StatefulRule, and draw with s.randn or s.rand."
+            )
+        return update
+
+    def check_rows_apart(self, example: Example, state: Any, update: Update) -> None:
+        """Replace two rows in three: the answers to the rest must stay."""
+        kept = torch.arange(len(example.field), device=example.field.device) % 3 == 1
+        others = vars(samples.sample_example(self.problem, self.rule, self.generator, spread=3))
+
+        def mixed(ours: Any, theirs: Any = None) -> Any:
+            if not _has_batch(ours, kept):
+                return ours
+            theirs = ours.flip(0) if theirs is None else theirs
+            return torch.where(kept.reshape(-1, *[1] * (ours.ndim - 1)), ours, theirs)
+
+        def kept_rows(answer: Update) -> Any:
+            return tree_map(lambda part: part[kept] if _has_batch(part, kept) else part, answer)
+
+        changed = Example(
+            **{name: mixed(ours, others[name]) for name, ours in vars(example).items()}
+        )
+        if not _same(kept_rows(update), kept_rows(self.call(changed, tree_map(mixed, state)))):
+            raise RuleError(_OVER_THE_BATCH)
+
+    def check_batch_size_is_free(self, example: Example, state: Any, update: Update) -> None:
+        """The same rows, several times over, must get the same answers."""
+
+        def repeated(part: Any) -> Any:
+            return torch.cat([part] * 3) if _has_batch(part, example.field[:, 0]) else part
+
+        signals, longer_state, expected = tree_map(repeated, (vars(example), state, update))
+        if not _same(expected, self.call(Example(**signals), longer_state)):
+            raise RuleError(_OVER_THE_BATCH)
+
+
+def _shape(value: Any) -> Any:
+    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+
+
+def _has_batch(value: Any, rows: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == rows.shape
+
+
+def _tensors(answer: Any) -> list[Tensor]:
+    parts = (part for part in tree_leaves(answer) if isinstance(part, Tensor | numbers.Real))
+    return [torch.as_tensor(part).double() for part in parts]
+
+
+def _same(first: Any, second: Any) -> bool:
+    return all(
+        a.shape == b.shape and torch.allclose(a, b, rtol=1e-9, atol=0, equal_nan=True)
+        for a, b in zip(_tensors(first), _tensors(second), strict=True)
+    )

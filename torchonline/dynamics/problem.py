@@ -1,0 +1,322 @@
+"""A frozen description of a learning problem. No other code inspects the modules."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._support import arguments
+from .._support.gaussian.breakpoints import find_breakpoints
+from .._support.seeds import seeded_globals
+from .._support.torch_internals import has_forward_hooks
+from ..models import EnsembleTeachers, Student, Teacher
+from ..models.activations import (
+    Activation,
+    activate,
+    activation_slope,
+    check_activation,
+    in_float64,
+)
+from ..models.ensemble import ORDERS
+from ..models.inputs import InputLaw, describe_inputs
+from ..models.perceptron import Perceptron, respond
+from ..models.teacher import check_flip_prob
+from .span import Span
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A perceptron without its weights."""
+
+    units: int
+    activation: Activation
+    readout: Tensor | None  # float64
+    noise_var: float
+    flip_prob: float
+    device: torch.device
+
+    @property
+    def outputs(self) -> int:
+        return self.units if self.readout is None else 1
+
+    @property
+    def sign_outputs(self) -> bool:
+        return self.activation == "sign" and self.readout is None
+
+    def respond(self, field: Tensor) -> Tensor:
+        readout = None if self.readout is None else self.readout.to(field)
+        return respond(self.activation, readout, field)
+
+    def on_arrays(self, field: np.ndarray) -> np.ndarray:
+        """The activation, computed where its parameters are, if it has any."""
+        fields = torch.from_numpy(field).to(self.device)
+        return activate(self.activation, fields).detach().cpu().double().numpy()
+
+    @cached_property
+    def breakpoints(self) -> np.ndarray:
+        """The fields at which the activation has a kink or a jump."""
+        return find_breakpoints(self.on_arrays)
+
+    def slope(self, field: Tensor) -> Tensor:
+        slope = activation_slope(self.activation, field)
+        return slope if self.readout is None else slope * self.readout.to(field)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Everything but the rule and the student's weights. A lone teacher is an ensemble of one."""
+
+    student: Network
+    spherical: bool
+    teacher: Network  # the truth's activation and readout, with the shown teachers' noise
+    # Float64 [rows, N]: the truth's units, then each member's, then each watched teacher's.
+    teacher_rows: Tensor
+    members: int  # 0 for a lone teacher
+    random_order: bool
+    watched: Mapping[str, tuple[Network, slice]]
+    custom_teacher: Teacher | None  # a module with behaviour of its own, which must be called
+    inputs: InputLaw
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        """N."""
+        return self.teacher_rows.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.teacher_rows.device
+
+    @property
+    def paired(self) -> bool:
+        """Whether student unit i has a teacher unit i, so that R and R_J are defined."""
+        return self.student.units == self.teacher.units
+
+    @property
+    def truth_rows(self) -> slice:
+        return slice(0, self.teacher.units)
+
+    @property
+    def shown_rows(self) -> slice:
+        units = self.teacher.units
+        return slice(units, units * (1 + self.members)) if self.members else self.truth_rows
+
+    @property
+    def shown_count(self) -> int:
+        return max(1, self.members)
+
+    @cached_property
+    def span(self) -> Span:
+        return Span(self.teacher_rows)
+
+    @cached_property
+    def teacher_coordinates(self) -> np.ndarray:
+        """`teacher_rows` in the basis of `span`: `[rows, span.size]`, lower triangular."""
+        return self.span.coordinates.cpu().numpy()
+
+    @cached_property
+    def truth_lengths(self) -> Tensor:
+        return self.teacher_rows[self.truth_rows].norm(dim=1)
+
+    def custom_labels(self, x: Tensor, seed: int = 0) -> Tensor:
+        """The custom teacher's answers to `x`, `[count, N]`, in float64. It may draw noise."""
+        assert self.custom_teacher is not None
+        with seeded_globals(seed):
+            labels = self.custom_teacher(x.to(self.custom_teacher.weight.dtype))
+        expected = (len(x), self.teacher.outputs)
+        if not isinstance(labels, Tensor) or labels.shape != expected:
+            raise ValueError(
+                f"teacher(x) must return a tensor of the shape [count, outputs] = {expected}, "
+                f"got {tuple(labels.shape) if isinstance(labels, Tensor) else type(labels)}."
+            )
+        return labels.double()
+
+    def custom_fields(self, x: Tensor, seed: int) -> Tensor:
+        assert self.custom_teacher is not None
+        with seeded_globals(seed):
+            return self.custom_teacher.field(x.to(self.custom_teacher.weight.dtype)).double()
+
+    @property
+    def why_not_gaussian(self) -> str | None:
+        """Why overlaps do not fix the error, which leaves neither theory nor eps_g."""
+        if self.custom_teacher is not None:
+            return (
+                f"the teacher, a {type(self.custom_teacher).__name__}, has hooks or its own methods"
+            )
+        if not self.inputs.gaussian_fields:
+            source = "a data set" if self.inputs.kind == "data" else "a callable"
+            return f"inputs from {source} need not give Gaussian fields"
+        return None
+
+
+def describe(
+    student: Student,
+    teacher: Teacher | EnsembleTeachers,
+    inputs: Any = "gaussian",
+    watch: Mapping[str, Teacher] | None = None,
+) -> Problem:
+    """Check that the modules fit together, and freeze them. The student's weight may hold NaN."""
+    if not isinstance(student, Student):
+        raise TypeError(f"student must be a Student, got {type(student).__name__}.")
+    if not isinstance(teacher, Teacher | EnsembleTeachers):
+        raise TypeError(
+            f"teacher must be a Teacher or EnsembleTeachers, got {type(teacher).__name__}."
+        )
+    _refuse_own_behaviour(
+        "student", student, Student, "Pass activation= or readout=, or write a WeightRule."
+    )
+    weight = student.weight
+    dtype = arguments.weight_dtype("student.weight.dtype", weight.dtype)
+    learner = _network("student", student, student)
+    law = describe_inputs(inputs, student.in_features, dtype, weight.device)
+
+    truth = _truth(teacher)
+    rows = [_matching_rows("teacher", truth, student)]
+    shown = _network("teacher", truth, teacher)
+    _check_outputs("teacher", shown, learner)
+    custom = truth if _own_behaviour(truth, Teacher) else None
+    members, order = 0, "cyclic"
+    if isinstance(teacher, EnsembleTeachers):
+        fix = "Write the members into its weight, or subclass Teacher and use that alone."
+        _refuse_own_behaviour("teacher", teacher, EnsembleTeachers, fix)
+        _refuse_own_behaviour("teacher.truth", truth, Teacher, fix)
+        rows.append(_matching_rows("teacher", teacher, student))
+        members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
+    if custom is not None and shown.sign_outputs and shown.noise_var:
+        raise ValueError(
+            f"teacher.noise_var={shown.noise_var} is noise on a sign unit's field, which cannot be "
+            "reached inside a teacher with its own methods or hooks; use flip_prob."
+        )
+
+    watched = {}
+    for name, other in _watched_teachers(watch).items():
+        label, start = f"watch[{name!r}]", sum(map(len, rows))
+        _refuse_own_behaviour(label, other, Teacher, "Its error does not follow from overlaps.")
+        rows.append(_matching_rows(label, other, student))
+        watched[name] = (_network(label, other, other), slice(start, start + other.units))
+        _check_outputs(label, watched[name][0], learner)
+    if watched and not law.gaussian_fields:
+        raise ValueError(
+            "watch records eps_g, which is defined for inputs='gaussian' or 'binary' only; "
+            f"got {law.kind} inputs. Leave watch out, and measure in a later step."
+        )
+    problem = Problem(
+        student=learner,
+        spherical=bool(student.spherical),
+        teacher=shown,
+        teacher_rows=torch.cat(rows),
+        members=members,
+        random_order=order == "random" and members > 1,
+        watched=watched,
+        custom_teacher=custom,
+        inputs=law,
+        dtype=dtype,
+    )
+    if custom is not None:
+        trial = law.sample(shown.outputs + 2, torch.Generator(weight.device).manual_seed(0))
+        arguments.finite_tensor("What teacher(x) returned", problem.custom_labels(trial))
+    return problem
+
+
+def starting_weight(student: Student) -> Tensor:
+    """A float64 copy of the student's weight, checked as an initial condition."""
+    weight = student.weight.detach().to(torch.float64, copy=True)
+    arguments.finite_tensor("student.weight", weight)
+    if student.spherical and not weight.any(dim=1).all():
+        raise ValueError(
+            "student.weight has a zero row, and spherical=True keeps its length at 0; "
+            "start it with a length, as student.initialize(teacher, Q=1) does."
+        )
+    return weight
+
+
+def _network(name: str, shape: Perceptron, noise: Any) -> Network:
+    readout = shape.readout
+    if readout is not None:
+        arguments.finite_tensor(f"{name}.readout", readout)
+        if readout.shape != (shape.units,):
+            raise ValueError(
+                f"{name}.readout must have one number for each of the {shape.units} units, "
+                f"got shape {tuple(readout.shape)}."
+            )
+    return Network(
+        units=shape.units,
+        device=shape.weight.device,
+        activation=in_float64(
+            check_activation(f"{name}.activation", shape.activation, shape.weight.device)
+        ),
+        readout=None if readout is None else readout.detach().to(torch.float64, copy=True),
+        noise_var=arguments.number(f"{name}.noise_var", noise.noise_var, 0),
+        flip_prob=check_flip_prob(f"{name}.flip_prob", getattr(noise, "flip_prob", 0.0), shape),
+    )
+
+
+def _matching_rows(name: str, teacher: Teacher | EnsembleTeachers, student: Student) -> Tensor:
+    if teacher.in_features != student.in_features:
+        raise ValueError(
+            f"{name} has in_features={teacher.in_features}, but the student has "
+            f"in_features={student.in_features}; give both the same."
+        )
+    if teacher.weight.device != student.weight.device:
+        raise ValueError(
+            f"{name} is on the device {teacher.weight.device}, but the student is on "
+            f"{student.weight.device}; move both to one device with .to()."
+        )
+    if teacher.weight.device.type in ("meta", "mps"):
+        raise ValueError(
+            f"The modules are on the device {teacher.weight.device}, which cannot compute in "
+            "float64; move them to 'cpu' or 'cuda'."
+        )
+    arguments.finite_tensor(f"{name}.weight", teacher.weight)
+    return teacher.weight.detach().double().reshape(-1, teacher.in_features)
+
+
+def _check_outputs(name: str, teacher: Network, student: Network) -> None:
+    if teacher.outputs != student.outputs:
+        raise ValueError(
+            f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the student has "
+            f"{student.outputs} (units={student.units}); give both the same units, or a readout."
+        )
+
+
+def _watched_teachers(watch: Any) -> Mapping[str, Teacher]:
+    if watch is None:
+        return {}
+    if not isinstance(watch, Mapping):
+        raise TypeError(f"watch must be a dict such as {{'first': teacher}}, got {watch!r}.")
+    for name, other in watch.items():
+        if (
+            not isinstance(name, str)
+            or not name
+            or not isinstance(other, Teacher | EnsembleTeachers)
+        ):
+            raise TypeError(
+                f"watch must map names to teachers, got {name!r}: {type(other).__name__}."
+            )
+    return {name: _truth(other) for name, other in watch.items()}
+
+
+def _truth(teacher: Teacher | EnsembleTeachers) -> Teacher:
+    return teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
+
+
+def _own_behaviour(module: nn.Module, base: type) -> str | None:
+    for name in ("forward", "field", "respond", "__call__"):
+        if name in vars(module) or getattr(type(module), name) is not getattr(base, name):
+            return f"overrides {name}"
+    if has_forward_hooks(module):
+        return "has hooks"
+    if base is Student and nn.utils.parametrize.is_parametrized(module):
+        return "has a parametrization"
+    return None
+
+
+def _refuse_own_behaviour(name: str, module: nn.Module, base: type, fix: str) -> None:
+    if cause := _own_behaviour(module, base):
+        raise TypeError(
+            f"{name}, a {type(module).__name__}, {cause}, and training would not call that. {fix}"
+        )

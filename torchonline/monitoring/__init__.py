@@ -1,1 +1,0 @@
-"""Watching a run: callbacks, the progress bar, TensorBoard and the run's folder."""

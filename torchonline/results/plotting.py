@@ -1,0 +1,192 @@
+"""Curves from datasets. Matplotlib is imported only when something is drawn."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from .._support import arguments
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_MARKERS = 40
+_COLOURS = 10  # in Matplotlib's cycle
+_MARKERS = "os^Dv<>ph*"
+_LEGEND_ROWS = 20
+_LONGEST_LABEL = 60
+_SYMBOLS = {
+    "eps_g": r"$\epsilon_g$",
+    "eps_test": r"$\epsilon_\mathrm{test}$",
+    "eps_watch": r"$\epsilon_g$ on each watched teacher",
+    "R_J": "$R_J$",
+    "R_BJ": "$R_{BJ}$",
+    "R": "$R$",
+    "Q": "$Q$",
+    "l": "$l$",
+    "R_matrix": "$R_{in}$",
+    "Q_matrix": "$Q_{ik}$",
+}
+
+
+class Points(NamedTuple):
+    """Tells a sweep's padding from its divergences, since both are NaN. Each is over the grid."""
+
+    replicas: xr.DataArray
+    failure: xr.DataArray
+
+
+def plot(
+    simulation: xr.Dataset,
+    theory: xr.Dataset | None,
+    variable: str,
+    ax: "Axes | None",
+    logx: bool,
+    logy: bool,
+    points: Points | None = None,
+) -> "Axes":
+    """One curve for each combination of the dimensions other than `replica` and `t`."""
+    arguments.choice("variable", variable, [str(name) for name in simulation.data_vars])
+    measured = simulation[variable]
+    predicted = (
+        None if theory is None else theory.get("eps_g" if variable == "eps_test" else variable)
+    )
+    curves = list(_curves(measured, predicted, points))
+    is_ours = ax is None
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(layout="constrained")[1]
+    for number, curve in enumerate(curves):
+        _draw(ax, curve, number // _COLOURS, logx)
+    ax.set(xlabel="$t$ = examples / $N$", ylabel=_SYMBOLS.get(variable, variable))
+    if logx:
+        ax.set_xscale("log")
+    if logy:
+        ax.set_yscale("log")
+    entries = len(ax.get_legend_handles_labels()[1])
+    if points is not None and entries > 6:
+        _legend_beside(ax, entries, widen=is_ours)
+    else:
+        ax.legend(frameon=False, ncols=1 + entries // 13, fontsize="small" if entries > 6 else None)
+    return ax
+
+
+class _Curve(NamedTuple):
+    label: str
+    t: np.ndarray
+    values: np.ndarray  # [replica, t]
+    theory: np.ndarray | None
+
+
+def _curves(
+    measured: xr.DataArray, predicted: xr.DataArray | None, points: Points | None
+) -> Iterator[_Curve]:
+    others = [name for name in measured.dims if name not in ("replica", "t")]
+    keys = others[: 0 if points is None else points.failure.ndim]
+    labels = {name: [_worded(value) for value in measured[name].values] for name in others}
+    t, simulated = measured["t"].values, measured.transpose(*others, "replica", "t").values
+    lines = None
+    if predicted is not None:  # of a sweep's points, those with most units may have no theory
+        padded = predicted.reindex({name: measured[name] for name in others[len(keys) :]})
+        lines = padded.transpose(*others, "t").values
+
+    def label(place: tuple[int, ...]) -> str:
+        return ", ".join(f"{k}={labels[k][i]}" for k, i in zip(others, place, strict=False))
+
+    for point in np.ndindex(simulated.shape[: len(keys)]):
+        count, note = simulated.shape[-2], ""
+        if points is not None:
+            count = int(points.replicas.values[point])
+            note = (" (diverged)" if count else " (failed)") if points.failure.values[point] else ""
+        is_blank = True
+        for rest in np.ndindex(simulated.shape[len(keys) : -2]):
+            values = simulated[point + rest][:count]
+            line = None if lines is None else lines[point + rest]
+            if points is None:
+                yield _Curve(label(rest), t, values, line)
+                continue
+            line = None if line is None or np.isnan(line).all() else line
+            is_own = ~np.isnan(values).all(0) | (False if line is None else ~np.isnan(line))
+            if is_own.any():  # other points may have other times, and more units or members
+                is_blank, line = False, None if line is None else line[is_own]
+                yield _Curve(label(point + rest) + note, t[is_own], values[:, is_own], line)
+        if points is not None and is_blank:
+            yield _Curve(label(point) + (note or " (not defined)"), t[:0], np.empty((1, 0)), None)
+
+
+def _worded(value: Any) -> str:
+    words = f"{value:.12g}" if isinstance(value, float) else str(value)
+    return words if len(words) <= _LONGEST_LABEL else f"{words[:35]}…{words[-24:]}"
+
+
+def _draw(ax: "Axes", curve: _Curve, lap: int, logx: bool) -> None:
+    """`lap` counts how often the colours have come round."""
+    shown = _spread_out(curve.t, logx)
+    values, label = curve.values[:, shown], curve.label.replace("$", r"\$")
+    error = values.std(0, ddof=1) / len(values) ** 0.5 if len(values) > 1 else None
+    # Matplotlib hides a label that starts with an underscore.
+    name = f" {label}" if label.startswith("_") else label or "simulation"
+    style: dict[str, Any] = {
+        "fmt": _MARKERS[lap % len(_MARKERS)],
+        "markersize": 4,
+        "markerfacecolor": "none",
+        "elinewidth": 1,
+    }
+    markers = ax.errorbar(curve.t[shown], values.mean(0), error, label=name, **style)
+    if curve.theory is not None:
+        line = np.where(curve.t > 0, curve.theory, np.nan) if logx else curve.theory
+        ax.plot(curve.t, line, color=markers[0].get_color(), label=None if label else "theory")
+
+
+def _legend_beside(ax: "Axes", entries: int, widen: bool) -> None:
+    """A long legend would cover the curves. `widen` makes room for it on the figure."""
+    legend = ax.legend(
+        frameon=False,
+        ncols=-(-entries // _LEGEND_ROWS),
+        fontsize="small",
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+    )
+    if widen:
+        figure: Any = ax.figure
+        figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
+
+
+def _spread_out(t: np.ndarray, logx: bool) -> np.ndarray:
+    """The indices of few enough points that their markers do not hide the theory."""
+    candidates = np.flatnonzero(t > 0) if logx else np.arange(len(t))
+    if len(candidates) <= 1.5 * _MOST_MARKERS:
+        return candidates
+    position = np.log(t[candidates]) if logx else t
+    wanted = np.linspace(position[0], position[-1], _MOST_MARKERS + 1)
+    return candidates[
+        np.unique(np.interp(wanted, position, np.arange(len(position))).round().astype(int))
+    ]
+
+
+def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
+    """The main variables side by side, on a figure that pyplot does not know of."""
+    from matplotlib.figure import Figure
+
+    names = [
+        name for name in ("eps_g", "R_J", "Q", "R", "eps_test", "eps_watch") if name in simulation
+    ]
+    columns = min(len(names), 2 if len(names) <= 4 else 3) or 1
+    rows = max(1, -(-len(names) // columns))
+    figure = Figure(figsize=(4.6 * columns, 3.4 * rows))
+    grid = figure.add_gridspec(
+        rows,
+        columns,
+        left=0.17 / columns,
+        right=0.98,
+        top=0.96,
+        bottom=0.16 / rows,
+        wspace=0.27,
+        hspace=0.27,
+    )
+    for index, name in enumerate(names):
+        plot(simulation, theory, name, figure.add_subplot(grid[index]), False, False)
+    return figure

@@ -1,0 +1,57 @@
+"""Calling the user's `build`, so that no point depends on the points before it or beside it."""
+
+import copy
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .._support.seeds import GLOBAL_GENERATORS, seeded_globals, stream_key
+from ..dynamics.checks import CheckedRule
+from ..training.trainer import Trainer
+from .outcome import Misuse
+
+# The memory of the students that points have trained, by its address.
+_trained: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """`seeded_globals`, also for a CUDA that `build` is the first to use."""
+    if seed >= 2**32:  # torch's CPU generator would drop the high bits
+        seed = stream_key(seed) % 2**32
+    with GLOBAL_GENERATORS:
+        had_cuda = torch.cuda.is_initialized()
+        try:
+            with seeded_globals(seed):
+                torch.cuda.manual_seed_all(seed)
+                yield
+        finally:
+            if not had_cuda:  # asking for its state would have started CUDA
+                torch.cuda.manual_seed_all(torch.initial_seed())
+
+
+def check_built(trainer: object) -> Trainer:
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"build must return a Trainer, got {trainer!r}; the sweep calls its fit.")
+    if trainer._log is not None:
+        raise Misuse(
+            f"build returned a Trainer with log_dir={str(trainer._log.folder)!r}. Pass log_dir to "
+            "sweep instead, which gives each point a folder in it."
+        )
+    return trainer
+
+
+def isolate(trainer: Trainer, rule: CheckedRule) -> None:
+    """Refuse a student that another point trains, and copy teachers that a `build` may alter."""
+    weight = trainer.student.weight
+    if weight.data_ptr() in _trained:
+        raise Misuse(
+            "build returned a student that another point has trained, so one curve would start "
+            "where the other ends. Make the Student inside build, or pass copy.deepcopy(student)."
+        )
+    _trained[weight.data_ptr()] = weight.untyped_storage()
+    trainer._watch = copy.deepcopy(trainer._watch)
+    if rule.problem.custom_teacher is None:  # a copy would cut its hooks off from their owners
+        trainer.teacher = copy.deepcopy(trainer.teacher)

@@ -1,0 +1,81 @@
+"""What came of one point, in plain values that are cheap to send and to store."""
+
+import io
+import json
+import traceback
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+
+from ..dynamics.observables import Values
+from ..results.result import Result
+
+
+class Misuse(ValueError):
+    """A fault of the whole sweep, which ends it, unlike the failure of a point."""
+
+
+@dataclass(eq=False)
+class Outcome:
+    times: np.ndarray = field(default_factory=lambda: np.empty(0))
+    simulation: Values = field(default_factory=dict)  # each [replica, t, ...]
+    theory: Values = field(default_factory=dict)  # each [t, ...]
+    theory_attributes: dict[str, Any] = field(default_factory=dict)
+    theory_note: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)
+    failure: str = ""  # the error, or how it diverged
+    traceback: str = ""  # of the error
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_result(cls, result: Result) -> Self:
+        def arrays(dataset: xr.Dataset) -> Values:
+            return {str(name): dataset.variables[name].values for name in dataset.data_vars}
+
+        return cls(
+            times=result.simulation["t"].values,
+            simulation=arrays(result.simulation),
+            theory={} if result.theory is None else arrays(result.theory),
+            theory_attributes={} if result.theory is None else dict(result.theory.attrs),
+            theory_note=result.theory_note or "",
+            settings=result.settings[-1],
+        )
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> Self:
+        return cls(
+            failure=f"{type(error).__name__}: {error}".removesuffix(": "),
+            traceback="".join(traceback.format_exception(error)),
+        )
+
+    @property
+    def raised(self) -> bool:
+        """Whether an error ended it. A point that diverged has its curves, and is finished."""
+        return bool(self.traceback)
+
+    def to_bytes(self, header: dict[str, Any]) -> bytes:
+        """NumPy's .npz. For a small point, netCDF would take longer than the training."""
+        arrays: dict[str, Any] = {"t": self.times}
+        for group in _GROUPS:
+            arrays |= {f"{group}.{name}": array for name, array in getattr(self, group).items()}
+        details = header | {name: getattr(self, name) for name in _DETAILS}
+        details["arrays"] = list(arrays)  # no checksum covers the archive's own list
+        buffer = io.BytesIO()
+        np.savez(buffer, details=np.frombuffer(json.dumps(details).encode(), np.uint8), **arrays)
+        return buffer.getvalue()
+
+    @classmethod
+    def from_arrays(cls, stored: dict[str, np.ndarray], details: dict[str, Any]) -> Self:
+        outcome = cls(stored["t"], **{name: details[name] for name in _DETAILS})
+        for key in details["arrays"]:
+            group, _, name = key.partition(".")
+            if group in _GROUPS:
+                getattr(outcome, group)[name] = stored[key]
+        return outcome
+
+
+_GROUPS = ("simulation", "theory")
+_DETAILS = [part.name for part in fields(Outcome) if part.name not in ("times", *_GROUPS)]

@@ -1,0 +1,177 @@
+"""A sweep's folder: its settings, and a folder for each point."""
+
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._support.files import write_atomically
+from .._support.version import __version__
+from ..results import folder as folders
+from ..results.result import SweepResult
+from ..training.checkpoint import read_checkpoint
+from .grid import Grid, Point
+from .outcome import Outcome
+from .point_log import IDENTITY_FILE
+
+FORMAT_VERSION = 1
+_HEADER = {"format_version": FORMAT_VERSION, "torchonline": __version__}
+_SETTINGS_FILE, _POINT_FILE, _ERROR_FILE = "sweep.json", "point.npz", "error.txt"
+_MOST_POINTS_DRAWN = 30
+
+
+@contextmanager
+def opened(
+    wanted: Path, resume: bool, grid: Grid, t_max: float, times: np.ndarray, seed: int
+) -> Iterator["Store"]:
+    """Own the folder for this sweep. One that holds anything else is refused or passed over."""
+    settings = {"grid": grid.labels, "seed": seed, "t_max": t_max, "times": times.tolist()}
+    with (folders.locked if resume else folders.claimed)(wanted) as folder:
+        store, path = Store(folder), folder / _SETTINGS_FILE
+        if path.exists():
+            store.check_settings(settings)
+        elif folders.is_taken(folder):
+            raise ValueError(
+                f"Cannot resume: {folder} holds other files but no {_SETTINGS_FILE}. "
+                "Use resume=False, which takes the next free name, or another log_dir."
+            )
+        else:
+            write_atomically(path, json.dumps(_HEADER | settings).encode())
+        yield store
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"Cannot resume the sweep in {self.folder}: {cause}. Repeat the original settings, "
+            "or start another sweep with resume=False or a new log_dir."
+        )
+
+    def check_settings(self, now: dict[str, Any]) -> None:
+        path = self.folder / _SETTINGS_FILE
+        with _reading(path, "Restore it from a copy, or start another sweep with resume=False."):
+            saved = json.loads(path.read_bytes())
+            _check_version(path, saved)
+            before = {name: saved[name] for name in now}
+            old, new = np.array(before.pop("times"), float), np.array(now["times"])
+        changes = [
+            f"{name} was {value!r} and is now {now[name]!r}"
+            for name, value in before.items()
+            if json.dumps(value) != json.dumps(now[name])  # the order counts, and NaN equals NaN
+        ]
+        if not changes and not np.array_equal(old, new):
+            changes.append(f"the sampled times differ ({old.size} before, and {new.size} now)")
+        if changes:
+            raise self.refusal("it has other settings: " + "; ".join(changes))
+
+    def finished(self, point: Point) -> Outcome | None:
+        path = self.folder / point.name / _POINT_FILE
+        if not path.exists():
+            return None
+        with _reading(path, "Delete it to run that point again."):
+            content = io.BytesIO(path.read_bytes())
+            if zipfile.ZipFile(content).testzip() is not None:
+                raise zipfile.BadZipFile("a checksum does not match")
+            content.seek(0)
+            stored = dict(np.load(content, allow_pickle=False))
+            details = json.loads(stored["details"].tobytes())
+            _check_version(path, details)
+            if tuple(details["point"]) != point.place:
+                raise ValueError("it belongs to another point")
+            return Outcome.from_arrays(stored, details)
+
+    def started(self, point: Point) -> dict[str, Any] | None:
+        """The identity of a point that has a checkpoint, and that `build` must still make."""
+        path = self.folder / point.name / IDENTITY_FILE
+        if not path.exists():
+            return None
+        for checkpoint in path.parent.glob("checkpoint*.pt"):
+            read_checkpoint(checkpoint)  # now, while a refusal leaves the folder as it was
+        with _reading(path, "Delete it to run that point again."):
+            identity = json.loads(path.read_bytes())
+            identity = {name: dict(identity[name]) for name in ("settings", "fingerprints")}
+        return None if path.with_name(_ERROR_FILE).exists() else identity  # it may have been mended
+
+    def keep(self, point: Point, outcome: Outcome, has_curves: bool) -> None:
+        """The point's file comes last, so that a point which has one is complete."""
+        from ..results.hparams import write_hparams
+
+        folder = self.folder / point.name
+        folder.mkdir(exist_ok=True)
+        if not has_curves:
+            _write_curves(folder, outcome)
+        status = "failed" if outcome.raised else "diverged" if outcome.failure else "finished"
+        final: dict[str, float] = {
+            name: float(outcome.simulation[name][:, -1].mean())
+            for name in ("eps_g", "eps_test")
+            if name in outcome.simulation and len(outcome.times)
+        }
+        write_hparams(folder, point.labels, status, outcome.times.max(initial=0), final)
+        if outcome.raised:
+            write_atomically(folder / _ERROR_FILE, outcome.traceback.encode(errors="replace"))
+            return
+        write_atomically(folder / _POINT_FILE, outcome.to_bytes(_HEADER | {"point": point.place}))
+        for pattern in ("checkpoint*.pt", IDENTITY_FILE, _ERROR_FILE, ".*.partial"):
+            for path in folder.glob(pattern):
+                path.unlink()
+
+    def write_result(self, result: SweepResult) -> None:
+        result.save(self.folder / "result.nc")
+        if result.failure.size <= _MOST_POINTS_DRAWN:
+            from matplotlib.figure import Figure
+
+            figure, picture = Figure(), io.BytesIO()
+            variable = next((v for v in ("eps_g", "eps_test", "Q") if v in result.simulation), None)
+            if variable is not None:
+                # A point on its way to infinity would flatten the others.
+                has_diverged = bool(((result.failure != "") & (result.engine != "")).any())
+                result.plot(variable, ax=figure.add_subplot(), logy=has_diverged)
+                figure.savefig(picture, format="png", dpi=110, bbox_inches="tight")
+                write_atomically(self.folder / "curves.png", picture.getbuffer())
+
+
+def _write_curves(folder: Path, outcome: Outcome) -> None:
+    from ..results.events import EventFile
+
+    if outcome.raised:
+        return
+    watched = outcome.settings["watch"]
+    if outcome.theory:
+        EventFile(folder / "theory").write_points(outcome.times, outcome.theory, watched)
+    events = EventFile(folder / "simulation")
+    events.write_settings(0, outcome.settings)
+    means = {name: value.mean(0) for name, value in outcome.simulation.items()}
+    events.write_points(outcome.times, means, watched)
+
+
+class _NewerFormat(ValueError):
+    pass
+
+
+def _check_version(path: Path, header: dict[str, Any]) -> None:
+    if header["format_version"] > FORMAT_VERSION:
+        raise _NewerFormat(
+            f"Cannot resume: {path} has the format version {header['format_version']}, which is "
+            f"newer than this torchonline ({__version__}, format {FORMAT_VERSION}) reads. "
+            "Upgrade torchonline."
+        )
+
+
+@contextmanager
+def _reading(path: Path, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except _NewerFormat as error:
+        raise ValueError(*error.args) from None
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged file fails in many ways
+        raise ValueError(f"Cannot resume: {path} is damaged ({error!r}). {fix}") from error

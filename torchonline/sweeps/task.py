@@ -1,0 +1,155 @@
+"""One point's work, as an executor receives it: in this process or in another."""
+
+import pickle
+import threading
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from .._support.messages import collected_warnings
+from .._support.seeds import GLOBAL_GENERATORS
+from .._support.threads import one_torch_thread, plain_torch
+from .._support.version import __version__
+from ..dynamics.observables import DivergenceWarning
+from ..training.loop import Control
+from ..training.trainer import Trainer
+from . import building
+from .identity import changed_since, checked_rule, identify
+from .outcome import Misuse, Outcome
+from .point_log import PointLog
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What all points share. Other threads and processes lack the caller's torch defaults."""
+
+    build: Callable[..., Trainer]
+    t_max: float
+    times: Any
+    seed: int
+    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    device: torch.device = field(default_factory=torch.get_default_device)
+
+
+class Task:
+    """Builds a point's trainer, and fits it unless only its identity is wanted.
+
+    Pickling sends it with cloudpickle, which takes along what a script or a notebook defines.
+    `control` and `folder` stay behind.
+    """
+
+    def __init__(self, plan: Plan, arguments: dict[str, Any], trains: bool) -> None:
+        self._plan, self._arguments, self._trains = plan, arguments, trains
+        self.control = Control(threads=1)
+        self.folder: Path | None = None
+        self.log: PointLog | None = None
+        self.thread: int | None = None  # while it runs in this process
+        self.parcel: Parcel | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.parcel = self.parcel or Parcel((self._plan, self._arguments, self._trains))
+        return _arrived, (self.parcel,)
+
+    def run(self) -> Outcome:
+        self.thread = threading.get_ident()
+        try:
+            # One thread also keeps a forked worker out of OpenMP, where it would hang.
+            with one_torch_thread(), collected_warnings() as warnings:
+                outcome = self._build_and_fit()
+        except Misuse:
+            raise
+        except Exception as error:
+            if self.log is not None and self.log.write_error is not None:
+                raise FolderFailed from self.log.write_error
+            return Outcome.of_error(error)
+        finally:
+            self.thread = None
+        for message, category in warnings:
+            if issubclass(category, DivergenceWarning):
+                outcome.failure = message
+            else:
+                outcome.warnings.append(message)
+        return outcome
+
+    def _build_and_fit(self) -> Outcome:
+        plan = self._plan
+        with building.seeded(plan.seed):
+            if self.control.cancelled.is_set():
+                raise KeyboardInterrupt
+            with nullcontext() if plan.device.type == "cpu" else plan.device:
+                trainer = building.check_built(plan.build(**self._arguments))
+            with plain_torch():
+                rule = checked_rule(trainer)
+                identity = identify(trainer, rule)
+                if not self._trains:
+                    return Outcome(identity=identity)
+                building.isolate(trainer, rule)
+
+        if self.folder is not None:
+            self.log = PointLog(self.folder, identity, self.control.cancelled)
+        trainer._control, trainer._log = self.control, self.log
+        trainer._options = replace(trainer._options, progress=False)
+        outcome = Outcome.of_result(trainer.fit(plan.t_max, times=plan.times))
+
+        with GLOBAL_GENERATORS, plain_torch():
+            if changed := changed_since(identity, rule):
+                raise Misuse(
+                    f"During a point's fit, {' and '.join(changed)} changed. Points run side by "
+                    "side, so build must not write to a variable or object that they share. "
+                    "Make it inside build, or pass the value as an argument."
+                )
+        outcome.identity = identity
+        return outcome
+
+
+class FolderFailed(Exception):
+    """Carries the error of a full disk past the handling of a point's own errors."""
+
+
+class Parcel:
+    """A task in transit. It is opened inside the call, where an error cannot break a pool."""
+
+    def __init__(self, content: tuple[Plan, dict[str, Any], bool]) -> None:
+        self._version = __version__
+        self._nonce = uuid.uuid4().hex  # Dask would answer an equal task from its memory
+        self.refusal: str | None = None
+        try:
+            self._content = cloudpickle.dumps(content)
+        except Exception as error:  # anything's __reduce__ may raise anything
+            self.refusal = (
+                f"build, or a value of grid, cannot be sent to the executor's workers ({error}). "
+                "Make that object inside build, or use executor=None, which sends nothing."
+            )
+
+    def run(self) -> Outcome:
+        if self.refusal is not None:
+            raise Misuse(self.refusal)
+        if self._version != __version__:
+            raise Misuse(
+                f"A worker has torchonline {__version__}, and the client {self._version}; "
+                "install the same version on both."
+            )
+        try:
+            with one_torch_thread(), GLOBAL_GENERATORS:
+                plan, arguments, trains = pickle.loads(self._content)
+        except Exception as error:
+            raise Misuse(
+                f"A worker cannot load build, or a value of grid ({error!r}). Install the modules "
+                "that it needs on every worker, or define it in the script itself."
+            ) from error
+        torch.set_default_dtype(plan.dtype)
+        return Task(plan, arguments, trains).run()
+
+
+def _arrived(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+def run_point(task: Task | Parcel) -> Outcome:
+    return task.run()
