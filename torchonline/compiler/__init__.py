@@ -1,6 +1,6 @@
-"""From a rule written in PyTorch to the source of a function on numbered slots."""
+"""From a law written in PyTorch to a program of primitive operations, and on to machine code."""
 
-from .program import CannotLower, Frame, Program
-from .tracer import lower
+from .program import CannotCompile, Program
+from .tracer import trace
 
-__all__ = ["CannotLower", "Frame", "Program", "lower"]
+__all__ = ["CannotCompile", "Program", "trace"]

@@ -1,4 +1,4 @@
-"""ATen's reductions, norms and products, as instructions."""
+"""ATen's reductions, norms, products and computed indices, in terms of primitives."""
 
 import math
 from collections.abc import Callable
@@ -6,128 +6,117 @@ from typing import Any
 
 import numpy as np
 
-from .program import Builder
+from .operations import exp, log, power, sqrt, where
+from .symbols import Symbol
 
-_SUM, _MAX, _MIN = "{0} + {1}", "maximum({0}, {1})", "minimum({0}, {1})"
-_FOLDS = {
-    "sum": (_SUM, "{0}"),
-    "prod": ("{0} * {1}", "{0}"),
-    "amax": (_MAX, "{0}"),
-    "amin": (_MIN, "{0}"),
-    "max": (_MAX, "{0}"),
-    "min": (_MIN, "{0}"),
-    "count_nonzero": (_SUM, "where({0} != 0.0, 1.0, 0.0)"),
-    "any": (_MAX, "{0} != 0.0"),
-    "all": (_MIN, "{0} != 0.0"),
+_FOLDS = {"sum": "add", "prod": "mul"} | {
+    name: name[-3:] + "imum" for name in ("max", "min", "amax", "amin")
 }
+_COUNTS = {"count_nonzero": "add", "any": "maximum", "all": "minimum"}
 _ALONG_AXIS = ("_softmax", "_log_softmax", "cumsum")
-_REDUCTIONS = (*_FOLDS, "mean", "var", "std", "logsumexp", "linalg_vector_norm", "argmax", "argmin")
+_OTHERS = ("mean", "var", "std", "logsumexp", "linalg_vector_norm", "argmax", "argmin")
 _PRODUCTS = {"mm": "mat2", "bmm": "mat2", "mv": "vec"}
 
+Symbols = Callable[[Any], Symbol]  # of a tensor or a number
 
-def lower_reduction(
-    build: Builder, name: str, given: dict[str, Any], slots: Callable[[Any], np.ndarray]
-) -> np.ndarray | None:
-    """The result's slots, right but for axes of length 1; None for any other operation."""
+
+def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
+    """The operation's results, right but for axes of length 1; none for any other operation."""
     if name in _PRODUCTS:
-        return _product(build, slots(given["self"]), slots(given[_PRODUCTS[name]]))
+        return [_product(symbol(given["self"]), symbol(given[_PRODUCTS[name]]))]
     if name == "addmm":
-        product = _product(build, slots(given["mat1"]), slots(given["mat2"]))
-        scales = [slots(given[key]) for key in ("beta", "self", "alpha")]
-        return build.apply("{0} * {1} + {2} * {3}", *scales, product)
-    if name in _ALONG_AXIS:
-        x = np.moveaxis(slots(given["self"]), given["dim"], -1)
-        return np.moveaxis(_along_last_axis(build, name, x), -1, given["dim"])
-    if name not in _REDUCTIONS:
-        return None
-    x = slots(given["self"])
-    axes = given.get("dim")
-    axes = tuple(range(x.ndim)) if axes is None or axes == [] else np.atleast_1d(axes).tolist()
-    x = np.moveaxis(x, axes, range(-len(axes), 0))
-    return _over_last_axis(build, name, x.reshape(*x.shape[: x.ndim - len(axes)], -1), given)
-
-
-def position_of(build: Builder, x: np.ndarray, extreme: np.ndarray) -> np.ndarray:
-    """The first index along the last axis at which `x` equals `extreme`."""
-    indices = build.constants(np.arange(x.shape[-1], dtype=float))
-    return build.fold(_MIN, "where({0} == {1}, {2}, 1e9)", x, extreme[..., None], indices)
-
-
-def look_up(
-    build: Builder, name: str, given: dict[str, Any], slots: Callable[[Any], np.ndarray]
-) -> np.ndarray | None:
-    """Reading or writing at an index that is computed, by comparing it with every position."""
-    table = slots(given["self"])
-    if name == "index" and table.ndim == 1:
-        options, index = table, slots(given["indices"][0])
-    elif name in ("gather", "scatter") and given["dim"] in (-1, table.ndim - 1):
-        options, index = table[..., None, :], slots(given["index"])
-    else:
-        return None
-    count = table.shape[-1]
-    positions = build.constants(np.arange(count, dtype=float))
-    if name == "scatter":
-        if index.shape[-1] != 1 or given.get("reduce"):
-            return None
-        value = slots(given["src"])[..., :1] if "src" in given else slots(given["value"])
-        return build.apply("where({0} == {1}, {2}, {3})", index, positions, value, table)
-    index = build.apply(f"where({{0}} < 0.0, {{0}} + {count}, {{0}})", index)
-    found = build.fold(_SUM, "where({0} == {1}, {2}, 0.0)", index[..., None], positions, options)
-    # Where torch would raise, NaN at least cannot pass for a result.
-    within = f"where(({{0}} >= 0.0) * ({{0}} < {count}.0), {{1}}, {{2}})"
-    return build.apply(within, index, found, build.constants(np.array(np.nan)))
-
-
-def _product(build: Builder, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    if right.ndim == 1:
-        return build.fold(_SUM, "{0} * {1}", left, right)
-    return build.fold(
-        _SUM, "{0} * {1}", left[..., None, :], right.swapaxes(-1, -2)[..., None, :, :]
-    )
-
-
-def _over_last_axis(build: Builder, name: str, x: np.ndarray, given: dict[str, Any]) -> np.ndarray:
-    count = x.shape[-1]
-    if name in _FOLDS:
-        return build.fold(*_FOLDS[name], x)
-    if name in ("argmax", "argmin"):
-        return position_of(build, x, build.fold(*_FOLDS[name[3:]], x))
-    if name == "logsumexp":
-        top = build.fold(_MAX, "{0}", x)
-        return build.apply(
-            "{0} + log({1})", top, build.fold(_SUM, "exp({0} - {1})", x, top[..., None])
+        beta, bias, alpha, left, right = map(
+            symbol, (given[key] for key in ("beta", "self", "alpha", "mat1", "mat2"))
         )
+        product = alpha * _product(left, right)
+        return [product if beta.literal == 0 else beta * bias + product]
+    if name in _ALONG_AXIS:
+        x = symbol(given["self"]).moved(given["dim"], -1)
+        return [_along_last_axis(name, x).moved(-1, given["dim"])]
+    if name not in (*_FOLDS, *_COUNTS, *_OTHERS):
+        return []
+    x, axes = symbol(given["self"]), given.get("dim")
+    axes = range(x.slots.ndim) if axes is None or axes == [] else np.atleast_1d(axes).tolist()
+    slots = x.moved(axes, range(-len(axes), 0)).slots
+    x = Symbol(x.build, slots.reshape(*slots.shape[: slots.ndim - len(axes)], -1))
+    reduced = _over_last_axis(name, x, given)
+    return [reduced, _position_of(x, reduced)] if name in ("max", "min") else [reduced]
+
+
+def look_up(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
+    """Reading or writing at an index that is computed, by comparing it with every position."""
+    table = symbol(given["self"])
+    if name == "index" and table.slots.ndim == 1:
+        options, index = table, symbol(given["indices"][0])
+    elif name in ("gather", "scatter") and given["dim"] in (-1, table.slots.ndim - 1):
+        options, index = table[..., None, :], symbol(given["index"])
+    else:
+        return []
+    count = table.slots.shape[-1]
+    positions = table.build.constant(np.arange(count))
+    if name == "scatter":
+        if index.slots.shape[-1] != 1 or given.get("reduce"):
+            return []
+        value = symbol(given["src"])[..., :1] if "src" in given else symbol(given["value"])
+        return [where(index == positions, value, table)]
+    index = where(index < 0.0, index + count, index)
+    found = where(index[..., None] == positions, options, -0.0).fold("add")
+    # Where torch would raise, NaN at least cannot pass for a result.
+    return [where((index >= 0.0) * (index < count), found, math.nan)]
+
+
+def _position_of(x: Symbol, extreme: Symbol) -> Symbol:
+    """The first index along the last axis at which `x` equals `extreme`, or is NaN."""
+    is_there = (x == extreme[..., None]) + (x != x)
+    return where(is_there, x.build.constant(np.arange(x.slots.shape[-1])), 1e9).fold("minimum")
+
+
+def _product(left: Symbol, right: Symbol) -> Symbol:
+    if right.slots.ndim == 1:
+        return (left * right).fold("add")
+    return (left[..., None, :] * right.moved(-1, -2)[..., None, :, :]).fold("add")
+
+
+def _over_last_axis(name: str, x: Symbol, given: dict[str, Any]) -> Symbol:
+    count = x.slots.shape[-1]
+    if name in _FOLDS:
+        return x.fold(_FOLDS[name])
+    if name in _COUNTS:
+        return (x != 0.0).fold(_COUNTS[name])
+    if name in ("argmax", "argmin"):
+        return _position_of(x, x.fold(_FOLDS[name[3:]]))
+    if name == "logsumexp":
+        top = x.fold("maximum")
+        top = where(abs(top) == math.inf, 0.0, top)
+        return top + log(exp(x - top[..., None]).fold("add"))
     if name == "linalg_vector_norm":
-        return _norm(build, x, given["ord"])
-    mean = build.apply(f"{{0}} / {count}", build.fold(_SUM, "{0}", x))
+        return _norm(x, given["ord"])
+    mean = x.fold("add") / count
     if name == "mean":
         return mean
-    squares = build.fold(_SUM, "({0} - {1}) * ({0} - {1})", x, mean[..., None])
+    deviations = x - mean[..., None]
     correction = 1 if given.get("correction") is None else given["correction"]
-    return build.apply(f"{'sqrt' * (name == 'std')}({{0}} / {max(0, count - correction)})", squares)
+    variance = (deviations * deviations).fold("add") / max(0, count - correction)
+    return sqrt(variance) if name == "std" else variance
 
 
-def _norm(build: Builder, x: np.ndarray, order: float) -> np.ndarray:
+def _norm(x: Symbol, order: float) -> Symbol:
     if order == 2:
-        return build.apply("sqrt({0})", build.fold(_SUM, "{0} * {0}", x))
+        return sqrt((x * x).fold("add"))
     if order in (0, 1):
-        return build.fold(_SUM, "fabs({0})" if order else "{0} != 0.0", x)
+        return (abs(x) if order else x != 0.0).fold("add")
     if math.isinf(order):
-        return build.fold(_MAX if order > 0 else _MIN, "fabs({0})", x)
-    exponent = build.constants(np.array(float(order)))
-    total = build.fold(_SUM, "power(fabs({0}), {1})", x, exponent)
-    return build.apply("power({0}, 1.0 / {1})", total, exponent)
+        return abs(x).fold("maximum" if order > 0 else "minimum")
+    exponent = x.build.constant(order)
+    return power(power(abs(x), exponent).fold("add"), 1.0 / exponent)
 
 
-def _along_last_axis(build: Builder, name: str, x: np.ndarray) -> np.ndarray:
+def _along_last_axis(name: str, x: Symbol) -> Symbol:
     if name == "cumsum":
-        included = np.tri(x.shape[-1], dtype=bool)
-        return build.fold(
-            _SUM, "{0}", np.where(included, x[..., None, :], build.constants(np.zeros(())))
-        )
-    shifted = build.apply("{0} - {1}", x, build.fold(_MAX, "{0}", x)[..., None])
-    weights = build.apply("exp({0})", shifted)
-    total = build.fold(_SUM, "{0}", weights)[..., None]
-    if name == "_softmax":
-        return build.apply("{0} / {1}", weights, total)
-    return build.apply("{0} - {1}", shifted, build.apply("log({0})", total))
+        included = np.tri(x.slots.shape[-1], dtype=bool)
+        terms = np.where(included, x.slots[..., None, :], x.build.constant(0.0).slots)
+        return Symbol(x.build, terms).fold("add")
+    shifted = x - x.fold("maximum")[..., None]
+    weights = exp(shifted)
+    total = weights.fold("add")[..., None]
+    return weights / total if name == "_softmax" else shifted - log(total)

@@ -1,13 +1,12 @@
-"""Runs a rule once and records it. This is the only file that reads PyTorch's dispatcher.
+"""Runs a law once, and writes down its ATen operations as a program.
 
 Each storage that depends on a signal has a shadow: an integer array with the slot of every
 element. Views and in-place writes then need no code, and an operation that only moves elements
 is traced by running it on the shadows.
 """
 
-import string
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,12 +21,13 @@ from .._support.torch_internals import (
     tree_map_only,
     writes_in_place,
 )
-from ..dynamics.checks import CheckedRule
-from . import elementwise
-from .program import Builder, Frame, Program
-from .reductions import look_up, lower_reduction, position_of
+from ..dynamics.law import Law
+from ..dynamics.recording import Recording
+from .operations import OPERATIONS, cast, where
+from .program import CannotCompile, Frame, Program, consecutive
+from .reductions import look_up, reduce
+from .symbols import Builder, Symbol
 
-_INPUTS = ("field", "teacher_field", "t", "Q", "R", "normals", "uniforms")
 _MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put")
 _MOVED_ARGUMENTS = ("self", "tensors", "values")
 _COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
@@ -36,39 +36,59 @@ _SHAPE_ONLY = {"zero", "new_empty_strided"} | {
     for pattern in ("{}_like", "new_{}")
     for fill in ("zeros", "ones", "full", "empty")
 }
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_DTYPES = {torch.float64, torch.float32, torch.bool, torch.uint8}
+_DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
+_LARGEST_INTEGER = 2**32  # of a constant; products of larger ones would not be exact in float64
+
+_programs: WeakKeyDictionary[Recording, Program] = WeakKeyDictionary()
 
 
-_programs: WeakKeyDictionary[CheckedRule, Program] = WeakKeyDictionary()
+def trace(law: Law) -> Program:
+    """The law from fields to update, with its activation and noise. It is traced only once.
+
+    The program may hold operations that cannot be compiled. Raises `CannotCompile` if there is no
+    program at all.
+    """
+    if law.why_needs_inputs is not None:
+        raise CannotCompile(law.why_needs_inputs)
+    if law.recording not in _programs:
+        try:
+            _programs[law.recording] = _trace(law)
+        except (
+            Exception
+        ) as error:  # torch has more kinds of tensor and operation than are known here
+            raise CannotCompile(f"tracing it failed with {error!r}") from error
+    return _programs[law.recording]
 
 
-def lower(rule: CheckedRule) -> Program:
-    """The rule with its activation and noise, from fields to f. Raises `CannotLower`."""
-    if rule not in _programs:
-        _programs[rule] = _trace(rule)
-    return _programs[rule]
+def given_parts(law: Law) -> dict[str, Tensor]:
+    """The law's sample as the parts of a frame that are read, each `[batch, ...]`."""
+    sample = vars(law.sample) | {"memory": law.sample_memory}
+    names = Frame._fields[: Frame._fields.index("change")]
+    nothing = law.sample.field[:, :0]
+    return {name: nothing if sample[name] is None else sample[name] for name in names}
 
 
-def _trace(rule: CheckedRule) -> Program:
-    inputs = {name: getattr(rule.sample, name).contiguous().clone() for name in _INPUTS}
-    batch, units = inputs["field"].shape
-    has_state = rule.sample_state is not None
-    state = rule.sample_state.contiguous().clone() if has_state else torch.empty(batch, 0)
-    widths = [value[0].numel() for value in (*inputs.values(), state)]
-    frame = Frame(*accumulate([*widths, units, units], initial=0))
+def _trace(law: Law) -> Program:
+    given = {name: part.contiguous().clone() for name, part in given_parts(law).items()}
+    widths = [part[0].numel() for part in given.values()]
+    widths += [law.rows, law.rows * law.shrinks, widths[-1], law.scalars * law.moves_scalars]
+    frame = Frame(*consecutive(widths))
 
-    tracer = _Tracer(Builder(frame), batch)
-    for start, value in zip(frame, (*inputs.values(), state), strict=False):
-        tracer.assign(value, start + np.arange(value[0].numel()).reshape(value.shape[1:]))
+    tracer = _Tracer(Builder(frame), len(law.sample.field))
+    for slots, part in zip(frame, given.values(), strict=False):
+        tracer.assign(part, np.array(slots, int).reshape(part.shape[1:]))
+    memory = given.pop("memory")
     with tracer:
-        update = rule(replace(rule.sample, **inputs), state if has_state else None)
+        update = law(replace(law.sample, **given), None if law.sample_memory is None else memory)
 
-    results = {frame.f: tracer.slots(update.change)[0]}
-    if rule.shrinks:
-        results[frame.shrinkage] = np.broadcast_to(tracer.slots(update.shrinkage), (batch, units))[
-            0
-        ]
-    if has_state:  # through a copy, since the new state may be a permutation of the old
-        results[frame.state] = tracer.build.apply("{0}", tracer.slots(update.state))[0].ravel()
+    shapes = [given["field"].shape] * 2 + [memory.shape, given["scalars"].shape]
+    results = {
+        slots: np.broadcast_to(tracer.symbol(part).slots, shape)[0].ravel()
+        for slots, part, shape in zip(frame[-4:], update, shapes, strict=True)
+        if slots
+    }
     return tracer.build.finish(results)
 
 
@@ -82,17 +102,17 @@ class _Tracer(DispatchMode):
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.untyped_storage().data_ptr() in self._shadows
 
-    def slots(self, value: Any) -> np.ndarray:
+    def symbol(self, value: Any) -> Symbol:
         if self.is_traced(value):
-            return self._shadow(value).copy()
+            return Symbol(self.build, self._shadow(value).copy())
         if not isinstance(value, Tensor):
-            return self.build.constants(np.array(float(value)))
+            return self.build.constant(float(value))
         numbers = value.detach().cpu().double().numpy()
         if numbers.size % self._batch:
-            return self.build.constants(numbers)
+            return self.build.constant(numbers)
         # It was made in a signal's shape, so its rows must share their slots as a signal's do.
-        distinct, places = np.unique(numbers, return_inverse=True)
-        return self.build.constants(distinct)[places].reshape(numbers.shape)
+        distinct, places = np.unique(numbers.ravel().view(np.int64), return_inverse=True)
+        return self.build.constant(distinct.view(np.float64))[places.reshape(numbers.shape)]
 
     def assign(self, value: Tensor, slots: np.ndarray) -> None:
         if not value.numel():
@@ -101,7 +121,7 @@ class _Tracer(DispatchMode):
             storage = value.untyped_storage()
             size = storage.nbytes() // value.element_size()
             whole = value.detach().as_strided((size,), (1,), 0)
-            shadow = np.empty(size, dtype=np.int64) if size == value.numel() else self.slots(whole)
+            shadow = np.empty(size, np.int64) if size == value.numel() else self.symbol(whole).slots
             self._shadows[storage.data_ptr()] = shadow
             self._keep_alive.append(value)
         self._shadow(value)[...] = slots
@@ -114,14 +134,17 @@ class _Tracer(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")
+        traced = [value for value in tree_leaves((args, kwargs)) if self.is_traced(value)]
         is_view = func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"
-        if is_view or not any(map(self.is_traced, tree_leaves((args, kwargs)))):
+        if traced and func is torch.ops.aten.view.dtype:
+            raise NotImplementedError("a view of a tensor's bits")
+        if is_view or not traced:
             return func(*args, **kwargs)
-        given = named_arguments(func, args, kwargs)
+        given, self.build.source = named_arguments(func, args, kwargs), f"aten.{name}"
 
         masks = [index for index in given.get("indices") or () if self.is_traced(index)]
         if name in ("index", "index_put") and masks and masks[0].dtype == torch.bool:
-            return self._with_mask(func, name, given)
+            return self._with_mask(func, name, given, traced)
         # An in-place operation overwrites its first argument, whose values may be constants.
         before = dict(given)
         if writes_in_place(func) and "self" in given and not self.is_traced(given["self"]):
@@ -130,49 +153,80 @@ class _Tracer(DispatchMode):
         outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
         if name in _SHAPE_ONLY:
             if self.is_traced(result):
-                self.assign(result, self.slots(0.0))
+                self.assign(result, self.symbol(0.0).slots)
             return result
-        lowered = self._lower(func, name, before, outputs[0]) if outputs else []
-        for index, output in enumerate(outputs):
-            if index < len(lowered):
-                slots = lowered[index]
-                fits = slots.size == output.numel()
-                self.assign(output, slots.reshape(output.shape) if fits else slots)
-            else:
-                self.assign(output, self.build.missing(f"aten.{name}", tuple(output.shape)))
+        symbols = self._lower(func, name, before, outputs[0].dtype) if outputs else []
+        if len(symbols) < len(outputs):
+            symbols += [self.build.unknown(*map(self.symbol, traced))] * len(outputs)
+        for output, symbol in zip(outputs, symbols, strict=False):
+            fits = symbol.slots.size == output.numel()
+            self.assign(output, symbol.slots.reshape(output.shape) if fits else symbol.slots)
         return result
 
     def _lower(
-        self, func: Any, name: str, given: dict[str, Any], output: Tensor
-    ) -> list[np.ndarray]:
+        self, func: Any, name: str, given: dict[str, Any], dtype: torch.dtype
+    ) -> list[Symbol]:
+        """The operation's first results, as far as they are known."""
+        if dtype not in _DTYPES:
+            self.build.source += f" in {dtype}"
+            return [self._replayed(func, given)] if name == "_to_copy" else []
         if name in _COPIES:
-            return [self._cast(given[_COPIES[name]], output.dtype)]
+            value = given[_COPIES[name]]
+            return [cast(self.symbol(value), getattr(value, "dtype", torch.float64), dtype)]
         is_computed = any(map(self.is_traced, given.get("indices") or [given.get("index")]))
         if name == "scatter" or (name in ("index", "gather") and is_computed):
-            found = look_up(self.build, name, given, self.slots)
-            return [] if found is None else [found]
+            return look_up(name, given, self.symbol)
         if name in _MOVES:
             return self._move(func, given)
-        if template := elementwise.template(name, given, output.dtype == torch.bool):
-            fields = (part[1] for part in string.Formatter().parse(template) if part[1])
-            names = list(dict.fromkeys(fields))
-            numbered = template.format(**{key: f"{{{i}}}" for i, key in enumerate(names)})
-            return [self.build.apply(numbered, *(self.slots(given[key]) for key in names))]
-        reduced = lower_reduction(self.build, name, given, self.slots)
-        if reduced is not None and name in ("max", "min") and "dim" in given:
-            values = np.moveaxis(self.slots(given["self"]), given["dim"], -1)
-            return [reduced, position_of(self.build, values, reduced)]
-        return [] if reduced is None else [reduced]
+        if name in ("max", "min") and "other" in given:
+            name += "imum"
+        if name in OPERATIONS and (result := self._elementwise(name, given, dtype)) is not None:
+            return [result]
+        if torch.Tag.pointwise in func.tags and not writes_in_place(func):
+            return [self._replayed(func, given)]
+        results = reduce(name, given, self.symbol)
+        return [_held_in(dtype, result) for result in results[:1]] + results[1:]
 
-    def _cast(self, value: Any, dtype: torch.dtype) -> np.ndarray:
-        slots, source = self.slots(value), torch.as_tensor(value).dtype
-        if dtype == torch.bool and source != torch.bool:
-            return self.build.apply("{0} != 0.0", slots)
-        if source.is_floating_point and not dtype.is_floating_point:
-            return self.build.apply("truncate({0})", slots)
-        return slots
+    def _elementwise(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Symbol | None:
+        working = (
+            torch.result_type(given["self"], given["other"]) if name in _COMPARISONS else dtype
+        )
+        is_whole = not working.is_floating_point and working != torch.bool
 
-    def _move(self, func: Any, given: dict[str, Any]) -> list[np.ndarray]:
+        def operand(value: Any) -> Any:
+            if not isinstance(value, Tensor | int | float):
+                return value
+            if isinstance(value, Tensor):  # an in-place operation computes in the wider dtype
+                is_narrowed = working == torch.float32 and not (
+                    value.is_floating_point() and value.ndim
+                )
+                return cast(
+                    self.symbol(value), value.dtype, working if is_narrowed else value.dtype
+                )
+            return self.symbol(np.float32(value) if working == torch.float32 else value)
+
+        constants = (
+            v for v in given.values() if isinstance(v, Tensor | int) and not self.is_traced(v)
+        )
+        if is_whole and any(
+            (torch.as_tensor(v).double().abs() > _LARGEST_INTEGER).any() for v in constants
+        ):
+            return None
+        operation = OPERATIONS[name]
+        names = operation.__code__.co_varnames[: operation.__code__.co_argcount]
+        available = given | {"dtype": dtype}
+        result = operation(**{key: operand(available[key]) for key in names if key in available})
+        return None if result is None else _held_in(dtype, result)
+
+    def _replayed(self, func: Any, given: dict[str, Any]) -> Symbol:
+        """An elementwise operation that cannot be compiled, but that torch can do for the theory."""
+        tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
+        replay = _replay(
+            func, given | dict.fromkeys(tensors), {k: v.dtype for k, v in tensors.items()}
+        )
+        return self.build.apply(None, *map(self.symbol, tensors.values()), replay=replay)
+
+    def _move(self, func: Any, given: dict[str, Any]) -> list[Symbol]:
         others = {key: value for key, value in given.items() if key not in _MOVED_ARGUMENTS}
         if (
             given.get("accumulate")
@@ -182,29 +236,45 @@ class _Tracer(DispatchMode):
             return []
         shadows = tree_map_only(
             Tensor,
-            lambda value: torch.from_numpy(self.slots(value)),
+            lambda value: torch.tensor(self.symbol(value).slots, device="cpu"),
             {key: value for key, value in given.items() if key in _MOVED_ARGUMENTS},
         )
         arguments = given | tree_map_only(Tensor, Tensor.cpu, others) | shadows
-        return [func(*arguments.values()).numpy()]
+        return [Symbol(self.build, func(*arguments.values()).numpy())]
 
-    def _with_mask(self, func: Any, name: str, given: dict[str, Any]) -> Tensor:
+    def _with_mask(
+        self, func: Any, name: str, given: dict[str, Any], traced: list[Tensor]
+    ) -> Tensor:
         """`a[mask]` selects everything here, and `a[mask] = b` then becomes a `where`."""
         target, indices = given["self"], given["indices"]
         masks = [index for index in indices if index is not None]
+        if len(masks) > 1 or given.get("accumulate"):
+            unknown = self.build.unknown(*map(self.symbol, traced))
+            self.assign(result := func(*given.values()), unknown.slots)
+            return result
         everything = [None if index is None else torch.ones_like(index) for index in indices]
         widened = given | {"indices": everything}
-        is_simple = len(masks) == 1 and not given.get("accumulate")
-        if not is_simple:
-            result = func(*given.values())
-            self.assign(result, self.build.missing(f"aten.{name}", tuple(result.shape)))
-            return result
-        old, (slots,) = self.slots(target), self._move(func, widened)
+        old, (new,) = self.symbol(target), self._move(func, widened)
         if name == "index_put":
             leading = next(axis for axis, index in enumerate(indices) if index is not None)
             after = target.ndim - leading - masks[0].ndim
-            mask = self.slots(masks[0]).reshape(*masks[0].shape, *[1] * after)
-            slots = self.build.apply("where({0}, {1}, {2})", mask, slots, old)
-        result = func(*widened.values())
-        self.assign(result, slots)
+            new = where(self.symbol(masks[0])[(..., *[None] * after)], new, old)
+        self.assign(result := func(*widened.values()), new.slots)
         return result
+
+
+def _held_in(dtype: torch.dtype, result: Symbol) -> Symbol:
+    """Rounded or wrapped as `dtype` would."""
+    exact = torch.float64 if dtype.is_floating_point else torch.uint64
+    return result if dtype == torch.bool else cast(result, exact, dtype)
+
+
+def _replay(func: Any, others: dict[str, Any], dtypes: dict[str, torch.dtype]) -> Callable:
+    def replay(*values: np.ndarray) -> np.ndarray:
+        pairs = zip(dtypes.items(), values, strict=True)
+        tensors = {
+            key: torch.tensor(value, device="cpu").to(dtype) for (key, dtype), value in pairs
+        }
+        return func(**others | tensors).double().cpu().numpy()
+
+    return replay

@@ -1,125 +1,182 @@
-"""From the fields of one example to the rule's answer: one definition for engines and theory."""
+"""The one definition of learning, which every engine and the theory apply.
 
-from collections.abc import Callable
+The state is moving rows W, scalars θ and a memory. There are fixed rows too, of which each example
+shows a few. From the rows' fields, the law gives f, λ, g and the next memory, and then
+
+    W ← (1 − λ/N) W + f xᵀ/N        θ ← θ + g/N
+
+Which rows are teachers, and what θ means, is known only on this side of `Law`.
+"""
+
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._support import arguments
-from ..rules import Signals, StatefulRule, WeightRule
+from ..models.inputs import InputLaw
+from ..rules import StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
-from .problem import Network, Problem
+from .example import Dealer, Draw, Example, Update, ask, build_signals
+from .matching import MatchSignals
+from .problem import Problem
+from .recording import Recording
+from .span import Span
 
 
-@dataclass(frozen=True)
-class Example:
-    """A batch of examples, each tensor `[batch, width]`. What the rule never reads may be None."""
+class Views(NamedTuple):
+    """The fixed rows that an example can show: `count` runs of `width` rows, from row `first`."""
 
-    field: Tensor
-    teacher_field: Tensor
-    t: Tensor | None = None
-    Q: Tensor | None = None
-    R: Tensor | None = None
-    normals: Tensor | None = None
-    uniforms: Tensor | None = None
-    label: Tensor | None = None  # a custom teacher's answer, before noise
-    weight: Tensor | None = None  # [batch, units, N], for a WeightRule
-    x: Tensor | None = None  # for a WeightRule
-
-
-class Update(NamedTuple):
-    change: Tensor  # f, or a WeightRule's change of the weights
-    shrinkage: Tensor | float
-    state: Any
-
-
-class Draw(NamedTuple):
-    """A run of columns in `Example.normals` or `Example.uniforms`."""
-
-    law: str  # "normal" or "uniform"
-    purpose: str  # the noise of the "target" or of the "output", or the "rule"'s own
-    start: int
+    first: int
+    count: int
     width: int
+    is_random: bool
+
+    def pick(self, example: Any, uniform: Any) -> Any:
+        """The view for the example with this number. It takes tensors and compiled values alike."""
+        return uniform * self.count // 1 if self.is_random else example % self.count
+
+    def of(self, rows: Any) -> Any:
+        """`[count, width, ...]`, from a tensor or array with an entry for each fixed row."""
+        shown = rows[self.first : self.first + self.count * self.width]
+        return shown.reshape(self.count, self.width, *rows.shape[1:])
 
 
-class Dealer:
-    """Hands out an example's random numbers in the order in which they are asked for."""
+@dataclass(frozen=True, eq=False)
+class Law:
+    """A rule on a problem, once it has passed `checks.check`. Calling it answers one example."""
 
-    def __init__(self, example: Example) -> None:
-        self._example = example
-        self.draws: list[Draw] = []
+    problem: Problem
+    rule: AnyRule
+    draws: tuple[Draw, ...]  # the columns of Example.normals and Example.uniforms, noise included
+    reads: frozenset[str]  # the signals that the rule reads; R_J brings Q and R with it
+    needs_matching: bool  # whether it has to run under MatchSignals
+    sample: Example  # varied signals, with a batch size unlike any other axis
+    sample_memory: Any
+    sample_update: Update  # the answer to them
+    recording: Recording  # of the calls behind that answer
 
-    def deal(self, law: str, width: int, purpose: str = "rule") -> Tensor:
-        width = arguments.integer("The width of s.randn or s.rand", width)
-        start = sum(draw.width for draw in self.draws if draw.law == law)
-        self.draws.append(Draw(law, purpose, start, width))
-        return self._columns(self.draws[-1])
+    def __call__(self, example: Example, memory: Any = None) -> Update:
+        """`example` has one batch axis. `change` and `scalar_change` come in the fields' dtype."""
+        signals = build_signals(self.problem, example, Dealer(example))
+        with MatchSignals(example.field) if self.needs_matching else nullcontext():
+            f, shrinkage, memory, g = ask(self.rule, example, signals, memory)
+        dtype = example.field.dtype
+        return Update(f.to(dtype), shrinkage, memory, None if g is None else g.to(dtype))
 
-    def _columns(self, draw: Draw) -> Tensor:
-        pool = self._example.normals if draw.law == "normal" else self._example.uniforms
-        if pool is None or pool.shape[-1] < draw.start + draw.width:
-            raise RuleError("The rule must draw the same number of random values on every call.")
-        return pool[..., draw.start : draw.start + draw.width].clone()  # the rule may write to it
+    @property
+    def name(self) -> str:
+        return type(self.rule).__name__
+
+    @property
+    def size(self) -> int:
+        """N."""
+        return self.problem.size
+
+    @property
+    def device(self) -> torch.device:
+        return self.problem.device
+
+    @property
+    def inputs(self) -> InputLaw:
+        return self.problem.inputs
+
+    @property
+    def rows(self) -> int:
+        """The number of moving rows."""
+        return self.problem.student.units
+
+    @property
+    def spherical(self) -> bool:
+        """Whether each moving row is rescaled to its starting length after every example."""
+        return self.problem.spherical
+
+    @property
+    def fixed_rows(self) -> Tensor:
+        """Float64 `[count, N]`."""
+        return self.problem.teacher_rows
+
+    @property
+    def span(self) -> Span:
+        """Of the fixed rows."""
+        return self.problem.span
+
+    @property
+    def views(self) -> Views:
+        problem = self.problem
+        first, count = problem.shown_rows.start, problem.shown_count
+        return Views(first, count, problem.teacher.units, problem.random_order)
+
+    @property
+    def scalars(self) -> int:
+        """The length of θ."""
+        return self.sample.scalars.shape[-1]
+
+    @property
+    def moves_scalars(self) -> bool:
+        return self.sample_update.scalar_change is not None
+
+    @property
+    def shrinks(self) -> bool:
+        shrinkage = self.sample_update.shrinkage
+        return isinstance(shrinkage, Tensor) or bool(shrinkage != 0)
+
+    @property
+    def memory_shape(self) -> tuple[int, ...] | None:
+        """Of one replica's memory, where that is a single tensor."""
+        return tuple(self.sample_memory.shape[1:]) if isinstance(self.rule, StatefulRule) else None
+
+    @property
+    def normals(self) -> int:
+        return sum(draw.width for draw in self.draws if draw.law == "normal")
+
+    @property
+    def uniforms(self) -> int:
+        return sum(draw.width for draw in self.draws if draw.law == "uniform")
+
+    @property
+    def changes_weights(self) -> bool:
+        """Whether `Update.change` is the whole change of W, in place of f."""
+        return isinstance(self.rule, WeightRule)
+
+    @property
+    def why_needs_inputs(self) -> str | None:
+        """Why fields are not enough, so that it must run in Python on real weights and inputs."""
+        if self.changes_weights:
+            return f"{self.name} is a WeightRule, which needs the weights themselves, on torch"
+        return None if self.problem.custom_teacher is None else self.problem.why_not_gaussian
+
+    @property
+    def why_no_theory(self) -> str | None:
+        if self.changes_weights:
+            return f"{self.name} is a WeightRule, whose update need not depend on overlaps alone"
+        if self.memory_shape is not None:
+            return f"{self.name} is a StatefulRule, and the theory does not follow a rule's state"
+        return self.problem.why_not_gaussian
+
+    def read_inputs(self, x: Tensor, seed: int) -> dict[str, Tensor]:
+        """The parts of an `Example` that users' modules make of the inputs `x`, `[batch, N]`."""
+        if self.problem.custom_teacher is None:
+            return {}
+        parts = {"label": self.problem.custom_labels(x, seed)}
+        if "teacher_field" in self.reads:
+            parts["fixed_field"] = self.problem.custom_fields(x, seed)
+        return parts
 
 
-def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals:
-    def noisy(network: Network, field: Tensor, purpose: str, label: Tensor | None = None) -> Tensor:
-        deviation = network.noise_var**0.5
-        if deviation and network.sign_outputs:
-            field = field + deviation * dealer.deal("normal", network.units, purpose)
-        answer = network.respond(field) if label is None else label
-        if deviation and not network.sign_outputs:
-            answer = answer + deviation * dealer.deal("normal", network.outputs, purpose)
-        if network.flip_prob:
-            flipped = dealer.deal("uniform", network.outputs, purpose) < network.flip_prob
-            answer = torch.where(flipped, -answer, answer)
-        return answer
-
-    def given(name: str) -> Callable[[Signals], Tensor]:
-        def read(signals: Signals) -> Tensor:
-            if name == "R" and not problem.paired:
-                raise RuleError(
-                    f"The rule reads s.R or s.R_J, but the student's {problem.student.units} units "
-                    f"do not pair up with the teacher's {problem.teacher.units}. "
-                    "Give both the same units, or read s.Q and s.teacher_field."
-                )
-            return getattr(example, name)
-
-        return read
-
-    def cosine(signals: Signals) -> Tensor:
-        overlap = signals.R  # first, since it is what says that the units do not pair up
-        lengths = signals.Q.sqrt() * problem.truth_lengths.to(example.field)
-        return torch.where(lengths > 0, overlap / lengths, 0.0).clamp(-1, 1)
-
-    sources = {name: given(name) for name in ("field", "teacher_field", "t", "Q", "R")} | {
-        "output": lambda _: noisy(problem.student, example.field, "output"),
-        "target": lambda _: noisy(problem.teacher, example.teacher_field, "target", example.label),
-        "slope": lambda _: problem.student.slope(example.field),
-        "R_J": cosine,
-    }
-    return Signals(sources, dealer.deal, problem.student.respond)
-
-
-def ask(rule: AnyRule, example: Example, signals: Signals, state: Any) -> Update:
+def initial_memory(rule: AnyRule, weight: Tensor) -> Any:
+    """The rule's state for a batch of students, `weight`: `[batch, units, N]`."""
     if isinstance(rule, WeightRule):
-        assert example.weight is not None and example.x is not None
-        change, state = _pair("update", rule.update(example.weight, example.x, signals, state))
-        return Update(change, 0.0, state)
-    if isinstance(rule, StatefulRule):
-        change, state = _pair("step", rule.step(signals, state))
-    else:
-        change = rule.modulation(signals)
-    return Update(change, rule.shrinkage(signals), state)
-
-
-def _pair(method: str, answer: Any) -> tuple[Any, Any]:
-    if not isinstance(answer, tuple) or len(answer) != 2:
+        return rule.initial_state(weight.clone())
+    if not isinstance(rule, StatefulRule):
+        return None
+    state = rule.initial_state(weight.shape[1])
+    if not isinstance(state, Tensor | int | float):
         raise RuleError(
-            f"The rule's {method} must return its answer and the next state as a pair, "
-            f"got {type(answer).__name__}."
+            f"The rule's initial_state must return one tensor, got {type(state).__name__}; "
+            "join its parts with torch.stack or torch.cat."
         )
-    return answer
+    state = torch.atleast_1d(torch.as_tensor(state).detach())
+    return state.to(weight.device, torch.float64).expand(len(weight), *state.shape).clone()

@@ -1,7 +1,7 @@
 """A frozen description of a learning problem. No other code inspects the modules."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,8 @@ from ..models.perceptron import Perceptron, respond
 from ..models.teacher import check_flip_prob
 from .span import Span
 
+_LARGEST_WEIGHT = 1e140
+
 
 @dataclass(frozen=True, eq=False)
 class Network:
@@ -34,7 +36,7 @@ class Network:
 
     units: int
     activation: Activation
-    readout: Tensor | None  # float64
+    readout: Tensor | None  # float64; in `with_scalars` it has batch axes too
     noise_var: float
     flip_prob: float
     device: torch.device
@@ -46,6 +48,10 @@ class Network:
     @property
     def sign_outputs(self) -> bool:
         return self.activation == "sign" and self.readout is None
+
+    def with_scalars(self, scalars: Tensor) -> "Network":
+        """The student whose θ, `[..., count]`, is given. θ is its readout, if it has one."""
+        return self if self.readout is None else replace(self, readout=scalars)
 
     def respond(self, field: Tensor) -> Tensor:
         readout = None if self.readout is None else self.readout.to(field)
@@ -81,6 +87,7 @@ class Problem:
     custom_teacher: Teacher | None  # a module with behaviour of its own, which must be called
     inputs: InputLaw
     dtype: torch.dtype
+    student_tensors: Mapping[str, Tensor]  # the module's own, which are stale during a fit
 
     @property
     def size(self) -> int:
@@ -159,7 +166,7 @@ def describe(
     inputs: Any = "gaussian",
     watch: Mapping[str, Teacher] | None = None,
 ) -> Problem:
-    """Check that the modules fit together, and freeze them. The student's weight may hold NaN."""
+    """Check that the modules fit together, and freeze them. The student may hold NaN."""
     if not isinstance(student, Student):
         raise TypeError(f"student must be a Student, got {type(student).__name__}.")
     if not isinstance(teacher, Teacher | EnsembleTeachers):
@@ -169,13 +176,16 @@ def describe(
     _refuse_own_behaviour(
         "student", student, Student, "Pass activation= or readout=, or write a WeightRule."
     )
+    truth, others = _truth(teacher), _watched_teachers(watch)
+    modules = {"student": student, "teacher": teacher, "teacher.truth": truth}
+    for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
+        _check_weight(name, module, student)
     weight = student.weight
     dtype = arguments.weight_dtype("student.weight.dtype", weight.dtype)
     learner = _network("student", student, student)
     law = describe_inputs(inputs, student.in_features, dtype, weight.device)
 
-    truth = _truth(teacher)
-    rows = [_matching_rows("teacher", truth, student)]
+    rows = [_rows("teacher", truth)]
     shown = _network("teacher", truth, teacher)
     _check_outputs("teacher", shown, learner)
     custom = truth if _own_behaviour(truth, Teacher) else None
@@ -184,7 +194,7 @@ def describe(
         fix = "Write the members into its weight, or subclass Teacher and use that alone."
         _refuse_own_behaviour("teacher", teacher, EnsembleTeachers, fix)
         _refuse_own_behaviour("teacher.truth", truth, Teacher, fix)
-        rows.append(_matching_rows("teacher", teacher, student))
+        rows.append(_rows("teacher", teacher))
         members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
     if custom is not None and shown.sign_outputs and shown.noise_var:
         raise ValueError(
@@ -193,10 +203,10 @@ def describe(
         )
 
     watched = {}
-    for name, other in _watched_teachers(watch).items():
+    for name, other in others.items():
         label, start = f"watch[{name!r}]", sum(map(len, rows))
         _refuse_own_behaviour(label, other, Teacher, "Its error does not follow from overlaps.")
-        rows.append(_matching_rows(label, other, student))
+        rows.append(_rows(label, other))
         watched[name] = (_network(label, other, other), slice(start, start + other.units))
         _check_outputs(label, watched[name][0], learner)
     if watched and not law.gaussian_fields:
@@ -215,6 +225,11 @@ def describe(
         custom_teacher=custom,
         inputs=law,
         dtype=dtype,
+        student_tensors={
+            name: tensor
+            for name in ("weight", "readout", "examples_seen")
+            if (tensor := getattr(student, name)) is not None
+        },
     )
     if custom is not None:
         trial = law.sample(shown.outputs + 2, torch.Generator(weight.device).manual_seed(0))
@@ -225,7 +240,7 @@ def describe(
 def starting_weight(student: Student) -> Tensor:
     """A float64 copy of the student's weight, checked as an initial condition."""
     weight = student.weight.detach().to(torch.float64, copy=True)
-    arguments.finite_tensor("student.weight", weight)
+    _check_values("student.weight", weight)
     if student.spherical and not weight.any(dim=1).all():
         raise ValueError(
             "student.weight has a zero row, and spherical=True keeps its length at 0; "
@@ -234,10 +249,19 @@ def starting_weight(student: Student) -> Tensor:
     return weight
 
 
+def starting_scalars(problem: Problem) -> Tensor:
+    """θ as the student has it, checked as an initial condition."""
+    if (readout := problem.student.readout) is None:
+        return problem.teacher_rows.new_empty(0)
+    arguments.finite_tensor("student.readout", readout)
+    return readout
+
+
 def _network(name: str, shape: Perceptron, noise: Any) -> Network:
     readout = shape.readout
     if readout is not None:
-        arguments.finite_tensor(f"{name}.readout", readout)
+        if not isinstance(shape, Student):
+            arguments.finite_tensor(f"{name}.readout", readout)
         if readout.shape != (shape.units,):
             raise ValueError(
                 f"{name}.readout must have one number for each of the {shape.units} units, "
@@ -249,30 +273,52 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
         activation=in_float64(
             check_activation(f"{name}.activation", shape.activation, shape.weight.device)
         ),
-        readout=None if readout is None else readout.detach().to(torch.float64, copy=True),
+        readout=None
+        if readout is None
+        else readout.detach().to(shape.weight.device, torch.float64, copy=True),
         noise_var=arguments.number(f"{name}.noise_var", noise.noise_var, 0),
         flip_prob=check_flip_prob(f"{name}.flip_prob", getattr(noise, "flip_prob", 0.0), shape),
     )
 
 
-def _matching_rows(name: str, teacher: Teacher | EnsembleTeachers, student: Student) -> Tensor:
-    if teacher.in_features != student.in_features:
+def _check_weight(name: str, module: Any, student: Student) -> None:
+    weight, is_ensemble = module.weight, isinstance(module, EnsembleTeachers)
+    if weight.ndim != 2 + is_ensemble or not weight.numel():
         raise ValueError(
-            f"{name} has in_features={teacher.in_features}, but the student has "
+            f"{name}.weight must have the shape [{'count, ' * is_ensemble}units, in_features], got "
+            f"{list(weight.shape)}. One vector w is w[None]; for many runs, pass replicas=."
+        )
+    if weight.device.type in ("meta", "mps"):
+        raise ValueError(
+            f"{name} is on the device {weight.device}, which cannot compute in float64; move the "
+            "modules to 'cpu' or 'cuda'."
+        )
+    if module.in_features != student.in_features:
+        raise ValueError(
+            f"{name} has in_features={module.in_features}, but the student has "
             f"in_features={student.in_features}; give both the same."
         )
-    if teacher.weight.device != student.weight.device:
+    if weight.device != student.weight.device:
         raise ValueError(
-            f"{name} is on the device {teacher.weight.device}, but the student is on "
+            f"{name} is on the device {weight.device}, but the student is on "
             f"{student.weight.device}; move both to one device with .to()."
         )
-    if teacher.weight.device.type in ("meta", "mps"):
+
+
+def _rows(name: str, teacher: Teacher | EnsembleTeachers) -> Tensor:
+    rows = teacher.weight.detach().double().reshape(-1, teacher.in_features)
+    _check_values(f"{name}.weight", rows)
+    return rows
+
+
+def _check_values(name: str, rows: Tensor) -> None:
+    arguments.finite_tensor(name, rows)
+    sizes = rows.abs().amax(-1)
+    if (extreme := (sizes > _LARGEST_WEIGHT) | ((sizes < 1 / _LARGEST_WEIGHT) & (sizes > 0))).any():
         raise ValueError(
-            f"The modules are on the device {teacher.weight.device}, which cannot compute in "
-            "float64; move them to 'cpu' or 'cuda'."
+            f"{name} has a row of numbers as far from 1 as {float(sizes[extreme][0]):.1e}, whose "
+            "squares float64 cannot compute with; rescale it."
         )
-    arguments.finite_tensor(f"{name}.weight", teacher.weight)
-    return teacher.weight.detach().double().reshape(-1, teacher.in_features)
 
 
 def _check_outputs(name: str, teacher: Network, student: Network) -> None:

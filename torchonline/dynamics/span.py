@@ -1,9 +1,7 @@
-"""The teachers' span, and a student's place relative to it."""
+"""The span of some rows, and other rows' place relative to it."""
 
 import copy
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,12 +43,19 @@ class Span:
         )
         return turned.mT.reshape(rows.shape)
 
-    def overlaps(self, weight: Tensor) -> "Overlaps":
-        """Where the students `weight`, `[..., units, N]`, lie."""
-        weight = weight.double()
-        inside = weight @ self._directions.T
-        outside = (inside @ self._directions).sub_(weight)
-        return Overlaps(inside.cpu().numpy(), (outside @ outside.mT).cpu().numpy())
+    def split(self, weight: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The coordinates of `weight`, `[..., rows, N]`, in the span, and the rest's Gram matrix."""
+        inside, outside = self._parts(weight.double())
+        return inside.cpu().numpy(), (outside @ outside.mT).cpu().numpy()
+
+    def outside(self, rows: Tensor) -> Tensor:
+        """What the span leaves of float64 `rows`."""
+        return self._parts(rows)[1].neg_()
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The coordinates, and minus the rest, which saves a copy."""
+        inside = rows @ self._directions.T
+        return inside, (inside @ self._directions).sub_(rows)
 
     @cached_property
     def _directions(self) -> Tensor:
@@ -59,28 +64,3 @@ class Span:
         return self.from_basis(
             torch.eye(self.size, len(like), dtype=like.dtype, device=like.device)
         ).contiguous()
-
-
-@dataclass(frozen=True)
-class Overlaps:
-    """All that matters about students under Gaussian inputs. Leading axes are a batch.
-
-    Unlike R and Q, this form keeps the digits of a small error.
-    """
-
-    inside: np.ndarray  # [..., units, span size]: coordinates in the teachers' span
-    outside: np.ndarray  # [..., units, units]: Gram matrix of the rest
-
-    def __getitem__(self, index: Any) -> "Overlaps":
-        return Overlaps(self.inside[index], self.outside[index])
-
-    @staticmethod
-    def stack(parts: "list[Overlaps]") -> "Overlaps":
-        return Overlaps(np.stack([p.inside for p in parts]), np.stack([p.outside for p in parts]))
-
-    @staticmethod
-    def from_coordinates(coordinates: np.ndarray, span_size: int) -> "Overlaps":
-        """From rows in any orthonormal basis that starts with the teachers' span."""
-        rest = np.ascontiguousarray(coordinates[..., span_size:])
-        inside = np.ascontiguousarray(coordinates[..., :span_size])
-        return Overlaps(inside, np.einsum("...id,...jd->...ij", rest, rest))

@@ -3,27 +3,67 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._support.threads import plain_torch
-from ..dynamics.checks import CheckedRule
-from ..dynamics.span import Overlaps
+from .._support.torch_internals import tree_map_only
+from ..dynamics.law import Law
+from ..dynamics.state import State
+
+HOLD_EVERY = 64  # examples between two looks for a row that has shrunk below LEAST_Q
 
 
 @dataclass(frozen=True, eq=False)
 class Start:
     """Where a fit begins. Examples are numbered over the student's whole life."""
 
-    weight: Tensor  # float64 [replicas, units, N], or [1, units, N] where they start alike
-    rule_state: Any  # with a leading axis of replicas
+    weight: Tensor  # float64 [replicas, rows, N], or [1, rows, N] where they start alike
+    scalars: Tensor  # [replicas, count], or [1, count]
+    memory: Any  # with a leading axis of replicas
     replicas: int
     seed: int
     example: int  # the number of the first example
     origin: int  # the number of the example at t = 0
     threads: int = 1
+
+
+class Snapshot(NamedTuple):
+    """All that an engine changes. Each part has a leading axis of replicas."""
+
+    rows: Tensor  # in the engine's form
+    scalars: Tensor
+    memory: Any
+
+
+class Form:
+    """How an engine holds the moving rows: here as they are, with N weights each."""
+
+    def __init__(self, law: Law, start: Start) -> None:
+        self._law, self.starting_rows = law, start.weight
+
+    def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """A `State`'s coordinates in the fixed rows' span, and its scatter."""
+        return self._law.span.split(rows)
+
+    def weights(self, rows: Tensor, example: int) -> Tensor:
+        """Of the first replicas, which stand at `example`."""
+        return rows.clone()
+
+    def basis(self) -> list[Tensor]:
+        """What must be stored with the rows to give them their meaning."""
+        return []
+
+    def is_left_to_rounding(self) -> bool:
+        """Whether another build of torch could give the rows other overlaps with the fixed rows."""
+        return False
+
+    def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
+        """Rows that were stored with this `basis`."""
+        return rows
 
 
 def wait_for(device: torch.device) -> None:
@@ -37,53 +77,84 @@ class Engine(ABC):
 
     name: ClassVar[str]
     backend: ClassVar[str]
+    form_type: ClassVar[type[Form]] = Form
 
-    def __init__(self, rule: CheckedRule, start: Start) -> None:
-        self.rule, self.problem, self.start = rule, rule.problem, start
+    def __init__(self, law: Law, start: Start) -> None:
+        self.law, self.start, self.form = law, start, self.form_type(law, start)
         self.example = start.example  # the number of the next example
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code cannot be copied, so a copy is a new engine that is restored."""
-        progress = (self.example, self.students(), self.rule_state())
-        return _restored, (type(self), self.rule, self.start, progress)
+        return _restored, (type(self), self.law, self.start, self.example, self.snapshot())
 
     @classmethod
     @abstractmethod
-    def unsupported(cls, rule: CheckedRule) -> str | None:
-        """Why this engine cannot run the rule on its problem, or None."""
+    def unsupported(cls, law: Law) -> str | None:
+        """Why this engine cannot run the law, whatever operations it uses; or None."""
 
     @classmethod
     @abstractmethod
-    def bytes_per_replica(cls, rule: CheckedRule) -> int:
+    def bytes_per_replica(cls, law: Law) -> int:
         """An estimate of the peak memory."""
 
     @abstractmethod
-    def advance(self, stops: Sequence[int]) -> Overlaps:
-        """Train up to each example number in turn; the overlaps there are `[stop, replica]`."""
+    def _queue(self, stop: int) -> None:
+        """Train up to this example number. A GPU may still be at work afterwards."""
 
     @abstractmethod
+    def _view(self) -> Snapshot:
+        """The state now. It may share memory with the engine."""
+
+    @abstractmethod
+    def restore(self, example: int, snapshot: Snapshot) -> None:
+        """Go on from an engine with the same `start`. Rows and scalars may be one for all."""
+
+    @property
+    @abstractmethod
+    def has_held_a_length(self) -> bool:
+        """Whether a row has been scaled up to LEAST_Q."""
+
+    def _begin(self) -> None:
+        start = self.start
+        self.restore(start.example, Snapshot(self.form.starting_rows, start.scalars, start.memory))
+
     def train(self, stop: int) -> None:
         """`advance` with nothing to record. It waits for the work, so that it can be timed."""
+        self._queue(stop)
+        wait_for(self.law.device)
 
-    @abstractmethod
+    def advance(self, stops: Sequence[int]) -> State:
+        """Train up to each example number in turn. The states there are `[stop, replica]`."""
+        states = []
+        for stop in stops:
+            self._queue(stop)
+            states.append(self._state_of(self._view()))
+        return State.stack(states)
+
+    def _state_of(self, snapshot: Snapshot) -> State:
+        memory = None if self.law.memory_shape is None else snapshot.memory.cpu().numpy().copy()
+        return State(*self.form.split(snapshot.rows), snapshot.scalars.cpu().numpy().copy(), memory)
+
+    def snapshot(self) -> Snapshot:
+        return copied(self._view())
+
     def weights(self, count: int) -> Tensor:
-        """The first `count` replicas' weights, float64 `[count, units, N]`."""
+        """The first `count` replicas' weights, float64 `[count, rows, N]`."""
+        return self.form.weights(self._view().rows[:count], self.example)
 
-    @abstractmethod
-    def rule_state(self) -> Any:
-        """The rule's state, with a leading axis of replicas."""
+    def scalars(self) -> Tensor:
+        return copied(self._view().scalars)
 
-    @abstractmethod
-    def students(self) -> Tensor:
-        """The replicas in the engine's own representation, for a checkpoint."""
-
-    @abstractmethod
-    def restore(self, example: int, students: Tensor, rule_state: Any) -> None:
-        """Go on from a checkpoint of an engine with the same `start`."""
+    def memory(self) -> Any:
+        return copied(self._view().memory)
 
 
-def _restored(kind: type[Engine], rule: CheckedRule, start: Start, progress: tuple) -> Engine:
+def copied(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), value)
+
+
+def _restored(kind: type[Engine], law: Law, start: Start, *progress: Any) -> Engine:
     with plain_torch():
-        engine = kind(rule, start)
+        engine = kind(law, start)
         engine.restore(*progress)
     return engine

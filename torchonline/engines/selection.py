@@ -1,12 +1,12 @@
-"""Which engine runs a problem."""
+"""Which engine runs a law."""
 
 from .._support.messages import warn
-from ..compiler import CannotLower
-from ..dynamics.checks import CheckedRule
+from ..compiler import CannotCompile
+from ..dynamics.law import Law
 from .base import Engine, Start
-from .compiled.cuda.overlap import FusedOverlap
+from .compiled.cuda import FusedOverlap
 from .compiled.overlap import CompiledOverlap
-from .compiled.team import why_not_compiled
+from .compiled.plan import compilable_program
 from .compiled.weights import CompiledWeights
 from .eager.overlap import TorchOverlap
 from .eager.weights import TorchWeights
@@ -20,7 +20,7 @@ _FASTEST_FIRST: dict[str, tuple[type[Engine], ...]] = {
     # this place only backend="compiled" reaches it.
     "cuda": (TorchOverlap, TorchWeights, FusedOverlap),
 }
-_ELSEWHERE = (TorchOverlap, TorchWeights, CompiledWeights)
+_ELSEWHERE = (TorchOverlap, TorchWeights)
 
 
 class CannotRun(ValueError):
@@ -37,31 +37,47 @@ class CannotRun(ValueError):
         )
 
 
-def choose(rule: CheckedRule, engine: str, backend: str) -> type[Engine]:
+def choose(law: Law, engine: str, backend: str) -> type[Engine]:
     """The fastest engine that the choices allow. Raises, with the reason, where none can run."""
-    reason = f"the {engine} engine is not compiled for {rule.problem.device}"
-    for candidate in _FASTEST_FIRST.get(rule.problem.device.type, _ELSEWHERE):
+    chosen = _fastest(law, engine, backend)
+    try:
+        if chosen.backend == "compiled":
+            compilable_program(law)
+    except CannotCompile as error:
+        return _without_compiling(law, engine, backend, str(error))
+    return chosen
+
+
+def start_engine(law: Law, engine: str, backend: str, start: Start, quiet: bool) -> Engine:
+    """The chosen engine. Unless `quiet`, it says so where it has to fall back to torch."""
+    chosen = _fastest(law, engine, backend)
+    try:
+        return chosen(law, start)
+    except Exception as error:  # whatever stops the compiler, torch can still run the law
+        if chosen.backend != "compiled" or isinstance(error, MemoryError):
+            raise
+        is_known = isinstance(error, CannotCompile)
+        reason = str(error) if is_known else f"compiling it failed with {error!r}"
+        slower = _without_compiling(law, engine, backend, reason)
+    if not quiet:
+        warn(
+            f"{law.name} runs on the much slower torch back end, because {reason}. "
+            f"{'Rewrite that part, or pass' if is_known else 'Pass'} backend='torch' to accept it."
+        )
+    return slower(law, start)
+
+
+def _fastest(law: Law, engine: str, backend: str) -> type[Engine]:
+    reason = f"the {engine} engine is not compiled for {law.device}"
+    for candidate in _FASTEST_FIRST.get(law.device.type, _ELSEWHERE):
         if engine in ("auto", candidate.name) and backend in ("auto", candidate.backend):
-            if (why_not := candidate.unsupported(rule)) is None:
+            if (why_not := candidate.unsupported(law)) is None:
                 return candidate
             reason = why_not
     raise CannotRun(engine, backend, reason)
 
 
-def start_engine(rule: CheckedRule, engine: str, backend: str, start: Start, quiet: bool) -> Engine:
-    """The chosen engine. Unless `quiet`, it says so where the rule alone makes it a slow one."""
-    chosen, reason = choose(rule, engine, backend), None
-    try:
-        started = chosen(rule, start)
-    except CannotLower as error:  # compiled code is compared with PyTorch only once it exists
-        if backend != "auto":
-            raise CannotRun(engine, backend, str(error)) from None
-        started, reason = choose(rule, engine, "torch")(rule, start), str(error)
-    if backend == "auto" and started.backend == "torch" and not quiet:
-        is_the_cause = CompiledWeights.why_not_for_problem(rule) is None
-        if is_the_cause and (reason := reason or why_not_compiled(rule)):
-            warn(
-                f"{type(rule.rule).__name__} runs on the much slower torch back end, because "
-                f"{reason}. Rewrite that part, or pass backend='torch' to accept it."
-            )
-    return started
+def _without_compiling(law: Law, engine: str, backend: str, reason: str) -> type[Engine]:
+    if backend != "auto":
+        raise CannotRun(engine, backend, reason)
+    return _fastest(law, engine, "torch")

@@ -41,6 +41,12 @@ def independent_rows(rows: Tensor) -> Tensor:
     return directions[values > 1e-6 * values.max()]
 
 
+def out_of_range(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Which float64 rows would overflow in `dtype`, or lose their direction by underflow."""
+    limits, typical = torch.finfo(dtype), rows.square().mean(-1).sqrt()
+    return (rows.abs().amax(-1) > limits.max) | ((typical < limits.tiny) & rows.any(-1))
+
+
 def _readout_vector(readout: Any, units: int) -> Tensor | None:
     if readout is None:
         return None

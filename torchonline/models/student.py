@@ -8,8 +8,23 @@ from torch import Tensor, nn
 from .._support import arguments
 from .activations import Activation
 from .ensemble import EnsembleTeachers
-from .perceptron import Perceptron, independent_rows, orthonormal_rows, standard_normal
+from .perceptron import (
+    Perceptron,
+    independent_rows,
+    orthonormal_rows,
+    out_of_range,
+    standard_normal,
+)
 from .teacher import Teacher
+
+
+def _is_trainable(readout: Any) -> bool:
+    return isinstance(readout, nn.Parameter) and readout.requires_grad
+
+
+def expects_trained_readout(student: "Student") -> bool:
+    """Whether its readout was given as a parameter, at construction or later."""
+    return student._readout_was_parameter or _is_trainable(student.readout)
 
 
 class Student(Perceptron):
@@ -18,6 +33,7 @@ class Student(Perceptron):
     Args:
         activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
         readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
+            It stays fixed unless the rule has a `readout_change`.
         noise_var: variance of the Gaussian noise on a real-valued output or a sign unit's field.
         spherical: rescale each row after every example to the length that it started with,
             which is 1 unless you change the weights.
@@ -27,6 +43,7 @@ class Student(Perceptron):
     """
 
     examples_seen: Tensor
+    _readout_was_parameter = False
 
     def __init__(
         self,
@@ -49,6 +66,7 @@ class Student(Perceptron):
         self.weight = nn.Parameter(weight.copy_(rows))
         self.register_buffer("examples_seen", weight.new_zeros((), dtype=torch.int64))
         self._generator = generator
+        self._readout_was_parameter = _is_trainable(readout)
 
     def initialize(
         self, teacher: Teacher | EnsembleTeachers, R_J: float = 0.0, Q: float = 1.0
@@ -83,6 +101,11 @@ class Student(Perceptron):
             rows += cosine * nn.functional.normalize(true_rows, dim=1)
         if abs(cosine) < 1 and length:
             rows += (1 - cosine**2) ** 0.5 * self._free_directions(teachers)
+        if out_of_range(length * rows, self.weight.dtype).any():
+            raise ValueError(
+                f"Q={Q!r} gives weights that {self.weight.dtype} cannot hold; choose a Q nearer to "
+                "1, or make the student with dtype=torch.float64."
+            )
         with torch.inference_mode(self.weight.is_inference()), torch.no_grad():
             self.weight.copy_(length * rows)
         return self

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..dynamics.observables import EXTRA_DIMENSIONS, Values
+from ..dynamics.observables import Values, extra_dimensions
 
 
 def to_dataset(values: Values, times: np.ndarray, watched: Sequence[str] = ()) -> xr.Dataset:
     """`values` are `[t, ...]` for a theory, and `[t, replica, ...]` for a simulation."""
     variables: dict[str, Any] = {}
     for name, array in values.items():
-        extra = EXTRA_DIMENSIONS.get(name, ())
+        extra = extra_dimensions(name, array.ndim - 2)
         if array.ndim == len(extra) + 1:
             variables[name] = (("t", *extra), array.copy())
         else:

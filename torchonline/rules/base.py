@@ -9,7 +9,16 @@ from torch import Tensor
 from .signals import Signals
 
 
-class Rule(ABC):
+class _TrainsReadout:
+    def readout_change(self, s: Signals) -> Tensor | float:
+        """g in v ← v + g/N, for the student's readout v, in the shape of `s.field`.
+
+        The plain number 0 leaves the readout alone.
+        """
+        return 0.0
+
+
+class Rule(_TrainsReadout, ABC):
     """A rule of the form W ← (1 − λ/N) W + f xᵀ/N. It runs everywhere, and has a theory."""
 
     @abstractmethod
@@ -21,7 +30,7 @@ class Rule(ABC):
         return 0.0
 
 
-class StatefulRule(ABC):
+class StatefulRule(_TrainsReadout, ABC):
     """A `Rule` with a memory for each replica. It runs everywhere, but has no theory."""
 
     @abstractmethod
@@ -37,7 +46,7 @@ class StatefulRule(ABC):
         return 0.0
 
 
-class WeightRule(ABC):
+class WeightRule(_TrainsReadout, ABC):
     """Any change of the weights. It runs on the weights engine with torch, without theory."""
 
     def initial_state(self, weight: Tensor) -> Any:
@@ -50,6 +59,10 @@ class WeightRule(ABC):
 
 
 AnyRule = Rule | StatefulRule | WeightRule
+
+# Marks a field that a built-in rule gained after a release. Stored runs name their rule in words,
+# so those words leave the field out while it has its default.
+ADDED_LATER = {"added_later": True}
 
 
 def check_parameter(rule: Any, name: str, check: Callable[..., float], *bounds: float) -> None:

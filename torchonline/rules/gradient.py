@@ -1,23 +1,36 @@
 """Descent on the squared error E = ½ |target − output|²."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import WeightRule
+from .._support import arguments
+from .base import ADDED_LATER, WeightRule, check_parameter
 from .sign_rules import RuleWithRate
 from .signals import Signals
 
 
 @dataclass(frozen=True)
 class GradientRule(RuleWithRate):
-    """f = η (target − output) · slope: on-line gradient descent with the step η/N."""
+    """f = η (target − output) · slope: on-line gradient descent with the step η/N.
+
+    `readout_eta` trains the student's readout too, by g = `readout_eta` (target − output) · hidden.
+    """
+
+    readout_eta: float = field(default=0.0, kw_only=True, metadata=ADDED_LATER)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_parameter(self, "readout_eta", arguments.number)
 
     def modulation(self, s: Signals) -> Tensor:
         return self.eta * (s.target - s.output) * s.slope
+
+    def readout_change(self, s: Signals) -> Tensor | float:
+        return self.readout_eta * (s.target - s.output) * s.hidden if self.readout_eta else 0.0
 
 
 @dataclass(frozen=True, init=False)

@@ -18,6 +18,8 @@ class Signals:
 
     Attributes:
         field: w·x for each student unit, without noise.
+        hidden: each student unit's activation, without noise.
+        readout: the student's readout v as it is now.
         output: the student's answer, with its noise.
         target: the label shown, with its noise.
         slope: the derivative of the output by each field; 0 for sign units.
@@ -29,6 +31,8 @@ class Signals:
     """
 
     field: Tensor
+    hidden: Tensor
+    readout: Tensor
     output: Tensor
     target: Tensor
     slope: Tensor

@@ -27,10 +27,16 @@ class Wrapper(Rule):
     def shrinkage(self, s: Signals) -> Tensor | float:
         return self.rule.shrinkage(s)
 
+    def readout_change(self, s: Signals) -> Tensor | float:
+        return self.rule.readout_change(s)
+
 
 @dataclass(frozen=True)
 class WeightDecay(Wrapper):
-    """`rule`, with `rate` added to its shrinkage λ. Left alone, a student decays as exp(−λt)."""
+    """`rule`, with `rate` added to its shrinkage λ.
+
+    Left alone, the weights decay as exp(−λt). The readout does not decay.
+    """
 
     rate: float
 
@@ -44,7 +50,7 @@ class WeightDecay(Wrapper):
 
 @dataclass(frozen=True)
 class Scheduled(Wrapper):
-    """`rule`, with f scaled by `factor(t)`. t is a tensor; the shrinkage is not scaled."""
+    """`rule`, with f and g scaled by `factor(t)`. t is a tensor; the shrinkage is not scaled."""
 
     factor: Callable[[Tensor], Tensor | float]
 
@@ -58,3 +64,7 @@ class Scheduled(Wrapper):
 
     def modulation(self, s: Signals) -> Tensor:
         return self.factor(s.t) * self.rule.modulation(s)
+
+    def readout_change(self, s: Signals) -> Tensor | float:
+        g = self.rule.readout_change(s)
+        return self.factor(s.t) * g if isinstance(g, Tensor) else g

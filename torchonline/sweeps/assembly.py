@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..dynamics.observables import EXTRA_DIMENSIONS
+from ..dynamics.observables import Values, extra_dimensions
 from ..results.result import SweepResult
+from ..training.history import with_axes
 from .grid import Grid, Point
 from .outcome import Outcome
 
@@ -46,6 +47,22 @@ def assemble(
     )
 
 
+def _aligned(outcomes: dict[Point, Outcome], group: str) -> dict[Point, Values]:
+    """Each point's variables, with as many axes as at any point and with a fixed readout too."""
+    each = {point: dict(getattr(outcome, group)) for point, outcome in outcomes.items()}
+    axes = max(
+        (values["rule_state"].ndim for values in each.values() if "rule_state" in values), default=0
+    )
+    any_trains_readout = any("readout" in values for values in each.values())
+    for point, values in each.items():
+        if "rule_state" in values:
+            values["rule_state"] = with_axes(values["rule_state"], axes)
+        fixed = outcomes[point].settings.get("student.readout")
+        if any_trains_readout and values and fixed is not None:
+            values.setdefault("readout", 0 * values["Q"][..., None] + fixed)
+    return each
+
+
 def _joined(
     grid: Grid, outcomes: dict[Point, Outcome], group: str, coordinates: dict[str, Any]
 ) -> xr.Dataset:
@@ -57,9 +74,10 @@ def _joined(
 
     dimensions: dict[str, tuple[str, ...]] = {}
     sizes = {"t": len(times), "watched": len(watched)}
-    for outcome in outcomes.values():
-        for name, array in getattr(outcome, group).items():
-            dimensions[name] = (*leading, *EXTRA_DIMENSIONS.get(name, ()))
+    each = _aligned(outcomes, group)
+    for values in each.values():
+        for name, array in values.items():
+            dimensions[name] = (*leading, *extra_dimensions(name, array.ndim - len(leading)))
             for dimension, size in zip(dimensions[name], array.shape, strict=True):
                 sizes[dimension] = max(sizes.get(dimension, 0), size)
 
@@ -72,7 +90,7 @@ def _joined(
             "t": np.searchsorted(times, outcome.times),
             "watched": [watched.index(name) for name in outcome.settings.get("watch", ())],
         }
-        for name, array in getattr(outcome, group).items():
+        for name, array in each[point].items():
             own = zip(dimensions[name], array.shape, strict=True)
             index: list[Any] = [by_label.get(dimension, range(size)) for dimension, size in own]
             arrays[name][point.place][np.ix_(*index)] = array
@@ -82,5 +100,9 @@ def _joined(
         labels.setdefault(dimension, np.arange(sizes[dimension]))
     if "watched" in labels:
         labels["watched"] = np.array(watched, object)
-    variables = {name: ((*coordinates, *own), arrays[name]) for name, own in dimensions.items()}
+    # A key such as "readout" is older than the variable of that name, and keeps it.
+    variables = {
+        name + "_" * (name in coordinates): ((*coordinates, *own), arrays[name])
+        for name, own in dimensions.items()
+    }
     return xr.Dataset(variables, coordinates | labels)

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import torch
 
 from .._support.seeds import GLOBAL_GENERATORS, seeded_globals, stream_key
-from ..dynamics.checks import CheckedRule
-from ..training.trainer import Trainer
+from ..dynamics.law import Law
+from ..training.preparation import Setup
+from ..training.trainer import Trainer, setup_of
 from .outcome import Misuse
 
 # The memory of the students that points have trained, by its address.
@@ -35,23 +36,24 @@ def seeded(seed: int) -> Iterator[None]:
 def check_built(trainer: object) -> Trainer:
     if not isinstance(trainer, Trainer):
         raise TypeError(f"build must return a Trainer, got {trainer!r}; the sweep calls its fit.")
-    if trainer._log is not None:
+    if (log := setup_of(trainer).log) is not None:
         raise Misuse(
-            f"build returned a Trainer with log_dir={str(trainer._log.folder)!r}. Pass log_dir to "
+            f"build returned a Trainer with log_dir={str(log.folder)!r}. Pass log_dir to "
             "sweep instead, which gives each point a folder in it."
         )
     return trainer
 
 
-def isolate(trainer: Trainer, rule: CheckedRule) -> None:
+def isolated(setup: Setup, law: Law) -> Setup:
     """Refuse a student that another point trains, and copy teachers that a `build` may alter."""
-    weight = trainer.student.weight
+    weight = setup.student.weight
     if weight.data_ptr() in _trained:
         raise Misuse(
             "build returned a student that another point has trained, so one curve would start "
             "where the other ends. Make the Student inside build, or pass copy.deepcopy(student)."
         )
     _trained[weight.data_ptr()] = weight.untyped_storage()
-    trainer._watch = copy.deepcopy(trainer._watch)
-    if rule.problem.custom_teacher is None:  # a copy would cut its hooks off from their owners
-        trainer.teacher = copy.deepcopy(trainer.teacher)
+    # A copy of a teacher with hooks would cut them off from their owners.
+    is_called = law.problem.custom_teacher is not None
+    teacher = setup.teacher if is_called else copy.deepcopy(setup.teacher)
+    return setup._replace(teacher=teacher, watch=copy.deepcopy(setup.watch))

@@ -4,30 +4,31 @@ from typing import Any
 
 import torch
 
+from .._support.fingerprints import fingerprint, same_fingerprint
 from ..dynamics import checks
-from ..dynamics.checks import CheckedRule
-from ..dynamics.problem import describe, starting_weight
-from ..training.settings import describe_problem, fingerprint, fingerprints, same_fingerprint
-from ..training.trainer import Trainer
+from ..dynamics.law import Law
+from ..dynamics.problem import starting_scalars
+from ..training.preparation import Setup
+from ..training.settings import changed_number, describe_problem, fingerprints, rule_numbers
 
 # The fingerprint of the teachers' weights covers these, with a tolerance.
 _MEASURED = ("teacher.cosine", "teacher.mutual_cosine")
 
 
-def checked_rule(trainer: Trainer) -> CheckedRule:
-    problem = describe(trainer.student, trainer.teacher, trainer._inputs, trainer._watch)
-    return checks.check(problem, trainer.rule, starting_weight(trainer.student), trainer.t)
-
-
-def identify(trainer: Trainer, rule: CheckedRule) -> dict[str, Any]:
+def identify(setup: Setup, law: Law, t: float) -> dict[str, Any]:
     """Plain values that JSON can hold."""
-    settings = {k: v for k, v in describe_problem(rule).items() if k not in _MEASURED}
+    words = describe_problem(law, starting_scalars(law.problem))
+    settings = {k: v for k, v in words.items() if k not in _MEASURED}
     for name in ("replicas", "engine", "backend", "theory", "test_size"):
-        settings[name] = getattr(trainer._options, name)
-    settings |= {"t": trainer.t, "examples_seen": int(trainer.student.examples_seen)}
-    settings["the trainer's seed"] = trainer._seed
-    marks = fingerprints(rule) | {"the student's weights": fingerprint(trainer.student.weight)}
-    return {"settings": settings, "fingerprints": {k: v.tolist() for k, v in marks.items()}}
+        settings[name] = getattr(setup.options, name)
+    settings |= {"t": t, "examples_seen": int(setup.student.examples_seen)}
+    settings["the trainer's seed"] = setup.seed
+    marks = fingerprints(law) | {"the student's weights": fingerprint(setup.student.weight)}
+    return {
+        "settings": settings,
+        "fingerprints": {k: v.tolist() for k, v in marks.items()},
+        "rule_numbers": rule_numbers(law),
+    }
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -37,21 +38,24 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for name, value in before["settings"].items()
         if now["settings"].get(name) != value
     ]
-    return changed or [
+    changed = changed or [
         f"{name} differ"
         for name, mark in before["fingerprints"].items()
         if not _same_mark(mark, now["fingerprints"].get(name))
     ]
+    number = changed_number(before.get("rule_numbers"), now["rule_numbers"])
+    return changed or ([] if number is None else [number])
 
 
-def changed_since(identity: dict[str, Any], rule: CheckedRule) -> list[str]:
+def changed_since(identity: dict[str, Any], law: Law) -> list[str]:
     """What answers otherwise by now, because it reads a variable that has been written to."""
     before = identity["fingerprints"]
-    return [
+    changed = [
         name
-        for name, mark in fingerprints(rule).items()
+        for name, mark in fingerprints(law).items()
         if not _same_mark(before[name], mark.tolist())
     ]
+    return changed or ([] if checks.is_unchanged(law) else ["the rule's numbers"])
 
 
 def _same_mark(a: list[float], b: list[float] | None) -> bool:

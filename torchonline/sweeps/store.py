@@ -97,7 +97,7 @@ class Store:
             read_checkpoint(checkpoint)  # now, while a refusal leaves the folder as it was
         with _reading(path, "Delete it to run that point again."):
             identity = json.loads(path.read_bytes())
-            identity = {name: dict(identity[name]) for name in ("settings", "fingerprints")}
+            identity |= {name: dict(identity[name]) for name in ("settings", "fingerprints")}
         return None if path.with_name(_ERROR_FILE).exists() else identity  # it may have been mended
 
     def keep(self, point: Point, outcome: Outcome, has_curves: bool) -> None:

@@ -18,9 +18,9 @@ from .._support.threads import one_torch_thread, plain_torch
 from .._support.version import __version__
 from ..dynamics.observables import DivergenceWarning
 from ..training.loop import Control
-from ..training.trainer import Trainer
+from ..training.trainer import Trainer, fit_with, setup_of
 from . import building
-from .identity import changed_since, checked_rule, identify
+from .identity import changed_since, identify
 from .outcome import Misuse, Outcome
 from .point_log import PointLog
 
@@ -85,20 +85,21 @@ class Task:
             with nullcontext() if plan.device.type == "cpu" else plan.device:
                 trainer = building.check_built(plan.build(**self._arguments))
             with plain_torch():
-                rule = checked_rule(trainer)
-                identity = identify(trainer, rule)
+                setup = setup_of(trainer)
+                law = setup.law(trainer.t)
+                identity = identify(setup, law, trainer.t)
                 if not self._trains:
                     return Outcome(identity=identity)
-                building.isolate(trainer, rule)
+                setup = building.isolated(setup, law)
 
         if self.folder is not None:
             self.log = PointLog(self.folder, identity, self.control.cancelled)
-        trainer._control, trainer._log = self.control, self.log
-        trainer._options = replace(trainer._options, progress=False)
-        outcome = Outcome.of_result(trainer.fit(plan.t_max, times=plan.times))
+        options = replace(setup.options, progress=False)
+        setup = setup._replace(control=self.control, log=self.log, options=options)
+        outcome = Outcome.of_result(fit_with(trainer, setup, plan.t_max, plan.times))
 
         with GLOBAL_GENERATORS, plain_torch():
-            if changed := changed_since(identity, rule):
+            if changed := changed_since(identity, law):
                 raise Misuse(
                     f"During a point's fit, {' and '.join(changed)} changed. Points run side by "
                     "side, so build must not write to a variable or object that they share. "

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dynamics.checks import CheckedRule
+from ..dynamics.law import Law
 from ..dynamics.problem import Problem
 from ..rules import DNP, SNP, AdaTron, GradientRule, Hebbian, PerceptronRule
 from .flow import (
@@ -218,12 +218,12 @@ _TABLE: dict[type, list[Entry]] = {
 }
 
 
-def find_entry(rule: CheckedRule) -> Entry | None:
+def find_entry(rule: Law) -> Entry | None:
     entries = _TABLE.get(type(rule.rule), [])
     return next((entry for entry in entries if entry.applies(rule.problem)), None)
 
 
-def why_no_entry(rule: CheckedRule) -> str:
+def why_no_entry(rule: Law) -> str:
     kind = type(rule.rule)
     if kind in _TABLE:
         domains = ", or ".join(entry.domain for entry in _TABLE[kind])

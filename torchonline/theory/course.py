@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.checks import CheckedRule
+from ..dynamics.law import Law
 from ..dynamics.observables import divergence_bound, order_parameters
-from ..dynamics.span import Overlaps, Span
+from ..dynamics.problem import starting_scalars
+from ..dynamics.span import Span
+from ..dynamics.state import State, split_coordinates
 from .equations import Accuracy, Equations
 from .flow import Averages, Position, Setting, along_and_across, unit_rows
 from .stepping import Budget, follow
@@ -19,7 +21,7 @@ _WORK = 3e9
 
 
 class Trajectory(NamedTuple):
-    overlaps: Overlaps
+    overlaps: State
     eps_g: np.ndarray
     diverged_at: float | None
     end: Position
@@ -28,9 +30,7 @@ class Trajectory(NamedTuple):
 class Course:
     """The fixed directions span the teachers, and then what they leave of the starting rows."""
 
-    def __init__(
-        self, rule: CheckedRule, mean: Tensor, scatter: np.ndarray, times: np.ndarray
-    ) -> None:
+    def __init__(self, rule: Law, mean: Tensor, scatter: np.ndarray, times: np.ndarray) -> None:
         self.problem = problem = rule.problem
         self.times, self.budget = times, Budget(_WORK)
         turned, size = problem.span.to_basis(mean.to(problem.device)), problem.span.size
@@ -68,8 +68,9 @@ class Course:
             scale = np.sqrt(Q / ((coordinates**2).sum(-1) + scatter.diagonal(0, 1, 2)))
             coordinates = coordinates * scale[..., None]
             scatter = scatter * (scale[..., None] * scale[:, None])
-        fixed = Overlaps.from_coordinates(coordinates, self.problem.span.size)
-        overlaps = Overlaps(fixed.inside, fixed.outside + scatter)
+        inside, outside = split_coordinates(coordinates, self.problem.span.size)
+        scalars = np.tile(starting_scalars(self.problem).cpu().numpy(), (len(inside), 1))
+        overlaps = State(inside, outside + scatter, scalars)
         eps_g = order_parameters(self.problem, overlaps)["eps_g"]
         return Trajectory(overlaps, eps_g, diverged_at, Position(coordinates[-1], scatter[-1]))
 

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.checks import CheckedRule
-from ..dynamics.span import Overlaps
-from ..rules import StatefulRule, WeightRule
+from ..dynamics.law import Law
+from ..dynamics.state import State
 from . import analytic, numeric
 from .course import Course, Trajectory, deviation
 from .equations import Accuracy
@@ -28,32 +27,28 @@ class TheoryState:
 
     mean: Tensor  # float64 [units, N]
     scatter: np.ndarray  # [units, units]: the Gram matrix of the other part
+    scalars: np.ndarray  # θ
 
 
 @dataclass(frozen=True)
 class Curve:
-    overlaps: Overlaps  # [t, ...] in the problem's span; NaN once diverged
+    overlaps: State  # [t, ...] in the problem's span; NaN once diverged
     method: str  # "analytic" or "numeric"
     error: float  # an estimate of the largest absolute error of eps_g
     diverged_at: float | None
     end: TheoryState
 
 
-def unsupported(rule: CheckedRule, method: str) -> str | None:
+def unsupported(rule: Law, method: str) -> str | None:
     """Why `method` gives no theory for this rule and problem, or None if it does."""
-    name = type(rule.rule).__name__
-    if isinstance(rule.rule, WeightRule):
-        return f"{name} is a WeightRule, whose update need not depend on overlaps alone"
-    if isinstance(rule.rule, StatefulRule):
-        return f"{name} is a StatefulRule, and the theory does not follow a rule's state"
-    if reason := rule.problem.why_not_gaussian:
+    if reason := rule.why_no_theory:
         return reason
     if method == "analytic" and analytic.find_entry(rule) is None:
         return f"{analytic.why_no_entry(rule)}; 'auto' or 'numeric' integrates the rule itself"
     return None
 
 
-def integrate(rule: CheckedRule, start: TheoryState, times: np.ndarray, method: str) -> Curve:
+def integrate(rule: Law, start: TheoryState, times: np.ndarray, method: str) -> Curve:
     """The curve at `times`, of which the first is that of `start`. Call it under `plain_torch`.
 
     Raises:
@@ -67,7 +62,7 @@ def integrate(rule: CheckedRule, start: TheoryState, times: np.ndarray, method: 
         return _already_diverged(rule, start, times, used)
     course = Course(rule, start.mean, start.scatter, times)
     found, error = numeric.converge(course) if entry is None else _analytic(course, entry)
-    end = TheoryState(course.weight(found.end.coordinates), found.end.scatter.copy())
+    end = TheoryState(course.weight(found.end.coordinates), found.end.scatter.copy(), start.scalars)
     return Curve(found.overlaps, used, error, found.diverged_at, end)
 
 
@@ -85,9 +80,15 @@ def _analytic(course: Course, entry: analytic.Entry) -> tuple[Trajectory, float]
     return fine, float(deviation(fine, coarse).max())
 
 
-def _already_diverged(rule: CheckedRule, start: TheoryState, times: np.ndarray, used: str) -> Curve:
+def _already_diverged(rule: Law, start: TheoryState, times: np.ndarray, used: str) -> Curve:
     units = len(start.scatter)
     inside = np.full((len(times), units, rule.problem.span.size), np.nan)
     outside = np.full((len(times), units, units), np.nan)
-    end = TheoryState(torch.full_like(start.mean, torch.nan), outside[0].copy())
-    return Curve(Overlaps(inside, outside), used, 0.0, float(times[0]), end)
+    end = TheoryState(torch.full_like(start.mean, torch.nan), outside[0].copy(), start.scalars)
+    return Curve(
+        State(inside, outside, np.full((len(times), rule.scalars), np.nan)),
+        used,
+        0.0,
+        float(times[0]),
+        end,
+    )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dynamics.checks import CheckedRule
+from ..dynamics.law import Law
 from ..dynamics.problem import Network, Problem
 
 
@@ -53,7 +53,7 @@ Averages = Callable[[float, Position], Flow]
 class Setting:
     """A rule and its teachers, in the student's coordinates."""
 
-    rule: CheckedRule
+    rule: Law
     truth: np.ndarray  # [teacher units, directions]
     shown: np.ndarray  # [members, teacher units, directions]
     # A smaller angle to a sign teacher is rounding, and counts as 0. Otherwise the perceptron rule

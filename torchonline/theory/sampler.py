@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..dynamics.law import Example
+from ..dynamics.example import Example
+from ..dynamics.problem import starting_scalars
 from .flow import Position, Setting
 from .stepping import Budget
 
@@ -44,7 +45,8 @@ class Sampler:
         """`[1, points, units]` with f, or `[2, points, units]` with f and λ if the rule shrinks."""
         given = {
             "field": field,
-            "teacher_field": teacher_field,
+            "fixed_field": teacher_field,
+            "scalars": starting_scalars(self.setting.problem).expand(len(field), -1),
             "normals": normals,
             "uniforms": uniforms,
         }

@@ -7,10 +7,12 @@ import numpy as np
 import xarray as xr
 
 from .._support import arguments
+from .._support.messages import warn
 from .._support.threads import plain_torch
 from ..dynamics import checks
+from ..dynamics.checks.advice import mismeasured_classifiers
 from ..dynamics.observables import DivergenceWarning, order_parameters
-from ..dynamics.problem import describe, starting_weight
+from ..dynamics.problem import describe, starting_scalars, starting_weight
 from ..models import EnsembleTeachers, Student, Teacher
 from ..results.datasets import to_dataset
 from ..rules import Rule
@@ -49,12 +51,18 @@ def solve(
     with plain_torch():
         problem, weight = describe(student, teacher), starting_weight(student)
         checked = checks.check(problem, rule, weight)
-        start = TheoryState(weight, np.zeros((len(weight), len(weight))))
+        start = TheoryState(
+            weight, np.zeros((len(weight), len(weight))), starting_scalars(problem).cpu().numpy()
+        )
         try:
             curve = integrate(checked, start, from_zero, method)
         except NoTheory as error:
             raise NoTheory(f"There is no theory with method={method!r}: {error}.") from None
         values = order_parameters(problem, curve.overlaps[-len(times) :])
+        for message in mismeasured_classifiers(problem):
+            warn(message)
+    if not checked.moves_scalars:
+        values.pop("readout", None)
     if curve.diverged_at is not None:
         warnings.warn(
             f"The theory diverges at t = {curve.diverged_at:.6g}, and is NaN from then on. "

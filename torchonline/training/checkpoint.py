@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from .._support.files import write_atomically
+from .._support.fingerprints import same_fingerprint
 from .._support.version import __version__
-from .settings import same_fingerprint
+from .settings import changed_number
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FIX = "Repeat the original settings, or start another run with resume=False or a new log_dir."
 
 
@@ -29,6 +30,7 @@ class Checkpoint:
 
     settings: dict[str, Any]
     fingerprints: dict[str, Tensor]
+    rule_numbers: dict[str, Any] | None  # None in format 1
     planned_times: Tensor
     first_example: int
     first_weight: Tensor | None  # the student at the call; None where the replicas ran on
@@ -36,8 +38,11 @@ class Checkpoint:
     was_stopped: bool  # by a callback
     example: int
     t: float
-    students: Tensor
+    students: Tensor  # the rows, in the engine's form
+    basis: list[Tensor] | None  # what that form's coordinates refer to; None in format 1
+    scalars: Tensor
     rule_state: Any
+    has_held_a_length: bool
     diverged_at: Tensor  # for each replica; NaN where it has not
     times: Tensor
     values: dict[str, Tensor]
@@ -65,7 +70,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         version = stored.pop("format_version")
         if version <= FORMAT_VERSION:
             del stored["torchonline"]
-            return Checkpoint(**stored)
+            return Checkpoint(**(_from_format_1(stored) if version == 1 else stored))
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"Cannot resume: {path} is damaged, or holds more than tensors and plain values."
@@ -79,6 +84,20 @@ def read_checkpoint(path: Path) -> Checkpoint:
         f"Cannot resume: {path} has the format version {version}, which is newer than this "
         f"torchonline ({__version__}, format {FORMAT_VERSION}) reads. Upgrade torchonline."
     )
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Its readout was fixed, so every replica has that of the settings at every point."""
+    readout, values = stored["settings"]["student.readout"], stored["values"]
+    scalars = torch.tensor([readout or []], dtype=torch.float64, device="cpu")
+    if readout is not None and values:
+        values["readout"] = scalars + 0 * values["Q"][..., None]
+    return stored | {
+        "rule_numbers": None,
+        "basis": None,
+        "scalars": scalars,
+        "has_held_a_length": False,
+    }
 
 
 class OtherFit(ValueError):
@@ -96,6 +115,7 @@ def check_same_fit(
     saved: Checkpoint,
     settings: dict[str, Any],
     fingerprints: dict[str, Tensor],
+    rule_numbers: dict[str, Any],
     times: np.ndarray,
     may_extend: bool,
 ) -> None:
@@ -115,6 +135,8 @@ def check_same_fit(
         if name not in fingerprints or not same_fingerprint(value, fingerprints[name]):
             hint = " (torch.manual_seed makes them repeat)" if "weights" in name else ""
             raise refusal(path, f"it has other settings: {name} differ{hint}")
+    if change := changed_number(saved.rule_numbers, rule_numbers):
+        raise refusal(path, f"it has other settings: {change}")
     planned = saved.planned_times.numpy()
-    if not extends and (planned.shape != times.shape or not np.allclose(planned, times, 1e-12, 0)):
+    if not extends and not np.array_equal(planned, times):
         raise refusal(path, "it has other settings: the sampled times differ")

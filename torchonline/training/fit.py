@@ -1,11 +1,12 @@
 """One fit in progress: an engine, the points still to sample, and those recorded."""
 
+import math
 import time
 
 import numpy as np
 
-from ..dynamics.observables import Values, divergence_bound, order_parameters, squared_lengths
-from ..dynamics.span import Overlaps
+from ..dynamics.observables import Values, divergence_bound, largest_square, order_parameters
+from ..dynamics.state import State
 from ..engines.base import Engine
 from . import measurement
 from .history import History
@@ -23,13 +24,13 @@ class Fit:
         largest_start: float,
         dead: np.ndarray,
     ) -> None:
-        self.engine, self.schedule, self.problem = engine, schedule, engine.problem
+        self.engine, self.schedule, self.problem = engine, schedule, engine.law.problem
         self.t = schedule.now
         self.diverged_at = np.where(dead, -np.inf, np.nan)  # for each replica
         self._test_size = test_size
-        self.largest_start = largest_start  # of the units' Q
+        self.largest_start = largest_start  # a `largest_square`
         self._plan(schedule.times)
-        self._count = 0
+        self._count, self._had_held = 0, False
         self._values: Values = {}
 
     def _plan(self, times: np.ndarray) -> None:
@@ -51,17 +52,23 @@ class Fit:
     def is_done(self) -> bool:
         return self._count == len(self._times) and self.t == self.schedule.t_max
 
-    def restore(self, recorded: History, t: float, diverged_at: np.ndarray) -> None:
+    @property
+    def has_held_a_length(self) -> bool:
+        return self._had_held or self.engine.has_held_a_length
+
+    def restore(self, recorded: History, t: float, diverged_at: np.ndarray, had_held: bool) -> None:
         """Go on after `recorded`. The engine is restored apart."""
         ahead = self._times[self._times > recorded.times[-1]] if len(recorded) else self._times
         self._plan(
             np.concatenate([recorded.times, ahead[self._example_at(ahead) >= self.engine.example]])
         )
-        self.t, self.diverged_at = t, diverged_at.copy()
+        self.t, self.diverged_at, self._had_held = t, diverged_at.copy(), had_held
         self._record(recorded.values, len(recorded))
 
     def pace(self, point_by_point: bool) -> Pace:
-        numbers = self.engine.start.replicas * self.problem.student.units * self.problem.span.size
+        law = self.engine.law
+        each = law.rows * (law.span.size + 2 * law.rows) + math.prod(law.memory_shape or ())
+        numbers = self.engine.start.replicas * each
         one_by_one = point_by_point or (self._test_size and measurement.needs_weights(self.problem))
         return Pace(1 if one_by_one else max(1, _NUMBERS_IN_CHUNK // numbers))
 
@@ -92,22 +99,22 @@ class Fit:
         self.diverged_at = kept
         return {name: value[0] for name, value in values.items()}
 
-    def _note_divergence(self, overlaps: Overlaps, times: np.ndarray) -> np.ndarray:
+    def _note_divergence(self, state: State, times: np.ndarray) -> np.ndarray:
         """Which replicas have diverged by each of the times."""
         bound = divergence_bound(self.problem, self.largest_start, times)
         with np.errstate(all="ignore"):
-            is_past = ~(squared_lengths(overlaps).max(-1) <= bound[:, None])
+            is_past = ~(largest_square(state) <= bound[:, None])
         first = np.where(is_past.any(0), times[is_past.argmax(0)], np.nan)
         self.diverged_at = np.fmin(self.diverged_at, first)
         return times[:, None] >= self.diverged_at
 
-    def _observe(self, overlaps: Overlaps, times: np.ndarray, stops: list[int]) -> Values:
-        dead = self._note_divergence(overlaps, times)
+    def _observe(self, state: State, times: np.ndarray, stops: list[int]) -> Values:
+        dead = self._note_divergence(state, times)
         with np.errstate(all="ignore"):
-            values = order_parameters(self.problem, overlaps)
+            values = order_parameters(self.problem, state)
         if self._test_size:
             values["eps_test"] = np.stack([
-                measurement.measure_error(self.engine, overlaps[index], stop, self._test_size)
+                measurement.measure_error(self.engine, state[index], stop, self._test_size)
                 for index, stop in enumerate(stops)
             ])  # fmt: skip
         for value in values.values():
@@ -117,6 +124,6 @@ class Fit:
     def _record(self, values: Values, count: int) -> None:
         for name, value in values.items():
             if name not in self._values:
-                self._values[name] = np.empty((len(self._times), *value.shape[1:]))
+                self._values[name] = np.full((len(self._times), *value.shape[1:]), np.nan)
             self._values[name][self._count : self._count + count] = value
         self._count += count

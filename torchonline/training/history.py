@@ -7,6 +7,11 @@ import numpy as np
 from ..dynamics.observables import Values
 
 
+def with_axes(array: np.ndarray, count: int) -> np.ndarray:
+    """With axes of length 1 added at the end. Two rules' states need not have as many."""
+    return array.reshape(array.shape + (1,) * (count - array.ndim))
+
+
 @dataclass(frozen=True, eq=False)
 class History:
     times: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -26,11 +31,16 @@ class History:
         for name in self.values | later.values:
             parts = [(0, self.values.get(name)), (len(self), later.values.get(name))]
             present = [(first, part) for first, part in parts if part is not None]
+            axes = max(part.ndim for _, part in present)
+            present = [(first, with_axes(part, axes)) for first, part in present]
             shape = np.max([part.shape[1:] for _, part in present], axis=0).astype(int)
             joined[name] = np.full((len(self) + len(later), *shape), np.nan)
             for first, part in present:
                 joined[name][first:][tuple(map(slice, part.shape))] = part
         return History(np.concatenate([self.times, later.times]), joined)
+
+    def without(self, name: str) -> "History":
+        return History(self.times, {key: v for key, v in self.values.items() if key != name})
 
     def replica_mean(self) -> "History":
         """NaN once any replica has diverged: a mean over the survivors would mislead."""

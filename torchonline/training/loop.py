@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..dynamics import checks
 from ..results.result import Result
 from .callbacks import Event
 from .interrupts import deferred_signals
 from .progress import Progress
-from .resuming import is_same_problem, take_checkpoint
+from .resuming import take_checkpoint
 from .run_log import RunLog
 from .stage import Options, Stage
 
@@ -25,7 +26,7 @@ class Control:
     cancelled: threading.Event = field(default_factory=threading.Event)  # acts as Ctrl-C does
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Control, ()  # a copied trainer is its own master
+        return Control, ()  # cancelling a trainer does not cancel its copy
 
 
 class Loop:
@@ -72,7 +73,10 @@ class Loop:
         if self._log is not None:
             self._log.write_checkpoint(stage.index, take_checkpoint(stage, has_ended=False))
             self._log.begin(
-                stage.history, stage.prediction.history, len(stage.earlier), stage.settings
+                stage.shown(stage.history),
+                stage.shown(stage.prediction.history),
+                len(stage.earlier),
+                stage.settings,
             )
 
     def _train(self, signals: list[int]) -> bool:
@@ -96,7 +100,7 @@ class Loop:
                 self._is_consistent = True
                 progress.update(fit.t)
                 if log is not None:
-                    log.write_points(points)
+                    log.write_points(stage.shown(points))
                 if len(points) and self._tell("on_point"):
                     stage.was_stopped = True
                     break
@@ -118,7 +122,7 @@ class Loop:
     def _end(self, keep_on_disk: bool) -> Result:
         stage = self._stage
         if stage.was_stopped:  # now, before anyone changes the rule
-            is_same = is_same_problem(self._fit.engine.rule, stage)
+            is_same = checks.is_unchanged(stage.law)
             stage.prediction = stage.prediction.ended_at(self._fit.t, is_same)
         result = self._commit(stage)
         if self._log is not None and keep_on_disk:

@@ -1,33 +1,47 @@
 """eps_test: the error counted on fresh inputs, with no formula."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._support import arguments
 from .._support.seeds import keyed_generator, next_seed
 from ..dynamics.problem import Problem
-from ..dynamics.span import Overlaps
+from ..dynamics.state import State
 from ..engines.base import Engine
 
 _NUMBERS_AT_ONCE = 2**18
+_MOST_TEST_INPUTS = 10**9
+
+
+def check_test_size(test_size: Any) -> int:
+    size = arguments.integer("test_size", test_size, 0)
+    if size > _MOST_TEST_INPUTS:
+        raise ValueError(
+            f"test_size={size:,} is past the limit of {_MOST_TEST_INPUTS:,}. Each point measures "
+            "every replica on that many inputs, and 10⁶ already give three digits."
+        )
+    return size
 
 
 def needs_weights(problem: Problem) -> bool:
     return problem.inputs.kind != "gaussian" or problem.custom_teacher is not None
 
 
-def measure_error(engine: Engine, overlaps: Overlaps, example: int, size: int) -> Tensor:
+def measure_error(engine: Engine, state: State, example: int, size: int) -> Tensor:
     """For each replica. Where `needs_weights`, the engine must stand at `example`."""
-    problem = engine.problem
+    problem = engine.law.problem
     generator = keyed_generator(problem.device, engine.start.seed, "test", example)
     if needs_weights(problem):
         trials = _on_inputs(problem, engine.weights(engine.start.replicas), size, generator)
     else:
-        trials = _on_fields(problem, overlaps, size, generator)
+        trials = _on_fields(problem, state, size, generator)
     total = torch.zeros(engine.start.replicas, dtype=torch.float64, device=problem.device)
+    student = problem.student.with_scalars(torch.from_numpy(state.scalars).to(total)[:, None])
     for labels, fields in trials:
-        answers = problem.student.respond(fields)
+        answers = student.respond(fields)
         if problem.student.sign_outputs and problem.teacher.sign_outputs:
             total += (answers * labels <= 0).sum((1, 2)).double() / problem.student.outputs
         else:
@@ -54,12 +68,12 @@ def _on_inputs(
 
 
 def _on_fields(
-    problem: Problem, overlaps: Overlaps, size: int, generator: torch.Generator
+    problem: Problem, state: State, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Only the components of Gaussian inputs that the truth and the student see."""
     inside, outside = (
         torch.from_numpy(part).nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
-        for part in (overlaps.inside, overlaps.outside)
+        for part in (state.coordinates, state.scatter)
     )
     seen = min(problem.teacher.units, problem.span.size)
     truth = problem.span.coordinates[problem.truth_rows, :seen]

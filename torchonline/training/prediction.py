@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..dynamics.checks import CheckedRule
+from ..dynamics.law import Law
 from ..dynamics.observables import order_parameters
+from ..engines.base import Start
 from ..theory.curve import Curve, NoTheory, TheoryState, integrate
 from .history import History
+from .independence import follows_examples, unknown_rows
 from .schedule import Schedule
 
 
@@ -21,24 +24,25 @@ class Prediction:
     error: float = 0.0
     note: str | None = None  # why some of the points have no theory
     diverged_at: float | None = None  # in the latest fit
-    _latest: tuple[CheckedRule, TheoryState, Schedule, Curve] | None = None
+    _latest: tuple[Law, TheoryState, Schedule, Curve] | None = None
+    _known_rows: Tensor | None = None  # fixed before the examples that the theory has followed
 
     def extended(
         self,
-        rule: CheckedRule,
+        law: Law,
         method: str | None,
         schedule: Schedule,
-        weight: Tensor,
+        replicas: Start,
         runs_on: bool,
+        keeps_scalars: bool,
     ) -> "Prediction":
-        """With one more fit, which starts from `weight` unless the student `runs_on`."""
+        """With one more fit. It starts from the first of the `replicas`, unless they run on."""
         try:
             if method is None:
                 raise NoTheory("theory=None turns it off")
-            start = self._latest[3].end if runs_on and self._latest else None
-            start = start or TheoryState(weight, np.zeros((len(weight), len(weight))))
+            start, known_rows = self._start(law, replicas, runs_on, keeps_scalars)
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])
-            curve = integrate(rule, start, times, method)
+            curve = integrate(law, start, times, method)
         except Exception as error:
             if method not in (None, "auto"):
                 raise
@@ -56,15 +60,35 @@ class Prediction:
             )
         with np.errstate(all="ignore"):
             overlaps = curve.overlaps[np.searchsorted(times, schedule.times)]
-            added = History(schedule.times, order_parameters(rule.problem, overlaps))
+            added = History(schedule.times, order_parameters(law.problem, overlaps))
         return Prediction(
             history=self.history + added,
             methods=tuple(dict.fromkeys((*self.methods, curve.method))),
             error=max(self.error, curve.error),
             note=self.note,
             diverged_at=None if curve.diverged_at == schedule.now else curve.diverged_at,
-            _latest=(rule, start, schedule, curve),
+            _latest=(law, start, schedule, curve),
+            _known_rows=known_rows,
         )
+
+    def _start(
+        self, law: Law, replicas: Start, runs_on: bool, keeps_scalars: bool
+    ) -> tuple[TheoryState, Tensor]:
+        weight, scalars = replicas.weight[0], replicas.scalars[0].cpu().numpy()
+        if runs_on and self._latest is not None and self._known_rows is not None:
+            end, known = self._latest[3].end, self._known_rows.to(weight)
+            new = unknown_rows(law.fixed_rows, known)
+            if not follows_examples(new, torch.cat([known, end.mean.to(weight)]), replicas.weight):
+                return end if keeps_scalars else replace(end, scalars=scalars), torch.cat(
+                    [known, new]
+                )
+            if replicas.replicas > 1:
+                raise NoTheory(
+                    "a teacher was made from the trained student, and so is nearer to one replica "
+                    "than to the others. Use replicas=1, or start a new Trainer from the student"
+                )
+        scatter = np.zeros((law.rows, law.rows))
+        return TheoryState(weight, scatter, scalars), torch.cat([law.fixed_rows, weight])
 
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])
@@ -73,11 +97,11 @@ class Prediction:
         """After a fit that stopped early. If its rule has since changed, that state is lost."""
         if self._latest is None or t >= self._latest[2].t_max:
             return self
-        rule, start, schedule, curve = self._latest
+        law, start, schedule, curve = self._latest
         try:
             if is_same_rule:
-                curve = integrate(rule, start, np.unique([schedule.now, t]), curve.method)
-                return replace(self, _latest=(rule, start, replace(schedule, t_max=t), curve))
+                curve = integrate(law, start, np.unique([schedule.now, t]), curve.method)
+                return replace(self, _latest=(law, start, replace(schedule, t_max=t), curve))
         except NoTheory:
             pass
         return replace(self, _latest=None)

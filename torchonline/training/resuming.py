@@ -1,27 +1,35 @@
 """Between a fit and its checkpoint."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._support.fingerprints import fingerprint, same_fingerprint
 from .._support.messages import warn
 from .._support.torch_internals import tree_map_only
-from ..dynamics.checks import CheckedRule
+from ..dynamics.law import Law
+from ..dynamics.observables import order_parameters
+from ..engines.base import Snapshot
 from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
 from .history import History
 from .run_log import RunLog
-from .settings import describe_problem, fingerprint, fingerprints, same_fingerprint
-from .stage import Stage
+from .schedule import Schedule
+from .settings import describe_problem, fingerprints, rule_numbers
+from .stage import Beginning, Stage
 
 
 def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
     fit, history = stage.fit, stage.fit.history
     written = stage.written_back if has_ended else None
+    snapshot = fit.engine.snapshot()
     return Checkpoint(
         settings=stage.settings[-1],
         fingerprints=stage.fingerprints,
+        rule_numbers=rule_numbers(stage.law),
         planned_times=torch.tensor(fit.schedule.times),
         first_example=fit.engine.start.example,
         first_weight=stage.first_weight,
@@ -29,8 +37,11 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
         was_stopped=stage.was_stopped,
         example=fit.engine.example,
         t=fit.t,
-        students=fit.engine.students(),
-        rule_state=fit.engine.rule_state(),
+        students=snapshot.rows,
+        basis=fit.engine.form.basis(),
+        scalars=snapshot.scalars,
+        rule_state=snapshot.memory,
+        has_held_a_length=fit.has_held_a_length,
         diverged_at=torch.tensor(fit.diverged_at),
         times=torch.tensor(history.times),
         values={name: torch.tensor(value) for name, value in history.values.items()},
@@ -40,17 +51,19 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
 def resumed(
     log: RunLog,
     index: int,
-    start: Callable[[Tensor | None, int, int], Stage],
-    weight: Tensor | None,
-    seed: int | None,
+    start: Callable[[Beginning], Stage],
+    beginning: Beginning,
+    takes_saved_seed: bool,
 ) -> Stage | None:
     """Fit number `index` as its checkpoint has it, or None if it is to start afresh."""
     if (saved := log.saved(index)) is None:
         return None
     path, is_replay = checkpoint_path(log.folder, index), log.has_fit(index + 1)
     try:
-        seed = saved.settings["seed"] if seed is None else seed
-        stage = start(_saved_start(path, saved, weight), seed, saved.first_example)
+        seed = saved.settings["seed"] if takes_saved_seed else beginning.seed
+        schedule = _with_saved_times(beginning.schedule, saved.planned_times.numpy())
+        weight, scalars = _saved_start(path, saved, beginning.weight, beginning.scalars)
+        stage = start(Beginning(weight, scalars, seed, saved.first_example, schedule))
         _restore(stage, path, saved, may_extend=not is_replay)
     except OtherFit:
         trained_nothing = index > 0 and saved.example == saved.first_example and not is_replay
@@ -68,14 +81,29 @@ def resumed(
     return stage
 
 
-def _saved_start(path: Path, saved: Checkpoint, weight: Tensor | None) -> Tensor | None:
-    """The weight to start from. The student may be as the saved fit found it, or as it left it."""
+def _with_saved_times(schedule: Schedule, saved: np.ndarray) -> Schedule:
+    """Times that differ from saved ones only by rounding are those."""
+    if not len(saved):
+        return schedule
+    after = np.searchsorted(saved, schedule.times * (1 - 1e-12)).clip(max=len(saved) - 1)
+    is_saved = np.isclose(saved[after], schedule.times, rtol=1e-12, atol=0)
+    times = np.where(is_saved, saved[after].clip(schedule.now, schedule.t_max), schedule.times)
+    return replace(schedule, times=times if (np.diff(times) > 0).all() else schedule.times)
+
+
+def _saved_start(
+    path: Path, saved: Checkpoint, weight: Tensor | None, scalars: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """What to start from. The student may be as the saved fit found it, or as it left it."""
     if weight is None and saved.first_weight is None:
-        return None
-    if weight is not None and saved.first_weight is not None:
-        known = (fingerprint(saved.first_weight), saved.written_back)
-        if any(mark is not None and same_fingerprint(mark, fingerprint(weight)) for mark in known):
-            return saved.first_weight.to(weight)
+        return None, scalars
+    if weight is not None and scalars is not None and saved.first_weight is not None:
+        mark = fingerprint(weight)
+        is_as_left = saved.written_back is not None and same_fingerprint(saved.written_back, mark)
+        if is_as_left and same_fingerprint(fingerprint(saved.scalars[0]), fingerprint(scalars)):
+            scalars = scalars.new_tensor(saved.settings["student.readout"] or [])
+        if is_as_left or same_fingerprint(fingerprint(saved.first_weight), mark):
+            return saved.first_weight.to(weight), scalars
     raise refusal(
         path,
         "it has other settings: the student's weights differ (torch.manual_seed makes them repeat)",
@@ -83,25 +111,53 @@ def _saved_start(path: Path, saved: Checkpoint, weight: Tensor | None) -> Tensor
 
 
 def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> None:
-    fit, settings = stage.fit, stage.settings[-1]
-    check_same_fit(path, saved, settings, stage.fingerprints, fit.schedule.times, may_extend)
+    fit, marks = stage.fit, (stage.fingerprints, rule_numbers(stage.law))
+    check_same_fit(path, saved, stage.settings[-1], *marks, fit.schedule.times, may_extend)
 
     def placed(part: Tensor) -> Tensor:  # an optimiser keeps its step count on the host
         return part.to(fit.problem.device) if part.ndim else part
 
-    fit.engine.restore(
-        saved.example, placed(saved.students), tree_map_only(Tensor, placed, saved.rule_state)
-    )
+    rows = saved.students
+    if saved.basis is not None:
+        rows = fit.engine.form.from_basis(rows, saved.basis)
+    snapshot = Snapshot(*tree_map_only(Tensor, placed, (rows, saved.scalars, saved.rule_state)))
+    fit.engine.restore(saved.example, snapshot)
     recorded = History(saved.times.numpy(), {name: v.numpy() for name, v in saved.values.items()})
-    fit.restore(recorded, saved.t, saved.diverged_at.numpy())
+    fit.restore(recorded, saved.t, saved.diverged_at.numpy(), saved.has_held_a_length)
     stage.was_stopped = saved.was_stopped
+    if saved.basis is None and fit.engine.form.is_left_to_rounding():
+        _check_unstored_basis(stage, path, recorded)
 
 
-def is_same_problem(rule: CheckedRule, stage: Stage) -> bool:
-    now, before = fingerprints(rule), stage.fingerprints
-    same_words = describe_problem(rule).items() <= stage.settings[-1].items()
+def _check_unstored_basis(stage: Stage, path: Path, recorded: History) -> None:
+    """Format 1 did not store its basis. If it stands at a point, that point shows whether it fits."""
+    fit = stage.fit
+    cause = (
+        "of format 1, which did not store its basis, and two of its teachers depend on each other"
+    )
+    if not len(recorded) or recorded.times[-1] != fit.t:
+        warn(
+            f"{path} is {cause}. It goes on correctly only under the build of torch that wrote it."
+        )
+        return
+    with np.errstate(all="ignore"):
+        values = order_parameters(fit.problem, fit.engine.advance([fit.engine.example])[0])
+    for name in values.keys() & recorded.values.keys():
+        stored = recorded.values[name][-1]
+        if not (np.isclose(values[name], stored, rtol=1e-4, atol=1e-6) | np.isnan(stored)).all():
+            raise ValueError(
+                f"Cannot resume: {path} is {cause}. This build of torch finds another basis; "
+                "finish the run under the one that wrote it."
+            )
+
+
+def is_same_problem(law: Law, stage: Stage) -> bool:
+    """Whether `law`, which is of the student that `stage` left, goes on with the same fit."""
+    now, before = fingerprints(law), stage.fingerprints
+    words = describe_problem(law, stage.fit.engine.start.scalars[0])
     return (
-        same_words
+        words.items() <= stage.settings[-1].items()
+        and law.recording.calls == stage.law.recording.calls
         and now.keys() == before.keys()
         and all(same_fingerprint(now[name], before[name]) for name in before)
     )

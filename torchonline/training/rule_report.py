@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._support import arguments
+from .._support.threads import plain_torch
 from .._support.torch_internals import with_own_tensors
+from ..dynamics import checks
 from ..dynamics.observables import DivergenceWarning
+from ..dynamics.problem import describe, starting_weight
 from ..engines.selection import CannotRun
 from ..models import EnsembleTeachers, Student, Teacher
 from ..results.result import Result
@@ -26,8 +29,8 @@ class RuleReport:
     Attributes:
         pure: whether it keeps the contract: no side effects, the right shape, no NaN.
         compiles: whether it runs on the compiled back end.
-        standard_errors: the largest gap between the replica mean and the theory, over eps_g, Q
-            and R at a few times; None without a theory, and inf if the run diverged.
+        standard_errors: the largest gap between the replica mean and the theory, over eps_g, Q, R
+            and a trained readout, at a few times; None without a theory, and inf if the run diverged.
         purity_note, compile_note, theory_note: the cause of a failure, or None.
     """
 
@@ -83,6 +86,8 @@ def check_rule(
             return trainer.fit(t_max, times=np.linspace(0, t_max, _POINTS + 1)[1:])
 
     try:
+        with plain_torch():  # on the student itself, since the rule may read that and not its copy
+            checks.check(describe(student, teacher), rule, starting_weight(student))
         try:
             result, report = simulate("compiled"), RuleReport(name, pure=True, compiles=True)
         except CannotRun as refusal:
@@ -102,7 +107,7 @@ def _gap_to_theory(result: Result) -> tuple[float | None, str | None]:
     if result.theory is None:
         return None, result.theory_note
     gaps = []
-    for name in {"eps_g", "Q", "R"} & set(result.theory):
+    for name in {"eps_g", "Q", "R", "readout"} & set(result.theory):
         measured, predicted = result.simulation[name].values, result.theory[name].values
         error = measured.std(0, ddof=1) / len(measured) ** 0.5
         # Where there is next to no scatter, the theory's error and the O(1/N) terms count.

@@ -3,17 +3,23 @@
 import dataclasses
 import functools
 import inspect
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._support.fingerprints import fingerprint
 from .._support.torch_internals import tree_leaves, tree_map_only
-from ..dynamics.checks import CheckedRule
-from ..dynamics.law import Example
+from .._support.version import __version__
+from ..dynamics.checks.samples import with_own_scalars
+from ..dynamics.example import Example
+from ..dynamics.law import Law, initial_memory
 from ..dynamics.problem import Network
+from ..dynamics.recording import numbers_of
 from ..models.activations import activate
+from ..rules.base import ADDED_LATER
 
 _TIMES_TRIED = 4096
 
@@ -35,7 +41,11 @@ def in_words(value: Any, depth: int = 0) -> str:
         return f"[{', '.join(in_words(part, depth + 1) for part in value)}]"
     parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     if dataclasses.is_dataclass(value):
-        parts = {part.name: getattr(value, part.name, None) for part in dataclasses.fields(value)}
+        parts = {
+            part.name: getattr(value, part.name, None)
+            for part in dataclasses.fields(value)
+            if part.metadata != ADDED_LATER or getattr(value, part.name) != part.default
+        }
     public = (
         f"{k}={in_words(v, depth + 1)}" for k, v in parts.items() if not str(k).startswith("_")
     )
@@ -52,19 +62,19 @@ def _network(name: str, network: Network) -> dict[str, Any]:
     }
 
 
-def describe_problem(rule: CheckedRule) -> dict[str, Any]:
-    """Plain values that JSON can hold."""
-    problem = rule.problem
+def describe_problem(law: Law, scalars: Tensor) -> dict[str, Any]:
+    """Plain values that JSON can hold. `scalars` is the θ that the student starts with."""
+    problem = law.problem
     return {
-        "rule": in_words(rule.rule),
+        "rule": in_words(law.rule),
         "in_features": problem.size,
-        **_network("student", problem.student),
+        **_network("student", problem.student.with_scalars(scalars)),
         "student.spherical": problem.spherical,
         **_network("teacher", problem.teacher),
         "teacher.flip_prob": problem.teacher.flip_prob,
         "teacher.count": problem.shown_count,
         "teacher.order": "random" if problem.random_order else "cyclic",
-        **_mean_cosines(rule),
+        **_mean_cosines(law),
         "inputs": problem.inputs.kind,
         "watch": list(problem.watched),
         **{
@@ -77,8 +87,8 @@ def describe_problem(rule: CheckedRule) -> dict[str, Any]:
     }
 
 
-def _mean_cosines(rule: CheckedRule) -> dict[str, float]:
-    problem = rule.problem
+def _mean_cosines(law: Law) -> dict[str, float]:
+    problem = law.problem
     if not problem.members:
         return {}
     rows, count = torch.nn.functional.normalize(problem.span.coordinates, dim=1), problem.members
@@ -91,51 +101,68 @@ def _mean_cosines(rule: CheckedRule) -> dict[str, float]:
     return {name: round(float(value), 5) for name, value in cosines.items()}
 
 
-def fingerprint(value: Tensor) -> Tensor:
-    """A few projections. Unlike a hash they survive another machine's rounding."""
-    flat = value.detach().flatten().double().nan_to_num(0, 0, 0)
-    phases = torch.arange(len(flat), dtype=torch.float64, device=flat.device)
-    waves = [flat @ torch.cos(step * phases + 1) for step in (0.0, 0.7, 1.9, 2.9)]
-    return torch.stack([flat.norm(), *waves, flat.new_tensor(len(flat))]).cpu()
-
-
-def same_fingerprint(a: Tensor, b: Tensor) -> bool:
-    return bool(a[-1] == b[-1] and ((a - b).abs() <= 1e-6 * a[0]).all())
-
-
-def rule_answers(rule: CheckedRule, example: Example, state: Any) -> Tensor:
+def _answers(law: Law, example: Example, memory: Any) -> Tensor:
     """All that the rule says now to these signals, in one vector."""
-    update = rule(example, tree_map_only(Tensor, torch.clone, state))
+    example = example if law.moves_scalars else with_own_scalars(example, law.problem)
+    update = law(example, tree_map_only(Tensor, torch.clone, memory))
     parts = (torch.as_tensor(part) for part in tree_leaves(update) if part is not None)
     return torch.cat([part.cpu().double().flatten() for part in parts])
 
 
-def _answers_over_time(rule: CheckedRule) -> Tensor:
+def _answers_over_time(law: Law) -> Tensor:
     """The sample, repeated at times a fraction of a percent apart, so that a schedule shows."""
-    batch = len(rule.sample.field)
-    numbers = sum(part.numel() for part in vars(rule.sample).values() if part is not None)
+    batch = len(law.sample.field)
+    parts = (part for name, part in vars(law.sample).items() if name != "scalars")
+    numbers = sum(part.numel() for part in parts if part is not None)
     repeats = max(1, min(_TIMES_TRIED // batch, 2**22 // numbers))
 
     def repeated(part: Tensor) -> Tensor:
         return torch.cat([part] * repeats) if part.shape[:1] == (batch,) else part
 
-    signals, state = tree_map_only(Tensor, repeated, (vars(rule.sample), rule.sample_state))
-    t = torch.logspace(
-        -3.01, 7.01, batch * repeats, dtype=torch.float64, device=rule.problem.device
-    )
+    signals, memory = tree_map_only(Tensor, repeated, (vars(law.sample), law.sample_memory))
+    t = torch.logspace(-3.01, 7.01, batch * repeats, dtype=torch.float64, device=law.device)
     # Through tanh, so that large values at one end do not drown the rest.
-    return rule_answers(rule, Example(**signals | {"t": t[:, None]}), state).tanh()
+    return _answers(law, Example(**signals | {"t": t[:, None]}), memory).tanh()
 
 
-def fingerprints(rule: CheckedRule) -> dict[str, Tensor]:
+def rule_numbers(law: Law) -> dict[str, Any]:
+    """Every number that the rule reads, each with its tolerance, in values that JSON can hold."""
+    own = law.recording.own_numbers
+    if law.memory_shape is not None:
+        own = own + numbers_of(initial_memory(law.rule, law.sample.field[:1, :, None]))
+    return {
+        "own": [list(pair) for pair in own],
+        "library": [list(pair) for pair in law.recording.library_numbers],
+        "versions": f"torchonline {__version__}, torch {torch.__version__}",
+    }
+
+
+def changed_number(before: dict[str, Any] | None, now: dict[str, Any]) -> str | None:
+    """The difference between two `rule_numbers`, in words. Format 1 stored none.
+
+    Other versions of the libraries may write a formula otherwise, so their numbers then do not count.
+    """
+    if before is None:
+        return None
+    for part in ("own", "library") if before["versions"] == now["versions"] else ("own",):
+        if len(before[part]) != len(now[part]):
+            return f"the rule read {len(before[part])} numbers and now reads {len(now[part])}"
+        for (old, tolerance), (new, _) in zip(before[part], now[part], strict=True):
+            is_near = math.isfinite(old) and abs(old - new) <= tolerance
+            if not is_near and repr(old) != repr(new):
+                return f"a number that the rule reads was {old!r} and is now {new!r}"
+    return None
+
+
+def fingerprints(law: Law) -> dict[str, Tensor]:
     """What words leave out, under the name to use when it differs."""
-    problem = rule.problem
+    problem = law.problem
     found = {
         "the teachers' weights": problem.teacher_rows,
-        "the rule's answers": rule_answers(rule, rule.sample, rule.sample_state),
+        "the rule's answers": _answers(law, law.sample, law.sample_memory),
     }
-    if "t" in rule.reads:
-        found["the rule's answers over time"] = _answers_over_time(rule)
+    if "t" in law.reads:
+        found["the rule's answers over time"] = _answers_over_time(law)
     networks = [problem.student, problem.teacher, *(pair[0] for pair in problem.watched.values())]
     fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=problem.device)
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:

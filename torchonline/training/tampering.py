@@ -1,35 +1,67 @@
 """A fit reads its rule and modules once. A callback that changes them would go unheard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..dynamics.checks import CheckedRule
-from .settings import rule_answers
+from .._support.fingerprints import same_values
+from .._support.torch_internals import has_forward_hooks, write_count
+from ..dynamics import checks
+from ..dynamics.law import Law
+from .preparation import Setup
+from .settings import in_words
 
-_WEIGHTS_WATCHED = 256
+_SETTINGS = ("noise_var", "flip_prob", "spherical", "order", "activation")
+_DATA_WATCHED = 2**16
 
 
-def change_detector(rule: CheckedRule, **modules: Any) -> Callable[[], None]:
-    """A function that raises once the rule's answers or a module's weights have changed."""
-
-    def look() -> dict[str, Tensor]:
-        seen = {"the rule": rule_answers(rule, rule.sample, rule.sample_state)}
-        for name, module in modules.items():
-            weight = module.weight.flatten()
-            seen[f"the {name}"] = weight[:: 1 + len(weight) // _WEIGHTS_WATCHED].clone()
-        return seen
-
-    before = look()
+def change_detector(law: Law, setup: Setup, trainer: Any) -> Callable[[], None]:
+    """A function that raises once anything that the fit has read is no longer as it was."""
+    if not setup.options.callbacks:
+        return lambda: None
+    before = {name: _kept(value) for name, value in _watched(law, setup, trainer)}
 
     def check() -> None:
-        for name, now in look().items():
-            if not torch.allclose(now.to(before[name]), before[name], 1e-9, 0, equal_nan=True):
-                raise RuntimeError(
-                    f"A callback changed {name}, which a running fit cannot follow. Return True "
-                    "from on_point, make the change and call fit again; or let the rule read s.t."
-                )
+        now = dict(_watched(law, setup, trainer))
+        changed = [name for name in before | now if not _same(before.get(name), now.get(name))]
+        if changed or not checks.is_unchanged(law):
+            raise RuntimeError(
+                f"A callback changed {changed[0] if changed else 'the rule'}, which a running fit "
+                "cannot follow. Return True from on_point, make the change and call fit again; or "
+                "let the rule read s.t."
+            )
 
     return check
+
+
+def _watched(law: Law, setup: Setup, trainer: Any) -> Iterator[tuple[str, Any]]:
+    for name in ("student", "teacher", "rule"):
+        yield f"the {name} of the trainer", id(getattr(trainer, name))
+    modules: dict[str, nn.Module] = {"the student": setup.student, "the teacher": setup.teacher}
+    modules |= {f"the watched teacher {name!r}": v for name, v in (setup.watch or {}).items()}
+    for owner, module in modules.items():
+        for path, part in module.named_modules():
+            for name in _SETTINGS:
+                value = getattr(part, name, None)
+                yield f"{owner}'s {f'{path}.{name}'.lstrip('.')}", (value, in_words(value))
+        if module is not law.problem.custom_teacher:  # that one is called, and so free to move
+            yield f"{owner}'s hooks", has_forward_hooks(module)
+            for name, tensor in module.state_dict().items():
+                yield f"{owner}'s {name}", tensor
+    if isinstance(data := setup.inputs, Tensor | np.ndarray):
+        some = data[:: 1 + len(data) * data.shape[1] // _DATA_WATCHED]
+        yield "the inputs", some if isinstance(some, Tensor) else torch.from_numpy(some.copy())
+        yield "the inputs' values", write_count(data) if isinstance(data, Tensor) else 0
+
+
+def _kept(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _same(before: Any, now: Any) -> bool:
+    if isinstance(before, Tensor) and isinstance(now, Tensor):
+        return same_values(before, now)
+    return type(before) is type(now) and before == now

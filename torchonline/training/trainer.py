@@ -1,7 +1,7 @@
 """The public face of training."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike
@@ -13,10 +13,10 @@ import torch
 from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
-from ..dynamics import checks
-from ..dynamics.checks.advice import warn_of_likely_slips
+from ..dynamics.checks.advice import likely_slips
+from ..dynamics.law import Law
 from ..dynamics.observables import DivergenceWarning
-from ..dynamics.problem import describe, starting_weight
+from ..dynamics.state import LEAST_Q
 from ..engines.selection import BACKENDS, ENGINES
 from ..models import EnsembleTeachers, Student, Teacher
 from ..results.datasets import to_dataset
@@ -26,7 +26,8 @@ from ..rules.base import AnyRule
 from ..theory.curve import METHODS
 from .callbacks import Callback, check_callbacks
 from .loop import Control, Loop
-from .preparation import Request, check_feasible, prepare
+from .measurement import check_test_size
+from .preparation import Setup, check_feasible, prepare
 from .run_log import RunLog
 from .stage import Options, Stage
 from .tampering import change_detector
@@ -74,12 +75,12 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         progress: bool | None = None,
     ) -> None:
-        self._options = Options(
+        options = Options(
             replicas=arguments.integer("replicas", replicas),
             engine=arguments.choice("engine", engine, ENGINES),
             backend=arguments.choice("backend", backend, BACKENDS),
             theory=None if theory is None else arguments.choice("theory", theory, METHODS, "None"),
-            test_size=arguments.integer("test_size", test_size, 0),
+            test_size=check_test_size(test_size),
             callbacks=check_callbacks(callbacks),
             progress=None if progress is None else arguments.flag("progress", progress),
         )
@@ -87,18 +88,20 @@ class Trainer:
         folder = check_log_dir(log_dir)
         if arguments.flag("resume", resume) and folder is None:
             raise ValueError("resume=True needs the log_dir that holds the checkpoints, got None.")
+        log = None if folder is None else RunLog(folder, resume)
+        setup = Setup(
+            student, teacher, rule, inputs, watch, options, seed or 0, seed is None, log, Control(), None
+        )  # fmt: skip
+        self._warnings_given: set[str] = set()
         with plain_torch():
-            problem = describe(student, teacher, inputs, watch)
-            checked = checks.check(problem, rule, starting_weight(student))
-            check_feasible(checked, self._options, points=1)
-            warn_of_likely_slips(checked)
+            law = setup.law(0.0)
+            check_feasible(law, options, points=1)
+            self._advise(law, student)
+        if seed is None:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
 
         self.student, self.teacher, self.rule = student, teacher, rule
-        self._inputs, self._watch = inputs, dict(watch or {})
-        self._seed_was_drawn = seed is None
-        self._seed = int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed
-        self._log = None if folder is None else RunLog(folder, resume)
-        self._control = Control()
+        self._setup = setup._replace(watch=dict(watch or {}), seed=seed, last_checked=law)
         self._stage: Stage | None = None
         self._result: Result | None = None
 
@@ -125,7 +128,7 @@ class Trainer:
         teacher: Teacher | EnsembleTeachers | None = None,
         rule: AnyRule | None = None,
     ) -> Result:
-        """Train until the clock reads `t_max`, and leave replica 0's weights in the student.
+        """Train until the clock reads `t_max`, and leave replica 0 in the student.
 
         A later call goes on, and returns the whole history. If the student was changed in between,
         every replica restarts from it.
@@ -135,69 +138,92 @@ class Trainer:
                 sampled after round(t N) examples.
             teacher, rule: replace the trainer's from now on. Each replica keeps its student.
         """
-        teacher = self.teacher if teacher is None else teacher
-        rule = self.rule if rule is None else rule
+        setup = setup_of(self)
+        given = {"teacher": teacher, "rule": rule}
+        changes: dict[str, Any] = {
+            name: value for name, value in given.items() if value is not None
+        }
+        return fit_with(self, setup._replace(**changes), t_max, times)
 
-        def commit(stage: Stage) -> Result:
-            self.teacher, self.rule = teacher, rule
-            return self._commit(stage)
+    def _advise(self, law: Law, student: Student) -> None:
+        for message in likely_slips(law, student):
+            self._warn_once(message)
 
-        with plain_torch() as threads, ExitStack() as held:
-            log, control = self._log, self._control
-            request = Request(
-                self.student, teacher, rule, self._inputs, self._watch, t_max, times,
-                self._seed, self._seed_was_drawn, control.threads or threads,
-            )  # fmt: skip
-            stage = prepare(request, self._options, self._stage, log, held)
-            if rule is not self.rule:
-                warn_of_likely_slips(stage.fit.engine.rule)
-            if stage is self._stage:
-                return commit(stage)
-            try:
-                if stage.is_replay:
-                    return commit(stage)
-                # Not before now, so that bad input makes no folder.
-                if log is not None and not log.is_held:
-                    held.enter_context(log.held())
-                detector = partial(self._change_detector, stage, teacher)
-                return Loop(stage, self._options, log, control, commit, detector).run()
-            finally:
-                if stage is self._stage:  # also after Ctrl-C
-                    _warn_of_divergence(stage)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings_given:
+            self._warnings_given.add(message)
+            warn(message)
 
-    def _change_detector(self, stage: Stage, teacher: torch.nn.Module) -> Callable[[], None]:
-        if not self._options.callbacks:
-            return lambda: None
-        is_called = stage.fit.problem.custom_teacher is not None  # and so free to move
-        modules = {"student": self.student} | ({} if is_called else {"teacher": teacher})
-        return change_detector(stage.fit.engine.rule, **modules)
-
-    def _commit(self, stage: Stage) -> Result:
-        weight, used = self.student.weight, stage.settings[-1]
-        with torch.inference_mode(weight.is_inference()), torch.no_grad():
-            weight.copy_(stage.weights(1)[0])
-            self.student.examples_seen.fill_(stage.fit.engine.example)
-        stage.written_back = weight.detach().clone()
-        history, watched = stage.history, used["watch"]
+    def _commit(self, setup: Setup, stage: Stage) -> Result:
+        """Make the stage the trainer's state, and return the result so far."""
+        stage.write_back(setup.student)
+        history, used = stage.shown(stage.history), stage.settings[-1]
         prediction, theory = stage.prediction.first(len(history)), None
         if prediction.methods:
-            theory = to_dataset(prediction.history.values, history.times, watched)
+            theory = to_dataset(
+                stage.shown(prediction.history).values, history.times, used["watch"]
+            )
             theory.attrs = {
                 "method": ", ".join(prediction.methods),
                 "error_estimate": prediction.error,
             }
-        self._stage, self._seed = stage, used["seed"]
+        self.teacher, self.rule, self._stage = setup.teacher, setup.rule, stage
+        self._setup = self._setup._replace(seed=used["seed"], last_checked=stage.law)
         self._result = Result(
-            simulation=to_dataset(history.values, history.times, watched),
+            simulation=to_dataset(history.values, history.times, used["watch"]),
             theory=theory,
             theory_note=prediction.note,
             engine=used["engine"],
             backend=used["backend"],
-            seed=self._seed,
-            log_dir=None if self._log is None else self._log.folder,
+            seed=used["seed"],
+            log_dir=None if setup.log is None else setup.log.folder,
             settings=copy.deepcopy(stage.settings),
         )
         return self._result
+
+
+def setup_of(trainer: Trainer) -> Setup:
+    """What the trainer's next fit would use."""
+    return trainer._setup._replace(
+        student=trainer.student, teacher=trainer.teacher, rule=trainer.rule
+    )
+
+
+def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
+    """`trainer.fit` with a changed `setup_of(trainer)`, as a sweep needs for its points."""
+    with plain_torch() as threads, ExitStack() as held:
+        log, commit = setup.log, partial(trainer._commit, setup)
+        stage = prepare(setup, t_max, times, trainer._stage, setup.control.threads or threads, held)
+        trainer._advise(stage.law, setup.student)
+        if stage is trainer._stage:
+            return commit(stage)
+        try:
+            if stage.is_replay:
+                return commit(stage)
+            # Not before now, so that bad input makes no folder.
+            if log is not None and not log.is_held:
+                held.enter_context(log.held())
+            detector = partial(change_detector, stage.law, setup, trainer)
+            return Loop(stage, setup.options, log, setup.control, commit, detector).run()
+        finally:
+            if stage is trainer._stage:  # also after Ctrl-C
+                _warn_of_divergence(stage)
+                for message in _lost_lengths(stage, setup.student):
+                    trainer._warn_once(message)
+
+
+def _lost_lengths(stage: Stage, student: Student) -> Iterator[str]:
+    if stage.fit.has_held_a_length:
+        yield (
+            f"A unit's Q fell below {LEAST_Q:g}. It is held there so that it keeps its direction, "
+            "on which eps_g and R_J depend; from then on Q, l and R are too large."
+        )
+    if stage.was_rescaled:
+        yield (
+            f"The student's length is beyond what {student.weight.dtype} can hold, so its weights "
+            "are written back with their direction but another length. The results and later fits "
+            "are not affected. To keep the length, make the student with dtype=torch.float64."
+        )
 
 
 def _warn_of_divergence(stage: Stage) -> None:

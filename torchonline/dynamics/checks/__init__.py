@@ -1,6 +1,5 @@
 """Tries a rule on a small batch before anything runs: is it pure, and what does it need?"""
 
-from .checked_rule import CheckedRule
-from .inspection import check
+from .inspection import check, is_unchanged
 
-__all__ = ["CheckedRule", "check"]
+__all__ = ["check", "is_unchanged"]

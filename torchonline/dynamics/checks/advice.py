@@ -1,22 +1,67 @@
-"""Combinations that run, but are most likely a slip."""
+"""Combinations that run, but are most likely a slip. Each function yields warnings' texts."""
 
-from ..._support.messages import warn
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...models import Student
+from ...models.activations import activation_slope
+from ...models.student import expects_trained_readout
 from ...rules import DNP, SNP, WeightPerturbation
 from ...rules.wrappers import Wrapper
-from .checked_rule import CheckedRule
+from ..law import Law
+from ..problem import Network, Problem
+
+_FIELDS = np.linspace(-6.01, 6.02, 600)  # they leave out 0, where torch.sign is neither +1 nor −1
 
 
-def warn_of_likely_slips(checked: CheckedRule) -> None:
-    if checked.problem.student.slope(checked.sample.field).any():
+def likely_slips(law: Law, student: Student) -> Iterator[str]:
+    yield from _missing_slope(law)
+    yield from mismeasured_classifiers(law.problem)
+    if expects_trained_readout(student) and not law.moves_scalars:
+        yield (
+            f"student.readout was given as an nn.Parameter, but {law.name} leaves it alone. To "
+            "train it, use GradientRule(eta, readout_eta=...), or give your rule a readout_change "
+            "method. To keep it fixed, pass a plain tensor."
+        )
+
+
+def _missing_slope(law: Law) -> Iterator[str]:
+    if activation_slope(law.problem.student.activation, law.sample.field).any():
         return
-    rule = checked.rule
+    rule = law.rule
     while isinstance(rule, Wrapper):
         rule = rule.rule
     fix = "Give the student and the teacher activation='linear' or 'erf'."
     if isinstance(rule, SNP | DNP | WeightPerturbation):
-        warn(
+        yield (
             f"{type(rule).__name__} runs on sign units or steps, which a small perturbation rarely "
             f"changes; the papers' results do not hold there. {fix}"
         )
-    elif "slope" in checked.reads:
-        warn(f"{type(rule).__name__} reads s.slope, which is 0 for sign units and steps. {fix}")
+    elif "slope" in law.reads:
+        yield f"{type(rule).__name__} reads s.slope, which is 0 for sign units and steps. {fix}"
+
+
+def mismeasured_classifiers(problem: Problem) -> Iterator[str]:
+    """Only "sign" on both sides makes the error a chance of disagreeing."""
+    teachers = [problem.teacher, *(network for network, _ in problem.watched.values())]
+    classifiers = [network for network in teachers if _is_classifier(network)]
+    if not classifiers or not _is_classifier(problem.student):
+        return
+    own = [network for network in (problem.student, *classifiers) if callable(network.activation)]
+    if own:
+        are_signs = all((network.on_arrays(_FIELDS) == np.sign(_FIELDS)).all() for network in own)
+        fix = (
+            "Pass activation='sign' to measure that chance." if are_signs else "Halve it for that."
+        )
+        yield (
+            "An activation given as a function answers only ±1, but its error is measured as a "
+            "regression's, ½ (teacher − student)². For each output that is twice the chance of "
+            f"disagreeing. {fix}"
+        )
+
+
+def _is_classifier(network: Network) -> bool:
+    if isinstance(network.activation, str):
+        return network.sign_outputs
+    return network.readout is None and set(network.on_arrays(_FIELDS).tolist()) == {-1.0, 1.0}

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,12 @@ from ..._support.torch_internals import tree_leaves, tree_map, tree_map_only, wr
 from ...rules import Rule, StatefulRule, WeightRule
 from ...rules.base import AnyRule
 from ...rules.signals import RuleError
-from ..law import Dealer, Draw, Example, Update, ask, build_signals
+from ..example import GIVE_A_READOUT, Dealer, Draw, Example, Update, ask, build_signals
+from ..law import Law, initial_memory
+from ..matching import MatchSignals
 from ..problem import Problem
-from . import guards, samples
-from .checked_rule import CheckedRule, MatchSignals, initial_state
+from ..recording import Recorder, Recording
+from . import guards, samples, stale
 
 _KEEPDIM = "After a sum over the last axis pass keepdim=True, and widen with .expand_as(s.field)."
 _OVER_THE_BATCH = (
@@ -28,8 +30,13 @@ _OVER_THE_BATCH = (
 )
 
 
-def check(problem: Problem, rule: Any, weight: Tensor, t: float = 0.0) -> CheckedRule:
-    """Refuse a rule that would give a wrong curve. `weight` and `t` are where the run starts."""
+def check(
+    problem: Problem, rule: Any, weight: Tensor, t: float = 0.0, earlier: Law | None = None
+) -> Law:
+    """Refuse a rule that would give a wrong curve. `weight` and `t` are where the run starts.
+
+    A rule that still makes the very calls of the `earlier` law keeps that law's checks and trace.
+    """
     if not isinstance(rule, Rule | StatefulRule | WeightRule):
         hint = f" Did you mean {rule.__name__}(...)?" if isinstance(rule, type) else ""
         raise TypeError(
@@ -45,7 +52,22 @@ def check(problem: Problem, rule: Any, weight: Tensor, t: float = 0.0) -> Checke
             "The rule's shrinkage must be a method, `def shrinkage(self, s)`; give the number "
             "another name, or wrap the rule in WeightDecay."
         )
-    return _Inspection(problem, rule).run(weight, t)
+    if not callable(rule.readout_change):
+        raise RuleError(
+            "The rule's readout_change must be a method, `def readout_change(self, s)`."
+        )
+    return _Inspection(problem, rule).run(weight, t, earlier)
+
+
+def is_unchanged(law: Law) -> bool:
+    """Whether the rule still computes what it did when it was checked."""
+    inspection = _Inspection(law.problem, law.rule)
+    inspection.needs_matching = law.needs_matching
+    return _is_same(law, *inspection.record(law.sample, law.sample_memory)[:2])
+
+
+def _is_same(law: Law, recording: Recording, update: Update) -> bool:
+    return recording.calls == law.recording.calls and _same(update, law.sample_update)
 
 
 class _OpenDealer(Dealer):
@@ -71,32 +93,54 @@ class _Inspection:
         self.needs_matching = False
         self.reads: list[str] = []
 
-    def run(self, weight: Tensor, t: float) -> CheckedRule:
+    def run(self, weight: Tensor, t: float, earlier: Law | None) -> Law:
         example = samples.sample_example(self.problem, self.rule, self.generator)
         weights = weight.expand(len(example.field), -1, -1)
-        state = initial_state(self.rule, weights if example.weight is None else example.weight)
+        state = initial_memory(self.rule, weights if example.weight is None else example.weight)
         example, draws, first = self.first_call(example, state)
         self.check_shapes(example, state, first)
         if weight.isfinite().all():
             self.check_finite(samples.at_start(example, self.problem, weight, t), state)
 
         # After one step the state differs between the rows too.
-        state = first.state.double() if isinstance(self.rule, StatefulRule) else first.state
-        self.check_signals_untouched(example, state)
-        update = self.check_repeatable(example, state)
-        self.check_rows_apart(example, state, update)
-        self.check_batch_size_is_free(example, state, update)
-        return CheckedRule(
+        state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
+        recording, update, recorder = self.record(example, state)
+        stale.refuse_stale_reads(
+            self.problem, recorder, trains_readout=update.scalar_change is not None
+        )
+        if (
+            earlier is not None
+            and earlier.rule is self.rule
+            and _is_same(earlier, recording, update)
+        ):
+            recording = earlier.recording
+        else:
+            self.check_signals_untouched(example, state)
+            self.check_repeatable(example, state)
+            self.check_rows_apart(example, state, update)
+            self.check_batch_size_is_free(example, state, update)
+        return Law(
             problem=self.problem,
             rule=self.rule,
             draws=draws,
             reads=frozenset(self.reads),
-            shrinks=isinstance(update.shrinkage, Tensor) or bool(update.shrinkage != 0),
             needs_matching=self.needs_matching,
             sample=example,
-            sample_state=state,
+            sample_memory=state,
             sample_update=update,
+            recording=recording,
         )
+
+    def record(self, example: Example, state: Any) -> tuple[Recording, Update, Recorder]:
+        state = tree_map_only(Tensor, torch.clone, state)
+        recorder = Recorder((vars(example), state))
+        signals = build_signals(self.problem, example, Dealer(example))
+        with self.matching(example), recorder:
+            update = ask(self.rule, example, signals, state)
+        return recorder.finish(update), update, recorder
+
+    def matching(self, example: Example) -> AbstractContextManager:
+        return MatchSignals(example.field) if self.needs_matching else nullcontext()
 
     def call(self, example: Example, state: Any, dealer: Dealer | None = None) -> Update:
         signals = build_signals(self.problem, example, dealer or Dealer(example))
@@ -105,9 +149,7 @@ class _Inspection:
         return update
 
     def ask(self, example: Example, signals: Any, state: Any) -> Update:
-        with ExitStack() as modes:
-            if self.needs_matching:
-                modes.enter_context(MatchSignals(example.field))
+        with self.matching(example):
             return ask(self.rule, example, signals, tree_map_only(Tensor, torch.clone, state))
 
     def first_call(self, example: Example, state: Any) -> tuple[Example, tuple[Draw, ...], Update]:
@@ -149,15 +191,29 @@ class _Inspection:
                 f"The rule's shrinkage must be a number, or a tensor of the shape {allowed[3]} or "
                 f"{shape}; got {_shape(shrinkage)}. {_KEEPDIM}"
             )
-        if isinstance(self.rule, StatefulRule) and _shape(update.state) != _shape(state):
+        if update.scalar_change is not None and self.problem.student.readout is None:
+            raise RuleError(
+                "The rule trains a readout, through readout_change or readout_eta, but the student "
+                f"has none. {GIVE_A_READOUT}"
+            )
+        if update.scalar_change is not None and _shape(update.scalar_change) != _shape(
+            example.field
+        ):
+            raise RuleError(
+                "The rule's readout_change must return a tensor with the shape of s.field, here "
+                f"{_shape(example.field)}; got {_shape(update.scalar_change)}. {_KEEPDIM}"
+            )
+        if isinstance(self.rule, StatefulRule) and _shape(update.memory) != _shape(state):
             raise RuleError(
                 f"The rule must return a state of the shape that it was given, {_shape(state)}; "
-                f"got {_shape(update.state)}. {_KEEPDIM}"
+                f"got {_shape(update.memory)}. {_KEEPDIM}"
             )
 
     def check_finite(self, example: Example, state: Any) -> None:
         update = self.call(example, state)
-        for name, answer in update._asdict().items():
+        for name, answer in zip(
+            ("change", "shrinkage", "state", "readout_change"), update, strict=True
+        ):
             if not all(tensor.isfinite().all() for tensor in _tensors(answer)):
                 assert example.t is not None and example.Q is not None
                 raise RuleError(
@@ -180,7 +236,7 @@ class _Inspection:
                     f"{name}.clone(), or write `a = a * b` for `a *= b`."
                 )
 
-    def check_repeatable(self, example: Example, state: Any) -> Update:
+    def check_repeatable(self, example: Example, state: Any) -> None:
         def surroundings() -> dict[str, Any]:
             return guards.global_generators() | guards.reachable_values(self.rule, "self", {})
 
@@ -205,7 +261,6 @@ class _Inspection:
                 f"The rule is not pure: {cause} on each call. In place of a counter read s.t, keep "
                 "a memory in a StatefulRule, and draw with s.randn or s.rand."
             )
-        return update
 
     def check_rows_apart(self, example: Example, state: Any, update: Update) -> None:
         """Replace two rows in three: the answers to the rest must stay."""
@@ -252,7 +307,8 @@ def _tensors(answer: Any) -> list[Tensor]:
 
 
 def _same(first: Any, second: Any) -> bool:
-    return all(
+    ours, theirs = _tensors(first), _tensors(second)
+    return len(ours) == len(theirs) and all(
         a.shape == b.shape and torch.allclose(a, b, rtol=1e-9, atol=0, equal_nan=True)
-        for a, b in zip(_tensors(first), _tensors(second), strict=True)
+        for a, b in zip(ours, theirs, strict=True)
     )

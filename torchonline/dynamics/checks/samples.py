@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...rules import WeightRule
 from ...rules.base import AnyRule
-from ..law import Example
+from ..example import Example
 from ..problem import Problem
 
 _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67)
@@ -33,7 +33,8 @@ def sample_example(
     Q = spread * (0.5 + draw(torch.rand, units))
     example = Example(
         field=spread * draw(torch.randn, units),
-        teacher_field=spread * draw(torch.randn, problem.teacher.units),
+        fixed_field=spread * draw(torch.randn, problem.teacher.units),
+        scalars=Q[:, :0],
         t=spread * torch.exp(8 * draw(torch.rand, 1) - 3),
         Q=Q,
         R=(1.2 * draw(torch.rand, units) - 0.3) * Q.sqrt(),
@@ -41,7 +42,17 @@ def sample_example(
     if isinstance(rule, WeightRule):
         weight = draw(torch.randn, units, problem.size) / problem.size**0.5
         example = replace(example, weight=weight, x=draw(torch.randn, problem.size))
+    if problem.student.readout is not None:  # last, so that the others are as stored runs know them
+        example = replace(example, scalars=spread * draw(torch.randn, units))
     return example
+
+
+def with_own_scalars(example: Example, problem: Problem) -> Example:
+    """`example`, with θ as the student has it."""
+    readout = problem.student.readout
+    return (
+        example if readout is None else replace(example, scalars=readout.expand_as(example.field))
+    )
 
 
 def at_start(example: Example, problem: Problem, weight: Tensor, t: float) -> Example:
@@ -51,5 +62,9 @@ def at_start(example: Example, problem: Problem, weight: Tensor, t: float) -> Ex
     if problem.paired:
         R = (weight * problem.teacher_rows[problem.truth_rows]).sum(-1).to(Q).expand_as(Q)
     return replace(
-        example, field=example.field * Q.sqrt(), t=torch.full_like(Q[:, :1], t), Q=Q, R=R
+        with_own_scalars(example, problem),
+        field=example.field * Q.sqrt(),
+        t=torch.full_like(Q[:, :1], t),
+        Q=Q,
+        R=R,
     )

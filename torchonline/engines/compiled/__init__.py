@@ -1,1 +1,1 @@
-"""The compiled back end: the traced rule as native code, called from native engine loops."""
+"""The compiled back end: each engine's loop as a kernel, with the traced law inlined."""

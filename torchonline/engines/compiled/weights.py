@@ -1,82 +1,203 @@
-"""The weights engine as native CPU code."""
+"""The weights engine on a CPU: one replica at a time, vectorised along N.
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+Reading rows from the cache takes longer than the arithmetic, so an example's update waits for the
+next input, and one pass over a row both updates it and takes its field.
+"""
 
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
 import torch
-from torch import Tensor
 
-from ...compiler import lower
-from ...dynamics.checks import CheckedRule
-from ...dynamics.span import Overlaps
-from ...rules import WeightRule
-from ..base import Start
-from . import native
-from .layouts import common_layout, input_room
-from .team import CompiledEngine, aligned_zeros, why_not_compiled
+from ...compiler import cpu
+from ...compiler.code import Array, Code, Variable
+from ...compiler.lanes import F64, I64, Lanes, constant, fma, sqrt
+from ...dynamics.law import Law
+from ..base import HOLD_EVERY, Snapshot, Start
+from .answer import KERNELS_KEPT, answer, holding_factor
+from .engine import Batch, CpuEngine
+from .plan import Plan
+from .random_numbers import mix, normal_pair, replica_streams, uniform, word
+from .weights_inputs import INPUTS, Source, room
+
+_WIDTH = 16
 
 
-class CompiledWeights(CompiledEngine):
+class CompiledWeights(CpuEngine):
     name = "weights"
 
     @classmethod
-    def unsupported(cls, rule: CheckedRule) -> str | None:
-        return cls.why_not_for_problem(rule) or why_not_compiled(rule)
-
-    @staticmethod
-    def why_not_for_problem(rule: CheckedRule) -> str | None:
-        """What stands in the way whatever operations the rule uses."""
-        problem = rule.problem
-        if problem.device.type != "cpu":
-            return f"the weights engine is compiled for the CPU only, not for {problem.device}"
-        if isinstance(rule.rule, WeightRule):
-            return "a WeightRule runs on the torch back end only"
-        if problem.custom_teacher is not None:
-            return problem.why_not_gaussian
-        if problem.inputs.kind == "callable":
+    def unsupported(cls, law: Law) -> str | None:
+        if law.inputs.kind not in INPUTS:
             return "compiled code cannot call a function for its inputs"
-        return None
+        return law.why_needs_inputs
 
-    @classmethod
-    def bytes_per_replica(cls, rule: CheckedRule) -> int:
-        return 8 * (len(lower(rule).slots) + 3 * rule.problem.student.units * rule.problem.size)
+    def __init__(self, law: Law, start: Start) -> None:
+        super().__init__(law, start)
+        self._share_out(1, lambda replicas: [(replicas, 1)], int(room(law.size, 2)))  # type: ignore[arg-type]
+        self._kernel = _weights_kernel(self._plan, law.inputs.kind)
+        self._weight = cpu.aligned_zeros(start.replicas, law.rows, law.size)
+        self._fixed = cpu.aligned_zeros(*law.fixed_rows.shape)
+        self._fixed[...] = law.fixed_rows.numpy()
+        self._data = np.empty(0) if law.inputs.data is None else law.inputs.data.double().numpy()
+        self._streams = replica_streams(start.seed, self.name, start.replicas)
+        self._begin()
 
-    def __init__(self, rule: CheckedRule, start: Start) -> None:
-        super().__init__(rule, start)
-        problem, program = self.problem, lower(rule)
-        self._weight = torch.from_numpy(aligned_zeros(start.replicas, *start.weight.shape[1:]))
-        self._weight.copy_(start.weight)
-        self._data = torch.empty(0) if problem.inputs.data is None else problem.inputs.data.double()
-        at = common_layout(rule, program, start)
-        at = at._replace(data=self._data.data_ptr(), data_count=len(self._data))
-        self._form_team(program, at, problem.teacher_rows.numpy(), input_room(problem.size, 2))
+    def _queue(self, stop: int) -> None:
+        def train(batch: Batch) -> None:
+            first = batch.replicas.start
+            self._kernel(
+                batch.states, self._weight[first:], self._streams[first:], batch.groups,
+                batch.scratch, self._fixed, self._data, len(self._data), self.law.size,
+                self.start.origin, self.example, stop,
+            )  # fmt: skip
 
-    def _share_out(self) -> list[list[tuple[int, int, int]]]:
-        threads = min(self.start.threads, self.start.replicas)
-        bounds = [self.start.replicas * k // threads for k in range(threads + 1)]
-        return [[(first, stop - first, 1)] for first, stop in pairwise(bounds)]
+        self._run(train, stop)
 
-    def _load_loop(self, width: int) -> native.Native:
-        return native.weights_loop(self.problem.inputs.kind)
+    def _view(self) -> Snapshot:
+        return super()._view()._replace(rows=torch.from_numpy(self._weight))
 
-    def advance(self, stops: Sequence[int]) -> Overlaps:
-        overlaps = []
-        for stop in stops:
-            self.train(stop)
-            overlaps.append(self.problem.span.overlaps(self._weight))
-        return Overlaps.stack(overlaps)
+    def restore(self, example: int, snapshot: Snapshot) -> None:
+        super().restore(example, snapshot)
+        self._weight[...] = snapshot.rows.numpy()
 
-    def train(self, stop: int) -> None:
-        self._run([stop], self._weight.numpy())
 
-    def students(self) -> Tensor:
-        return self._weight.clone()
+def _sum_along(size: Lanes, term: Callable[[Lanes, int, Lanes], Lanes]) -> Lanes:
+    """`total = term(j, width, total)` along a row. Every pass adds in this one order."""
+    code, sums = size.code, []
+    whole = size - size % _WIDTH
+    for width, first, stop in ((_WIDTH, 0, whole), (1, whole, size)):
+        total = Variable(constant(code, 0, F64, width))
+        for j in code.rolled(first, stop, width):
+            total.value = term(j, width, total.value)
+        sums.append(total.value.sum())
+    return sums[0] + sums[1]
 
-    def weights(self, count: int) -> Tensor:
-        return self._weight[:count].clone()
 
-    def restore(self, example: int, students: Tensor, rule_state: Any) -> None:
-        self.example = example
-        self._weight.copy_(students)
-        self._write(self._layout.state, rule_state)
+def _dot(row: Array, x: Array, size: Lanes) -> Lanes:
+    def term(j: Lanes, width: int, total: Lanes) -> Lanes:
+        return fma(row.of(F64, width, 1)[j], x.of(x.kind, width, 1)[j], total)
+
+    return _sum_along(size, term)
+
+
+def _update_and_dot(
+    row: Array, kept: Lanes, step: Lanes, last: Array, x: Array, size: Lanes
+) -> Lanes:
+    """row ← kept · row + step · last, and then its product with x."""
+
+    def term(j: Lanes, width: int, total: Lanes) -> Lanes:
+        weights = row.of(F64, width, 1)
+        weights[j] = moved = fma(last.of(x.kind, width, 1)[j], step, kept * weights[j])
+        return fma(moved, x.of(x.kind, width, 1)[j], total)
+
+    return _sum_along(size, term)
+
+
+class _Replica:
+    """One replica's part of the kernel."""
+
+    def __init__(
+        self, code: Code, plan: Plan, state: Array, weight: Array, fixed: Array, size: Lanes
+    ) -> None:
+        self.code, self.plan, self.frame, self.size = code, plan, plan.program.frame, size
+        self.state, self.weight, self.fixed = state, weight, fixed
+        self.slots = state + plan.layout.slots.start
+
+    def catch_up(self, is_waiting: Lanes, last: Array, x: Array) -> None:
+        """Make the update for the input `last` if it `is_waiting`, and take the fields of `x`."""
+        code, frame, slots, size = self.code, self.frame, self.slots, self.size
+        for i in code.rolled(0, self.plan.rows):
+            row, field = self.weight + i * size, frame.field.start + i
+            step, kept = slots[frame.change.start + i] / size, constant(code, 1, F64)
+            if frame.shrinkage:
+                kept = 1 - slots[frame.shrinkage.start + i] / size
+            moves = is_waiting * (1 if frame.shrinkage else step != 0.0)
+            with code.when(moves == 0):
+                slots[field] = code.share(_dot, row, x, size)
+            with code.when(moves):
+                slots[field] = code.share(_update_and_dot, row, kept, step, last, x, size)
+                if self.plan.spherical:
+                    radius = self.state[self.plan.layout.radii.start + i]
+                    self._scale(i, radius / sqrt(code.share(_dot, row, row, size)), x)
+
+    def hold_lengths(self, x: Array) -> None:
+        code = self.code
+        for i in code.rolled(0, self.plan.rows):
+            row = self.weight + i * self.size
+            factor = holding_factor(self.plan, self.state, code.share(_dot, row, row, self.size))
+            with code.when(factor != 1.0):
+                self._scale(i, factor, x)
+
+    def _scale(self, i: Lanes, factor: Lanes, x: Array) -> None:
+        row, zero = self.weight + i * self.size, constant(self.code, 0, F64)
+        field = self.code.share(_update_and_dot, row, factor, zero, x, x, self.size)
+        self.slots[self.frame.field.start + i] = field
+
+    def show(self, x: Array, key: Lanes, example: Lanes) -> None:
+        """Everything but its own fields that the law reads."""
+        code, plan, frame, slots, size = self.code, self.plan, self.frame, self.slots, self.size
+        aside = mix(key ^ -1)  # the stream of everything but the input
+        for pair in code.rolled(0, (len(frame.normals) + 1) // 2):
+            first, second = normal_pair(word(aside, pair))
+            slots[frame.normals.start + 2 * pair] = first
+            with code.when(2 * pair + 1 < len(frame.normals)):
+                slots[frame.normals.start + 2 * pair + 1] = second
+        for j in code.rolled(0, len(frame.uniforms)):
+            slots[frame.uniforms.start + j] = uniform(word(aside, len(frame.normals) + j))
+        views = plan.views
+        first = views.first + views.pick(example, uniform(aside)).to(I64) * views.width
+        for i in code.rolled(0, views.width):
+            shown = self.fixed + (first + i) * size
+            slots[frame.fixed_field.start + i] = code.share(_dot, shown, x, size)
+        for name, others in (("Q", self.weight), ("R", self.fixed)):
+            for i in code.rolled(0, plan.rows * (name in plan.reads)):
+                overlap = code.share(_dot, self.weight + i * size, others + i * size, size)
+                slots[getattr(frame, name).start + i] = overlap
+
+
+@lru_cache(KERNELS_KEPT)
+def _weights_kernel(plan: Plan, inputs: str) -> cpu.Kernel:
+    draw_input, kind = INPUTS[inputs]
+
+    def train(
+        code: Code,
+        states: Array,
+        weights: Array,
+        streams: Array,
+        replicas: Lanes,
+        scratch: Array,
+        fixed: Array,
+        data: Array,
+        data_count: Lanes,
+        size: Lanes,
+        origin: Lanes,
+        first: Lanes,
+        stop: Lanes,
+    ) -> None:
+        source = Source(size, scratch, data, data_count)
+        for index in code.loop(replicas):
+            state, weight = (
+                states + index * plan.layout[-1].stop,
+                weights + index * plan.rows * size,
+            )
+            replica, last = (
+                _Replica(code, plan, state, weight, fixed, size),
+                Variable(scratch.place),
+            )
+            for example in code.loop(first, stop):
+                key = word(streams.of(I64)[index], example)
+                x = draw_input(code, source, key, example & 1)
+                replica.catch_up(example > first, Array.at(last.value, kind), x)
+                if not plan.spherical:
+                    with code.when(example % HOLD_EVERY == 0):
+                        replica.hold_lengths(x)
+                replica.show(x, key, example)
+                answer(code, plan, replica.slots, state, example - origin, size.to(F64))
+                last.value = x.place
+            with code.when(stop > first):
+                final = Array.at(last.value, kind)
+                replica.catch_up(stop > first, final, final)
+
+    return cpu.Kernel(train, plan.unrolls)

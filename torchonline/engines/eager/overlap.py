@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ..._support.seeds import next_seed
 from ..._support.torch_internals import standard_gamma
-from ...dynamics.checks import CheckedRule
-from ...dynamics.span import Overlaps
+from ...dynamics.law import Law
 from ..base import Start
 from ..reduced import Reduction, basis_size, why_not_reducible
 from .graphs import Feed
@@ -16,79 +15,68 @@ from .stepper import TorchEngine
 
 class TorchOverlap(TorchEngine):
     name = "overlap"
+    form_type = Reduction
 
     @classmethod
-    def unsupported(cls, rule: CheckedRule) -> str | None:
-        return why_not_reducible(rule)
+    def unsupported(cls, law: Law) -> str | None:
+        return why_not_reducible(law)
 
     @classmethod
-    def bytes_per_replica(cls, rule: CheckedRule) -> int:
-        units = rule.problem.student.units
-        return 8 * (6 * units * (basis_size(rule.problem) + units) + 2 * rule.normals)
+    def bytes_per_replica(cls, law: Law) -> int:
+        return 8 * (6 * law.rows * (basis_size(law) + law.rows) + 2 * law.normals)
 
-    def __init__(self, rule: CheckedRule, start: Start) -> None:
-        problem = rule.problem
-        self._basis = basis_size(problem)
-        gathered = problem.teacher.units * problem.span.size * problem.random_order
-        super().__init__(rule, start, self._basis + problem.student.units + 1 + gathered)
-        self._reduction = Reduction(problem, start)
-        rows = self._reduction.starting_rows.permute(1, 2, 0)
-        self._rows = rows.clone(memory_format=torch.contiguous_format)  # [unit, C | P, replica]
-        teachers = problem.span.coordinates
-        self._factor = self._rows[:, self._basis :]
+    def __init__(self, law: Law, start: Start) -> None:
+        self._basis, views = basis_size(law), law.views
+        width = self._basis + law.rows
+        super().__init__(law, start, width + 1 + views.width * law.span.size * views.is_random)
+        self._table = start.weight.new_empty(
+            law.rows, width, start.replicas
+        )  # [row, C | P, replica]
+        self._factor = self._table[:, self._basis :]
         self._singles: Tensor | None = None
-        self._truth = teachers[problem.truth_rows]
-        self._shown = teachers[problem.shown_rows].unflatten(0, (problem.shown_count, -1))
+        self._fixed = law.span.coordinates
+        self._begin()
 
-    def _draw_inputs(self, length: int, generator: torch.Generator, shown: Tensor) -> Feed:
+    def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
         if self._singles is None:  # fresh memory for each block would cost a page fault a page
-            shape = (length, *self._rows.shape[1:])
-            self._singles = self._rows.new_empty(shape, dtype=torch.float32)
-            self._z = self._rows.new_empty(shape)
-        z = self._z.copy_(self._singles.normal_(generator=generator))
+            shape = (length, *self._table.shape[1:])
+            self._singles = self._table.new_empty(shape, dtype=torch.float32)
+            self._z = self._table.new_empty(shape)
+        z, law = self._z.copy_(self._singles.normal_(generator=generator)), self.law
         chi_square = _chi_square_on_cpu if z.device.type == "cpu" else _chi_square
-        squares = chi_square(z[:, 0], self._reduction.degrees_of_freedom, generator)
-        c = squares.sqrt_() / self.problem.size  # for the whole block, since a step is short
-        inside, teachers = z[:, : self.problem.span.size], self._shown[shown]
-        if teachers.shape[1] == 1:  # the replicas share each example's teacher
-            fields = (teachers[:, 0] @ inside).mT
+        squares = chi_square(z[:, 0], law.size - z.shape[1], generator)
+        c = squares.sqrt_() / law.size  # for the whole block, since a step is short
+        inside, shown = z[:, : law.span.size], law.views.of(self._fixed)[view]
+        if shown.shape[1] == 1:  # the replicas share each example's view
+            fields = (shown[:, 0] @ inside).mT
         else:
-            fields = (teachers * inside.mT[:, :, None]).sum(-1)
-        return {"z": z, "c": c, "teacher_field": fields}
+            fields = (shown * inside.mT[:, :, None]).sum(-1)
+        return {"z": z, "c": c, "fixed_field": fields}
 
-    def _step(self, feed: Feed) -> None:
-        problem, rows, z = self.problem, self._rows, feed["z"]
-        reads = self.rule.reads
-        update = self._ask_rule(
-            feed,
-            field=(rows * z).sum(1).T,
-            teacher_field=feed["teacher_field"],
-            Q=rows.square().sum(1).T if "Q" in reads else None,
-            R=(rows[:, : problem.span.size] * self._truth[..., None]).sum(1).T
-            if "R" in reads
-            else None,
-        )
-        if self.rule.shrinks:
-            self._students().mul_(self._kept_fraction(update))
-        f = update.change.T
-        if problem.student.units == 1:
-            rows.addcmul_(f, z, value=1 / problem.size)
+    def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
+        law, table = self.law, self._table
+        parts: dict[str, Tensor | None] = {
+            "field": (table * feed["z"]).sum(1).T,
+            "fixed_field": feed["fixed_field"],
+        }
+        if "Q" in law.reads:
+            parts["Q"] = table.square().sum(1).T
+        if "R" in law.reads:
+            parts["R"] = (table[:, : law.span.size] * self._fixed[: law.rows, :, None]).sum(1).T
+        return parts
+
+    def _add(self, feed: Feed, change: Tensor) -> None:
+        f, z, size = change.T, feed["z"], self.law.size
+        if len(f) == 1:
+            self._table.addcmul_(f, z, value=1 / size)
             self._factor.hypot_(f * feed["c"])
         else:
-            g = f / problem.size
-            rows[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
-            _update_factor(self._factor, g, z[self._basis :], feed["c"] * problem.size)
-        if problem.spherical:
-            self._students().mul_(self._radii / rows.square().sum(1).sqrt().T[..., None])
+            g = f / size
+            self._table[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
+            _update_factor(self._factor, g, z[self._basis :], feed["c"] * size)
 
-    def _students(self) -> Tensor:
-        return self._rows.permute(2, 0, 1)
-
-    def _overlaps(self) -> Overlaps:
-        return Overlaps.from_coordinates(self.students().cpu().numpy(), self.problem.span.size)
-
-    def weights(self, count: int) -> Tensor:
-        return self._reduction.lift(self.students()[:count], self.example)
+    def _rows(self) -> Tensor:
+        return self._table.permute(2, 0, 1)
 
 
 def _chi_square_on_cpu(like: Tensor, freedom: int, generator: torch.Generator) -> Tensor:

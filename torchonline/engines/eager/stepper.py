@@ -1,19 +1,16 @@
 """What the torch engines share: random numbers in blocks, and a loop that never waits for a GPU."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._support.seeds import keyed_generator
-from ..._support.torch_internals import tree_map_only
-from ...dynamics.checks import CheckedRule
-from ...dynamics.law import Example, Update
-from ...dynamics.span import Overlaps
-from ...rules import WeightRule
-from ..base import Engine, Start, wait_for
+from ...dynamics.example import Example, Update
+from ...dynamics.law import Law
+from ...dynamics.state import LEAST_Q
+from ..base import HOLD_EVERY, Engine, Snapshot, Start, copied
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -25,14 +22,16 @@ class TorchEngine(Engine):
 
     backend = "torch"
 
-    def __init__(self, rule: CheckedRule, start: Start, numbers_per_input: int) -> None:
-        super().__init__(rule, start)
-        self._state = tree_map_only(Tensor, torch.clone, start.rule_state)
+    def __init__(self, law: Law, start: Start, numbers_per_input: int) -> None:
+        super().__init__(law, start)
         self._radii = start.weight.norm(dim=-1, keepdim=True)
-        numbers = start.replicas * (numbers_per_input + rule.normals + rule.uniforms)
-        fitting = _NUMBERS_IN_BLOCK.get(self.problem.device.type, 2**24) // numbers
+        self._scalars = start.weight.new_empty(start.replicas, law.scalars)
+        self._memory: Any = None
+        self._has_held = start.weight.new_zeros((), dtype=torch.bool)
+        numbers = start.replicas * (numbers_per_input + law.normals + law.uniforms)
+        fitting = _NUMBERS_IN_BLOCK.get(law.device.type, 2**24) // numbers
         self._block_length = min(max(1, fitting), _LONGEST_BLOCK)
-        if self.problem.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
+        if law.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
             self._block_length -= self._block_length % GRAPH_LENGTH
         self._block: tuple[int, Feed] = (-1, {})
         self._graph = (
@@ -40,49 +39,77 @@ class TorchEngine(Engine):
         )
 
     @abstractmethod
-    def _draw_inputs(self, length: int, generator: torch.Generator, shown: Tensor) -> Feed:
-        """The engine's own part of the feed. `shown` is the members, `[length, replicas or 1]`."""
+    def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
+        """The engine's own part of the feed. `view` is `[length, replicas or 1]`."""
 
     @abstractmethod
+    def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
+        """The parts of the `Example` that come from the rows."""
+
+    @abstractmethod
+    def _add(self, feed: Feed, change: Tensor) -> None:
+        """W += f xᵀ/N."""
+
+    @abstractmethod
+    def _rows(self) -> Tensor:
+        """The tensor that `_add` changes, as `[replica, row, ...]`."""
+
     def _step(self, feed: Feed) -> None:
-        """Train on one example."""
+        law = self.law
+        given = {name: feed.get(name) for name in ("t", "normals", "uniforms")} | self._fields(feed)
+        update = law(Example(scalars=self._scalars, **given), self._memory)  # type: ignore[arg-type]
+        if law.memory_shape is not None or law.moves_scalars:
+            update = copied(update)  # its parts may be views of what is about to change
+        if law.memory_shape is None:
+            self._memory = update.memory
+        else:
+            self._memory.copy_(update.memory)
+        if update.scalar_change is not None:
+            self._scalars.add_(update.scalar_change, alpha=1 / law.size)
+        if law.shrinks:
+            self._rows().mul_(self._kept_fraction(update))
+        self._add(feed, update.change)
+        if law.spherical:
+            self._rows().mul_(self._radii / self._squares().sqrt())
 
-    @abstractmethod
-    def _overlaps(self) -> Overlaps: ...
+    def _squares(self) -> Tensor:
+        return self._rows().square().sum(-1, keepdim=True)
 
-    @abstractmethod
-    def _students(self) -> Tensor:
-        """The tensor that `_step` changes, with replicas on its first axis."""
+    def _kept_fraction(self, update: Update) -> Tensor | float:
+        """1 − λ/N, shaped to scale `_rows`."""
+        if not isinstance(update.shrinkage, Tensor):
+            return 1 - update.shrinkage / self.law.size
+        return (1 - update.shrinkage.to(update.change) / self.law.size).unsqueeze(-1)
+
+    def _hold_lengths(self) -> None:
+        Q = self._squares()
+        is_short = (Q < LEAST_Q) & (Q > 0)
+        self._rows().mul_(torch.where(is_short, (LEAST_Q / Q).sqrt(), 1.0))
+        self._has_held |= is_short.any()
+
+    @property
+    def has_held_a_length(self) -> bool:
+        return bool(self._has_held)
 
     def _graphable(self) -> bool:
         """Python with effects of its own, and copies from the host, cannot be replayed."""
-        has_python = (
-            isinstance(self.rule.rule, WeightRule) or self.problem.custom_teacher is not None
-        )
-        is_long = self._block_length >= GRAPH_LENGTH
-        on_gpu = self.problem.device.type == "cuda"
-        return on_gpu and is_long and not has_python and not self.rule.needs_matching
+        law, is_long = self.law, self._block_length >= GRAPH_LENGTH
+        is_plain = law.why_needs_inputs is None and not law.needs_matching
+        return law.device.type == "cuda" and is_long and is_plain
 
     def _written_in_place(self) -> list[Tensor]:
-        return [self._students()] + ([] if self._state is None else [self._state])
-
-    def advance(self, stops: Sequence[int]) -> Overlaps:
-        overlaps = []
-        for stop in stops:
-            self._queue(stop)
-            overlaps.append(self._overlaps())
-        return Overlaps.stack(overlaps)
-
-    def train(self, stop: int) -> None:
-        self._queue(stop)
-        wait_for(self.problem.device)
+        return [part for part in self._view() if part is not None]
 
     def _queue(self, stop: int) -> None:
         while self.example < stop:
-            index, offset = divmod(self.example - self.start.example, self._block_length)
+            done = self.example - self.start.example
+            index, offset = divmod(done, self._block_length)
             if self._block[0] != index:
                 self._block = (index, self._draw_block(index))
+            if done % HOLD_EVERY == 0 and not self.law.spherical:
+                self._hold_lengths()
             count = min(stop - self.example, self._block_length - offset)
+            count = min(count, HOLD_EVERY - done % HOLD_EVERY)
             # Graphs start at fixed places, so that an example has one alignment in memory
             # wherever the run pauses: cuBLAS chooses its order of summation by that.
             if self._graph is not None and offset % GRAPH_LENGTH:
@@ -99,53 +126,30 @@ class TorchEngine(Engine):
 
     def _draw_block(self, index: int) -> Feed:
         """Blocks are counted from the start of the fit, so that pauses do not move them."""
-        problem, start, length = self.problem, self.start, self._block_length
+        law, start, length = self.law, self.start, self._block_length
         keys = (start.seed, self.name, start.example)
         like: dict[str, Any] = {
-            "generator": keyed_generator(problem.device, *keys, "noise", offset=index),
-            "device": problem.device,
+            "generator": keyed_generator(law.device, *keys, "noise", offset=index),
+            "device": law.device,
         }
         first, shape = start.example + index * length, (length, start.replicas)
-        examples = torch.arange(first, first + length, device=problem.device)[:, None]
-        if problem.random_order:
-            shown = torch.randint(problem.members, shape, **like)
-        else:
-            shown = examples % problem.shown_count
-        generator = keyed_generator(problem.device, *keys, offset=index)
-        feed = self._draw_inputs(length, generator, shown)
-        if "t" in self.rule.reads:
-            t = (examples - start.origin).double() / problem.size
+        examples = torch.arange(first, first + length, device=law.device)[:, None]
+        uniforms = torch.rand(shape, dtype=torch.float64, **like) if law.views.is_random else None
+        generator = keyed_generator(law.device, *keys, offset=index)
+        feed = self._draw_inputs(length, generator, law.views.pick(examples, uniforms).long())
+        if "t" in law.reads:
+            t = (examples - start.origin).double() / law.size
             feed["t"] = t[..., None].expand(*shape, 1)
-        if self.rule.normals:
-            feed["normals"] = torch.randn(
-                *shape, self.rule.normals, dtype=torch.float32, **like
-            ).double()
-        if self.rule.uniforms:
-            feed["uniforms"] = torch.rand(*shape, self.rule.uniforms, dtype=torch.float64, **like)
+        if law.normals:
+            feed["normals"] = torch.randn(*shape, law.normals, dtype=torch.float32, **like).double()
+        if law.uniforms:
+            feed["uniforms"] = torch.rand(*shape, law.uniforms, dtype=torch.float64, **like)
         return feed
 
-    def _ask_rule(self, feed: Feed, **signals: Tensor | None) -> Update:
-        given = {name: feed.get(name) for name in ("t", "normals", "uniforms")} | signals
-        update = self.rule(Example(**given), self._state)  # type: ignore[arg-type]
-        if isinstance(self.rule.rule, WeightRule):
-            self._state = update.state
-        elif self._state is not None:  # f, and the new state, may be views of the old one
-            update = tree_map_only(Tensor, torch.clone, update)
-            self._state.copy_(update.state)
-        return update
+    def _view(self) -> Snapshot:
+        return Snapshot(self._rows(), self._scalars, self._memory)
 
-    def _kept_fraction(self, update: Update) -> Tensor | float:
-        """1 − λ/N, shaped to scale the rows of `[replica, unit, ...]`."""
-        if not isinstance(update.shrinkage, Tensor):
-            return 1 - update.shrinkage / self.problem.size
-        return (1 - update.shrinkage.to(update.change) / self.problem.size).unsqueeze(-1)
-
-    def rule_state(self) -> Any:
-        return tree_map_only(Tensor, torch.clone, self._state)
-
-    def students(self) -> Tensor:
-        return self._students().clone(memory_format=torch.contiguous_format)
-
-    def restore(self, example: int, students: Tensor, rule_state: Any) -> None:
-        self.example, self._state = example, tree_map_only(Tensor, torch.clone, rule_state)
-        self._students().copy_(students)
+    def restore(self, example: int, snapshot: Snapshot) -> None:
+        self.example, self._memory = example, copied(snapshot.memory)
+        self._rows().copy_(snapshot.rows)
+        self._scalars.copy_(snapshot.scalars)

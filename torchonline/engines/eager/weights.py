@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._support.seeds import next_seed
-from ...dynamics.checks import CheckedRule
-from ...dynamics.span import Overlaps
-from ...rules import WeightRule
+from ...dynamics.law import Law
 from ..base import Start
 from .graphs import Feed
 from .stepper import TorchEngine
@@ -16,65 +14,45 @@ class TorchWeights(TorchEngine):
     name = "weights"
 
     @classmethod
-    def unsupported(cls, rule: CheckedRule) -> str | None:
+    def unsupported(cls, law: Law) -> str | None:
         return None
 
     @classmethod
-    def bytes_per_replica(cls, rule: CheckedRule) -> int:
-        copies = 12 if isinstance(rule.rule, WeightRule) else 4
-        return 8 * rule.problem.size * (copies * rule.problem.student.units + 2)
+    def bytes_per_replica(cls, law: Law) -> int:
+        return 8 * law.size * ((12 if law.changes_weights else 4) * law.rows + 2)
 
-    def __init__(self, rule: CheckedRule, start: Start) -> None:
-        problem = rule.problem
-        super().__init__(rule, start, problem.size)
-        weight = start.weight.expand(start.replicas, -1, -1)
-        self._weight = weight.clone(memory_format=torch.contiguous_format)
-        self._truth = problem.teacher_rows[problem.truth_rows]
-        self._shown = problem.teacher_rows[problem.shown_rows].unflatten(
-            0, (problem.shown_count, -1)
-        )
+    def __init__(self, law: Law, start: Start) -> None:
+        super().__init__(law, start, law.size)
+        self._weight = start.weight.new_empty(start.replicas, law.rows, law.size)
+        self._fixed = law.fixed_rows
+        self._begin()
 
-    def _draw_inputs(self, length: int, generator: torch.Generator, shown: Tensor) -> Feed:
-        inputs = self.problem.inputs.sample(length * self.start.replicas, generator)
-        feed = {"x": inputs.double().unflatten(0, (length, -1)), "member": shown}
-        if self.problem.custom_teacher is not None:
-            feed["teacher_seed"] = next_seed(generator) + torch.arange(length, device="cpu")
+    def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
+        inputs = self.law.inputs.sample(length * self.start.replicas, generator)
+        feed = {"x": inputs.double().unflatten(0, (length, -1)), "view": view}
+        if self.law.why_needs_inputs is not None:
+            feed["seed"] = next_seed(generator) + torch.arange(length, device="cpu")
         return feed
 
-    def _step(self, feed: Feed) -> None:
-        problem, weight, x, reads = self.problem, self._weight, feed["x"], self.rule.reads
-        if problem.custom_teacher is None:
-            shown = self._shown[feed["member"]] if problem.members else self._shown
-            teacher_field = x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0]
-            label = None
-        else:
-            seed = int(feed["teacher_seed"])
-            label = problem.custom_labels(x, seed)
-            teacher_field = problem.custom_fields(x, seed) if "teacher_field" in reads else label
-        update = self._ask_rule(
-            feed,
-            field=(weight @ x[..., None])[..., 0],
-            teacher_field=teacher_field,
-            label=label,
-            Q=weight.square().sum(-1) if "Q" in reads else None,
-            R=(weight * self._truth).sum(-1) if "R" in reads else None,
-            weight=weight,
-            x=x,
-        )
-        if self.rule.shrinks:
-            weight.mul_(self._kept_fraction(update))
-        if isinstance(self.rule.rule, WeightRule):
-            weight.add_(update.change)
-        else:
-            weight.addcmul_(update.change[..., None], x[:, None], value=1 / problem.size)
-        if problem.spherical:
-            weight.mul_(self._radii / weight.norm(dim=-1, keepdim=True))
+    def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
+        law, weight, x = self.law, self._weight, feed["x"]
+        shown = law.views.of(self._fixed)
+        shown = shown[feed["view"]] if len(shown) > 1 else shown
+        return {
+            "field": (weight @ x[..., None])[..., 0],
+            "fixed_field": x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0],
+            "Q": weight.square().sum(-1) if "Q" in law.reads else None,
+            "R": (weight * self._fixed[: law.rows]).sum(-1) if "R" in law.reads else None,
+            "weight": weight,
+            "x": x,
+            **(law.read_inputs(x, int(feed["seed"])) if "seed" in feed else {}),
+        }
 
-    def _students(self) -> Tensor:
+    def _add(self, feed: Feed, change: Tensor) -> None:
+        if self.law.changes_weights:
+            self._weight.add_(change)
+        else:
+            self._weight.addcmul_(change[..., None], feed["x"][:, None], value=1 / self.law.size)
+
+    def _rows(self) -> Tensor:
         return self._weight
-
-    def _overlaps(self) -> Overlaps:
-        return self.problem.span.overlaps(self._weight)
-
-    def weights(self, count: int) -> Tensor:
-        return self._weight[:count].clone()

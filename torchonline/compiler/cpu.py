@@ -1,0 +1,77 @@
+"""From a kernel to machine code for this processor. It lasts as long as the process."""
+
+import ctypes
+import inspect
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .._support.threads import fork_safe_lock
+from .code import ENTRY, Code
+
+LLVM_LOCK = fork_safe_lock()  # the fits of a sweep compile side by side
+
+
+class Kernel:
+    """Calling it releases the GIL. It takes integers, and an array or a kernel for each `Array`."""
+
+    def __init__(self, source: Callable[..., None], unrolls: bool) -> None:
+        import llvmlite.binding as llvm
+
+        code = Code(unrolls)
+        code.define_entry(source)
+        with LLVM_LOCK:
+            machine = _machine()
+            module = llvm.parse_assembly(str(code), llvm.create_context())
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            # Kernels are written as they should run, so only variables need turning into registers.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+            self._owner = llvm.create_mcjit_compiler(module, machine)
+            self._owner.finalize_object()
+            self.address = self._owner.get_function_address(ENTRY)
+        count = len(inspect.signature(source).parameters) - 1
+        self._call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(self.address)
+
+    def __call__(self, *arguments: "np.ndarray | Kernel | int") -> None:
+        self._call(*map(_as_integer, arguments))
+
+
+def _as_integer(value: "np.ndarray | Kernel | int") -> int:
+    if isinstance(value, np.ndarray):
+        assert value.flags.c_contiguous
+        return value.ctypes.data
+    return value.address if isinstance(value, Kernel) else int(value)
+
+
+@cache
+def processor() -> tuple[str, str]:
+    """The name and features to compile for. NUMBA_CPU_NAME is the variable's earlier name."""
+    import llvmlite.binding as llvm
+
+    if name := os.environ.get("TORCHONLINE_CPU") or os.environ.get("NUMBA_CPU_NAME"):
+        return name, ""
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def _machine() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=name, features=features, opt=2, jit=True)
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Float64 that starts on a cache line and shares none with other threads' memory."""
+    size = int(np.prod(shape))
+    spacious = np.zeros(size + 32)
+    start = -spacious.ctypes.data // 8 % 8 + 8
+    return spacious[start : start + size].reshape(shape)

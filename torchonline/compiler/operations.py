@@ -1,0 +1,273 @@
+"""Elementwise ATen operations in terms of primitives, equal to torch's also at 0, inf and NaN.
+
+An entry's parameters are named as in the operation's schema; `dtype` is its result's. An entry
+returns None for arguments that it does not cover.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .symbols import Symbol, primitive
+
+where, maximum, minimum = map(primitive, ("where", "maximum", "minimum"))
+exp, expm1, log, log1p, sqrt = map(primitive, ("exp", "expm1", "log", "log1p", "sqrt"))
+floor, trunc, fmod, copysign = map(primitive, ("floor", "trunc", "fmod", "copysign"))
+erfc, power, single = map(primitive, ("erfc", "pow", "single"))
+
+_INF = float("inf")
+_SAME_NAME = "sqrt exp exp2 expm1 log log1p log2 log10 floor ceil trunc erf erfc"
+_SAME_NAME += " sin cos tan asin acos atan sinh cosh tanh atanh"
+_SAME_NAME_OF_TWO = "atan2 hypot fmod copysign maximum minimum"
+
+
+def _of_self(name: str) -> Callable[..., Symbol]:
+    return lambda self: primitive(name)(self)
+
+
+def _of_both(name: str) -> Callable[..., Symbol]:
+    return lambda self, other: primitive(name)(self, other)
+
+
+def _scaled(alpha: Symbol, value: Symbol) -> Symbol:
+    return value if alpha.literal == 1 else alpha * value
+
+
+def _add(self: Symbol, other: Symbol, alpha: Symbol, dtype: torch.dtype) -> Symbol:
+    return _or(self, other) if dtype == torch.bool else self + _scaled(alpha, other)
+
+
+def _mul(self: Symbol, other: Symbol, dtype: torch.dtype) -> Symbol:
+    if dtype != torch.int32:
+        return self * other
+    high = floor(other / 2.0**16)  # the whole product would not be exact in float64
+    return wrapped(self * high, dtype) * 2.0**16 + self * (other - high * 2.0**16)
+
+
+def _div(self: Symbol, other: Symbol, rounding_mode: str | None = None) -> Symbol:
+    if rounding_mode == "floor":
+        return _floor_divide(self, other)
+    return trunc(self / other) if rounding_mode == "trunc" else self / other
+
+
+def _has_other_sign(rest: Symbol, divisor: Symbol) -> Symbol:
+    return (rest != 0.0) * ((rest < 0.0) != (divisor < 0.0))
+
+
+def _remainder(self: Symbol, other: Symbol) -> Symbol:
+    """With the divisor's sign. a − b floor(a/b) would dip below 0, as at 0.5 % 0.1."""
+    rest = fmod(self, other)
+    return where(_has_other_sign(rest, other), rest + other, rest)
+
+
+def _floor_divide(self: Symbol, other: Symbol) -> Symbol:
+    rest, quotient = fmod(self, other), self / other
+    whole = primitive("rint")((self - rest) / other - _has_other_sign(rest, other))
+    return where(other == 0.0, quotient, where(whole == 0.0, copysign(0.0, quotient), whole))
+
+
+def _pow(self: Symbol, exponent: Symbol, dtype: torch.dtype) -> Symbol | None:
+    times = exponent.literal
+    if not dtype.is_floating_point:  # torch makes most negative powers 0, and wraps large ones
+        return _mul(self, self, dtype) if times == 2 else _integer_power(self, exponent, dtype)
+    special: dict[Any, Callable[[], Symbol]] = {
+        1: lambda: self,
+        2: lambda: self * self,
+        3: lambda: self * self * self,
+        4: lambda: (square := self * self) * square,
+        0.5: lambda: sqrt(self),
+        -0.5: lambda: 1.0 / sqrt(self),
+        -1: lambda: 1.0 / self,
+        -2: lambda: 1.0 / (self * self),
+    }
+    return special[times]() if times in special else power(self, exponent)
+
+
+def _integer_power(base: Symbol, exponent: Symbol, dtype: torch.dtype) -> Symbol | None:
+    if base.literal in (1, -1):
+        return power(base, exponent)
+    if base.literal == 2:
+        return where((exponent >= 0.0) * (exponent < 64.0), power(base, exponent), 0.0)
+    if exponent.literal in (1, 3):
+        return (
+            base
+            if exponent.literal == 1
+            else _mul(wrapped(_mul(base, base, dtype), dtype), base, dtype)
+        )
+    return None
+
+
+def _clamp(self: Symbol, min: Symbol | None, max: Symbol | None) -> Symbol:
+    raised = self if min is None else maximum(self, min)
+    return raised if max is None else minimum(raised, max)
+
+
+def _nan_to_num(self: Symbol, nan: Any, posinf: Any, neginf: Any, dtype: torch.dtype) -> Symbol:
+    largest = torch.finfo(dtype).max if dtype.is_floating_point else 0.0
+    finite = where(self == _INF, largest if posinf is None else posinf, self)
+    finite = where(self == -_INF, -largest if neginf is None else neginf, finite)
+    return where(self != self, 0.0 if nan is None else nan, finite)
+
+
+def _lerp(self: Symbol, end: Symbol, weight: Symbol) -> Symbol:
+    gap = end - self
+    return where(abs(weight) < 0.5, self + weight * gap, end - gap * (1.0 - weight))
+
+
+def _logaddexp(self: Symbol, other: Symbol) -> Symbol:
+    gap = where(self == other, 0.0, abs(self - other))  # inf − inf would be NaN
+    return maximum(self, other) + log1p(exp(-gap))
+
+
+def _sign(self: Symbol) -> Symbol:
+    return where(self < 0.0, -1.0, self > 0.0)
+
+
+def _and(self: Symbol, other: Symbol) -> Symbol:
+    return (self != 0.0) * (other != 0.0)
+
+
+def _or(self: Symbol, other: Symbol) -> Symbol:
+    return where(self, 1.0, other != 0.0)
+
+
+def _xor(self: Symbol, other: Symbol) -> Symbol:
+    return (self != 0.0) != (other != 0.0)
+
+
+def _on_truth(logic: Callable[..., Symbol]) -> Callable[..., Symbol | None]:
+    return lambda self, other, dtype: logic(self, other) if dtype == torch.bool else None
+
+
+def _sigmoid(self: Symbol) -> Symbol:
+    return 1.0 / (1.0 + exp(-self))
+
+
+def _normal_cdf(self: Symbol) -> Symbol:
+    return 0.5 * erfc(-0.7071067811865476 * self)
+
+
+def _gelu_backward(grad_output: Symbol, self: Symbol, approximate: str) -> Symbol | None:
+    density = 0.3989422804014327 * exp(-0.5 * self * self)
+    return grad_output * (_normal_cdf(self) + self * density) if approximate == "none" else None
+
+
+def _elu_backward(
+    grad_output: Symbol,
+    alpha: Symbol,
+    scale: Symbol,
+    input_scale: Symbol,
+    is_result: Symbol,
+    self_or_result: Symbol,
+) -> Symbol:
+    x = self_or_result
+    below = x / scale + alpha if is_result.literal else alpha * exp(input_scale * x)
+    return grad_output * scale * where(x <= 0.0, input_scale * below, 1.0)
+
+
+OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
+    **{name: _of_self(name) for name in _SAME_NAME.split()},
+    **{name: _of_both(name) for name in _SAME_NAME_OF_TWO.split()},
+    "add": _add,
+    "sub": lambda self, other, alpha: self - _scaled(alpha, other),
+    "rsub": lambda self, other, alpha: other - _scaled(alpha, self),
+    "mul": _mul,
+    "div": _div,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "pow": _pow,
+    "neg": lambda self: -self,
+    "abs": lambda self: abs(self),
+    "reciprocal": lambda self: 1.0 / self,
+    "rsqrt": lambda self: 1.0 / sqrt(self),
+    "sign": _sign,
+    "sgn": _sign,
+    "round": lambda self, decimals=None: primitive("rint")(self) if decimals is None else None,
+    "addcmul": lambda self, tensor1, tensor2, value: self + value * tensor1 * tensor2,
+    "addcdiv": lambda self, tensor1, tensor2, value: self + value * tensor1 / tensor2,
+    "lerp": _lerp,
+    "logaddexp": _logaddexp,
+    "special_erfcx": _of_self("erfcx"),
+    "special_ndtr": _normal_cdf,
+    "special_log_ndtr": _of_self("log_ndtr"),
+    # Choices
+    "lt": lambda self, other: self < other,
+    "le": lambda self, other: self <= other,
+    "gt": lambda self, other: self > other,
+    "ge": lambda self, other: self >= other,
+    "eq": lambda self, other: self == other,
+    "ne": lambda self, other: self != other,
+    "isnan": lambda self: self != self,
+    "where": lambda condition, self, other: where(condition, self, other),
+    "masked_fill": lambda self, mask, value: where(mask, value, self),
+    "heaviside": lambda self, values: where(self == 0.0, values, self > 0.0),
+    "threshold": lambda self, threshold, value: where(self <= threshold, value, self),
+    "clamp": _clamp,
+    "clamp_min": lambda self, min: maximum(self, min),
+    "clamp_max": lambda self, max: minimum(self, max),
+    "nan_to_num": _nan_to_num,
+    "logical_not": lambda self: self == 0.0,
+    "logical_and": _and,
+    "logical_or": _or,
+    "logical_xor": _xor,
+    "bitwise_not": lambda self, dtype: self == 0.0 if dtype == torch.bool else None,
+    "bitwise_and": _on_truth(_and),
+    "bitwise_or": _on_truth(_or),
+    "bitwise_xor": _on_truth(_xor),
+    # Activations
+    "relu": lambda self: where(self < 0.0, 0.0, self),
+    "leaky_relu": lambda self, negative_slope: where(self > 0.0, self, negative_slope * self),
+    "hardtanh": lambda self, min_val, max_val: _clamp(self, min_val, max_val),
+    "elu": lambda self, alpha, scale, input_scale: (
+        scale * where(self > 0.0, self, alpha * expm1(input_scale * self))
+    ),
+    "sigmoid": _sigmoid,
+    "silu": lambda self: self * _sigmoid(self),
+    "gelu": lambda self, approximate: self * _normal_cdf(self) if approximate == "none" else None,
+    "softplus": lambda self, beta, threshold: where(
+        beta * self > threshold, self, log1p(exp(beta * self)) / beta
+    ),
+    "log_sigmoid_forward": lambda self: minimum(self, 0.0) - log1p(exp(-abs(self))),
+    # Their slopes, which autograd computes
+    "tanh_backward": lambda grad_output, output: grad_output * (1.0 - output * output),
+    "sigmoid_backward": lambda grad_output, output: grad_output * output * (1.0 - output),
+    "threshold_backward": lambda grad_output, self, threshold: where(
+        self <= threshold, 0.0, grad_output
+    ),
+    "hardtanh_backward": lambda grad_output, self, min_val, max_val: where(
+        (self <= min_val) + (self >= max_val), 0.0, grad_output
+    ),
+    "leaky_relu_backward": lambda grad_output, self, negative_slope: (
+        grad_output * where(self > 0.0, 1.0, negative_slope)
+    ),
+    "elu_backward": _elu_backward,
+    "silu_backward": lambda grad_output, self: (
+        grad_output * (1.0 + self / (1.0 + exp(self))) * _sigmoid(self)
+    ),
+    "gelu_backward": _gelu_backward,
+    "softplus_backward": lambda grad_output, self, beta, threshold: (
+        grad_output / where(beta * self > threshold, 1.0, 1.0 + exp(-beta * self))
+    ),
+    "log_sigmoid_backward": lambda grad_output, self: grad_output / (1.0 + exp(self)),
+}
+
+
+def wrapped(value: Symbol, dtype: torch.dtype) -> Symbol:
+    """A whole number as an integer `dtype` holds it."""
+    period = 2.0 ** torch.iinfo(dtype).bits
+    return value - period * floor(value / period + 0.5 * dtype.is_signed) + 0.0  # no −0
+
+
+def cast(value: Symbol, source: torch.dtype, dtype: torch.dtype) -> Symbol:
+    """Every slot is a float64, so a cast changes it to what `dtype` would hold."""
+    if dtype in (source, torch.float64) or source == torch.bool:
+        return value
+    if dtype == torch.bool:
+        return value != 0.0
+    if dtype == torch.float32:
+        return single(value)
+    if source.is_floating_point:  # out of range, and for NaN, as an x86 processor does it
+        limit = 2.0**63 if dtype in (torch.int64, torch.uint8) else 2.0**31
+        value = where(abs(value) < limit, trunc(value), -limit)
+    return wrapped(value, dtype)

@@ -1,0 +1,178 @@
+"""The machine code of each primitive, and of a program made of them."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from .code import Array, Code, Index
+from .lanes import F32, F64, I64, Lanes, constant, fma, intrinsic, library, where
+from .program import Instruction, Program
+
+_ERF_NEAR_ZERO = tuple(
+    2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5, -1, -1)
+)
+_TANH_NEAR_ZERO = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
+_EXP_NEAR_ZERO = tuple(1 / math.factorial(order) for order in range(12, -1, -1))
+# (1 + 2x) erfcx(x) is nearly constant, and smooth in y = (x − c)/(x + c) over all x ≥ 0.
+_ERFCX_CENTRE = 3.75
+
+fabs = partial(intrinsic, "fabs")
+
+
+def polynomial(x: Lanes, coefficients: tuple[float, ...]) -> Lanes:
+    """Horner's rule; the highest power comes first."""
+    total = fma(x, coefficients[0], coefficients[1])
+    for coefficient in coefficients[2:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def exp(x: Lanes) -> Lanes:
+    """2ⁿ exp(r) with |r| ≤ ln 2 / 2, by Taylor's series: the library takes one lane at a time."""
+    x = where(x < -760.0, -760.0, x)
+    x = where(x > 720.0, 720.0, x)
+    magic = 1.5 * 2**52  # adding it leaves the nearest integer in the lowest bits
+    shifted = fma(x, 1 / math.log(2), magic)
+    n = shifted - magic
+    for part_of_ln2 in (0.6931471803691238, 1.9082149292705877e-10):
+        x = fma(n, -part_of_ln2, x)
+    # 2ⁿ in two factors, so that overflow and gradual underflow come out right.
+    twice_biased = shifted.bits_as(I64) + (2 * 1023 - int(np.float64(magic).view(np.int64)))
+    half = twice_biased >> 1
+    first, second = ((exponent << 52).bits_as(F64) for exponent in (half, twice_biased - half))
+    return polynomial(x, _EXP_NEAR_ZERO) * first * second
+
+
+def tanh(x: Lanes) -> Lanes:
+    decay = exp(-2.0 * fabs(x))
+    size = (1.0 - decay) / (1.0 + decay)
+    near_zero = x * polynomial(x * x, _TANH_NEAR_ZERO)
+    return where(fabs(x) < 0.03, near_zero, where(x < 0.0, -size, size))
+
+
+@cache
+def _erfcx_series() -> tuple[float, ...]:
+
+    def scaled(y: np.ndarray) -> np.ndarray:
+        x = _ERFCX_CENTRE * (1 + y) / (1 - y)
+        return (1 + 2 * x) * torch.special.erfcx(torch.from_numpy(x)).numpy()
+
+    chebyshev = np.polynomial.chebyshev
+    return tuple(chebyshev.cheb2poly(chebyshev.chebinterpolate(scaled, 21))[::-1].tolist())
+
+
+def _erfcx_of_size(x: Lanes) -> Lanes:
+    """erfcx(|x|)."""
+    size = fabs(x)
+    y = 1.0 - 2 * _ERFCX_CENTRE / (size + _ERFCX_CENTRE)
+    return polynomial(y, _erfcx_series()) / fma(size, 2.0, 1.0)
+
+
+def erfcx(x: Lanes) -> Lanes:
+    tail = _erfcx_of_size(x)
+    return where(x < 0.0, 2.0 * exp(x * x) - tail, tail)
+
+
+def erfc(x: Lanes) -> Lanes:
+    tail = exp(-x * x) * _erfcx_of_size(x)
+    return where(x < 0.0, 2.0 - tail, where(x == 0.0, 1.0, tail))
+
+
+def erf(x: Lanes) -> Lanes:
+    size = 1.0 - exp(-x * x) * _erfcx_of_size(x)
+    near_zero = x * polynomial(x * x, _ERF_NEAR_ZERO)
+    return where(fabs(x) < 0.1, near_zero, where(x < 0.0, -size, size))
+
+
+def log_ndtr(x: Lanes) -> Lanes:
+    tail, exponent = 0.5 * _erfcx_of_size(0.7071067811865476 * x), -0.5 * x * x
+    return where(x < 0.0, library("log", tail) + exponent, library("log1p", -tail * exp(exponent)))
+
+
+_SERIES = (exp, tanh, erf, erfc, erfcx, log_ndtr)
+_OPERATORS = "add sub mul truediv neg lt le eq ne"
+_INTRINSICS = "sqrt fabs floor ceil trunc rint copysign"
+_FROM_LIBRARY = "exp2 expm1 log log1p log2 log10 pow fmod hypot"
+_FROM_LIBRARY += " sin cos tan asin acos atan atan2 sinh cosh atanh"
+
+PRIMITIVES: dict[str, Callable[..., Lanes]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    **{name: partial(intrinsic, name) for name in _INTRINSICS.split()},
+    **{name: partial(library, name) for name in _FROM_LIBRARY.split()},
+    **{function.__name__: function for function in _SERIES},
+    "where": where,
+    "maximum": lambda a, b: where(a > b, a, where(a != a, a, b)),  # NaN if either is, as in torch
+    "minimum": lambda a, b: where(a < b, a, where(a != a, a, b)),
+    "single": lambda x: x.to(F32).to(F64),  # rounded to float32
+    "copy": lambda x: x,
+}
+
+
+class Registers(dict[int, Any]):
+    """Slots that need no memory, for code that unrolls. An unwritten one is read from `constants`."""
+
+    def __init__(self, constants: Array | None = None) -> None:
+        self._constants = constants
+
+    def __missing__(self, slot: int) -> Lanes:
+        assert self._constants is not None
+        return self._constants[slot]
+
+
+Slots = Any  # Registers or an Array
+
+
+def length(program: Program) -> int:
+    """Roughly how many instructions the program has when it is unrolled."""
+    longer = {*_FROM_LIBRARY.split(), *(function.__name__ for function in _SERIES)}
+    return sum(
+        np.size(step.operands[0])
+        if step.is_fold
+        else len(step.results) * (30 if step.primitive in longer else 1)
+        for step in program.instructions
+    )
+
+
+def run(code: Code, program: Program, slots: Slots) -> None:
+    """Fill the update's slots from the example's."""
+    for step in program.instructions:
+        assert step.primitive is not None
+        function = PRIMITIVES[step.primitive]
+        for j in code.loop(len(step.results)):
+            if step.is_fold:
+                result = _fold(code, function, step, slots, j)
+            else:
+                result = function(*(_operand(code, x, slots, j) for x in step.operands))
+            slots[step.results.start + j] = result
+
+
+def _operand(code: Code, operand: np.ndarray | float, slots: Slots, j: Index) -> Lanes:
+    if isinstance(operand, float):
+        return constant(code, operand, F64)
+    return slots[_slot(code, operand[:, None], j, 0)]
+
+
+def _fold(code: Code, function: Callable, step: Instruction, slots: Slots, j: Index) -> Lanes:
+    terms = np.asarray(step.operands[0])
+    (total,) = code.accumulate(
+        [slots[_slot(code, terms[:, :1], j, 0)]],
+        terms.shape[1] - 1,
+        lambda k, total: [function(total, slots[_slot(code, terms[:, 1:], j, k)])],
+    )
+    return total
+
+
+def _slot(code: Code, table: np.ndarray, j: Index, k: Index) -> Index:
+    """`table[j, k]`: computed where the table is linear, and otherwise looked up."""
+    if isinstance(j, int) and isinstance(k, int):
+        return int(table[j, k])
+    (rows, columns), first = table.shape, int(table[0, 0])
+    by_j, by_k = int(table[min(1, rows - 1), 0]) - first, int(table[0, min(1, columns - 1)]) - first
+    if (table == first + by_j * np.arange(rows)[:, None] + by_k * np.arange(columns)).all():
+        return first + by_j * j + by_k * k
+    return code.table(table)[j * columns + k]

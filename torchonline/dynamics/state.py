@@ -1,0 +1,66 @@
+"""The state that a law moves, in the form that simulation and theory share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# A row that shrinks without end is held near this squared length, so that it keeps its direction.
+LEAST_Q = 1e-200
+
+
+@dataclass(frozen=True)
+class State:
+    """All that matters about the moving rows under Gaussian inputs. Leading axes are a batch.
+
+    Unlike R and Q, this form keeps the digits of a small error.
+    """
+
+    coordinates: np.ndarray  # [..., rows, directions]: along fixed orthonormal directions
+    scatter: np.ndarray  # [..., rows, rows]: the Gram matrix of what those leave
+    scalars: np.ndarray  # [..., count]: θ
+    memory: np.ndarray | None = None  # [..., any shape]: a StatefulRule's state
+
+    @property
+    def spread(self) -> np.ndarray:
+        """The scatter's diagonal, which rounding or a trial step may have pushed below 0."""
+        return np.maximum(self.scatter.diagonal(0, -2, -1), 0)
+
+    @property
+    def Q(self) -> np.ndarray:
+        """Each row's squared length."""
+        return squares(self.coordinates) + self.spread
+
+    @property
+    def gram(self) -> np.ndarray:
+        return gram(self.coordinates, self.coordinates) + self.scatter
+
+    def __getitem__(self, index: Any) -> "State":
+        memory = None if self.memory is None else self.memory[index]
+        return State(self.coordinates[index], self.scatter[index], self.scalars[index], memory)
+
+    @staticmethod
+    def stack(states: "list[State]") -> "State":
+        parts = zip(*(vars(state).values() for state in states), strict=True)
+        return State(*(None if part[0] is None else np.stack(part) for part in parts))  # type: ignore[arg-type]
+
+
+def split_coordinates(coordinates: np.ndarray, kept: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first `kept` coordinates of each row, and the Gram matrix of the others."""
+    rest = np.ascontiguousarray(coordinates[..., kept:])
+    return np.ascontiguousarray(coordinates[..., :kept]), gram(rest, rest)
+
+
+# These avoid BLAS, whose rounding depends on the batch and on its thread count.
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("...d,...d->...", a, b)
+
+
+def squares(rows: np.ndarray) -> np.ndarray:
+    return dot(rows, rows)
+
+
+def gram(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("...id,...jd->...ij", a, b)

@@ -1,0 +1,133 @@
+"""The overlap engine as one fused CUDA kernel, with a thread for each replica.
+
+Replica i sees the examples that it sees in the CPU kernel.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...compiler import Program, cuda
+from ...compiler.code import Array, Code, Variable
+from ...compiler.lanes import F64, I64, Lanes
+from ...compiler.primitives import Registers, Slots
+from ...dynamics.law import Law
+from ..base import Start
+from ..reduced import Reduction, why_not_reducible
+from .answer import KERNELS_KEPT, answer_samples, check_answers
+from .engine import CompiledEngine
+from .overlap_step import Draws, OverlapStep
+from .plan import Plan, make_plan
+from .random_numbers import ChiSquare, normal_pair, replica_streams, uniform, word
+
+
+class FusedOverlap(CompiledEngine):
+    name = "overlap"
+    form_type = Reduction
+
+    @classmethod
+    def unsupported(cls, law: Law) -> str | None:
+        return why_not_reducible(law) or cuda.why_not_installed()
+
+    @classmethod
+    def bytes_per_replica(cls, law: Law) -> int:
+        return super().bytes_per_replica(law) + 8 * Draws.of(make_plan(law, True)).count
+
+    def __init__(self, law: Law, start: Start) -> None:
+        super().__init__(law, start)
+        plan, device = self._plan, law.device
+        check_answers(law, plan.program, self._answer_samples)
+        self._kernel = _fused_kernel(plan, device)
+        streams = replica_streams(start.seed, self.name, start.replicas).view(np.int64)
+        self._streams = torch.from_numpy(streams).to(device)
+        self._constants = torch.from_numpy(plan.program.constants).to(device)
+        # [number, replica], so that neighbouring threads read neighbouring addresses.
+        length = self._layout[-1].stop + Draws.of(plan).count * (not plan.has_registers)
+        self._states = start.weight.new_zeros(length, start.replicas)
+        self._begin()
+
+    def _answer_samples(self, samples: np.ndarray, count: int) -> None:
+        on_device = torch.from_numpy(samples).to(self.law.device)
+        _sample_kernel(self._plan.program, self.law.device)(1, on_device, count)
+        samples[...] = on_device.cpu().numpy()
+
+    def _write(self, place: range, values: Tensor) -> None:
+        self._states[place.start : place.stop] = values.to(self._states.device).T
+
+    def _read(self, place: range) -> Tensor:
+        return self._states[place.start : place.stop].T
+
+    def _queue(self, stop: int) -> None:
+        law, start = self.law, self.start
+        if stop > self.example:
+            self._kernel(
+                start.replicas, self._states, self._streams, start.replicas, law.span.coordinates,
+                self._constants, law.size, start.origin, self.example, stop,
+            )  # fmt: skip
+            self.example = stop
+
+
+def _draw(code: Code, z: Slots, draws: Draws, chi_square: ChiSquare, key: Lanes) -> None:
+    """One example's random numbers, from the words that the CPU's blocks use."""
+    pairs = draws.pairs
+    for pair in code.loop(pairs):
+        z[pair], z[pairs + pair] = (x.to(F64) for x in normal_pair(word(key, pair)))
+    for j in code.loop(draws.uniforms):
+        z[2 * pairs + 1 + j] = uniform(word(key, pairs + j))
+    square = Variable(chi_square.attempt(z[2 * pairs - 1], key))
+    with code.when(square.value < 0.0):
+        square.value = chi_square.exactly(code, z[2 * pairs - 1], key)
+    z[2 * pairs] = square.value
+
+
+def fused_source(plan: Plan) -> Callable[..., None]:
+    length = plan.layout[-1].stop
+
+    def train(
+        code: Code,
+        states: Array,
+        streams: Array,
+        replicas: Lanes,
+        fixed: Array,
+        constants: Array,
+        size: Lanes,
+        origin: Lanes,
+        first: Lanes,
+        stop: Lanes,
+    ) -> None:
+        replica = cuda.thread_number(code)
+        with code.when(replica < replicas):
+            column, stream = (states + replica).of(F64, 1, replicas), streams.of(I64)[replica]
+            # A small state is copied to registers. For a large one the driver would reserve
+            # private memory for every thread that the card could hold.
+            state = code.private(length) if plan.has_registers else column
+            copied = range(length * plan.has_registers)
+            for j in copied:
+                state[j] = column[j]
+            step = OverlapStep(code, plan, state, fixed, constants, size)
+            chi_square = ChiSquare(size - plan.row_length)
+            for example in code.loop(first, stop):
+                z = Registers() if plan.has_registers else column + length
+                _draw(code, z, Draws.of(plan), chi_square, word(stream, example))
+                step(z, example, origin)
+            for j in copied:
+                column[j] = state[j]
+
+    return train
+
+
+@lru_cache(KERNELS_KEPT)
+def _fused_kernel(plan: Plan, device: torch.device) -> cuda.Kernel:
+    return cuda.Kernel(fused_source(plan), plan.unrolls, device)
+
+
+@lru_cache(KERNELS_KEPT)
+def _sample_kernel(program: Program, device: torch.device) -> cuda.Kernel:
+    def kernel(code: Code, samples: Array, count: Lanes) -> None:
+        with code.when(cuda.thread_number(code) == 0):
+            answer_samples(code, program, samples, count)
+
+    return cuda.Kernel(kernel, False, device)

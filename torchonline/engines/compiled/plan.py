@@ -1,0 +1,77 @@
+"""All that a kernel is compiled for. Fits with equal plans share one kernel.
+
+N, the number of replicas and the rule's numbers are not part of it, but are passed at run time.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ...compiler import CannotCompile, Program, primitives, trace
+from ...compiler.program import consecutive
+from ...dynamics.law import Law, Views
+from ..reduced import basis_size
+
+_LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to compile
+
+
+class Layout(NamedTuple):
+    """Where one replica keeps what. A `Snapshot` is the first three."""
+
+    rows: range  # [C | P], row by row; the weights engine keeps its rows elsewhere
+    scalars: range
+    memory: range
+    radii: range  # the lengths that spherical rows keep
+    has_held: range
+    slots: range  # the program's, unless they are in registers
+    spare: range  # one more column of P, likewise
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    views: Views
+    spherical: bool
+    reads: frozenset[str]  # of t, Q and R
+    span: int  # the number of a fixed row's coordinates; 0 for the weights engine
+    basis: int  # D; likewise
+
+    @property
+    def rows(self) -> int:
+        return len(self.program.frame.field)
+
+    @property
+    def row_length(self) -> int:
+        """D + M."""
+        return self.basis and self.basis + self.rows
+
+    @cached_property
+    def unrolls(self) -> bool:
+        step = self.row_length * (3 * self.rows + self.views.width)
+        return primitives.length(self.program) + step <= _LONGEST_UNROLLED
+
+    @property
+    def has_registers(self) -> bool:
+        """The weights engine loops over its rows, and so needs their slots in memory."""
+        return self.unrolls and self.basis > 0
+
+    @cached_property
+    def layout(self) -> Layout:
+        frame, in_memory = self.program.frame, not self.has_registers
+        sizes = [self.rows * self.row_length, len(frame.scalars), len(frame.memory)]
+        sizes += [self.rows * self.spherical, 1]
+        sizes += [len(self.program.constants) * in_memory, self.rows * in_memory]
+        return Layout(*consecutive(sizes))
+
+
+def compilable_program(law: Law) -> Program:
+    program = trace(law)
+    if reason := program.why_not_compiled:
+        raise CannotCompile(reason)
+    return program
+
+
+def make_plan(law: Law, reduced: bool) -> Plan:
+    sizes = (law.span.size, basis_size(law)) if reduced else (0, 0)
+    reads = law.reads & {"t", "Q", "R"}
+    return Plan(compilable_program(law), law.views, law.spherical, reads, *sizes)

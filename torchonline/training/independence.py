@@ -1,0 +1,38 @@
+"""Whether a later fit's teachers are independent of the examples so far, as the theory assumes.
+
+The theory knows only the size of the part of the student that chance has made, and takes it to be
+orthogonal to every fixed vector. A teacher that was made from the trained student is not.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..dynamics.span import Span
+
+_NEGLIGIBLE = 1e-6  # as a share of a row's length; above the rounding of float32
+_BY_CHANCE = 1e-9
+
+
+def unknown_rows(rows: Tensor, known: Tensor) -> Tensor:
+    """Those that have a part outside the span of the `known` ones."""
+    if len(rows) <= len(known) and torch.equal(rows, known[: len(rows)]):
+        return rows[:0]
+    return rows[Span(known).outside(rows).norm(dim=1) > _NEGLIGIBLE * rows.norm(dim=1)]
+
+
+def follows_examples(rows: Tensor, known: Tensor, replicas: Tensor) -> bool:
+    """Whether, outside `known`, one of `rows` is nearer to a replica's row than chance allows."""
+    freedom, students = rows.shape[1] - len(known), replicas.flatten(0, 1)
+    if not len(rows) or freedom < 2 or not known.isfinite().all():
+        return False
+    from scipy.special import betainc
+
+    span = Span(known)
+    new, random_parts = span.outside(rows), span.outside(students)
+    overlaps = (random_parts @ new.T).abs()
+    matters = overlaps > _NEGLIGIBLE * students.norm(dim=1, keepdim=True) * rows.norm(dim=1)
+    cosines = (overlaps / random_parts.norm(dim=1, keepdim=True) / new.norm(dim=1))[matters]
+    largest = np.max(cosines.cpu().numpy(), initial=0).clip(max=1)
+    # The squared cosine of a random direction has a Beta law.
+    return bool(betainc((freedom - 1) / 2, 0.5, 1 - largest**2) * overlaps.numel() < _BY_CHANCE)
