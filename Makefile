@@ -25,12 +25,12 @@ figures: .venv/installed
 extras: .venv/installed-experiments
 	$(BIN)/python -m experiments.all_figures --extras
 
-bench: .venv/installed
+bench: .venv/installed-benchmarks
 	$(BIN)/python -m experiments.benchmarks
 
-# Compiles the fused kernel for a GPU, which takes numba-cuda but no device.
-cuda-check: .venv/installed-dev .venv/installed-cuda
-	$(BIN)/python -m pytest tests/test_cuda_kernel.py -m "not cuda"
+# Compiles the fused kernel for a GPU, which takes NVIDIA's assembler but no device.
+cuda-check: .venv/installed-dev .venv/installed-cuda-check
+	$(BIN)/python -m pytest tests/compiler/test_ptx.py
 
 gpu-check: .venv/installed-dev .venv/installed-cuda
 	$(BIN)/python -m pytest -m cuda -rs

@@ -1,14 +1,11 @@
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-# In the environment, so that subprocesses share them.
-os.environ["MPLBACKEND"] = "Agg"
-os.environ.setdefault("TORCHONLINE_CACHE", str(Path(__file__).parents[1] / "build" / "compiled"))
+os.environ["MPLBACKEND"] = "Agg"  # in the environment, so that subprocesses share it
 
 # A background job inherits an ignored Ctrl-C, and would pass that on to its subprocesses.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,10 +7,10 @@ import torch
 
 import torchonline as to
 from torchonline.dynamics import checks
-from torchonline.dynamics.checks.checked_rule import initial_state
-from torchonline.dynamics.problem import describe, starting_weight
+from torchonline.dynamics.law import initial_memory
+from torchonline.dynamics.problem import describe, starting_scalars, starting_weight
 from torchonline.engines.base import Start
-from torchonline.engines.compiled.cuda.overlap import FusedOverlap
+from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.compiled.overlap import CompiledOverlap
 
 
@@ -77,6 +77,7 @@ CASES = {
     # Two degrees of freedom are left, so the χ² squeeze fails often.
     "tiny spherical": lambda: (*_pair(5, 1, "sign", spherical=True), Oracle()),
     "stateful committee": lambda: (*_committee(30), Momentum(0.3)),
+    "two layers": lambda: (*_committee(30), to.GradientRule(0.3, readout_eta=0.5)),
     "dnp": lambda: (*_pair(1000, 8, "linear"), to.DNP(0.05, 0.01)),
     "large": lambda: (*_pair(100, 14, "linear", spherical=True), to.SNP(0.02, 0.01)),
     "every function": lambda: (*_pair(30, 3, "linear"), EveryFunction()),
@@ -88,7 +89,7 @@ BUILT_IN_RULES = {
     "PerceptronRule": ("sign", to.PerceptronRule(0.2)),
     "AdaTron": ("sign", to.AdaTron(0.5)),
     "OptimalRule": ("sign", to.OptimalRule()),
-    "GradientRule": ("erf", to.GradientRule(0.3)),
+    "GradientRule": ("erf", to.GradientRule(0.3, readout_eta=0.2)),
     "SNP": ("linear", to.SNP(0.05, 0.01)),
     "DNP": ("relu", to.DNP(0.05, 0.01)),
     "WeightDecay": ("linear", to.WeightDecay(to.GradientRule(0.3), 0.1)),
@@ -118,9 +119,9 @@ def modules(name, device="cpu"):
 def checked(student, teacher, rule, replicas, example=0, origin=0):
     """The arguments of an engine."""
     weight = starting_weight(student)
-    rule = checks.check(describe(student, teacher), rule, weight)
-    state = initial_state(rule.rule, weight.expand(replicas, -1, -1))
-    return rule, Start(weight[None], state, replicas, 2**63 + 11, example, origin)
+    law = checks.check(describe(student, teacher), rule, weight)
+    scalars, memory = starting_scalars(law.problem), initial_memory(rule, weight.expand(replicas, -1, -1))
+    return law, Start(weight[None], scalars[None], memory, replicas, 2**63 + 11, example, origin)
 
 
 def assert_fused_follows_cpu(name, device, replicas, examples):
@@ -136,18 +137,18 @@ def assert_fused_follows_cpu(name, device, replicas, examples):
         np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6, equal_nan=False)
 
     got, expected = fused.advance(stops), cpu.advance(stops)
-    assert np.abs(expected.inside[-1] - expected.inside[0]).max() > 1e-4
-    assert_close(got.inside, expected.inside)
-    assert_close(got.outside, expected.outside)
+    assert np.abs(expected.coordinates[-1] - expected.coordinates[0]).max() > 1e-4
+    assert_close(got.coordinates, expected.coordinates)
+    assert_close(got.scatter, expected.scatter)
 
-    resumed.restore(fused.example, fused.students(), fused.rule_state())
+    resumed.restore(fused.example, fused.snapshot())
     fused.train(first + examples - 1)
     for engine in (cpu, fused, resumed):
         engine.advance([first + examples])
-    assert torch.equal(resumed.students(), fused.students())
-    assert_close(fused.students().cpu(), cpu.students())
-    if cpu.rule_state() is not None:
-        assert_close(fused.rule_state().cpu(), cpu.rule_state())
+    torch.testing.assert_close(resumed.snapshot(), fused.snapshot(), rtol=0, atol=0)
+    for got, expected in zip(fused.snapshot(), cpu.snapshot(), strict=True):
+        if expected is not None:
+            assert_close(got.cpu(), expected)
 
 
 def fit(name, device, t_max, times=4, **options):

@@ -4,15 +4,15 @@ import os
 
 import torch
 
-from torchonline.engines.compiled import native
+from torchonline.compiler import cpu
 
-PARTS = ("throughput", "scaling", "latency", "theory_speed", "sweep_scaling")
+PARTS = ("throughput", "scaling", "latency", "theory_speed", "sweep_scaling", "against_release")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parts, threads = parser.parse_args().only, torch.get_num_threads()
-    name, features = native.processor()
+    name, features = cpu.processor()
     vectors = next((kind for kind in ("avx512f", "avx2") if f"+{kind}" in features), "no AVX2")
     print(f"{name} ({vectors}), {os.cpu_count()} cores, torch {torch.__version__}")
     for part in parts:

@@ -1,12 +1,12 @@
 """Examples a second on a GPU, over all replicas: a warm `fit` as a user calls it, theory off."""
 
-import importlib.util
 import time
 from typing import Any
 
 import torch
 
 import torchonline as to
+from torchonline.compiler.cuda import why_not_installed
 
 SECONDS = 2.0  # the least that a timed fit lasts
 SETUPS = (  # engine, back end, replicas
@@ -56,8 +56,8 @@ def main() -> None:
     print("| engine | back end | replicas | perceptron, N = 2000, K = 10 | DNP, N = 1000, M = 8 |")
     print("|---|---|---|---|---|")
     for engine, backend, replicas in SETUPS:
-        if backend == "compiled" and importlib.util.find_spec("numba_cuda") is None:
-            rates = ["needs numba-cuda"] * 2
+        if backend == "compiled" and why_not_installed():
+            rates = ["needs the cuda extra"] * 2
         else:
             rates = [
                 f"{examples_a_second(job(), engine, backend, replicas):.2g}"

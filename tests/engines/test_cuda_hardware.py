@@ -17,7 +17,8 @@ from cuda_cases import (
 
 import torchonline as to
 from torchonline import cli
-from torchonline.engines.compiled.cuda.overlap import FusedOverlap
+from torchonline.compiler.cuda import why_not_installed
+from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.eager.overlap import TorchOverlap
 from torchonline.engines.eager.weights import TorchWeights
 
@@ -28,10 +29,10 @@ MANY = 8192
 
 
 @pytest.fixture(autouse=True)
-def skip_the_fused_kernel_without_numba_cuda(request):
+def skip_the_fused_kernel_without_the_cuda_extra(request):
     kind = getattr(request.node, "callspec", None) and request.node.callspec.params.get("kind")
-    if kind is FusedOverlap:
-        pytest.importorskip("numba_cuda", reason="numba-cuda is not installed")
+    if kind is FusedOverlap and (reason := why_not_installed()):
+        pytest.skip(reason)
 
 
 def choice(kind):
@@ -60,9 +61,10 @@ def test_the_mean_error_is_the_exact_one_at_finite_size(kind, units):
 
 
 @every_engine
-def test_the_error_is_distributed_as_on_the_cpu(kind):
-    ours = fit("random order", "cuda", 2, replicas=MANY, **choice(kind))
-    theirs = fit("random order", "cpu", 2, replicas=MANY, seed=2, theory=None)
+@pytest.mark.parametrize("case", ["random order", "two layers"])
+def test_the_error_is_distributed_as_on_the_cpu(kind, case):
+    ours = fit(case, "cuda", 2, replicas=MANY, **choice(kind))
+    theirs = fit(case, "cpu", 2, replicas=MANY, seed=2, theory=None)
     for name in ("eps_g", "Q"):
         samples = (result.simulation[name].isel(t=-1) for result in (ours, theirs))
         assert scipy.stats.ks_2samp(*samples).pvalue > 1e-4
@@ -84,7 +86,7 @@ def test_a_graph_gives_what_plain_steps_give(kind, name):
     for engine in (plain, graphed):
         engine.advance([3, 50, 1100])
     assert graphed._graph._replay is not None
-    torch.testing.assert_close(graphed.students(), plain.students(), rtol=1e-9, atol=1e-12)
+    torch.testing.assert_close(graphed.snapshot(), plain.snapshot(), rtol=1e-9, atol=1e-12)
 
 
 @every_engine
@@ -97,7 +99,7 @@ def test_training_never_waits_for_the_gpu(kind, name):
     try:
         engine._queue(1100)
         with pytest.raises(RuntimeError, match="synchroniz"):
-            engine.students().cpu()
+            engine.snapshot().rows.cpu()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

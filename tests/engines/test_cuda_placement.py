@@ -61,15 +61,15 @@ def traffic_of_a_fake_step(engine):
         )
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        problem = engine.problem
-        engine.problem = replace(
+        problem = engine.law.problem
+        on_device = replace(
             problem,
             teacher_rows=moved(problem.teacher_rows),
             student=replace(problem.student, readout=moved(problem.student.readout)),
             teacher=replace(problem.teacher, readout=moved(problem.teacher.readout)),
         )
-        vars(engine.problem)["span"] = problem.span
-        engine.rule = replace(engine.rule, problem=engine.problem)
+        vars(on_device)["span"] = problem.span
+        engine.law = replace(engine.law, problem=on_device)
         vars(engine).update({k: moved(v) for k, v in vars(engine).items() if torch.is_tensor(v)})
         feed = moved(feed)
         with graphs.HostTraffic(LAZY) as traffic:
@@ -111,7 +111,7 @@ def test_what_no_graph_can_hold_is_noticed(work):
 
 
 @both_engines
-@pytest.mark.parametrize("name", ["random order", "stateful committee"])
+@pytest.mark.parametrize("name", ["random order", "stateful committee", "two layers"])
 def test_replayed_steps_are_the_plain_ones_through_pauses_and_a_restore(kind, name, monkeypatch):
     replays = []
 
@@ -124,14 +124,13 @@ def test_replayed_steps_are_the_plain_ones_through_pauses_and_a_restore(kind, na
     plain, engine = kind(*arguments), graphed(kind, arguments)
     plain._block_length = engine._block_length = 48
     stops = [7, 12, 46, 47, 110]
-    np.testing.assert_array_equal(engine.advance(stops).inside, plain.advance(stops).inside)
+    np.testing.assert_array_equal(engine.advance(stops).gram, plain.advance(stops).gram)
     assert len(replays) == 4  # examples 23 to 39, and all of the second block
-    engine.restore(engine.example, engine.students(), engine.rule_state())
+    engine.restore(engine.example, engine.snapshot())
     engine.train(160)
     plain.train(160)
     assert len(replays) == 6
-    torch.testing.assert_close(engine.students(), plain.students(), rtol=0, atol=0)
-    torch.testing.assert_close(engine.rule_state(), plain.rule_state(), rtol=0, atol=0)
+    torch.testing.assert_close(engine.snapshot(), plain.snapshot(), rtol=0, atol=0)
 
 
 def refuse(work, device):
@@ -153,7 +152,7 @@ def test_a_step_that_cannot_be_captured_warns_once_and_trains_alike(
         engine.advance([32, 70])
     plain.advance([70])
     assert len(warnings) == 1
-    assert torch.equal(engine.students(), plain.students())
+    assert torch.equal(engine.snapshot().rows, plain.snapshot().rows)
 
 
 @pytest.mark.parametrize(
@@ -171,15 +170,15 @@ def test_the_pretended_gpu_refuses_what_a_real_one_does(slip):
 
 @pytest.mark.parametrize("engine", ["overlap", "weights"])
 def test_a_fit_on_a_pretended_gpu_gives_the_numbers_of_the_cpu(engine, monkeypatch):
-    monkeypatch.setattr(overlap, "_chi_square_on_cpu", overlap._chi_square)  # as on a device
     """With numeric theory, eps_test, a watched teacher, the write-back and a second fit."""
+    monkeypatch.setattr(overlap, "_chi_square_on_cpu", overlap._chi_square)  # as on a device
     # A block's length decides which numbers an example gets.
     monkeypatch.setattr("torchonline.engines.eager.stepper._LONGEST_BLOCK", 32)
 
     def run(device):
-        student, teachers, _ = with_built_in_rule("GradientRule", device)
+        student, teachers, rule = with_built_in_rule("GradientRule", device)
         trainer = to.Trainer(
-            student, teachers, to.GradientRule(0.3), replicas=3, seed=1, engine=engine,
+            student, teachers, rule, replicas=3, seed=1, engine=engine,
             backend="torch", test_size=20, watch={"truth": teachers.truth},
         )  # fmt: skip
         trainer.fit(0.6, times=2)
@@ -211,9 +210,9 @@ def test_a_rule_can_write_into_a_tensor_that_it_made_without_naming_a_device():
         return f * s.field.abs()
 
     with pretended_gpu():
-        rule, _ = checked(*modules("perceptron", GPU)[:2], Written(accumulate), replicas=1)
-        assert rule.needs_matching
-        assert torch.equal(rule.sample_update.change.abs(), rule.sample.field.abs())
+        law, _ = checked(*modules("perceptron", GPU)[:2], Written(accumulate), replicas=1)
+        assert law.needs_matching
+        assert torch.equal(law.sample_update.change.abs(), law.sample.field.abs())
 
 
 def test_the_benchmark_says_in_one_line_that_there_is_no_gpu(monkeypatch, capsys):

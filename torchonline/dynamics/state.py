@@ -48,7 +48,7 @@ class State:
 def split_coordinates(coordinates: np.ndarray, kept: int) -> tuple[np.ndarray, np.ndarray]:
     """The first `kept` coordinates of each row, and the Gram matrix of the others."""
     rest = np.ascontiguousarray(coordinates[..., kept:])
-    return np.ascontiguousarray(coordinates[..., :kept]), gram(rest, rest)
+    return coordinates[..., :kept].copy(), gram(rest, rest)
 
 
 # These avoid BLAS, whose rounding depends on the batch and on its thread count.
