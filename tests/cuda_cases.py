@@ -120,7 +120,10 @@ def checked(student, teacher, rule, replicas, example=0, origin=0):
     """The arguments of an engine."""
     weight = starting_weight(student)
     law = checks.check(describe(student, teacher), rule, weight)
-    scalars, memory = starting_scalars(law.problem), initial_memory(rule, weight.expand(replicas, -1, -1))
+    scalars, memory = (
+        starting_scalars(law.problem),
+        initial_memory(rule, weight.expand(replicas, -1, -1)),
+    )
     return law, Start(weight[None], scalars[None], memory, replicas, 2**63 + 11, example, origin)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 from pathlib import Path
 
 from problems import run_python
@@ -44,9 +45,25 @@ def test_imports_run_one_way():
 
 def test_heavy_libraries_load_only_when_used():
     loaded = run_python("import sys, torchonline; print(*sys.modules)").split()
-    assert {"numba", "matplotlib", "tensorboard", "scipy.integrate", "distributed"}.isdisjoint(
-        loaded
-    )
+    assert {"llvmlite", "matplotlib", "tensorboard", "scipy.integrate", "dask"}.isdisjoint(loaded)
+
+
+def test_one_module_has_all_of_torchs_private_names():
+    users = [
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(
+            r"\btorch(\.\w+)*\._[a-zA-Z]",
+            path.read_text(encoding="utf-8").replace('"torch._tensor"', ""),
+        )
+    ]
+    assert users == ["torch_internals.py"]
+
+
+def test_engines_know_nothing_of_teachers_readouts_or_kinds_of_rule():
+    for path in (PACKAGE / "engines").rglob("*.py"):
+        assert not {"models", "rules"} & set(imported_parts(path))
+        assert ".problem" not in path.read_text(encoding="utf-8")
 
 
 def test_every_public_name_is_in_the_reference():

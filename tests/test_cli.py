@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import urllib.request
 
 import pytest
 import torch
-from problems import assert_mean, fit, read_scalars, run_python, single
+from problems import assert_mean, fit, read_scalars, single
 
 import torchonline as to
 from torchonline.cli import main
@@ -69,37 +68,3 @@ def test_the_board_serves_every_point_on_loopback(tmp_path):
             assert board.wait(timeout=60) == 130
         finally:
             board.kill()
-
-
-FIT = """
-import sys, torch, torchonline as to
-torch.manual_seed(0)
-modules = to.Student(50), to.Teacher(50)
-trainer = to.Trainer(*modules, to.Hebbian(1.0), theory=None, engine=sys.argv[1])
-print(trainer.fit(2).simulation.eps_g.values[0, -1], "numba" in sys.modules)
-"""
-
-
-class TestCompileCache:
-    def run(self, engine="weights", **variables):
-        environment = {
-            key: value for key, value in os.environ.items() if key != "TORCHONLINE_CACHE"
-        }
-        error, compiled = run_python(FIT, engine, env=environment | variables).split()
-        return float(error), compiled == "True"
-
-    def test_a_warm_start_needs_no_numba_and_a_damaged_entry_is_recompiled(self, tmp_path):
-        error, compiled = self.run(TORCHONLINE_CACHE=str(tmp_path))
-        assert compiled and self.run(TORCHONLINE_CACHE=str(tmp_path)) == (error, False)
-        (entry,) = tmp_path.glob("rule-*")
-        entry.write_bytes(entry.read_bytes()[:-40] + bytes(40))
-        assert self.run(TORCHONLINE_CACHE=str(tmp_path)) == (error, True)
-
-    def test_a_processor_without_vector_extensions_and_no_writable_home(self):
-        nowhere = os.path.join(os.devnull, "home")  # noqa: PTH118
-        error, _ = self.run(
-            "overlap", NUMBA_CPU_NAME="generic", HOME=nowhere, XDG_CACHE_HOME=nowhere
-        )
-        torch.manual_seed(0)
-        here = to.Trainer(to.Student(50), to.Teacher(50), to.Hebbian(1.0)).fit(2)
-        assert error == pytest.approx(here.simulation.eps_g.values[0, -1], abs=1e-6)

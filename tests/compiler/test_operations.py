@@ -1,50 +1,15 @@
 """Compiled rules against the same rules in PyTorch."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from problems import Formula, fit, linear, single
+from compiled_cases import MATRIX, assert_same, both_ways, checked
+from problems import Formula, linear, single
 from torch import special
 from torch.distributions import Normal
 
 import torchonline as to
-from torchonline.compiler import lower
-from torchonline.dynamics import checks
-from torchonline.dynamics.law import Example
-from torchonline.dynamics.problem import describe, starting_weight
-from torchonline.engines.compiled import native
-from torchonline.engines.compiled.team import aligned_zeros
-
-MATRIX = torch.tensor([[1.0, 2, 0], [0.5, -1, 3], [0, 0.25, 1]])  # float32, as people write it
-
-
-def checked(rule, student, teacher):
-    return checks.check(describe(student, teacher), rule, starting_weight(student))
-
-
-def both_ways(rule, u, v):
-    """f for the fields u and v, [64, units], from machine code and from PyTorch."""
-    program, units = lower(rule), u.shape[1]
-    slots = aligned_zeros(16, len(program.slots), 4)
-    slots[:] = program.slots[:, None]
-    slots[:, : 2 * units] = torch.cat([u, v], 1).reshape(16, 4, -1).mT.numpy()
-    for group in slots:
-        native.rule(program.source, 4).call(group.ctypes.data)
-    f = slots[:, program.frame.f : program.frame.f + units].swapaxes(1, 2).reshape(64, units)
-    return f, rule(Example(u, v)).change.numpy()
-
-
-def assert_same(expression, rtol=1e-11):
-    rule = checked(Formula(lambda s: expression(s.field, s.teacher_field)), *linear(20, 3))
-    u, v = 2 * torch.randn(
-        2, 64, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1)
-    )
-    np.testing.assert_allclose(*both_ways(rule, u, v), rtol=rtol, atol=1e-11)
 
 
 def masked_scalar(u, v):
@@ -231,51 +196,6 @@ def test_what_people_write(name):
     assert_same(EXPRESSIONS[name])
 
 
-UNARY = [
-    torch.abs, torch.tanh, torch.sigmoid, torch.erf, torch.erfc, torch.relu, torch.sign, torch.neg,
-    F.softplus, special.ndtr,
-    lambda x: special.log_ndtr(x.clamp(-30, 30)),
-    lambda x: x.clamp(max=3).exp(),
-    lambda x: (x.abs() + 0.1).log(),
-    lambda x: x.square().add(1).sqrt(),
-    lambda x: x.softmax(-1),
-    lambda x: x.flip(-1),
-    lambda x: x[..., :1].expand_as(x),
-    lambda x: x * x.norm(dim=-1, keepdim=True),
-    lambda x: x - x.mean(-1, keepdim=True),
-    lambda x: x.amax(-1, keepdim=True).expand_as(x),
-    lambda x: x @ MATRIX,
-    lambda x: x.clone().mul_(0.3).add_(1),
-]  # fmt: skip
-BINARY = [
-    torch.add, torch.sub, torch.mul, torch.maximum,
-    lambda a, b: a / (1 + b * b),
-    lambda a, b: torch.where(a > b + 0.123, a, 2 * b),
-    lambda a, b: a * (b <= 0.321),
-]  # fmt: skip
-trees = st.recursive(
-    st.sampled_from(["u", "v"]),
-    lambda inner: (
-        st.tuples(st.sampled_from(UNARY), inner) | st.tuples(st.sampled_from(BINARY), inner, inner)
-    ),
-    max_leaves=6,
-)
-
-
-def evaluate(tree, **fields):
-    return (
-        fields[tree]
-        if isinstance(tree, str)
-        else tree[0](*(evaluate(part, **fields) for part in tree[1:]))
-    )
-
-
-@settings(max_examples=40)
-@given(st.sampled_from(BINARY), trees, trees)
-def test_random_expressions(combine, left, right):
-    assert_same(lambda u, v: evaluate((combine, left, right), u=u, v=v), rtol=1e-8)
-
-
 @pytest.mark.parametrize(
     "function",
     [
@@ -323,45 +243,3 @@ def test_slopes_of_callable_activations(activation):
     np.testing.assert_allclose(
         compiled, (activation(u + 1e-6) - activation(u - 1e-6)) / 2e-6, atol=1e-7
     )
-
-
-def test_a_sweep_over_parameters_compiles_once():
-    @dataclass(frozen=True)
-    class Copy(to.Rule):
-        eta: float
-
-        def modulation(self, s):
-            return self.eta * s.target * (s.target * s.field <= 0)
-
-    rules = [to.PerceptronRule(0.2), Copy(1), Copy(0.0), Copy(np.float64(0.3))]
-    assert len({lower(checked(rule, *single(n))).source for rule in rules for n in (30, 50)}) == 1
-
-
-def test_code_does_not_grow_with_the_units():
-    small, large = (
-        lower(checked(to.DNP(0.1, 0.01), *linear(200, units))).source for units in (3, 60)
-    )
-    assert small.count("\n") == large.count("\n")
-
-
-def test_an_unknown_operation_falls_back_with_one_warning():
-    rule = Formula(lambda s: s.target * torch.lgamma(2 + s.field.abs()))
-    with pytest.warns(UserWarning, match="aten.lgamma") as caught:
-        trainer = to.Trainer(*single(), rule, theory=None)
-        trainer.fit(0.1)
-        result = trainer.fit(0.2)
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
-    assert (result.engine, result.backend) == ("overlap", "torch")
-    with pytest.raises(ValueError, match=r"backend='compiled'.*aten\.lgamma"):
-        fit(single(), rule, backend="compiled")
-
-
-def test_an_unknown_operation_that_does_not_matter_still_compiles():
-    assert fit(single(), Formula(lambda s: (s.field.lgamma(), s.target)[1])).backend == "compiled"
-
-
-def test_code_that_disagrees_with_pytorch_is_not_used():
-    rule = Formula(lambda s: s.target * (s.field * 1000).half().double().sin())
-    with pytest.warns(UserWarning, match="does not give the answers that PyTorch gives"):
-        assert fit(single(), rule).backend == "torch"

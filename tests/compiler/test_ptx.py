@@ -12,7 +12,8 @@ from torchonline.engines.compiled.cuda import fused_source
 from torchonline.engines.compiled.plan import make_plan
 
 pytestmark = pytest.mark.skipif(
-    bool(cuda.why_not_installed()) or not any(importlib.metadata.distributions(name="nvidia-nvjitlink")),
+    bool(cuda.why_not_installed())
+    or not any(importlib.metadata.distributions(name="nvidia-nvjitlink")),
     reason="the cuda-check extra is not installed",
 )
 

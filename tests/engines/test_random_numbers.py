@@ -6,42 +6,33 @@ from problems import assert_mean, fit, single
 from scipy import stats
 
 import torchonline as to
-from torchonline.engines.base import Start
-from torchonline.engines.compiled import native
-from torchonline.engines.compiled.kernels.random_numbers import sfc64
-from torchonline.engines.compiled.layouts import BLOCK, Job, Layout
-from torchonline.engines.compiled.team import aligned_zeros, replica_streams
+from torchonline.compiler.code import Array, Code
+from torchonline.compiler.cpu import Kernel, aligned_zeros
+from torchonline.compiler.lanes import I64
+from torchonline.engines.compiled.overlap import BLOCK, draw_kernel, scratch_length
+from torchonline.engines.compiled.overlap_step import Draws
+from torchonline.engines.compiled.random_numbers import replica_streams, sfc64
 
 GOLDEN, PAIRS = np.uint64(0x9E3779B97F4A7C15), 4
 FOUR_SIGMA = 2 * stats.norm.sf(4)
 
 
 def streams(seed, count):
-    return replica_streams(Start(None, None, count, seed, 0, 0), "overlap", count)
+    return replica_streams(seed, "overlap", count)
 
 
 def draw(counters, freedom=50):
     """For each counter: 8 normals, χ² and 2 uniforms."""
-    sizes = {
-        "pairs": PAIRS,
-        "z_chi_square": 8,
-        "z_uniforms": 9,
-        "uniform_count": 2,
-        "freedom": freedom,
-    }
-    layout = np.array(Layout(**dict.fromkeys(Layout._fields, 0) | sizes))
-    scratch = aligned_zeros(1 + PAIRS + 11, BLOCK)
-    places = {"layout": layout.ctypes.data, "scratch": scratch.ctypes.data}
-    job, blocks = np.array(Job(**dict.fromkeys(Job._fields, 0) | places)), []
+    draws, blocks = Draws(PAIRS, uniforms=2), []
+    scratch = aligned_zeros(scratch_length(draws))
     for block in counters.reshape(-1, BLOCK):
-        scratch[0] = block.view(np.float64)
-        native.draw_block().call(job.ctypes.data)
-        blocks.append(scratch[1 + PAIRS :].T.copy())
+        draw_kernel()(scratch, block, 0, *draws, freedom)
+        blocks.append(scratch.reshape(-1, BLOCK)[: draws.total].T.copy())
     return np.concatenate(blocks)
 
 
 def examples(count, seed=0, replica=0):
-    return streams(seed, replica + 1)[replica] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN
+    return streams(seed, replica + 1)[replica] + np.arange(count, dtype=np.uint64) * GOLDEN
 
 
 @pytest.fixture(scope="module")
@@ -94,12 +85,16 @@ def test_independence_across_positions_examples_replicas_and_seeds(numbers):
 
 
 def test_sfc64_is_numpys():
-    outside = np.random.SFC64(1)
-    a, b, c, step = outside.state["state"]["state"][:, None]
+    def step(code: Code, words: Array):
+        words = words.of(I64)
+        words[4], words[0], words[1], words[2] = sfc64(*(words[j] for j in range(4)))
+        words[3] += 1
+
+    outside, kernel = np.random.SFC64(1), Kernel(step, unrolls=True)
+    words = np.append(outside.state["state"]["state"], np.uint64(0))
     for expected in outside.random_raw(20):
-        bits, a, b, c = sfc64(a, b, c, step)
-        step = step + 1
-        assert bits == expected
+        kernel(words)
+        assert words[4] == expected
 
 
 def test_the_weights_engines_inputs_are_independent_normals():
@@ -127,6 +122,6 @@ def test_the_weights_engines_inputs_are_independent_normals():
 
 
 def test_neighbouring_replicas_at_one_example_are_normal():
-    normals = draw(streams(0, 2**17) + GOLDEN)[:, 0]
+    normals = draw(streams(0, 2**17))[:, 0]
     assert stats.kstest(normals, "norm").pvalue > FOUR_SIGMA
     assert_mean(normals[1:] * normals[:-1], 0)

@@ -199,6 +199,7 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "eq": lambda self, other: self == other,
     "ne": lambda self, other: self != other,
     "isnan": lambda self: self != self,
+    "isinf": lambda self: abs(self) == _INF,
     "where": lambda condition, self, other: where(condition, self, other),
     "masked_fill": lambda self, mask, value: where(mask, value, self),
     "heaviside": lambda self, values: where(self == 0.0, values, self > 0.0),

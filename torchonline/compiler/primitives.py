@@ -57,8 +57,7 @@ def tanh(x: Lanes) -> Lanes:
 
 @cache
 def _erfcx_series() -> tuple[float, ...]:
-
-    def scaled(y: np.ndarray) -> np.ndarray:
+    def scaled(y: Any) -> Any:
         x = _ERFCX_CENTRE * (1 + y) / (1 - y)
         return (1 + 2 * x) * torch.special.erfcx(torch.from_numpy(x)).numpy()
 
@@ -114,7 +113,7 @@ PRIMITIVES: dict[str, Callable[..., Lanes]] = {
 
 
 class Registers(dict[int, Any]):
-    """Slots that need no memory, for code that unrolls. An unwritten one is read from `constants`."""
+    """Slots that need no memory, for unrolled code. Unwritten ones are read from `constants`."""
 
     def __init__(self, constants: Array | None = None) -> None:
         self._constants = constants

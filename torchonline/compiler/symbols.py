@@ -22,7 +22,7 @@ def _reflected(name: str) -> Callable[..., "Symbol"]:
 
 
 class Symbol:
-    """It stands for each element of a tensor by the slot that holds it. Truth values are 0 and 1."""
+    """A tensor, as the slot that holds each of its elements. Truth values are 0 and 1."""
 
     def __init__(self, build: "Builder", slots: np.ndarray, literal: float | None = None) -> None:
         self.build, self.slots = build, slots

@@ -219,7 +219,7 @@ class _Tracer(DispatchMode):
         return None if result is None else _held_in(dtype, result)
 
     def _replayed(self, func: Any, given: dict[str, Any]) -> Symbol:
-        """An elementwise operation that cannot be compiled, but that torch can do for the theory."""
+        """An elementwise operation that cannot be compiled, but torch can do for the theory."""
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         replay = _replay(
             func, given | dict.fromkeys(tensors), {k: v.dtype for k, v in tensors.items()}

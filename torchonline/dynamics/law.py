@@ -10,7 +10,7 @@ Which rows are teachers, and what θ means, is known only on this side of `Law`.
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ from .recording import Recording
 from .span import Span
 
 
-class Views(NamedTuple):
+@dataclass(frozen=True)
+class Views:
     """The fixed rows that an example can show: `count` runs of `width` rows, from row `first`."""
 
     first: int

@@ -69,7 +69,7 @@ class Reduction(Form):
         return [self._law.span.coordinates.cpu(), starts.cpu().contiguous()]
 
     def is_left_to_rounding(self) -> bool:
-        """A row that depends on earlier ones adds a direction of noise, which later ones may use."""
+        """A row that depends on earlier ones adds a noise direction, which later ones may use."""
         fixed = self._law.span.coordinates.cpu()
         is_noise = fixed.diagonal().abs() < 1e-10 * fixed.norm(dim=1)
         return bool((fixed[:, is_noise].abs() > 1e-10 * fixed.norm(dim=1, keepdim=True)).any())

@@ -34,7 +34,7 @@ class FusedOverlap(CompiledEngine):
 
     @classmethod
     def bytes_per_replica(cls, law: Law) -> int:
-        return super().bytes_per_replica(law) + 8 * Draws.of(make_plan(law, True)).count
+        return super().bytes_per_replica(law) + 8 * Draws.of(make_plan(law, True)).total
 
     def __init__(self, law: Law, start: Start) -> None:
         super().__init__(law, start)
@@ -45,7 +45,7 @@ class FusedOverlap(CompiledEngine):
         self._streams = torch.from_numpy(streams).to(device)
         self._constants = torch.from_numpy(plan.program.constants).to(device)
         # [number, replica], so that neighbouring threads read neighbouring addresses.
-        length = self._layout[-1].stop + Draws.of(plan).count * (not plan.has_registers)
+        length = self._layout[-1].stop + Draws.of(plan).total * (not plan.has_registers)
         self._states = start.weight.new_zeros(length, start.replicas)
         self._begin()
 

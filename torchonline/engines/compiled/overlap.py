@@ -84,7 +84,7 @@ def _block_streams(streams: np.ndarray) -> np.ndarray:
 
 def scratch_length(draws: Draws) -> int:
     """The random numbers of a block, then its keys and words."""
-    return BLOCK * (draws.count + 1 + draws.pairs)
+    return BLOCK * (draws.total + 1 + draws.pairs)
 
 
 def _draw_block(

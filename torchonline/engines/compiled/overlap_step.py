@@ -25,7 +25,7 @@ class Draws(NamedTuple):
         return Draws(pairs, len(frame.uniforms) + plan.views.is_random)
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return 2 * self.pairs + 1 + self.uniforms
 
 
@@ -95,8 +95,8 @@ class OverlapStep:
             field = self._dot(self.fixed, (first + i) * plan.span, z, 0, count + i)
             slots[frame.fixed_field.start + i] = field
         for i in code.loop(plan.rows):
-            row, count = self._row(i)
-            slots[frame.field.start + i] = self._dot(self.state, row, z, 0, count)
+            row, length = self._row(i)
+            slots[frame.field.start + i] = self._dot(self.state, row, z, 0, length)
             if "Q" in plan.reads:
                 slots[frame.Q.start + i] = self._square(i)
             if "R" in plan.reads:

@@ -1,0 +1,127 @@
+"""How often a rule is traced and compiled, and what happens when it cannot be."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from compiled_cases import checked
+from problems import Formula, Margin, fit, linear, run_python, single
+
+import torchonline as to
+from torchonline.compiler import operations, trace, tracer
+from torchonline.dynamics.checks import inspection
+
+
+def test_a_sweep_over_parameters_compiles_once():
+    @dataclass(frozen=True)
+    class Copy(to.Rule):
+        eta: float
+
+        def modulation(self, s):
+            return self.eta * s.target * (s.target * s.field <= 0)
+
+    rules = [to.PerceptronRule(0.2), Copy(1), Copy(0.0), Copy(np.float64(0.3))]
+    assert len({trace(checked(rule, *single(n))) for rule in rules for n in (30, 50)}) == 1
+
+
+def test_a_program_does_not_grow_with_the_units():
+    small, large = (trace(checked(to.DNP(0.1, 0.01), *linear(200, units))) for units in (3, 60))
+    assert len(small.instructions) == len(large.instructions)
+
+
+def test_a_rule_is_checked_and_traced_once_for_simulation_and_theory(monkeypatch):
+    calls = []
+
+    def counted(function):
+        return lambda *arguments: (calls.append(function.__name__), function(*arguments))[1]
+
+    monkeypatch.setattr(tracer, "_trace", counted(tracer._trace))
+    checks = inspection._Inspection
+    monkeypatch.setattr(checks, "check_repeatable", counted(checks.check_repeatable))
+    trainer = to.Trainer(*single(), Margin(0.5, 0.5))
+    trainer.fit(0.1)
+    assert trainer.fit(0.2).theory is not None
+    assert calls == ["check_repeatable", "_trace"]
+
+
+def test_an_unknown_operation_falls_back_with_one_warning():
+    rule = Formula(lambda s: s.target * torch.lgamma(2 + s.field.abs()))
+    with pytest.warns(UserWarning, match="aten.lgamma") as caught:
+        trainer = to.Trainer(*single(), rule, theory=None)
+        trainer.fit(0.1)
+        result = trainer.fit(0.2)
+    assert len(caught) == 1
+    assert caught[0].filename == __file__
+    assert (result.engine, result.backend) == ("overlap", "torch")
+    with pytest.raises(ValueError, match=r"backend='compiled'.*aten\.lgamma"):
+        fit(single(), rule, backend="compiled")
+
+
+def test_an_unknown_operation_that_does_not_matter_still_compiles():
+    assert fit(single(), Formula(lambda s: (s.field.lgamma(), s.target)[1])).backend == "compiled"
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda s: s.target * (s.field * 1000).half().double().sin(),
+        lambda s: s.target * 3 ** (s.field.clamp(-2, 2)).long(),
+        lambda s: s.target * (s.field.long() * (2**60 + 1) % 2),
+    ],
+)
+def test_what_float64_cannot_copy_is_not_compiled(formula):
+    with pytest.warns(UserWarning, match="cannot be compiled"):
+        assert fit(single(), Formula(formula)).backend == "torch"
+
+
+def test_code_that_disagrees_with_pytorch_is_not_used(monkeypatch):
+    monkeypatch.setitem(operations.OPERATIONS, "sin", operations.OPERATIONS["cos"])
+    with pytest.warns(UserWarning, match="does not give the answers that PyTorch gives"):
+        assert fit(single(), Formula(lambda s: s.field.sin())).backend == "torch"
+
+
+@pytest.mark.parametrize("engine", ["overlap", "weights"])
+@pytest.mark.parametrize(
+    ("broken", "error"),
+    [
+        ("torchonline.compiler.tracer._trace", KeyError("an operation")),
+        ("llvmlite.binding.parse_assembly", RuntimeError("LLVM IR parsing error")),
+        ("llvmlite.binding.create_mcjit_compiler", OSError("no executable memory")),
+    ],
+)
+def test_any_failure_of_the_compiler_falls_back_with_one_warning(
+    engine, broken, error, monkeypatch
+):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(broken, fail)
+    rule = Formula(lambda s: s.target * s.field.cosh().atan().sinh())  # that no other test compiles
+    with pytest.warns(UserWarning, match=error.args[0]) as caught:
+        trainer = to.Trainer(*single(), rule, engine=engine, seed=1, theory=None)
+        trainer.fit(0.1, times=2)
+        result = trainer.fit(0.2, times=2)
+    assert len(caught) == 1 and (result.engine, result.backend) == (engine, "torch")
+    assert result.simulation.R[0, -1] > 0
+    with pytest.raises(ValueError, match=error.args[0]):
+        fit(single(), rule, engine=engine, backend="compiled")
+
+
+FIT = """
+import torch, torchonline as to
+torch.manual_seed(0)
+modules = to.Student(50), to.Teacher(50)
+result = to.Trainer(*modules, to.Hebbian(1.0), theory=None, backend="compiled").fit(2)
+print(result.simulation.eps_g.values[0, -1])
+"""
+
+
+def test_a_processor_without_vector_extensions_and_no_writable_home():
+    nowhere = f"{os.devnull}/home"
+    variables = {"TORCHONLINE_CPU": "generic", "HOME": nowhere, "XDG_CACHE_HOME": nowhere}
+    error = float(run_python(FIT, env=os.environ | variables))
+    torch.manual_seed(0)
+    here = to.Trainer(to.Student(50), to.Teacher(50), to.Hebbian(1.0)).fit(2)
+    assert error == pytest.approx(here.simulation.eps_g.values[0, -1], abs=1e-6)
