@@ -1,4 +1,5 @@
 import math
+import os
 import re
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from problems import run_python
 from torch.nn.functional import normalize
 
 import torchonline as to
@@ -178,3 +180,32 @@ def members(*arguments, n=30, **options):
 def test_bad_arguments(build, message):
     with pytest.raises((ValueError, TypeError, MemoryError), match=message):
         build()
+
+
+FORKED = """
+import os, signal, torch, torchonline as to
+torch.set_num_threads(2)
+torch.randn(10**6).exp().sum()  # starts the threads that a child lacks
+if (child := os.fork()) == 0:
+    signal.alarm(30)
+    teachers = to.EnsembleTeachers(to.Teacher(10_000, 4), 2, 0.7)
+    student = to.Student(10_000, 4).initialize(teachers)
+    to.Trainer(student, teachers, to.Hebbian(1.0), backend="torch").fit(0.001)
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_forked_child_builds_and_trains_large_modules():
+    assert run_python(FORKED) == "0\n"
+
+
+def test_apples_gpu_is_named_before_a_readout_is_copied_there_in_float64():
+    class OnMps(torch.Tensor):
+        device = torch.device("mps")
+
+    student, teacher = to.Student(9, 2, readout="sum"), to.Teacher(9, 2, readout="sum")
+    student.weight = torch.nn.Parameter(student.weight.detach().as_subclass(OnMps))
+    with pytest.raises(ValueError, match="device mps, which cannot compute in float64"):
+        to.Trainer(student, teacher, to.Hebbian(1.0))

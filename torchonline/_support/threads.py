@@ -30,6 +30,8 @@ class _TorchThreads:
 def one_torch_thread() -> Iterator[int]:
     """Run torch on one thread, since its sums round differently for each thread count.
 
+    A forked child needs it too: there torch would wait for its parent's threads, and hang.
+
     Yields the count that the user had set, for work that can be split without that effect.
     """
     if getattr(_TorchThreads.inside, "active", False):

@@ -34,6 +34,7 @@ class EnsembleTeachers(nn.Module):
 
     weight: Tensor
 
+    @one_torch_thread()
     def __init__(
         self,
         truth: Teacher,
@@ -65,8 +66,7 @@ class EnsembleTeachers(nn.Module):
         cosines = _member_cosines(cosine, count)
         mutual = _mutual_cosines(mutual_cosine, cosines)
         build = _exact_members if construction == "exact" else _flipped_members
-        with one_torch_thread():
-            members = build(truth.weight.detach().cpu().double(), cosines, mutual, generator)
+        members = build(truth.weight.detach().cpu().double(), cosines, mutual, generator)
         self.truth = truth
         self.register_buffer("weight", members.to(truth.weight))
 
@@ -124,7 +124,7 @@ def _mutual_cosines(mutual_cosine: Any, cosines: np.ndarray) -> np.ndarray:
         raise ValueError(f"mutual_cosine must be symmetric with ones on its diagonal, got\n{given}")
 
     mutual = np.where(np.eye(count), 1.0, (given + given.T) / 2)
-    lowest = _spectrum(mutual - independent)[0].min()
+    lowest = torch.linalg.eigh(torch.from_numpy(mutual - independent))[0].min()
     # Cosines that were measured from float32 weights miss the boundary by this much.
     if lowest >= -1e-7 * count and np.abs(given).max() <= 1 + 1e-6:
         return mutual
@@ -157,15 +157,10 @@ def _feasible_range(cosines: np.ndarray) -> tuple[float, float]:
     return float(roots.real.min()), float(roots.real.max())
 
 
-def _spectrum(matrix: np.ndarray) -> tuple[Tensor, Tensor]:
-    with one_torch_thread():
-        return torch.linalg.eigh(torch.from_numpy(matrix))
-
-
 def _exact_members(
     truth: Tensor, cosines: np.ndarray, mutual: np.ndarray, generator: torch.Generator | None
 ) -> Tensor:
-    values, vectors = _spectrum(mutual - np.outer(cosines, cosines))
+    values, vectors = torch.linalg.eigh(torch.from_numpy(mutual - np.outer(cosines, cosines)))
     kept = values > _ROUNDING * len(cosines)
     spread = vectors[:, kept] * values[kept].sqrt()
     units, n = truth.shape

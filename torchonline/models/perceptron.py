@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
-from .._support.threads import one_torch_thread
 from .activations import Activation, activate, check_activation
 
 
@@ -28,23 +27,21 @@ def standard_normal(shape: tuple[int, ...], generator: torch.Generator | None) -
 def orthonormal_rows(count: int, avoid: Tensor, generator: torch.Generator | None) -> Tensor:
     """`count` uniformly random orthonormal rows, orthogonal to the rows of `avoid`."""
     rows = torch.cat([avoid, standard_normal((count, avoid.shape[1]), generator)])
-    with one_torch_thread():
-        q, r = torch.linalg.qr(rows.T)
+    q, r = torch.linalg.qr(rows.T)
     # QR fixes the signs by its own convention, which would bias the directions.
     return (q * r.diagonal().sign()).T[len(avoid) :]
 
 
 def independent_rows(rows: Tensor) -> Tensor:
     """Orthonormal rows with the same span, for a small N in which repeated rows leave no room."""
-    with one_torch_thread():
-        _, values, directions = torch.linalg.svd(rows, full_matrices=False)
+    _, values, directions = torch.linalg.svd(rows, full_matrices=False)
     return directions[values > 1e-6 * values.max()]
 
 
 def out_of_range(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Which float64 rows would overflow in `dtype`, or lose their direction by underflow."""
-    limits, typical = torch.finfo(dtype), rows.square().mean(-1).sqrt()
-    return (rows.abs().amax(-1) > limits.max) | ((typical < limits.tiny) & rows.any(-1))
+    limits, typical = torch.finfo(dtype), rows.abs().mean(-1)
+    return (rows.abs().amax(-1) > limits.max) | ((typical < limits.tiny) & (typical > 0))
 
 
 def _readout_vector(readout: Any, units: int) -> Tensor | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
+from .._support.threads import one_torch_thread
 from .activations import Activation
 from .ensemble import EnsembleTeachers
 from .perceptron import (
@@ -45,6 +46,7 @@ class Student(Perceptron):
     examples_seen: Tensor
     _readout_was_parameter = False
 
+    @one_torch_thread()
     def __init__(
         self,
         in_features: int,
@@ -68,6 +70,7 @@ class Student(Perceptron):
         self._generator = generator
         self._readout_was_parameter = _is_trainable(readout)
 
+    @one_torch_thread()
     def initialize(
         self, teacher: Teacher | EnsembleTeachers, R_J: float = 0.0, Q: float = 1.0
     ) -> Self:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._support import arguments
+from .._support.threads import one_torch_thread
 from .activations import Activation
 from .perceptron import Perceptron, orthonormal_rows, standard_normal
 
@@ -32,6 +33,7 @@ class Teacher(Perceptron):
     Noise belongs to the examples that a trainer shows; calling the teacher is free of it.
     """
 
+    @one_torch_thread()
     def __init__(
         self,
         in_features: int,
