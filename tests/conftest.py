@@ -22,3 +22,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """Drawing would take most of the time of tests that log."""
+    from matplotlib.figure import Figure
+
+    monkeypatch.setattr("torchonline.training.run_log.overview", lambda *_: Figure((1, 1)))

@@ -16,7 +16,7 @@ from sweep_cases import AtEachPoint, build
 
 import torchonline as to
 from torchonline.results import hparams  # noqa: F401  (imported once, not in each fork)
-from torchonline.sweeps import store
+from torchonline.sweeps import store, task
 from torchonline.training import loop
 
 GRID = {"eta": [0.2, 0.5], "count": [1, 3]}
@@ -51,17 +51,21 @@ def killed_at(moment, folder):
 
 
 def terminated_halfway(folder):
-    trainers = []
+    cancelled, fit_with = [], task.fit_with
+
+    def noting_the_event(trainer, setup, *arguments):
+        cancelled.append(setup.control.cancelled)
+        return fit_with(trainer, setup, *arguments)
 
     def make(eta, count):
         def terminate(event):
             if eta == 0.5 and event.t == 1.5:
                 os.kill(os.getpid(), signal.SIGTERM)
-                trainers[-1]._control.cancelled.wait(60)
+                cancelled[-1].wait(60)
 
-        trainers.append(build(eta, count, callbacks=[AtEachPoint(terminate)]))
-        return trainers[-1]
+        return build(eta, count, callbacks=[AtEachPoint(terminate)])
 
+    task.fit_with = noting_the_event
     torch.set_num_threads(1)
     to.sweep(make, GRID, t_max=3, times=7, log_dir=folder)
 

@@ -1,12 +1,13 @@
 """Files that earlier versions wrote. Add new ones for a new format, and never rewrite these."""
 
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from problems import RunningBaseline, every_pair
+from problems import Margin, RunningBaseline, every_pair
 
 import torchonline as to
 
@@ -49,3 +50,59 @@ def test_a_checkpoint_of_format_1_resumes(engine, backend, tmp_path):
     if backend == "compiled":  # its examples do not depend on the version of torch
         unbroken = run(tmp_path / "whole", engine, backend).simulation.eps_g
         np.testing.assert_allclose(errors, unbroken, rtol=1e-4)
+
+
+def committee(folder, rule=to.GradientRule(0.5), callbacks=()):  # noqa: B008
+    """It left `fit-v1/committee.pt` and, with a trained readout, `fit-v2`. Both stop at t = 5."""
+    teacher = to.Teacher(24, 2, activation="erf", readout=[1.0, -0.5])
+    student = to.Student(24, 3, activation="erf", readout="mean")
+    teacher.weight.copy_(torch.eye(24)[:2])
+    student.weight.data = torch.eye(24)[2:5].clone()
+    options = {"replicas": 2, "seed": 7, "log_dir": folder, "resume": True, "callbacks": callbacks}
+    return to.Trainer(student, teacher, rule, **options).fit(10, times=201)
+
+
+@pytest.mark.parametrize(
+    ("source", "readout_eta"), [("fit-v1/committee.pt", 0), ("fit-v2/checkpoint.pt", 0.3)]
+)
+def test_a_half_done_committee_keeps_its_times_and_goes_on(source, readout_eta, tmp_path):
+    shutil.copy(FIXTURES / source, tmp_path / "checkpoint.pt")
+    saved = torch.load(FIXTURES / source, weights_only=True)
+    rule = to.GradientRule(0.5, readout_eta=readout_eta)
+    result, unbroken = committee(tmp_path, rule), committee(tmp_path / "whole", rule)
+    assert np.array_equal(result.simulation.t, saved["planned_times"])
+    assert np.array_equal(result.simulation.eps_g[:, :101].T, saved["values"]["eps_g"])
+    assert ("readout" in result.simulation) == bool(readout_eta)
+    np.testing.assert_allclose(result.simulation.eps_g, unbroken.simulation.eps_g, rtol=1e-4)
+    np.testing.assert_allclose(result.theory.eps_g, unbroken.theory.eps_g, rtol=1e-6)
+
+
+def own_rule(folder, kappa=0.5, callbacks=()):
+    """It left `fit-v1/margin.pt` and `fit-v2/margin.pt`, which stop at t = 1."""
+    teacher, student = to.Teacher(24), to.Student(24)
+    teacher.weight.copy_(torch.eye(24)[:1])
+    student.weight.data = torch.eye(24)[1:2].clone()
+    options = {"seed": 7, "log_dir": folder, "resume": True, "callbacks": callbacks}
+    return to.Trainer(student, teacher, Margin(0.5, kappa), theory=None, **options).fit(2, times=5)
+
+
+@pytest.mark.parametrize("version", ["fit-v1", "fit-v2"])
+def test_a_users_rule_resumes_unless_it_was_changed(version, tmp_path):
+    shutil.copy(FIXTURES / version / "margin.pt", tmp_path / "checkpoint.pt")
+    with pytest.raises(ValueError, match=r"kappa=0\.5"):
+        own_rule(tmp_path, kappa=0.6)
+    errors = own_rule(tmp_path).simulation.eps_g
+    np.testing.assert_allclose(errors, own_rule(tmp_path / "whole").simulation.eps_g, rtol=1e-4)
+
+
+def test_pickles_of_the_first_release_load_and_train():
+    """Modules, their state dicts, a wrapped rule, and the result of training copies of them."""
+    stored = pickle.loads((FIXTURES / "pickles-v1.pkl").read_bytes())
+    student = to.Student(24, 2, activation="erf", readout="sum")
+    student.load_state_dict(stored["state_dict"])
+    assert torch.equal(student.weight, stored["student"].weight)
+    assert stored["rule"] == to.WeightDecay(to.GradientRule(0.5), 0.1)
+    trainer = to.Trainer(stored["student"], stored["teachers"], stored["rule"], seed=7)
+    result = trainer.fit(1, times=3)
+    np.testing.assert_allclose(result.simulation.Q, stored["result"].simulation.Q, rtol=1e-4)
+    np.testing.assert_allclose(result.theory.eps_g, stored["result"].theory.eps_g, rtol=1e-3)

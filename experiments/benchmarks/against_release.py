@@ -75,7 +75,9 @@ def compare_start_up(release: Path, cache: str) -> None:
 def server(tree: Path, cache: str, running: ExitStack) -> Callable[[str], float]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = running.enter_context(
-        subprocess.Popen([sys.executable, "-c", SERVER], cwd=tree, env=environment(tree, cache), **pipes)
+        subprocess.Popen(
+            [sys.executable, "-c", SERVER], cwd=tree, env=environment(tree, cache), **pipes
+        )
     )
 
     def ask(expression: str) -> float:

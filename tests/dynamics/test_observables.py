@@ -12,6 +12,7 @@ import torchonline as to
 from torchonline._support.gaussian import correlations
 from torchonline.dynamics.observables import order_parameters
 from torchonline.dynamics.problem import describe
+from torchonline.dynamics.state import State
 from torchonline.models.activations import activate
 
 NAMED = ["sign", "linear", "erf", "relu"]
@@ -97,10 +98,10 @@ def test_a_student_equal_to_its_teacher_has_no_error(activation, readout):
 def test_a_value_does_not_depend_on_its_batch(activation, units):
     teachers = to.EnsembleTeachers(to.Teacher(90, units, activation=activation), 3, 0.7)
     problem = describe(to.Student(90, units, activation=activation), teachers)
-    overlaps = problem.span.overlaps(torch.randn(11, 1, units, 90) / 9)
-    together = order_parameters(problem, overlaps)
+    state = State(*problem.span.split(torch.randn(11, 1, units, 90) / 9), np.empty((11, 1, 0)))
+    together = order_parameters(problem, state)
     for part in (slice(0, 1), slice(10, 11), slice(3, 10)):
-        for name, value in order_parameters(problem, overlaps[part]).items():
+        for name, value in order_parameters(problem, state[part]).items():
             assert np.array_equal(value, together[name][part]), name
 
 
@@ -118,9 +119,28 @@ def test_a_jump_away_from_zero(cosine):
     [torch.nn.Hardtanh(), torch.nn.PReLU(), torch.nn.Softshrink(0.3), lambda u: to.sgn(u**3 - u)],
 )
 @pytest.mark.parametrize(("cosine", "Q"), [(0.5, 2), (0.9999, 1), (0, 0)])
+@pytest.mark.filterwarnings("ignore:An activation given as a function answers only")
 def test_kinks_anywhere_against_sampled_inputs(activation, cosine, Q):
     student, teacher = single(2, activation=activation)
     student.initialize(teacher, cosine, Q)
     x = torch.randn(1_000_000, 2)
     errors = 0.5 * (teacher(x) - student(x)).detach().double().square()[:, 0]
     assert_mean(errors, at_start(student, teacher).eps_g, floor=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "fix"),
+    [
+        (torch.sign, torch.sign, "activation='sign'"),
+        ("sign", torch.sign, "activation='sign'"),
+        (lambda u: 2.0 * (u > 0) - 1, "sign", "activation='sign'"),
+        ("sign", lambda u: to.sgn(u**3 - u), "Halve it"),
+    ],
+)
+def test_a_classifier_that_is_measured_as_a_regressor_warns_once(ours, theirs, fix):
+    student, teacher = to.Student(9, activation=ours), to.Teacher(9, activation=theirs)
+    with pytest.warns(UserWarning, match=f"twice the chance of disagreeing. .*{fix}") as caught:
+        error = at_start(student, teacher).eps_g
+    x = torch.randn(100_000, 9)
+    assert_mean((student(x) != teacher(x)).double()[:, 0], error / 2)
+    assert len(caught) == 1

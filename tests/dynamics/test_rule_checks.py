@@ -197,7 +197,7 @@ def test_sign_units_warn_once_where_a_rule_needs_a_slope(rule):
 
 def test_a_step_of_ones_own_warns_too():
     with pytest.warns(UserWarning, match="s.slope, which is 0"):
-        to.Trainer(*single(activation=torch.sign), to.GradientRule(0.1))
+        to.Trainer(*single(activation=lambda u: (u > 0).double()), to.GradientRule(0.1))
 
 
 class TestCheckRule:

@@ -25,13 +25,7 @@ from problems import (
 
 import torchonline as to
 
-
-@pytest.fixture(autouse=True)
-def without_pictures(monkeypatch):
-    """Drawing would take most of these tests' time."""
-    from matplotlib.figure import Figure
-
-    monkeypatch.setattr("torchonline.training.run_log.overview", lambda *_: Figure((1, 1)))
+pytestmark = pytest.mark.usefixtures("without_pictures")
 
 
 def trainer_in(folder, rule=to.GradientRule(0.5), build_seed=0, problem=linear, **options):  # noqa: B008
@@ -94,7 +88,7 @@ def test_kill_9_at_random_moments(tmp_path):
             time.sleep(chance.uniform(0, 0.01))
             process.kill()
     saved = torch.load(tmp_path / "run" / "checkpoint-2.pt", weights_only=True)
-    assert saved["format_version"] == 1 and saved["t"] > 1000
+    assert saved["format_version"] == 2 and saved["t"] > 1000
     result, resumed_student = resumable_script.run(tmp_path / "run")
     assert_same_run(result, expected)
     assert torch.equal(student.weight, resumed_student.weight)
@@ -193,7 +187,7 @@ def flip_a_bit(path):
         (lambda path: path.write_bytes(path.read_bytes()[:900]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (flip_a_bit, "damaged.*checksum"),
-        (lambda path: torch.save({"format_version": 2}, path), "format version 2, which is newer"),
+        (lambda path: torch.save({"format_version": 3}, path), "format version 3, which is newer"),
         (lambda path: torch.save({"format_version": Path()}, path), "more than tensors"),
         (Path.unlink, "no checkpoint"),
     ],

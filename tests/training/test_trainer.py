@@ -134,6 +134,16 @@ def test_the_progress_bar(progress, is_terminal, shown, capsys, monkeypatch):
     assert ("t = 3 of 3" in capsys.readouterr().err) == shown
 
 
+class ForgetsToReturn(to.Hebbian):
+    def shrinkage(self, s):
+        pass
+
+
+def with_weight(module, *shape):
+    module.weight.data = torch.ones(shape)
+    return module
+
+
 def with_nan(module):
     module.weight.data[0, 0] = torch.nan
     return module
@@ -144,7 +154,7 @@ def with_nan(module):
     [
         ({"student": to.Student(99)}, "in_features=100.*in_features=99"),
         ({"student": to.Student(100, 2)}, "units=1.*units=2"),
-        ({"student": to.Student(100).to("meta")}, "device cpu.*meta"),
+        ({"student": to.Student(100).to("meta")}, "student is on the device meta"),
         ({"student": to.Teacher(100)}, "student must be a Student, got Teacher"),
         ({"student": with_nan(to.Student(100))}, "student.weight holds 1 NaN"),
         ({"teacher": with_nan(to.Teacher(100))}, "teacher.weight holds 1 NaN"),
@@ -156,6 +166,11 @@ def with_nan(module):
         ({"replicas": 0}, "replicas must be a whole number of at least 1, got 0"),
         ({"seed": 0.5}, "seed must be a whole number"),
         ({"test_size": -1}, "test_size"),
+        ({"test_size": 10**12}, "past the limit of 1,000,000,000"),
+        ({"student": with_weight(to.Student(100), 100)}, r"\[units, in_features\], got \[100\]"),
+        ({"student": with_weight(to.Student(100), 4, 1, 100)}, "for many runs, pass replicas="),
+        ({"teacher": with_weight(to.Teacher(100), 100)}, r"teacher.weight must have the shape"),
+        ({"rule": ForgetsToReturn(1.0)}, "shrinkage returned None"),
         ({"callbacks": [print]}, "subclass of Callback"),
         ({"watch": [to.Teacher(100)]}, "watch must be a dict"),
         ({"watch": {"a": to.Teacher(9)}}, r"watch\['a'\] has in_features=9"),
@@ -163,6 +178,10 @@ def with_nan(module):
         ({"log_dir": __file__}, "is a file"),
         ({"replicas": 1e12}, r"needs about [\d,.]+ GiB"),
         ({"replicas": 1e6, "times": 1e6}, r"1,000,000 points, needs about [\d,.]+ GiB"),
+        (
+            {"student": to.Student(9, 5000), "teacher": to.Teacher(9, 5000), "times": 1e4},
+            "units=5,000",
+        ),
         ({"times": 1e13}, "GiB"),
         ({"t_max": -1}, "t_max must be at least 0, got -1"),
         ({"t_max": np.nan}, "t_max must be a finite number"),

@@ -181,6 +181,12 @@ def describe(
     for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
         _check_weight(name, module, student)
     weight = student.weight
+    arguments.fits_in_memory(
+        f"Training units={student.units:,} at in_features={student.in_features:,}",
+        working_bytes(weight.numel(), teacher.weight.numel()),
+        weight.device,
+        "lower units or in_features",
+    )
     dtype = arguments.weight_dtype("student.weight.dtype", weight.dtype)
     learner = _network("student", student, student)
     law = describe_inputs(inputs, student.in_features, dtype, weight.device)
@@ -235,6 +241,11 @@ def describe(
         trial = law.sample(shown.outputs + 2, torch.Generator(weight.device).manual_seed(0))
         arguments.finite_tensor("What teacher(x) returned", problem.custom_labels(trial))
     return problem
+
+
+def working_bytes(student_weights: int, teacher_weights: int) -> int:
+    """The float64 copies that setting up a fit and writing it back take."""
+    return 8 * (7 * student_weights + 3 * teacher_weights)
 
 
 def starting_weight(student: Student) -> Tensor:
@@ -312,8 +323,9 @@ def _rows(name: str, teacher: Teacher | EnsembleTeachers) -> Tensor:
 
 
 def _check_values(name: str, rows: Tensor) -> None:
-    arguments.finite_tensor(name, rows)
-    sizes = rows.abs().amax(-1)
+    sizes = torch.maximum(rows.amax(-1), -rows.amin(-1))  # with no copy of a large weight
+    if not sizes.isfinite().all():
+        arguments.finite_tensor(name, rows)
     if (extreme := (sizes > _LARGEST_WEIGHT) | ((sizes < 1 / _LARGEST_WEIGHT) & (sizes > 0))).any():
         raise ValueError(
             f"{name} has a row of numbers as far from 1 as {float(sizes[extreme][0]):.1e}, whose "

@@ -44,7 +44,7 @@ class Span:
         return turned.mT.reshape(rows.shape)
 
     def split(self, weight: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The coordinates of `weight`, `[..., rows, N]`, in the span, and the rest's Gram matrix."""
+        """The coordinates of `[..., rows, N]` in the span, and the Gram matrix of the rest."""
         inside, outside = self._parts(weight.double())
         return inside.cpu().numpy(), (outside @ outside.mT).cpu().numpy()
 

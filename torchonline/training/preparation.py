@@ -15,7 +15,7 @@ from .._support import arguments
 from .._support.torch_internals import tree_map_only
 from ..dynamics import checks
 from ..dynamics.law import Law, initial_memory
-from ..dynamics.problem import describe, starting_scalars, starting_weight
+from ..dynamics.problem import describe, starting_scalars, starting_weight, working_bytes
 from ..engines import selection
 from ..engines.base import Engine, Start
 from ..models import EnsembleTeachers, Student, Teacher
@@ -47,7 +47,7 @@ class Setup(NamedTuple):
     seed_was_drawn: bool  # then a checkpoint's seed replaces it
     log: RunLog | None
     control: Control
-    last_checked: Law | None  # its checks and trace are kept if the rule has not changed
+    last_checked: Law | None = None  # its checks and trace are kept if the rule has not changed
 
     def law(self, t: float, runs_on: bool = False) -> Law:
         """For the modules and the rule as they are now. A student that `runs_on` may be NaN."""
@@ -109,12 +109,12 @@ def check_feasible(law: Law, options: Options, points: int, lifts: bool = False)
     units, replicas, memory = law.rows, options.replicas, math.prod(law.memory_shape or ())
     weight_bytes, pairs = 8 * units * law.size, units * (units + problem.teacher.units)
     state = replicas * (engine.bytes_per_replica(law) + 7 * weight_bytes * lifts)
-    state += 7 * weight_bytes + 3 * 8 * law.fixed_rows.numel()
+    state += working_bytes(units * law.size, law.fixed_rows.numel())
     each_point = 6 + pairs + problem.members + len(problem.watched) + law.scalars + memory
     # Measuring a point takes several arrays with a number for each pair of units.
     record = 8 * replicas * (3 * each_point * points + _ARRAYS_TO_MEASURE * pairs)
     what = (
-        f"A run of {replicas:,} replicas with units={units:,} at in_features={law.size:,}, "
+        f"A run with replicas={replicas:,} and units={units:,} at in_features={law.size:,}, "
         f"with {points:,} points,"
     )
     fix = "lower replicas, units, in_features or times"

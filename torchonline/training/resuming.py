@@ -130,7 +130,7 @@ def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> N
 
 
 def _check_unstored_basis(stage: Stage, path: Path, recorded: History) -> None:
-    """Format 1 did not store its basis. If it stands at a point, that point shows whether it fits."""
+    """Format 1 stored no basis. If it ends at a point, that point shows whether ours fits."""
     fit = stage.fit
     cause = (
         "of format 1, which did not store its basis, and two of its teachers depend on each other"

@@ -30,7 +30,7 @@ class RuleReport:
         pure: whether it keeps the contract: no side effects, the right shape, no NaN.
         compiles: whether it runs on the compiled back end.
         standard_errors: the largest gap between the replica mean and the theory, over eps_g, Q, R
-            and a trained readout, at a few times; None without a theory, and inf if the run diverged.
+            and a trained readout, at a few times; None without a theory, inf if the run diverged.
         purity_note, compile_note, theory_note: the cause of a failure, or None.
     """
 
@@ -113,7 +113,7 @@ def _gap_to_theory(result: Result) -> tuple[float | None, str | None]:
         # Where there is next to no scatter, the theory's error and the O(1/N) terms count.
         finite_size = (1 + np.abs(predicted)) / (2 * result.settings[0]["in_features"])
         floor = result.theory.attrs["error_estimate"] + finite_size
-        gaps.append(np.abs(measured.mean(0) - predicted) / np.hypot(error, floor))
+        gaps.append(np.max(np.abs(measured.mean(0) - predicted) / np.hypot(error, floor)))
     gap = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
     if gap <= _MOST_STANDARD_ERRORS:
         return gap, None

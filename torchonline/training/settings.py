@@ -140,7 +140,8 @@ def rule_numbers(law: Law) -> dict[str, Any]:
 def changed_number(before: dict[str, Any] | None, now: dict[str, Any]) -> str | None:
     """The difference between two `rule_numbers`, in words. Format 1 stored none.
 
-    Other versions of the libraries may write a formula otherwise, so their numbers then do not count.
+    Another version of torchonline or torch may write a formula otherwise, so across versions only
+    the user's own numbers count.
     """
     if before is None:
         return None

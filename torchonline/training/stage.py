@@ -89,7 +89,7 @@ class Stage:
         """Leave replica 0 in the student."""
         weight, (rows,) = student.weight, self.weights(1)
         is_rescaled = out_of_range(rows, weight.dtype)[:, None]
-        typical = rows.square().mean(-1, keepdim=True).sqrt()
+        typical = rows.abs().mean(-1, keepdim=True)
         rows = torch.where(is_rescaled, rows * (typical.clamp(1e-15, 1e15) / typical), rows)
         with torch.inference_mode(weight.is_inference()), torch.no_grad():
             weight.copy_(rows)

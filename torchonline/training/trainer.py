@@ -90,7 +90,8 @@ class Trainer:
             raise ValueError("resume=True needs the log_dir that holds the checkpoints, got None.")
         log = None if folder is None else RunLog(folder, resume)
         setup = Setup(
-            student, teacher, rule, inputs, watch, options, seed or 0, seed is None, log, Control(), None
+            student, teacher, rule, inputs, watch, options,
+            seed=seed or 0, seed_was_drawn=seed is None, log=log, control=Control(),
         )  # fmt: skip
         self._warnings_given: set[str] = set()
         with plain_torch():

@@ -185,6 +185,8 @@ class _Inspection:
                 f"got {_shape(update.change)}. {_KEEPDIM}"
             )
         shrinkage = update.shrinkage
+        if shrinkage is None:
+            raise RuleError("The rule's shrinkage returned None. Is a `return` missing?")
         allowed: list[list[int]] = [[], [1], shape[1:], [shape[0], 1], shape]
         if not isinstance(shrinkage, numbers.Real) and _shape(shrinkage) not in allowed:
             raise RuleError(

@@ -57,10 +57,14 @@ def with_own_scalars(example: Example, problem: Problem) -> Example:
 
 def at_start(example: Example, problem: Problem, weight: Tensor, t: float) -> Example:
     """`example`, moved to the time and the student that the run starts with."""
-    Q = weight.square().sum(-1).to(example.field).expand_as(example.field)
+    Q = weight.norm(dim=-1).square().to(example.field).expand_as(example.field)
     R = example.R
     if problem.paired:
-        R = (weight * problem.teacher_rows[problem.truth_rows]).sum(-1).to(Q).expand_as(Q)
+        R = (
+            torch.einsum("in,in->i", weight, problem.teacher_rows[problem.truth_rows])
+            .to(Q)
+            .expand_as(Q)
+        )
     return replace(
         with_own_scalars(example, problem),
         field=example.field * Q.sqrt(),
