@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(
 
 def ptx_of(name):
     plan = make_plan(checked(*modules(name), replicas=1)[0], reduced=True)
-    return cuda.to_ptx(fused_source(plan), plan.unrolls)
+    return cuda.to_ptx(fused_source(plan), plan.unrolls(1))
 
 
 def assembled(ptx, card):

@@ -45,7 +45,7 @@ class FusedOverlap(CompiledEngine):
         self._streams = torch.from_numpy(streams).to(device)
         self._constants = torch.from_numpy(plan.program.constants).to(device)
         # [number, replica], so that neighbouring threads read neighbouring addresses.
-        length = self._layout[-1].stop + Draws.of(plan).total * (not plan.has_registers)
+        length = self._layout[-1].stop + Draws.of(plan).total
         self._states = start.weight.new_zeros(length, start.replicas)
         self._begin()
 
@@ -84,7 +84,7 @@ def _draw(code: Code, z: Slots, draws: Draws, chi_square: ChiSquare, key: Lanes)
 
 
 def fused_source(plan: Plan) -> Callable[..., None]:
-    length = plan.layout[-1].stop
+    kept, length = plan.layout.slots.start, plan.layout[-1].stop
 
     def train(
         code: Code,
@@ -103,14 +103,14 @@ def fused_source(plan: Plan) -> Callable[..., None]:
             column, stream = (states + replica).of(F64, 1, replicas), streams.of(I64)[replica]
             # A small state is copied to registers. For a large one the driver would reserve
             # private memory for every thread that the card could hold.
-            state = code.private(length) if plan.has_registers else column
-            copied = range(length * plan.has_registers)
+            state = code.private(kept) if code.unrolls else column
+            copied = range(kept * code.unrolls)
             for j in copied:
                 state[j] = column[j]
             step = OverlapStep(code, plan, state, fixed, constants, size)
             chi_square = ChiSquare(size - plan.row_length)
             for example in code.loop(first, stop):
-                z = Registers() if plan.has_registers else column + length
+                z = Registers() if code.unrolls else column + length
                 _draw(code, z, Draws.of(plan), chi_square, word(stream, example))
                 step(z, example, origin)
             for j in copied:
@@ -121,7 +121,7 @@ def fused_source(plan: Plan) -> Callable[..., None]:
 
 @lru_cache(KERNELS_KEPT)
 def _fused_kernel(plan: Plan, device: torch.device) -> cuda.Kernel:
-    return cuda.Kernel(fused_source(plan), plan.unrolls, device)
+    return cuda.Kernel(fused_source(plan), plan.unrolls(1), device)
 
 
 @lru_cache(KERNELS_KEPT)

@@ -42,8 +42,7 @@ class CompiledEngine(Engine):
         """`[replicas, len(place)]`."""
 
     def _begin(self) -> None:
-        if self._layout.slots:
-            self._write(self._layout.slots, torch.from_numpy(self._plan.program.constants)[None])
+        self._write(self._layout.slots, torch.from_numpy(self._plan.program.constants)[None])
         if self._layout.radii:
             self._write(self._layout.radii, self.start.weight.norm(dim=-1))
         super()._begin()

@@ -161,4 +161,4 @@ def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
                 for j in code.rolled(0, recorded):
                     record[j] = state[j]
 
-    return cpu.Kernel(train, plan.unrolls)
+    return cpu.Kernel(train, plan.unrolls(width))

@@ -53,7 +53,7 @@ class OverlapStep:
         self._learn(slots, z)
 
     def _scratch(self, place: range, constants: Array | None = None) -> Slots:
-        return Registers(constants) if self.plan.has_registers else self.state + place.start
+        return Registers(constants) if self.code.unrolls else self.state + place.start
 
     def _row(self, i: Index) -> tuple[Index, Index]:
         """Where row i starts, and how many of its entries can differ from 0."""

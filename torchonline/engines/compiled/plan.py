@@ -13,6 +13,7 @@ from ...dynamics.law import Law, Views
 from ..reduced import basis_size
 
 _LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to compile
+_LONGEST_UNROLLED_WIDE = 300  # with many lanes, longer code no longer fits the registers
 
 
 class Layout(NamedTuple):
@@ -45,22 +46,17 @@ class Plan:
         """D + M."""
         return self.basis and self.basis + self.rows
 
-    @cached_property
-    def unrolls(self) -> bool:
+    def unrolls(self, lanes: int) -> bool:
+        """Whether to write the step without loops, and with the program's slots in registers."""
         step = self.row_length * (3 * self.rows + self.views.width)
-        return primitives.length(self.program) + step <= _LONGEST_UNROLLED
-
-    @property
-    def has_registers(self) -> bool:
-        """The weights engine loops over its rows, and so needs their slots in memory."""
-        return self.unrolls and self.basis > 0
+        longest = _LONGEST_UNROLLED if lanes <= 4 else _LONGEST_UNROLLED_WIDE
+        return primitives.length(self.program) + step <= longest
 
     @cached_property
     def layout(self) -> Layout:
-        frame, in_memory = self.program.frame, not self.has_registers
+        frame = self.program.frame
         sizes = [self.rows * self.row_length, len(frame.scalars), len(frame.memory)]
-        sizes += [self.rows * self.spherical, 1]
-        sizes += [len(self.program.constants) * in_memory, self.rows * in_memory]
+        sizes += [self.rows * self.spherical, 1, len(self.program.constants), self.rows]
         return Layout(*consecutive(sizes))
 
 

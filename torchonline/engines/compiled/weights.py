@@ -200,4 +200,4 @@ def _weights_kernel(plan: Plan, inputs: str) -> cpu.Kernel:
                 final = Array.at(last.value, kind)
                 replica.catch_up(stop > first, final, final)
 
-    return cpu.Kernel(train, plan.unrolls)
+    return cpu.Kernel(train, plan.unrolls(1))

@@ -29,10 +29,9 @@ class TorchOverlap(TorchEngine):
         self._basis, views = basis_size(law), law.views
         width = self._basis + law.rows
         super().__init__(law, start, width + 1 + views.width * law.span.size * views.is_random)
-        self._table = start.weight.new_empty(
-            law.rows, width, start.replicas
-        )  # [row, C | P, replica]
+        self._table = start.weight.new_empty(law.rows, width, start.replicas)  # rows of [C | P]
         self._factor = self._table[:, self._basis :]
+        self._products = torch.empty_like(self._table)
         self._singles: Tensor | None = None
         self._fixed = law.span.coordinates
         self._begin()
@@ -56,7 +55,7 @@ class TorchOverlap(TorchEngine):
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
         law, table = self.law, self._table
         parts: dict[str, Tensor | None] = {
-            "field": (table * feed["z"]).sum(1).T,
+            "field": torch.mul(table, feed["z"], out=self._products).sum(1).T,
             "fixed_field": feed["fixed_field"],
         }
         if "Q" in law.reads:
@@ -92,22 +91,22 @@ def _chi_square(like: Tensor, freedom: int, generator: torch.Generator) -> Tenso
 def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:
     """Make P a triangular factor of [P + g zᵀ, g c], by two sweeps of Givens rotations."""
     spare = torch.zeros_like(g)
+    # Each view takes as long as a product, so none is made twice.
+    columns = [(column[j:], spare[j:]) for j, column in enumerate(P.unbind(1))]
 
-    def rotate(j: int, cosine: Tensor, sine: Tensor) -> None:
-        column, rest = P[j:, j], spare[j:]
-        moved = sine * column
-        column.mul_(cosine).addcmul_(sine, rest)
-        rest.mul_(cosine).sub_(moved)
+    def rotate(column: Tensor, rest: Tensor, cosine: Tensor, sine: Tensor) -> None:
+        moved = sine * rest
+        rest.mul_(cosine).addcmul_(sine, column, value=-1)
+        torch.addcmul(moved, cosine, column, out=column)
 
     # Turn the frame until the input's part outside the basis lies along the spare column alone.
-    lengths = torch.cat([c[None], z.flip(0)]).square().cumsum(0).sqrt().flip(0)
+    from_here_on = z.new_ones(len(z) + 1, len(z) + 1).triu_()  # faster than flip and cumsum
+    lengths = (from_here_on @ torch.cat([z, c[None]]).square_()).sqrt_()
     cosines, sines = lengths[1:] / lengths[:-1], -z / lengths[:-1]
-    for j in reversed(range(len(P))):
-        rotate(j, cosines[j], sines[j])
+    for pair, cosine, sine in reversed(list(zip(columns, cosines, sines, strict=True))):
+        rotate(*pair, cosine, sine)
     spare.addcmul_(g, lengths[0])
-    # Fold the spare column back into P. P starts at 0, hence the guard.
-    for j in range(len(P)):
-        length = torch.hypot(P[j, j], spare[j])
-        is_zero = length == 0
-        length += is_zero
-        rotate(j, P[j, j] / length + is_zero, spare[j] / length)
+    # Fold the spare column back into P. P starts at 0, where 0/0 must mean no turn.
+    for pair, kept, other in zip(columns, P.diagonal().T, spare, strict=True):
+        length = torch.hypot(kept, other)
+        rotate(*pair, (kept / length).nan_to_num_(1.0), (other / length).nan_to_num_(0.0))

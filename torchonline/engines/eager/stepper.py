@@ -25,7 +25,7 @@ class TorchEngine(Engine):
     def __init__(self, law: Law, start: Start, numbers_per_input: int) -> None:
         super().__init__(law, start)
         self._radii = start.weight.norm(dim=-1, keepdim=True)
-        self._scalars = start.weight.new_empty(start.replicas, law.scalars)
+        self._scalars = start.weight.new_empty(law.scalars, start.replicas).T  # as fields lie
         self._memory: Any = None
         self._has_held = start.weight.new_zeros((), dtype=torch.bool)
         numbers = start.replicas * (numbers_per_input + law.normals + law.uniforms)
