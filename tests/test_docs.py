@@ -3,6 +3,7 @@
 import re
 import sys
 import types
+from decimal import Decimal
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -19,9 +20,28 @@ def examples(page):
     return re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def words(text):
-    """Figures are left out, since their last digits vary between machines."""
-    return re.sub(r"[\d.]+", "", text).split()
+NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+
+
+def says_the_same(printed, shown):
+    """Another machine may round a decimal's last digit the other way. All else must be equal."""
+    ours, theirs = (NUMBER.split(" ".join(text.split())) for text in (printed, shown))
+    return ours[::2] == theirs[::2] and all(
+        abs(Decimal(a) - Decimal(b)) <= ("." in b) * Decimal(10) ** Decimal(b).as_tuple().exponent
+        for a, b in zip(ours[1::2], theirs[1::2], strict=True)
+    )
+
+
+def test_printed_numbers_count():
+    assert says_the_same("gap 1.8 of\n 3", "gap 1.7 of 3")
+    for other in (
+        "gap 1.9 of 3",
+        "gap -1.7 of 3",
+        "gap 1.7 of 4",
+        "gap 1.7e-03 of 3",
+        "gap 1.7 of",
+    ):
+        assert not says_the_same(other, "gap 1.7 of 3")
 
 
 @pytest.mark.parametrize(
@@ -34,7 +54,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     for code, shown in examples(page):
         exec(compile(code, str(page), "exec"), vars(module))
         printed = capsys.readouterr().out
-        assert not shown or words(printed) == words(shown)
+        assert not shown or says_the_same(printed, shown), printed
     plt.close("all")
 
 

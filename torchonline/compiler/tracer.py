@@ -39,7 +39,8 @@ _SHAPE_ONLY = {"zero", "new_empty_strided"} | {
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _DTYPES = {torch.float64, torch.float32, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
-_LARGEST_INTEGER = 2**32  # of a constant; products of larger ones would not be exact in float64
+# Of an integer constant. Larger ones, as in a hash, soon give more digits than a float64 holds.
+_LARGEST_INTEGER, _LARGEST_FACTOR = 2**32, 2**20
 
 _programs: WeakKeyDictionary[Recording, Program] = WeakKeyDictionary()
 
@@ -55,9 +56,7 @@ def trace(law: Law) -> Program:
     if law.recording not in _programs:
         try:
             _programs[law.recording] = _trace(law)
-        except (
-            Exception
-        ) as error:  # torch has more kinds of tensor and operation than are known here
+        except Exception as error:  # torch has more kinds of tensor than are known here
             raise CannotCompile(f"tracing it failed with {error!r}") from error
     return _programs[law.recording]
 
@@ -208,9 +207,8 @@ class _Tracer(DispatchMode):
         constants = (
             v for v in given.values() if isinstance(v, Tensor | int) and not self.is_traced(v)
         )
-        if is_whole and any(
-            (torch.as_tensor(v).double().abs() > _LARGEST_INTEGER).any() for v in constants
-        ):
+        largest = _LARGEST_FACTOR if name == "mul" else _LARGEST_INTEGER
+        if is_whole and any((torch.as_tensor(v).double().abs() > largest).any() for v in constants):
             return None
         operation = OPERATIONS[name]
         names = operation.__code__.co_varnames[: operation.__code__.co_argcount]
