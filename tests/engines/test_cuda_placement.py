@@ -32,8 +32,8 @@ class Written(to.Rule):
 
 
 def masked(s):
-    f = s.target.clone()
-    f[s.target * s.field > 0] = 0.0
+    f, is_wrong = torch.zeros_like(s.field), s.target * s.field <= 0
+    f[is_wrong] = s.target[is_wrong]
     return f
 
 
@@ -140,7 +140,7 @@ def refuse(work, device):
 
 @pytest.mark.parametrize(
     ("function", "capture", "cause"),
-    [(masked, record, "index_put_"), (lambda s: s.target, refuse, "refused")],
+    [(masked, record, "index"), (lambda s: s.target, refuse, "refused")],
 )
 def test_a_step_that_cannot_be_captured_warns_once_and_trains_alike(
     function, capture, cause, monkeypatch
