@@ -3,12 +3,17 @@
 import difflib
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
+
+from .memory import free_memory
+
+_TOO_SMALL_TO_CHECK = 2**24  # bytes; reading the limits would slow down a sweep of small fits
+_CPU = torch.device("cpu")
+_BYTES_FOR_TIME = 192  # the least that recording one time takes
 
 
 def _unwrap(value: Any) -> Any:
@@ -17,7 +22,7 @@ def _unwrap(value: Any) -> Any:
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:
-    """A whole number, however it is spelt: `2000`, `2e3`, a NumPy integer."""
+    """A whole number, in any form: `2000`, `2e3`, a NumPy integer."""
     value = _unwrap(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
@@ -62,8 +67,27 @@ def choice(name: str, value: Any, options: Sequence[str], otherwise: str = "") -
     raise ValueError(f"{name} must be one of {valid}; got {value!r}.{hint}")
 
 
+def length(value: Sized) -> int:
+    """`len`, which by itself overflows on a huge range."""
+    if isinstance(value, range):
+        return max(0, -((value.start - value.stop) // value.step))
+    return len(value)
+
+
+def _size(value: Any) -> int:
+    """How many numbers an array of `value` would hold, without making it."""
+    if hasattr(value, "shape"):
+        return math.prod(value.shape)
+    if isinstance(value, range | list | tuple):
+        return length(value) * _size(value[0]) if value else 0
+    return 1
+
+
 def array(name: str, value: Any) -> np.ndarray:
     """Finite numbers of any shape, as a float64 copy."""
+    size = _size(value)
+    each = 9 if hasattr(value, "shape") else 48  # a range's numbers pass through Python objects
+    fits_in_memory(f"{name}, with {size:,} numbers,", size * each, _CPU, "pass fewer")
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().double().numpy()
     try:
@@ -81,8 +105,13 @@ def finite_tensor(name: str, value: torch.Tensor) -> None:
         raise ValueError(f"{name} holds {bad} NaN or infinite values; replace them with numbers.")
 
 
+def times_fit_in_memory(count: int) -> None:
+    fits_in_memory(f"times, with {count:,} points,", count * _BYTES_FOR_TIME, _CPU, "lower times")
+
+
 def sample_times(times: Any) -> np.ndarray:
     """Times that are not negative and strictly increase."""
+    times_fit_in_memory(_size(times))
     result = array("times", times)
     if result.ndim != 1 or not result.size:
         raise ValueError(f"times must be a non-empty list of times, got shape {result.shape}.")
@@ -103,8 +132,23 @@ def device(value: Any) -> torch.device:
     except RuntimeError:
         raise ValueError(f"device must be like 'cpu', 'cuda' or 'cuda:1', got {value!r}.") from None
     if result.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is {str(value)!r}, but CUDA is not available here; use 'cpu'.")
+        raise ValueError(f"device is {str(value)!r}, but CUDA is not available: {_why_no_cuda()}")
     return result
+
+
+def _why_no_cuda() -> str:
+    installed = f"torch {torch.__version__}"
+    if torch.version.hip is not None:
+        return f"{installed} is built for ROCm, and finds no AMD GPU or driver. Use 'cpu'."
+    if torch.version.cuda is None:
+        return (
+            f"{installed} is built without it. Use 'cpu', or on a machine with an NVIDIA GPU "
+            "install a CUDA build of torch: https://pytorch.org/get-started/locally/"
+        )
+    return (
+        f"{installed} is built for CUDA {torch.version.cuda}, but finds no GPU or no driver for "
+        "that version. Use 'cpu', or check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    )
 
 
 def weight_dtype(name: str, value: Any) -> torch.dtype:
@@ -115,12 +159,15 @@ def weight_dtype(name: str, value: Any) -> torch.dtype:
 
 def fits_in_memory(what: str, size: float, where: torch.device, fix: str) -> None:
     """Refuse `size` bytes before the system starts to swap or ends the process."""
-    on_gpu = where.type == "cuda"
-    free = torch.cuda.mem_get_info(where)[0] if on_gpu else psutil.virtual_memory().available
-    if on_gpu:
-        free += torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where)
+    if where.type == "cuda":
+        cached = torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where)
+        free, limit = torch.cuda.mem_get_info(where)[0] + cached, ""
+    elif size < _TOO_SMALL_TO_CHECK:
+        return
+    else:
+        free, limit = free_memory()
     if size > free:
         raise MemoryError(
             f"{what} needs about {size / 2**30:,.1f} GiB of memory on {where}, "
-            f"and {free / 2**30:,.1f} GiB is free; {fix}."
+            f"and {free / 2**30:,.1f} GiB is free{limit}; {fix}."
         )

@@ -8,13 +8,14 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._support.arguments import length
 from ..dynamics.observables import EXTRA_DIMENSIONS
 from ..training.settings import in_words
 
@@ -22,6 +23,7 @@ _RESERVED = frozenset(
     ("t", "replica", "eps_g", "eps_test", "R", "R_J", "Q", "l", *EXTRA_DIMENSIONS)
 ).union(*EXTRA_DIMENSIONS.values())
 _LONGEST_NAME = 150  # bytes; file systems allow 255
+_MOST_POINTS = 10**6
 
 Label = bool | int | float | str
 
@@ -42,7 +44,8 @@ class Grid:
             raise TypeError(f"grid must be a dict of lists, like {{'eta': [1, 2]}}; got {grid!r}.")
         if not grid:
             raise ValueError("grid must have at least one key, like {'eta': [1, 2]}; got {}.")
-        values = {_checked_key(key): _listed(key, given) for key, given in grid.items()}
+        counted = _counted({_checked_key(key): _iterable(key, row) for key, row in grid.items()})
+        values = {key: [_plain(value) for value in row] for key, row in counted.items()}
         self.labels = {key: _labels(key, listed) for key, listed in values.items()}
         self.shape = tuple(len(listed) for listed in values.values())
         places = list(itertools.product(*map(range, self.shape)))
@@ -68,7 +71,7 @@ def _checked_key(key: Any) -> str:
     return str(key)
 
 
-def _listed(key: str, given: Any) -> list[Any]:
+def _iterable(key: str, given: Any) -> Iterable[Any]:
     if isinstance(given, set | frozenset | Mapping):
         raise TypeError(
             f"grid[{key!r}] must be a list of values, got the {type(given).__name__} {given!r}; "
@@ -80,10 +83,27 @@ def _listed(key: str, given: Any) -> list[Any]:
             f"grid[{key!r}] must be a list of values, got {given!r}; for one value pass a list "
             "that holds it."
         )
-    values = [_plain(value) for value in given]
-    if not values:
-        raise ValueError(f"grid[{key!r}] is empty; give it at least one value.")
-    return values
+    return given
+
+
+def _counted(grid: dict[str, Any]) -> dict[str, Any]:
+    """The same values, once their number is known to be within the limit.
+
+    An iterator may be endless, so it is read only as far as the limit.
+    """
+    counted, points = {}, 1
+    for key, given in grid.items():
+        room = _MOST_POINTS // points
+        counted[key] = given if isinstance(given, Sized) else [*itertools.islice(given, room + 1)]
+        points *= length(counted[key])
+        if not points:
+            raise ValueError(f"grid[{key!r}] is empty; give it at least one value.")
+        if points > _MOST_POINTS:
+            raise ValueError(
+                f"grid has at least {points:,} points, from its keys {list(counted)}; the limit is "
+                f"{_MOST_POINTS:,}. Use fewer values, or split it into several sweeps."
+            )
+    return counted
 
 
 def _plain(value: Any) -> Any:
@@ -115,7 +135,7 @@ def _labels(key: str, values: list[Any]) -> list[Label]:
                 "numbers; drop the repeat. For independent runs, sweep a seed."
             )
         alike.append(value)
-    # Two lambdas, say, differ and yet read alike.
+    # Different values can have the same text, as two lambdas do. Their position tells them apart.
     return [
         f"{label} #{index}" if len(earlier.get(label, ())) > 1 else label
         for index, label in enumerate(labels)
