@@ -15,6 +15,7 @@ from .._support.version import __version__
 from ..results import folder as folders
 from ..results.result import SweepResult
 from ..training.checkpoint import read_checkpoint
+from ..training.schedule import with_stored_times
 from .grid import Grid, Point
 from .outcome import Outcome
 from .point_log import IDENTITY_FILE
@@ -32,7 +33,7 @@ def opened(
     """Own the folder for this sweep. One that holds anything else is refused or passed over."""
     settings = {"grid": grid.labels, "seed": seed, "t_max": t_max, "times": times.tolist()}
     with (folders.locked if resume else folders.claimed)(wanted) as folder:
-        store, path = Store(folder), folder / _SETTINGS_FILE
+        store, path = Store(folder, times), folder / _SETTINGS_FILE
         if path.exists():
             store.check_settings(settings)
         elif folders.is_taken(folder):
@@ -46,8 +47,10 @@ def opened(
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """`times` are the sweep's; after `check_settings`, exactly as its folder has them."""
+
+    def __init__(self, folder: Path, times: np.ndarray) -> None:
+        self.folder, self.times = folder, times
 
     def refusal(self, cause: str) -> ValueError:
         return ValueError(
@@ -61,16 +64,17 @@ class Store:
             saved = json.loads(path.read_bytes())
             _check_version(path, saved)
             before = {name: saved[name] for name in now}
-            old, new = np.array(before.pop("times"), float), np.array(now["times"])
+            old, new = np.array(before.pop("times"), float), self.times
         changes = [
             f"{name} was {value!r} and is now {now[name]!r}"
             for name, value in before.items()
             if json.dumps(value) != json.dumps(now[name])  # the order counts, and NaN equals NaN
         ]
-        if not changes and not np.array_equal(old, new):
+        if not changes and not np.array_equal(old, with_stored_times(new, old)):
             changes.append(f"the sampled times differ ({old.size} before, and {new.size} now)")
         if changes:
             raise self.refusal("it has other settings: " + "; ".join(changes))
+        self.times = old
 
     def finished(self, point: Point) -> Outcome | None:
         path = self.folder / point.name / _POINT_FILE
@@ -94,11 +98,12 @@ class Store:
         if not path.exists():
             return None
         for checkpoint in path.parent.glob("checkpoint*.pt"):
-            read_checkpoint(checkpoint)  # now, while a refusal leaves the folder as it was
+            read_checkpoint(checkpoint)  # refuse a damaged one before anything is written
         with _reading(path, "Delete it to run that point again."):
             identity = json.loads(path.read_bytes())
             identity |= {name: dict(identity[name]) for name in ("settings", "fingerprints")}
-        return None if path.with_name(_ERROR_FILE).exists() else identity  # it may have been mended
+        # A point that raised is not compared, since the user may have mended `build` for it.
+        return None if path.with_name(_ERROR_FILE).exists() else identity
 
     def keep(self, point: Point, outcome: Outcome, has_curves: bool) -> None:
         """The point's file comes last, so that a point which has one is complete."""

@@ -4,15 +4,19 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from typing import Any
+
+import numpy as np
+import torch
 
 from .._support import arguments
 from .._support.seeds import GLOBAL_GENERATORS
 from .._support.threads import one_torch_thread
 from ..results.folder import check_log_dir
 from ..results.result import SweepResult
-from ..training.schedule import make_schedule
+from ..training.schedule import ResumedTimes, make_schedule
 from ..training.trainer import Trainer
 from . import report
 from .assembly import assemble
@@ -22,6 +26,8 @@ from .identity import differences
 from .outcome import Misuse, Outcome
 from .store import Store, opened
 from .task import Plan
+
+_BYTES_FOR_TIME = 64  # the least for a point: four variables, in its outcome and in the result
 
 
 def sweep(
@@ -54,6 +60,13 @@ def sweep(
     points = Grid(grid)
     _check_build(build, points)
     schedule = make_schedule(0.0, t_max, times, size=1, recorded_now=False)
+    count, each = len(points.points), len(schedule.times)
+    arguments.fits_in_memory(
+        f"A sweep of {count:,} points, with {each:,} times each,",
+        count * each * _BYTES_FOR_TIME,
+        torch.device("cpu"),
+        "lower times, or use a smaller grid",
+    )
     plan = Plan(build, schedule.t_max, times, arguments.integer("seed", seed, 0))
     folder = check_log_dir(log_dir)
     if arguments.flag("resume", resume) and folder is None:
@@ -78,6 +91,9 @@ def sweep(
         try:
             if store is not None and resume:
                 outcomes |= _finished_points(store, points, dispatcher)
+                stored = np.concatenate([store.times, *(o.times for o in outcomes.values())])
+                plan = replace(plan, times=ResumedTimes(times, np.unique(stored)))
+                dispatcher = Dispatcher(plan, executor, threads, folder)
             dispatcher.run([p for p in points.points if p not in outcomes], receive, trains=True)
         except Misuse as error:
             raise ValueError(*error.args) from None
@@ -125,7 +141,7 @@ def _start_workers(executor: Any) -> None:
 
 
 def _finished_points(store: Store, grid: Grid, dispatcher: Dispatcher) -> dict[Point, Outcome]:
-    """What the folder holds, once `build` has proved to make the trainers that it made then."""
+    """The points that the folder holds. Raises unless `build` still makes the same trainers."""
     finished, identities = {}, {}
     for point in grid.points:
         if (outcome := store.finished(point)) is not None:
