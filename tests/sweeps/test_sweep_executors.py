@@ -16,7 +16,7 @@ from sweep_cases import SHORT, alone, assert_same, bare, build, scalars
 
 import torchonline as to
 from torchonline._support.seeds import GLOBAL_GENERATORS
-from torchonline.sweeps import progress
+from torchonline.training import progress
 
 
 class Serial(Executor):

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..training.interrupts import deferred_signals
+from ..training.progress import Bar
 from .grid import Point
 from .outcome import Misuse, Outcome
-from .progress import PointCount
 from .task import FolderFailed, Plan, Task, run_point
 
 _POLL_SECONDS = 0.05
@@ -43,19 +43,23 @@ class Dispatcher:
             receive(point, outcome)
             del left[point]
 
-        # It comes round again where the program's own signal handler returns.
+        # If the program's own signal handler returns, the remaining points are started again.
         while left:
-            with deferred_signals(*fatal) as signals, PointCount(len(points), trains) as bar:
+            with deferred_signals(*fatal) as signals:
+                # miniters=0 keeps the bar's clock going through a long point.
+                shown = None if trains else False
+                bar = Bar(shown, len(points), unit="point", miniters=0, smoothing=0)
                 batch = self._batch(list(left), count, trains)
                 try:
                     while left and not signals:
                         batch.step(signals)
-                        bar.show(len(points) - len(left))
-                except Exception:  # what is under way may be wrong, or cannot be kept
+                        bar.update(len(points) - len(left))
+                except Exception:  # a faulty build or a full disk: keep no further points
                     batch.stop(keeps_finished=False)
                     raise
                 finally:
                     batch.stop(keeps_finished=True)
+                    bar.close(len(points) - len(left))
 
     def _batch(
         self, points: list[Point], receive: Callable[[Point, Outcome], None], trains: bool
@@ -79,7 +83,7 @@ class Dispatcher:
 
 
 class _Batch:
-    """The points that wait, and those that the executor has."""
+    """Keeps at most `window` points submitted to the executor, while the others wait."""
 
     def __init__(
         self,
@@ -104,7 +108,7 @@ class _Batch:
             future = self._ended.get(block=not has_room, timeout=_POLL_SECONDS)
         except queue.Empty:
             return
-        if not signals:  # a terminal's Ctrl-C reaches the workers too, which is no point's fault
+        if not signals:  # Ctrl-C also reaches the workers; do not record that as a failure
             self._receive(self._submitted.pop(future)[0], _outcome(future))
 
     def _submit(self, point: Point) -> None:
@@ -145,7 +149,7 @@ def _outcome(future: Future[Outcome]) -> Outcome:
 
 
 def _wait_for_own(tasks: dict[Future[Outcome], Task]) -> None:
-    """A fit ends by itself, with a checkpoint. A build or a theory has to be interrupted."""
+    """Wait for cancelled fits to save a checkpoint, and interrupt builds and theories."""
     running = [future for future in tasks if not future.cancelled()]
     training = []
     for future in wait(running, _GRACE_SECONDS).not_done:

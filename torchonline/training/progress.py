@@ -1,33 +1,44 @@
-"""A progress bar that short runs never see."""
+"""Progress bars, which appear only once a run has lasted a second."""
 
+import sys
 import time
 from typing import Any
 
 _PATIENCE = 1.0  # seconds
 
 
-class Progress:
-    """With `shown=None` it appears in a terminal or a notebook, once the run has proved long."""
+class Bar:
+    """With `shown=None` it appears only in a terminal or a notebook. `options` are tqdm's."""
 
-    def __init__(self, shown: bool | None, t_max: float) -> None:
-        self._shown, self._t_max = shown, t_max
+    def __init__(self, shown: bool | None, total: float, **options: Any) -> None:
+        self._is_shown = _has_screen() if shown is None else shown
         self._due = time.monotonic() + (0 if shown else _PATIENCE)
+        self._options = options | {"total": total}
         self._bar: Any = None
 
-    def update(self, t: float) -> None:
+    def update(self, done: float) -> None:
         if self._bar is not None:
-            self._bar.update(t - self._bar.n)
-        elif self._shown is not False and time.monotonic() >= self._due:
-            from tqdm.auto import tqdm
+            self._bar.update(done - self._bar.n)
+        elif self._is_shown and time.monotonic() >= self._due:
+            from tqdm import tqdm  # as text, which needs no ipywidgets in a notebook
 
-            self._bar = tqdm(
-                total=self._t_max,
-                initial=t,
-                disable=None if self._shown is None else False,
-                bar_format="{l_bar}{bar}| t = {n:.4g} of {total:g} [{elapsed}<{remaining}]",
-            )
+            self._bar = tqdm(initial=done, **self._options)
 
-    def close(self, t: float) -> None:
+    def close(self, done: float) -> None:
         if self._bar is not None:
-            self._bar.n = t
+            self._bar.n = done
             self._bar.close()
+
+
+class Progress(Bar):
+    """A fit's bar, which counts in t."""
+
+    def __init__(self, shown: bool | None, t_max: float) -> None:
+        words = "{l_bar}{bar}| t = {n:.4g} of {total:g} [{elapsed}<{remaining}]"
+        super().__init__(shown, t_max, bar_format=words)
+
+
+def _has_screen() -> bool:
+    ipython = sys.modules.get("IPython")
+    is_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    return is_notebook or getattr(sys.stderr, "isatty", bool)()
