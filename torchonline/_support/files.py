@@ -1,8 +1,23 @@
 """Writing a file so that a crash or a full disk leaves the old one."""
 
 import os
+import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+
+_PAUSES = [0.05] * 10 + [0.5] * 19  # ten seconds in all
+
+
+def patiently(change: Callable[[], object]) -> None:
+    """Replace, rename or delete a file. Windows refuses that while a reader has it open."""
+    for pause in _PAUSES:
+        try:
+            change()
+            return
+        except PermissionError:
+            time.sleep(pause)
+    change()
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -12,7 +27,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        patiently(lambda: partial.replace(path))
     except OSError as error:
         raise OSError(
             error.errno,
@@ -23,7 +38,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """What killed writers left behind. The caller must own the folder."""
+    """Delete the unfinished files of killed writers. The caller must own the folder."""
     for path in folder.glob(".*.partial"):
         path.unlink(missing_ok=True)
 

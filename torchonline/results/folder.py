@@ -1,7 +1,9 @@
 """A folder that belongs to one run."""
 
+import errno
 import itertools
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,7 +11,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-_LOCK = ".lock"
+from .._support.messages import warn
+
+_LOCK, _CLAIM = ".lock", ".claim"
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS)
 
 
 def check_log_dir(log_dir: Any) -> Path | None:
@@ -27,25 +32,20 @@ def check_log_dir(log_dir: Any) -> Path | None:
 
 
 def is_taken(folder: Path) -> bool:
-    """Whether it holds anything but hidden files, such as those of a run killed at its start."""
+    """Hidden files do not count: a run that is killed at its start leaves only those."""
     return folder.is_file() or (folder.is_dir() and any(folder.glob("[!.]*")))
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[Path]:
     """Own `folder` for a while. The system frees the lock if the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise BlockingIOError(
-            f"Another process is training in {folder}; wait for it, or use another log_dir."
-        ) from None
-    try:
+    with ExitStack() as held:
+        if not _lock(folder, held):
+            warn(
+                f"The file system of {folder} has no locks, so a second process training there "
+                "would go unnoticed. Run only one at a time, or use a log_dir on another disk."
+            )
         yield folder
-    finally:
-        lock.release()
 
 
 @contextmanager
@@ -57,9 +57,30 @@ def claimed(wanted: Path) -> Iterator[Path]:
             continue
         with ExitStack() as held:
             try:
-                held.enter_context(locked(folder))
-            except BlockingIOError:
+                if not _lock(folder, held):
+                    # Only one process can create this. If it is killed, a name is merely skipped.
+                    (folder / _CLAIM).mkdir()
+                    held.callback(shutil.rmtree, folder / _CLAIM, ignore_errors=True)
+            except (BlockingIOError, FileExistsError):
                 continue
             if not is_taken(folder):
                 yield folder
                 return
+
+
+def _lock(folder: Path, held: ExitStack) -> bool:
+    """Lock it until `held` closes. False on a file system without locks, as some clusters have."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(FileLock(folder / _LOCK).acquire(blocking=False))
+    except Timeout:
+        raise BlockingIOError(
+            f"Another process is training in {folder}; wait for it, or use another log_dir."
+        ) from None
+    except NotImplementedError:  # how older versions of filelock report ENOSYS
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return False
+    return True

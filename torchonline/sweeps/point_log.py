@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._support.files import write_atomically
+from .._support.messages import collected_warnings
 from ..training.checkpoint import Checkpoint, checkpoint_path, read_checkpoint
 from ..training.run_log import RunLog
 from .identity import differences
@@ -16,7 +17,7 @@ IDENTITY_FILE = "started.json"
 
 
 class PointLog(RunLog):
-    """Leaves out what would cost a small point more than its training does."""
+    """Writes no first or last checkpoint, result or picture: they take longer than a small fit."""
 
     def __init__(self, folder: Path, identity: dict[str, Any], cancelled: threading.Event) -> None:
         super().__init__(folder, resume=True)
@@ -35,7 +36,7 @@ class PointLog(RunLog):
     @contextmanager
     def held(self) -> Iterator[None]:
         with ExitStack() as stack:
-            with self._writing():
+            with self._writing(), collected_warnings():  # the sweep has warned of missing locks
                 stack.enter_context(super().held())
             yield
 
