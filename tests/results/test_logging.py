@@ -1,14 +1,24 @@
-"""The run's folder: TensorBoard, the result file and the picture."""
+"""The run's folder: TensorBoard and the picture."""
 
-import h5py
 import matplotlib.pyplot as plt
 import numpy as np
-import pytest
-import xarray as xr
-from problems import StopAt, ensemble, fit, read_events, read_scalars, single, snapshot
+import torch
+from problems import (
+    StopAt,
+    ensemble,
+    fit,
+    read_events,
+    read_scalars,
+    single,
+    snapshot,
+    standard_error,
+    trainer_for,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
 import torchonline as to
+from torchonline.results import charts
 
 TAGS = {"eps_g", "R_J", "Q", "R", "l"}
 
@@ -32,7 +42,7 @@ def test_theory_and_simulation_share_tags_and_steps(tmp_path):
         ("theory", result.theory),
     ):
         reader = EventAccumulator(str(folder / name)).Reload()
-        assert set(reader.Tags()["scalars"]) == TAGS
+        assert {tag for tag in reader.Tags()["scalars"] if "gap" not in tag} == TAGS
         for tag in TAGS:
             assert [point.step for point in reader.Scalars(tag)] == list(range(0, 5001, 250))
             assert np.allclose(
@@ -113,57 +123,47 @@ def test_a_watched_name_stays_text(tmp_path):
     assert to.load(result.log_dir).simulation.watched.values.tolist() == [name]
 
 
-class TestResultFile:
-    @pytest.mark.parametrize("theory", ["auto", None])
-    def test_it_holds_everything(self, theory, tmp_path):
-        student, teachers = ensemble()
-        options = {"theory": theory, "seed": 2**64 - 1, "watch": {"é": teachers}, "test_size": 3}
-        result = fit((student, teachers), to.Hebbian(1.0), replicas=4, **options)
-        result.save(tmp_path / "new folder" / "r.nc")
-        loaded = to.load(str(tmp_path / "new folder" / "r.nc"))
-        assert loaded.simulation.identical(result.simulation)
-        assert loaded.theory is None if theory is None else loaded.theory.identical(result.theory)
-        for name in ("theory_note", "engine", "backend", "seed", "log_dir", "settings"):
-            assert getattr(loaded, name) == getattr(result, name)
-        with xr.open_dataset(tmp_path / "new folder" / "r.nc", group="simulation") as plain:
-            assert plain.eps_g.equals(result.simulation.eps_g)
-
-    def test_what_it_cannot_read_is_named(self, tmp_path):
-        path = tmp_path / "r.nc"
-        fit(single(), to.Hebbian(1.0)).save(path)
-        with h5py.File(path, "a") as file:
-            file.attrs["format_version"] = 99
-        with pytest.raises(ValueError, match="format version 99, which is newer"):
-            to.load(path)
-        path.write_bytes(path.read_bytes()[:500])
-        with pytest.raises(ValueError, match="damaged"):
-            to.load(path)
-        with pytest.raises(FileNotFoundError):
-            to.load(tmp_path / "missing.nc")
+def test_the_gap_is_charted_in_standard_errors_wherever_replicas_scatter(tmp_path):
+    student, teacher = to.Student(100, spherical=True), to.Teacher(100)
+    trainer = trainer_for((student, teacher), replicas=4, log_dir=tmp_path)
+    trainer.fit(1, times=3)
+    result = trainer.fit(2, times=3)
+    logged = read_scalars(tmp_path / "simulation")
+    errors = result.simulation.eps_g.values[:, 1:]
+    expected = (errors.mean(0) - result.theory.eps_g.values[1:]) / standard_error(errors)
+    steps, gaps = logged["gap_in_standard_errors/eps_g"].T
+    assert steps.tolist() == [500, 1000, 1500, 2000] and np.allclose(gaps, expected)
+    assert "gap_in_standard_errors/Q" not in logged  # a spherical Q differs only by rounding
 
 
-class TestPlot:
-    @pytest.fixture
-    def result(self):
-        yield fit(ensemble(count=3), to.Hebbian(1.0), 2, 11, replicas=4, theory="auto")
-        plt.close("all")
+def test_a_committees_matrices_readout_and_picture_are_logged(tmp_path):
+    teacher, student = (
+        kind(50, units, activation="erf", readout="sum")
+        for kind, units in ((to.Teacher, 3), (to.Student, 2))
+    )
+    rule = to.GradientRule(0.5, readout_eta=0.5)
+    result = fit((student, teacher), rule, theory="auto", log_dir=tmp_path)
+    for run, data in (("simulation", result.simulation.isel(replica=0)), ("theory", result.theory)):
+        logged = read_scalars(tmp_path / run)
+        assert np.allclose(logged["R_matrix/1,2"][:, 1], data.R_matrix[:, 1, 2])
+        assert np.allclose(logged["Q_matrix/0,1"][:, 1], data.Q_matrix[:, 0, 1])
+        assert sum("_matrix/" in tag for tag in logged) == 6 + 3
+        assert np.allclose(logged["readout/1"][:, 1], data.readout[:, 1])
+        assert logged["readout/1"][-1, 1] != 1
+    (image,) = EventAccumulator(str(tmp_path / "simulation")).Reload().Images("curves")
+    assert image.encoded_image_string == (tmp_path / "curves.png").read_bytes()
+    assert (image.height, image.width) == plt.imread(tmp_path / "curves.png").shape[:2]
 
-    def test_theory_is_a_line_and_simulation_has_error_bars(self, result):
-        ax = result.plot()
-        points, _, (bars,) = ax.containers[0]
-        errors = result.simulation.eps_g
-        assert np.allclose(points.get_ydata().astype(float), errors.mean("replica"))
-        assert np.allclose(
-            [np.ptp(bar[:, 1]) / 2 for bar in bars.get_segments()],
-            errors.std("replica", ddof=1) / 2,
-        )
-        assert np.allclose(ax.lines[-1].get_ydata(), result.theory.eps_g)
 
-    def test_log_axes_on_the_users_axes(self, result):
-        ax = plt.subplots()[1]
-        assert result.plot("R_BJ", ax=ax, logx=True, logy=True) is ax
-        assert (ax.get_xscale(), ax.get_yscale(), len(ax.containers)) == ("log", "log", 3)
+def test_only_the_first_ten_units_are_charted():
+    values = {"readout": np.arange(24.0).reshape(2, 12)}
+    curves = charts.theory_curves(values, {"student.readout": [1] * 12})
+    assert list(curves) == [f"readout/{unit}" for unit in range(10)]
 
-    def test_a_misspelt_variable(self, result):
-        with pytest.raises(ValueError, match="Did you mean 'eps_g'"):
-            result.plot("epsg")
+
+def test_a_plain_tensorboard_follows_a_resumed_run(tmp_path):
+    board = EventMultiplexer().AddRun(str(tmp_path / "simulation"), "run")
+    for t_max, steps in ((1, [0, 1000]), (2, [0, 1000, 2000])):
+        torch.manual_seed(0)
+        fit(single(), to.Hebbian(1.0), t_max, 2, log_dir=tmp_path, resume=True)
+        assert [point.step for point in board.Reload().Tensors("run", "eps_g")] == steps

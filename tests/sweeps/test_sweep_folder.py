@@ -15,7 +15,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from sweep_cases import SHORT, AtEachPoint, alone, assert_same, bare, build, contents, scalars
+from problems import standard_error
+from sweep_cases import (
+    SHORT,
+    AtEachPoint,
+    alone,
+    assert_same,
+    bare,
+    build,
+    contents,
+    scalars,
+    summaries,
+)
 from tensorboard import context
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.plugins import base_plugin
@@ -107,6 +118,11 @@ def test_each_point_is_a_tensorboard_run(outside, tmp_path, monkeypatch):
         steps, values = scalars(tmp_path / "eta=0.2,count=10" / run)
         assert steps == [0, 500, 1000, 1500, 2000]
         np.testing.assert_allclose(values, data.eps_g.sel(eta=0.2, count=10), rtol=1e-6)
+    errors, line = (data.eps_g.values[0, 0, ..., 1:] for data in (result.simulation, result.theory))
+    gaps = scalars(tmp_path / "eta=0.2,count=10" / "simulation", "gap_in_standard_errors/eps_g")[1]
+    np.testing.assert_allclose(gaps, (errors.mean(0) - line) / standard_error(errors), rtol=1e-6)
+    images = [value.image.encoded_image_string for _, value in summaries(tmp_path)]
+    assert images == [path.read_bytes() for path in tmp_path.glob("*.png")]
 
 
 def test_hparams_lists_every_point_of_sweeps_with_different_keys(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ..dynamics.observables import Values, extra_dimensions
@@ -24,4 +25,8 @@ def to_dataset(values: Values, times: np.ndarray, watched: Sequence[str] = ()) -
             coordinates.setdefault(dimension, np.arange(size))
     if "watched" in coordinates:
         coordinates["watched"] = np.array(watched, dtype=object)
-    return xr.Dataset(variables, coordinates)
+    # Given plain arrays, xarray would import Dask to see whether they are Dask's.
+    return xr.Dataset(
+        {name: xr.Variable(dims, data, fastpath=True) for name, (dims, data) in variables.items()},
+        {name: pd.Index(labels, labels.dtype) for name, labels in coordinates.items()},
+    )

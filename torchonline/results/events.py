@@ -2,9 +2,10 @@
 
 import io
 import json
+import struct
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from .._support.files import append_bytes
+from .charts import Curves
 
 STEPS_PER_TIME = 1000
-_TAGS = ("eps_g", "R_J", "Q", "R", "l", "eps_test")
 
 
 class EventFile:
-    """Starts the run in `folder` afresh: its earlier event files are removed."""
+    """Starts the run in `folder` afresh: its earlier event files are emptied."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -32,8 +33,8 @@ class EventFile:
         # The START event is what purge_step=0 writes: an open TensorBoard forgets the old points.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self.write([{"file_version": "brain.Event:2"}, {"step": 0, "session_log": start}])
-        for path in earlier:
-            path.unlink()
+        for path in earlier:  # a plain TensorBoard would stop at a file that has been deleted
+            path.write_bytes(b"")
 
     def write(self, events: Iterable[Mapping[str, Any]]) -> None:
         """Append events, each given by the fields of TensorBoard's `Event`."""
@@ -43,25 +44,28 @@ class EventFile:
             records.write(event_pb2.Event(wall_time=now, **fields).SerializeToString())
         append_bytes(self._path, buffer.getvalue())
 
-    def write_points(
-        self, times: np.ndarray, values: Mapping[str, np.ndarray], watched: Sequence[str]
-    ) -> None:
-        """The first point of each step. Equal steps keep smoothing from pulling curves apart."""
-        series = {tag: values[tag] for tag in _TAGS if tag in values}
-        if "eps_watch" in values:
-            series |= {
-                f"eps_watch/{name}": values["eps_watch"][:, i] for i, name in enumerate(watched)
-            }
+    def write_points(self, times: np.ndarray, curves: Curves) -> None:
+        """Where several times round to one step, only the first is written."""
+        listed = {tag: curve.tolist() for tag, curve in curves.items()}  # None where masked
         events = []
         for index, t in enumerate(times.tolist()):
-            if (step := round(STEPS_PER_TIME * t)) > self._last_step and series:
+            if (step := round(STEPS_PER_TIME * t)) > self._last_step and listed:
                 self._last_step = step
                 scalars = [
-                    {"tag": tag, "simple_value": curve[index]} for tag, curve in series.items()
+                    {"tag": tag, "simple_value": curve[index]}
+                    for tag, curve in listed.items()
+                    if curve[index] is not None
                 ]
                 events.append({"step": step, "summary": {"value": scalars}})
         if events:
             self.write(events)
+
+    def write_picture(self, png: bytes) -> None:
+        """For the Images tab, at the step of the last point."""
+        width, height = struct.unpack_from(">II", png, 16)  # from the PNG's header
+        image = {"encoded_image_string": png, "width": width, "height": height}
+        summary = {"value": [{"tag": "curves", "image": image}]}
+        self.write([{"step": max(self._last_step, 0), "summary": summary}])
 
     def write_settings(self, t: float, settings: Mapping[str, Any]) -> None:
         # An indented block, with JSON's escapes for line breaks, is never read as Markdown or HTML.

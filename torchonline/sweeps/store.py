@@ -6,19 +6,24 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._support.files import write_atomically
+from .._support.files import patiently, write_atomically
 from .._support.version import __version__
+from ..results import charts
 from ..results import folder as folders
+from ..results.picture import write_picture
 from ..results.result import SweepResult
 from ..training.checkpoint import read_checkpoint
 from ..training.schedule import with_stored_times
 from .grid import Grid, Point
 from .outcome import Outcome
 from .point_log import IDENTITY_FILE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 _HEADER = {"format_version": FORMAT_VERSION, "torchonline": __version__}
@@ -126,21 +131,30 @@ class Store:
         write_atomically(folder / _POINT_FILE, outcome.to_bytes(_HEADER | {"point": point.place}))
         for pattern in ("checkpoint*.pt", IDENTITY_FILE, _ERROR_FILE, ".*.partial"):
             for path in folder.glob(pattern):
-                path.unlink()
+                patiently(path.unlink)
 
     def write_result(self, result: SweepResult) -> None:
-        result.save(self.folder / "result.nc")
-        if result.failure.size <= _MOST_POINTS_DRAWN:
-            from matplotlib.figure import Figure
+        from ..results.events import EventFile
 
-            figure, picture = Figure(), io.BytesIO()
-            variable = next((v for v in ("eps_g", "eps_test", "Q") if v in result.simulation), None)
-            if variable is not None:
-                # A point on its way to infinity would flatten the others.
-                has_diverged = bool(((result.failure != "") & (result.engine != "")).any())
-                result.plot(variable, ax=figure.add_subplot(), logy=has_diverged)
-                figure.savefig(picture, format="png", dpi=110, bbox_inches="tight")
-                write_atomically(self.folder / "curves.png", picture.getbuffer())
+        result.save(self.folder / "result.nc")
+        variable = next((v for v in ("eps_g", "eps_test", "Q") if v in result.simulation), None)
+        if variable is not None and result.failure.size <= _MOST_POINTS_DRAWN:
+            write_picture(
+                self.folder,
+                lambda: _figure(result, variable),
+                lambda png: EventFile(self.folder).write_picture(png),
+                bbox_inches="tight",
+            )
+
+
+def _figure(result: SweepResult, variable: str) -> "Figure":
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    # A point on its way to infinity would flatten the others.
+    has_diverged = bool(((result.failure != "") & (result.engine != "")).any())
+    result.plot(variable, ax=figure.add_subplot(), logy=has_diverged)
+    return figure
 
 
 def _write_curves(folder: Path, outcome: Outcome) -> None:
@@ -148,13 +162,13 @@ def _write_curves(folder: Path, outcome: Outcome) -> None:
 
     if outcome.raised:
         return
-    watched = outcome.settings["watch"]
-    if outcome.theory:
-        EventFile(folder / "theory").write_points(outcome.times, outcome.theory, watched)
+    times, theory, settings = outcome.times, outcome.theory, outcome.settings
+    if theory:
+        EventFile(folder / "theory").write_points(times, charts.theory_curves(theory, settings))
     events = EventFile(folder / "simulation")
-    events.write_settings(0, outcome.settings)
-    means = {name: value.mean(0) for name, value in outcome.simulation.items()}
-    events.write_points(outcome.times, means, watched)
+    events.write_settings(0, settings)
+    values = {name: value.swapaxes(0, 1) for name, value in outcome.simulation.items()}
+    events.write_points(times, charts.simulation_curves(values, theory, settings))
 
 
 class _NewerFormat(ValueError):

@@ -41,7 +41,3 @@ class History:
 
     def without(self, name: str) -> "History":
         return History(self.times, {key: v for key, v in self.values.items() if key != name})
-
-    def replica_mean(self) -> "History":
-        """NaN once any replica has diverged: a mean over the survivors would mislead."""
-        return History(self.times, {name: v.mean(1) for name, v in self.values.items()})

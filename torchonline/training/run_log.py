@@ -1,20 +1,19 @@
 """Everything that a trainer writes into its folder."""
 
-import io
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import xarray as xr
-
-from .._support.files import remove_partial_files, write_atomically
+from .._support.files import patiently, remove_partial_files, write_atomically
 from .._support.messages import warn
+from ..results import charts
 from ..results import folder as folders
+from ..results.picture import write_picture
 from ..results.plotting import overview
-from ..results.result import Result, netcdf_bytes
+from ..results.result import Result
 from .checkpoint import Checkpoint, checkpoint_path, read_checkpoint, write_checkpoint
 from .history import History
 
@@ -26,17 +25,18 @@ _OWNER_FILE = ".owner"
 
 @cache
 def _load_writers() -> None:
-    """Their imports take most of a second, which a Ctrl-C should not have to wait for."""
-    from ..results import events  # noqa: F401
+    """Import them before training, so that saving after a Ctrl-C does not wait for that."""
+    import h5netcdf  # noqa: F401
 
-    netcdf_bytes({"/": xr.Dataset({"x": ("t", [0.0])})})
+    from ..results import events  # noqa: F401
 
 
 class RunLog:
     def __init__(self, wanted: Path, resume: bool) -> None:
         self.folder, self._wanted, self._resume = wanted, wanted, resume
         self.is_held = False
-        # Each fit leaves a new token in the folder, by which the next one knows it for its own.
+        # Each fit writes a random token into the folder. If the next fit finds another one there,
+        # another trainer has taken the folder in between.
         self._token: bytes | None = None
         self._has_new_token = False
         self._last_written: int | None = None  # the index of a checkpoint
@@ -69,7 +69,8 @@ class RunLog:
 
     def set_aside(self, index: int) -> None:
         path = checkpoint_path(self.folder, index)
-        path.rename(path.with_name(f"abandoned-{uuid.uuid4().hex[:8]}-{path.name}"))
+        aside = path.with_name(f"abandoned-{uuid.uuid4().hex[:8]}-{path.name}")
+        patiently(lambda: path.rename(aside))
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -113,10 +114,11 @@ class RunLog:
     ) -> None:
         """Bring TensorBoard up to date, theory first. `earlier` points come from earlier fits."""
         remove_partial_files(self.folder)
-        self._watched = fits[-1]["watch"]
+        self._settings, self._theory = fits[-1], theory
         if theory.values:
             self._open("theory", earlier)
-            self._append("theory", theory[self._logged["theory"] :])
+            new = theory[self._logged["theory"] :]
+            self._append("theory", new, charts.theory_curves(new.values, self._settings))
         is_new = self._open("simulation", len(simulation))
         for fit in fits if is_new else fits[self._described :]:
             before = simulation[self._logged["simulation"] :]
@@ -126,7 +128,7 @@ class RunLog:
         self.write_points(simulation[self._logged["simulation"] :])
 
     def _open(self, name: str, valid_points: int) -> bool:
-        """Start the run afresh if it may hold points that a crash or an early stop made void."""
+        """Start the run afresh if it may hold points beyond the first `valid_points`."""
         from ..results.events import EventFile
 
         is_there = name in self._events and (self.folder / name).is_dir()
@@ -135,16 +137,18 @@ class RunLog:
         self._events[name], self._logged[name] = EventFile(self.folder / name), 0
         return True
 
-    def _append(self, name: str, points: History) -> None:
-        self._events[name].write_points(points.times, points.values, self._watched)
+    def _append(self, name: str, points: History, curves: charts.Curves) -> None:
+        self._events[name].write_points(points.times, curves)
         self._logged[name] += len(points)
 
     def write_points(self, points: History) -> None:
-        self._append("simulation", points.replica_mean())
+        first = self._logged["simulation"]  # the theory has the same times as the simulation
+        theory = self._theory[first : first + len(points)].values
+        curves = charts.simulation_curves(points.values, theory, self._settings)
+        self._append("simulation", points, curves)
 
     def write_result(self, result: Result, with_picture: bool) -> None:
         result.save(self.folder / "result.nc")
         if with_picture:
-            picture = io.BytesIO()
-            overview(result.simulation, result.theory).savefig(picture, format="png", dpi=110)
-            write_atomically(self.folder / "curves.png", picture.getbuffer())
+            draw = partial(overview, result.simulation, result.theory)
+            write_picture(self.folder, draw, self._events["simulation"].write_picture)

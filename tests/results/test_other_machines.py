@@ -1,0 +1,96 @@
+"""A job outlives a broken Matplotlib, a file system without locks, and Windows' open files."""
+
+import errno
+import os
+from pathlib import Path
+
+import matplotlib
+import pytest
+from problems import fit, run_python, single, trainer_for
+from sweep_cases import SHORT, bare
+
+import torchonline as to
+from torchonline.results.folder import claimed
+
+GRID = {"eta": [0.2, 0.5]}
+
+
+@pytest.fixture
+def without_pictures(monkeypatch):
+    for module in ("training.run_log", "sweeps.store"):
+        monkeypatch.setattr(f"torchonline.{module}.write_picture", lambda *_, **__: None)
+
+
+def test_pictures_need_no_latex(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with matplotlib.rc_context({"text.usetex": True}):
+        fit(single(), to.Hebbian(1.0), log_dir=tmp_path / "fit")
+        to.sweep(bare, GRID, log_dir=tmp_path / "sweep", **SHORT)
+        assert matplotlib.rcParams["text.usetex"]
+    assert len(list(tmp_path.glob("*/curves.png"))) == 2
+
+
+BAD_BACKEND = """
+import sys, warnings, torchonline as to
+def build(eta, **options):
+    return to.Trainer(to.Student(30), to.Teacher(30), to.Hebbian(eta), theory=None, **options)
+with warnings.catch_warnings(record=True) as caught:
+    build(1, log_dir=sys.argv[1]).fit(1)
+    print("dask.array" in sys.modules)
+    to.sweep(build, {"eta": [1]}, t_max=1, log_dir=sys.argv[2])
+print(sum("check MPLBACKEND" in str(warning.message) for warning in caught))
+"""
+
+
+def test_a_matplotlib_that_cannot_be_imported_costs_only_the_picture(tmp_path):
+    folders = [tmp_path / "fit", tmp_path / "sweep"]
+    printed = run_python(BAD_BACKEND, *folders, env=os.environ | {"MPLBACKEND": "not_installed"})
+    assert printed.split() == ["False", "2"]  # nor does a logged fit pay for importing Dask
+    assert [to.load(folder).simulation.sizes["t"] for folder in folders] == [201, 201]
+
+
+def test_a_picture_that_fails_does_not_leave_an_earlier_one(tmp_path, monkeypatch):
+    trainer = trainer_for(single(), theory=None, log_dir=tmp_path)
+    trainer.fit(1)
+    monkeypatch.setattr("torchonline.training.run_log.overview", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="Could not draw.*ZeroDivisionError"):
+        assert trainer.fit(2).simulation.t[-1] == 2
+    assert not (tmp_path / "curves.png").exists()
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks(number, tmp_path, monkeypatch, without_pictures):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with claimed(tmp_path / "a"):  # by a process that has written nothing yet
+        assert fit(single(), to.Hebbian(1.0), log_dir=tmp_path / "a").log_dir.name == "a-2"
+    assert to.sweep(bare, GRID, log_dir=tmp_path / "a", **SHORT).log_dir.name == "a"
+    with pytest.warns(UserWarning, match="has no locks.*another disk") as caught:
+        result = to.sweep(bare, GRID, log_dir=tmp_path / "b", resume=True, **SHORT)
+    assert len(caught) == 1 and str(tmp_path / "b") in str(caught[0].message)
+    assert (result.failure == "").all()
+
+
+@pytest.mark.parametrize(("held_for", "survives"), [(0.5, True), (8, True), (1e9, False)])
+def test_a_reader_that_holds_the_checkpoint_on_windows(
+    held_for, survives, tmp_path, monkeypatch, without_pictures
+):
+    slept, replace = [], Path.replace
+
+    def replace_unless_open(source, target):
+        if target.name == "checkpoint.pt" and target.exists() and sum(slept) < held_for:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", replace_unless_open)
+    monkeypatch.setattr("time.sleep", slept.append)
+    trainer = trainer_for(single(), theory=None, log_dir=tmp_path)
+    if survives:
+        trainer.fit(1)
+        assert sum(slept) >= held_for and (tmp_path / "result.nc").exists()
+    else:
+        with pytest.raises(PermissionError, match=r"checkpoint\.pt"):
+            trainer.fit(1)
+        assert trainer.result.simulation.t[-1] == 1
