@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from .._support import arguments
+from .charts import MAIN_VARIABLES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,6 +18,7 @@ _COLOURS = 10  # in Matplotlib's cycle
 _MARKERS = "os^Dv<>ph*"
 _LEGEND_ROWS = 20
 _LONGEST_LABEL = 60
+_ALSO_IN_OVERVIEW = ("eps_test", "eps_watch", "readout")
 _SYMBOLS = {
     "eps_g": r"$\epsilon_g$",
     "eps_test": r"$\epsilon_\mathrm{test}$",
@@ -28,11 +30,15 @@ _SYMBOLS = {
     "l": "$l$",
     "R_matrix": "$R_{in}$",
     "Q_matrix": "$Q_{ik}$",
+    "readout": "$v$",
 }
 
 
 class Points(NamedTuple):
-    """Tells a sweep's padding from its divergences, since both are NaN. Each is over the grid."""
+    """Each sweep point's count of replicas and its failure.
+
+    A NaN may be a replica that the point lacks or one that diverged, and these tell which.
+    """
 
     replicas: xr.DataArray
     failure: xr.DataArray
@@ -41,14 +47,15 @@ class Points(NamedTuple):
 def plot(
     simulation: xr.Dataset,
     theory: xr.Dataset | None,
-    variable: str,
+    variable: str | None,
     ax: "Axes | None",
     logx: bool,
     logy: bool,
     points: Points | None = None,
+    label: str | None = None,
 ) -> "Axes":
     """One curve for each combination of the dimensions other than `replica` and `t`."""
-    arguments.choice("variable", variable, [str(name) for name in simulation.data_vars])
+    variable = _chosen(variable, [str(name) for name in simulation.data_vars])
     measured = simulation[variable]
     predicted = (
         None if theory is None else theory.get("eps_g" if variable == "eps_test" else variable)
@@ -59,8 +66,14 @@ def plot(
         import matplotlib.pyplot as plt
 
         ax = plt.subplots(layout="constrained")[1]
+    colour = None  # the next of the axes' cycle
     for number, curve in enumerate(curves):
-        _draw(ax, curve, number // _COLOURS, logx)
+        name = curve.label.replace("$", r"\$")
+        if label is None:
+            _draw(ax, curve, name, number // _COLOURS, None, logx)
+        else:
+            name = f"{label}, {name}" if name else str(label)
+            colour = _draw(ax, curve, name, number, colour, logx)
     ax.set(xlabel="$t$ = examples / $N$", ylabel=_SYMBOLS.get(variable, variable))
     if logx:
         ax.set_xscale("log")
@@ -72,6 +85,18 @@ def plot(
     else:
         ax.legend(frameon=False, ncols=1 + entries // 13, fontsize="small" if entries > 6 else None)
     return ax
+
+
+def _chosen(variable: str | None, present: list[str]) -> str:
+    if variable is None:
+        variable = "eps_test" if "eps_g" not in present and "eps_test" in present else "eps_g"
+    if variable in ("eps_g", "eps_test") and variable not in present:
+        fix = "plot 'eps_test'" if "eps_test" in present else "set the Trainer's test_size"
+        raise ValueError(
+            f"This result has no {variable}; for the error on fresh inputs, {fix}. "
+            f"Its variables are {', '.join(present)}."
+        )
+    return arguments.choice("variable", variable, present)
 
 
 class _Curve(NamedTuple):
@@ -89,9 +114,10 @@ def _curves(
     labels = {name: [_worded(value) for value in measured[name].values] for name in others}
     t, simulated = measured["t"].values, measured.transpose(*others, "replica", "t").values
     lines = None
-    if predicted is not None:  # of a sweep's points, those with most units may have no theory
-        padded = predicted.reindex({name: measured[name] for name in others[len(keys) :]})
-        lines = padded.transpose(*others, "t").values
+    if predicted is not None:
+        if points is not None:  # the theory is narrower if the points with most units have none
+            predicted = predicted.reindex({name: measured[name] for name in others[len(keys) :]})
+        lines = predicted.transpose(*others, "t").values
 
     def label(place: tuple[int, ...]) -> str:
         return ", ".join(f"{k}={labels[k][i]}" for k, i in zip(others, place, strict=False))
@@ -122,23 +148,25 @@ def _worded(value: Any) -> str:
     return words if len(words) <= _LONGEST_LABEL else f"{words[:35]}…{words[-24:]}"
 
 
-def _draw(ax: "Axes", curve: _Curve, lap: int, logx: bool) -> None:
-    """`lap` counts how often the colours have come round."""
+def _draw(ax: "Axes", curve: _Curve, label: str, marker: int, colour: Any, logx: bool) -> Any:
+    """Returns the colour that it used."""
     shown = _spread_out(curve.t, logx)
-    values, label = curve.values[:, shown], curve.label.replace("$", r"\$")
+    values = curve.values[:, shown]
     error = values.std(0, ddof=1) / len(values) ** 0.5 if len(values) > 1 else None
     # Matplotlib hides a label that starts with an underscore.
     name = f" {label}" if label.startswith("_") else label or "simulation"
     style: dict[str, Any] = {
-        "fmt": _MARKERS[lap % len(_MARKERS)],
+        "fmt": _MARKERS[marker % len(_MARKERS)],
+        "color": colour,
         "markersize": 4,
         "markerfacecolor": "none",
         "elinewidth": 1,
     }
-    markers = ax.errorbar(curve.t[shown], values.mean(0), error, label=name, **style)
+    colour = ax.errorbar(curve.t[shown], values.mean(0), error, label=name, **style)[0].get_color()
     if curve.theory is not None:
         line = np.where(curve.t > 0, curve.theory, np.nan) if logx else curve.theory
-        ax.plot(curve.t, line, color=markers[0].get_color(), label=None if label else "theory")
+        ax.plot(curve.t, line, color=colour, label=None if label else "theory")
+    return colour
 
 
 def _legend_beside(ax: "Axes", entries: int, widen: bool) -> None:
@@ -171,9 +199,7 @@ def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
     """The main variables side by side, on a figure that pyplot does not know of."""
     from matplotlib.figure import Figure
 
-    names = [
-        name for name in ("eps_g", "R_J", "Q", "R", "eps_test", "eps_watch") if name in simulation
-    ]
+    names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
     columns = min(len(names), 2 if len(names) <= 4 else 3) or 1
     rows = max(1, -(-len(names) // columns))
     figure = Figure(figsize=(4.6 * columns, 3.4 * rows))

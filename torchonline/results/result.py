@@ -2,8 +2,7 @@
 
 import json
 import os
-import sys
-from contextlib import AbstractContextManager, nullcontext
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +11,19 @@ import numpy as np
 import xarray as xr
 
 from .._support.files import write_atomically
+from .._support.messages import warn
 from .._support.version import __version__
-from . import plotting
+from . import netcdf, plotting
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
 
 FORMAT_VERSION = 1
 _PER_POINT = ("theory_note", "engine", "backend", "failure")
+_OTHER_FORMATS = re.compile(
+    r"\.(csv|tsv|txt|dat|json|xlsx?|parquet|feather|np[yz]|mat|pth?|pkl|pickle|png|pdf|svg|gz|zip)"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,14 +49,41 @@ class Result:
 
     def plot(
         self,
-        variable: str = "eps_g",
+        variable: str | None = None,
         *,
         ax: "Axes | None" = None,
         logx: bool = False,
         logy: bool = False,
+        label: str | None = None,
     ) -> "Axes":
-        """Theory as lines; the replica mean as points, with its standard error as bars."""
-        return plotting.plot(self.simulation, self.theory, variable, ax, logx, logy)
+        """Theory as lines; the replica mean as markers, with its standard error as bars.
+
+        A sweep has a curve and a legend entry for each of its points.
+
+        Args:
+            variable: by default `eps_g`, or `eps_test` where there is no `eps_g`.
+            label: names this result in the legend and gives it one colour, to compare it with
+                others on the same `ax`.
+        """
+        return plotting.plot(
+            self.simulation, self.theory, variable, ax, logx, logy, self._points(), label
+        )
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row for each grid point, replica and time.
+
+        The columns are the grid's keys, `replica`, `t`, each variable that is a single number
+        there, and its theory, such as `eps_g_theory`.
+        """
+        points = self._points()
+        rows = [*(() if points is None else points.failure.dims), "replica", "t"]
+        columns = {}
+        for name, values in self.simulation.data_vars.items():
+            if set(values.dims) == set(rows):
+                columns[name] = values
+                if self.theory is not None and name in self.theory:
+                    columns[f"{name}_theory"] = self.theory[name]
+        return xr.Dataset(columns).to_dataframe(rows).reset_index()
 
     def save(self, path: str | os.PathLike) -> None:
         """Write netCDF, with the groups "simulation" and "theory". `load` reads it back."""
@@ -61,12 +92,21 @@ class Result:
             "torchonline": __version__,
             "run": json.dumps(self._details()),
         }
-        groups = {"/": xr.Dataset(attrs=header), "simulation": self.simulation}
+        groups = {"simulation": self.simulation}
         if self.theory is not None:
             groups["theory"] = self.theory
         target = Path(path).expanduser()
         target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, netcdf_bytes(groups))
+        write_atomically(target, netcdf.to_bytes(header, groups))
+        if _OTHER_FORMATS.fullmatch(target.suffix.lower()):
+            warn(
+                f"{target.name} was written as netCDF, the only format of save; name it *.nc. For "
+                "a table use result.to_dataframe().to_csv(path), and for a picture "
+                "result.plot().figure.savefig(path)."
+            )
+
+    def _points(self) -> plotting.Points | None:
+        return None
 
     def _details(self) -> dict[str, Any]:
         return {
@@ -102,19 +142,10 @@ class SweepResult(Result):
     backend: xr.DataArray  # type: ignore[assignment]
     failure: xr.DataArray
 
-    def plot(
-        self,
-        variable: str = "eps_g",
-        *,
-        ax: "Axes | None" = None,
-        logx: bool = False,
-        logy: bool = False,
-    ) -> "Axes":
-        """A curve and a legend entry for each point: theory as a line, simulation as markers."""
+    def _points(self) -> plotting.Points:
         counts = [settings.get("replicas", 0) for settings in self.settings]
         replicas = self.failure.copy(data=np.reshape(counts, self.failure.shape))
-        points = plotting.Points(replicas, self.failure)
-        return plotting.plot(self.simulation, self.theory, variable, ax, logx, logy, points)
+        return plotting.Points(replicas, self.failure)
 
     def _details(self) -> dict[str, Any]:
         tables = {name: getattr(self, name).values.tolist() for name in _PER_POINT}
@@ -130,36 +161,28 @@ class SweepResult(Result):
         )
 
 
-def _without_dask() -> AbstractContextManager:
-    """While a Dask client is open, xarray would take its write lock there, which can fail."""
-    dask = sys.modules.get("dask")
-    return nullcontext() if dask is None else dask.config.set(scheduler="synchronous")
-
-
-def netcdf_bytes(groups: dict[str, xr.Dataset]) -> memoryview:
-    with _without_dask():
-        return xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf")
-
-
 def load(path: str | os.PathLike) -> Result:
     """Read a saved result: its file, or the folder of a run or a sweep."""
     source = Path(path).expanduser()
     source = source / "result.nc" if source.is_dir() else source
     content = source.read_bytes()
     try:
-        with xr.open_datatree(content, engine="h5netcdf") as opened:
-            tree = opened.load()
-        version, details = int(tree.attrs["format_version"]), tree.attrs["run"]
+        tree = netcdf.from_bytes(content)
+        version = int(tree.attrs["format_version"])
+        if version <= FORMAT_VERSION:
+            return _from_tree(tree)
     except Exception as error:  # a damaged file fails in many ways
         raise ValueError(
             f"{source} is damaged, or is not a torchonline result: {error!r}"
         ) from error
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{source} has the format version {version}, which is newer than this torchonline "
-            f"({__version__}, format {FORMAT_VERSION}) reads. Upgrade torchonline."
-        )
-    details = json.loads(details)
+    raise ValueError(
+        f"{source} has the format version {version}, which is newer than this torchonline "
+        f"({__version__}, format {FORMAT_VERSION}) reads. Upgrade torchonline."
+    )
+
+
+def _from_tree(tree: xr.DataTree) -> Result:
+    details = json.loads(tree.attrs["run"])
     log_dir = details.pop("log_dir")
     simulation, keys = tree["simulation"].to_dataset(), details.pop("grid", None)
     if keys is not None:
