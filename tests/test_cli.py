@@ -1,8 +1,11 @@
+import importlib
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import urllib.parse
 import urllib.request
 
 import pytest
@@ -43,27 +46,87 @@ def test_a_failure_is_one_line(arguments, message, tmp_path, monkeypatch, capsys
     assert not list(tmp_path.iterdir())
 
 
-def test_the_board_serves_every_point_on_loopback(tmp_path):
-    fit(single(), to.Hebbian(1.0), 2, 1501, theory="auto", log_dir=tmp_path / "run")
-    command = [sys.executable, "-m", "torchonline", "board", str(tmp_path), "--port", "0"]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+def test_the_printed_command_is_quoted_for_windows(monkeypatch, capsys):
+    monkeypatch.setattr("torchonline.cli.run_demo", lambda *_: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        for folder in (r"C:\runs", r"C:\R&D\my runs"):
+            main(["demo", "--log-dir", folder])
+    printed = capsys.readouterr().out
+    assert "board C:\\runs\n" in printed and 'board "C:\\R&D\\my runs"\n' in printed
+
+
+def test_the_board_waits_in_a_sleep_which_windows_can_interrupt(tmp_path, monkeypatch):
+    def press_ctrl_c(seconds):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("torchonline.cli.board._launch", lambda *_: "http://127.0.0.1:1/")
+    monkeypatch.setattr("threading.Event.wait", lambda *_: pytest.fail("Windows would hang"))
+    monkeypatch.setattr(time, "sleep", press_ctrl_c)
+    assert main(["board", str(tmp_path)]) == 130
+
+
+def test_a_tensorboard_that_cannot_start_names_the_fix(tmp_path, monkeypatch, capsys):
+    program = importlib.import_module("tensorboard.program")  # not the package's lazy stand-in
+    monkeypatch.setattr(program, "TensorBoard", lambda: __import__("no_pkg_resources"))
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it serves"))
+    assert main(["board", str(tmp_path)]) == 1
+    assert "pip install --upgrade tensorboard" in capsys.readouterr().err
+
+
+BOARD = """
+import sys
+from torchonline.cli import board, main
+board._FLAGS.append("--reload_interval=0.2")
+sys.exit(main(["board", sys.argv[1], "--port", "0"]))
+"""
+
+
+def test_the_board_opens_on_the_main_charts_and_follows_its_runs(tmp_path):
+    def train(folder, t_max, times):
+        torch.manual_seed(0)
+        options = {"theory": "auto", "replicas": 2, "log_dir": folder, "resume": True}
+        return fit(single(), to.Hebbian(1.0), t_max, times, **options)
+
+    def wait_for(result):
+        expected = [round(1000 * t) for t in result.simulation.t.values]
+        for _ in range(600):  # it loads in the background
+            time.sleep(0.1)
+            if len(get("tags")) == 2:
+                runs = [get(f"scalars?tag=eps_g&run=run/{run}") for run in ("theory", "simulation")]
+                if all([step for _, step, _ in points] == expected for points in runs):
+                    return
+        pytest.fail(f"the board never showed the run to t = {expected[-1] / 1000}")
+
+    def get(route):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            return json.load(direct.open(f"{address}data/plugin/scalars/{route}"))
+        except urllib.error.HTTPError:  # between the old points and the new
+            return []
+
+    folder = tmp_path / "runs" / "run"
+    first = train(folder, 2, 1501)
+    command = [sys.executable, "-c", BOARD, folder.parent]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as board:
         try:
             address, ending = board.stdout.readline().split()[3].split("?")
-            assert address.startswith("http://127.0.0.1:") and ending == "smoothing=0#timeseries"
-            counts = []
-            for _ in range(300):  # it loads in the background
-                time.sleep(0.1)
-                if len(json.load(direct.open(f"{address}data/plugin/scalars/tags"))) == 2:
-                    query = f"{address}data/plugin/scalars/scalars?tag=eps_g&run=run/"
-                    counts = [
-                        len(json.load(direct.open(query + run))) for run in ("theory", "simulation")
-                    ]
-                if counts == [1501, 1501]:
-                    break
-            assert counts == [1501, 1501]
+            assert address.startswith("http://127.0.0.1:")
+            assert ending.endswith("&smoothing=0#timeseries")
+            wait_for(first)
+            pinned = [c["tag"] for c in json.loads(urllib.parse.parse_qs(ending)["pinnedCards"][0])]
+            assert pinned[:4] == ["eps_g", "R_J", "Q", "R"]
+            assert set(pinned) <= set(get("tags")["run/simulation"])
+
+            wait_for(train(folder, 3, 4))
+            # Deleted and run again, with no reload in between that would see the folder gone.
+            again = train(tmp_path / "again", 1, 3)
+            for path in list(folder.rglob("events.*")):
+                path.unlink()
+            shutil.copytree(again.log_dir, folder, dirs_exist_ok=True)
+            wait_for(again)
             board.send_signal(signal.SIGINT)
             assert board.wait(timeout=60) == 130
         finally:
