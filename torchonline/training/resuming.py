@@ -17,7 +17,7 @@ from ..engines.base import Snapshot
 from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
 from .history import History
 from .run_log import RunLog
-from .schedule import Schedule
+from .schedule import Schedule, with_stored_times
 from .settings import describe_problem, fingerprints, rule_numbers
 from .stage import Beginning, Stage
 
@@ -83,11 +83,7 @@ def resumed(
 
 def _with_saved_times(schedule: Schedule, saved: np.ndarray) -> Schedule:
     """Times that differ from saved ones only by rounding are those."""
-    if not len(saved):
-        return schedule
-    after = np.searchsorted(saved, schedule.times * (1 - 1e-12)).clip(max=len(saved) - 1)
-    is_saved = np.isclose(saved[after], schedule.times, rtol=1e-12, atol=0)
-    times = np.where(is_saved, saved[after].clip(schedule.now, schedule.t_max), schedule.times)
+    times = with_stored_times(schedule.times, saved).clip(schedule.now, schedule.t_max)
     return replace(schedule, times=times if (np.diff(times) > 0).all() else schedule.times)
 
 
