@@ -34,7 +34,8 @@ class EventFile:
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self.write([{"file_version": "brain.Event:2"}, {"step": 0, "session_log": start}])
         for path in earlier:  # a plain TensorBoard would stop at a file that has been deleted
-            path.write_bytes(b"")
+            if path.stat().st_size:
+                path.write_bytes(b"")
 
     def write(self, events: Iterable[Mapping[str, Any]]) -> None:
         """Append events, each given by the fields of TensorBoard's `Event`."""
