@@ -1,7 +1,10 @@
-# Each target creates .venv when it has to, with the versions in constraints.txt.
+# Each target creates .venv when it has to. To choose its Python: make demo PYTHON=python3.12
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --prefer-binary --constraint .venv/pins.txt --editable
+IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+DESCRIBE := -c 'import platform as p; print("Python %s on %s" % (p.python_version(), p.platform()))'
+OTHER_PYTHON := name another Python, as in: make $(MAKECMDGOALS) PYTHON=python3.12
 
 .PHONY: demo board test lint figures extras bench cuda-check gpu-check
 
@@ -36,12 +39,25 @@ gpu-check: .venv/installed-dev .venv/installed-cuda
 	$(BIN)/python -m pytest -m cuda -rs
 	$(BIN)/python experiments/benchmarks/gpu_speed.py
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
-
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+# A .venv is made afresh if its Python is too old, or if make began it and the install failed.
+# One that you made yourself is kept.
+.venv/installed: pyproject.toml constraints.txt
+	@if [ -e .venv/unfinished ] || ! $(BIN)/python $(IS_RECENT) 2>/dev/null; then \
+	  $(PYTHON) $(IS_RECENT) || { \
+	    echo "torchonline needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) $(DESCRIBE));" \
+	      "$(OTHER_PYTHON)" >&2; exit 1; }; \
+	  rm -rf .venv && mkdir .venv && touch .venv/unfinished && $(PYTHON) -m venv .venv; \
+	fi
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(INSTALL) .
+	@cp constraints.txt .venv/pins.txt
+	@$(INSTALL) . 2>.venv/pinned.log || { \
+	  echo "The versions in constraints.txt cannot be installed here (see .venv/pinned.log);" \
+	    "trying the newest that can."; \
+	  : >.venv/pins.txt; $(INSTALL) .; } || { \
+	  echo "The install failed. If pip found no matching torch, PyTorch has no recent build for" \
+	    "$$($(BIN)/python $(DESCRIBE)). Intel Macs have none; elsewhere," \
+	    "$(OTHER_PYTHON)" >&2; exit 1; }
+	@rm -f .venv/unfinished
 	@touch $@
 
 .venv/installed-%: .venv/installed
