@@ -27,6 +27,5 @@ def seeded():
 @pytest.fixture
 def without_pictures(monkeypatch):
     """Drawing would take most of the time of tests that log."""
-    from matplotlib.figure import Figure
-
-    monkeypatch.setattr("torchonline.training.run_log.overview", lambda *_: Figure((1, 1)))
+    for module in ("training.run_log", "sweeps.store"):
+        monkeypatch.setattr(f"torchonline.{module}.write_picture", lambda *_, **__: None)

@@ -16,7 +16,7 @@ import torchonline as to
 from torchonline.cli import main
 
 
-def test_the_demo_runs_both_papers(tmp_path, capsys):
+def test_the_demo_runs_both_papers(tmp_path, capsys, without_pictures):
     assert main(["demo", "--log-dir", str(tmp_path / "my runs")]) == 0
     printed = capsys.readouterr().out
     assert f"torchonline board '{tmp_path / 'my runs'}'" in printed
@@ -82,7 +82,7 @@ sys.exit(main(["board", sys.argv[1], "--port", "0"]))
 """
 
 
-def test_the_board_opens_on_the_main_charts_and_follows_its_runs(tmp_path):
+def test_the_board_opens_on_the_main_charts_and_follows_its_runs(tmp_path, without_pictures):
     def train(folder, t_max, times):
         torch.manual_seed(0)
         options = {"theory": "auto", "replicas": 2, "log_dir": folder, "resume": True}

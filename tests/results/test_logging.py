@@ -54,7 +54,7 @@ def test_theory_and_simulation_share_tags_and_steps(tmp_path):
     assert plt.imread(folder / "curves.png").std() > 0.01
 
 
-def test_theory_comes_first_and_the_simulation_follows_live(tmp_path):
+def test_theory_comes_first_and_the_simulation_follows_live(tmp_path, without_pictures):
     seen = []
 
     class Looking(to.Callback):
@@ -67,7 +67,7 @@ def test_theory_comes_first_and_the_simulation_follows_live(tmp_path):
     assert seen == [[3, 1], [3, 2], [3, 3]]
 
 
-def test_the_first_point_of_each_step_is_logged(tmp_path):
+def test_the_first_point_of_each_step_is_logged(tmp_path, without_pictures):
     result = fit(
         single(10_000), to.Hebbian(1.0), 0.002, [0, 0.0004, 0.0006, 0.0014, 0.002], log_dir=tmp_path
     )
@@ -76,7 +76,7 @@ def test_the_first_point_of_each_step_is_logged(tmp_path):
     assert np.allclose(values, result.simulation.R[0, [0, 2, 4]], rtol=1e-6, atol=0)
 
 
-def test_later_fits_extend_the_run_even_after_an_early_stop(tmp_path):
+def test_later_fits_extend_the_run_even_after_an_early_stop(tmp_path, without_pictures):
     stop = StopAt(2)
     trainer = to.Trainer(*single(), to.Hebbian(1.0), log_dir=tmp_path, callbacks=[stop])
     trainer.fit(9, times=10)
@@ -90,7 +90,7 @@ def test_later_fits_extend_the_run_even_after_an_early_stop(tmp_path):
     assert to.load(tmp_path).simulation.identical(result.simulation)
 
 
-def test_an_earlier_run_is_never_touched(tmp_path):
+def test_an_earlier_run_is_never_touched(tmp_path, without_pictures):
     trainers = [
         to.Trainer(*single(), to.Hebbian(1.0), log_dir=tmp_path / "first") for _ in range(3)
     ]
@@ -123,7 +123,9 @@ def test_a_watched_name_stays_text(tmp_path):
     assert to.load(result.log_dir).simulation.watched.values.tolist() == [name]
 
 
-def test_the_gap_is_charted_in_standard_errors_wherever_replicas_scatter(tmp_path):
+def test_the_gap_is_charted_in_standard_errors_wherever_replicas_scatter(
+    tmp_path, without_pictures
+):
     student, teacher = to.Student(100, spherical=True), to.Teacher(100)
     trainer = trainer_for((student, teacher), replicas=4, log_dir=tmp_path)
     trainer.fit(1, times=3)
@@ -149,7 +151,7 @@ def test_a_committees_matrices_readout_and_picture_are_logged(tmp_path):
         assert np.allclose(logged["Q_matrix/0,1"][:, 1], data.Q_matrix[:, 0, 1])
         assert sum("_matrix/" in tag for tag in logged) == 6 + 3
         assert np.allclose(logged["readout/1"][:, 1], data.readout[:, 1])
-        assert logged["readout/1"][-1, 1] != 1
+    assert np.ptp(read_scalars(tmp_path / "simulation")["readout/1"][:, 1]) > 0.01
     (image,) = EventAccumulator(str(tmp_path / "simulation")).Reload().Images("curves")
     assert image.encoded_image_string == (tmp_path / "curves.png").read_bytes()
     assert (image.height, image.width) == plt.imread(tmp_path / "curves.png").shape[:2]
@@ -161,7 +163,7 @@ def test_only_the_first_ten_units_are_charted():
     assert list(curves) == [f"readout/{unit}" for unit in range(10)]
 
 
-def test_a_plain_tensorboard_follows_a_resumed_run(tmp_path):
+def test_a_plain_tensorboard_follows_a_resumed_run(tmp_path, without_pictures):
     board = EventMultiplexer().AddRun(str(tmp_path / "simulation"), "run")
     for t_max, steps in ((1, [0, 1000]), (2, [0, 1000, 2000])):
         torch.manual_seed(0)

@@ -15,12 +15,6 @@ from torchonline.results.folder import claimed
 GRID = {"eta": [0.2, 0.5]}
 
 
-@pytest.fixture
-def without_pictures(monkeypatch):
-    for module in ("training.run_log", "sweeps.store"):
-        monkeypatch.setattr(f"torchonline.{module}.write_picture", lambda *_, **__: None)
-
-
 def test_pictures_need_no_latex(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with matplotlib.rc_context({"text.usetex": True}):

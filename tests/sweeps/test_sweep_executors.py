@@ -16,6 +16,7 @@ from sweep_cases import SHORT, alone, assert_same, bare, build, scalars
 
 import torchonline as to
 from torchonline._support.seeds import GLOBAL_GENERATORS
+from torchonline.sweeps import task
 from torchonline.training import progress
 
 
@@ -71,18 +72,18 @@ def test_same_numbers_from_a_script_in_processes_and_on_dask_with_a_worker_kille
 
 @pytest.mark.parametrize(("points", "shares"), [(1, [4]), (3, [1, 1, 2]), (6, [1] * 6)])
 def test_the_threads_are_shared_out_among_the_points(points, shares, threads, monkeypatch):
-    used, workers, fit = [], set(), to.Trainer.fit
+    used, workers, fit = [], set(), task.fit_with
     together = threading.Barrier(min(points, 4), timeout=60)
 
-    def watched_fit(self, *args, **kwargs):
+    def watched_fit(trainer, *arguments):
         if threading.get_ident() not in workers:
             workers.add(threading.get_ident())
             together.wait()
-        result = fit(self, *args, **kwargs)
-        used.append(self._stage.fit.engine.start.threads)
+        result = fit(trainer, *arguments)
+        used.append(trainer._stage.fit.engine.start.threads)
         return result
 
-    monkeypatch.setattr(to.Trainer, "fit", watched_fit)
+    monkeypatch.setattr(task, "fit_with", watched_fit)
     threads(4)
     to.sweep(bare, {"eta": range(1, points + 1)}, **SHORT)
     assert sorted(used) == shares and len(workers) == min(points, 4)

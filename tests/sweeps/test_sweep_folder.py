@@ -35,7 +35,7 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_g
 import torchonline as to
 from torchonline.results import events
 from torchonline.results.folder import locked
-from torchonline.sweeps import store
+from torchonline.sweeps import store, task
 
 GRID = {"eta": [0.2, 0.5, 1.0]}
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sweep-v1"
@@ -52,7 +52,7 @@ def in_order_and_without_pictures(monkeypatch):
 
 
 class Watched:
-    """A build that notes what it trains, and calls `action(trainer)` at eta = 0.5 and t = 1."""
+    """A build that notes what it trains, and calls `action()` at eta = 0.5 and t = 1."""
 
     def __init__(self, action=None):
         self.action, self.trained = action, []
@@ -62,15 +62,26 @@ class Watched:
             self.trained.append((eta, event.t))
             if self.action is not None and (eta, event.t) == (0.5, 1):
                 action, self.action = self.action, None
-                action(trainer)
+                action()
 
-        trainer = bare(eta, callbacks=[AtEachPoint(note)])
-        return trainer
+        return bare(eta, callbacks=[AtEachPoint(note)])
 
 
-def press_ctrl_c(trainer):
-    os.kill(os.getpid(), signal.SIGINT)
-    assert trainer._control.cancelled.wait(60)
+@pytest.fixture
+def press_ctrl_c(monkeypatch):
+    """An action that returns once the sweep has cancelled the running point."""
+    controls, fit_with = [], task.fit_with
+
+    def noting_the_control(trainer, setup, *arguments):
+        controls.append(setup.control)
+        return fit_with(trainer, setup, *arguments)
+
+    def press():
+        os.kill(os.getpid(), signal.SIGINT)
+        assert controls[-1].cancelled.wait(60)
+
+    monkeypatch.setattr(task, "fit_with", noting_the_control)
+    return press
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +90,7 @@ def unbroken():
 
 
 @pytest.fixture
-def interrupted(tmp_path):
+def interrupted(tmp_path, press_ctrl_c):
     """One point finished, one with a checkpoint, and one not begun."""
     with pytest.raises(KeyboardInterrupt) as info:
         to.sweep(Watched(press_ctrl_c), GRID, log_dir=tmp_path / "s", **SHORT)
@@ -171,7 +182,7 @@ def test_ctrl_c_interrupts_a_build_that_never_ends():
     assert not ran_out
 
 
-def test_the_sweep_goes_on_if_the_programs_own_handler_returns(tmp_path, unbroken):
+def test_the_sweep_goes_on_if_the_programs_own_handler_returns(tmp_path, unbroken, press_ctrl_c):
     handled = []
     previous = signal.signal(signal.SIGINT, lambda *args: handled.append(True))
     try:
@@ -208,7 +219,7 @@ def test_a_sweep_that_is_killed_or_terminated_resumes_to_the_unbroken_one(tmp_pa
             np.testing.assert_array_equal(values, scalars(whole / run)[1])
 
 
-def fail(trainer):
+def fail():
     raise OSError("the user's own file is missing")
 
 
@@ -312,7 +323,7 @@ def test_a_folder_that_is_taken_or_busy_is_never_mixed(tmp_path):
 
 
 def test_a_running_sweep_holds_its_folder(tmp_path):
-    def intrude(trainer):
+    def intrude():
         with pytest.raises(BlockingIOError), locked(tmp_path):
             pass
 

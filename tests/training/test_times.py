@@ -49,17 +49,18 @@ def test_awkward_ends(now, t_max, expected):
     assert times_of(now, t_max, len(expected)) == expected
 
 
-def build(eta):
+def build(eta, **options):
     """What left the fixture, by Ctrl-C at eta = 0.5 and t = 1. Its weights need no generator."""
     teacher, student = to.Teacher(30), to.Student(30)
     teacher.weight.copy_(torch.eye(30)[:1])
     student.weight.data = torch.eye(30)[1:2].clone()
-    return to.Trainer(student, teacher, to.Hebbian(eta), seed=7, theory=None)
+    return to.Trainer(student, teacher, to.Hebbian(eta), seed=7, theory=None, **options)
 
 
 @pytest.mark.parametrize("outside", [False, True])
-def test_a_half_done_sweep_of_the_first_release_keeps_its_times(outside, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchonline.sweeps.store._MOST_POINTS_DRAWN", 0)
+def test_a_half_done_sweep_of_the_first_release_keeps_its_times(
+    outside, tmp_path, without_pictures
+):
     folder = shutil.copytree(HALF_DONE, tmp_path / "s")
     stored = json.loads((folder / "sweep.json").read_text())["times"]
     assert stored != times_of(0, 10, 201)
@@ -75,3 +76,10 @@ def test_a_half_done_sweep_of_the_first_release_keeps_its_times(outside, tmp_pat
     if not outside:
         begun = torch.load(HALF_DONE / "eta=0.5" / "checkpoint.pt", weights_only=True)
         assert np.array_equal(errors.sel(eta=0.5)[:, :21].T, begun["values"]["eps_g"])
+
+
+def test_a_half_done_fit_of_the_first_release_keeps_its_times(tmp_path, without_pictures):
+    begun = torch.load(shutil.copy(HALF_DONE / "eta=0.5" / "checkpoint.pt", tmp_path))
+    errors = build(0.5, log_dir=tmp_path, resume=True).fit(10, times=201).simulation.eps_g
+    assert errors.t.values.tolist() == np.linspace(0, 10, 201).tolist() != times_of(0, 10, 201)
+    assert np.array_equal(errors[:, :21].T, begun["values"]["eps_g"]) and errors.notnull().all()
