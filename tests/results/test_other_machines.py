@@ -52,9 +52,11 @@ def test_a_picture_that_fails_does_not_leave_an_earlier_one(tmp_path, monkeypatc
     assert not (tmp_path / "curves.png").exists()
 
 
-@pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP])
+# To filelock 3.20 every refusal is EAGAIN, a lock that is busy.
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP, errno.EAGAIN])
 def test_a_file_system_without_locks(number, tmp_path, monkeypatch, without_pictures):
     def refuse(*_):
+        assert not (tmp_path / "a-9").exists()  # or it would try one name after another for ever
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -71,13 +72,23 @@ def claimed(wanted: Path) -> Iterator[Path]:
 def _lock(folder: Path, held: ExitStack) -> bool:
     """Lock it until `held` closes. False on a file system without locks, as some clusters have."""
     folder.mkdir(parents=True, exist_ok=True)
+    if _acquire(folder / _LOCK, held):
+        return True
+    # Some versions of filelock report a refused lock as a busy one. A new file cannot be busy.
+    with ExitStack() as trial:
+        unused = folder / f".{uuid.uuid4().hex}{_LOCK}"
+        trial.callback(unused.unlink, missing_ok=True)
+        if not _acquire(unused, trial):
+            return False
+    raise BlockingIOError(
+        f"Another process is training in {folder}; wait for it, or use another log_dir."
+    )
+
+
+def _acquire(path: Path, held: ExitStack) -> bool:
     try:
-        held.enter_context(FileLock(folder / _LOCK).acquire(blocking=False))
-    except Timeout:
-        raise BlockingIOError(
-            f"Another process is training in {folder}; wait for it, or use another log_dir."
-        ) from None
-    except NotImplementedError:  # how older versions of filelock report ENOSYS
+        held.enter_context(FileLock(path).acquire(blocking=False))
+    except (Timeout, NotImplementedError):  # the second is how older versions report ENOSYS
         return False
     except OSError as error:
         if error.errno not in _NO_LOCKS:
