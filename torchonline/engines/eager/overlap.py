@@ -94,7 +94,8 @@ def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:
     # Each view takes as long as a product, so none is made twice.
     columns = [(column[j:], spare[j:]) for j, column in enumerate(P.unbind(1))]
 
-    def rotate(column: Tensor, rest: Tensor, cosine: Tensor, sine: Tensor) -> None:
+    def rotate(pair: tuple[Tensor, Tensor], cosine: Tensor, sine: Tensor) -> None:
+        column, rest = pair
         moved = sine * rest
         rest.mul_(cosine).addcmul_(sine, column, value=-1)
         torch.addcmul(moved, cosine, column, out=column)
@@ -104,9 +105,9 @@ def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:
     lengths = (from_here_on @ torch.cat([z, c[None]]).square_()).sqrt_()
     cosines, sines = lengths[1:] / lengths[:-1], -z / lengths[:-1]
     for pair, cosine, sine in reversed(list(zip(columns, cosines, sines, strict=True))):
-        rotate(*pair, cosine, sine)
+        rotate(pair, cosine, sine)
     spare.addcmul_(g, lengths[0])
     # Fold the spare column back into P. P starts at 0, where 0/0 must mean no turn.
     for pair, kept, other in zip(columns, P.diagonal().T, spare, strict=True):
         length = torch.hypot(kept, other)
-        rotate(*pair, (kept / length).nan_to_num_(1.0), (other / length).nan_to_num_(0.0))
+        rotate(pair, (kept / length).nan_to_num_(1.0), (other / length).nan_to_num_(0.0))
