@@ -182,8 +182,8 @@ def test_unequal_points_are_padded_and_recorded(unequal):
     for engine in ("overlap", "weights"):
         single, point = alone(make, engine=engine).simulation, result.simulation.sel(engine=engine)
         assert point.drop_vars("engine")[list(single)].sel(single.coords).equals(single)
-        assert point.count().to_array().sum() == single.count().to_array().sum()
-    assert not result.simulation.sel(engine="broken").count().to_array().any()
+        assert point.count().to_dataarray().sum() == single.count().to_dataarray().sum()
+    assert not result.simulation.sel(engine="broken").count().to_dataarray().any()
     assert result.theory.eps_g.count("t").values.tolist() == [5, 0, 0]
     assert result.engine.values.tolist() == ["overlap", "", "weights"]
     assert result.backend.values.tolist() == ["compiled", "", "torch"]

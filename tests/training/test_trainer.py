@@ -33,7 +33,7 @@ def test_the_variables_and_their_dimensions():
     }
     assert set(result.theory) == set(result.simulation) - {"eps_test"}
     assert result.simulation.eps_g.dims == ("replica", "t") and result.theory.eps_g.dims == ("t",)
-    assert np.array_equal(result.theory.t, np.linspace(0, 2, 201))
+    assert np.array_equal(result.theory.t, np.arange(201) / 100)
     assert (result.seed, result.log_dir, result.theory_note) == (1, None, None)
     assert np.allclose(result.simulation.eps_watch.sel(watched="a"), result.simulation.eps_g)
 
