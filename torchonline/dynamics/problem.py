@@ -23,7 +23,7 @@ from ..models.activations import (
 )
 from ..models.ensemble import ORDERS
 from ..models.inputs import InputLaw, describe_inputs
-from ..models.perceptron import Perceptron, respond
+from ..models.perceptron import Perceptron, check_weight_shape, respond
 from ..models.teacher import check_flip_prob
 from .span import Span
 
@@ -293,12 +293,8 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
 
 
 def _check_weight(name: str, module: Any, student: Student) -> None:
-    weight, is_ensemble = module.weight, isinstance(module, EnsembleTeachers)
-    if weight.ndim != 2 + is_ensemble or not weight.numel():
-        raise ValueError(
-            f"{name}.weight must have the shape [{'count, ' * is_ensemble}units, in_features], got "
-            f"{list(weight.shape)}. One vector w is w[None]; for many runs, pass replicas=."
-        )
+    weight = module.weight
+    check_weight_shape(name, weight, isinstance(module, EnsembleTeachers))
     if weight.device.type in ("meta", "mps"):
         raise ValueError(
             f"{name} is on the device {weight.device}, which cannot compute in float64; move the "

@@ -49,7 +49,7 @@ class Recorder(TorchFunctionMode):
         self.follow(given)
 
     def follow(self, value: Any) -> None:
-        for part in tree_leaves(value):
+        for part in map(_unwrapped, tree_leaves(value)):
             if isinstance(part, Tensor):
                 self._made.setdefault(id(part), (len(self._made), part))
 
@@ -61,17 +61,17 @@ class Recorder(TorchFunctionMode):
         )
         return Recording(calls, own, library)
 
-    def has_read(self, tensor: Tensor) -> bool:
-        """Whether any value came from the memory of `tensor`."""
-        first, end = _addresses(tensor)
-        read = (_addresses(part) for part in self._outside if isinstance(part, Tensor))
-        return any(a < end and first < b for a, b in read)
+    def has_read(self, tensor: Tensor, others: list[np.ndarray]) -> bool:
+        """Whether any value from outside, or one of `others`, lies in the memory of `tensor`."""
+        return any(_share_memory(part, tensor) for part in (*self._outside, *others))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         result = func(*args, **kwargs)
         if name in _READ_NO_VALUES and not (isinstance(result, Tensor) and self._has_made(args[0])):
             return result
+        if self._is_outside_view(result, tree_leaves((args, kwargs))):
+            return result  # it counts once its values are used
         if name.endswith("_like") or name.startswith("new_"):
             args = args[1:]
         elif name in _READ_FIRST_ONLY:
@@ -84,10 +84,16 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _has_made(self, value: Any) -> bool:
-        return id(value) in self._made
+        return id(_unwrapped(value)) in self._made
+
+    def _is_outside_view(self, result: Any, given: list[Any]) -> bool:
+        if not isinstance(result, Tensor) or any(map(self._has_made, given)):
+            return False
+        return any(isinstance(part, Tensor) and _share_memory(part, result) for part in given)
 
     def _described(self, value: Any, numbers: list[Any]) -> str:
         """`value` as text. Its numbers are added to `numbers`."""
+        value = _unwrapped(value)
         if self._has_made(value):
             return f"#{self._made[id(value)][0]}"
         if isinstance(value, slice):
@@ -108,8 +114,16 @@ class Recorder(TorchFunctionMode):
         return repr(value) if is_plain else type(value).__name__
 
 
+def _unwrapped(value: Any) -> Any:
+    """Inside `vmap` and `grad`, a tensor only wraps the one that has the values."""
+    return torch.func.debug_unwrap(value) if isinstance(value, Tensor) else value
+
+
 def _on_host(value: Tensor | np.ndarray) -> Tensor:
-    return value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+    if not isinstance(value, Tensor):
+        return torch.from_numpy(value.copy())
+    stored = value if value.layout == torch.strided else value.to_sparse().coalesce().values()
+    return stored.detach().cpu()
 
 
 def _digest(value: Tensor | np.ndarray) -> str:
@@ -124,8 +138,9 @@ def numbers_of(value: Any) -> list[tuple[float, float]]:
         return [(float(value), _ROUNDING * abs(value))]
     tensor = _on_host(value)
     if tensor.numel() > _MOST_LISTED:
-        marks = fingerprint(tensor).tolist()
-        return [(mark, 1e-6 * marks[0]) for mark in marks]
+        # asinh too, so that large entries do not hide a change in a small one.
+        prints = (fingerprint(part).tolist() for part in (tensor, tensor.double().asinh()))
+        return [(mark, 1e-6 * marks[0]) for marks in prints for mark in marks]
     rounding = 2 * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
     return [(x, max(rounding, _ROUNDING) * abs(x)) for x in tensor.double().flatten().tolist()]
 
@@ -137,7 +152,15 @@ def _calling_module() -> str:
     return "" if frame is None else frame.f_globals.get("__name__", "")
 
 
-def _addresses(tensor: Tensor) -> tuple[int, int]:
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    first = tensor.data_ptr()
-    return first, first + (reach + 1) * tensor.element_size() * bool(tensor.numel())
+def _share_memory(one: Tensor | np.ndarray, other: Tensor) -> bool:
+    (a, a_end), (b, b_end) = _addresses(_unwrapped(one)), _addresses(_unwrapped(other))
+    return a < b_end and b < a_end
+
+
+def _addresses(value: Tensor | np.ndarray) -> tuple[int, int]:
+    if isinstance(value, np.ndarray):
+        return np.lib.array_utils.byte_bounds(value)
+    if value.layout != torch.strided or not value.numel():
+        return 0, 0
+    reach = sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+    return value.data_ptr(), value.data_ptr() + (reach + 1) * value.element_size()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._support import arguments
 from .._support.threads import one_torch_thread
-from .perceptron import orthonormal_rows, standard_normal
+from .perceptron import check_weight_shape, orthonormal_rows, standard_normal
 from .teacher import Teacher, check_flip_prob
 
 ORDERS = ("cyclic", "random")
@@ -56,6 +56,7 @@ class EnsembleTeachers(nn.Module):
         self.order = arguments.choice("order", order, ORDERS)
         self.noise_var = arguments.number("noise_var", noise_var, 0)
         self.flip_prob = check_flip_prob("flip_prob", flip_prob, truth)
+        check_weight_shape("truth", truth.weight)
         arguments.finite_tensor("truth.weight", truth.weight)
         arguments.fits_in_memory(
             f"An ensemble of count={count}",

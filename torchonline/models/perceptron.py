@@ -38,6 +38,14 @@ def independent_rows(rows: Tensor) -> Tensor:
     return directions[values > 1e-6 * values.max()]
 
 
+def check_weight_shape(name: str, weight: Tensor, is_ensemble: bool = False) -> None:
+    if weight.ndim != 2 + is_ensemble or not weight.numel():
+        raise ValueError(
+            f"{name}.weight must have the shape [{'count, ' * is_ensemble}units, in_features], got "
+            f"{list(weight.shape)}. One vector w is w[None]; for many runs, pass replicas=."
+        )
+
+
 def out_of_range(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Which float64 rows would overflow in `dtype`, or lose their direction by underflow."""
     limits, typical = torch.finfo(dtype), rows.abs().mean(-1)

@@ -11,6 +11,7 @@ from .activations import Activation
 from .ensemble import EnsembleTeachers
 from .perceptron import (
     Perceptron,
+    check_weight_shape,
     independent_rows,
     orthonormal_rows,
     out_of_range,
@@ -83,6 +84,8 @@ class Student(Perceptron):
         if not isinstance(teacher, Teacher | EnsembleTeachers):
             raise TypeError(f"teacher must be a Teacher or EnsembleTeachers, got {teacher!r}.")
         truth = teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
+        check_weight_shape("student", self.weight)
+        check_weight_shape("teacher", truth.weight)
         if truth.in_features != self.in_features:
             raise ValueError(
                 f"teacher has in_features={truth.in_features}, but the student has "

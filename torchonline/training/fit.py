@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from ..dynamics.law import Law
 from ..dynamics.observables import Values, divergence_bound, largest_square, order_parameters
 from ..dynamics.state import State
 from ..engines.base import Engine
@@ -13,6 +14,14 @@ from .history import History
 from .schedule import Pace, Schedule
 
 _NUMBERS_IN_CHUNK = 2**21
+MOST_STATE_NUMBERS = 2**24
+_UNDERFLOWS = 1e-285
+
+
+def recorded_memory(law: Law, replicas: int, points: int) -> int:
+    """How many numbers of a rule's state each point records: all, or none if they are too many."""
+    size = 0 if law.memory_shape is None else math.prod(law.memory_shape)
+    return size if size * replicas * points <= MOST_STATE_NUMBERS else 0
 
 
 class Fit:
@@ -29,6 +38,7 @@ class Fit:
         self.diverged_at = np.where(dead, -np.inf, np.nan)  # for each replica
         self._test_size = test_size
         self.largest_start = largest_start  # a `largest_square`
+        self.records_memory = bool(recorded_memory(engine.law, len(dead), len(schedule.times)))
         self._plan(schedule.times)
         self._count, self._had_held = 0, False
         self._values: Values = {}
@@ -55,6 +65,15 @@ class Fit:
     @property
     def has_held_a_length(self) -> bool:
         return self._had_held or self.engine.has_held_a_length
+
+    @property
+    def has_lost_a_direction(self) -> bool:
+        """Whether a row fell so fast that it passed LEAST_Q, and underflowed, between two looks."""
+        if not self._count:
+            return False
+        lengths = self._values["Q_matrix"][: self._count].diagonal(0, -2, -1)
+        had_one = self.engine.start.weight.any(-1).cpu().numpy()
+        return bool(((lengths < _UNDERFLOWS) & had_one).any())
 
     def restore(self, recorded: History, t: float, diverged_at: np.ndarray, had_held: bool) -> None:
         """Go on after `recorded`. The engine is restored apart."""
@@ -112,6 +131,8 @@ class Fit:
         dead = self._note_divergence(state, times)
         with np.errstate(all="ignore"):
             values = order_parameters(self.problem, state)
+        if not self.records_memory:
+            values.pop("rule_state", None)
         if self._test_size:
             values["eps_test"] = np.stack([
                 measurement.measure_error(self.engine, state[index], stop, self._test_size)

@@ -72,8 +72,8 @@ def _on_fields(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Only the components of Gaussian inputs that the truth and the student see."""
     inside, outside = (
-        torch.from_numpy(part).nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
-        for part in (state.coordinates, state.scatter)
+        torch.from_numpy(part).nan_to_num(0, 0, 0).clamp(-largest, largest)  # for diverged replicas
+        for part, largest in ((state.coordinates, 1e150), (state.scatter, 1e300))
     )
     seen = min(problem.teacher.units, problem.span.size)
     truth = problem.span.coordinates[problem.truth_rows, :seen]

@@ -1,6 +1,5 @@
 """Everything that a fit checks and builds before it trains. Nothing here changes a trainer."""
 
-import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,7 +21,7 @@ from ..models import EnsembleTeachers, Student, Teacher
 from ..rules.base import AnyRule
 from ..theory import curve
 from . import resuming
-from .fit import Fit
+from .fit import Fit, recorded_memory
 from .history import History
 from .loop import Control
 from .prediction import Prediction
@@ -49,13 +48,13 @@ class Setup(NamedTuple):
     control: Control
     last_checked: Law | None = None  # its checks and trace are kept if the rule has not changed
 
-    def law(self, t: float, runs_on: bool = False) -> Law:
+    def law(self, t: float, runs_on: bool = False, readouts_differ: bool = False) -> Law:
         """For the modules and the rule as they are now. A student that `runs_on` may be NaN."""
         problem = describe(self.student, self.teacher, self.inputs, self.watch)
         if not runs_on:
             starting_scalars(problem)
         weight = self.student.weight.double() if runs_on else starting_weight(self.student)
-        return checks.check(problem, self.rule, weight, t, self.last_checked)
+        return checks.check(problem, self.rule, weight, t, self.last_checked, readouts_differ)
 
 
 def prepare(
@@ -66,7 +65,10 @@ def prepare(
     now = 0.0 if previous is None else previous.fit.t
     runs_on = previous is not None and previous.left(student)
     keeps_scalars = previous is not None and runs_on and previous.left_readout(student)
-    law = setup.law(now, runs_on)
+    was_trained = previous is not None and previous.shows_readout
+    if was_trained and not keeps_scalars:  # one replica's readout does not fit the others' weights
+        runs_on = False
+    law = setup.law(now, runs_on, readouts_differ=was_trained and runs_on and options.replicas > 1)
     if previous is not None and previous.law.size != law.size:
         raise ValueError(
             f"The trainer's clock counts in units of in_features={previous.law.size}, "
@@ -106,7 +108,8 @@ def check_feasible(law: Law, options: Options, points: int, lifts: bool = False)
             f"theory={options.theory!r} is not available: {reason}. Use theory='auto'."
         )
 
-    units, replicas, memory = law.rows, options.replicas, math.prod(law.memory_shape or ())
+    units, replicas = law.rows, options.replicas
+    memory = recorded_memory(law, replicas, points)
     weight_bytes, pairs = 8 * units * law.size, units * (units + problem.teacher.units)
     state = replicas * (engine.bytes_per_replica(law) + 7 * weight_bytes * lifts)
     state += working_bytes(units * law.size, law.fixed_rows.numel())

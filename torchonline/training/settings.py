@@ -126,8 +126,8 @@ def _answers_over_time(law: Law) -> Tensor:
 
 
 def rule_numbers(law: Law) -> dict[str, Any]:
-    """Every number that the rule reads, each with its tolerance, in values that JSON can hold."""
-    own = law.recording.own_numbers
+    """Every number in the rule and the user's other code, with its tolerance, as JSON can hold."""
+    own = law.recording.own_numbers + law.source_numbers
     if law.memory_shape is not None:
         own = own + numbers_of(initial_memory(law.rule, law.sample.field[:1, :, None]))
     return {
@@ -147,11 +147,11 @@ def changed_number(before: dict[str, Any] | None, now: dict[str, Any]) -> str | 
         return None
     for part in ("own", "library") if before["versions"] == now["versions"] else ("own",):
         if len(before[part]) != len(now[part]):
-            return f"the rule read {len(before[part])} numbers and now reads {len(now[part])}"
+            return f"your code read {len(before[part])} numbers and now reads {len(now[part])}"
         for (old, tolerance), (new, _) in zip(before[part], now[part], strict=True):
             is_near = math.isfinite(old) and abs(old - new) <= tolerance
             if not is_near and repr(old) != repr(new):
-                return f"a number that the rule reads was {old!r} and is now {new!r}"
+                return f"a number that your code reads was {old!r} and is now {new!r}"
     return None
 
 

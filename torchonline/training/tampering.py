@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .._support.fingerprints import same_values
-from .._support.torch_internals import has_forward_hooks, write_count
+from .._support.torch_internals import has_forward_hooks
 from ..dynamics import checks
 from ..dynamics.law import Law
 from .preparation import Setup
 from .settings import in_words
 
 _SETTINGS = ("noise_var", "flip_prob", "spherical", "order", "activation")
-_DATA_WATCHED = 2**16
 
 
 def change_detector(law: Law, setup: Setup, trainer: Any) -> Callable[[], None]:
@@ -46,15 +45,15 @@ def _watched(law: Law, setup: Setup, trainer: Any) -> Iterator[tuple[str, Any]]:
         for path, part in module.named_modules():
             for name in _SETTINGS:
                 value = getattr(part, name, None)
-                yield f"{owner}'s {f'{path}.{name}'.lstrip('.')}", (value, in_words(value))
+                words = in_words(value).replace("training=False", "training=True")  # eval() is free
+                yield f"{owner}'s {f'{path}.{name}'.lstrip('.')}", (value, words)
         if module is not law.problem.custom_teacher:  # that one is called, and so free to move
             yield f"{owner}'s hooks", has_forward_hooks(module)
             for name, tensor in module.state_dict().items():
                 yield f"{owner}'s {name}", tensor
     if isinstance(data := setup.inputs, Tensor | np.ndarray):
-        some = data[:: 1 + len(data) * data.shape[1] // _DATA_WATCHED]
-        yield "the inputs", some if isinstance(some, Tensor) else torch.from_numpy(some.copy())
-        yield "the inputs' values", write_count(data) if isinstance(data, Tensor) else 0
+        for axis in (0, 1):  # sums, since a copy may be too large to keep
+            yield f"the inputs (along axis {axis})", torch.as_tensor(data.sum(axis))
 
 
 def _kept(value: Any) -> Any:

@@ -25,6 +25,7 @@ from ..results.result import Result
 from ..rules.base import AnyRule
 from ..theory.curve import METHODS
 from .callbacks import Callback, check_callbacks
+from .fit import MOST_STATE_NUMBERS
 from .loop import Control, Loop
 from .measurement import check_test_size
 from .preparation import Setup, check_feasible, prepare
@@ -209,12 +210,22 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
         finally:
             if stage is trainer._stage:  # also after Ctrl-C
                 _warn_of_divergence(stage)
-                for message in _lost_lengths(stage, setup.student):
+                for message in _what_was_lost(stage, setup.student):
                     trainer._warn_once(message)
 
 
-def _lost_lengths(stage: Stage, student: Student) -> Iterator[str]:
-    if stage.fit.has_held_a_length:
+def _what_was_lost(stage: Stage, student: Student) -> Iterator[str]:
+    if stage.law.memory_shape is not None and not stage.fit.records_memory:
+        yield (
+            f"The result has no rule_state, which would take more than {MOST_STATE_NUMBERS:,} "
+            "numbers. To record it, lower replicas or times."
+        )
+    if stage.fit.has_lost_a_direction:
+        yield (
+            "A unit shrank to nothing within a few examples, so that float64 lost its direction. "
+            "From then on eps_g and R_J are those of a zero student. Lower the shrinkage."
+        )
+    elif stage.fit.has_held_a_length:
         yield (
             f"A unit's Q fell below {LEAST_Q:g}. It is held there so that it keeps its direction, "
             "on which eps_g and R_J depend; from then on Q, l and R are too large."

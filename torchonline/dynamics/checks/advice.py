@@ -1,13 +1,23 @@
 """Combinations that run, but are most likely a slip. Each function yields warnings' texts."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from ...models import Student
 from ...models.activations import activation_slope
 from ...models.student import expects_trained_readout
-from ...rules import DNP, SNP, WeightPerturbation
+from ...rules import (
+    DNP,
+    SNP,
+    GradientRule,
+    Rule,
+    Scheduled,
+    StatefulRule,
+    WeightPerturbation,
+    WeightRule,
+)
 from ...rules.wrappers import Wrapper
 from ..law import Law
 from ..problem import Network, Problem
@@ -18,12 +28,30 @@ _FIELDS = np.linspace(-6.01, 6.02, 600)  # they leave out 0, where torch.sign is
 def likely_slips(law: Law, student: Student) -> Iterator[str]:
     yield from _missing_slope(law)
     yield from mismeasured_classifiers(law.problem)
-    if expects_trained_readout(student) and not law.moves_scalars:
+    if law.moves_scalars:
+        return
+    if any(map(_trains_readout, getattr(law.rule, "__dict__", {}).values())):
+        yield (
+            f"{law.name} holds a rule that would train the readout, but does not train it. Pass "
+            "that on: `def readout_change(self, s): return self.rule.readout_change(s)`."
+        )
+    elif expects_trained_readout(student):
         yield (
             f"student.readout was given as an nn.Parameter, but {law.name} leaves it alone. To "
             "train it, use GradientRule(eta, readout_eta=...), or give your rule a readout_change "
             "method. To keep it fixed, pass a plain tensor."
         )
+
+
+def _trains_readout(rule: Any) -> bool:
+    if not isinstance(rule, Rule | StatefulRule | WeightRule):
+        return False
+    method = type(rule).readout_change
+    if method is GradientRule.readout_change:
+        return bool(getattr(rule, "readout_eta", 0))
+    if method in (Rule.readout_change, Wrapper.readout_change, Scheduled.readout_change):
+        return any(map(_trains_readout, getattr(rule, "__dict__", {}).values()))
+    return True
 
 
 def _missing_slope(law: Law) -> Iterator[str]:

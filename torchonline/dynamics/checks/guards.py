@@ -113,6 +113,7 @@ def reachable_values(value: Any, path: str, seen: dict[int, Any], depth: int = 0
     if isinstance(value, Tensor):
         return {path: (id(value), write_count(value))}
     if isinstance(value, np.ndarray | np.generic):
+        seen[id(value)] = value
         return {path: hash(value.tobytes())}
     if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
         return {f"the random generator {path}": repr(value.__reduce__()[2:]) + _bit_state(value)}

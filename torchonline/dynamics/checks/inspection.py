@@ -31,11 +31,17 @@ _OVER_THE_BATCH = (
 
 
 def check(
-    problem: Problem, rule: Any, weight: Tensor, t: float = 0.0, earlier: Law | None = None
+    problem: Problem,
+    rule: Any,
+    weight: Tensor,
+    t: float = 0.0,
+    earlier: Law | None = None,
+    readouts_differ: bool = False,
 ) -> Law:
     """Refuse a rule that would give a wrong curve. `weight` and `t` are where the run starts.
 
     A rule that still makes the very calls of the `earlier` law keeps that law's checks and trace.
+    `readouts_differ` says that each replica has its own, so that the module's is not theirs.
     """
     if not isinstance(rule, Rule | StatefulRule | WeightRule):
         hint = f" Did you mean {rule.__name__}(...)?" if isinstance(rule, type) else ""
@@ -56,7 +62,7 @@ def check(
         raise RuleError(
             "The rule's readout_change must be a method, `def readout_change(self, s)`."
         )
-    return _Inspection(problem, rule).run(weight, t, earlier)
+    return _Inspection(problem, rule).run(weight, t, earlier, readouts_differ)
 
 
 def is_unchanged(law: Law) -> bool:
@@ -93,7 +99,7 @@ class _Inspection:
         self.needs_matching = False
         self.reads: list[str] = []
 
-    def run(self, weight: Tensor, t: float, earlier: Law | None) -> Law:
+    def run(self, weight: Tensor, t: float, earlier: Law | None, readouts_differ: bool) -> Law:
         example = samples.sample_example(self.problem, self.rule, self.generator)
         weights = weight.expand(len(example.field), -1, -1)
         state = initial_memory(self.rule, weights if example.weight is None else example.weight)
@@ -103,10 +109,15 @@ class _Inspection:
             self.check_finite(samples.at_start(example, self.problem, weight, t), state)
 
         # After one step the state differs between the rows too.
+        trains_readout = first.scalar_change is not None
+        if first.memory is not None and not trains_readout:
+            # Stored runs know the state after a step with the student's own readout.
+            first = self.call(samples.with_own_scalars(example, self.problem), state)
         state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
         recording, update, recorder = self.record(example, state)
+        sources = stale.record_sources(self.problem)
         stale.refuse_stale_reads(
-            self.problem, recorder, trains_readout=update.scalar_change is not None
+            self.problem, self.rule, recorder, sources, trains_readout or readouts_differ
         )
         if (
             earlier is not None
@@ -129,6 +140,7 @@ class _Inspection:
             sample_memory=state,
             sample_update=update,
             recording=recording,
+            source_numbers=[x for part in sources.values() for x in part.finish(()).own_numbers],
         )
 
     def record(self, example: Example, state: Any) -> tuple[Recording, Update, Recorder]:

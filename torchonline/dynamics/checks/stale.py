@@ -1,10 +1,14 @@
 """Refuses users' code that reads the student's own tensors, which a fit writes only at its end."""
 
+from typing import Any
+
+import numpy as np
 import torch
 
 from ...rules.signals import RuleError
 from ..problem import Problem
 from ..recording import Recorder
+from . import guards
 
 _INSTEAD = {
     "weight": "Read s.field, s.Q or s.R, or write a WeightRule.",
@@ -15,26 +19,39 @@ _STALE = (
     "which keeps its starting value until the fit ends. If that value is meant, take a copy with "
     ".clone() beforehand."
 )
+_INPUTS, _TEACHER = "The function given as inputs", "The teacher's own code"
 
 
-def refuse_stale_reads(problem: Problem, of_rule: Recorder, trains_readout: bool) -> None:
-    def stale_name(recorder: Recorder) -> str | None:
-        tensors = problem.student_tensors
-        changing = (name for name in tensors if name != "readout" or trains_readout)
-        return next((name for name in changing if recorder.has_read(tensors[name])), None)
+def record_sources(problem: Problem) -> dict[str, Recorder]:
+    """The user's code that makes inputs and labels, by the words that name it."""
+    if problem.inputs.sampler is None and problem.custom_teacher is None:
+        return {}
+    with Recorder() as of_inputs:
+        x = problem.inputs.sample(2, torch.Generator(problem.device).manual_seed(0))
+    if problem.custom_teacher is None:
+        return {_INPUTS: of_inputs}
+    with Recorder(x) as of_teacher:
+        problem.custom_labels(x)
+    return {_INPUTS: of_inputs, _TEACHER: of_teacher}
 
-    if name := stale_name(of_rule):
+
+def refuse_stale_reads(
+    problem: Problem, rule: Any, of_rule: Recorder, sources: dict[str, Recorder], readout_too: bool
+) -> None:
+    def stale_name(recorder: Recorder, code: Any) -> str | None:
+        # NumPy reads its arrays without a call to torch, so one that the code can reach counts.
+        reached: dict[int, Any] = {}
+        guards.reachable_values(code, "", reached)
+        arrays = [value for value in reached.values() if isinstance(value, np.ndarray)]
+        for name, tensor in problem.student_tensors.items():
+            if (name != "readout" or readout_too) and recorder.has_read(tensor, arrays):
+                return name
+        return None
+
+    if name := stale_name(of_rule, rule):
         raise RuleError(
             f"The rule, or an activation, reads student.{name}, {_STALE} {_INSTEAD[name]}"
         )
-    if problem.inputs.sampler is None and problem.custom_teacher is None:
-        return
-    with Recorder() as of_inputs:
-        x = problem.inputs.sample(2, torch.Generator(problem.device).manual_seed(0))
-    if name := stale_name(of_inputs):
-        raise ValueError(f"The function given as inputs reads student.{name}, {_STALE}")
-    if problem.custom_teacher is not None:
-        with Recorder(x) as of_teacher:
-            problem.custom_labels(x)
-        if name := stale_name(of_teacher):
-            raise ValueError(f"The teacher's own code reads student.{name}, {_STALE}")
+    for who, recorder in sources.items():
+        if name := stale_name(recorder, problem.inputs.sampler):
+            raise ValueError(f"{who} reads student.{name}, {_STALE}")
