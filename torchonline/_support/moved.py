@@ -5,6 +5,7 @@ import sys
 _MOVED = {
     "torchonline.result": "torchonline.results.result",
     "torchonline.rule_report": "torchonline.training.rule_report",
+    "torchonline.theory.curve": "torchonline.theory.methods",
     "torchonline.theory.hara": "torchonline.theory.papers.hara",
     "torchonline.theory.utsumi": "torchonline.theory.papers.utsumi",
 }

@@ -19,7 +19,7 @@ from ..engines import selection
 from ..engines.base import Engine, Start
 from ..models import EnsembleTeachers, Student, Teacher
 from ..rules.base import AnyRule
-from ..theory import curve
+from ..theory.methods import unsupported
 from . import resuming
 from .fit import Fit, recorded_memory
 from .history import History
@@ -103,7 +103,7 @@ def prepare(
 def check_feasible(law: Law, options: Options, points: int, lifts: bool = False) -> None:
     """Refuse a choice of engine or theory that cannot work, and a run that cannot fit in memory."""
     engine, problem = selection.choose(law, options.engine, options.backend), law.problem
-    if options.theory not in (None, "auto") and (reason := curve.unsupported(law, options.theory)):
+    if options.theory not in (None, "auto") and (reason := unsupported(law, options.theory)):
         raise ValueError(
             f"theory={options.theory!r} is not available: {reason}. Use theory='auto'."
         )

@@ -23,7 +23,7 @@ from ..results.datasets import to_dataset
 from ..results.folder import check_log_dir
 from ..results.result import Result
 from ..rules.base import AnyRule
-from ..theory.curve import METHODS
+from ..theory.methods import METHODS
 from .callbacks import Callback, check_callbacks
 from .fit import MOST_STATE_NUMBERS
 from .loop import Control, Loop
