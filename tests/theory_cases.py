@@ -69,14 +69,17 @@ CASES = {
 class Formula(to.Rule):
     """A rule given as functions of the signals, for which there is no analytic entry."""
 
-    def __init__(self, f, rate=lambda s: 0.0):
-        self.f, self.rate = f, rate
+    def __init__(self, f, rate=lambda s: 0.0, g=lambda s: 0.0):
+        self.f, self.rate, self.g = f, rate, g
 
     def modulation(self, s):
         return self.f(s)
 
     def shrinkage(self, s):
         return self.rate(s)
+
+    def readout_change(self, s):
+        return self.g(s)
 
 
 def margin_rule(eta, kappa):

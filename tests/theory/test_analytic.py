@@ -153,7 +153,7 @@ def test_a_sign_teachers_length_does_not_matter():
         (pair(1, "relu"), to.GradientRule(1), "erf units"),
         (pair(2), to.AdaTron(1), "one unit"),
         ((to.Student(N, activation="erf"), to.Teacher(N)), to.GradientRule(1), "both sides"),
-        (pair(), to.WeightDecay(to.Hebbian(1), 0.1), "not WeightDecay"),
+        (pair(), to.WeightDecay(to.OptimalRule(), 0.1), "not OptimalRule"),
     ],
 )
 def test_entries_decline_what_they_were_not_derived_for(modules, rule, reason):

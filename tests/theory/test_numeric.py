@@ -21,7 +21,8 @@ from theory_cases import (
 )
 
 import torchonline as to
-from torchonline.theory import course, numeric, solve
+from torchonline.theory import methods, solve
+from torchonline.theory.averages import numeric
 
 SHORT = [0.5, 2.5]
 
@@ -289,8 +290,9 @@ def test_a_subclass_is_integrated_not_looked_up():
         (lambda t: torch.exp(-((t - 31) ** 2) / 0.01), 0.1 * np.pi**0.5, 0.1 * (np.pi / 2) ** 0.5),
     ],
 )
-def test_no_step_passes_over_a_jump_or_a_pulse_in_time(factor, total, power):
-    curve = solve(*pair(), to.Scheduled(to.Hebbian(1), factor), [50])
+@pytest.mark.parametrize("method", ["analytic", "numeric"])
+def test_no_step_passes_over_a_jump_or_a_pulse_in_time(factor, total, power, method):
+    curve = solve(*pair(), to.Scheduled(to.Hebbian(1), factor), [50], method=method)
     R = np.sqrt(2 / np.pi) * total
     np.testing.assert_allclose([curve.R.item(), curve.Q.item()], [R, 1 + R**2 + power], rtol=1e-7)
 
@@ -340,13 +342,13 @@ def test_a_clipped_polynomial_is_not_taken_for_a_polynomial():
 
 
 def test_mistakes_too_rare_for_the_points_give_no_curve(monkeypatch):
-    monkeypatch.setattr(course, "_WORK", 2e7)
+    monkeypatch.setattr(methods, "_WORK", 2e7)
     with pytest.raises(ValueError, match=r"do not converge|cap on work"):
         solve(*pair(2, R_J=1 - 1e-13), to.PerceptronRule(1), [1], method="numeric")
 
 
 def test_a_rule_that_never_settles_meets_the_cap_on_work(monkeypatch):
-    monkeypatch.setattr(course, "_WORK", 2e7)
+    monkeypatch.setattr(methods, "_WORK", 2e7)
     chatter = Formula(lambda s: s.target * to.sgn(0.5 - s.R_J))
     with pytest.raises(ValueError, match="cap on work at t = "):
         solve(*ensemble(), chatter, TIMES)

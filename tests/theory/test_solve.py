@@ -11,19 +11,20 @@ import torchonline as to
 from torchonline._support.threads import plain_torch
 from torchonline.dynamics import checks
 from torchonline.dynamics.observables import order_parameters
-from torchonline.dynamics.problem import describe, starting_weight
+from torchonline.dynamics.problem import describe, starting_scalars, starting_weight
 from torchonline.theory import solve
-from torchonline.theory.curve import TheoryState, integrate, unsupported
+from torchonline.theory.methods import integrate, unsupported
+from torchonline.theory.trajectory import Snapshot
 
 BOTH = pytest.mark.parametrize("method", ["analytic", "numeric"])
 
 
 def run_on(student, teacher, rule, times, start=None, watch=None):
     problem, weight = describe(student, teacher, watch=watch), starting_weight(student)
-    start = start or TheoryState(weight, np.zeros((len(weight), len(weight))))
+    start = start or Snapshot.of(weight, starting_scalars(problem))
     with plain_torch():
         curve = integrate(checks.check(problem, rule, weight), start, np.array(times), "auto")
-        return curve, order_parameters(problem, curve.overlaps)
+        return curve, order_parameters(problem, curve.states)
 
 
 def test_it_starts_from_the_measured_overlaps_and_leaves_the_modules_alone():

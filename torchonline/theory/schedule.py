@@ -3,28 +3,30 @@
 import numpy as np
 import torch
 
-from .flow import Position
-from .sampler import Sampler
+from ..dynamics.state import State
+from .averages.base import Setting
+from .averages.sampler import Sampler
 
 _EXAMPLES = 32
 
 
-def find_breaks(sampler: Sampler, position: Position, begin: float, end: float) -> list[float]:
+def find_breaks(setting: Setting, state: State, begin: float, end: float) -> list[float]:
     """The times at which the rule changes fastest: each jump, and the flanks of each pulse."""
-    if "t" not in sampler.rule.reads or end <= begin:
+    sampler = Sampler(setting)
+    if "t" not in sampler.law.reads or end <= begin:
         return []
-    units, teacher_units = len(position.scatter), sampler.setting.shown.shape[1]
+    units, teacher_units = len(state.scatter), sampler.setting.shown.shape[1]
     z = np.random.default_rng(0).standard_normal((_EXAMPLES, sampler.width))
     z[:, :units] *= np.geomspace(0.01, 3, _EXAMPLES)[:, None]
     examples = torch.from_numpy(z)
     # A student that some rule multiplies by its length or its overlap must not be zero here.
-    coordinates = position.coordinates + (sampler.setting.truth.mean(0) + 0.1) / 3
-    position = Position(coordinates, position.scatter)
+    coordinates = state.coordinates + (sampler.setting.fixed.mean(0) + 0.1) / 3
+    state = State(coordinates, state.scatter, state.scalars + 0.1)
 
     def answers(times: np.ndarray) -> np.ndarray:
         t = torch.from_numpy(np.repeat(times, _EXAMPLES)[:, None])
         parts = examples.repeat(len(times), 1).tensor_split([units, units + teacher_units], 1)
-        values = sampler.at_normals(t, position, *parts).transpose(0, 1).reshape(len(times), -1)
+        values = sampler.at_normals(t, state, *parts).transpose(0, 1).reshape(len(times), -1)
         return np.nan_to_num(values.numpy(), posinf=0, neginf=0)
 
     def change(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .equations import Equations
-from .flow import NoTheory
+from .budget import NoTheory
+from .velocity import Velocity
 
 _STEPS_BETWEEN_STIFFNESS_TESTS = 12
 _MOMENT = 1e-3
@@ -15,48 +15,22 @@ _COST_OF_A_VELOCITY = 3e4
 _LARGEST_JACOBIAN = 3000
 
 
-class Budget:
-    """A cap on work. It counts, so that the outcome does not depend on the machine's speed.
-
-    A unit is about the cost of one number that a rule computes with.
-    """
-
-    def __init__(self, units: float) -> None:
-        self.left = units
-        self.t = 0.0
-
-    def spend(self, units: float) -> None:
-        self.left -= units
-        if self.left < 0:
-            raise NoTheory(
-                f"the theory reached its cap on work at t = {self.t:.6g}; a shorter time, a "
-                "smoother rule or fewer units would need less"
-            )
-
-
-class Path(NamedTuple):
-    states: np.ndarray  # [times, entries], NaN once diverged
-    diverged_at: float | None
-
-
 def follow(
-    equations: Equations,
+    velocity: Velocity,
     times: np.ndarray,
-    bound: Callable[[float], Any],
-    budget: Budget,
+    diverged: Callable[[float, np.ndarray], bool],
     breaks: Sequence[float] = (),
-) -> Path:
-    """The states at `times`. No step crosses one of `breaks`, or sees the rule beyond one."""
-    states = np.full((len(times), len(equations.start)), np.nan)
-    states[0], done, y = equations.start, 1, equations.start
+) -> tuple[np.ndarray, float | None]:
+    """The vectors at `times`, NaN once diverged, and the time of that.
 
-    def diverged(t: float, state: np.ndarray) -> bool:
-        return not equations.unpack(state).Q.max() <= bound(t)
-
+    No step crosses one of `breaks`, or sees the rule beyond one.
+    """
+    states = np.full((len(times), len(velocity.start)), np.nan)
+    states[0], done, y = velocity.start, 1, velocity.start
     edges = np.unique([times[0], *breaks, times[-1]])
     with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
         for begin, end in itertools.pairwise(edges):
-            stepper, elapsed = _Stepper(equations, begin, end, y, budget), times - begin
+            stepper, elapsed = _Stepper(velocity, begin, end, y), times - begin
             while stepper.running:
                 before, after, y = stepper.step()
                 stop = None
@@ -72,19 +46,18 @@ def follow(
                     states[done:reached] = stepper.dense_output()(elapsed[done:reached]).T
                     done = reached
                 if stop is not None:
-                    return Path(states, stop)
-    return Path(states, None)
+                    return states, stop
+    return states, None
 
 
 class _Stepper:
     """One stretch of time. Its clock starts at 0, so that it can resolve a singular start."""
 
-    def __init__(
-        self, equations: Equations, begin: float, end: float, y: np.ndarray, budget: Budget
-    ) -> None:
+    def __init__(self, velocity: Velocity, begin: float, end: float, y: np.ndarray) -> None:
         from scipy import integrate
 
-        self._equations, self._accuracy, self._budget = equations, equations.accuracy, budget
+        self._unclocked, self._accuracy = velocity, velocity.accuracy
+        self._tolerances, self._budget = velocity.tolerances, velocity.setting.budget
         self._begin, self._length = begin, end - begin
         self._inside = (begin * (1 + 1e-14), end * (1 - 1e-14))
         self._steps, self._stiff = 0, False
@@ -108,11 +81,11 @@ class _Stepper:
         tolerance = self._accuracy.tolerance
         if self._stiff:  # Radau's error estimate is two orders lower than its result
             tolerance = max(tolerance, 0.1 * tolerance ** (2 / 3))
-        solver.rtol, solver.atol = 0.0, self._equations.tolerances(solver.y, tolerance)
+        solver.rtol, solver.atol = 0.0, self._tolerances(solver.y, tolerance)
         if solver.t >= self._horizon and (solver.step_size or 1.0) < _MOMENT / 10:
             self._look_ahead()
         if solver.t < self._horizon:
-            solver.atol = np.fmax(solver.atol, self._equations.tolerances(self._soon, tolerance))
+            solver.atol = np.fmax(solver.atol, self._tolerances(self._soon, tolerance))
         try:
             solver.step()
         except ValueError as error:
@@ -143,13 +116,13 @@ class _Stepper:
     def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         t = min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
         self._budget.t = t
-        self._budget.spend(_COST_OF_A_VELOCITY + self._equations.setting.shown.size)
-        return self._equations.velocity(t, y)
+        self._budget.spend(_COST_OF_A_VELOCITY + self._unclocked.setting.shown.size)
+        return self._unclocked(t, y)
 
     def _nudges(self, y: np.ndarray) -> np.ndarray:
         """Steps for finite differences, well above the averages' own error."""
         relative = self._accuracy.tolerance**0.5
-        return self._equations.tolerances(y, relative) + 30 * self._equations.tolerances(y, 0.0)
+        return self._tolerances(y, relative) + 30 * self._tolerances(y, 0.0)
 
     def _jacobian(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         here, nudges = self._velocity(elapsed, y), self._nudges(y)

@@ -9,7 +9,9 @@ from torch import Tensor
 from ..dynamics.law import Law
 from ..dynamics.observables import order_parameters
 from ..engines.base import Start
-from ..theory.curve import Curve, NoTheory, TheoryState, integrate
+from ..theory.budget import NoTheory
+from ..theory.methods import integrate
+from ..theory.trajectory import Snapshot, Trajectory
 from .history import History
 from .independence import follows_examples, unknown_rows
 from .schedule import Schedule
@@ -24,7 +26,7 @@ class Prediction:
     error: float = 0.0
     note: str | None = None  # why some of the points have no theory
     diverged_at: float | None = None  # in the latest fit
-    _latest: tuple[Law, TheoryState, Schedule, Curve] | None = None
+    _latest: tuple[Law, Snapshot, Schedule, Trajectory] | None = None
     _known_rows: Tensor | None = None  # fixed before the examples that the theory has followed
 
     def extended(
@@ -42,7 +44,7 @@ class Prediction:
                 raise NoTheory("theory=None turns it off")
             start, known_rows = self._start(law, replicas, runs_on, keeps_scalars)
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])
-            curve = integrate(law, start, times, method)
+            trajectory = integrate(law, start, times, method)
         except Exception as error:
             if method not in (None, "auto"):
                 raise
@@ -59,36 +61,35 @@ class Prediction:
                 _latest=None,
             )
         with np.errstate(all="ignore"):
-            overlaps = curve.overlaps[np.searchsorted(times, schedule.times)]
-            added = History(schedule.times, order_parameters(law.problem, overlaps))
+            states = trajectory.states[np.searchsorted(times, schedule.times)]
+            added = History(schedule.times, order_parameters(law.problem, states))
         return Prediction(
             history=self.history + added,
-            methods=tuple(dict.fromkeys((*self.methods, curve.method))),
-            error=max(self.error, curve.error),
+            methods=tuple(dict.fromkeys((*self.methods, trajectory.method))),
+            error=max(self.error, trajectory.error),
             note=self.note,
-            diverged_at=None if curve.diverged_at == schedule.now else curve.diverged_at,
-            _latest=(law, start, schedule, curve),
+            diverged_at=None if trajectory.diverged_at == schedule.now else trajectory.diverged_at,
+            _latest=(law, start, schedule, trajectory),
             _known_rows=known_rows,
         )
 
     def _start(
         self, law: Law, replicas: Start, runs_on: bool, keeps_scalars: bool
-    ) -> tuple[TheoryState, Tensor]:
-        weight, scalars = replicas.weight[0], replicas.scalars[0].cpu().numpy()
+    ) -> tuple[Snapshot, Tensor]:
+        weight, scalars = replicas.weight[0], replicas.scalars[0]
+        measured = Snapshot.of(weight, scalars)
         if runs_on and self._latest is not None and self._known_rows is not None:
             end, known = self._latest[3].end, self._known_rows.to(weight)
             new = unknown_rows(law.fixed_rows, known)
             if not follows_examples(new, torch.cat([known, end.mean.to(weight)]), replicas.weight):
-                return end if keeps_scalars else replace(end, scalars=scalars), torch.cat(
-                    [known, new]
-                )
+                start = end if keeps_scalars else replace(end, scalars=measured.scalars)
+                return start, torch.cat([known, new])
             if replicas.replicas > 1:
                 raise NoTheory(
                     "a teacher was made from the trained student, and so is nearer to one replica "
                     "than to the others. Use replicas=1, or start a new Trainer from the student"
                 )
-        scatter = np.zeros((law.rows, law.rows))
-        return TheoryState(weight, scatter, scalars), torch.cat([law.fixed_rows, weight])
+        return measured, torch.cat([law.fixed_rows, weight])
 
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])
@@ -97,11 +98,11 @@ class Prediction:
         """After a fit that stopped early. If its rule has since changed, that state is lost."""
         if self._latest is None or t >= self._latest[2].t_max:
             return self
-        law, start, schedule, curve = self._latest
+        law, start, schedule, trajectory = self._latest
         try:
             if is_same_rule:
-                curve = integrate(law, start, np.unique([schedule.now, t]), curve.method)
-                return replace(self, _latest=(law, start, replace(schedule, t_max=t), curve))
+                trajectory = integrate(law, start, np.unique([schedule.now, t]), trajectory.method)
+                return replace(self, _latest=(law, start, replace(schedule, t_max=t), trajectory))
         except NoTheory:
             pass
         return replace(self, _latest=None)

@@ -1,34 +1,38 @@
 """Closed-form averages, keyed on a rule's exact type: a subclass may have changed anything."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from ..dynamics.law import Law
-from ..dynamics.problem import Problem
-from ..rules import DNP, SNP, AdaTron, GradientRule, Hebbian, PerceptronRule
-from .flow import (
-    Averages,
-    Flow,
-    Position,
-    Setting,
-    along_and_across,
-    gram,
-    output_matrix,
-    over,
-    squares,
-    unit_rows,
+from ...dynamics.law import Law
+from ...dynamics.matching import MatchSignals
+from ...dynamics.observables import output_matrix
+from ...dynamics.problem import Problem
+from ...dynamics.state import State, gram, squares
+from ...rules import (
+    DNP,
+    SNP,
+    AdaTron,
+    GradientRule,
+    Hebbian,
+    PerceptronRule,
+    Scheduled,
+    WeightDecay,
 )
+from ..distance import along_and_across, over, unit_rows
+from .base import Averages, Moments, Setting
 
 
 class _SignLabels:
     """Labels σ = ±sgn(B·x + noise). Field noise tilts a teacher out of the student's reach."""
 
     def __init__(self, setting: Setting) -> None:
-        teacher, T = setting.problem.teacher, squares(setting.shown)
+        teacher, T = setting.law.problem.teacher, squares(setting.shown)
         self.flips, self.fidelity = teacher.flip_prob, 1 - 2 * teacher.flip_prob
-        self._directions, self._least_angle = unit_rows(setting.shown), setting.least_angle
+        self._directions, self._least_angle = unit_rows(setting.shown), setting.distance.least_angle
         self._clean = np.sqrt(T / (T + teacher.noise_var))
         self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
         self.pulls = self._clean[..., None] * self._directions  # √(π/2) ⟨σ x⟩ before flips
@@ -36,9 +40,9 @@ class _SignLabels:
         self.products = self.fidelity**2 * _sign_product(gram(self.pulls, self.pulls)).mean(0)
         np.fill_diagonal(self.products, 1)
 
-    def angles(self, position: Position) -> np.ndarray:
+    def angles(self, state: State) -> np.ndarray:
         """π times the chance that a unit disagrees with a member, before flips."""
-        along, across = along_and_across(position, self._directions, self._least_angle)
+        along, across = along_and_across(state, self._directions, self._least_angle)
         angles = np.arctan2(np.hypot(across, self._tilt * along), self._clean * along)
         return np.where((along == 0) & (across == 0), np.pi / 2, angles)
 
@@ -47,45 +51,45 @@ def _sign_product(cosine: np.ndarray) -> np.ndarray:
     return 2 / np.pi * np.arcsin(np.clip(cosine, -1, 1))
 
 
-def _hebbian(rule: Hebbian, setting: Setting) -> Averages:
+def _hebbian(rule: Hebbian, setting: Setting, scalars: np.ndarray) -> Averages:
     """Eqs. 33–36 of Utsumi et al."""
     labels = _SignLabels(setting)
     drift = rule.eta * np.sqrt(2 / np.pi) * labels.fidelity * labels.mean_pull
-    flow = Flow(drift, np.zeros_like(labels.products), rule.eta**2 * labels.products)
-    return lambda t, position: flow
+    moments = Moments(drift, np.zeros_like(labels.products), rule.eta**2 * labels.products)
+    return lambda t, state: moments
 
 
-def _perceptron(rule: PerceptronRule, setting: Setting) -> Averages:
+def _perceptron(rule: PerceptronRule, setting: Setting, scalars: np.ndarray) -> Averages:
     """Eqs. 42–45 of Utsumi et al. The cross terms follow from f = η (σ − sgn u)/2."""
     labels, gain = _SignLabels(setting), rule.eta / np.sqrt(2 * np.pi)
 
-    def averages(t: float, position: Position) -> Flow:
-        inverse = over(1.0, np.sqrt(position.Q))
-        directions = inverse[:, None] * position.coordinates
-        mistakes = labels.flips + labels.fidelity * labels.angles(position).mean(0) / np.pi
+    def averages(t: float, state: State) -> Moments:
+        inverse = over(1.0, np.sqrt(state.Q))
+        directions = inverse[:, None] * state.coordinates
+        mistakes = labels.flips + labels.fidelity * labels.angles(state).mean(0) / np.pi
         products = mistakes[:, None]
         if len(mistakes) > 1:
             mixed = labels.fidelity * _sign_product(gram(directions, labels.pulls)).mean(0)
-            own = _sign_product(position.gram * np.outer(inverse, inverse))
+            own = _sign_product(state.gram * np.outer(inverse, inverse))
             products = (labels.products - mixed - mixed.T + own) / 4
             np.fill_diagonal(products, mistakes)
         drift = gain * (labels.fidelity * labels.mean_pull - directions)
-        return Flow(drift, np.diag(-gain * inverse), rule.eta**2 * products)
+        return Moments(drift, np.diag(-gain * inverse), rule.eta**2 * products)
 
     return averages
 
 
-def _adatron(rule: AdaTron, setting: Setting) -> Averages:
+def _adatron(rule: AdaTron, setting: Setting, scalars: np.ndarray) -> Averages:
     """At an angle θ: ⟨f x⟩ = η (l sin θ B̂ − θ w)/π and ⟨f²⟩ = η² Q (2θ − sin 2θ)/2π."""
     labels = _SignLabels(setting)
 
-    def averages(t: float, position: Position) -> Flow:
-        angles, Q = labels.angles(position), position.Q
+    def averages(t: float, state: State) -> Moments:
+        angles, Q = labels.angles(state), state.Q
         mistakes = labels.flips + labels.fidelity * angles.mean(0) / np.pi
         pull = np.einsum("ki,kid->id", np.sin(angles), labels.pulls) / len(angles)
-        drift = labels.fidelity / np.pi * np.sqrt(Q) * pull - mistakes * position.coordinates
+        drift = labels.fidelity / np.pi * np.sqrt(Q) * pull - mistakes * state.coordinates
         power = labels.flips + labels.fidelity * _beyond_sine(2 * angles).mean(0) / (2 * np.pi)
-        return Flow(
+        return Moments(
             rule.eta * drift, np.diag(-rule.eta * mistakes), np.diag(rule.eta**2 * Q * power)
         )
 
@@ -99,29 +103,33 @@ def _beyond_sine(x: np.ndarray) -> np.ndarray:
     return np.where(x < 0.2, series, x - np.sin(x))
 
 
-def _linear_gradient(rule: Any, setting: Setting) -> Averages:
+def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
     """f = η Vᵀe, for the readout V and the errors e, which are Gaussian for each member."""
-    problem = setting.problem
-    readout = output_matrix(problem.student)
+    problem = setting.law.problem
+    readout = output_matrix(problem.student, scalars)
     aims = np.einsum("oi,kid->kod", output_matrix(problem.teacher), setting.shown)
     aim = aims[0] + (aims - aims[0]).mean(0)  # exact where the members are equal
     label_noise = (problem.teacher.noise_var + problem.student.noise_var) * np.eye(len(readout))
     unlearnable = gram(aims - aim, aims - aim).mean(0) + label_noise
     response = -rule.eta * readout.T @ readout
 
-    def averages(t: float, position: Position) -> Flow:
-        gap = aim - readout @ position.coordinates
-        errors = gram(gap, gap) + readout @ position.scatter @ readout.T + unlearnable
+    def averages(t: float, state: State) -> Moments:
+        gap = aim - readout @ state.coordinates
+        errors = gram(gap, gap) + readout @ state.scatter @ readout.T + unlearnable
         noise = rule.eta**2 * readout.T @ errors @ readout
-        return Flow(rule.eta * readout.T @ gap, response, noise)
+        moments = Moments(rule.eta * readout.T @ gap, response, noise)
+        if not setting.law.moves_scalars:
+            return moments
+        correlations = gram(gap, state.coordinates) - readout @ state.scatter  # ⟨e u⟩
+        return moments._replace(scalar_drift=rule.readout_eta * correlations[0])
 
     return averages
 
 
-def _node_perturbation(rule: SNP | DNP, setting: Setting) -> Averages:
+def _node_perturbation(rule: SNP | DNP, setting: Setting, scalars: np.ndarray) -> Averages:
     """Eqs. 16–19 of Hara et al., for any readout: the gradient's mean, with more noise."""
-    gradient, gamma = _linear_gradient(rule, setting), getattr(rule, "gamma", 0.0)
-    readout = output_matrix(setting.problem.student)
+    gradient, gamma = _linear_gradient(rule, setting, scalars), getattr(rule, "gamma", 0.0)
+    readout = output_matrix(setting.law.problem.student, scalars)
     H = readout.T @ readout
     trace, identity = np.trace(H), np.eye(len(H))
     # ⟨(ξᵀHξ − γ ζᵀHζ)² ξ ξᵀ⟩ for standard normals; (M + 2)(M (1 − γ)² + 4) without a readout.
@@ -129,26 +137,29 @@ def _node_perturbation(rule: SNP | DNP, setting: Setting) -> Averages:
     sextic = quartic * identity + 4 * (1 - gamma) * trace * H + 8 * H @ H
     floor = rule.eta**2 * rule.perturbation_var / 4 * sextic
 
-    def averages(t: float, position: Position) -> Flow:
-        drift, response, noise = gradient(t, position)
-        return Flow(drift, response, (1 + gamma) * np.trace(noise) * identity + 2 * noise + floor)
+    def averages(t: float, state: State) -> Moments:
+        drift, response, noise, _ = gradient(t, state)
+        return Moments(
+            drift, response, (1 + gamma) * np.trace(noise) * identity + 2 * noise + floor
+        )
 
     return averages
 
 
-def _erf_gradient(rule: GradientRule, setting: Setting) -> Averages:
+def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> Averages:
     """The integrals I₂, I₃ and I₄ of Saad and Solla, over the student's and one member's fields."""
-    problem, shown = setting.problem, setting.shown
-    readout, units = output_matrix(problem.student), problem.student.units
+    problem, shown = setting.law.problem, setting.shown
+    readout, units = output_matrix(problem.student, scalars), problem.student.units
     # f_i = η g'(u_i) (Σ_a share_ia g(field_a) + noise)
-    share = readout.T @ np.concatenate([-readout, output_matrix(problem.teacher)], 1)
+    outputs = np.concatenate([-readout, output_matrix(problem.teacher)], 1)
+    share = readout.T @ outputs
     label_noise = (problem.teacher.noise_var + problem.student.noise_var) * readout.T @ readout
     T, own = gram(shown, shown), np.arange(units)
 
-    def averages(t: float, position: Position) -> Flow:
+    def averages(t: float, state: State) -> Moments:
         C = np.empty((len(shown), share.shape[1], share.shape[1]))
-        C[:, :units, :units], C[:, units:, units:] = position.gram, T
-        C[:, :units, units:] = gram(position.coordinates, shown)
+        C[:, :units, :units], C[:, units:, units:] = state.gram, T
+        C[:, :units, units:] = gram(state.coordinates, shown)
         C[:, units:, :units] = C[:, :units, units:].mT
         widths = 1 + C.diagonal(0, 1, 2)
         rows, own_widths = C[:, :units], widths[:, :units, None]
@@ -165,10 +176,14 @@ def _erf_gradient(rule: GradientRule, setting: Setting) -> Averages:
             row, width = once[:, i, :units], 1 + once[:, i, own, own][..., None]
             twice = once[:, i, None] - row[..., None] * (row / width)[..., None, :]
             spread = np.sqrt(1 + twice.diagonal(0, 2, 3))
-            outputs = _sign_product(twice / (spread[..., None] * spread[..., None, :]))
-            errors = np.einsum("a,kjab,jb->kj", share[i], outputs, share) + label_noise[i]
+            pairs = _sign_product(twice / (spread[..., None] * spread[..., None, :]))
+            errors = np.einsum("a,kjab,jb->kj", share[i], pairs, share) + label_noise[i]
             products[i] = (slopes[:, i, :units] * errors).mean(0)
-        return Flow(drift + response @ position.coordinates, response, rule.eta**2 * products)
+        moments = Moments(drift + response @ state.coordinates, response, rule.eta**2 * products)
+        if not setting.law.moves_scalars:
+            return moments
+        hidden = _sign_product(rows / np.sqrt(own_widths * widths[:, None])).mean(0)  # ⟨g_i g_a⟩
+        return moments._replace(scalar_drift=rule.readout_eta * hidden @ outputs[0])
 
     return averages
 
@@ -191,7 +206,7 @@ def _is_erf(problem: Problem) -> bool:
 
 
 class Entry(NamedTuple):
-    build: Callable[[Any, Setting], Averages]
+    build: Callable[[Any, Setting, np.ndarray], Averages]  # for a rule, and one value of θ
     applies: Callable[[Problem], bool]
     domain: str
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, where it is a difference of terms of order 1
@@ -218,13 +233,56 @@ _TABLE: dict[type, list[Entry]] = {
 }
 
 
-def find_entry(rule: Law) -> Entry | None:
-    entries = _TABLE.get(type(rule.rule), [])
-    return next((entry for entry in entries if entry.applies(rule.problem)), None)
+def _unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
+    """The rule inside any wrappers, the factors of its schedules, and its total rate of decay."""
+    rule: Any = law.rule
+    factors, decay = [], 0.0
+    while type(rule) in (Scheduled, WeightDecay):
+        if type(rule) is Scheduled:
+            factors.append(rule.factor)
+        else:
+            decay += rule.rate
+        rule = rule.rule
+    return rule, factors, decay
 
 
-def why_no_entry(rule: Law) -> str:
-    kind = type(rule.rule)
+def find_entry(law: Law) -> Entry | None:
+    entries = _TABLE.get(type(_unwrapped(law)[0]), [])
+    return next((entry for entry in entries if entry.applies(law.problem)), None)
+
+
+def averages(entry: Entry, setting: Setting, scalars: np.ndarray) -> Averages:
+    """The entry's averages, with the law's wrappers applied. `scalars` is θ at the start."""
+    law, work = setting.law, entry.work(setting.law.problem)
+    rule, factors, decay = _unwrapped(law)
+    frozen = None if law.moves_scalars else entry.build(rule, setting, scalars)
+
+    def wrapped(t: float, state: State) -> Moments:
+        setting.budget.spend(work)
+        moments = (frozen or entry.build(rule, setting, state.scalars))(t, state)
+        for factor in factors:
+            moments = _scaled(moments, _value_at(t, factor, law))
+        return moments.shrunk(state, np.full(law.rows, decay)) if decay else moments
+
+    return wrapped
+
+
+def _value_at(t: float, factor: Callable, law: Law) -> np.ndarray:
+    """A schedule's factor, as a column with one number or one for each row."""
+    time = torch.full((1, 1), t, dtype=torch.float64, device=law.device)
+    with MatchSignals(time) if law.needs_matching else nullcontext():
+        value = factor(time)
+    return torch.as_tensor(value, dtype=time.dtype, device="cpu").numpy().reshape(-1, 1)
+
+
+def _scaled(moments: Moments, factor: np.ndarray) -> Moments:
+    drift, response, noise, g = moments
+    g = factor[:, 0] * g if g.size else g
+    return Moments(factor * drift, factor * response, factor * factor.T * noise, g)
+
+
+def why_no_entry(law: Law) -> str:
+    kind = type(_unwrapped(law)[0])
     if kind in _TABLE:
         domains = ", or ".join(entry.domain for entry in _TABLE[kind])
         return f"the analytic averages of {kind.__name__} hold only for {domains}"

@@ -16,7 +16,9 @@ from ..dynamics.problem import describe, starting_scalars, starting_weight
 from ..models import EnsembleTeachers, Student, Teacher
 from ..results.datasets import to_dataset
 from ..rules import Rule
-from .curve import METHODS, NoTheory, TheoryState, integrate
+from .budget import NoTheory
+from .methods import METHODS, integrate
+from .trajectory import Snapshot
 
 
 def solve(
@@ -29,9 +31,10 @@ def solve(
 ) -> xr.Dataset:
     """The order parameters for N → ∞, starting from the modules' measured overlaps at t = 0.
 
-        dR/dt = ⟨f yᵀ⟩ − λR      dQ/dt = ⟨f uᵀ + u fᵀ + f fᵀ⟩ − λQ − Qλ
+        dR/dt = ⟨f yᵀ⟩ − λR      dQ/dt = ⟨f uᵀ + u fᵀ + f fᵀ⟩ − λQ − Qλ      dv/dt = ⟨g⟩
 
-    Here u are the student's fields and y any teacher's. The modules are not changed.
+    Here u are the student's fields, y any teacher's, and v the student's readout.
+    The modules are not changed.
 
     Args:
         times: increasing times, which need not start at 0.
@@ -44,30 +47,30 @@ def solve(
         diverges is NaN from then on, with one `DivergenceWarning`.
 
     Raises:
-        ValueError: with the reason, if there is no theory or it does not converge.
+        NoTheory: a `ValueError` with the reason, if there is no theory or it does not converge.
     """
     method, times = arguments.choice("method", method, METHODS), arguments.sample_times(times)
     from_zero = np.union1d([0.0], times)
     with plain_torch():
         problem, weight = describe(student, teacher), starting_weight(student)
-        checked = checks.check(problem, rule, weight)
-        start = TheoryState(
-            weight, np.zeros((len(weight), len(weight))), starting_scalars(problem).cpu().numpy()
-        )
+        law = checks.check(problem, rule, weight)
+        start = Snapshot.of(weight, starting_scalars(problem))
         try:
-            curve = integrate(checked, start, from_zero, method)
+            trajectory = integrate(law, start, from_zero, method)
         except NoTheory as error:
             raise NoTheory(f"There is no theory with method={method!r}: {error}.") from None
-        values = order_parameters(problem, curve.overlaps[-len(times) :])
+        values = order_parameters(problem, trajectory.states[-len(times) :])
         for message in mismeasured_classifiers(problem):
             warn(message)
-    if not checked.moves_scalars:
+    if not law.moves_scalars:
         values.pop("readout", None)
-    if curve.diverged_at is not None:
+    if trajectory.diverged_at is not None:
         warnings.warn(
-            f"The theory diverges at t = {curve.diverged_at:.6g}, and is NaN from then on. "
+            f"The theory diverges at t = {trajectory.diverged_at:.6g}, and is NaN from then on. "
             "A smaller learning rate may be stable.",
             DivergenceWarning,
             stacklevel=2,
         )
-    return to_dataset(values, times).assign_attrs(method=curve.method, error_estimate=curve.error)
+    return to_dataset(values, times).assign_attrs(
+        method=trajectory.method, error_estimate=trajectory.error
+    )

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._support.gaussian.adaptive import Unresolved
-from .course import Course, Trajectory, deviation
-from .equations import Accuracy
-from .flow import Averages, NoTheory
+from ..._support.gaussian.adaptive import Unresolved
+from ..budget import NoTheory
+from ..trajectory import ODE, Trajectory
+from ..velocity import Accuracy
+from .base import Averages
 from .many_units import PolynomialAverages, ProductAverages, SobolAverages
 from .one_unit import LabelAverages, PlaneAverages, noise_width
 from .sampler import Mesh, Sampler
-from .schedule import find_breaks
 
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
@@ -24,39 +24,38 @@ Method = Callable[[Sampler, Mesh], Averages]
 Attempt = list[tuple[Averages, Accuracy]]  # the run that counts, then cruder ones that check it
 
 
-def converge(course: Course) -> tuple[Trajectory, float]:
-    """The trajectory, and an estimate of the largest error of its eps_g."""
-    sampler = Sampler(course.setting, course.budget)
-    breaks = find_breaks(sampler, course.start, course.times[0], course.times[-1])
+def converge(ode: ODE, breaks: list[float]) -> Trajectory:
+    """The trajectory, with an estimate of its error."""
+    sampler = Sampler(ode.setting)
 
     def run(attempt: Attempt) -> tuple[Trajectory, np.ndarray]:
-        found, *checks = (course.run(averages, accuracy, breaks) for averages, accuracy in attempt)
-        return found, np.max([deviation(found, check) for check in checks], 0)
+        found, *checks = (ode.solve(averages, accuracy, breaks) for averages, accuracy in attempt)
+        return found, np.max([found.deviation(check) for check in checks], 0)
 
     for method, tolerance, kept in _precise_methods(sampler):
         with suppress(Unresolved):
-            return _accepted(course, *run(_precise(sampler, method, tolerance, kept)))
+            return _accepted(ode, *run(_precise(sampler, method, tolerance, kept)))
 
     count = 2**14
     while True:
-        before = course.budget.left
+        before = ode.setting.budget.left
         found, errors = run(_sampled(sampler, count))
-        errors = np.maximum(errors, _unseen(course, found, count))
-        share, next_cost = _shares(found, errors).max(), 5 * (before - course.budget.left)
+        errors = np.maximum(errors, _unseen(ode, found, count))
+        share, next_cost = _shares(found, errors).max(), 5 * (before - ode.setting.budget.left)
         count *= 4
-        affordable = min(course.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
+        affordable = min(ode.setting.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
         if share <= _AIM or next_cost > affordable or count * sampler.width > _LARGEST_CLOUD:
-            return _accepted(course, found, errors)
+            return _accepted(ode, found, errors)
 
 
 def _precise_methods(sampler: Sampler) -> Iterator[tuple[Method, float, bool]]:
     """The methods that may suit the rule, best first, each with its tolerance and `Mesh.kept`."""
-    rule, problem = sampler.rule, sampler.setting.problem
+    rule, problem = sampler.law, sampler.setting.law.problem
     teacher, reads_field = problem.teacher, "teacher_field" in rule.reads
     single = problem.student.units == teacher.units == 1 and sampler.setting.shown.any(2).all()
     # Nested integrals are costly, so they first try to keep the values of a rule that stays the
     # same along the curve. New weights can magnify the errors of those, hence the tolerance.
-    fixed = not any(name in rule.reads for name in ("t", "Q", "R"))
+    fixed = not rule.moves_scalars and not any(name in rule.reads for name in ("t", "Q", "R"))
     nested = [(1e-7, True), (1e-6, False)] if fixed else [(1e-6, False)]
     if single and teacher.sign_outputs and not reads_field and noise_width(sampler) <= 1:
         for tolerance, kept in nested if noise_width(sampler) else [(5e-9, False)]:
@@ -75,7 +74,7 @@ def _precise_methods(sampler: Sampler) -> Iterator[tuple[Method, float, bool]]:
 def _precise(sampler: Sampler, method: Method, tolerance: float, kept: bool) -> Attempt:
     """The check has another mesh and a shorter reach, so that it does not share a blind spot."""
     # From R_J a rule can only take 1 − R_J², and so the angle, with a rounding error of 10⁻¹⁶.
-    rounding = 1e-15 * ("R" in sampler.rule.reads)
+    rounding = 1e-15 * ("R" in sampler.law.reads)
     meshes = (
         Mesh(tolerance, reach=8.5, panel=0.2, kept=kept),
         Mesh(20 * tolerance, reach=7.5, panel=0.27, kept=kept),
@@ -100,14 +99,14 @@ def _sampled(sampler: Sampler, count: int) -> Attempt:
 
 
 def _accuracy(sampler: Sampler, tolerance: float) -> Accuracy:
-    return Accuracy(tolerance, rounding=1e-14, least_gap=sampler.setting.resolution)
+    return Accuracy(tolerance, rounding=1e-14, least_gap=sampler.setting.distance.resolution)
 
 
-def _unseen(course: Course, found: Trajectory, count: int) -> np.ndarray:
+def _unseen(ode: ODE, found: Trajectory, count: int) -> np.ndarray:
     """Mistakes that are rarer than one point in `count` can escape every cloud alike."""
-    if course.problem.teacher.activation != "sign":
-        return np.zeros(len(course.times))
-    return ((found.eps_g > course.setting.least_angle) & (course.times > course.times[0])) / count
+    if ode.law.problem.teacher.activation != "sign":
+        return np.zeros(len(ode.times))
+    return ((found.eps_g > ode.setting.distance.least_angle) & (ode.times > ode.times[0])) / count
 
 
 def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
@@ -115,12 +114,12 @@ def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
     return errors / (np.nan_to_num(found.eps_g) + 1e-12)
 
 
-def _accepted(course: Course, found: Trajectory, errors: np.ndarray) -> tuple[Trajectory, float]:
+def _accepted(ode: ODE, found: Trajectory, errors: np.ndarray) -> Trajectory:
     unsure = _shares(found, errors) > _LIMIT
     if unsure.any():
         at = int(unsure.argmax())
         raise NoTheory(
-            f"the numeric averages do not converge: at t = {course.times[at]:.6g}, eps_g = "
+            f"the numeric averages do not converge: at t = {ode.times[at]:.6g}, eps_g = "
             f"{found.eps_g[at]:.3g} is uncertain by {errors[at]:.2g}; try a shorter time"
         )
-    return found, float(errors.max())
+    return replace(found, error=float(errors.max()))

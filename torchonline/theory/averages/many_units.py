@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.gaussian import cubature
-from .._support.gaussian.adaptive import Unresolved
-from .flow import Flow, Position, gram, over, squares
+from ..._support.gaussian import cubature
+from ..._support.gaussian.adaptive import Unresolved
+from ...dynamics.state import State, gram, squares
+from ..distance import over
+from .base import Moments
 from .sampler import Mesh, Sampler
 
 _HIGHEST_DEGREE = 3
@@ -38,23 +40,23 @@ class Cloud:
     def __init__(self, sampler: Sampler) -> None:
         self.sampler, shown = sampler, sampler.setting.shown
         self.members, teacher_units, directions = shown.shape
-        self.units = sampler.setting.problem.student.units
+        self.units = sampler.law.rows
         self.own_axes = slice(teacher_units, teacher_units + self.units)
         room = ((0, 0), (0, 0), (0, max(0, teacher_units - directions)))
         basis, triangle = np.linalg.qr(np.pad(shown, room).mT)
         self._basis, self._teacher_map = basis.mT[..., :directions], torch.from_numpy(triangle)
 
-    def frame(self, position: Position) -> Frame:
-        along = gram(position.coordinates, self._basis)
-        aside = position.coordinates - np.einsum("kia,kad->kid", along, self._basis)
-        setting, Q = self.sampler.setting, position.Q
+    def frame(self, state: State) -> Frame:
+        along = gram(state.coordinates, self._basis)
+        aside = state.coordinates - np.einsum("kia,kad->kid", along, self._basis)
+        setting, Q = self.sampler.setting, state.Q
         # Without a least width, ⟨∂f/∂field⟩ would be rounding divided by a vanishing distance.
-        widening = setting.resolution**2 * Q
-        lengths = np.sqrt(squares(aside) + position.spread + widening)
-        lengths[lengths <= setting.least_angle * np.sqrt(Q)] = 0
+        widening = setting.distance.resolution**2 * Q
+        lengths = np.sqrt(squares(aside) + state.spread + widening)
+        lengths[lengths <= setting.distance.least_angle * np.sqrt(Q)] = 0
         inverse = over(1.0, lengths)
-        covariance = gram(aside, aside) + position.scatter
-        covariance += np.diag(widening + position.spread - position.scatter.diagonal())
+        covariance = gram(aside, aside) + state.scatter
+        covariance += np.diag(widening + state.spread - state.scatter.diagonal())
         cosines = covariance * inverse[..., None] * inverse[:, None]
         # The symmetric root changes continuously with the student, even where it loses rank.
         values, vectors = np.linalg.eigh(np.nan_to_num(cosines).clip(-1, 1))
@@ -62,8 +64,8 @@ class Cloud:
         across = lengths[..., None] * gram(vectors * roots, vectors)
         return Frame(along, across, gram(over(vectors, roots), vectors) * inverse[:, None], aside)
 
-    def answers(self, t: float, position: Position, frame: Frame, points: Tensor) -> Tensor:
-        """f and any λ at `points`, `[members or 1, count, axes]`, by member, point and unit."""
+    def answers(self, t: float, state: State, frame: Frame, points: Tensor) -> Tensor:
+        """f, λ and g at `points`, `[members or 1, count, axes]`, by member, point and unit."""
         own = self.own_axes
         student_map = torch.from_numpy(np.concatenate([frame.along, frame.across], 2)).mT
         parts = (
@@ -71,19 +73,19 @@ class Cloud:
             points[..., : own.start] @ self._teacher_map,
             points[..., own.stop :].expand(self.members, -1, -1),
         )
-        answers = self.sampler.at_normals(t, position, *(part.flatten(0, 1) for part in parts))
+        answers = self.sampler.at_normals(t, state, *(part.flatten(0, 1) for part in parts))
         return answers.unflatten(1, (self.members, -1))
 
-    def flow(
-        self, position: Position, frame: Frame, points: Tensor, weights: Tensor, answers: Tensor
-    ) -> Flow:
+    def moments(
+        self, state: State, frame: Frame, points: Tensor, weights: Tensor, answers: Tensor
+    ) -> Moments:
         weighted = (answers * (weights[..., None] / self.members)).mT
         moments = (weighted[0] @ points[..., : self.own_axes.stop]).numpy()
         responses = np.einsum("kij,kjl->kil", moments[..., self.own_axes], frame.inverse)
         drift = np.einsum("kia,kad->id", moments[..., : self.own_axes.start], self._basis)
         drift += np.einsum("kij,kjd->id", responses, frame.aside)
-        flow = Flow(drift, responses.sum(0), (weighted[0] @ answers[0]).sum(0).numpy())
-        return flow.shrunk(position, weighted[1].sum((0, 2)).numpy()) if len(answers) > 1 else flow
+        of_f = Moments(drift, responses.sum(0), (weighted[0] @ answers[0]).sum(0).numpy())
+        return self.sampler.with_extras(of_f, state, weighted[1:].sum((1, 3)).numpy())
 
 
 class SobolAverages(Cloud):
@@ -99,10 +101,10 @@ class SobolAverages(Cloud):
         self._points = torch.from_numpy(blocks)
         self._weights = self._points.new_full((1, 1), 1 / blocks.shape[1])
 
-    def __call__(self, t: float, position: Position) -> Flow:
-        frame = self.frame(position)
-        answers = self.answers(t, position, frame, self._points)
-        return self.flow(position, frame, self._points, self._weights, answers)
+    def __call__(self, t: float, state: State) -> Moments:
+        frame = self.frame(state)
+        answers = self.answers(t, state, frame, self._points)
+        return self.moments(state, frame, self._points, self._weights, answers)
 
 
 class ProductAverages(Cloud):
@@ -120,21 +122,21 @@ class ProductAverages(Cloud):
         self._lines = torch.from_numpy(lines.reshape(1, -1, width))
         self._orders: tuple[int, ...] = ()
 
-    def __call__(self, t: float, position: Position) -> Flow:
-        frame = self.frame(position)
+    def __call__(self, t: float, state: State) -> Moments:
+        frame = self.frame(state)
         # The lowest orders may only mean that the rule was at rest.
         if self._calls % _CALLS_BETWEEN_CHOICES_OF_ORDER == 0 or max(self._orders) == _ORDERS[0]:
-            self._choose_grid(t, position, frame)
+            self._choose_grid(t, state, frame)
         self._calls += 1
         points, weights = self._grid
-        return self.flow(position, frame, points, weights, self.answers(t, position, frame, points))
+        return self.moments(state, frame, points, weights, self.answers(t, state, frame, points))
 
-    def _unsettled(self, t: float, position: Position, frame: Frame) -> np.ndarray:
+    def _unsettled(self, t: float, state: State, frame: Frame) -> np.ndarray:
         """Which orders are too low for each axis, by integrals along random lines."""
-        answers = self.answers(t, position, frame, self._lines).numpy()
+        answers = self.answers(t, state, frame, self._lines).numpy()
         shape = (self.members, self.sampler.width, _LINES, len(self._nodes), self.units)
-        f, *rate = answers.reshape(-1, *shape).swapaxes(-1, -2)
-        terms = np.stack([f * self._nodes, f, f * f, *rate]) * self._weights
+        f, *extras = answers.reshape(-1, *shape).swapaxes(-1, -2)
+        terms = np.stack([f * self._nodes, f, f * f, *extras]) * self._weights
         integrals = np.add.reduceat(terms, np.cumsum((0, *_ORDERS[:-1])), -1)
         scales = np.abs(terms[..., -_ORDERS[-1] :]).sum(-1).mean((1, 2, 3, 4))
         errors = np.abs(integrals - integrals[..., -1:]).mean((1, 3, 4))
@@ -143,12 +145,12 @@ class ProductAverages(Cloud):
             raise Unresolved("it is not smooth")
         return unsettled
 
-    def _choose_grid(self, t: float, position: Position, frame: Frame) -> None:
+    def _choose_grid(self, t: float, state: State, frame: Frame) -> None:
         # Close to its teacher a rule that answers only to mistakes would pass for smooth.
-        lengths = np.minimum(np.sqrt(position.Q), 1)
+        lengths = np.minimum(np.sqrt(state.Q), 1)
         if (np.sqrt(squares(frame.across)) < 0.2 * lengths).any():
-            self._unsettled(t, position, frame._replace(across=frame.across + np.diag(lengths / 3)))
-        unsettled = self._unsettled(t, position, frame)
+            self._unsettled(t, state, frame._replace(across=frame.across + np.diag(lengths / 3)))
+        unsettled = self._unsettled(t, state, frame)
         needed = np.logical_or.accumulate(unsettled[:, ::-1], 1).sum(1)
         orders = tuple(_ORDERS[index] for index in needed)
         if orders != self._orders:
@@ -171,22 +173,22 @@ class PolynomialAverages(Cloud):
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}
         self._calls, self._far_scale = 0, np.zeros(1)
 
-    def __call__(self, t: float, position: Position) -> Flow:
-        frame, lines = self.frame(position), self._lines[:, :16]
+    def __call__(self, t: float, state: State) -> Moments:
+        frame, lines = self.frame(state), self._lines[:, :16]
         if self._calls % _CALLS_BETWEEN_THOROUGH_TESTS == 0 or not self._far_scale[0]:
             # Close to its teacher a rule that answers only to mistakes would pass for 0.
-            widths = np.sqrt(position.Q + squares(self.sampler.setting.truth).max())
+            widths = np.sqrt(state.Q + squares(self.sampler.setting.fixed).max())
             lines, far = self._lines, frame._replace(across=frame.across + np.diag(widths))
-            values = self._along(lines, t, position, far)
+            values = self._along(lines, t, state, far)
             self._far_scale = np.abs(values).max((1, 2, 3))
             self._degree(values)
         self._calls += 1
-        points, weights = self._grid(self._degree(self._along(lines, t, position, frame)))
-        answers = self.answers(t, position, frame, points)
-        return self.flow(position, frame, points, weights, answers)
+        points, weights = self._grid(self._degree(self._along(lines, t, state, frame)))
+        answers = self.answers(t, state, frame, points)
+        return self.moments(state, frame, points, weights, answers)
 
-    def _along(self, lines: Tensor, t: float, position: Position, frame: Frame) -> np.ndarray:
-        values = self.answers(t, position, frame, lines.flatten(1, 2)).numpy()
+    def _along(self, lines: Tensor, t: float, state: State, frame: Frame) -> np.ndarray:
+        values = self.answers(t, state, frame, lines.flatten(1, 2)).numpy()
         return values.reshape(len(values), -1, _HIGHEST_DEGREE + 2, self.units)
 
     def _degree(self, values: np.ndarray) -> int:

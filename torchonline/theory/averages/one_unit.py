@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._support.gaussian.adaptive import Nodes, Values, normal_density, refine, totals
-from .flow import Flow, Position, along_and_across, over, squares, unit_rows
+from ..._support.gaussian.adaptive import Nodes, Values, normal_density, refine, totals
+from ...dynamics.state import State, squares
+from ..distance import along_and_across, over, unit_rows
+from .base import Moments
 from .reuse import Tables, reweighted
 from .sampler import Mesh, Sampler, as_uniform
 
@@ -29,28 +31,28 @@ class _OneUnit:
         # A few kept meshes must see as much as many fresh ones would.
         self.outer_panel = _WIDER_IN_A_PLANE * mesh.panel / (2 if mesh.kept else 1)
         self.inner_edges = mesh.reach * (_KEPT_EDGES if mesh.kept else _INNER_EDGES)
-        self.flips = sampler.setting.problem.teacher.flip_prob
+        self.flips = sampler.setting.law.problem.teacher.flip_prob
         rows = sampler.setting.shown[:, 0]
         self.directions, self.lengths = unit_rows(rows), np.sqrt(squares(rows) + hidden_variance)
         self.clean = np.sqrt(squares(rows)) / self.lengths
         self.tilt = np.sqrt(hidden_variance) / self.lengths
         self.pulls = self.clean[:, None] * self.directions
 
-    def angles(self, position: Position) -> tuple[float, np.ndarray, np.ndarray]:
+    def angles(self, state: State) -> tuple[float, np.ndarray, np.ndarray]:
         """The unit's length, and the cosine and sine to each member. A zero unit is at 90°."""
-        length = float(np.sqrt(position.Q[0]))
+        length = float(np.sqrt(state.Q[0]))
         if length == 0:
             return length, 0 * self.clean, 0 * self.clean + 1
-        least = self.sampler.setting.least_angle
-        along, across = along_and_across(position, self.directions[:, None], least)
+        least = self.sampler.setting.distance.least_angle
+        along, across = along_and_across(state, self.directions[:, None], least)
         along, across = along[:, 0] / length, across[:, 0] / length
         return length, self.clean * along, np.hypot(across, self.tilt * along)
 
     def ask(
-        self, t: float, position: Position, u: np.ndarray, v: np.ndarray, z: np.ndarray | None
+        self, t: float, state: State, u: np.ndarray, v: np.ndarray, z: np.ndarray | None
     ) -> np.ndarray:
-        """f, f² and any λ, stacked, for labels without noise. `z` makes the one other draw."""
-        rule = self.sampler.rule
+        """f, f² and any λ and g, for labels without noise. `z` makes the one other draw."""
+        rule = self.sampler.law
         field, teacher_field = _column(u), _column(v)
         normals = field.new_zeros(u.size, rule.normals)
         uniforms = field.new_ones(u.size, rule.uniforms)  # which flips no label
@@ -60,14 +62,21 @@ class _OneUnit:
                 pool[:, start : start + 1] = (
                     _column(z) if law == "normal" else as_uniform(_column(z))
                 )
-        answers = self.sampler(t, position, field, teacher_field, normals, uniforms)
-        f, *rate = answers.numpy().reshape(-1, *u.shape)
-        return np.stack([f, f * f, *rate])
+        answers = self.sampler(t, state, field, teacher_field, normals, uniforms)
+        f, *extras = answers.numpy().reshape(-1, *u.shape)
+        return np.stack([f, f * f, *extras])
+
+    def moments(
+        self, state: State, pull: np.ndarray, response: float, power: float, means: np.ndarray
+    ) -> Moments:
+        drift = pull + response * state.coordinates[0]
+        of_f = Moments(drift[None], np.array([[response]]), np.array([[power]]))
+        return self.sampler.with_extras(of_f, state, means[:, None])
 
 
 def noise_width(sampler: Sampler) -> int:
     """The number of random values for each example, other than the label's."""
-    return sum(draw.width for draw in sampler.rule.draws if draw.purpose != "target")
+    return sum(draw.width for draw in sampler.law.draws if draw.purpose != "target")
 
 
 class _Line(NamedTuple):
@@ -75,7 +84,9 @@ class _Line(NamedTuple):
 
     length: float
     nodes: Nodes
-    values: np.ndarray  # f, f² and any λ for each label, then the difference of f between labels
+    values: (
+        np.ndarray
+    )  # f, f² and any λ and g for each label, then the difference of f between labels
 
 
 class LabelAverages(_OneUnit):
@@ -86,35 +97,35 @@ class LabelAverages(_OneUnit):
     """
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        super().__init__(sampler, mesh, sampler.setting.problem.teacher.noise_var)
+        super().__init__(sampler, mesh, sampler.setting.law.problem.teacher.noise_var)
         self._tables = Tables[_Line](mesh.kept)
         self._cuts = np.empty(0)  # fields at which it found a jump: most stay where they are
         self._calls = 0
 
-    def __call__(self, t: float, position: Position) -> Flow:
-        length, cosines, sines = self.angles(position)
+    def __call__(self, t: float, state: State) -> Moments:
+        length, cosines, sines = self.angles(state)
         cosine, sine, shares = _representative_angles(cosines, sines)
         steepness = np.arcsinh(_slope(cosines, sines))
         moments = self._tables.moments(
             np.r_[length, steepness],
             _NEAR * np.r_[length, np.ones_like(steepness)],
-            lambda: self._tabulate(t, position, length, cosine, sine),
+            lambda: self._tabulate(t, state, length, cosine, sine),
             lambda table: self._weigh(table, length, cosine, sine),
             self.mesh.tolerance,
         )
-        radial, power, *rate = np.einsum("ca,a->c", moments[1:], shares.mean(0))
+        radial, power, *extras = np.einsum("ca,a->c", moments[1:], shares.mean(0))
         pulls = np.einsum("ka,a->k", shares, moments[0]) / len(shares)
         response = (radial - (pulls * cosines).sum()) / length if length else 0.0
         drift = np.einsum("k,kd->d", pulls, self.pulls)
-        return _flow(position, drift, response - sum(rate), power)
+        return self.moments(state, drift, response, power, np.array(extras))
 
     def _weigh(
         self, table: _Line, length: float, cosine: np.ndarray, sine: np.ndarray
     ) -> np.ndarray:
-        """The pull towards the teacher, ⟨f u⟩ / l, ⟨f²⟩ and any ⟨λ⟩, for each angle."""
+        """The pull towards the teacher, ⟨f u⟩ / l, ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩, for each angle."""
         made_for, (_, z, weights), values = table
         if self.mesh.kept:
-            self.sampler.budget.spend(3 * z.size * len(sine))
+            self.sampler.setting.budget.spend(3 * z.size * len(sine))
             z, factors = reweighted(z, made_for / length if length else 1.0, 0.0)
             weights = weights * factors
         chances, boundary = self._laws(z, cosine, sine)
@@ -134,9 +145,9 @@ class LabelAverages(_OneUnit):
         return chances, over(normal_density(margins), sine[:, None, None])
 
     def _tabulate(
-        self, t: float, position: Position, length: float, cosine: np.ndarray, sine: np.ndarray
+        self, t: float, state: State, length: float, cosine: np.ndarray, sine: np.ndarray
     ) -> _Line:
-        noise_scale = np.zeros(2 + self.sampler.rule.shrinks)
+        noise_scale = np.zeros(2 + self.sampler.extras)
 
         def integrand(nodes: Nodes) -> Values:
             nonlocal noise_scale
@@ -146,11 +157,9 @@ class LabelAverages(_OneUnit):
             labels = np.ones_like(u) * [[[1]], [[-1]]]
             if noise_width(self.sampler):
                 importance = nodes.weights * (chance + boundary.mean(0) * sine.max())
-                values, noise_scale = self._over_noise(
-                    t, position, u, labels, importance, noise_scale
-                )
+                values, noise_scale = self._over_noise(t, state, u, labels, importance, noise_scale)
             else:
-                values = self.ask(t, position, u, labels, None)
+                values = self.ask(t, state, u, labels, None)
             contrast = values[0, :1] - values[0, 1:]
             factors = np.concatenate([*[chance] * len(values), boundary.mean(0)[None]])
             least = np.r_[np.repeat(noise_scale, 2), noise_scale[0]]
@@ -173,7 +182,7 @@ class LabelAverages(_OneUnit):
     def _over_noise(
         self,
         t: float,
-        position: Position,
+        state: State,
         u: np.ndarray,
         labels: np.ndarray,
         importance: np.ndarray,
@@ -181,7 +190,7 @@ class LabelAverages(_OneUnit):
     ) -> tuple[np.ndarray, np.ndarray]:
         def integrand(nodes: Nodes) -> Values:
             field, label = (_at_nodes(part, nodes) for part in (u, labels))
-            values = self.ask(t, position, field, label, nodes.points)
+            values = self.ask(t, state, field, label, nodes.points)
             return Values(values, importance.ravel()[nodes.owners, None], scale)
 
         edges = np.tile(self.inner_edges, (u.size, 1))
@@ -197,21 +206,21 @@ class _Plane(NamedTuple):
     angle: np.ndarray  # [panels]
     y: np.ndarray  # [panels]
     z: np.ndarray  # [panels, order]
-    terms: np.ndarray  # [columns, panels, order]: f, f² and any λ, times the weights
+    terms: np.ndarray  # [columns, panels, order]: f, f² and any λ and g, times the weights
 
 
 class PlaneAverages(_OneUnit):
     """A rule of the two fields alone, which are √T y and l (y cos θ + z sin θ)."""
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        noisy = any(draw.purpose == "target" for draw in sampler.rule.draws)
-        super().__init__(sampler, mesh, noisy * sampler.setting.problem.teacher.noise_var)
+        noisy = any(draw.purpose == "target" for draw in sampler.law.draws)
+        super().__init__(sampler, mesh, noisy * sampler.setting.law.problem.teacher.noise_var)
         self._tables = Tables[_Plane](mesh.kept)
 
-    def __call__(self, t: float, position: Position) -> Flow:
-        length, cosines, sines = self.angles(position)
-        if not self.sampler.setting.least_angle:  # as in `Cloud.frame`
-            sines = np.hypot(sines, self.sampler.setting.resolution)
+    def __call__(self, t: float, state: State) -> Moments:
+        length, cosines, sines = self.angles(state)
+        if not self.sampler.setting.distance.least_angle:  # as in `Cloud.frame`
+            sines = np.hypot(sines, self.sampler.setting.distance.resolution)
         if np.ptp(self.lengths) < 1e-6 * self.lengths[0] and sines.min() > 1e-3:
             cosine, sine, shares = _representative_angles(cosines, sines)
             teachers = np.full(len(sine), self.lengths.mean())
@@ -224,21 +233,22 @@ class PlaneAverages(_OneUnit):
         moments = self._tables.moments(
             np.r_[centre, width, teachers],
             _NEAR * np.r_[width, width, 0 * teachers],
-            lambda: self._tabulate(t, position, centre, width, sine, teachers, tolerance),
+            lambda: self._tabulate(t, state, centre, width, sine, teachers, tolerance),
             lambda table: self._weigh(table, centre, width),
             tolerance,
         )
-        across, along, power, *rate = np.einsum("ca,ka->ck", moments, shares)
+        across, along, power, *extras = np.einsum("ca,ka->ck", moments, shares)
         responses = over(across, length * sines)
         pulls = (along - responses * length * cosines) / len(shares)
         drift = np.einsum("k,kd->d", pulls, self.pulls)
-        return _flow(position, drift, (responses - sum(rate)).mean(), power.mean())
+        means = np.array([extra.mean() for extra in extras])
+        return self.moments(state, drift, responses.mean(), power.mean(), means)
 
     def _weigh(self, table: _Plane, centre: np.ndarray, width: np.ndarray) -> np.ndarray:
-        """⟨f z⟩, ⟨f y⟩, ⟨f²⟩ and any ⟨λ⟩, for each angle."""
+        """⟨f z⟩, ⟨f y⟩, ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩, for each angle."""
         z, terms = table.z, table.terms
         if self.mesh.kept:
-            self.sampler.budget.spend(z.size)
+            self.sampler.setting.budget.spend(z.size)
             stretch = 1 + over(table.width - width, width)[table.angle]
             shift = over(table.centre - centre, width)[table.angle] * table.y
             z, factors = reweighted(z, stretch[:, None], shift[:, None])
@@ -250,15 +260,18 @@ class PlaneAverages(_OneUnit):
     def _tabulate(
         self,
         t: float,
-        position: Position,
+        state: State,
         centres: np.ndarray,
         widths: np.ndarray,
         sine: np.ndarray,
         teachers: np.ndarray,
         tolerance: float,
     ) -> _Plane:
-        reach, linear = self.mesh.reach, self.sampler.setting.problem.student.activation == "linear"
-        inner_scale = np.zeros(2 + self.sampler.rule.shrinks)
+        reach, linear = (
+            self.mesh.reach,
+            self.sampler.setting.law.problem.student.activation == "linear",
+        )
+        inner_scale = np.zeros(2 + self.sampler.extras)
         rounds: list[tuple[Nodes, Nodes, np.ndarray]] = []
 
         def outer(nodes: Nodes) -> Values:
@@ -269,7 +282,7 @@ class PlaneAverages(_OneUnit):
 
             def inner(lines: Nodes) -> Values:
                 u = _at_nodes(centre, lines) + _at_nodes(width, lines) * lines.points
-                values = self.ask(t, position, u, _at_nodes(v, lines), None)
+                values = self.ask(t, state, u, _at_nodes(v, lines), None)
                 return Values(values, nodes.weights.ravel()[lines.owners, None], inner_scale)
 
             # A jump costs nothing at a cut: where the field changes sign, or a linear unit's error.
@@ -303,11 +316,6 @@ def _slope(cosine: np.ndarray, sine: np.ndarray) -> np.ndarray:
 
 def _column(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(values.reshape(-1, 1))
-
-
-def _flow(position: Position, pull: np.ndarray, response: float, power: float) -> Flow:
-    drift = pull + response * position.coordinates[0]
-    return Flow(drift[None], np.array([[response]]), np.array([[power]]))
 
 
 def _at_nodes(values: np.ndarray, nodes: Nodes) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from .._support.gaussian.adaptive import Unresolved
+from ..._support.gaussian.adaptive import Unresolved
 
 _KEPT = 4  # the stages of a step go back and forth
 _COMPARED_WITHIN = 2  # radii
@@ -31,7 +31,7 @@ class Tables(Generic[Table]):
     ) -> np.ndarray:
         """`weigh` a table that holds at `place`, or a new one, which holds within `radius` of it.
 
-        `weigh` gives two rows that are linear in f, then ⟨f²⟩ and any ⟨λ⟩.
+        `weigh` gives two rows that are linear in f, then ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩.
 
         Raises:
             Unresolved: if a new table disagrees with its neighbour. The meshes then see some

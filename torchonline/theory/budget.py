@@ -1,0 +1,24 @@
+"""How much work a theory may take, and the error by which it gives up."""
+
+
+class NoTheory(ValueError):
+    """There is no theory for this problem and rule, or it could not be computed reliably."""
+
+
+class Budget:
+    """A cap on work. It counts operations, so the outcome is the same on a slow machine.
+
+    One unit of work is about the cost of one number that a rule computes with.
+    """
+
+    def __init__(self, units: float) -> None:
+        self.left = units
+        self.t = 0.0  # how far the ODE has come, for the message
+
+    def spend(self, units: float) -> None:
+        self.left -= units
+        if self.left < 0:
+            raise NoTheory(
+                f"the theory reached its cap on work at t = {self.t:.6g}; a shorter time, a "
+                "smoother rule or fewer units would need less"
+            )
