@@ -1,4 +1,4 @@
-"""Draw every result figure of both papers, or with --extras the six others."""
+"""Draw every result figure of both papers, or with --extras the seven others."""
 
 import importlib
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ EXTRAS = (
     "rules.long_time_laws",
     "rules.linear_reversal",
     "beyond.committee",
+    "beyond.two_layers",
     "beyond.forgetting",
     "beyond.perturbation",
     "beyond.digits",

@@ -1,10 +1,12 @@
-"""What the two papers claim in their abstracts and conclusions, on computed values.
+"""What the papers claim in their abstracts and conclusions, on computed values.
 
 The values come from integrating the order-parameter equations, or from simulation. The closed
 forms only say where to look, or what to expect.
 """
 
+import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,9 @@ import torch
 import xarray as xr
 
 import torchonline as to
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from experiments.beyond import two_layers
 
 hara = to.theory.hara
 Setting = tuple[to.Student, to.Teacher | to.EnsembleTeachers]
@@ -51,9 +56,11 @@ def residual(rule: to.SNP | to.DNP, units: int) -> float:
     return final_error(linear(units), rule, 40 / rule.eta)
 
 
-def simulate(setting: Setting, rule: to.Rule, times: list[float]) -> tuple[xr.DataArray, ...]:
+def simulate(
+    setting: Setting, rule: to.Rule, times: list[float], replicas: int = 32
+) -> tuple[xr.DataArray, ...]:
     """The simulated and the predicted ε_g."""
-    result = to.Trainer(*setting, rule, replicas=32, seed=0).fit(times[-1], times=times)
+    result = to.Trainer(*setting, rule, replicas=replicas, seed=0).fit(times[-1], times=times)
     return result.simulation.eps_g.sel(t=times), result.theory.eps_g.sel(t=times)
 
 
@@ -150,6 +157,23 @@ class TestTheLinearModel:
         assert falls(self.steady_errors(0.9))
         assert np.ptp(self.steady_errors(1.0)) < 1e-6
         assert falls(-self.steady_errors(1.1))
+
+
+class TestTwoLayers:
+    """Goldt et al.: surplus units hurt if the first layer learns alone, and help if both do."""
+
+    @staticmethod
+    def setting(units: int, rule: to.GradientRule) -> Setting:
+        shape = {"activation": "erf", "readout": "sum", "orthonormal": True}
+        teacher = to.Teacher(two_layers.N, 2, noise_var=two_layers.NOISE_VAR, **shape)
+        return two_layers.student_for(teacher, units, rule), teacher
+
+    @pytest.mark.parametrize(("trained", "sign"), [("first layer", 1), ("both layers", -1)])
+    def test_the_final_error_against_the_width(self, trained, sign):
+        rule = two_layers.RULES[f"{trained} trained"]
+        narrow, wide = (simulate(self.setting(units, rule), rule, [250], 8) for units in (2, 4))
+        assert sign * (wide[1] - narrow[1]) > 0.3 * narrow[1]
+        assert sign * in_standard_errors(wide[0] - narrow[0]) > 4
 
 
 def dnp(eta: float, gamma: float = 1.0) -> to.DNP:
