@@ -1,0 +1,246 @@
+"""Reads from a program where its answer can jump, kink or change quickly.
+
+A *margin* is a value inside the program that crosses 0 at such a place. For `a < b` it is a − b,
+and for `abs(a)` it is a. Sampling the answer can miss a narrow window, but the margins at the
+window's edges are plain functions whose roots can be found.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .evaluation import evaluate
+from .program import Frame, Instruction, Program
+
+# A switch is a jump or a kink. A bend is where a smooth function turns, as tanh(a) does at a = ±1.
+# A factor is one of a product that feeds either, since products have roots that lie close together.
+SWITCH, FACTOR, BEND = "switch", "factor", "bend"
+
+_INPUTS = Frame._fields[: Frame._fields.index("change")]
+_LINEAR = ("add", "sub", "neg", "copy", "single", "where")
+_COMPARISONS = ("lt", "le", "eq", "ne")
+_EXTREMES = ("maximum", "minimum")
+_ROUNDINGS = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "rint": 0.5}  # where each jumps, modulo 1
+_BENDS: dict[str | None, tuple[float, ...]] = {"log1p": (-1.0,)}
+_BENDS |= dict.fromkeys(("sqrt", "log", "log2", "log10", "hypot"), (0.0,))
+_BENDS |= dict.fromkeys(("pow", None), (-1.0, 0.0, 1.0))
+_POSITIVE = ("exp", "exp2", "erfc", "erfcx")
+_USUAL_BENDS = (-1.0, 1.0)
+# Operations without machine code that are known to have no jump or kink.
+_SMOOTH_NAMES = "acosh asinh digamma erfinv gelu gelu_backward i0 lgamma logit mish mish_backward"
+_SMOOTH_NAMES += " polygamma sinc special_i0e special_i1 special_i1e special_ndtri xlogy"
+_SMOOTH = _SMOOTH_NAMES.split()
+
+
+class Margin(NamedTuple):
+    """(The value in `slot` − `level`) / `period`. With a period, every whole number is a root."""
+
+    kind: str
+    slot: int
+    level: float
+    period: float  # 0 for none
+    inputs: frozenset[str]  # the parts of the frame that it depends on
+    is_straight: bool  # whether it is linear between the roots of earlier stages
+
+
+class _Facts(NamedTuple):
+    """What is known of one slot."""
+
+    inputs: frozenset[str] = frozenset()
+    degree: float = 0  # as a polynomial in the varying inputs; inf if it is none
+    piece_degree: float = 0  # the same between the roots of switches
+    stage: int = 0  # how many margins lie on the longest path to it
+    is_positive: bool = False  # and monotonic in a value that has margins of its own
+
+
+class Stage:
+    """Margins that are continuous between the roots of the stages before."""
+
+    def __init__(
+        self,
+        margins: list[Margin],
+        instructions: Sequence[Instruction],
+        program: Program,
+        size: int,
+    ) -> None:
+        self.margins, self.size = margins, size
+        self._slots = np.array([margin.slot for margin in margins])
+        self._levels = np.array([[margin.level] for margin in margins])
+        self._periods = np.array([[margin.period or 1.0] for margin in margins])
+        needed = np.zeros(size, bool)
+        needed[self._slots] = True
+        self._instructions: list[Instruction] = []
+        for step in reversed(instructions):
+            if needed[step.results.start : step.results.stop].any():
+                self._instructions.insert(0, step)
+                needed[step.results.start : step.results.stop] = False
+                for operand in _read_slots(step):
+                    needed[operand] = True
+        parts = zip(_INPUTS, program.frame, strict=False)
+        self._given = {name: slice(s.start, s.stop) for name, s in parts if needed[s].any()}
+        self._fixed = np.flatnonzero(needed)
+        self.work = len(margins) + sum(len(step.results) for step in self._instructions)
+        self._constants = program.constants[self._fixed, None]
+
+    def __call__(self, example: Mapping[str, np.ndarray]) -> np.ndarray:
+        """`[margins, points]`, from parts that are each `[points or 1, width]`."""
+        slots = np.empty((self.size, max(map(len, example.values()))))
+        slots[self._fixed] = self._constants
+        for name, place in self._given.items():
+            slots[place] = example[name].T
+        evaluate(self._instructions, slots)
+        return (slots[self._slots] - self._levels) / self._periods
+
+
+class Analysis:
+    """How a program depends on the parts of its frame named in `varying`, with the rest held.
+
+    Attributes:
+        degree: of the update as a polynomial, or inf. Uniforms count as functions of normals.
+        margins: all of them, in the order of `stages`.
+        unread: an operation whose jumps are not among the margins, if there is one.
+    """
+
+    def __init__(self, program: Program, varying: Sequence[str]) -> None:
+        self._facts = [_Facts()] * len(program.constants)
+        for name, slots in zip(_INPUTS, program.frame, strict=False):
+            moves = int(name in varying)
+            degree = math.inf if moves and name == "uniforms" else moves
+            self._facts[slots.start : slots.stop] = [
+                _Facts(frozenset([name]), degree, moves)
+            ] * len(slots)
+        self._instructions = list(program.instructions)
+        self._pairs: dict[tuple, int] = {}
+        self._found: dict[tuple, Margin] = {}
+        self.unread: str | None = None
+        feeding = _feeding_slots(program)
+        for step in program.instructions:
+            for j, result in enumerate(step.results):
+                operands = [x if isinstance(x, float) else x[j] for x in step.operands]
+                if step.is_fold or (step.primitive is None and step.replay is None):
+                    operands = list(np.atleast_2d(step.operands[0])[j])
+                self._facts[result] = self._follow(step, operands, feeding[result])
+
+        outputs = itertools.chain(*program.frame[len(_INPUTS) :])
+        self.degree = max(self._facts[slot].degree for slot in outputs)
+        self.margins = sorted(self._found.values(), key=self._stage_of)
+        instructions = [*self._instructions, *self._pair_instructions(len(program.constants))]
+        self.stages = [
+            Stage(list(margins), instructions, program, len(self._facts))
+            for _, margins in itertools.groupby(self.margins, self._stage_of)
+        ]
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.unread is None and all(margin.kind != SWITCH for margin in self.margins)
+
+    def _stage_of(self, margin: Margin) -> int:
+        return self._facts[margin.slot].stage
+
+    def _of(self, operand: float) -> _Facts:
+        """An operand is a slot, or a float that stands for itself."""
+        return _Facts() if isinstance(operand, float) else self._facts[operand]
+
+    def _follow(self, step: Instruction, operands: list, feeds: bool) -> _Facts:
+        """The facts of one result. Its margins are added on the way."""
+        name, given = step.primitive, [self._of(operand) for operand in operands]
+        inputs, degree, piece_degree, stage, _ = _joined(given)
+        may_jump = piece_degree and step.source.removeprefix("aten.") not in _SMOOTH
+        # Without a replay its value is unknown too, and so is that of every margin that it feeds.
+        if name is None and (may_jump or step.replay is None):
+            self.unread = self.unread or step.source
+        if not degree:
+            return _Facts(inputs)
+        if piece_degree:
+            for kind, slot, level, period in self._margins(name, operands, feeds):
+                if (facts := self._of(slot)).piece_degree:
+                    stage = max(stage, facts.stage + 1)
+                    margin = Margin(
+                        kind, slot, level, period, facts.inputs, facts.piece_degree == 1
+                    )
+                    if kind == SWITCH or (slot, level, period) not in self._found:
+                        self._found[slot, level, period] = margin
+
+        if name == "mul":
+            degrees = sum(x.degree for x in given), sum(x.piece_degree for x in given)
+            return _Facts(inputs, *degrees, stage)
+        if name == "where":
+            branches = _joined(given[1:])
+            degree = math.inf if given[0].degree else branches.degree
+            return _Facts(inputs, degree, branches.piece_degree, stage)
+        if name in _LINEAR or (name == "truediv" and not given[1].degree):
+            return _Facts(inputs, degree, piece_degree, stage)
+        if name in _COMPARISONS or name in _ROUNDINGS:
+            return _Facts(inputs, math.inf, 0, stage)
+        keeps_degree = name in ("fabs", "copysign", *_EXTREMES) or not piece_degree
+        if keeps_degree or (name in ("truediv", "fmod") and not given[1].piece_degree):
+            return _Facts(inputs, math.inf, piece_degree, stage)
+        return _Facts(inputs, math.inf, math.inf, stage, name in _POSITIVE)
+
+    def _margins(
+        self, name: str | None, operands: list, feeds: bool
+    ) -> Iterator[tuple[str, int, float, float]]:
+        """The kind, slot, level and period of each margin that an operation may have."""
+        if name in _COMPARISONS or name in _EXTREMES:
+            for a, b in itertools.combinations(operands, 2):
+                if isinstance(a, float) or isinstance(b, float):
+                    slot, level = (b, a) if isinstance(a, float) else (a, b)
+                    if math.isfinite(level):
+                        yield SWITCH, slot, level, 0.0
+                elif a != b:
+                    yield SWITCH, self._pair("sub", min(a, b), max(a, b)), 0.0, 0.0
+        elif name in ("fabs", "copysign", "atan2"):
+            yield from ((SWITCH, slot, 0.0, 0.0) for slot in operands)
+        elif name in _ROUNDINGS:
+            yield SWITCH, operands[0], _ROUNDINGS[name], 1.0
+        elif name == "fmod":
+            yield SWITCH, self._pair("truediv", *operands), 0.0, 1.0
+        elif name in ("sin", "cos", "tan"):
+            yield BEND, operands[0], 0.0, math.pi / 2
+        elif name == "truediv":
+            if not self._of(operands[1]).is_positive:
+                yield BEND, operands[1], 0.0, 0.0
+        elif name == "mul":
+            if feeds and sum(self._of(slot).piece_degree > 0 for slot in operands) > 1:
+                yield from ((FACTOR, slot, 0.0, 0.0) for slot in operands)
+        elif name not in _LINEAR:
+            levels = _BENDS.get(name, _USUAL_BENDS)
+            yield from ((BEND, slot, level, 0.0) for slot in operands for level in levels)
+
+    def _pair(self, name: str, a: int, b: int) -> int:
+        """A new slot for a difference or a quotient that the program itself does not compute."""
+        if (name, a, b) not in self._pairs:
+            facts = _joined([self._facts[a], self._facts[b]])
+            if name == "truediv" and self._facts[b].piece_degree:
+                facts = facts._replace(piece_degree=math.inf)
+            self._pairs[name, a, b] = len(self._facts)
+            self._facts.append(facts)
+        return self._pairs[name, a, b]
+
+    def _pair_instructions(self, first: int) -> Iterator[Instruction]:
+        for name, run in itertools.groupby(self._pairs, lambda pair: pair[0]):
+            left, right = np.array([pair[1:] for pair in run]).T
+            yield Instruction(name, range(first, first := first + len(left)), (left, right), "")
+
+
+def _joined(given: list[_Facts]) -> _Facts:
+    inputs, *numbers, _ = zip(*given, strict=True)
+    return _Facts(frozenset().union(*inputs), *map(max, numbers))
+
+
+def _read_slots(step: Instruction) -> list[np.ndarray]:
+    return [operand for operand in step.operands if not isinstance(operand, float)]
+
+
+def _feeding_slots(program: Program) -> np.ndarray:
+    """Which slots lead to an operation that is not a sum or a product."""
+    feeds = np.zeros(len(program.constants), bool)
+    for step in reversed(program.instructions):
+        is_plain = step.primitive in (*_LINEAR, "mul")
+        if not is_plain or feeds[step.results.start : step.results.stop].any():
+            for operand in _read_slots(step):
+                feeds[operand] = True
+    return feeds
