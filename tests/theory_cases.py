@@ -105,3 +105,15 @@ def textbook_curve(averages, times, R=0.0, Q=1.0):
 
 def sign_error(R, Q):
     return np.arccos(R / np.sqrt(Q)) / np.pi
+
+
+def density(z):
+    return np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+
+
+def assert_close_and_honest(curve, expected, within):
+    """The error is below `within`, and not far above the curve's own estimate."""
+    error = np.abs(curve.eps_g.values - expected).max()
+    assert curve.attrs["method"] == "numeric"
+    assert error < within
+    assert error < 2 * curve.attrs["error_estimate"] + 1e-9

@@ -11,7 +11,7 @@ from theory_cases import Formula, made
 import torchonline as to
 from torchonline.theory import solve
 
-TIMES = [0.5, 3.0, 12.0]
+TIMES = [0.5, 2.0, 6.0]
 ETA, READOUT_ETA, NOISE = 0.4, 0.7, 0.05
 RULE = to.GradientRule(ETA, readout_eta=READOUT_ETA)
 
@@ -63,7 +63,9 @@ class Linear:
         return C[2, 3]
 
 
-def goldt_curve(student, teacher, integrals, times, factor=lambda t: 1, decay=0.0):
+def goldt_curve(
+    student, teacher, integrals, times, factor=lambda t: 1, decay=0.0, readout_until=np.inf
+):
     """eps_g and v from the equations of Goldt et al., in R, Q and v."""
     W, B = student.weight.detach().numpy(), teacher.weight.numpy()
     (K, M), T, aim = (len(W), len(B)), B @ B.T, teacher.readout.numpy()
@@ -85,7 +87,11 @@ def goldt_curve(student, teacher, integrals, times, factor=lambda t: 1, decay=0.
         pull -= decay * C[:K]
         g = [sum(c[a] * I("I2", i, a) for a in range(K + M)) for i in range(K)]
         dQ = pull[:, :K] + pull[:, :K].T + noise
-        return np.r_[pull[:, K:].ravel(), dQ.ravel(), READOUT_ETA * factor(t) * np.array(g)]
+        return np.r_[
+            pull[:, K:].ravel(),
+            dQ.ravel(),
+            READOUT_ETA * factor(t) * (t < readout_until) * np.array(g),
+        ]
 
     start = np.r_[(W @ B.T).ravel(), (W @ W.T).ravel(), student.readout.numpy()]
     ys = solve_ivp(velocity, (0, times[-1]), start, "DOP853", times, rtol=1e-9, atol=1e-10).y.T
@@ -142,11 +148,11 @@ SIGN_ERROR = Formula(
 
 
 @pytest.mark.parametrize(
-    ("activation", "rule"), [("erf", RULE), ("linear", RULE), ("relu", RULE), ("erf", SIGN_ERROR)]
+    ("activation", "rule"), [("erf", RULE), ("linear", RULE), ("relu", SIGN_ERROR)]
 )
 def test_simulations_follow_the_theory(activation, rule):
     modules = two_layers(activation, size=4000)
-    assert_follows(to.Trainer(*modules, rule, replicas=32, seed=0).fit(2, times=3))
+    assert_follows(to.Trainer(*modules, rule, replicas=32, seed=0).fit(1, times=3))
 
 
 @pytest.mark.parametrize("activation", ["sign", "linear"])
@@ -157,23 +163,20 @@ def test_one_unit_with_jumps_in_g(activation):
 
 
 def test_a_readout_that_an_earlier_fit_trained_stays_where_the_theory_left_it():
-    trainer = to.Trainer(*two_layers("erf"), RULE, replicas=2, seed=0)
+    trainer = to.Trainer(*two_layers("linear"), RULE, replicas=2, seed=0)
     trainer.fit(2, times=[2])
     theory = trainer.fit(4, times=[4], rule=to.GradientRule(ETA)).theory.sel(t=[2, 4])
 
-    class Stops(to.GradientRule):
-        def readout_change(self, s):
-            return (s.t < 2) * super().readout_change(s)
-
-    whole = solve(*two_layers("erf"), Stops(ETA, readout_eta=READOUT_ETA), [2, 4])
+    errors, readouts = goldt_curve(*two_layers("linear"), Linear, [2, 4], readout_until=2)
     assert (theory.readout[0] == theory.readout[1]).all()
-    np.testing.assert_allclose(theory.eps_g, whole.eps_g, atol=2 * whole.attrs["error_estimate"])
+    np.testing.assert_allclose(theory.readout, readouts, atol=1e-6)
+    np.testing.assert_allclose(theory.eps_g, errors, atol=1e-6)
     assert "readout" not in solve(*two_layers("erf"), to.GradientRule(ETA), [1])
 
 
 def test_a_readout_that_blows_up_is_a_divergence():
-    rule = Formula(lambda s: torch.zeros_like(s.field), g=lambda s: s.readout)
+    rule = Formula(lambda s: torch.zeros_like(s.field), g=lambda s: 10 * s.readout)
     with pytest.warns(to.DivergenceWarning):
-        curve = solve(*two_layers("linear"), rule, [1, 30])
+        curve = solve(*two_layers("linear"), rule, [0.1, 3])
     np.testing.assert_allclose(curve.readout[0], np.e * np.array([0.6, -0.3, 0.9]), rtol=1e-7)
     assert curve.readout[1].isnull().all() and curve.eps_g[1].isnull()

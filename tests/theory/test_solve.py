@@ -12,7 +12,7 @@ from torchonline._support.threads import plain_torch
 from torchonline.dynamics import checks
 from torchonline.dynamics.observables import order_parameters
 from torchonline.dynamics.problem import describe, starting_scalars, starting_weight
-from torchonline.theory import solve
+from torchonline.theory import methods, solve
 from torchonline.theory.methods import integrate, unsupported
 from torchonline.theory.trajectory import Snapshot
 
@@ -191,3 +191,12 @@ def test_modules_on_cuda():
     on_cpu = solve(*pair(), margin_rule(1, 0.3), TIMES)
     on_gpu = solve(*(module.cuda() for module in pair()), margin_rule(1, 0.3), TIMES)
     np.testing.assert_allclose(on_gpu.eps_g, on_cpu.eps_g, atol=1e-7)
+
+
+@pytest.mark.parametrize("activation", ["erf", "relu"])
+def test_a_trainer_soon_gives_up_on_a_wide_committee(activation, monkeypatch):
+    monkeypatch.setattr(methods, "_WORK", methods._WORK / 10)  # the same share of less, for speed
+    shape = {"activation": activation, "readout": "mean"}
+    modules = to.Student(200, 80, **shape), to.Teacher(200, 80, **shape)
+    result = to.Trainer(*modules, to.GradientRule(0.1), backend="torch").fit(0.01, times=2)
+    assert result.theory is None and "more than 32 units" in result.theory_note

@@ -11,14 +11,18 @@ class Budget:
     One unit of work is about the cost of one number that a rule computes with.
     """
 
-    def __init__(self, units: float) -> None:
-        self.left = units
+    def __init__(self, units: float, advice: str = "") -> None:
+        self.left, self._advice = units, advice
         self.t = 0.0  # how far the ODE has come, for the message
 
     def spend(self, units: float) -> None:
+        self.require(units)
         self.left -= units
-        if self.left < 0:
+
+    def require(self, units: float) -> None:
+        """Give up now, if work that is sure to come does not fit."""
+        if units > self.left:
             raise NoTheory(
                 f"the theory reached its cap on work at t = {self.t:.6g}; a shorter time, a "
-                "smoother rule or fewer units would need less"
+                f"smoother rule or fewer units would need less{self._advice}"
             )

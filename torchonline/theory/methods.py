@@ -5,16 +5,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from .._support.messages import warn
 from ..dynamics.law import Law
 from ..dynamics.state import State
 from .averages import analytic, numeric
+from .averages.sampler import RANDOM
 from .budget import Budget, NoTheory
-from .schedule import find_breaks
 from .trajectory import ODE, Snapshot, Trajectory
 from .velocity import Accuracy
 
 METHODS = ("auto", "analytic", "numeric")
 _WORK = 3e9
+_MANY_ROWS, _SHARE_FOR_MANY_ROWS = 32, 0.05
+_FEWEST_AVERAGES = 24  # one step of each of the two solutions
 
 
 def unsupported(law: Law, method: str) -> str | None:
@@ -26,8 +29,12 @@ def unsupported(law: Law, method: str) -> str | None:
     return None
 
 
-def integrate(law: Law, start: Snapshot, times: np.ndarray, method: str) -> Trajectory:
+def integrate(
+    law: Law, start: Snapshot, times: np.ndarray, method: str, is_optional: bool = False
+) -> Trajectory:
     """The states at `times`, of which the first is that of `start`. Call it under `plain_torch`.
+
+    An optional theory of a wide student gets less work, so that it does not hold up a simulation.
 
     Raises:
         NoTheory: if it is unsupported, or does not converge within a cap on work.
@@ -39,16 +46,36 @@ def integrate(law: Law, start: Snapshot, times: np.ndarray, method: str) -> Traj
     parts = start.scatter, start.scalars
     if not (start.mean.isfinite().all() and all(np.isfinite(part).all() for part in parts)):
         return replace(_already_diverged(law, start, times), method=used)
-    ode = ODE(law, start, times, Budget(_WORK))
-    breaks = find_breaks(ode.setting, ode.start, times[0], times[-1])
-    if entry is None:
-        return replace(numeric.converge(ode, breaks), method=used)
-    averages = analytic.averages(entry, ode.setting, start.scalars)
+    ode = ODE(law, start, times, _budget(law, used, is_optional))
+    found = numeric.converge(ode) if entry is None else _analytic(ode, entry)
+    varying = (*(RANDOM if entry is None else ()), *ode.sampler.changing)
+    if (entry is None or "t" in varying) and (reason := ode.sampler.why_jumps_hide(varying)):
+        warn(
+            f"The theory cannot locate the jumps of {law.name}: {reason}. If the rule has a narrow "
+            "window, the curve and its error_estimate may miss it; compare with the simulation."
+        )
+    return replace(found, method=used)
+
+
+def _budget(law: Law, method: str, is_optional: bool) -> Budget:
+    if not is_optional or law.rows <= _MANY_ROWS:
+        return Budget(_WORK)
+    advice = (
+        f". For more than {_MANY_ROWS} units theory='auto' has {_SHARE_FOR_MANY_ROWS:.0%} of the "
+        f"usual cap, and theory={method!r} has all of it"
+    )
+    return Budget(_SHARE_FOR_MANY_ROWS * _WORK, advice)
+
+
+def _analytic(ode: ODE, entry: analytic.Entry) -> Trajectory:
+    if len(ode.times) > 1:
+        ode.setting.budget.require(_FEWEST_AVERAGES * entry.work(ode.law.problem))
+    averages = analytic.averages(entry, ode.setting, ode.start.scalars)
     fine, coarse = (
-        ode.solve(averages, Accuracy(tolerance, noise_rounding=entry.noise_rounding), breaks)
+        ode.solve(averages, Accuracy(tolerance, noise_rounding=entry.noise_rounding))
         for tolerance in (1e-10, 1e-8)
     )
-    return replace(fine, method=used, error=float(fine.deviation(coarse).max()))
+    return replace(fine, error=float(fine.deviation(coarse).max()))
 
 
 def _already_diverged(law: Law, start: Snapshot, times: np.ndarray) -> Trajectory:

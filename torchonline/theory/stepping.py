@@ -1,38 +1,52 @@
 """Follows the ODE with SciPy's steppers: explicit at first, and implicit once it turns stiff."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..dynamics.state import State
 from .budget import NoTheory
+from .events import Events, Path
 from .velocity import Velocity
 
 _STEPS_BETWEEN_STIFFNESS_TESTS = 12
 _MOMENT = 1e-3
+_HOP = 1e-6  # of the usual step: so short that Euler's method is exact
+_AT_AN_END = 1e-9  # of a step: an event this close to its end is not inside it
 _COST_OF_A_VELOCITY = 3e4
 _LARGEST_JACOBIAN = 3000
+
+
+class Steps(NamedTuple):
+    vectors: np.ndarray  # [times, entries], NaN once diverged
+    diverged_at: float | None
+    middles: list[tuple[float, np.ndarray]]  # t and the vector, roughly halfway through each step
+    after_events: list[int]  # the steps that began at the start or at an event
 
 
 def follow(
     velocity: Velocity,
     times: np.ndarray,
     diverged: Callable[[float, np.ndarray], bool],
-    breaks: Sequence[float] = (),
-) -> tuple[np.ndarray, float | None]:
-    """The vectors at `times`, NaN once diverged, and the time of that.
-
-    No step crosses one of `breaks`, or sees the rule beyond one.
-    """
+    events: Events,
+) -> Steps:
+    """Solve the ODE for `times`. No step crosses an event, or sees the rule beyond a break."""
     states = np.full((len(times), len(velocity.start)), np.nan)
     states[0], done, y = velocity.start, 1, velocity.start
-    edges = np.unique([times[0], *breaks, times[-1]])
+    steps = Steps(states, None, [], [])
+    edges = np.unique([times[0], *events.breaks, times[-1]])
     with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
         for begin, end in itertools.pairwise(edges):
-            stepper, elapsed = _Stepper(velocity, begin, end, y), times - begin
+            stepper, elapsed = _Stepper(velocity, events, begin, end, y), times - begin
             while stepper.running:
+                if stepper.is_at_event:
+                    steps.after_events.append(len(steps.middles))
+                earlier = y
                 before, after, y = stepper.step()
+                steps.middles.append((begin + (before + after) / 2, (earlier + y) / 2))
                 stop = None
                 if diverged(begin + after, y):
                     dense = stepper.dense_output()
@@ -46,37 +60,124 @@ def follow(
                     states[done:reached] = stepper.dense_output()(elapsed[done:reached]).T
                     done = reached
                 if stop is not None:
-                    return states, stop
-    return states, None
+                    return steps._replace(diverged_at=stop)
+    return steps
+
+
+class _NearSwitch(Exception):
+    """Differences across a jump give a huge false Jacobian, with which an implicit step stalls."""
 
 
 class _Stepper:
     """One stretch of time. Its clock starts at 0, so that it can resolve a singular start."""
 
-    def __init__(self, velocity: Velocity, begin: float, end: float, y: np.ndarray) -> None:
-        from scipy import integrate
-
-        self._unclocked, self._accuracy = velocity, velocity.accuracy
+    def __init__(
+        self, velocity: Velocity, events: Events, begin: float, end: float, y: np.ndarray
+    ) -> None:
+        self._ode, self._accuracy = velocity, velocity.accuracy
         self._tolerances, self._budget = velocity.tolerances, velocity.setting.budget
-        self._begin, self._length = begin, end - begin
-        self._inside = (begin * (1 + 1e-14), end * (1 - 1e-14))
+        self._events, self._begin, self._length = events, begin, end - begin
+        self._inside = (begin * (1 + 1e-13), end * (1 - 1e-13))
         self._steps, self._stiff = 0, False
         self._dense: Any = None
-        explicit = integrate.DOP853 if self._accuracy.smooth else integrate.RK45
-        self._solver = explicit(
-            self._velocity, 0.0, y, self._length, first_step=min(0.05, self._length)
-        )
+        self._usual_step = 0.05
+        self._ahead: float | None = None  # while it nears a sharp event: a bound on the time left
+        self._restart(0.0, y, self._length, self._usual_step)
         self._look_ahead()
 
     @property
     def running(self) -> bool:
-        return self._solver.status == "running"
+        return self._solver.t < self._length
+
+    @property
+    def is_at_event(self) -> bool:
+        return self._solver.t_old is None or self._solver.status == "finished"
 
     def step(self) -> tuple[float, float, np.ndarray]:
+        """The times before and after one step, and the vector after it."""
+        if self._solver.status == "finished":
+            self._restart(self._solver.t, self._solver.y, self._length, self._usual_step)
         self._steps += 1
         if not self._stiff and self._steps % _STEPS_BETWEEN_STIFFNESS_TESTS == 0:
             self._switch_if_stiff()
+        before, y = self._solver.t, self._solver.y
+        if not self._events.depend_on_state:
+            self._advance()
+            return before, self._solver.t, self._solver.y
+        if self._ahead is None:
+            self._usual_step = max(self._solver.h_abs, 1e-3 * self._usual_step)
+        if (left := self._time_to_sharp_event()) is not None and left < self._hop:
+            return self._hop_over(left)
+        self._advance(np.inf if left is None else 0.97 * left)
+        # A step that met an event is taken again: even its dense output may be wrong.
+        while (event := self._first_event(before, self._solver.t)) is not None:
+            left, is_sharp = event
+            if is_sharp and left > self._hop:
+                self._restart(before, y, self._length, left / 2)
+                self._ahead = 2 * left
+            else:
+                self._restart(before, y, before + left, left)
+            self._advance()
+        return before, self._solver.t, self._solver.y
+
+    @property
+    def _hop(self) -> float:
+        return max(_HOP * min(self._usual_step, 1.0), 1e-11 * self._solver.t)
+
+    def _time_to_sharp_event(self) -> float | None:
+        """At the present velocity. A step across a jump is inexact, so steps stop short of one."""
+        t, y, slope = self._solver.t, self._solver.y, self._solver.f
+        reach, was_near = min(self._ahead or self._solver.h_abs, self._length - t), self._ahead
+        self._ahead, ends = None, self._ode.unpack(np.stack([y, y + reach * slope]))
+        if not (was_near or self._events.lie_between(self._inside[0] + t, ends)):
+            return None
+        ray = self._path(t, reach, lambda later: y[:, None] + slope[:, None] * (later - t))
+        if (share := self._events.first_sharp_on(ray)) is None:
+            return None
+        if not was_near or share < 0.5:  # otherwise the student is only coming to rest there
+            self._ahead = share * reach
+        return share * reach
+
+    def _hop_over(self, left: float) -> tuple[float, float, np.ndarray]:
+        t, y, slope = self._solver.t, self._solver.y, self._solver.f
+        after = min(t + 1.0001 * left + 1e-14 * (1 + t), self._length)
+        self._restart(after, y + slope * (after - t), self._length, self._usual_step)
+        self._dense = lambda later: (y + np.multiply.outer(later - t, slope)).T
+        self._ahead = None
+        return t, after, self._solver.y
+
+    def _restart(self, t: float, y: np.ndarray, end: float, step: float) -> None:
+        from scipy import integrate
+
+        arguments, step = (self._velocity, t, y, end), min(step, end - t) or None
+        if self._stiff:
+            with suppress(_NearSwitch):
+                self._solver = integrate.Radau(*arguments, jac=self._jacobian, first_step=step)
+                self._solver.newton_tol = 0.03
+                return
+        self._stiff = False
+        explicit = integrate.DOP853 if self._accuracy.smooth else integrate.RK45
+        self._solver = explicit(*arguments, first_step=step)
+
+    def _path(self, before: float, length: float, vectors: Callable) -> Path:
+        def path(shares: np.ndarray) -> tuple[np.ndarray, State]:
+            elapsed = before + shares * length
+            return (self._begin + elapsed).clip(*self._inside), self._ode.unpack(vectors(elapsed).T)
+
+        return path
+
+    def _first_event(self, before: float, after: float) -> tuple[float, bool] | None:
+        """How long after `before` it comes, and whether it is sharp."""
+        length = after - before
+        least = max(_AT_AN_END, 1e-12 * (self._begin + after) / length)
+        if least > 0.1:
+            return None
+        event = self._events.first_on(self._path(before, length, self.dense_output()), least)
+        return None if event is None else ((event[0] + least / 2) * length, event[1])
+
+    def _advance(self, longest: float = np.inf) -> None:
         solver = self._solver
+        solver.max_step = longest
         # The tolerances follow the student, to keep the digits of a vanishing error or length.
         tolerance = self._accuracy.tolerance
         if self._stiff:  # Radau's error estimate is two orders lower than its result
@@ -88,6 +189,10 @@ class _Stepper:
             solver.atol = np.fmax(solver.atol, self._tolerances(self._soon, tolerance))
         try:
             solver.step()
+        except _NearSwitch:
+            self._stiff = False
+            self._restart(solver.t, solver.y, solver.t_bound, solver.h_abs)
+            return self._advance(longest)
         except ValueError as error:
             if "infs or NaNs" not in str(error):
                 raise
@@ -98,7 +203,7 @@ class _Stepper:
                 "rule's averages are singular or not finite"
             )
         self._dense = None
-        return solver.t_old, solver.t, solver.y
+        return None
 
     def _look_ahead(self) -> None:
         """For a moment, take tolerances from where the student is heading.
@@ -116,8 +221,8 @@ class _Stepper:
     def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         t = min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
         self._budget.t = t
-        self._budget.spend(_COST_OF_A_VELOCITY + self._unclocked.setting.shown.size)
-        return self._unclocked(t, y)
+        self._budget.spend(_COST_OF_A_VELOCITY + self._ode.setting.shown.size)
+        return self._ode(t, y)
 
     def _nudges(self, y: np.ndarray) -> np.ndarray:
         """Steps for finite differences, well above the averages' own error."""
@@ -126,23 +231,22 @@ class _Stepper:
 
     def _jacobian(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         here, nudges = self._velocity(elapsed, y), self._nudges(y)
+        if self._events.depend_on_state:
+            around = self._ode.unpack(y + np.vstack([np.diag(nudges), -np.diag(nudges)]))
+            if self._events.lie_between(self._begin + elapsed, around):
+                raise _NearSwitch
         columns = [self._velocity(elapsed, y + step) - here for step in np.diag(nudges)]
         return np.nan_to_num(np.stack(columns, 1) / nudges, posinf=0, neginf=0)
 
     def _switch_if_stiff(self) -> None:
-        from scipy import integrate
-
         solver, size = self._solver, len(self._solver.y)
-        step, left = solver.step_size, self._length - solver.t
+        step, left = solver.step_size or 0.0, self._length - solver.t
         if left < (40 + size) * step or size > _LARGEST_JACOBIAN:
             return
         if step * self._fastest_rate(solver.t, solver.y) < (3.0 if self._accuracy.smooth else 1.5):
             return
         self._stiff = True
-        self._solver = integrate.Radau(
-            self._velocity, solver.t, solver.y, self._length, jac=self._jacobian, first_step=step
-        )
-        self._solver.newton_tol = 0.03
+        self._restart(solver.t, solver.y, self._length, step)
 
     def _fastest_rate(self, elapsed: float, y: np.ndarray) -> float:
         """The Jacobian's spectral radius, roughly, by power iteration."""

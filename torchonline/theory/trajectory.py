@@ -1,7 +1,6 @@
 """From a student's weights to the ODE's coordinates, along the ODE, and back to weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,10 +11,14 @@ from ..dynamics.observables import divergence_bound, largest_square, order_param
 from ..dynamics.span import Span
 from ..dynamics.state import State, split_coordinates
 from .averages.base import Averages, Setting
+from .averages.sampler import Sampler
 from .budget import Budget
 from .distance import Distance
-from .stepping import follow
+from .events import Events
+from .stepping import Steps, follow
 from .velocity import Accuracy, Velocity
+
+_VISITS = 6
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Trajectory:
     eps_g: np.ndarray
     diverged_at: float | None
     end: Snapshot
+    visits: list[tuple[float, State]] = field(default_factory=list)  # a few places on the way
     method: str = ""  # "analytic" or "numeric"
     error: float = 0.0  # an estimate of the largest absolute error of eps_g
 
@@ -65,10 +69,10 @@ class ODE:
         extra = self.start.coordinates.shape[1] - size
         fixed = np.pad(law.span.coordinates.cpu().numpy(), ((0, 0), (0, extra)))
         self.setting = Setting(law, fixed, Distance(law.problem, fixed, self.start), budget)
+        self.sampler = Sampler(self.setting)
+        self._events = Events(self.sampler, self.start, times[0], times[-1])
 
-    def solve(
-        self, averages: Averages, accuracy: Accuracy, breaks: Sequence[float] = ()
-    ) -> Trajectory:
+    def solve(self, averages: Averages, accuracy: Accuracy) -> Trajectory:
         law, velocity = self.law, Velocity(self.setting, averages, accuracy, self.start)
         # The bound grows as (1 + t)², and is needed after every step.
         bound = float(divergence_bound(law.problem, float(largest_square(self.start)), 0.0))
@@ -76,8 +80,8 @@ class ODE:
         def has_diverged(t: float, y: np.ndarray) -> bool:
             return not largest_square(velocity.unpack(y)) <= bound * (1 + t) ** 2
 
-        vectors, diverged_at = follow(velocity, self.times, has_diverged, breaks)
-        found = velocity.unpack(vectors)
+        steps = follow(velocity, self.times, has_diverged, self._events)
+        found = velocity.unpack(steps.vectors)
         coordinates, scatter = found.coordinates, found.scatter
         if law.spherical:  # the ODE keeps the lengths only to its tolerance
             scale = np.sqrt(self.start.Q / found.Q)
@@ -86,7 +90,8 @@ class ODE:
         inside, outside = split_coordinates(coordinates, law.span.size)
         states = State(inside, outside + scatter, found.scalars)
         end = Snapshot(self._weight(coordinates[-1]), scatter[-1].copy(), found.scalars[-1].copy())
-        return Trajectory(states, order_parameters(law.problem, states)["eps_g"], diverged_at, end)
+        eps_g = order_parameters(law.problem, states)["eps_g"]
+        return Trajectory(states, eps_g, steps.diverged_at, end, _visits(steps, velocity))
 
     def _weight(self, coordinates: np.ndarray) -> Tensor:
         """The rows with these coordinates, in N dimensions."""
@@ -96,3 +101,12 @@ class ODE:
         if self._rest is not None:
             turned[:, span.size :] = self._rest.from_basis(turned[:, span.size :])
         return span.from_basis(turned).contiguous()
+
+
+def _visits(steps: Steps, velocity: Velocity) -> list[tuple[float, State]]:
+    """Some steps from all over, and some from just after events, where the law may be another."""
+    count = len(steps.middles) - (steps.diverged_at is not None)
+    spread = np.linspace(0, count - 1, _VISITS).astype(int)
+    after_events = np.random.default_rng(0).permutation(steps.after_events)[: 2 * _VISITS]
+    chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
+    return [(t, velocity.unpack(y)) for t, y in chosen]

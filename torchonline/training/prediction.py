@@ -44,7 +44,7 @@ class Prediction:
                 raise NoTheory("theory=None turns it off")
             start, known_rows = self._start(law, replicas, runs_on, keeps_scalars)
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])
-            trajectory = integrate(law, start, times, method)
+            trajectory = integrate(law, start, times, method, method == "auto")
         except Exception as error:
             if method not in (None, "auto"):
                 raise

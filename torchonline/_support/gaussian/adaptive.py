@@ -7,7 +7,8 @@ import numpy as np
 from numpy.polynomial import legendre
 
 _ORDER = 11
-_MOST_ROUNDS = 100
+_CLEARANCE = 4e-13
+_MOST_ROUNDS, _MOST_PANELS = 100, 1e6
 _MOST_ROUGH_PANELS = 100  # for each integral, on average, in one round
 
 
@@ -54,7 +55,6 @@ class Refined(NamedTuple):
     nodes: Nodes
     values: np.ndarray  # [columns, panels, order]
     scales: np.ndarray  # [columns]: the sum of all the integrals of |value| × factor
-    cuts: np.ndarray  # the ends of the panels that closed in on something
     chosen: np.ndarray  # of all the panels that the integrand was given, in order: those kept
 
 
@@ -65,11 +65,12 @@ def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: f
     again, until its error is below `tolerance` times the scale of each column. What it has given
     up on either side then makes new panels.
     """
+    if edges.size > _MOST_PANELS:
+        raise Unresolved("it has too many jumps")
     owners = np.repeat(np.arange(len(edges)), edges.shape[1] - 1)
     low, high = edges[:, :-1].ravel(), edges[:, 1:].ravel()
     panels = np.stack([low, low, high, high], 1)  # a panel, inside what it has shrunk from
     kept: list[tuple[np.ndarray, ...]] = []
-    cuts: list[np.ndarray] = []
     chosen: list[np.ndarray] = []
     settled = scales = np.zeros(1)
     for _ in range(_MOST_ROUNDS):
@@ -77,6 +78,9 @@ def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: f
         owners, panels = owners[wide], panels[wide]
         low, width = panels[:, 1:2], panels[:, 2:3] - panels[:, 1:2]
         points = low + width * _NODES
+        # A cut is only known to its rounding, so the end nodes keep clear of that.
+        clear = np.minimum(_CLEARANCE * (np.abs(low) + 0.01), 1e-3 * width)
+        points = points.clip(low + clear, low + width - clear)
         nodes = Nodes(owners, points, width * _WEIGHTS * normal_density(points))
         values, factors, least_scales = integrand(nodes)
         masses = nodes.weights * factors
@@ -89,13 +93,12 @@ def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: f
         smooth = ~rough
         closed = smooth & ((panels[:, 0] < panels[:, 1]) | (panels[:, 2] < panels[:, 3]))
         kept.append((*(part[smooth] for part in nodes), values[:, smooth]))
-        cuts.append(panels[closed, 1:3].ravel())
         chosen.append(smooth)
         if not (rough.any() or closed.any()):
             *parts, columns = zip(*kept, strict=True)
             nodes = Nodes(*map(np.concatenate, parts))
             values = np.concatenate(columns, 1)
-            return Refined(nodes, values, scales, np.concatenate(cuts), np.concatenate(chosen))
+            return Refined(nodes, values, scales, np.concatenate(chosen))
         if rough.sum() > _MOST_ROUGH_PANELS * len(edges):
             break
         settled = settled + sizes[:, smooth].sum(1)

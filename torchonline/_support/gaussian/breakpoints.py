@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_REACH, _CELLS = 20.0, 200
+_REACH, _CELLS = 20.0, 2**15  # so fine that a window as wide as 2 _NARROW cannot hide
 _TOLERANCE = 3e-7  # above the noise of a function that computes in float32
 _NARROW = 1e-3  # no smooth function worth the name needs cells this small
 _MOST_CELLS, _MOST_POINTS = 4096, 12
@@ -21,13 +21,15 @@ def find_breakpoints(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray
     # The odd offset keeps round numbers off the cells' edges, where a kink would not show.
     centres = width * (np.arange(_CELLS) + 0.318309886) - _REACH
     found: list[float] = []
-    while 0 < len(centres) <= _MOST_CELLS and width > 1e-12:
+    while len(centres) and width > 1e-12:
         values = function(centres[:, None] + width / 2 * nodes)
         misfit = np.abs(np.einsum("cn,tn->ct", values, highest_terms)).sum(1)
         centres = centres[misfit > _TOLERANCE * np.maximum(1, np.abs(values).max(1))]
         if width < _NARROW:
             coarser = [x for x in found if not (np.abs(centres - x) < 2 * _NARROW).any()]
             found = [*coarser, *centres[np.diff(centres, prepend=-np.inf) > 2 * _NARROW]]
+        if 2 * len(centres) > _MOST_CELLS:
+            break
         width /= 2
         centres = (centres[:, None] + [-width / 2, width / 2]).ravel()
     return np.sort(sorted(found, key=abs)[:_MOST_POINTS])

@@ -33,6 +33,16 @@ class Moments(NamedTuple):
 Averages = Callable[[float, State], Moments]
 
 
+@dataclass(frozen=True)
+class Mesh:
+    """How finely a numeric method looks at the rule."""
+
+    tolerance: float
+    reach: float  # in standard deviations
+    panel: float  # the width of the first panels, where one variable is all there is
+    kept: bool = False  # whether the rule's values on it serve other students nearby
+
+
 @dataclass(frozen=True, eq=False)
 class Setting:
     """A law, with its fixed rows in the coordinates of the ODE."""

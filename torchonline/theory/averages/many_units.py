@@ -10,11 +10,10 @@ from ..._support.gaussian import cubature
 from ..._support.gaussian.adaptive import Unresolved
 from ...dynamics.state import State, gram, squares
 from ..distance import over
-from .base import Moments
-from .sampler import Mesh, Sampler
+from .base import Mesh, Moments
+from .sampler import RANDOM, Sampler
 
 _HIGHEST_DEGREE = 3
-_CALLS_BETWEEN_THOROUGH_TESTS = 32
 _LARGEST_GRID = 4e6  # numbers
 _ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 14, 17, 20, 24, 29, 35, 42, 51, 64)
 _LINES = 12
@@ -23,15 +22,15 @@ _LARGEST_PRODUCT = 8e4  # points
 
 
 class Frame(NamedTuple):
-    """For each member, the student's fields as `along y + across z` with standard normals y, z.
+    """For each view, the moving rows' fields as `along y + across z` with standard normals y, z.
 
-    y fixes the member's own fields. So the student's small distance from it keeps its digits.
+    y sets the fields of the view's fixed rows. So a small distance from them keeps its digits.
     """
 
-    along: np.ndarray  # [members, units, teacher units]
-    across: np.ndarray  # [members, units, units]
+    along: np.ndarray  # [views, rows, fixed rows]
+    across: np.ndarray  # [views, rows, rows]
     inverse: np.ndarray  # the pseudo-inverse of `across`
-    aside: np.ndarray  # [members, units, directions]: the coordinates that `across` stands for
+    aside: np.ndarray  # [views, rows, directions]: the coordinates that `across` stands for
 
 
 class Cloud:
@@ -39,12 +38,13 @@ class Cloud:
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler, shown = sampler, sampler.setting.shown
-        self.members, teacher_units, directions = shown.shape
-        self.units = sampler.law.rows
-        self.own_axes = slice(teacher_units, teacher_units + self.units)
-        room = ((0, 0), (0, 0), (0, max(0, teacher_units - directions)))
+        self.views, fixed_rows, directions = shown.shape
+        self.rows = sampler.law.rows
+        self.own_axes = slice(fixed_rows, fixed_rows + self.rows)
+        room = ((0, 0), (0, 0), (0, max(0, fixed_rows - directions)))
         basis, triangle = np.linalg.qr(np.pad(shown, room).mT)
-        self._basis, self._teacher_map = basis.mT[..., :directions], torch.from_numpy(triangle)
+        self._basis = basis.mT[..., :directions]
+        self._fixed_map = np.pad(triangle, ((0, 0), (0, self.rows), (0, 0)))
 
     def frame(self, state: State) -> Frame:
         along = gram(state.coordinates, self._basis)
@@ -64,22 +64,29 @@ class Cloud:
         across = lengths[..., None] * gram(vectors * roots, vectors)
         return Frame(along, across, gram(over(vectors, roots), vectors) * inverse[:, None], aside)
 
+    def _field_map(self, frame: Frame) -> np.ndarray:
+        """`[views, y and z, moving and then fixed fields]`."""
+        moving = np.concatenate([frame.along, frame.across], 2).mT
+        return np.concatenate([moving, self._fixed_map], 2)
+
+    def linear_map(self, state: State) -> np.ndarray:
+        """`[views, axes, variables]`: from a point to the variables of `Sampler.random`."""
+        whole = np.tile(np.eye(self.sampler.width), (self.views, 1, 1))
+        whole[:, : self.own_axes.stop, : self.own_axes.stop] = self._field_map(self.frame(state))
+        return whole
+
     def answers(self, t: float, state: State, frame: Frame, points: Tensor) -> Tensor:
-        """f, λ and g at `points`, `[members or 1, count, axes]`, by member, point and unit."""
-        own = self.own_axes
-        student_map = torch.from_numpy(np.concatenate([frame.along, frame.across], 2)).mT
-        parts = (
-            points[..., : own.stop] @ student_map,
-            points[..., : own.start] @ self._teacher_map,
-            points[..., own.stop :].expand(self.members, -1, -1),
-        )
-        answers = self.sampler.at_normals(t, state, *(part.flatten(0, 1) for part in parts))
-        return answers.unflatten(1, (self.members, -1))
+        """f, λ and g at `points`, `[views or 1, count, axes]`, by view, point and row."""
+        stop, sampler = self.own_axes.stop, self.sampler
+        fields = points[..., :stop] @ torch.from_numpy(self._field_map(frame))
+        noise = points[..., stop:].expand(self.views, -1, -1)
+        random = sampler.random(fields.flatten(0, 1).numpy(), noise.flatten(0, 1).numpy())
+        return sampler.answers(random | sampler.held(t, state)).unflatten(1, (self.views, -1))
 
     def moments(
         self, state: State, frame: Frame, points: Tensor, weights: Tensor, answers: Tensor
     ) -> Moments:
-        weighted = (answers * (weights[..., None] / self.members)).mT
+        weighted = (answers * (weights[..., None] / self.views)).mT
         moments = (weighted[0] @ points[..., : self.own_axes.stop]).numpy()
         responses = np.einsum("kij,kjl->kil", moments[..., self.own_axes], frame.inverse)
         drift = np.einsum("kia,kad->id", moments[..., : self.own_axes.start], self._basis)
@@ -88,18 +95,14 @@ class Cloud:
         return self.sampler.with_extras(of_f, state, weighted[1:].sum((1, 3)).numpy())
 
 
-class SobolAverages(Cloud):
-    """Any rule, with an error that falls with the number of points."""
+class _FixedCloud(Cloud):
+    """The same points serve every state."""
 
-    def __init__(self, sampler: Sampler, count: int, seed: int) -> None:
-        super().__init__(sampler)
-        size = max(count / self.members, 256, 16 * sampler.width)
-        # Mirrored in z, ⟨f z⟩ vanishes with the distance from the teacher, as it must.
-        blocks = cubature.sobol_blocks(
-            self.members, 2 ** int(np.ceil(np.log2(size))), sampler.width, self.own_axes, seed
-        )
-        self._points = torch.from_numpy(blocks)
-        self._weights = self._points.new_full((1, 1), 1 / blocks.shape[1])
+    _points: Tensor
+    _weights: Tensor
+
+    def on_points(self, t: float, state: State) -> Tensor:
+        return self.answers(t, state, self.frame(state), self._points)
 
     def __call__(self, t: float, state: State) -> Moments:
         frame = self.frame(state)
@@ -107,14 +110,32 @@ class SobolAverages(Cloud):
         return self.moments(state, frame, self._points, self._weights, answers)
 
 
+class SobolAverages(_FixedCloud):
+    """Any rule, with an error that falls with the number of points."""
+
+    def __init__(self, sampler: Sampler, count: int, seed: int) -> None:
+        super().__init__(sampler)
+        size = max(count / self.views, 256, 16 * sampler.width)
+        # Mirrored in z, ⟨f z⟩ vanishes with the distance from the teacher, as it must.
+        blocks = cubature.sobol_blocks(
+            self.views, 2 ** int(np.ceil(np.log2(size))), sampler.width, self.own_axes, seed
+        )
+        self._points = torch.from_numpy(blocks)
+        self._weights = self._points.new_full((1, 1), 1 / blocks.shape[1])
+
+
 class ProductAverages(Cloud):
     """A smooth rule of a few variables. Each axis has the order that the rule needs along it."""
+
+    @staticmethod
+    def suits(sampler: Sampler) -> bool:
+        analysis = sampler.analysis(RANDOM)
+        fits = 3**sampler.width * sampler.law.views.count <= _LARGEST_PRODUCT
+        return fits and analysis is not None and analysis.is_smooth
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         super().__init__(sampler)
         width, self._tolerance, self._calls = sampler.width, mesh.tolerance, 0
-        if 3**width * self.members > _LARGEST_PRODUCT:
-            raise Unresolved("it has too many variables")
         rules = [cubature.gauss_hermite(order) for order in _ORDERS]
         self._nodes, self._weights = map(np.concatenate, zip(*rules, strict=True))
         bases = np.random.default_rng(0).standard_normal((width, _LINES, 1, width))
@@ -134,7 +155,7 @@ class ProductAverages(Cloud):
     def _unsettled(self, t: float, state: State, frame: Frame) -> np.ndarray:
         """Which orders are too low for each axis, by integrals along random lines."""
         answers = self.answers(t, state, frame, self._lines).numpy()
-        shape = (self.members, self.sampler.width, _LINES, len(self._nodes), self.units)
+        shape = (self.views, self.sampler.width, _LINES, len(self._nodes), self.rows)
         f, *extras = answers.reshape(-1, *shape).swapaxes(-1, -2)
         terms = np.stack([f * self._nodes, f, f * f, *extras]) * self._weights
         integrals = np.add.reduceat(terms, np.cumsum((0, *_ORDERS[:-1])), -1)
@@ -142,69 +163,34 @@ class ProductAverages(Cloud):
         errors = np.abs(integrals - integrals[..., -1:]).mean((1, 3, 4))
         unsettled = (errors > self._tolerance * scales[:, None, None]).any(0)
         if unsettled[:, -2].any():
-            raise Unresolved("it is not smooth")
+            raise Unresolved("it varies too quickly")
         return unsettled
 
     def _choose_grid(self, t: float, state: State, frame: Frame) -> None:
-        # Close to its teacher a rule that answers only to mistakes would pass for smooth.
-        lengths = np.minimum(np.sqrt(state.Q), 1)
-        if (np.sqrt(squares(frame.across)) < 0.2 * lengths).any():
-            self._unsettled(t, state, frame._replace(across=frame.across + np.diag(lengths / 3)))
         unsettled = self._unsettled(t, state, frame)
         needed = np.logical_or.accumulate(unsettled[:, ::-1], 1).sum(1)
         orders = tuple(_ORDERS[index] for index in needed)
         if orders != self._orders:
-            most = _LARGEST_PRODUCT / self.members
+            most = _LARGEST_PRODUCT / self.views
             points, weights = cubature.product_grid(orders, 1e-4 * self._tolerance, most)
             self._grid = torch.from_numpy(points[None]), torch.from_numpy(weights[None])
             self._orders = orders
 
 
-class PolynomialAverages(Cloud):
-    """Exact for a rule of degree 3 or less in its fields and noise. Every call tests for that."""
+class PolynomialAverages(_FixedCloud):
+    """Exact for a rule of degree 3 or less in its fields and normals."""
+
+    @staticmethod
+    def suits(sampler: Sampler) -> bool:
+        analysis, width = sampler.analysis(RANDOM), sampler.width
+        if analysis is None or analysis.degree > _HIGHEST_DEGREE:
+            return False
+        points = cubature.sparse_grid_size(width, max(1, int(analysis.degree)))
+        return points * width * sampler.law.views.count <= _LARGEST_GRID
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         super().__init__(sampler)
-        generator, steps = np.random.default_rng(0), np.arange(_HIGHEST_DEGREE + 2) - 2
-        count = max(16, 2048 // self.members)
-        centres, directions = generator.standard_normal((2, 1, count, 1, sampler.width))
-        reach = mesh.reach * np.linspace(0.04, 0.18, 16)[np.arange(count) % 16, None, None]
-        self._lines = torch.from_numpy(reach * (centres + steps[:, None] * directions))
-        self._grids: dict[int, tuple[Tensor, Tensor]] = {}
-        self._calls, self._far_scale = 0, np.zeros(1)
-
-    def __call__(self, t: float, state: State) -> Moments:
-        frame, lines = self.frame(state), self._lines[:, :16]
-        if self._calls % _CALLS_BETWEEN_THOROUGH_TESTS == 0 or not self._far_scale[0]:
-            # Close to its teacher a rule that answers only to mistakes would pass for 0.
-            widths = np.sqrt(state.Q + squares(self.sampler.setting.fixed).max())
-            lines, far = self._lines, frame._replace(across=frame.across + np.diag(widths))
-            values = self._along(lines, t, state, far)
-            self._far_scale = np.abs(values).max((1, 2, 3))
-            self._degree(values)
-        self._calls += 1
-        points, weights = self._grid(self._degree(self._along(lines, t, state, frame)))
-        answers = self.answers(t, state, frame, points)
-        return self.moments(state, frame, points, weights, answers)
-
-    def _along(self, lines: Tensor, t: float, state: State, frame: Frame) -> np.ndarray:
-        values = self.answers(t, state, frame, lines.flatten(1, 2)).numpy()
-        return values.reshape(len(values), -1, _HIGHEST_DEGREE + 2, self.units)
-
-    def _degree(self, values: np.ndarray) -> int:
-        """From finite differences along random lines, which reach far into the tails."""
-        # Near the teacher f is a small difference, with the rounding that it has further away.
-        allowed = 1e-9 * np.abs(values).max((1, 2, 3)) + 1e-13 * self._far_scale
-        for degree in range(1, _HIGHEST_DEGREE + 1):
-            if not (np.abs(np.diff(values, degree + 1, axis=2)).max((1, 2, 3)) > allowed).any():
-                return degree
-        raise Unresolved("it is not a polynomial of low degree")
-
-    def _grid(self, degree: int) -> tuple[Tensor, Tensor]:
-        if degree not in self._grids:
-            width = self.sampler.width
-            if cubature.sparse_grid_size(width, degree) * width * self.members > _LARGEST_GRID:
-                raise Unresolved("its exact grid is too large")
-            points, weights = cubature.sparse_grid(width, degree)
-            self._grids[degree] = torch.from_numpy(points[None]), torch.from_numpy(weights[None])
-        return self._grids[degree]
+        analysis = sampler.analysis(RANDOM)
+        assert analysis is not None
+        grid = cubature.sparse_grid(sampler.width, max(1, int(analysis.degree)))
+        self._points, self._weights = (torch.from_numpy(part[None]) for part in grid)

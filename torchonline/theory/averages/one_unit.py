@@ -3,22 +3,21 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ..._support.gaussian.adaptive import Nodes, Values, normal_density, refine, totals
+from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, squares
 from ..distance import along_and_across, over, unit_rows
-from .base import Moments
+from .base import Mesh, Moments
+from .nesting import inner_cuts, outer_cuts
 from .reuse import Tables, reweighted
-from .sampler import Mesh, Sampler, as_uniform
+from .sampler import Lines, Points, Sampler, as_uniform
 
-_REMEMBERED_CUTS = 16
-_CALLS_BETWEEN_CLOSE_LOOKS = 64
-_TABLES_BETWEEN_CLOSE_LOOKS = 8
 _WIDER_IN_A_PLANE = 8
 _INNER_SHARE = 0.003  # of the tolerance, or the outer integral would take its errors for jumps
 _INNER_EDGES = np.array([-1, -0.38, 0, 0.38, 1])
 _KEPT_EDGES = np.array([-1, -0.56, -0.33, -0.15, 0, 0.15, 0.33, 0.56, 1])
+_FIELD, _NOISE, _BOTH_FIELDS = ("field",), ("normals", "uniforms"), ("field", "fixed_field")
 _NEAR = 0.15  # how far a normal law may move or stretch under one table, over its width
 
 
@@ -28,7 +27,7 @@ class _OneUnit:
     def __init__(self, sampler: Sampler, mesh: Mesh, hidden_variance: float) -> None:
         """`hidden_variance` is label noise that counts as a part of the teacher's field."""
         self.sampler, self.mesh = sampler, mesh
-        # A few kept meshes must see as much as many fresh ones would.
+        # A kept mesh is finer, since its errors last for many steps.
         self.outer_panel = _WIDER_IN_A_PLANE * mesh.panel / (2 if mesh.kept else 1)
         self.inner_edges = mesh.reach * (_KEPT_EDGES if mesh.kept else _INNER_EDGES)
         self.flips = sampler.setting.law.problem.teacher.flip_prob
@@ -48,23 +47,32 @@ class _OneUnit:
         along, across = along[:, 0] / length, across[:, 0] / length
         return length, self.clean * along, np.hypot(across, self.tilt * along)
 
-    def ask(
-        self, t: float, state: State, u: np.ndarray, v: np.ndarray, z: np.ndarray | None
-    ) -> np.ndarray:
-        """f, f² and any λ and g, for labels without noise. `z` makes the one other draw."""
-        rule = self.sampler.law
-        field, teacher_field = _column(u), _column(v)
-        normals = field.new_zeros(u.size, rule.normals)
-        uniforms = field.new_ones(u.size, rule.uniforms)  # which flips no label
-        for law, purpose, start, _ in rule.draws:
-            if purpose != "target" and z is not None:
-                pool = normals if law == "normal" else uniforms
-                pool[:, start : start + 1] = (
-                    _column(z) if law == "normal" else as_uniform(_column(z))
-                )
-        answers = self.sampler(t, state, field, teacher_field, normals, uniforms)
+    def points(self, held: Points, u: np.ndarray, v: np.ndarray, z: np.ndarray | None) -> Points:
+        """Examples with these fields and labels without noise. `z` makes the one other draw."""
+        law = self.sampler.law
+        normals = np.zeros((u.size, law.normals))
+        uniforms = np.ones((u.size, law.uniforms))  # which flips no label
+        for draw in law.draws:
+            if draw.purpose != "target" and z is not None:
+                is_normal = draw.law == "normal"
+                pool = normals if is_normal else uniforms
+                pool[:, draw.start] = z.ravel() if is_normal else as_uniform(z.ravel())
+        fields = {"field": u.reshape(-1, 1), "fixed_field": v.reshape(-1, 1)}
+        return held | fields | {"normals": normals, "uniforms": uniforms}
+
+    def ask(self, held: Points, u: np.ndarray, v: np.ndarray, z: np.ndarray | None) -> np.ndarray:
+        """f, f² and any λ and g at those examples, each in the shape of `u`."""
+        answers = self.sampler.answers(self.points(held, u, v, z))
         f, *extras = answers.numpy().reshape(-1, *u.shape)
         return np.stack([f, f * f, *extras])
+
+    def edges_along(
+        self, varying: tuple[str, ...], lines: Lines, count: int, least: float = 1e-15
+    ) -> np.ndarray:
+        """The first panels of `count` inner integrals, which end wherever the rule jumps."""
+        cuts = inner_cuts(self.sampler, varying, lines, count, self.mesh.reach, least)
+        usual = np.tile(self.inner_edges, (count, 1))
+        return np.sort(np.hstack([usual, cuts.table(count, self.mesh.reach)]))
 
     def moments(
         self, state: State, pull: np.ndarray, response: float, power: float, means: np.ndarray
@@ -72,6 +80,11 @@ class _OneUnit:
         drift = pull + response * state.coordinates[0]
         of_f = Moments(drift[None], np.array([[response]]), np.array([[power]]))
         return self.sampler.with_extras(of_f, state, means[:, None])
+
+
+def _is_one_unit(sampler: Sampler) -> bool:
+    law = sampler.law
+    return law.rows == law.views.width == 1 and bool(sampler.setting.shown.any(2).all())
 
 
 def noise_width(sampler: Sampler) -> int:
@@ -96,11 +109,19 @@ class LabelAverages(_OneUnit):
     included. That leaves an integral over this field, and one over the rule's noise if it has any.
     """
 
+    @staticmethod
+    def suits(sampler: Sampler) -> bool:
+        law = sampler.law
+        sees_label = law.problem.teacher.sign_outputs and "teacher_field" not in law.reads
+        return _is_one_unit(sampler) and sees_label and noise_width(sampler) <= 1
+
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         super().__init__(sampler, mesh, sampler.setting.law.problem.teacher.noise_var)
         self._tables = Tables[_Line](mesh.kept)
-        self._cuts = np.empty(0)  # fields at which it found a jump: most stay where they are
-        self._calls = 0
+        self._cuts, self._searched = np.empty(0), 0.0  # fields, and how far from 0 they were sought
+        analysis = sampler.analysis((*_FIELD, *_NOISE))
+        margins = [] if analysis is None else analysis.margins
+        self._cuts_move = any(margin.inputs & set(sampler.changing) for margin in margins)
 
     def __call__(self, t: float, state: State) -> Moments:
         length, cosines, sines = self.angles(state)
@@ -109,7 +130,7 @@ class LabelAverages(_OneUnit):
         moments = self._tables.moments(
             np.r_[length, steepness],
             _NEAR * np.r_[length, np.ones_like(steepness)],
-            lambda: self._tabulate(t, state, length, cosine, sine),
+            lambda: self._tabulate(self.sampler.held(t, state), length, cosine, sine),
             lambda table: self._weigh(table, length, cosine, sine),
             self.mesh.tolerance,
         )
@@ -144,9 +165,7 @@ class LabelAverages(_OneUnit):
         chances = self.flips + (1 - 2 * self.flips) * ndtr(np.stack([margins, -margins]))
         return chances, over(normal_density(margins), sine[:, None, None])
 
-    def _tabulate(
-        self, t: float, state: State, length: float, cosine: np.ndarray, sine: np.ndarray
-    ) -> _Line:
+    def _tabulate(self, held: Points, length: float, cosine: np.ndarray, sine: np.ndarray) -> _Line:
         noise_scale = np.zeros(2 + self.sampler.extras)
 
         def integrand(nodes: Nodes) -> Values:
@@ -157,32 +176,39 @@ class LabelAverages(_OneUnit):
             labels = np.ones_like(u) * [[[1]], [[-1]]]
             if noise_width(self.sampler):
                 importance = nodes.weights * (chance + boundary.mean(0) * sine.max())
-                values, noise_scale = self._over_noise(t, state, u, labels, importance, noise_scale)
+                values, noise_scale = self._over_noise(held, u, labels, importance, noise_scale)
             else:
-                values = self.ask(t, state, u, labels, None)
+                values = self.ask(held, u, labels, None)
             contrast = values[0, :1] - values[0, 1:]
             factors = np.concatenate([*[chance] * len(values), boundary.mean(0)[None]])
             least = np.r_[np.repeat(noise_scale, 2), noise_scale[0]]
             return Values(np.concatenate([*values, contrast]), factors, least)
 
-        # Now and then a far closer look, for narrow windows. What it finds is remembered.
-        nested = noise_width(self.sampler) > 0
-        panel = self.outer_panel if nested else self.mesh.panel
-        period = _TABLES_BETWEEN_CLOSE_LOOKS if self.mesh.kept else _CALLS_BETWEEN_CLOSE_LOOKS
-        if self._calls % period == 0 and (self.mesh.kept or not nested):
-            panel /= 30
-        edges, self._calls = _edges(sine, panel, self.mesh.reach, ratio=2), self._calls + 1
-        known = over(self._cuts, np.array(length)).clip(-self.mesh.reach, self.mesh.reach)
-        nodes, values, _, cuts, _ = refine(
-            integrand, np.union1d(edges, known)[None], self.mesh.tolerance
+        reach = self.mesh.reach
+        panel = self.outer_panel if noise_width(self.sampler) else self.mesh.panel
+        cuts = (
+            (self._field_cuts(held, length * reach) / length).clip(-reach, reach) if length else []
         )
-        self._cuts = np.concatenate([self._cuts, length * cuts])[-_REMEMBERED_CUTS:]
+        edges = np.union1d(_edges(sine, panel, reach, ratio=2), cuts)
+        nodes, values, *_ = refine(integrand, edges[None], self.mesh.tolerance)
         return _Line(length, nodes, values)
+
+    def _field_cuts(self, held: Points, reach: float) -> np.ndarray:
+        """The fields at which the rule jumps or bends for either label, out to `reach` or more."""
+        if self._cuts_move or not self._searched / 4 < reach <= self._searched:
+            self._searched = searched = reach * (1 if self._cuts_move else 2)
+
+            def plane(label: np.ndarray, x: np.ndarray, z: np.ndarray) -> Points:
+                return self.points(held, searched * x, 1.0 - 2 * label, z)
+
+            inner = _NOISE if noise_width(self.sampler) else ()
+            cuts = outer_cuts(self.sampler, plane, 2, even_grid(-1, 1, 32), _FIELD, inner)
+            self._cuts = searched * cuts.places
+        return self._cuts
 
     def _over_noise(
         self,
-        t: float,
-        state: State,
+        held: Points,
         u: np.ndarray,
         labels: np.ndarray,
         importance: np.ndarray,
@@ -190,10 +216,13 @@ class LabelAverages(_OneUnit):
     ) -> tuple[np.ndarray, np.ndarray]:
         def integrand(nodes: Nodes) -> Values:
             field, label = (_at_nodes(part, nodes) for part in (u, labels))
-            values = self.ask(t, state, field, label, nodes.points)
+            values = self.ask(held, field, label, nodes.points)
             return Values(values, importance.ravel()[nodes.owners, None], scale)
 
-        edges = np.tile(self.inner_edges, (u.size, 1))
+        def lines(line: np.ndarray, z: np.ndarray) -> Points:
+            return self.points(held, u.ravel()[line], labels.ravel()[line], z)
+
+        edges = self.edges_along(_NOISE, lines, u.size)
         nodes, values, scale, *_ = refine(integrand, edges, self.mesh.tolerance * _INNER_SHARE)
         return totals(nodes, values, u.size).reshape(-1, *u.shape), scale
 
@@ -211,6 +240,16 @@ class _Plane(NamedTuple):
 
 class PlaneAverages(_OneUnit):
     """A rule of the two fields alone, which are √T y and l (y cos θ + z sin θ)."""
+
+    @staticmethod
+    def suits(sampler: Sampler) -> bool:
+        law, teacher = sampler.law, sampler.law.problem.teacher
+        # Noise on a linear teacher's label only makes its field wider.
+        absorbs_noise = teacher.activation == "linear" and teacher.readout is None
+        absorbs_noise &= "teacher_field" not in law.reads
+        return (
+            _is_one_unit(sampler) and not noise_width(sampler) and (absorbs_noise or not law.draws)
+        )
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         noisy = any(draw.purpose == "target" for draw in sampler.law.draws)
@@ -233,7 +272,9 @@ class PlaneAverages(_OneUnit):
         moments = self._tables.moments(
             np.r_[centre, width, teachers],
             _NEAR * np.r_[width, width, 0 * teachers],
-            lambda: self._tabulate(t, state, centre, width, sine, teachers, tolerance),
+            lambda: self._tabulate(
+                self.sampler.held(t, state), centre, width, sine, teachers, tolerance
+            ),
             lambda table: self._weigh(table, centre, width),
             tolerance,
         )
@@ -259,20 +300,22 @@ class PlaneAverages(_OneUnit):
 
     def _tabulate(
         self,
-        t: float,
-        state: State,
+        held: Points,
         centres: np.ndarray,
         widths: np.ndarray,
         sine: np.ndarray,
         teachers: np.ndarray,
         tolerance: float,
     ) -> _Plane:
-        reach, linear = (
-            self.mesh.reach,
-            self.sampler.setting.law.problem.student.activation == "linear",
-        )
+        reach = self.mesh.reach
+        least = 1e-15 / max(sine.min(), 1e-14)  # z is no more exact than the field that it makes
         inner_scale = np.zeros(2 + self.sampler.extras)
         rounds: list[tuple[Nodes, Nodes, np.ndarray]] = []
+
+        def plane(angle: np.ndarray, y: np.ndarray, z: np.ndarray) -> Points:
+            return self.points(
+                held, centres[angle] * y + widths[angle] * z, teachers[angle] * y, None
+            )
 
         def outer(nodes: Nodes) -> Values:
             nonlocal inner_scale
@@ -282,19 +325,22 @@ class PlaneAverages(_OneUnit):
 
             def inner(lines: Nodes) -> Values:
                 u = _at_nodes(centre, lines) + _at_nodes(width, lines) * lines.points
-                values = self.ask(t, state, u, _at_nodes(v, lines), None)
+                values = self.ask(held, u, _at_nodes(v, lines), None)
                 return Values(values, nodes.weights.ravel()[lines.owners, None], inner_scale)
 
-            # A jump costs nothing at a cut: where the field changes sign, or a linear unit's error.
-            likely = np.stack([-centre, v - centre] if linear else [-centre])
-            cuts = over(likely, width).reshape(-1, v.size).T.clip(-reach, reach)
-            edges = np.sort(np.hstack([np.tile(self.inner_edges, (v.size, 1)), cuts]))
+            def along(line: np.ndarray, z: np.ndarray) -> Points:
+                return plane(nodes.owners[line // y.shape[1]], y.ravel()[line], z)
+
+            edges = self.edges_along(_FIELD, along, v.size, least)
             lines, values, inner_scale, *_ = refine(inner, edges, tolerance * _INNER_SHARE)
             rounds.append((nodes, lines, values))
             columns = totals(lines, np.concatenate([values[:1] * lines.points, values]), v.size)
             return Values(columns.reshape(-1, *v.shape), 1.0, np.r_[inner_scale[0], inner_scale])
 
         edges = np.tile(_edges(sine, self.outer_panel, reach, ratio=3), (len(sine), 1))
+        grid = even_grid(-reach, reach, 32)
+        cuts = outer_cuts(self.sampler, plane, len(sine), grid, _BOTH_FIELDS, _FIELD, least)
+        edges = np.sort(np.hstack([edges, cuts.table(len(sine), reach)]))
         chosen = refine(outer, edges, tolerance).chosen
         parts = []
         for nodes, lines, values in rounds:
@@ -312,10 +358,6 @@ class PlaneAverages(_OneUnit):
 
 def _slope(cosine: np.ndarray, sine: np.ndarray) -> np.ndarray:
     return cosine / np.maximum(sine, 1e-150)
-
-
-def _column(values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(values.reshape(-1, 1))
 
 
 def _at_nodes(values: np.ndarray, nodes: Nodes) -> np.ndarray:

@@ -1,70 +1,87 @@
-"""Calls the law itself at the points that a numeric average asks for."""
+"""Asks the law for its answers at given points, and for the places on a line where they jump."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._support.gaussian.adaptive import Unresolved
+from ..._support.gaussian.roots import Cuts, Functions, find_cuts, joined
+from ...compiler import CannotCompile, trace
+from ...compiler.analysis import FACTOR, Analysis, Stage
 from ...dynamics.example import Example
 from ...dynamics.state import State, dot
 from .base import Moments, Setting
 
+RANDOM = ("field", "fixed_field", "normals", "uniforms")  # what the averages run over
 _NUMBERS_AT_ONCE = 2**17  # more would leave the cache
-_COST_OF_A_CALL = 6e4
+_SLOTS_AT_ONCE, _MOST_CUTS = 2**21, 2e6
+_SMALL_MARGIN = 1e-6  # a larger one is not taken for rounding
+_COST_OF_A_CALL, _COST_OF_A_STAGE = 6e4, 1e4
 
-
-@dataclass(frozen=True)
-class Mesh:
-    """How finely a method of integration looks at the rule."""
-
-    tolerance: float
-    reach: float  # in standard deviations
-    panel: float  # the width of the first panels, where one variable is all there is
-    kept: bool = False  # whether the rule's values on it serve other students nearby
+Points = dict[str, np.ndarray]  # the parts of an `Example`, each [points or 1, width]
+Lines = Callable[[np.ndarray, np.ndarray], Points]  # the points at these places on these lines
 
 
 class Sampler:
-    """Takes and gives float64 tensors on the CPU, wherever the rule's own tensors live."""
+    """Takes and gives float64 on the CPU, wherever the rule's own tensors live."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self.law = setting, setting.law
         law = setting.law
-        self.width = law.rows + law.views.width + law.normals + law.uniforms
+        self.width = law.rows + law.views.width + law.normals + law.uniforms  # random variables
         self.extras = law.shrinks + law.moves_scalars  # how many of λ and g there are
+        # What changes along the ODE, of all that the law reads.
+        self.changing = tuple(name for name in ("t", "Q", "R") if name in law.reads)
+        self.changing += ("scalars",) * law.moves_scalars
+        self._analyses: dict[tuple[str, ...], Analysis] = {}
 
-    def __call__(
-        self,
-        t: float | Tensor,
-        state: State,
-        field: Tensor,
-        fixed_field: Tensor,
-        normals: Tensor,
-        uniforms: Tensor,
-    ) -> Tensor:
+    def held(self, t: float | np.ndarray, state: State) -> Points:
+        """The parts that are not random. `t` and `state` may have one batch axis."""
+        parts = {"scalars": state.scalars}
+        if "t" in self.changing:
+            parts["t"] = np.reshape(t, (-1, 1)).astype(float)
+        if "Q" in self.changing:
+            parts["Q"] = state.Q
+        if "R" in self.changing:
+            parts["R"] = dot(state.coordinates, self.setting.fixed[: self.law.rows])
+        return {name: np.atleast_2d(part) for name, part in parts.items()}
+
+    def random(self, fields: np.ndarray, noise: np.ndarray | None = None) -> Points:
+        """The other parts: the moving and fixed rows' `fields`, and a normal for each draw.
+
+        Without `noise`, its columns follow those of the fields.
+        """
+        rows, normals = self.law.rows, self.law.normals
+        end = rows + self.law.views.width
+        noise = fields[:, end:] if noise is None else noise
+        parts = (
+            fields[:, :rows],
+            fields[:, rows:end],
+            noise[:, :normals],
+            as_uniform(noise[:, normals:]),
+        )
+        return dict(zip(RANDOM, parts, strict=True))
+
+    def answers(self, points: Points) -> Tensor:
         """`[1 + extras, points, rows]`: f, then λ if the rows shrink, then g if θ moves."""
-        given = {
-            "field": field,
-            "fixed_field": fixed_field,
-            "scalars": torch.tensor(state.scalars, device="cpu").expand(len(field), -1),
-            "normals": normals,
-            "uniforms": uniforms,
-        }
-        for name, value in self._order_parameters(t, state).items():
-            given[name] = torch.as_tensor(value, dtype=field.dtype, device="cpu").expand(
-                len(field), -1
+        count, law = max(map(len, points.values())), self.law
+        given = {name: torch.from_numpy(part).expand(count, -1) for name, part in points.items()}
+        answers = given["field"].new_empty(1 + self.extras, count, law.rows)
+        size = max(256, _NUMBERS_AT_ONCE // self.width)
+        for start in range(0, count, size):
+            some = slice(start, start + size)
+            self.setting.budget.spend(_COST_OF_A_CALL + min(size, count - start) * (self.width + 3))
+            update = law(
+                Example(**{k: v[some].contiguous().to(law.device) for k, v in given.items()})
             )
-        answers = field.new_empty(1 + self.extras, *field.shape)
-        rows, device = max(256, _NUMBERS_AT_ONCE // self.width), self.law.device
-        for start in range(0, len(field), rows):
-            part = {name: value[start : start + rows] for name, value in given.items()}
-            self.setting.budget.spend(_COST_OF_A_CALL + len(part["field"]) * (self.width + 3))
-            update = self.law(Example(**{k: v.contiguous().to(device) for k, v in part.items()}))
-            answers[0, start : start + rows] = update.change
-            if self.law.shrinks:
-                answers[1, start : start + rows] = update.shrinkage
+            answers[0, some] = update.change
+            if law.shrinks:
+                answers[1, some] = update.shrinkage
             if update.scalar_change is not None:
-                answers[-1, start : start + rows] = update.scalar_change
+                answers[-1, some] = update.scalar_change
         return answers
 
     def with_extras(self, moments: Moments, state: State, means: np.ndarray) -> Moments:
@@ -73,24 +90,77 @@ class Sampler:
             moments = moments.shrunk(state, means[0])
         return moments._replace(scalar_drift=means[-1]) if self.law.moves_scalars else moments
 
-    def _order_parameters(self, t: float | Tensor, state: State) -> dict[str, object]:
-        reads, values = self.law.reads, dict[str, object]()
-        if "t" in reads:
-            values["t"] = t if isinstance(t, Tensor) else [t]
-        if "Q" in reads:
-            values["Q"] = state.Q
-        if "R" in reads:
-            values["R"] = dot(state.coordinates, self.setting.fixed[: self.law.rows])
-        return values
+    @cached_property
+    def _why_no_program(self) -> str | None:
+        try:
+            trace(self.law)
+        except CannotCompile as error:
+            return str(error)
+        return None
 
-    def at_normals(
-        self, t: float | Tensor, state: State, field: Tensor, fixed_field: Tensor, z: Tensor
-    ) -> Tensor:
-        """The same, with all of the noise made from the standard normals `z`."""
-        count = self.law.normals
-        return self(t, state, field, fixed_field, z[:, :count], as_uniform(z[:, count:]))
+    def analysis(self, varying: tuple[str, ...]) -> Analysis | None:
+        """How the law depends on these parts of an example, or None if it cannot be traced."""
+        if self._why_no_program is None and varying not in self._analyses:
+            self._analyses[varying] = Analysis(trace(self.law), varying)
+        return self._analyses.get(varying)
+
+    def why_jumps_hide(self, varying: tuple[str, ...]) -> str | None:
+        """Why `cuts` may miss a jump in these parts of an example."""
+        if (analysis := self.analysis(varying)) is None:
+            return self._why_no_program
+        return analysis.unread and f"it cannot look inside the operation {analysis.unread}"
+
+    def cuts(
+        self,
+        varying: tuple[str, ...],
+        lines: Lines,
+        count: int,
+        grid: np.ndarray,
+        least: float = 1e-15,
+        nudged: Lines | None = None,
+    ) -> Cuts:
+        """Where the answers jump, kink or bend on `count` lines, along which `varying` changes.
+
+        `Cuts.functions` index the analysis's margins. Where `nudged` is given, a margin counts
+        as 0 while it is smaller than its change from `lines` to `nudged`.
+        """
+        analysis = self.analysis(varying)
+        if analysis is None or not analysis.stages:
+            return joined([])
+        size = max(1, _SLOTS_AT_ONCE // analysis.stages[0].size)
+
+        def margins(stage: Stage, first: int, line: np.ndarray, place: np.ndarray) -> np.ndarray:
+            self.setting.budget.spend(_COST_OF_A_STAGE + len(line) * stage.work / 4)
+            parts = []
+            for start in range(0, len(line), size):
+                at = first + line[start : start + size], place[start : start + size]
+                values = stage(lines(*at))
+                if nudged is not None and (np.abs(values) < _SMALL_MARGIN).any():
+                    values[np.abs(values) <= np.abs(stage(nudged(*at)) - values)] = 0
+                parts.append(values)
+            return np.hstack(parts)
+
+        found, total, together = [], 0, max(1, size // len(grid))
+        for first in range(0, count, together):
+            stages = [
+                Functions(
+                    partial(margins, stage, first),
+                    np.array([margin.period > 0 for margin in stage.margins]),
+                    np.array([not (m.is_straight or m.kind == FACTOR) for m in stage.margins]),
+                )
+                for stage in analysis.stages
+            ]
+            cuts = find_cuts(stages, grid, min(together, count - first), least)
+            found.append(cuts._replace(lines=cuts.lines + first))
+            if (total := total + len(cuts.lines)) > _MOST_CUTS:
+                raise Unresolved("it has too many jumps")
+        return joined(found)
 
 
-def as_uniform(z: Tensor) -> Tensor:
+def as_uniform(z: np.ndarray) -> np.ndarray:
     """Φ(z), kept inside the open interval."""
-    return (0.5 * torch.erfc(-(0.5**0.5) * z)).clamp(2.0**-60, 1 - 2.0**-53)
+    if not z.size:
+        return z
+    return (
+        (0.5 * torch.erfc(-(0.5**0.5) * torch.from_numpy(z))).clamp(2.0**-60, 1 - 2.0**-53).numpy()
+    )

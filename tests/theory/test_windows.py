@@ -1,0 +1,236 @@
+"""Rules with narrow windows, against averages derived here. Sampling alone would miss them."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import ndtr
+from theory_cases import (
+    Formula,
+    assert_close_and_honest,
+    density,
+    pair,
+    sign_error,
+    textbook_curve,
+)
+
+import torchonline as to
+from torchonline.theory import NoTheory, solve
+
+SHORT = [0.5, 2.0]
+PULL = np.sqrt(2 / np.pi)  # ⟨σ y⟩
+
+
+def between(x, low, high):
+    return ((x > low) & (x < high)).double()
+
+
+def partial_moments(edges, deviation):
+    """⟨1⟩ and ⟨x²⟩/⟨x²⟩ of all, over the windows `[[low, high], ...]` of a normal x."""
+    z = np.array(edges).reshape(-1, 2) / deviation
+    return np.diff(ndtr(z)).sum(), np.diff(ndtr(z) - z * density(z)).sum()
+
+
+def gated_regression(eta, edges, on):
+    """f = η (y − u) in the windows of the field `on`. The other field is a x + a normal rest."""
+
+    def averages(t, R, Q):
+        own, other = (Q, 1) if on == "u" else (1, Q)
+        chance, share = partial_moments(edges, np.sqrt(own))
+        xx, cross = own * share, R * share
+        rest = R * R / own * share + (other - R * R / own) * chance
+        uu, yy = (xx, rest) if on == "u" else (rest, xx)
+        return eta * (yy - cross), eta * (cross - uu), eta**2 * (yy - 2 * cross + uu)
+
+    return averages
+
+
+STRIPES = np.arange(-9, 10)[:, None] + [0.3, 0.301]
+PEAKS = (np.pi / 2 + 2 * np.pi * np.arange(-3, 3)[:, None] + np.arccos(0.9999) * np.r_[-1, 1]) / 3
+
+
+@pytest.mark.parametrize(
+    ("window", "edges", "eta", "on", "times"),
+    [
+        (lambda u: (u > 1.0) & (u < 1.3), [1.0, 1.3], 1, "u", [30.0]),
+        (lambda u: (u > 1.0) & (u < 1.3), [1.0, 1.3], 1, "y", [30.0]),
+        (lambda u: (u - 1.15).abs() < 0.001, [1.149, 1.151], 3, "u", [30.0]),
+        (lambda u: (u - 1.15).abs() < 1e-6, [1.15 - 1e-6, 1.15 + 1e-6], 100, "y", SHORT),
+        (lambda u: (u - 1) ** 2 < 1e-4, [0.99, 1.01], 1, "u", SHORT),
+        (lambda u: u * u - 2 * u < 1e-8 - 1, [0.9999, 1.0001], 20, "u", SHORT),
+        (lambda u: torch.exp(-1e6 * (u - 1) ** 2) > np.exp(-1), [0.999, 1.001], 5, "y", SHORT),
+        (lambda u: (u - 0.3) % 1 < 0.001, STRIPES, 3, "u", SHORT),
+        (lambda u: torch.sin(3 * u) > 0.9999, PEAKS, 1, "y", SHORT),
+    ],
+)
+def test_a_window_on_a_field_or_on_the_target(window, edges, eta, on, times):
+    rule = Formula(
+        lambda s: eta * (s.target - s.output) * window(s.field if on == "u" else s.target)
+    )
+    R, Q = textbook_curve(gated_regression(eta, edges, on), times)
+    expected = (1 - 2 * R + Q) / 2
+    assert abs(expected[-1] - 1) > 1e-3
+    assert_close_and_honest(solve(*pair(1, "linear"), rule, times), expected, 1e-6)
+
+
+def test_the_small_patch_where_two_windows_cross():
+    """f = 300 where u + y is within 0.002 of 1.3, and u − y is within 0.002 of 0.4."""
+
+    def f(s):
+        total, gap = s.field + s.target, s.field - s.target
+        return 300 * between(total, 1.298, 1.302) * between(gap, 0.398, 0.402)
+
+    def averages(t, R, Q, u=0.85, y=0.45):
+        chance = 0.004**2 / 2 * density(y) * density((u - R * y) / (w := np.sqrt(Q - R * R))) / w
+        return 300 * chance * y, 300 * chance * u, 300**2 * chance
+
+    R, Q = textbook_curve(averages, SHORT)
+    curve = solve(*pair(1, "linear"), Formula(f), SHORT)
+    np.testing.assert_allclose([curve.R, curve.Q - 1], [R, Q - 1], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("branch", "chance"),
+    [
+        (lambda s: between(s.rand(1), 0.3, 0.305), 0.005),
+        (lambda s: (s.randn(1) - 0.7).abs() < 1e-4, ndtr(0.7001) - ndtr(0.6999)),
+    ],
+)
+def test_a_rare_branch_with_a_large_step(branch, chance):
+    rule = Formula(lambda s: s.target * (0.1 + 50 * branch(s).double()))
+    mean, power = 0.1 + 50 * chance, 0.01 + (50.1**2 - 0.01) * chance
+    R = PULL * mean * np.array(SHORT)
+    expected = sign_error(R, 1 + R**2 + power * np.array(SHORT))
+    assert_close_and_honest(solve(*pair(), rule, SHORT), expected, 1e-6)
+
+
+@pytest.mark.parametrize("method", ["analytic", "numeric"])
+@pytest.mark.parametrize(
+    ("factor", "total", "power"),
+    [
+        (lambda t: 10 * ((t > 300) & (t < 300.1)), 1, 10),
+        (lambda t: 100.0 * ((t - 777).abs() < 0.005), 1, 100),
+        (lambda t: 10.0 * (t % 300 > 299.99), 0.3, 3),
+        (lambda t: torch.exp(-((t - 631) ** 2) / 0.01), 0.1 * np.pi**0.5, 0.1 * (np.pi / 2) ** 0.5),
+    ],
+)
+def test_a_short_pulse_in_a_long_time(factor, total, power, method):
+    curve = solve(*pair(), to.Scheduled(to.Hebbian(1), factor), [1000], method=method)
+    R = PULL * total
+    np.testing.assert_allclose([curve.R.item(), curve.Q.item()], [R, 1 + R**2 + power], rtol=1e-7)
+
+
+def test_a_trainer_sees_the_pulse():
+    rule = to.Scheduled(to.Hebbian(1), lambda t: 10 * ((t > 300) & (t < 300.1)))
+    theory = to.Trainer(*pair(), rule, seed=0).fit(1000, times=3).theory
+    np.testing.assert_allclose(theory.R, [0, PULL, PULL], atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("window", "length"),
+    [
+        (lambda s: between(s.R, 2.0, 2.001), 0.001),
+        (lambda s: ((s.R - 2).abs() < 1e-4).double(), 2e-4),
+        (lambda s: ((s.R - 2) ** 2 < 1e-8).double(), 2e-4),
+    ],
+)
+def test_a_window_in_the_overlap_that_slows_the_student(window, length):
+    """R grows at the rate √(2/π) η, so the window delays it by a known time."""
+    curve = solve(*pair(), Formula(lambda s: s.target * (1 - 0.999 * window(s))), [10])
+    inside = length / (PULL * 0.001)
+    R = PULL * (10 - inside) + length
+    Q = 1 + R**2 + (10 - inside) + 1e-6 * inside
+    np.testing.assert_allclose([curve.R.item(), curve.Q.item()], [R, Q], rtol=1e-6)
+
+
+def test_a_window_in_the_length_that_stops_the_student():
+    rule = Formula(lambda s: s.target * (1 - between(s.Q, 5.0, 5.001)))
+    assert solve(*pair(2), rule, [10]).Q.item() == pytest.approx(5, abs=2e-3)
+
+
+def test_a_window_in_the_readout():
+    def g(s):
+        return 1 - 0.99 * between(s.readout, 2.0, 2.001)
+
+    student = pair(1, "linear", student={"readout": [0.5]})[0]
+    curve = solve(student, pair(1, "linear")[1], Formula(lambda s: 0 * s.field, g=g), [5])
+    assert curve.readout.item() == pytest.approx(5.5 - 0.099, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("bump", "area", "power"),
+    [
+        (lambda x: torch.exp(-x * x), np.pi**0.5, (np.pi / 2) ** 0.5),
+        (lambda x: 1 / (1 + x * x) ** 2, np.pi / 2, 5 * np.pi / 16),
+        (lambda x: x * torch.exp(-x * x), 0, (np.pi / 2) ** 0.5 / 4),
+        (lambda x: torch.tanh(x + 1) - torch.tanh(x - 1), 4, 4 * (2 / np.tanh(2) - 1)),
+    ],
+)
+def test_a_narrow_smooth_bump(bump, area, power):
+    def averages(t, R, Q):
+        mass = 1e-5 * density(1.15 / np.sqrt(Q)) / np.sqrt(Q)
+        return 200 * area * mass * 1.15 * R / Q, 200 * area * mass * 1.15, 200**2 * power * mass
+
+    rule = Formula(lambda s: 200 * bump((s.field - 1.15) / 1e-5) + 0 * s.target)
+    Q = textbook_curve(averages, SHORT)[1]
+    np.testing.assert_allclose(solve(*pair(1, "linear"), rule, SHORT).Q, Q, rtol=1e-6)
+
+
+def disc(s):
+    return 1e4 * (((s.field - 1) ** 2).sum(-1, keepdim=True) < 1e-7).expand_as(s.field)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda s: 1e3 * between(s.field, 1.15, 1.150001),
+        lambda s: 1e3 * torch.exp(-(((s.field - 1.15) / 1e-6) ** 2)),
+        lambda s: 1e3 * between(s.rand(2), 0.3, 0.300001),
+        lambda s: 1e4 * (s.field > 5.5),
+        lambda s: 1e4 * between(s.field, 1.15, 1.1503) * between(s.target, 0.2, 0.2003),
+        lambda s: 1e4 * between(s.field, 1.15, 1.150001) * between(s.t, 0.3, 0.31),
+        disc,
+    ],
+)
+def test_what_is_too_narrow_for_several_units_is_refused(extra):
+    rule = Formula(lambda s: 0.3 * (s.target - s.output) + extra(s))
+    with pytest.raises(NoTheory, match=r"too rare .* narrow window"):
+        solve(*pair(2, "linear"), rule, [0.5])
+
+
+def test_a_wider_window_for_several_units():
+    rule = Formula(lambda s: (s.target - s.output) * between(s.field, 1.0, 1.3))
+    R, Q = textbook_curve(gated_regression(1, [1.0, 1.3], "u"), [5.0])
+    assert_close_and_honest(solve(*pair(2, "linear"), rule, [5]), 1 - 2 * R + Q, 5e-3)
+
+
+def test_a_rule_whose_jumps_cannot_be_read_gets_a_warning():
+    def factor(t):
+        return torch.tensor([1.0, 0.0, 2.0]).to(t)[
+            torch.bucketize(t, torch.tensor([1.0, 9.9]).to(t))
+        ]
+
+    with pytest.warns(UserWarning, match=r"cannot locate the jumps .* aten\.bucketize"):
+        curve = solve(*pair(), to.Scheduled(to.Hebbian(1), factor), [10])
+    assert curve.R.item() == pytest.approx(1.2 * PULL, rel=1e-6)
+    with pytest.warns(UserWarning, match=r"cannot locate the jumps .* aten\.hardshrink"):
+        solve(*pair(), Formula(lambda s: s.target + s.field.hardshrink(2)), [0.1])
+
+
+@pytest.mark.parametrize("clock", [lambda s: s.t, lambda s: s.readout[..., :1] - 1])
+def test_two_windows_that_overlap_only_for_a_moment(clock):
+    """One window slides over the other near t = 6, and Q gains ∫ (2 f u + f²) dt."""
+
+    def f(s):
+        return 30 * between(s.field, 0.999, 1.001) * between(s.field + 5 - clock(s), -0.001, 0.001)
+
+    student = pair(1, "linear", student={"readout": [1.0]})[0]
+    rule = Formula(f, g=lambda s: torch.ones_like(s.field))
+    Q = solve(student, pair()[1], rule, [500]).Q.item()
+    assert pytest.approx((60 + 900) * 0.002**2 * density(1), rel=2e-3) == Q - 1
+
+
+def test_the_error_of_an_activation_with_a_narrow_window():
+    student, teacher = pair(1, lambda u: 20 * between(u, 1.15, 1.155))
+    chance = ndtr(1.155) - ndtr(1.15)
+    error = solve(student, teacher, to.Hebbian(0), [0]).eps_g.item()
+    assert error == pytest.approx(400 * chance * (1 - chance), rel=1e-6)

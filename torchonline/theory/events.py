@@ -1,0 +1,197 @@
+"""Finds the moments at which the law changes abruptly, so that no step passes over one.
+
+A switch in t alone is found beforehand. One in Q, R or θ is found after each step, on its path.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from .._support.gaussian.adaptive import Unresolved
+from .._support.gaussian.roots import FLANK, Cuts, even_grid, joined
+from ..compiler.analysis import BEND, SWITCH
+from ..dynamics.state import State, squares
+from .averages.nesting import CROSSING, outer_cuts
+from .averages.sampler import RANDOM, Lines, Points, Sampler, as_uniform
+from .budget import NoTheory
+
+_PROBES, _SCANNED = 6, 32  # examples
+_NUDGE = 1e-11  # a margin that this relative change of the state would cancel is rounding
+
+Path = Callable[[np.ndarray], tuple[np.ndarray, State]]  # t and the state, at shares of a step
+
+
+class Events:
+    """A switch may depend on the example too, so it is looked for on a few fixed examples."""
+
+    def __init__(self, sampler: Sampler, start: State, begin: float, end: float) -> None:
+        self._sampler = sampler
+        half = np.random.default_rng(0).standard_normal((_SCANNED // 2, sampler.width))
+        self._examples = np.stack([half, -half], 1).reshape(_SCANNED, -1)
+        self._sliding = [
+            name for name in RANDOM if sampler.changing and self._has_sliding_cuts(name)
+        ]
+        self.breaks = (
+            self._breaks(start, begin, end) if "t" in sampler.changing and end > begin else []
+        )
+        analysis = sampler.analysis(sampler.changing) if sampler.changing else None
+        of_state = set(sampler.changing) - {"t"}
+        margins = [] if analysis is None else analysis.margins
+        self.depend_on_state = any(margin.inputs & of_state for margin in margins)
+        # A switch that no example moves makes the averages themselves jump or kink.
+        self._sharp = [
+            index
+            for index, m in enumerate(margins)
+            if m.kind == SWITCH and m.inputs & of_state and m.inputs.isdisjoint(RANDOM)
+        ]
+
+    def _has_sliding_cuts(self, name: str) -> bool:
+        """Whether the ODE can move one cut along this variable past another."""
+        analysis = self._sampler.analysis((name,))
+        margins = [] if analysis is None else [m for m in analysis.margins if m.kind != BEND]
+        return len(margins) > 1 and any(m.inputs & set(self._sampler.changing) for m in margins)
+
+    def _meetings(self, lines: Lines, grid: np.ndarray, state: State) -> Cuts:
+        """Where cuts pass each other, as when two windows on a field overlap only for a moment."""
+        lengths = {
+            "field": np.sqrt(state.Q),
+            "fixed_field": np.sqrt(squares(self._sampler.setting.shown).max(0)),
+        }
+        found = []
+        for name in self._sliding:
+
+            def planes(probe: np.ndarray, x: np.ndarray, z: np.ndarray, name: str = name) -> Points:
+                points = lines(probe, x)
+                column = as_uniform(z)[:, None] if name == "uniforms" else z[:, None]
+                scale = np.maximum(lengths[name], 1e-3) if name in lengths else 1.0
+                return points | {name: column * scale * np.ones_like(points[name])}
+
+            cuts = outer_cuts(self._sampler, planes, 2, grid, self._sampler.changing, (name,))
+            found.append(Cuts(*(part[cuts.functions == CROSSING] for part in cuts)))
+        return joined(found)
+
+    def first_on(self, path: Path, least: float) -> tuple[float, bool] | None:
+        """The first event inside a step, as a share of it, and whether it is a sharp one."""
+        cuts = self._cuts_on(path, least, _NUDGE)
+        inside = np.flatnonzero((cuts.places > least) & (cuts.places < 1 - least))
+        if not len(inside):
+            return None
+        first = inside[cuts.places[inside].argmin()]
+        return float(cuts.places[first]), cuts.functions[first] in self._sharp
+
+    def first_sharp_on(self, path: Path) -> float | None:
+        cuts = self._cuts_on(path, 1e-12, 0.0)
+        return min(cuts.places[np.isin(cuts.functions, self._sharp)].tolist(), default=None)
+
+    def _cuts_on(self, path: Path, least: float, nudge: float) -> Cuts:
+        latest: dict[float, tuple[np.ndarray, Points]] = {}  # most stages ask for the same points
+
+        def lines(line: np.ndarray, share: np.ndarray, nudge: float = 0.0) -> Points:
+            asked = np.stack([line, share])
+            if nudge not in latest or not np.array_equal(latest[nudge][0], asked):
+                latest[nudge] = asked, points(line, share, nudge)
+            return latest[nudge][1]
+
+        def points(line: np.ndarray, share: np.ndarray, nudge: float) -> Points:
+            t, state = path(share)
+            if nudge:
+                state = _nudged(state, nudge, "scalars" in self._sampler.changing)
+            return self._sampler.held(t, state) | self._sampler.random(self._examples[line])
+
+        nudged = partial(lines, nudge=nudge) if nudge else None
+        return self._cuts(
+            self._sampler.changing,
+            lines,
+            even_grid(0, 1, 12),
+            least / 8,
+            path(np.ones(1))[1][0],
+            nudged,
+        )
+
+    def lie_between(self, t: float, states: State) -> bool:
+        """Whether a margin that no example moves changes sign within a batch of states."""
+        sampler = self._sampler
+        analysis = sampler.analysis(sampler.changing) if self._sharp else None
+        points = sampler.held(t, states) | sampler.random(self._examples[:1])
+        for stage in [] if analysis is None else analysis.stages:
+            for margin, values in zip(stage.margins, stage(points), strict=True):
+                low, high = values.min() + _NUDGE, values.max() - _NUDGE
+                crosses = np.floor(low) < np.floor(high) if margin.period else low < 0 < high
+                if crosses and margin.inputs.isdisjoint(RANDOM):
+                    return True
+        return False
+
+    def _cuts(
+        self,
+        varying: tuple[str, ...],
+        lines: Callable,
+        grid: np.ndarray,
+        least: float,
+        state: State,
+        nudged: Callable | None = None,
+    ) -> Cuts:
+        try:
+            cuts = self._sampler.cuts(varying, lines, _PROBES, grid, least, nudged)
+            cuts = joined([cuts, self._meetings(lines, grid, state)])
+        except Unresolved:
+            raise NoTheory("the rule switches or turns too often in time to follow") from None
+        return Cuts(*(part[cuts.functions != FLANK] for part in cuts))
+
+    def _breaks(self, start: State, begin: float, end: float) -> list[float]:
+        sampler, span = self._sampler, end - begin
+
+        def lines(line: np.ndarray, t: np.ndarray) -> Points:
+            return sampler.held(t, start) | sampler.random(self._examples[line])
+
+        early = np.geomspace(min(1e-3, span / 1e4), span / 64, 64) * 0.987654321
+        grid = np.sort(np.r_[even_grid(begin, end, 256), begin + early])
+        found = self._cuts(("t",), lines, grid, 1e-18 * span, start).places
+        if sampler.why_jumps_hide(("t",)):
+            found = np.r_[found, self._scanned(start, begin, span)]
+        found = np.sort(found[(found > begin + 1e-15 * span) & (found < end * (1 - 1e-12))])
+        return found[np.diff(found, prepend=begin) > 1e-12 * found].tolist()
+
+    def _scanned(self, start: State, begin: float, span: float) -> np.ndarray:
+        """Without margins: the times at which the answers change fastest, on a fine grid."""
+        sampler, examples = self._sampler, self._examples.copy()
+        examples[:, : sampler.law.rows] *= np.geomspace(0.01, 3, _SCANNED)[:, None]
+        # A rule may be proportional to the student's length, overlap or readout, so none may be 0.
+        coordinates = start.coordinates + (sampler.setting.fixed.mean(0) + 0.1) / 3
+        state = State(coordinates, start.scatter, start.scalars + 0.1)
+
+        def answers(times: np.ndarray) -> np.ndarray:
+            points = sampler.held(np.repeat(times, _SCANNED), state)
+            values = sampler.answers(points | sampler.random(np.tile(examples, (len(times), 1))))
+            return np.nan_to_num(
+                values.transpose(0, 1).reshape(len(times), -1).numpy(), posinf=0, neginf=0
+            )
+
+        def change(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            return np.abs(second - first).sum(1)
+
+        early = np.geomspace(min(1e-3, span / 1e4), span / 25, 1500, endpoint=False)
+        grid = begin + np.concatenate([[0], early, np.linspace(span / 25, span, 4000)])
+        values = np.concatenate([answers(part) for part in np.array_split(grid, sampler.width)])
+        changes = change(values[:-1], values[1:])
+        rates = np.pad(changes / np.maximum(np.diff(grid), 1e-300), 1)
+        peaks = (rates[1:-1] > 1.000001 * rates[:-2]) & (1.000001 * rates[1:-1] >= rates[2:])
+        at = np.flatnonzero(peaks & (changes > 1e-8 * np.abs(values[1:]).sum(1)))
+        low, high, at_low, at_high = grid[at], grid[at + 1], values[at], values[at + 1]
+        for _ in range(50 if len(at) else 0):
+            middle = (low + high) / 2
+            at_middle = answers(middle)
+            left = change(at_low, at_middle) >= change(at_middle, at_high)
+            low, high = np.where(left, low, middle), np.where(left, middle, high)
+            at_low = np.where(left[:, None], at_low, at_middle)
+            at_high = np.where(left[:, None], at_middle, at_high)
+        return high
+
+
+def _nudged(state: State, share: float, with_scalars: bool) -> State:
+    """A batch of states, each moved a little in its length, its direction and its θ."""
+    Q, pattern = state.Q[..., None], np.cos(np.arange(1, 1 + state.coordinates.shape[-1]))
+    coordinates = state.coordinates + share * np.sqrt(Q) * pattern
+    scatter = state.scatter + 10 * share * Q * np.eye(Q.shape[-2])
+    sizes = np.abs(state.scalars).max(-1, keepdims=True, initial=0)
+    return State(coordinates, scatter, state.scalars + with_scalars * share * sizes)
