@@ -149,15 +149,15 @@ class _Stepper:
     def _restart(self, t: float, y: np.ndarray, end: float, step: float) -> None:
         from scipy import integrate
 
-        arguments, step = (self._velocity, t, y, end), min(step, end - t) or None
+        arguments, first = (self._velocity, t, y, end), min(step, end - t) or None
         if self._stiff:
             with suppress(_NearSwitch):
-                self._solver = integrate.Radau(*arguments, jac=self._jacobian, first_step=step)
+                self._solver = integrate.Radau(*arguments, jac=self._jacobian, first_step=first)
                 self._solver.newton_tol = 0.03
                 return
         self._stiff = False
         explicit = integrate.DOP853 if self._accuracy.smooth else integrate.RK45
-        self._solver = explicit(*arguments, first_step=step)
+        self._solver = explicit(*arguments, first_step=first)
 
     def _path(self, before: float, length: float, vectors: Callable) -> Path:
         def path(shares: np.ndarray) -> tuple[np.ndarray, State]:

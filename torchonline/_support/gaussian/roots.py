@@ -168,7 +168,7 @@ def _dips(
     wide, slopes = _is_wide(lines, places, least), np.sign(np.diff(values))
     turns = (slopes[:, :-1] * slopes[:, 1:] < 0) & wide[:-1] & wide[1:] & stage.may_dip[:, None]
     functions, cells = np.nonzero(turns)
-    three, signs = cells[:, None] + [0, 1, 2], slopes[functions, cells + 1][:, None]
+    three, signs = cells[:, None] + np.arange(3), slopes[functions, cells + 1][:, None]
     heights = signs * values[functions[:, None], three]
     levels = np.where(stage.is_periodic[functions, None], np.floor(heights[:, 1:2]), 0)
     heights, at, lines = heights - levels, places[three], lines[cells]

@@ -34,8 +34,8 @@ class Sampler:
         self.width = law.rows + law.views.width + law.normals + law.uniforms  # random variables
         self.extras = law.shrinks + law.moves_scalars  # how many of λ and g there are
         # What changes along the ODE, of all that the law reads.
-        self.changing = tuple(name for name in ("t", "Q", "R") if name in law.reads)
-        self.changing += ("scalars",) * law.moves_scalars
+        read: list[str] = [name for name in ("t", "Q", "R") if name in law.reads]
+        self.changing = tuple(read + ["scalars"] * law.moves_scalars)
         self._analyses: dict[tuple[str, ...], Analysis] = {}
 
     def held(self, t: float | np.ndarray, state: State) -> Points:
