@@ -45,6 +45,11 @@ class Reinforce(to.Rule):
         return (2 * action - 1) * s.target * (action - chance)
 
 
+class Window(to.Rule):
+    def modulation(self, s: to.Signals) -> Tensor:
+        return (s.target - s.output) * ((s.field - 1.15).abs() < 0.001)
+
+
 def modules(
     units: int = 1,
     activation: str = "sign",
@@ -74,10 +79,13 @@ def jobs() -> Iterator[tuple[str, Modules, to.Rule, bool]]:
     yield "optimal", modules(), to.OptimalRule(), False
     yield "REINFORCE", modules(), Reinforce(), False
     yield "sign error", modules(1, "linear"), SignError(0.3), False
+    yield "narrow window", modules(1, "linear"), Window(), False
     yield "SNP, M = 3", modules(3, "linear"), to.SNP(0.1, 0.01), True
     yield "DNP, M = 8", modules(8, "linear"), to.DNP(0.1, 0.01), True
     yield "perceptron, M = 3", modules(3), to.PerceptronRule(1), True
     yield "erf committee, 2 units", modules(2, "erf", "sum", 0, 0.01), to.GradientRule(1), True
+    both_layers = to.GradientRule(1, readout_eta=1)
+    yield "the same, both layers", modules(2, "erf", "sum", 0, 0.01), both_layers, True
 
 
 def timed(

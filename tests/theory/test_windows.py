@@ -88,6 +88,17 @@ def test_the_small_patch_where_two_windows_cross():
     np.testing.assert_allclose([curve.R, curve.Q - 1], [R, Q - 1], rtol=1e-4)
 
 
+def test_a_window_on_a_value_that_another_window_lets_through():
+    def seen(s):
+        return torch.where((s.field > 1) & (s.field < 1.01), s.target, 0)
+
+    gated = Formula(lambda s: 100 * between(seen(s), 0.7, 0.702))
+    plain = Formula(lambda s: 100 * between(s.field, 1, 1.01) * between(s.target, 0.7, 0.702))
+    Q, expected = (solve(*pair(1, "linear"), rule, [1]).Q.item() for rule in (gated, plain))
+    assert expected - 1 == pytest.approx(10201 * 2e-5 * density(1.005) * density(0.701), rel=1e-3)
+    assert pytest.approx(expected, abs=1e-7) == Q
+
+
 @pytest.mark.parametrize(
     ("branch", "chance"),
     [

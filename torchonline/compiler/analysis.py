@@ -8,6 +8,7 @@ window's edges are plain functions whose roots can be found.
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ class Margin(NamedTuple):
     level: float
     period: float  # 0 for none
     inputs: frozenset[str]  # the parts of the frame that it depends on
+    gates: frozenset[str]  # those of them that reach it through a comparison or a rounding
     is_straight: bool  # whether it is linear between the roots of earlier stages
 
 
@@ -50,6 +52,7 @@ class _Facts(NamedTuple):
     """What is known of one slot."""
 
     inputs: frozenset[str] = frozenset()
+    gates: frozenset[str] = frozenset()
     degree: float = 0  # as a polynomial in the varying inputs; inf if it is none
     piece_degree: float = 0  # the same between the roots of switches
     stage: int = 0  # how many margins lie on the longest path to it
@@ -110,7 +113,7 @@ class Analysis:
             moves = int(name in varying)
             degree = math.inf if moves and name == "uniforms" else moves
             self._facts[slots.start : slots.stop] = [
-                _Facts(frozenset([name]), degree, moves)
+                _Facts(frozenset([name]), frozenset(), degree, moves)
             ] * len(slots)
         self._instructions = list(program.instructions)
         self._pairs: dict[tuple, int] = {}
@@ -147,38 +150,39 @@ class Analysis:
     def _follow(self, step: Instruction, operands: list, feeds: bool) -> _Facts:
         """The facts of one result. Its margins are added on the way."""
         name, given = step.primitive, [self._of(operand) for operand in operands]
-        inputs, degree, piece_degree, stage, _ = _joined(given)
+        inputs, gates, degree, piece_degree, stage, _ = _joined(given)
+        is_step = name in _COMPARISONS or name in _ROUNDINGS
+        known = partial(_Facts, inputs, inputs if is_step else gates)
         may_jump = piece_degree and step.source.removeprefix("aten.") not in _SMOOTH
         # Without a replay its value is unknown too, and so is that of every margin that it feeds.
         if name is None and (may_jump or step.replay is None):
             self.unread = self.unread or step.source
         if not degree:
-            return _Facts(inputs)
+            return known()
         if piece_degree:
             for kind, slot, level, period in self._margins(name, operands, feeds):
                 if (facts := self._of(slot)).piece_degree:
                     stage = max(stage, facts.stage + 1)
-                    margin = Margin(
-                        kind, slot, level, period, facts.inputs, facts.piece_degree == 1
-                    )
+                    is_straight = facts.piece_degree == 1
+                    margin = Margin(kind, slot, level, period, *facts[:2], is_straight)
                     if kind == SWITCH or (slot, level, period) not in self._found:
                         self._found[slot, level, period] = margin
 
         if name == "mul":
             degrees = sum(x.degree for x in given), sum(x.piece_degree for x in given)
-            return _Facts(inputs, *degrees, stage)
+            return known(*degrees, stage)
         if name == "where":
             branches = _joined(given[1:])
             degree = math.inf if given[0].degree else branches.degree
-            return _Facts(inputs, degree, branches.piece_degree, stage)
+            return known(degree, branches.piece_degree, stage)
         if name in _LINEAR or (name == "truediv" and not given[1].degree):
-            return _Facts(inputs, degree, piece_degree, stage)
-        if name in _COMPARISONS or name in _ROUNDINGS:
-            return _Facts(inputs, math.inf, 0, stage)
+            return known(degree, piece_degree, stage)
+        if is_step:
+            return known(math.inf, 0, stage)
         keeps_degree = name in ("fabs", "copysign", *_EXTREMES) or not piece_degree
         if keeps_degree or (name in ("truediv", "fmod") and not given[1].piece_degree):
-            return _Facts(inputs, math.inf, piece_degree, stage)
-        return _Facts(inputs, math.inf, math.inf, stage, name in _POSITIVE)
+            return known(math.inf, piece_degree, stage)
+        return known(math.inf, math.inf, stage, name in _POSITIVE)
 
     def _margins(
         self, name: str | None, operands: list, feeds: bool
@@ -227,8 +231,8 @@ class Analysis:
 
 
 def _joined(given: list[_Facts]) -> _Facts:
-    inputs, *numbers, _ = zip(*given, strict=True)
-    return _Facts(frozenset().union(*inputs), *map(max, numbers))
+    inputs, gates, *numbers, _ = zip(*given, strict=True)
+    return _Facts(frozenset().union(*inputs), frozenset().union(*gates), *map(max, numbers))
 
 
 def _read_slots(step: Instruction) -> list[np.ndarray]:

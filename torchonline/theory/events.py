@@ -35,9 +35,8 @@ class Events:
         self.breaks = (
             self._breaks(start, begin, end) if "t" in sampler.changing and end > begin else []
         )
-        analysis = sampler.analysis(sampler.changing) if sampler.changing else None
         of_state = set(sampler.changing) - {"t"}
-        margins = [] if analysis is None else analysis.margins
+        margins = sampler.margins(sampler.changing) if of_state else []
         self.depend_on_state = any(margin.inputs & of_state for margin in margins)
         # A switch that no example moves makes the averages themselves jump or kink.
         self._sharp = [
@@ -48,8 +47,7 @@ class Events:
 
     def _has_sliding_cuts(self, name: str) -> bool:
         """Whether the ODE can move one cut along this variable past another."""
-        analysis = self._sampler.analysis((name,))
-        margins = [] if analysis is None else [m for m in analysis.margins if m.kind != BEND]
+        margins = [margin for margin in self._sampler.margins((name,)) if margin.kind != BEND]
         return len(margins) > 1 and any(m.inputs & set(self._sampler.changing) for m in margins)
 
     def _meetings(self, lines: Lines, grid: np.ndarray, state: State) -> Cuts:

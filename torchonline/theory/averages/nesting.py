@@ -19,8 +19,7 @@ Planes = Callable[[np.ndarray, np.ndarray, np.ndarray], Points]  # (planes, oute
 def inner_cuts(
     sampler: Sampler, varying: tuple[str, ...], lines: Lines, count: int, reach: float, least: float
 ) -> Cuts:
-    analysis = sampler.analysis(varying)
-    is_straight = analysis is None or all(margin.is_straight for margin in analysis.margins)
+    is_straight = all(margin.is_straight for margin in sampler.margins(varying))
     return sampler.cuts(
         varying, lines, count, even_grid(-reach, reach, 1 if is_straight else 12), least
     )
@@ -51,41 +50,66 @@ def outer_cuts(
         return cuts
     # A steep curve is within reach only between its cuts, so the search for crossings needs them.
     closer = np.unique(np.r_[grid[::2], grid[-1], cuts.places * (1 + 1e-9)].clip(grid[0], grid[-1]))
-    return joined([cuts, _crossings(sampler, planes, count, closer, inner, least)])
+    curves = _Curves(sampler, planes, inner, least)
+    return joined([cuts, curves.crossings(count, closer), curves.cuts_beside(outer, count, closer)])
 
 
-def _crossings(
-    sampler: Sampler,
-    planes: Planes,
-    count: int,
-    grid: np.ndarray,
-    inner: tuple[str, ...],
-    least: float,
-) -> Cuts:
-    """Two narrow strips overlap in a small patch, which starts and ends where their edges cross."""
-    analysis = sampler.analysis(inner)
-    margins = [] if analysis is None else analysis.margins
-    curves = [i for i, margin in enumerate(margins) if margin.kind != BEND][:_MOST_CURVES]
-    if len(curves) < 2:
-        return joined([])
-    first, second = np.triu_indices(2 * len(curves), 1)
+class _Curves:
+    """Where each margin is 0, as the lowest and the highest inner variable for each outer one."""
 
-    def gaps(plane: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """Between the lowest and highest roots of the margins, in every pairing."""
-        cuts = inner_cuts(
-            sampler, inner, lambda i, z: planes(plane[i], x[i], z), len(x), _REACH, least
-        )
-        lowest, highest = np.full(
-            (2, len(margins) + 2, len(x)), np.nan
-        )  # dips land in the last two
+    def __init__(
+        self, sampler: Sampler, planes: Planes, inner: tuple[str, ...], least: float
+    ) -> None:
+        self._sampler, self._planes, self._inner, self._least = sampler, planes, inner, least
+        self._margins = sampler.margins(inner)
+        self._chosen = [i for i, m in enumerate(self._margins) if m.kind != BEND][:_MOST_CURVES]
+
+    def _heights(self, plane: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """`[curves, points]`, and NaN where a curve is out of reach."""
+
+        def lines(line: np.ndarray, z: np.ndarray) -> Points:
+            return self._planes(plane[line], x[line], z)
+
+        cuts = inner_cuts(self._sampler, self._inner, lines, len(x), _REACH, self._least)
+        # Dips have negative numbers, and land in the two spare rows.
+        lowest, highest = np.full((2, len(self._margins) + 2, len(x)), np.nan)
         np.fmin.at(lowest, (cuts.functions, cuts.lines), cuts.places)
         np.fmax.at(highest, (cuts.functions, cuts.lines), cuts.places)
-        roots = np.concatenate(
-            [lowest[curves], np.where(highest > lowest, highest, np.nan)[curves]]
-        )
-        gap = roots[first] - roots[second]
-        return np.where(np.abs(gap) < 1e-12 + 100 * least, 0, gap)  # two margins may share a curve
+        highest[highest == lowest] = np.nan
+        return np.concatenate([lowest[self._chosen], highest[self._chosen]])
 
-    never = np.zeros(len(first), bool)
-    cuts = find_cuts([Functions(gaps, never, never)], grid, count, 1e-11 * grid[-1])
-    return cuts._replace(functions=np.full_like(cuts.functions, CROSSING))
+    def crossings(self, count: int, grid: np.ndarray) -> Cuts:
+        """Two narrow strips overlap in a small patch, which ends where their edges cross."""
+        if len(self._chosen) < 2:
+            return joined([])
+        first, second = np.triu_indices(2 * len(self._chosen), 1)
+
+        def gaps(plane: np.ndarray, x: np.ndarray) -> np.ndarray:
+            heights = self._heights(plane, x)
+            gap = heights[first] - heights[second]
+            return np.where(np.abs(gap) < 1e-12 + 100 * self._least, 0, gap)  # on a shared curve
+
+        never = np.zeros(len(first), bool)
+        cuts = find_cuts([Functions(gaps, never, never)], grid, count, 1e-11 * grid[-1])
+        return cuts._replace(functions=np.full_like(cuts.functions, CROSSING))
+
+    def cuts_beside(self, outer: tuple[str, ...], count: int, grid: np.ndarray) -> Cuts:
+        """A margin behind a gate, as in `where(window, target, 0) > 1`, shows only in the window.
+
+        So it is followed along both sides of every curve.
+        """
+        margins = self._sampler.margins(outer)
+        gated = [i for i, margin in enumerate(margins) if not margin.gates.isdisjoint(self._inner)]
+        if not (gated and self._chosen):
+            return joined([])
+        each, aside = 4 * len(self._chosen), 1e-9 + 1e3 * self._least
+
+        def lines(line: np.ndarray, x: np.ndarray) -> Points:
+            plane, curve = np.divmod(line, each)
+            distinct, places = np.unique(plane + 1j * x, return_inverse=True)
+            z = self._heights(distinct.real.astype(int), distinct.imag)[curve // 2, places]
+            return self._planes(plane, x, z + aside * (-1) ** curve)
+
+        cuts = self._sampler.cuts(outer, lines, count * each, grid, 1e-13 * grid[-1])
+        kept = np.isin(cuts.functions, gated)
+        return Cuts(cuts.lines[kept] // each, cuts.places[kept], np.full(kept.sum(), CROSSING))

@@ -68,7 +68,10 @@ def _precise(
     if isinstance(fine, ProductAverages) and found.visits:
         refuse_narrow_bumps(fine, found.visits, tolerance)
     coarse = method(ode.sampler, Mesh(20 * tolerance, reach=7.5, panel=0.27, kept=kept))
-    return found, found.deviation(solve(coarse, 20 * tolerance))
+    errors = found.deviation(solve(coarse, 20 * tolerance))
+    # Two solutions that take the same steps agree far better than either is known to be right.
+    errors[1:] = np.fmax(errors, tolerance * found.eps_g)[1:]
+    return found, errors
 
 
 def _sampled(ode: ODE) -> tuple[Trajectory, np.ndarray]:

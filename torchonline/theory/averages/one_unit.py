@@ -119,8 +119,7 @@ class LabelAverages(_OneUnit):
         super().__init__(sampler, mesh, sampler.setting.law.problem.teacher.noise_var)
         self._tables = Tables[_Line](mesh.kept)
         self._cuts, self._searched = np.empty(0), 0.0  # fields, and how far from 0 they were sought
-        analysis = sampler.analysis((*_FIELD, *_NOISE))
-        margins = [] if analysis is None else analysis.margins
+        margins = sampler.margins((*_FIELD, *_NOISE))
         self._cuts_move = any(margin.inputs & set(sampler.changing) for margin in margins)
 
     def __call__(self, t: float, state: State) -> Moments:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._support.gaussian.adaptive import Unresolved
 from ..._support.gaussian.roots import Cuts, Functions, find_cuts, joined
 from ...compiler import CannotCompile, trace
-from ...compiler.analysis import FACTOR, Analysis, Stage
+from ...compiler.analysis import FACTOR, Analysis, Margin, Stage
 from ...dynamics.example import Example
 from ...dynamics.state import State, dot
 from .base import Moments, Setting
@@ -104,6 +104,10 @@ class Sampler:
             self._analyses[varying] = Analysis(trace(self.law), varying)
         return self._analyses.get(varying)
 
+    def margins(self, varying: tuple[str, ...]) -> list[Margin]:
+        analysis = self.analysis(varying)
+        return [] if analysis is None else analysis.margins
+
     def why_jumps_hide(self, varying: tuple[str, ...]) -> str | None:
         """Why `cuts` may miss a jump in these parts of an example."""
         if (analysis := self.analysis(varying)) is None:
@@ -121,7 +125,7 @@ class Sampler:
     ) -> Cuts:
         """Where the answers jump, kink or bend on `count` lines, along which `varying` changes.
 
-        `Cuts.functions` index the analysis's margins. Where `nudged` is given, a margin counts
+        `Cuts.functions` index `margins(varying)`. Where `nudged` is given, a margin counts
         as 0 while it is smaller than its change from `lines` to `nudged`.
         """
         analysis = self.analysis(varying)
