@@ -240,8 +240,9 @@ def test_two_windows_that_overlap_only_for_a_moment(clock):
     assert pytest.approx((60 + 900) * 0.002**2 * density(1), rel=2e-3) == Q - 1
 
 
-def test_the_error_of_an_activation_with_a_narrow_window():
-    student, teacher = pair(1, lambda u: 20 * between(u, 1.15, 1.155))
-    chance = ndtr(1.155) - ndtr(1.15)
+@pytest.mark.parametrize("end", [1.155, 1.1503])
+def test_the_error_of_an_activation_with_a_narrow_window(end):
+    student, teacher = pair(1, lambda u: 20 * between(u, 1.15, end))
+    chance = ndtr(end) - ndtr(1.15)
     error = solve(student, teacher, to.Hebbian(0), [0]).eps_g.item()
     assert error == pytest.approx(400 * chance * (1 - chance), rel=1e-6)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_REACH, _CELLS = 20.0, 2**15  # so fine that a window as wide as 2 _NARROW cannot hide
+_REACH, _CELLS = 20.0, 2**15  # so that a window of width 0.0003 holds a node
 _TOLERANCE = 3e-7  # above the noise of a function that computes in float32
 _NARROW = 1e-3  # no smooth function worth the name needs cells this small
 _MOST_CELLS, _MOST_POINTS = 4096, 12
@@ -27,7 +27,7 @@ def find_breakpoints(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray
         centres = centres[misfit > _TOLERANCE * np.maximum(1, np.abs(values).max(1))]
         if width < _NARROW:
             coarser = [x for x in found if not (np.abs(centres - x) < 2 * _NARROW).any()]
-            found = [*coarser, *centres[np.diff(centres, prepend=-np.inf) > 2 * _NARROW]]
+            found = [*coarser, *centres[np.diff(centres, prepend=-np.inf) > 4 * width]]
         if 2 * len(centres) > _MOST_CELLS:
             break
         width /= 2

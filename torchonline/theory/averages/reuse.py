@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._support.gaussian.adaptive import Unresolved
 
-_KEPT = 4  # the stages of a step go back and forth
+_KEPT = 4  # tables; more than one, since the stages of a step do not move in one direction
 _COMPARED_WITHIN = 2  # radii
 _SLACK = 10  # tolerances
 
@@ -34,8 +34,8 @@ class Tables(Generic[Table]):
         `weigh` gives two rows that are linear in f, then ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩.
 
         Raises:
-            Unresolved: if a new table disagrees with its neighbour. The meshes then see some
-                feature only by chance, and kept values would make that error look smooth.
+            Unresolved: if a new table disagrees with its neighbour. One of them has then missed a
+                feature of the rule, and reusing its values would hide that error.
         """
         neighbour = None
         for centre, within, table in self._kept:

@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 _SQRT_2PI = math.sqrt(2 * math.pi)
-_SHALLOWEST_DIP = 1e-9  # relative to the steady error; the integration resolves no less
+_SHALLOWEST_DIP = 1e-9  # relative to the steady error; the integration cannot see a smaller dip
 
 
 class Overlaps(NamedTuple):
