@@ -171,7 +171,7 @@ class TestTwoLayers:
     @pytest.mark.parametrize(("trained", "sign"), [("first layer", 1), ("both layers", -1)])
     def test_the_final_error_against_the_width(self, trained, sign):
         rule = two_layers.RULES[f"{trained} trained"]
-        narrow, wide = (simulate(self.setting(units, rule), rule, [250], 8) for units in (2, 4))
+        narrow, wide = (simulate(self.setting(units, rule), rule, [400], 8) for units in (2, 4))
         assert sign * (wide[1] - narrow[1]) > 0.3 * narrow[1]
         assert sign * in_standard_errors(wide[0] - narrow[0]) > 4
 

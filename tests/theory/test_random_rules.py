@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from theory_cases import Formula, made
 
@@ -13,7 +13,14 @@ from torchonline.theory import NoTheory, solve
 
 EXAMPLES, STEP = 200_000, 1e-5
 SIGNALS = ["u", "target", "(target - output)", "(target * u)", "xi", "r", "(u * Q)"]
-FUNCTIONS = [
+WINDOWS = [
+    "(({a} - {c}).abs() < {w}).double() / {w} ** 0.5",
+    "(({a} - {c}) ** 2 < {w} ** 2).double() / {w} ** 0.5",
+    "(({a} > {c}) & ({a} < {c} + 2 * {w})).double() / {w} ** 0.5",
+    "(({a}) % 0.9 < {w}).double()",
+    "torch.exp(-(({a} - {c}) / {w}) ** 2) / {w} ** 0.5",
+]
+OTHERS = [
     "torch.tanh({a})",
     "torch.relu({a} - {c})",
     "({a} - {c}).abs()",
@@ -21,12 +28,7 @@ FUNCTIONS = [
     "torch.floor({a} + {c})",
     "torch.sign({a} - {c})",
     "torch.sin(2 * {a})",
-    "torch.exp(-(({a} - {c}) / {w}) ** 2) / {w} ** 0.5",
     "({a} > {c}).double()",
-    "(({a} - {c}).abs() < {w}).double() / {w} ** 0.5",
-    "(({a} - {c}) ** 2 < {w} ** 2).double() / {w} ** 0.5",
-    "(({a} > {c}) & ({a} < {c} + {w})).double() / {w} ** 0.5",
-    "(({a}) % 0.9 < {w}).double()",
     "({a} + {b})",
     "({a} * {b})",
     "torch.maximum({a}, {b})",
@@ -34,14 +36,16 @@ FUNCTIONS = [
 ]
 
 
-def applied(parts):
-    numbers = {"c": st.sampled_from([0.23, 0.61, -0.83]), "w": st.sampled_from([0.003, 0.03, 0.3])}
-    return st.builds(str.format, st.sampled_from(FUNCTIONS), a=parts, b=parts, **numbers)
+def applied(functions, parts):
+    numbers = {"c": st.sampled_from([0.23, 0.61, -0.83]), "w": st.sampled_from([0.005, 0.03, 0.3])}
+    return st.builds(str.format, st.sampled_from(functions), a=parts, b=parts, **numbers)
 
 
-SHALLOW = applied(st.sampled_from(SIGNALS))
-FORMULAS = st.builds("{} * {}".format, st.sampled_from(SIGNALS[:3]), SHALLOW | applied(SHALLOW))
-MODELS = st.sampled_from([(1, "sign"), (1, "linear"), (1, "erf"), (2, "sign"), (2, "linear")])
+PLAIN = st.sampled_from(SIGNALS)
+VALUES = PLAIN | applied(OTHERS, PLAIN)
+FACTORS = applied(WINDOWS, VALUES) | applied(OTHERS, VALUES)
+FORMULAS = st.builds("{} * {}".format, st.sampled_from(SIGNALS[:3]), FACTORS)
+MODELS = st.sampled_from([(1, "linear"), (1, "sign"), (1, "erf"), (2, "sign"), (2, "linear")])
 ACTIVATIONS = {"sign": to.sgn, "linear": lambda u: u, "erf": lambda u: torch.erf(u / 2**0.5)}
 
 
@@ -103,7 +107,8 @@ def first_step_misses(formula, units, activation):
     return misses if own < 1e-5 else misses[:1]
 
 
-@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+# Shrinking a failure would take minutes, and the formulas are short already.
+@settings(derandomize=True, max_examples=30, deadline=None, database=None, phases=[Phase.generate])
 @given(FORMULAS, MODELS)
 def test_the_first_step_is_the_average_over_examples(formula, model):
     misses = first_step_misses(formula, *model)
