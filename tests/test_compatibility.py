@@ -53,7 +53,7 @@ def test_a_checkpoint_of_format_1_resumes(engine, backend, tmp_path):
 
 
 def committee(folder, rule=to.GradientRule(0.5), callbacks=()):  # noqa: B008
-    """It left `fit-v1/committee.pt` and, with a trained readout, `fit-v2`. Both stop at t = 5."""
+    """It left `fit-v1/committee*.pt` and, with a trained readout, `fit-v2`. They stop at t = 5."""
     teacher = to.Teacher(24, 2, activation="erf", readout=[1.0, -0.5])
     student = to.Student(24, 3, activation="erf", readout="mean")
     teacher.weight.copy_(torch.eye(24)[:2])
@@ -75,6 +75,14 @@ def test_a_half_done_committee_keeps_its_times_and_goes_on(source, readout_eta, 
     assert ("readout" in result.simulation) == bool(readout_eta)
     np.testing.assert_allclose(result.simulation.eps_g, unbroken.simulation.eps_g, rtol=1e-4)
     np.testing.assert_allclose(result.theory.eps_g, unbroken.theory.eps_g, rtol=1e-6)
+
+
+def test_a_committee_with_an_optimisers_state_goes_on(tmp_path):
+    source = FIXTURES / "fit-v1" / "committee-adam.pt"
+    shutil.copy(source, tmp_path / "checkpoint.pt")
+    errors = committee(tmp_path, to.TorchOptimizer(torch.optim.Adam, lr=0.01)).simulation.eps_g
+    assert np.array_equal(errors[:, :101].T, torch.load(source)["values"]["eps_g"])
+    assert (errors[:, -1] < errors[:, 100]).all()
 
 
 def own_rule(folder, kappa=0.5, callbacks=()):

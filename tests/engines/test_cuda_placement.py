@@ -194,8 +194,7 @@ def test_a_fit_on_a_pretended_gpu_gives_the_numbers_of_the_cpu(engine, monkeypat
     assert torch.equal(got_weight, weight)
 
 
-def test_a_run_resumes_on_a_pretended_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+def test_a_run_resumes_on_a_pretended_gpu(tmp_path, without_pictures):
     with pretended_gpu():
         whole = fit("stateful committee", GPU, 1.5)
         for t_max in (0.7, 1.5):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from problems import assert_same_mean, ensemble, every_pair, fit, single
+from problems import assert_mean, assert_same_mean, ensemble, every_pair, fit, single
 
 import torchonline as to
 
@@ -52,3 +52,24 @@ def test_a_start_that_float64_cannot_square_is_refused():
     student, teacher = single(dtype=torch.float64)
     with pytest.raises(ValueError, match="whose squares float64 cannot compute with"):
         fit((student.initialize(teacher, Q=1e-300), teacher), to.AdaTron(1))
+
+
+def test_a_fall_too_fast_to_hold_warns():
+    rule = to.WeightDecay(to.Hebbian(0.0), 9.999)  # leaves 10⁻⁴ of the length at each example
+    with pytest.warns(UserWarning, match="lost its direction"):
+        fit(single(10, dtype=torch.float64), rule, 20)
+
+
+def test_the_test_error_of_a_very_long_student():
+    student, teacher = single(dtype=torch.float64)
+    modules = student.initialize(teacher, 0.5, 1e240), teacher
+    result = fit(modules, to.Hebbian(0.0), replicas=16, test_size=500, times=1)
+    assert_mean(result.simulation.eps_test, 1 / 3)
+
+
+def test_a_weight_of_one_axis_is_refused_wherever_it_is_first_used():
+    student, teacher = single()
+    teacher.weight = teacher.weight[0]
+    for use in (student.initialize, lambda truth: to.EnsembleTeachers(truth, 2, 0.5)):
+        with pytest.raises(ValueError, match=r"must have the shape.*w\[None\]"):
+            use(teacher)

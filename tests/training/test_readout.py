@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from problems import StopAt, assert_mean, assert_same_mean, every_pair, fit, single
+from problems import Formula, StopAt, assert_mean, assert_same_mean, every_pair, fit, single
 from scipy import special
 
 import torchonline as to
@@ -131,6 +131,43 @@ def test_each_replica_keeps_its_readout_into_later_fits_unless_the_user_sets_it(
     assert len(np.unique(readout.sel(t=3))) == 9
     student.readout.fill_(2.0)
     assert (trainer.fit(4, times=1).simulation.readout.sel(t=4) == 2).all()
+
+
+def test_a_trained_readout_that_the_user_edits_restarts_every_replica():
+    """Replica 0's readout would not fit the other replicas' weights."""
+    student, teacher = committee()
+    trainer = to.Trainer(student, teacher, BOTH, replicas=3, seed=1, theory=None)
+    trainer.fit(5, times=2)
+    student.readout[0] *= 1.001
+    errors = trainer.fit(6, times=1, rule=to.GradientRule(0.0)).simulation.eps_g
+    np.testing.assert_allclose(errors.sel(t=6), float(errors.sel(t=5)[0]), rtol=0.02)
+
+
+def test_the_modules_readout_may_not_be_read_once_the_replicas_have_their_own():
+    student, teacher = committee()
+    trainer = to.Trainer(student, teacher, BOTH, replicas=3, seed=1, theory=None)
+    trainer.fit(1, times=2)
+    with pytest.raises(ValueError, match=r"reads student\.readout.*s\.readout"):
+        trainer.fit(2, rule=Formula(lambda s: s.target * student.readout))
+
+
+def test_a_users_wrapper_that_drops_the_change_warns():
+    @dataclass(frozen=True)
+    class Clipped(to.Rule):
+        rule: to.Rule
+
+        def modulation(self, s):
+            return self.rule.modulation(s).clamp(-1, 1)
+
+    with pytest.warns(UserWarning, match="would train the readout.*readout_change"):
+        to.Trainer(*committee(), Clipped(to.WeightDecay(BOTH, 0.1)))
+    to.Trainer(*committee(), Clipped(to.GradientRule(ETA)))  # a warning would be an error
+
+
+def test_a_state_too_large_to_record_is_left_out_with_a_warning(monkeypatch):
+    monkeypatch.setattr("torchonline.training.fit.MOST_STATE_NUMBERS", 9)
+    with pytest.warns(UserWarning, match="no rule_state"):
+        assert "rule_state" not in fit(committee(), Own(), replicas=2).simulation
 
 
 def test_a_sweep_from_a_fixed_to_a_trained_readout():

@@ -64,6 +64,32 @@ def test_a_sweep_refuses_it_too(tmp_path):
     assert sweep(0.5).simulation.identical(first.simulation)
 
 
+def own_inputs(number):
+    def inputs(count, generator):
+        return torch.randn(count, 100, generator=generator).clamp(max=20 * number)
+
+    return seeded_single(), {"inputs": inputs}
+
+
+def own_teacher(number):
+    student, teacher = seeded_single()
+    teacher.register_forward_hook(lambda _, x, label: label * (x[0][:, :1] < 20 * number))
+    return (student, teacher), {}
+
+
+@pytest.mark.parametrize("build", [own_inputs, own_teacher])
+def test_resuming_refuses_an_edited_number_in_the_inputs_or_the_teacher(build, tmp_path):
+    def run(number, *callbacks):
+        modules, options = build(number)
+        options |= {"log_dir": tmp_path, "resume": True, "callbacks": callbacks}
+        return fit(modules, to.Hebbian(1.0), **options)
+
+    run(0.5, StopAt(0.5))
+    with pytest.raises(ValueError, match=r"was 10\.0 and is now 12\.0"):
+        run(0.6)
+    assert run(0.5).simulation.t[-1] == 1
+
+
 def test_a_built_in_rule_that_a_later_version_writes_otherwise_still_resumes(tmp_path, monkeypatch):
     options = {"log_dir": tmp_path, "resume": True}
     fit(seeded_single(), to.Hebbian(1.0), callbacks=[StopAt(0.5)], **options)
@@ -102,6 +128,43 @@ def test_a_callback_that_changes_a_setting_raises(name, backend):
     with pytest.raises(RuntimeError, match=name):
         it.trainer.fit(1, times=5)
     assert it.trainer.t == 0.5
+
+
+@pytest.mark.parametrize("as_given", [torch.clone, torch.Tensor.numpy])
+def test_a_callback_may_call_eval_but_not_edit_one_row_of_the_data(as_given):
+    class Meddling(to.Callback):
+        def on_point(self, event):
+            student.eval()
+            if event.t == 0.5:
+                data[777, 3] += 1
+
+    (student, teacher), data = single(activation=torch.nn.Tanh()), as_given(torch.randn(2000, 100))
+    trainer = to.Trainer(student, teacher, to.Hebbian(1.0), inputs=data, callbacks=[Meddling()])
+    with pytest.raises(RuntimeError, match="the inputs"):
+        trainer.fit(1, times=5)
+    assert trainer.t == 0.5
+
+
+def test_a_numpy_view_of_the_students_weights_is_refused():
+    student, teacher = single()
+    view = student.weight.detach().numpy()
+    with pytest.raises(ValueError, match=r"reads student\.weight"):
+        to.Trainer(student, teacher, Formula(lambda s: s.target / np.linalg.norm(view)))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda s, student: s.target * len(student.weight[0]) / 100,
+        lambda s, _: torch.vmap(lambda label: label * 1)(s.target),
+        lambda s, _: torch.sparse.mm(torch.eye(1).double().to_sparse(), s.target.T).T,
+    ],
+)
+def test_shapes_vmap_and_sparse_tensors_are_no_stale_reads(formula):
+    student, teacher = seeded_single()
+    own = fit((student, teacher), Formula(lambda s: formula(s, student)), backend="torch")
+    built_in = fit(seeded_single(), to.Hebbian(1.0), backend="torch")
+    np.testing.assert_allclose(own.simulation.Q, built_in.simulation.Q, rtol=1e-9)
 
 
 @pytest.mark.parametrize(
