@@ -29,11 +29,14 @@ class Frame(NamedTuple):
     R: range
     normals: range
     uniforms: range
+    fixed_scalars: range
+    counts: range
     memory: range
     change: range
     shrinkage: range
     next_memory: range
     scalar_change: range
+    shares: range
 
 
 @dataclass(frozen=True, eq=False)

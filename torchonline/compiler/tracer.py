@@ -22,7 +22,7 @@ from .._support.torch_internals import (
     writes_in_place,
 )
 from ..dynamics.law import Law
-from ..dynamics.recording import Recording
+from ..dynamics.process import Process
 from .operations import OPERATIONS, cast, where
 from .program import CannotCompile, Frame, Program, consecutive
 from .reductions import look_up, reduce
@@ -42,10 +42,10 @@ _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 # Of an integer constant. Larger ones, as in a hash, soon give more digits than a float64 holds.
 _LARGEST_INTEGER, _LARGEST_FACTOR = 2**32, 2**20
 
-_programs: WeakKeyDictionary[Recording, Program] = WeakKeyDictionary()
+_programs: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 
-def trace(law: Law) -> Program:
+def trace(law: Law | Process) -> Program:
     """The law from fields to update, with its activation and noise. It is traced only once.
 
     The program may hold operations that cannot be compiled. Raises `CannotCompile` if there is no
@@ -61,7 +61,7 @@ def trace(law: Law) -> Program:
     return _programs[law.recording]
 
 
-def given_parts(law: Law) -> dict[str, Tensor]:
+def given_parts(law: Law | Process) -> dict[str, Tensor]:
     """The law's sample as the parts of a frame that are read, each `[batch, ...]`."""
     sample = vars(law.sample) | {"memory": law.sample_memory}
     names = Frame._fields[: Frame._fields.index("change")]
@@ -69,11 +69,12 @@ def given_parts(law: Law) -> dict[str, Tensor]:
     return {name: nothing if sample[name] is None else sample[name] for name in names}
 
 
-def _trace(law: Law) -> Program:
+def _trace(law: Law | Process) -> Program:
     given = {name: part.contiguous().clone() for name, part in given_parts(law).items()}
     widths = [part[0].numel() for part in given.values()]
     widths += [law.rows, law.rows * law.shrinks, widths[-1], law.scalars * law.moves_scalars]
-    frame = Frame(*consecutive(widths))
+    shares = law.sample_update.shares
+    frame = Frame(*consecutive([*widths, 0 if shares is None else shares.shape[1]]))
 
     tracer = _Tracer(Builder(frame), len(law.sample.field))
     for slots, part in zip(frame, given.values(), strict=False):
@@ -83,9 +84,10 @@ def _trace(law: Law) -> Program:
         update = law(replace(law.sample, **given), None if law.sample_memory is None else memory)
 
     shapes = [given["field"].shape] * 2 + [memory.shape, given["scalars"].shape]
+    shapes.append(torch.Size([len(memory), len(frame.shares)]))
     results = {
         slots: np.broadcast_to(tracer.symbol(part).slots, shape)[0].ravel()
-        for slots, part, shape in zip(frame[-4:], update, shapes, strict=True)
+        for slots, part, shape in zip(frame[-len(update) :], update, shapes, strict=True)
         if slots
     }
     return tracer.build.finish(results)

@@ -26,12 +26,14 @@ class Example:
     scalars: Tensor  # θ
     t: Tensor | None = None
     Q: Tensor | None = None  # each moving row's squared length
-    R: Tensor | None = None  # the overlap of moving row i with fixed row i
+    R: Tensor | None = None  # the overlaps that make s.R
     normals: Tensor | None = None
     uniforms: Tensor | None = None
     label: Tensor | None = None  # a custom teacher's answer, before noise
     weight: Tensor | None = None  # [batch, units, N], for a WeightRule
     x: Tensor | None = None  # for a WeightRule
+    fixed_scalars: Tensor | None = None  # the readout of a teacher that is itself a learner
+    counts: Tensor | None = None  # the examples before it: in the student's life, and since t = 0
 
 
 class Update(NamedTuple):
@@ -39,6 +41,7 @@ class Update(NamedTuple):
     shrinkage: Tensor | float  # λ
     memory: Any  # the rule's next state
     scalar_change: Tensor | None  # g; None where θ stays
+    shares: Tensor | None = None  # the entries of A, then δ/N where rows drift
 
 
 class Draw(NamedTuple):
@@ -71,7 +74,9 @@ class Dealer:
 
 
 def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals:
-    student = problem.student.with_scalars(example.scalars)
+    student, teacher = problem.student.with_scalars(example.scalars), problem.teacher
+    if example.fixed_scalars is not None:
+        teacher = teacher.with_scalars(example.fixed_scalars)
 
     def noisy(network: Network, field: Tensor, purpose: str, label: Tensor | None = None) -> Tensor:
         deviation = network.noise_var**0.5
@@ -89,7 +94,7 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
         if not problem.paired:
             raise RuleError(
                 f"The rule reads s.R or s.R_J, but the student's {student.units} units "
-                f"do not pair up with the teacher's {problem.teacher.units}. "
+                f"do not pair up with the teacher's {problem.truth_units}. "
                 "Give both the same units, or read s.Q and s.teacher_field."
             )
         return example.R
@@ -109,7 +114,7 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
         "hidden": lambda _: activate(student.activation, example.field),
         "readout": readout,
         "output": lambda _: noisy(student, example.field, "output"),
-        "target": lambda _: noisy(problem.teacher, example.fixed_field, "target", example.label),
+        "target": lambda _: noisy(teacher, example.fixed_field, "target", example.label),
         "slope": lambda _: student.slope(example.field),
         "t": lambda _: example.t,
         "Q": lambda _: example.Q,

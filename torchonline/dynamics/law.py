@@ -1,11 +1,6 @@
-"""The one definition of learning, which every engine and the theory apply.
+"""One student's answer to one example: from the fields to f, λ, g and the rule's next state.
 
-The state is moving rows W, scalars θ and a memory. There are fixed rows too, of which each example
-shows a few. From the rows' fields, the law gives f, λ, g and the next memory, and then
-
-    W ← (1 − λ/N) W + f xᵀ/N        θ ← θ + g/N
-
-Which rows are teachers, and what θ means, is known only on this side of `Law`.
+Its student's rows count as moving, and its teacher's as fixed. A `Process` joins such laws.
 """
 
 from contextlib import nullcontext
@@ -15,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.inputs import InputLaw
 from ..rules import StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
@@ -23,7 +17,6 @@ from .example import Dealer, Draw, Example, Update, ask, build_signals
 from .matching import MatchSignals
 from .problem import Problem
 from .recording import Recording
-from .span import Span
 
 
 @dataclass(frozen=True)
@@ -34,6 +27,11 @@ class Views:
     count: int
     width: int
     is_random: bool
+
+    @staticmethod
+    def shown_in(problem: Problem) -> "Views":
+        first, count = problem.shown_rows.start, problem.shown_count
+        return Views(first, count, problem.teacher.units, problem.random_order)
 
     def pick(self, example: Any, uniform: Any) -> Any:
         """The view for the example with this number. It takes tensors and compiled values alike."""
@@ -64,7 +62,7 @@ class Law:
         """`example` has one batch axis. `change` and `scalar_change` come in the fields' dtype."""
         signals = build_signals(self.problem, example, Dealer(example))
         with MatchSignals(example.field) if self.needs_matching else nullcontext():
-            f, shrinkage, memory, g = ask(self.rule, example, signals, memory)
+            f, shrinkage, memory, g, _ = ask(self.rule, example, signals, memory)
         dtype = example.field.dtype
         return Update(f.to(dtype), shrinkage, memory, None if g is None else g.to(dtype))
 
@@ -73,17 +71,8 @@ class Law:
         return type(self.rule).__name__
 
     @property
-    def size(self) -> int:
-        """N."""
-        return self.problem.size
-
-    @property
     def device(self) -> torch.device:
         return self.problem.device
-
-    @property
-    def inputs(self) -> InputLaw:
-        return self.problem.inputs
 
     @property
     def rows(self) -> int:
@@ -91,25 +80,8 @@ class Law:
         return self.problem.student.units
 
     @property
-    def spherical(self) -> bool:
-        """Whether each moving row is rescaled to its starting length after every example."""
-        return self.problem.spherical
-
-    @property
-    def fixed_rows(self) -> Tensor:
-        """Float64 `[count, N]`."""
-        return self.problem.teacher_rows
-
-    @property
-    def span(self) -> Span:
-        """Of the fixed rows."""
-        return self.problem.span
-
-    @property
     def views(self) -> Views:
-        problem = self.problem
-        first, count = problem.shown_rows.start, problem.shown_count
-        return Views(first, count, problem.teacher.units, problem.random_order)
+        return Views.shown_in(self.problem)
 
     @property
     def scalars(self) -> int:
@@ -157,15 +129,6 @@ class Law:
         if self.memory_shape is not None:
             return f"{self.name} is a StatefulRule, and the theory does not follow a rule's state"
         return self.problem.why_not_gaussian
-
-    def read_inputs(self, x: Tensor, seed: int) -> dict[str, Tensor]:
-        """The parts of an `Example` that users' modules make of the inputs `x`, `[batch, N]`."""
-        if self.problem.custom_teacher is None:
-            return {}
-        parts = {"label": self.problem.custom_labels(x, seed)}
-        if "teacher_field" in self.reads:
-            parts["fixed_field"] = self.problem.custom_fields(x, seed)
-        return parts
 
 
 def initial_memory(rule: AnyRule, weight: Tensor) -> Any:

@@ -4,6 +4,8 @@ This is NumPy without BLAS, where a value does not depend on the batch that it i
 So the chunks that a run happens to be cut into leave no trace in its result.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .._support.gaussian import correlations
@@ -43,16 +45,15 @@ def divergence_bound(problem: Problem, start: float, t: np.ndarray | float) -> n
     return scale * (DIVERGENCE_FACTOR * (1 + np.asarray(t))) ** 2
 
 
-def order_parameters(problem: Problem, state: State) -> Values:
-    """Every variable that is defined for the problem, over the leading axes of `state`.
+def against_truth(problem: Problem, state: State, teachers: np.ndarray) -> Values:
+    """The errors and overlaps of one student, over the leading axes of `state`.
 
-    The coordinates of `state` are those in `problem.span`.
+    `teachers` has the coordinates of the problem's teachers, in the basis that `state` uses.
     """
-    teachers, inside = problem.teacher_coordinates, state.coordinates
-    truth, Q = teachers[problem.truth_rows], state.Q
+    truth, inside, Q = teachers[problem.truth_rows], state.coordinates, state.Q
     values = {}
     if problem.why_not_gaussian is None:
-        values["eps_g"] = _generalisation_error(problem.student, state, problem.teacher, truth)
+        values["eps_g"] = generalisation_error(problem.student, state, problem.teacher, truth)
     if problem.paired:
         R = dot(inside, truth)
         values["R_J"] = _cosine(R, Q, truth).mean(-1)
@@ -64,17 +65,15 @@ def order_parameters(problem: Problem, state: State) -> Values:
         members = teachers[problem.shown_rows].reshape(problem.members, *truth.shape)
         overlap = dot(inside[..., None, :, :], members)
         values["R_BJ"] = _cosine(overlap, Q[..., None, :], members).mean(-1)
-    if problem.watched:
-        errors = [
-            _generalisation_error(problem.student, state, network, teachers[rows])
-            for network, rows in problem.watched.values()
-        ]
-        values["eps_watch"] = np.stack(errors, -1)
-    if problem.student.readout is not None:
-        values["readout"] = state.scalars.copy()
-    if state.memory is not None:
-        values["rule_state"] = state.memory.copy()
     return values
+
+
+def watched_errors(problem: Problem, state: State, teachers: np.ndarray) -> np.ndarray:
+    errors = [
+        generalisation_error(problem.student, state, network, teachers[rows])
+        for network, rows in problem.watched.values()
+    ]
+    return np.stack(errors, -1)
 
 
 def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.ndarray:
@@ -89,7 +88,7 @@ def _cosine(overlap: np.ndarray, Q: np.ndarray, teacher: np.ndarray) -> np.ndarr
     return np.clip(overlap / np.where(lengths == 0, np.inf, lengths), -1, 1)
 
 
-def _generalisation_error(
+def generalisation_error(
     student: Network, state: State, teacher: Network, rows: np.ndarray
 ) -> np.ndarray:
     if student.sign_outputs and teacher.sign_outputs:
@@ -102,10 +101,28 @@ def _generalisation_error(
         gap = np.einsum("...oi,...id->...od", ours, state.coordinates) - gram(theirs, rows.T)
         outside = (state.scatter * gram(ours.mT, ours.mT)).sum(-1).sum(-1)
         return 0.5 * (squares(gap).sum(-1) + np.maximum(outside, 0))
+    return mean_output_error([(student, np.arange(student.units), state.scalars)], state, teacher, rows)
 
-    own, true = (student, ours, state.Q), (teacher, theirs, squares(rows))
-    lengths = _output_product(own, own, state.gram) + _output_product(true, true, gram(rows, rows))
-    return np.maximum(0.5 * lengths - _output_product(own, true, gram(state.coordinates, rows)), 0)
+
+def mean_output_error(
+    students: Sequence[tuple[Network, np.ndarray, np.ndarray]],
+    state: State,
+    teacher: Network,
+    rows: np.ndarray,
+) -> np.ndarray:
+    """Of the mean of these students' outputs. Each comes with its rows in `state` and its θ."""
+    Q, products, overlaps = state.Q, state.gram, gram(state.coordinates, rows)
+    true = (teacher, output_matrix(teacher), squares(rows))
+    sides = [
+        ((network, output_matrix(network, scalars), Q[..., own]), own)
+        for network, own, scalars in students
+    ]
+    square = sum(
+        _output_product(a, b, products[..., i[:, None], j]) for a, i in sides for b, j in sides
+    )
+    cross = sum(_output_product(side, true, overlaps[..., own, :]) for side, own in sides)
+    lengths = square / len(sides) ** 2 + _output_product(true, true, gram(rows, rows))
+    return np.maximum(0.5 * lengths - cross / len(sides), 0)
 
 
 def _disagreement(state: State, rows: np.ndarray) -> np.ndarray:

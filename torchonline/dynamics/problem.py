@@ -24,10 +24,11 @@ from ..models.activations import (
 from ..models.ensemble import ORDERS
 from ..models.inputs import InputLaw, describe_inputs
 from ..models.perceptron import Perceptron, check_weight_shape, respond
-from ..models.teacher import check_flip_prob
+from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from .span import Span
 
 _LARGEST_WEIGHT = 1e140
+FIELDS_TRIED = np.linspace(-6.01, 6.02, 600)  # without 0, where torch.sign is neither +1 nor −1
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,14 @@ class Network:
     def with_scalars(self, scalars: Tensor) -> "Network":
         """The student whose θ, `[..., count]`, is given. θ is its readout, if it has one."""
         return self if self.readout is None else replace(self, readout=scalars)
+
+    def is_like(self, other: "Network") -> bool:
+        """Whether the two would answer alike, given the same weights and readout."""
+        if self.units != other.units or (self.readout is None) != (other.readout is None):
+            return False
+        if isinstance(self.activation, str) or isinstance(other.activation, str):
+            return self.activation == other.activation
+        return np.array_equal(self.on_arrays(FIELDS_TRIED), other.on_arrays(FIELDS_TRIED))
 
     def respond(self, field: Tensor) -> Tensor:
         readout = None if self.readout is None else self.readout.to(field)
@@ -87,7 +96,25 @@ class Problem:
     custom_teacher: Teacher | None  # a module with behaviour of its own, which must be called
     inputs: InputLaw
     dtype: torch.dtype
-    student_tensors: Mapping[str, Tensor]  # the module's own, which are stale during a fit
+    label: str  # what messages call the student
+    moving_tensors: Mapping[str, Tensor]  # the modules' own, which are stale during a fit
+    truth_units: int
+    drift: float
+    has_tutor: bool = False  # whether `teacher` is another learner's network, not the truth's
+
+    def taught_by(self, tutor: Network) -> "Problem":
+        """With the tutor as the one member. Its rows move, so these only keep their place."""
+        truth = self.teacher_rows[self.truth_rows]
+        return replace(
+            self,
+            teacher=tutor,
+            teacher_rows=torch.cat([truth, truth.new_ones(tutor.units, self.size)]),
+            members=1,
+            random_order=False,
+            watched={},
+            custom_teacher=None,
+            has_tutor=True,
+        )
 
     @property
     def size(self) -> int:
@@ -101,16 +128,16 @@ class Problem:
     @property
     def paired(self) -> bool:
         """Whether student unit i has a teacher unit i, so that R and R_J are defined."""
-        return self.student.units == self.teacher.units
+        return self.student.units == self.truth_units
 
     @property
     def truth_rows(self) -> slice:
-        return slice(0, self.teacher.units)
+        return slice(0, self.truth_units)
 
     @property
     def shown_rows(self) -> slice:
-        units = self.teacher.units
-        return slice(units, units * (1 + self.members)) if self.members else self.truth_rows
+        first, count = self.truth_units, self.teacher.units * self.members
+        return slice(first, first + count) if self.members else self.truth_rows
 
     @property
     def shown_count(self) -> int:
@@ -165,21 +192,22 @@ def describe(
     teacher: Teacher | EnsembleTeachers,
     inputs: Any = "gaussian",
     watch: Mapping[str, Teacher] | None = None,
+    label: str = "student",
 ) -> Problem:
     """Check that the modules fit together, and freeze them. The student may hold NaN."""
     if not isinstance(student, Student):
-        raise TypeError(f"student must be a Student, got {type(student).__name__}.")
+        raise TypeError(f"{label} must be a Student, got {type(student).__name__}.")
     if not isinstance(teacher, Teacher | EnsembleTeachers):
         raise TypeError(
             f"teacher must be a Teacher or EnsembleTeachers, got {type(teacher).__name__}."
         )
     _refuse_own_behaviour(
-        "student", student, Student, "Pass activation= or readout=, or write a WeightRule."
+        label, student, Student, "Pass activation= or readout=, or write a WeightRule."
     )
     truth, others = _truth(teacher), _watched_teachers(watch)
-    modules = {"student": student, "teacher": teacher, "teacher.truth": truth}
+    modules = {label: student, "teacher": teacher, "teacher.truth": truth}
     for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
-        _check_weight(name, module, student)
+        _check_weight(name, module, student, label)
     weight = student.weight
     arguments.fits_in_memory(
         f"Training units={student.units:,} at in_features={student.in_features:,}",
@@ -187,19 +215,20 @@ def describe(
         weight.device,
         "lower units or in_features",
     )
-    dtype = arguments.weight_dtype("student.weight.dtype", weight.dtype)
-    learner = _network("student", student, student)
+    dtype = arguments.weight_dtype(f"{label}.weight.dtype", weight.dtype)
+    learner = _network(label, student, student)
     law = describe_inputs(inputs, student.in_features, dtype, weight.device)
 
     rows = [_rows("teacher", truth)]
     shown = _network("teacher", truth, teacher)
-    _check_outputs("teacher", shown, learner)
+    _check_outputs("teacher", shown, label, learner)
     custom = truth if _own_behaviour(truth, Teacher) else None
     members, order = 0, "cyclic"
     if isinstance(teacher, EnsembleTeachers):
         fix = "Write the members into its weight, or subclass Teacher and use that alone."
         _refuse_own_behaviour("teacher", teacher, EnsembleTeachers, fix)
         _refuse_own_behaviour("teacher.truth", truth, Teacher, fix)
+        refuse_drift("teacher.truth", truth)
         rows.append(_rows("teacher", teacher))
         members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
     if custom is not None and shown.sign_outputs and shown.noise_var:
@@ -207,14 +236,25 @@ def describe(
             f"teacher.noise_var={shown.noise_var} is noise on a sign unit's field, which cannot be "
             "reached inside a teacher with its own methods or hooks; use flip_prob."
         )
+    drift = check_drift("teacher.drift", truth.drift, truth)
+    if drift and custom is not None:
+        raise ValueError(
+            f"teacher.drift={drift} cannot move a teacher with its own methods or hooks, since "
+            "each replica has its own path."
+        )
 
     watched = {}
     for name, other in others.items():
-        label, start = f"watch[{name!r}]", sum(map(len, rows))
-        _refuse_own_behaviour(label, other, Teacher, "Its error does not follow from overlaps.")
-        rows.append(_rows(label, other))
-        watched[name] = (_network(label, other, other), slice(start, start + other.units))
-        _check_outputs(label, watched[name][0], learner)
+        title, start = f"watch[{name!r}]", sum(map(len, rows))
+        _refuse_own_behaviour(title, other, Teacher, "Its error does not follow from overlaps.")
+        if drift and other is truth:
+            raise ValueError(
+                f"{title} is the drifting teacher itself, whose error is eps_g. To watch its "
+                "starting point, pass copy.deepcopy(teacher)."
+            )
+        rows.append(_rows(title, other))
+        watched[name] = (_network(title, other, other), slice(start, start + other.units))
+        _check_outputs(title, watched[name][0], label, learner)
     if watched and not law.gaussian_fields:
         raise ValueError(
             "watch records eps_g, which is defined for inputs='gaussian' or 'binary' only; "
@@ -231,8 +271,11 @@ def describe(
         custom_teacher=custom,
         inputs=law,
         dtype=dtype,
-        student_tensors={
-            name: tensor
+        label=label,
+        truth_units=shown.units,
+        drift=drift,
+        moving_tensors={
+            f"{label}.{name}": tensor
             for name in ("weight", "readout", "examples_seen")
             if (tensor := getattr(student, name)) is not None
         },
@@ -248,13 +291,13 @@ def working_bytes(student_weights: int, teacher_weights: int) -> int:
     return 8 * (7 * student_weights + 3 * teacher_weights)
 
 
-def starting_weight(student: Student) -> Tensor:
+def starting_weight(student: Student, label: str = "student") -> Tensor:
     """A float64 copy of the student's weight, checked as an initial condition."""
     weight = student.weight.detach().to(torch.float64, copy=True)
-    _check_values("student.weight", weight)
+    _check_values(f"{label}.weight", weight)
     if student.spherical and not weight.any(dim=1).all():
         raise ValueError(
-            "student.weight has a zero row, and spherical=True keeps its length at 0; "
+            f"{label}.weight has a zero row, and spherical=True keeps its length at 0; "
             "start it with a length, as student.initialize(teacher, Q=1) does."
         )
     return weight
@@ -264,7 +307,7 @@ def starting_scalars(problem: Problem) -> Tensor:
     """θ as the student has it, checked as an initial condition."""
     if (readout := problem.student.readout) is None:
         return problem.teacher_rows.new_empty(0)
-    arguments.finite_tensor("student.readout", readout)
+    arguments.finite_tensor(f"{problem.label}.readout", readout)
     return readout
 
 
@@ -292,7 +335,7 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
     )
 
 
-def _check_weight(name: str, module: Any, student: Student) -> None:
+def _check_weight(name: str, module: Any, student: Student, label: str) -> None:
     weight = module.weight
     check_weight_shape(name, weight, isinstance(module, EnsembleTeachers))
     if weight.device.type in ("meta", "mps"):
@@ -302,12 +345,12 @@ def _check_weight(name: str, module: Any, student: Student) -> None:
         )
     if module.in_features != student.in_features:
         raise ValueError(
-            f"{name} has in_features={module.in_features}, but the student has "
+            f"{name} has in_features={module.in_features}, but the {label} has "
             f"in_features={student.in_features}; give both the same."
         )
     if weight.device != student.weight.device:
         raise ValueError(
-            f"{name} is on the device {weight.device}, but the student is on "
+            f"{name} is on the device {weight.device}, but the {label} is on "
             f"{student.weight.device}; move both to one device with .to()."
         )
 
@@ -329,10 +372,10 @@ def _check_values(name: str, rows: Tensor) -> None:
         )
 
 
-def _check_outputs(name: str, teacher: Network, student: Network) -> None:
+def _check_outputs(name: str, teacher: Network, label: str, student: Network) -> None:
     if teacher.outputs != student.outputs:
         raise ValueError(
-            f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the student has "
+            f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the {label} has "
             f"{student.outputs} (units={student.units}); give both the same units, or a readout."
         )
 

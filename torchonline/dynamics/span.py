@@ -17,7 +17,7 @@ class Span:
 
     def __init__(self, rows: Tensor) -> None:
         self._reflectors, self._scales = torch.geqrf(rows.double().mT)
-        self.size = min(rows.shape[-2:])
+        self.size, self.dimensions = min(rows.shape[-2:]), rows.shape[-1]
         # Lower triangular: row i uses the first i + 1 basis vectors only.
         self.coordinates = self._reflectors[..., : self.size, :].triu().mT.contiguous()
 
@@ -36,6 +36,8 @@ class Span:
         return self._reflect(coordinates, transpose=False)
 
     def _reflect(self, rows: Tensor, transpose: bool) -> Tensor:
+        if not self.size:
+            return rows.double().clone()
         batch = self._scales.shape[:-1]
         columns = rows.double().reshape(*batch, -1, rows.shape[-1]).mT
         turned = torch.ormqr(
@@ -54,13 +56,20 @@ class Span:
 
     def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The coordinates, and minus the rest, which saves a copy."""
-        inside = rows @ self._directions.T
-        return inside, (inside @ self._directions).sub_(rows)
+        inside = rows @ self.directions.T
+        return inside, (inside @ self.directions).sub_(rows)
 
     @cached_property
-    def _directions(self) -> Tensor:
+    def directions(self) -> Tensor:
         """The first `size` basis vectors. A product with them is faster than the reflections."""
         like = self._reflectors
         return self.from_basis(
             torch.eye(self.size, len(like), dtype=like.dtype, device=like.device)
         ).contiguous()
+
+
+def factorised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """A lower triangular L with no negative diagonal, and orthonormal E, so that `rows` = L E."""
+    directions, triangle = torch.linalg.qr(rows.mT)
+    signs = torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).to(rows).unsqueeze(-1)
+    return (signs * triangle).mT.contiguous(), signs * directions.mT

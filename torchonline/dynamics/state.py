@@ -39,6 +39,16 @@ class State:
         memory = None if self.memory is None else self.memory[index]
         return State(self.coordinates[index], self.scatter[index], self.scalars[index], memory)
 
+    def part(self, rows: slice, scalars: slice) -> "State":
+        return State(
+            self.coordinates[..., rows, :], self.scatter[..., rows, rows], self.scalars[..., scalars]
+        )
+
+    def mixed(self, mixing: np.ndarray, scalars: np.ndarray) -> "State":
+        """Of the rows `mixing` W, with other `scalars`."""
+        coordinates = np.einsum("ij,...jd->...id", mixing, self.coordinates)
+        return State(coordinates, gram(gram(mixing, self.scatter), mixing), scalars)
+
     @staticmethod
     def stack(states: "list[State]") -> "State":
         parts = zip(*(vars(state).values() for state in states), strict=True)

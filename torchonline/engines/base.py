@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._support.threads import plain_torch
 from .._support.torch_internals import tree_map_only
-from ..dynamics.law import Law
+from ..dynamics.process import Process
 from ..dynamics.state import State
+from .population import Key, Population
 
 HOLD_EVERY = 64  # examples between two looks for a row that has shrunk below LEAST_Q
 
@@ -21,7 +22,7 @@ HOLD_EVERY = 64  # examples between two looks for a row that has shrunk below LE
 class Start:
     """Where a fit begins. Examples are numbered over the student's whole life."""
 
-    weight: Tensor  # float64 [replicas, rows, N], or [1, rows, N] where they start alike
+    rows: Population
     scalars: Tensor  # [replicas, count], or [1, count]
     memory: Any  # with a leading axis of replicas
     replicas: int
@@ -29,6 +30,10 @@ class Start:
     example: int  # the number of the first example
     origin: int  # the number of the example at t = 0
     threads: int = 1
+
+    @property
+    def key(self) -> Key:
+        return self.seed, "start", self.example
 
 
 class Snapshot(NamedTuple):
@@ -42,16 +47,16 @@ class Snapshot(NamedTuple):
 class Form:
     """How an engine holds the moving rows: here as they are, with N weights each."""
 
-    def __init__(self, law: Law, start: Start) -> None:
-        self._law, self.starting_rows = law, start.weight
+    def __init__(self, process: Process, start: Start) -> None:
+        self._process, self.starting_rows = process, start.rows.weights(start.key)
 
     def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """A `State`'s coordinates in the fixed rows' span, and its scatter."""
-        return self._law.span.split(rows)
+        return self._process.span.split(rows)
 
-    def weights(self, rows: Tensor, example: int) -> Tensor:
+    def population(self, rows: Tensor, example: int) -> Population:
         """Of the first replicas, which stand at `example`."""
-        return rows.clone()
+        return Population(rows.clone())
 
     def basis(self) -> list[Tensor]:
         """What must be stored with the rows to give them their meaning."""
@@ -79,22 +84,22 @@ class Engine(ABC):
     backend: ClassVar[str]
     form_type: ClassVar[type[Form]] = Form
 
-    def __init__(self, law: Law, start: Start) -> None:
-        self.law, self.start, self.form = law, start, self.form_type(law, start)
+    def __init__(self, process: Process, start: Start) -> None:
+        self.process, self.start, self.form = process, start, self.form_type(process, start)
         self.example = start.example  # the number of the next example
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code cannot be copied, so a copy is a new engine that is restored."""
-        return _restored, (type(self), self.law, self.start, self.example, self.snapshot())
+        return _restored, (type(self), self.process, self.start, self.example, self.snapshot())
 
     @classmethod
     @abstractmethod
-    def unsupported(cls, law: Law) -> str | None:
-        """Why this engine cannot run the law, whatever operations it uses; or None."""
+    def unsupported(cls, process: Process) -> str | None:
+        """Why this engine cannot run the process, whatever operations it uses; or None."""
 
     @classmethod
     @abstractmethod
-    def bytes_per_replica(cls, law: Law) -> int:
+    def bytes_per_replica(cls, process: Process) -> int:
         """An estimate of the peak memory."""
 
     @abstractmethod
@@ -114,6 +119,11 @@ class Engine(ABC):
     def has_held_a_length(self) -> bool:
         """Whether a row has been scaled up to LEAST_Q."""
 
+    @property
+    def starting_lengths(self) -> Tensor:
+        """`[replicas or 1, rows]`."""
+        return self.form.starting_rows.norm(dim=-1)
+
     def _begin(self) -> None:
         start = self.start
         self.restore(start.example, Snapshot(self.form.starting_rows, start.scalars, start.memory))
@@ -121,7 +131,7 @@ class Engine(ABC):
     def train(self, stop: int) -> None:
         """`advance` with nothing to record. It waits for the work, so that it can be timed."""
         self._queue(stop)
-        wait_for(self.law.device)
+        wait_for(self.process.device)
 
     def advance(self, stops: Sequence[int]) -> State:
         """Train up to each example number in turn. The states there are `[stop, replica]`."""
@@ -132,15 +142,15 @@ class Engine(ABC):
         return State.stack(states)
 
     def _state_of(self, snapshot: Snapshot) -> State:
-        memory = None if self.law.memory_shape is None else snapshot.memory.cpu().numpy().copy()
+        memory = None if self.process.memory_shape is None else snapshot.memory.cpu().numpy().copy()
         return State(*self.form.split(snapshot.rows), snapshot.scalars.cpu().numpy().copy(), memory)
 
     def snapshot(self) -> Snapshot:
         return copied(self._view())
 
-    def weights(self, count: int) -> Tensor:
-        """The first `count` replicas' weights, float64 `[count, rows, N]`."""
-        return self.form.weights(self._view().rows[:count], self.example)
+    def population(self, count: int) -> Population:
+        """The first `count` replicas' rows."""
+        return self.form.population(self._view().rows[:count], self.example)
 
     def scalars(self) -> Tensor:
         return copied(self._view().scalars)
@@ -153,8 +163,8 @@ def copied(value: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), value)
 
 
-def _restored(kind: type[Engine], law: Law, start: Start, *progress: Any) -> Engine:
+def _restored(kind: type[Engine], process: Process, start: Start, *progress: Any) -> Engine:
     with plain_torch():
-        engine = kind(law, start)
+        engine = kind(process, start)
         engine.restore(*progress)
     return engine

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._support import arguments
 from .._support.threads import one_torch_thread
 from .perceptron import check_weight_shape, orthonormal_rows, standard_normal
-from .teacher import Teacher, check_flip_prob
+from .teacher import Teacher, check_flip_prob, refuse_drift
 
 ORDERS = ("cyclic", "random")
 _ROUNDING = 1e-12  # 0.7**2 is not 0.49
@@ -51,6 +51,7 @@ class EnsembleTeachers(nn.Module):
         super().__init__()
         if not isinstance(truth, Teacher):
             raise TypeError(f"truth must be a Teacher, got {type(truth).__name__}.")
+        refuse_drift("truth", truth)
         count = arguments.integer("count", count)
         self.construction = arguments.choice("construction", construction, ["exact", "sign_flip"])
         self.order = arguments.choice("order", order, ORDERS)

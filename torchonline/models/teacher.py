@@ -20,18 +20,45 @@ def check_flip_prob(name: str, value: Any, network: Perceptron) -> float:
     return probability
 
 
+def check_drift(name: str, value: Any, teacher: Perceptron) -> float:
+    drift, size = arguments.number(name, value, 0), teacher.in_features
+    if drift > size:
+        raise ValueError(
+            f"{name}={value!r} is past in_features={size}, at which the teacher is a new one for "
+            "every example."
+        )
+    if drift and size < 2 * teacher.units:
+        raise ValueError(
+            f"{name}={value!r} turns each of the {teacher.units} units in a new direction, which "
+            f"needs in_features of at least {2 * teacher.units}; got {size}."
+        )
+    return drift
+
+
+def refuse_drift(name: str, truth: "Teacher") -> None:
+    if truth.drift:
+        raise ValueError(
+            f"{name} has drift={truth.drift!r}, and an ensemble's members would not follow it. "
+            "Set its drift to 0, or use it alone."
+        )
+
+
 class Teacher(Perceptron):
-    """A fixed perceptron, with `weight` a `[units, in_features]` buffer drawn from N(0, 1/N).
+    """A perceptron, with `weight` a `[units, in_features]` buffer drawn from N(0, 1/N).
 
     Args:
         activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
         readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
         noise_var: variance of the Gaussian noise on a real-valued label, or on a sign unit's field.
         flip_prob: the chance that a sign label is flipped.
+        drift: δ. After each example the rows turn a little in random directions, so that their
+            cosine with their start is exp(−δt). A fit leaves replica 0's rows in `weight`.
         orthonormal: make the rows exactly orthonormal.
 
     Noise belongs to the examples that a trainer shows; calling the teacher is free of it.
     """
+
+    drift = 0.0  # for teachers that version 0.1 has pickled
 
     @one_torch_thread()
     def __init__(
@@ -43,6 +70,7 @@ class Teacher(Perceptron):
         readout: Any = None,
         noise_var: float = 0.0,
         flip_prob: float = 0.0,
+        drift: float = 0.0,
         orthonormal: bool = False,
         generator: torch.Generator | None = None,
         device: torch.device | str | None = None,
@@ -59,3 +87,4 @@ class Teacher(Perceptron):
         else:
             raise ValueError(f"orthonormal=True needs units ≤ in_features, got {units} and {n}.")
         self.register_buffer("weight", weight.copy_(rows))
+        self.drift = check_drift("drift", drift, self)

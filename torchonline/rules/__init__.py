@@ -1,6 +1,7 @@
 """Learning rules, and the signals that they read."""
 
 from .base import Rule, StatefulRule, WeightRule
+from .followers import Averaged, Momentum
 from .gradient import GradientRule, TorchOptimizer
 from .perturbation import DNP, SNP, WeightPerturbation
 from .sign_rules import AdaTron, Hebbian, OptimalRule, PerceptronRule
@@ -11,8 +12,10 @@ __all__ = [
     "DNP",
     "SNP",
     "AdaTron",
+    "Averaged",
     "GradientRule",
     "Hebbian",
+    "Momentum",
     "OptimalRule",
     "PerceptronRule",
     "Rule",

@@ -20,14 +20,14 @@ from ...rules import (
 )
 from ...rules.wrappers import Wrapper
 from ..law import Law
-from ..problem import Network, Problem
+from ..learner import Learner
+from ..problem import FIELDS_TRIED, Network, Problem
 
-_FIELDS = np.linspace(-6.01, 6.02, 600)  # they leave out 0, where torch.sign is neither +1 nor −1
 
-
-def likely_slips(law: Law, student: Student) -> Iterator[str]:
+def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
+    law = learner.law
     yield from _missing_slope(law)
-    yield from mismeasured_classifiers(law.problem)
+    yield from mismeasured_classifiers(learner.problem)
     if law.moves_scalars:
         return
     if any(map(_trains_readout, getattr(law.rule, "__dict__", {}).values())):
@@ -37,7 +37,7 @@ def likely_slips(law: Law, student: Student) -> Iterator[str]:
         )
     elif expects_trained_readout(student):
         yield (
-            f"student.readout was given as an nn.Parameter, but {law.name} leaves it alone. To "
+            f"{learner.label}.readout was given as an nn.Parameter, but {law.name} leaves it alone. To "
             "train it, use GradientRule(eta, readout_eta=...), or give your rule a readout_change "
             "method. To keep it fixed, pass a plain tensor."
         )
@@ -78,7 +78,7 @@ def mismeasured_classifiers(problem: Problem) -> Iterator[str]:
         return
     own = [network for network in (problem.student, *classifiers) if callable(network.activation)]
     if own:
-        are_signs = all((network.on_arrays(_FIELDS) == np.sign(_FIELDS)).all() for network in own)
+        are_signs = all((network.on_arrays(FIELDS_TRIED) == np.sign(FIELDS_TRIED)).all() for network in own)
         fix = (
             "Pass activation='sign' to measure that chance." if are_signs else "Halve it for that."
         )
@@ -92,4 +92,4 @@ def mismeasured_classifiers(problem: Problem) -> Iterator[str]:
 def _is_classifier(network: Network) -> bool:
     if isinstance(network.activation, str):
         return network.sign_outputs
-    return network.readout is None and set(network.on_arrays(_FIELDS).tolist()) == {-1.0, 1.0}
+    return network.readout is None and set(network.on_arrays(FIELDS_TRIED).tolist()) == {-1.0, 1.0}

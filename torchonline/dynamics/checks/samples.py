@@ -44,6 +44,8 @@ def sample_example(
         example = replace(example, weight=weight, x=draw(torch.randn, problem.size))
     if problem.student.readout is not None:  # last, so that the others are as stored runs know them
         example = replace(example, scalars=spread * draw(torch.randn, units))
+    if problem.has_tutor and problem.teacher.readout is not None:
+        example = replace(example, fixed_scalars=spread * draw(torch.randn, problem.teacher.units))
     return example
 
 

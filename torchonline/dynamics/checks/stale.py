@@ -11,9 +11,9 @@ from ..recording import Recorder
 from . import guards
 
 _INSTEAD = {
-    "weight": "Read s.field, s.Q or s.R, or write a WeightRule.",
-    "readout": "Read s.readout or s.respond.",
-    "examples_seen": "Read s.t.",
+    ".weight": "Read s.field, s.Q or s.R, or write a WeightRule.",
+    ".readout": "Read s.readout or s.respond.",
+    ".examples_seen": "Read s.t.",
 }
 _STALE = (
     "which keeps its starting value until the fit ends. If that value is meant, take a copy with "
@@ -43,15 +43,15 @@ def refuse_stale_reads(
         reached: dict[int, Any] = {}
         guards.reachable_values(code, "", reached)
         arrays = [value for value in reached.values() if isinstance(value, np.ndarray)]
-        for name, tensor in problem.student_tensors.items():
-            if (name != "readout" or readout_too) and recorder.has_read(tensor, arrays):
+        for name, tensor in problem.moving_tensors.items():
+            may_stay = name == f"{problem.label}.readout" and not readout_too
+            if not may_stay and recorder.has_read(tensor, arrays):
                 return name
         return None
 
     if name := stale_name(of_rule, rule):
-        raise RuleError(
-            f"The rule, or an activation, reads student.{name}, {_STALE} {_INSTEAD[name]}"
-        )
+        instead = _INSTEAD.get(name.removeprefix(problem.label), "")
+        raise RuleError(f"The rule, or an activation, reads {name}, {_STALE} {instead}".rstrip())
     for who, recorder in sources.items():
         if name := stale_name(recorder, problem.inputs.sampler):
-            raise ValueError(f"{who} reads student.{name}, {_STALE}")
+            raise ValueError(f"{who} reads {name}, {_STALE}")

@@ -1,1 +1,1 @@
-"""The compiled back end: each engine's loop as a kernel, with the traced law inlined."""
+"""The compiled back end: each engine's loop as a kernel, with the traced process inlined."""

@@ -1,4 +1,4 @@
-"""The law inside a kernel, and the check that its machine code gives PyTorch's answers."""
+"""The process inside a kernel, and the check that its machine code gives PyTorch's answers."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -8,24 +8,29 @@ import torch
 
 from ...compiler import CannotCompile, Program, cpu, primitives
 from ...compiler.code import Array, Code
-from ...compiler.lanes import Lanes, fma, sqrt, where
+from ...compiler.lanes import F64, Lanes, fma, sqrt, where
 from ...compiler.primitives import Slots
 from ...compiler.tracer import given_parts
-from ...dynamics.law import Law
+from ...dynamics.process import Process
 from ...dynamics.state import LEAST_Q
 from .plan import Plan
 
 KERNELS_KEPT = 256
 
 
-def answer(code: Code, plan: Plan, slots: Slots, state: Array, elapsed: Lanes, size: Lanes) -> None:
-    """Ask the law, whose fields and noise are in `slots`, and move θ and the memory.
+def answer(
+    code: Code, plan: Plan, slots: Slots, state: Array, example: Lanes, origin: Lanes, size: Lanes
+) -> None:
+    """Ask the process, whose fields and noise are in `slots`, and move θ and the memory.
 
-    `elapsed` counts the examples since t = 0, and `size` is N as a float.
+    `origin` is the number of the example at t = 0, and `size` is N as a float.
     """
     frame, at = plan.program.frame, plan.layout
     if "t" in plan.reads:
-        slots[frame.t.start] = elapsed / size
+        slots[frame.t.start] = (example - origin) / size
+    if "counts" in plan.reads:
+        slots[frame.counts.start] = example.to(F64)
+        slots[frame.counts.start + 1] = (example - origin).to(F64)
     for source, target in ((at.scalars, frame.scalars), (at.memory, frame.memory)):
         for j in code.loop(len(target)):
             slots[target.start + j] = state[source.start + j]
@@ -57,13 +62,14 @@ def sample_kernel(program: Program) -> cpu.Kernel:
     return cpu.Kernel(kernel, unrolls=False)
 
 
-def check_answers(law: Law, program: Program, run: Callable[[np.ndarray, int], None]) -> None:
+def check_answers(process: Process, program: Program, run: Callable[[np.ndarray, int], None]) -> None:
     """Raise unless `run(samples, count)`, which fills in `[count, slots]`, agrees with PyTorch."""
-    given = torch.cat([part.flatten(1) for part in given_parts(law).values()], 1).cpu().numpy()
+    given = torch.cat([part.flatten(1) for part in given_parts(process).values()], 1).cpu().numpy()
     samples = np.tile(program.constants, (len(given), 1))
     samples[:, : given.shape[1]] = given
     run(samples, len(samples))
-    for slots, part in zip(program.frame[-4:], law.sample_update, strict=True):
+    update = process.sample_update
+    for slots, part in zip(program.frame[-len(update) :], update, strict=True):
         if slots:
             expected = torch.as_tensor(part).cpu().double().numpy()
             expected = expected.reshape(len(expected), -1) if expected.ndim > 2 else expected

@@ -4,7 +4,7 @@ Replica i sees the examples that it sees in the CPU kernel.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -14,12 +14,12 @@ from ...compiler import Program, cuda
 from ...compiler.code import Array, Code, Variable
 from ...compiler.lanes import F64, I64, Lanes
 from ...compiler.primitives import Registers, Slots
-from ...dynamics.law import Law
+from ...dynamics.process import Process
 from ..base import Start
 from ..reduced import Reduction, why_not_reducible
 from .answer import KERNELS_KEPT, answer_samples, check_answers
 from .engine import CompiledEngine
-from .overlap_step import Draws, OverlapStep
+from .overlap_step import Draws, OverlapStep, drift_example, drift_freedom
 from .plan import Plan, make_plan
 from .random_numbers import ChiSquare, normal_pair, replica_streams, uniform, word
 
@@ -29,29 +29,29 @@ class FusedOverlap(CompiledEngine):
     form_type = Reduction
 
     @classmethod
-    def unsupported(cls, law: Law) -> str | None:
-        return why_not_reducible(law) or cuda.why_not_installed()
+    def unsupported(cls, process: Process) -> str | None:
+        return why_not_reducible(process) or cuda.why_not_installed()
 
     @classmethod
-    def bytes_per_replica(cls, law: Law) -> int:
-        return super().bytes_per_replica(law) + 8 * Draws.of(make_plan(law, True)).total
+    def bytes_per_replica(cls, process: Process) -> int:
+        return super().bytes_per_replica(process) + 8 * _most_draws(make_plan(process, True))
 
-    def __init__(self, law: Law, start: Start) -> None:
-        super().__init__(law, start)
-        plan, device = self._plan, law.device
-        check_answers(law, plan.program, self._answer_samples)
+    def __init__(self, process: Process, start: Start) -> None:
+        super().__init__(process, start)
+        plan, device = self._plan, process.device
+        check_answers(process, plan.program, self._answer_samples)
         self._kernel = _fused_kernel(plan, device)
         streams = replica_streams(start.seed, self.name, start.replicas).view(np.int64)
         self._streams = torch.from_numpy(streams).to(device)
         self._constants = torch.from_numpy(plan.program.constants).to(device)
         # [number, replica], so that neighbouring threads read neighbouring addresses.
-        length = self._layout[-1].stop + Draws.of(plan).total
-        self._states = start.weight.new_zeros(length, start.replicas)
+        length = self._layout[-1].stop + _most_draws(plan)
+        self._states = self._constants.new_zeros(length, start.replicas)
         self._begin()
 
     def _answer_samples(self, samples: np.ndarray, count: int) -> None:
-        on_device = torch.from_numpy(samples).to(self.law.device)
-        _sample_kernel(self._plan.program, self.law.device)(1, on_device, count)
+        on_device = torch.from_numpy(samples).to(self.process.device)
+        _sample_kernel(self._plan.program, self.process.device)(1, on_device, count)
         samples[...] = on_device.cpu().numpy()
 
     def _write(self, place: range, values: Tensor) -> None:
@@ -61,17 +61,22 @@ class FusedOverlap(CompiledEngine):
         return self._states[place.start : place.stop].T
 
     def _queue(self, stop: int) -> None:
-        law, start = self.law, self.start
+        process, start = self.process, self.start
         if stop > self.example:
             self._kernel(
-                start.replicas, self._states, self._streams, start.replicas, law.span.coordinates,
-                self._constants, law.size, start.origin, self.example, stop,
+                start.replicas, self._states, self._streams, start.replicas, process.span.coordinates,
+                self._constants, process.size, start.origin, self.example, stop,
             )  # fmt: skip
             self.example = stop
 
 
-def _draw(code: Code, z: Slots, draws: Draws, chi_square: ChiSquare, key: Lanes) -> None:
+def _most_draws(plan: Plan) -> int:
+    return max(Draws.of(plan).total, Draws.for_drift(plan).total)
+
+
+def _draw(code: Code, room: Array, draws: Draws, chi_square: ChiSquare, key: Lanes) -> Slots:
     """One example's random numbers, from the words that the CPU's blocks use."""
+    z: Slots = Registers() if code.unrolls else room
     pairs = draws.pairs
     for pair in code.loop(pairs):
         z[pair], z[pairs + pair] = (x.to(F64) for x in normal_pair(word(key, pair)))
@@ -81,6 +86,7 @@ def _draw(code: Code, z: Slots, draws: Draws, chi_square: ChiSquare, key: Lanes)
     with code.when(square.value < 0.0):
         square.value = chi_square.exactly(code, z[2 * pairs - 1], key)
     z[2 * pairs] = square.value
+    return z
 
 
 def fused_source(plan: Plan) -> Callable[..., None]:
@@ -109,10 +115,14 @@ def fused_source(plan: Plan) -> Callable[..., None]:
                 state[j] = column[j]
             step = OverlapStep(code, plan, state, fixed, constants, size)
             chi_square = ChiSquare(size - plan.row_length)
+
+            def drift_z(example: Lanes, row: int) -> Slots:
+                key, freedom = word(stream, drift_example(example, row)), drift_freedom(plan, size)
+                return _draw(code, column + length, Draws.for_drift(plan), ChiSquare(freedom), key)
+
             for example in code.loop(first, stop):
-                z = Registers() if code.unrolls else column + length
-                _draw(code, z, Draws.of(plan), chi_square, word(stream, example))
-                step(z, example, origin)
+                z = _draw(code, column + length, Draws.of(plan), chi_square, word(stream, example))
+                step(z, partial(drift_z, example), example, origin)
             for j in copied:
                 column[j] = state[j]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.cpu import aligned_zeros
-from ...dynamics.law import Law
+from ...dynamics.process import Process
 from ..base import Engine, Snapshot, Start
 from ..reduced import Reduction
 from .answer import check_answers, sample_kernel
@@ -24,14 +24,14 @@ class CompiledEngine(Engine):
     backend = "compiled"
 
     @classmethod
-    def bytes_per_replica(cls, law: Law) -> int:
-        layout = make_plan(law, cls.form_type is Reduction).layout
-        return 8 * (layout[-1].stop + 3 * (len(layout.rows) or law.rows * law.size))
+    def bytes_per_replica(cls, process: Process) -> int:
+        layout = make_plan(process, cls.form_type is Reduction).layout
+        return 8 * (layout[-1].stop + 3 * (len(layout.rows) or process.rows * process.size))
 
-    def __init__(self, law: Law, start: Start) -> None:
-        self._plan = make_plan(law, self.form_type is Reduction)
+    def __init__(self, process: Process, start: Start) -> None:
+        self._plan = make_plan(process, self.form_type is Reduction)
         self._layout = self._plan.layout
-        super().__init__(law, start)
+        super().__init__(process, start)
 
     @abstractmethod
     def _write(self, place: range, values: Tensor) -> None:
@@ -44,7 +44,7 @@ class CompiledEngine(Engine):
     def _begin(self) -> None:
         self._write(self._layout.slots, torch.from_numpy(self._plan.program.constants)[None])
         if self._layout.radii:
-            self._write(self._layout.radii, self.start.weight.norm(dim=-1))
+            self._write(self._layout.radii, self.starting_lengths)
         super()._begin()
 
     def restore(self, example: int, snapshot: Snapshot) -> None:
@@ -59,7 +59,7 @@ class CompiledEngine(Engine):
     def _unpacked(self, numbers: Tensor) -> Snapshot:
         """From the first numbers of each replica, on the last axis."""
         rows, scalars, memory = (numbers[..., at.start : at.stop] for at in self._layout[:3])
-        shape = self.law.memory_shape
+        shape = self.process.memory_shape
         return Snapshot(
             rows.unflatten(-1, (self._plan.rows, self._plan.row_length)),
             scalars,
@@ -100,7 +100,7 @@ class CpuEngine(CompiledEngine):
         self, unit: int, widths: Callable[[range], list[tuple[range, int]]], scratch: int
     ) -> None:
         """Give each worker a multiple of `unit` replicas, which `widths` cuts into batches."""
-        check_answers(self.law, self._plan.program, sample_kernel(self._plan.program))
+        check_answers(self.process, self._plan.program, sample_kernel(self._plan.program))
         replicas = self.start.replicas
         units = -(-replicas // unit)
         workers = min(self.start.threads, units)

@@ -9,13 +9,13 @@ import torch
 from ...compiler import cpu
 from ...compiler.code import Array, Code, Variable
 from ...compiler.lanes import F64, I64, Lanes
-from ...dynamics.law import Law
+from ...dynamics.process import Process
 from ...dynamics.state import State
 from ..base import Start
 from ..reduced import Reduction, why_not_reducible
 from .answer import KERNELS_KEPT
 from .engine import Batch, CpuEngine
-from .overlap_step import Draws, OverlapStep
+from .overlap_step import Draws, OverlapStep, drift_example, drift_freedom
 from .plan import Plan
 from .random_numbers import GOLDEN, ChiSquare, normal_pair, replica_streams, uniform, word
 
@@ -29,13 +29,13 @@ class CompiledOverlap(CpuEngine):
     form_type = Reduction
 
     @classmethod
-    def unsupported(cls, law: Law) -> str | None:
-        return why_not_reducible(law)
+    def unsupported(cls, process: Process) -> str | None:
+        return why_not_reducible(process)
 
-    def __init__(self, law: Law, start: Start) -> None:
-        super().__init__(law, start)
-        self._share_out(_NARROW, _widths, scratch_length(Draws.of(self._plan)))
-        self._fixed, self._draw = law.span.coordinates.numpy(), draw_kernel()
+    def __init__(self, process: Process, start: Start) -> None:
+        super().__init__(process, start)
+        self._share_out(_NARROW, _widths, _drift_place(self._plan, len(process.shape.drifting)))
+        self._fixed, self._draw = process.span.coordinates.numpy(), draw_kernel()
         streams = replica_streams(start.seed, self.name, start.replicas)
         self._kernels = {batch: _overlap_kernel(self._plan, batch.width) for batch in self._batches}
         self._streams = {batch: _block_streams(batch.in_lanes(streams)) for batch in self._batches}
@@ -56,7 +56,7 @@ class CompiledOverlap(CpuEngine):
         def train(batch: Batch) -> None:
             self._kernels[batch](
                 batch.states, self._streams[batch], batch.groups, batch.scratch, self._draw,
-                self._fixed, self._plan.program.constants, self.law.size, self.start.origin,
+                self._fixed, self._plan.program.constants, self.process.size, self.start.origin,
                 self.example, table, len(stops), records[batch],
             )  # fmt: skip
 
@@ -85,6 +85,11 @@ def _block_streams(streams: np.ndarray) -> np.ndarray:
 def scratch_length(draws: Draws) -> int:
     """The random numbers of a block, then its keys and words."""
     return BLOCK * (draws.total + 1 + draws.pairs)
+
+
+def _drift_place(plan: Plan, row: int) -> int:
+    """Where the scratch space keeps the block of this drifting row."""
+    return scratch_length(Draws.of(plan)) + row * scratch_length(Draws.for_drift(plan))
 
 
 def _draw_block(
@@ -128,6 +133,7 @@ def draw_kernel() -> cpu.Kernel:
 @lru_cache(KERNELS_KEPT)
 def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
     draws, length, recorded = Draws.of(plan), plan.layout[-1].stop, plan.layout.memory.stop
+    places = [_drift_place(plan, row) for row in range(len(plan.shape.drifting))]
 
     def train(
         code: Code,
@@ -155,7 +161,13 @@ def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
                     with code.when(used == 0):
                         own = streams + group * BLOCK
                         code.call_kernel(draw, scratch, own, example, *draws, freedom)
-                    step((scratch + used * width).of(F64, width, BLOCK), example, origin)
+                        for row, place in enumerate(places):
+                            drawn = (*Draws.for_drift(plan), drift_freedom(plan, size))
+                            code.call_kernel(draw, scratch + place, own, drift_example(example, row), *drawn)
+                    z, *drift_z = (
+                        (scratch + used * width + place).of(F64, width, BLOCK) for place in (0, *places)
+                    )
+                    step(z, drift_z.__getitem__, example, origin)
                 reached.value = stops.of(I64)[stop]
                 record = records.of(F64, width) + (stop * groups + group) * recorded
                 for j in code.rolled(0, recorded):

@@ -1,5 +1,6 @@
 """One example for the overlap engine, on any device. `reduced.py` describes the rows [C | P]."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...compiler.code import Array, Code, Index
@@ -7,6 +8,7 @@ from ...compiler.lanes import F64, I64, Lanes, constant, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
 from ..base import HOLD_EVERY
 from .answer import answer, holding_factor
+from .overlap_drift import Drift
 from .plan import Plan
 
 _TINY = 1e-290
@@ -24,9 +26,23 @@ class Draws(NamedTuple):
         pairs = (plan.row_length + len(frame.normals) + 2) // 2
         return Draws(pairs, len(frame.uniforms) + plan.views.is_random)
 
+    @staticmethod
+    def for_drift(plan: Plan) -> "Draws":
+        """For each drifting row. Its χ² has `drift_freedom`."""
+        return Draws((plan.row_length + len(plan.shape.drifting) + 1) // 2, 0)
+
     @property
     def total(self) -> int:
         return 2 * self.pairs + 1 + self.uniforms
+
+
+def drift_freedom(plan: Plan, size: Lanes) -> Lanes:
+    return size - (plan.row_length + len(plan.shape.drifting) - 1)
+
+
+def drift_example(example: Lanes, row: int) -> Lanes:
+    """The number whose random words turn this drifting row. No run comes near it."""
+    return example + ((row + 1) << 48)
 
 
 class OverlapStep:
@@ -40,17 +56,26 @@ class OverlapStep:
         self._inverse_size = 1.0 / self._size
         self._chi_square = 2 * Draws.of(plan).pairs  # its place among the random numbers
 
-    def __call__(self, z: Slots, example: Lanes, origin: Lanes) -> None:
-        """Train on the example whose random numbers are `z`."""
+    def __call__(
+        self, z: Slots, drift_z: Callable[[int], Slots], example: Lanes, origin: Lanes
+    ) -> None:
+        """Train on the example whose random numbers are `z`, and `drift_z` for each drifting row."""
         code, plan = self.code, self.plan
-        if not plan.spherical:
+        for block in (block for block in plan.shape.blocks if block.held):
             with code.when(example % HOLD_EVERY == 0):
-                for i in code.loop(plan.rows):
-                    self._scale(i, holding_factor(plan, self.state, self._square(i)))
+                for i in code.loop(len(block.rows)):
+                    factor = holding_factor(plan, self.state, self._square(block.rows.start + i))
+                    for first in block.held:
+                        self._scale(first + i, factor)
         slots = self._scratch(plan.layout.slots, self._constants)
         self._show(slots, z, example)
-        answer(code, plan, slots, self.state, example - origin, self._size)
+        answer(code, plan, slots, self.state, example, origin, self._size)
         self._learn(slots, z)
+        if plan.shape.drifting:
+            drift = Drift(code, plan, self.state, self._scratch(plan.layout.turns), self._dot)
+            for a in range(drift.count):
+                drift.draw(a, own := drift_z(a), own[2 * Draws.for_drift(plan).pairs])
+            drift.turn(slots[plan.program.frame.shares[-1]])
 
     def _scratch(self, place: range, constants: Array | None = None) -> Slots:
         return Registers(constants) if self.code.unrolls else self.state + place.start
@@ -84,7 +109,7 @@ class OverlapStep:
             self.state[row + j] *= factor
 
     def _show(self, slots: Slots, z: Slots, example: Lanes) -> None:
-        """The fields, and whatever else the law reads."""
+        """The fields, and whatever else the process reads."""
         code, plan, frame, views = self.code, self.plan, self.plan.program.frame, self.plan.views
         uniforms = self._chi_square + 1
         chance = z[uniforms + len(frame.uniforms)] if views.is_random else None
@@ -99,23 +124,36 @@ class OverlapStep:
             slots[frame.field.start + i] = self._dot(self.state, row, z, 0, length)
             if "Q" in plan.reads:
                 slots[frame.Q.start + i] = self._square(i)
-            if "R" in plan.reads:
-                slots[frame.R.start + i] = self._dot(
-                    self.fixed, i * plan.span, self.state, row, i + 1
-                )
+        column = frame.R.start
+        for moving, other, length in plan.shape.overlaps:
+            for i in code.loop(length):
+                row, used = self._row(moving + i)
+                if plan.shape.drifting:
+                    others, start = self.state, self._row(other + i)[0]
+                else:
+                    others, start, used = self.fixed, (other + i) * plan.span, other + i + 1
+                slots[column + i] = self._dot(others, start, self.state, row, used)
+            column += length
         for target, source in ((frame.normals, plan.row_length), (frame.uniforms, uniforms)):
             for j in code.loop(len(target)):
                 slots[target.start + j] = z[source + j]
 
     def _learn(self, slots: Slots, z: Slots) -> None:
-        """W ← (1 − λ/N) W + f xᵀ/N."""
+        """W ← (1 − λ/N) W + A W + f xᵀ/N."""
         code, plan, frame, state = self.code, self.plan, self.plan.program.frame, self.state
-        for i in code.loop(plan.rows):
-            if frame.shrinkage:
-                self._scale(i, 1.0 - slots[frame.shrinkage.start + i] * self._inverse_size)
-            row, step = self._row(i)[0], slots[frame.change.start + i] * self._inverse_size
-            for j in code.loop(plan.basis):
-                state[row + j] = fma(step, z[j], state[row + j])
+        for block, sources in plan.shape.with_columns():
+            for k in code.loop(len(block.rows)):
+                i = block.rows.start + k
+                row, step = self._row(i)[0], slots[frame.change.start + i] * self._inverse_size
+                if frame.shrinkage:
+                    self._scale(i, 1.0 - slots[frame.shrinkage.start + i] * self._inverse_size)
+                for first, column in sources:
+                    source, used = self._row(first + k)
+                    share = slots[frame.shares.start + column + k]
+                    for j in code.loop(used):
+                        state[row + j] = fma(share, state[source + j], state[row + j])
+                for j in code.loop(plan.basis):
+                    state[row + j] = fma(step, z[j], state[row + j])
 
         if plan.rows == 1:
             step = slots[frame.change.start] * self._inverse_size
@@ -123,8 +161,8 @@ class OverlapStep:
             state[plan.basis] = sqrt(fma(along, along, step * step * z[self._chi_square]))
         else:
             self._update_factor(slots, z)
-        if plan.spherical:
-            for i in code.loop(plan.rows):
+        for block in (block for block in plan.shape.blocks if block.is_spherical):
+            for i in code.loop(block.rows.start, block.rows.stop):
                 self._scale(i, state[plan.layout.radii.start + i] / sqrt(self._square(i)))
 
     def _update_factor(self, slots: Slots, z: Slots) -> None:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ...compiler import CannotCompile, Program, primitives, trace
 from ...compiler.program import consecutive
 from ...dynamics.law import Law, Views
+from ...dynamics.layout import Shape
+from ...dynamics.process import Process
 from ..reduced import basis_size
 
 _LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to compile
@@ -26,14 +28,15 @@ class Layout(NamedTuple):
     has_held: range
     slots: range  # the program's, unless they are in registers
     spare: range  # one more column of P, likewise
+    turns: range  # room for the drifting rows' new directions, likewise
 
 
 @dataclass(frozen=True)
 class Plan:
     program: Program
     views: Views
-    spherical: bool
-    reads: frozenset[str]  # of t, Q and R
+    shape: Shape
+    reads: frozenset[str]  # of t, counts and Q
     span: int  # the number of a fixed row's coordinates; 0 for the weights engine
     basis: int  # D; likewise
 
@@ -49,6 +52,7 @@ class Plan:
     def unrolls(self, lanes: int) -> bool:
         """Whether to write the step without loops, and with the program's slots in registers."""
         step = self.row_length * (3 * self.rows + self.views.width)
+        step += 4 * len(self.shape.drifting) * len(self.layout.turns)
         longest = _LONGEST_UNROLLED if lanes <= 4 else _LONGEST_UNROLLED_WIDE
         return primitives.length(self.program) + step <= longest
 
@@ -56,18 +60,20 @@ class Plan:
     def layout(self) -> Layout:
         frame = self.program.frame
         sizes = [self.rows * self.row_length, len(frame.scalars), len(frame.memory)]
-        sizes += [self.rows * self.spherical, 1, len(self.program.constants), self.rows]
+        sizes += [self.rows * self.shape.is_spherical, 1, len(self.program.constants), self.rows]
+        drifting = len(self.shape.drifting) * bool(self.basis)
+        sizes.append(drifting * (self.row_length + drifting))
         return Layout(*consecutive(sizes))
 
 
-def compilable_program(law: Law) -> Program:
-    program = trace(law)
+def compilable_program(process: Law | Process) -> Program:
+    program = trace(process)
     if reason := program.why_not_compiled:
         raise CannotCompile(reason)
     return program
 
 
-def make_plan(law: Law, reduced: bool) -> Plan:
-    sizes = (law.span.size, basis_size(law)) if reduced else (0, 0)
-    reads = law.reads & {"t", "Q", "R"}
-    return Plan(compilable_program(law), law.views, law.spherical, reads, *sizes)
+def make_plan(process: Process, reduced: bool) -> Plan:
+    sizes = (process.span.size, basis_size(process)) if reduced else (0, 0)
+    reads = process.reads & {"t", "counts", "Q"}
+    return Plan(compilable_program(process), process.views, process.shape, reads, *sizes)

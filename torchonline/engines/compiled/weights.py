@@ -12,14 +12,14 @@ import torch
 
 from ...compiler import cpu
 from ...compiler.code import Array, Code, Variable
-from ...compiler.lanes import F64, I64, Lanes, constant, fma, sqrt
-from ...dynamics.law import Law
+from ...compiler.lanes import F64, I64, Lanes, constant, converted, fma, sqrt
+from ...dynamics.process import Process
 from ..base import HOLD_EVERY, Snapshot, Start
 from .answer import KERNELS_KEPT, answer, holding_factor
 from .engine import Batch, CpuEngine
 from .plan import Plan
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
-from .weights_inputs import INPUTS, Source, room
+from .weights_inputs import INPUTS, Source, gaussian_input, room
 
 _WIDTH = 16
 
@@ -28,19 +28,20 @@ class CompiledWeights(CpuEngine):
     name = "weights"
 
     @classmethod
-    def unsupported(cls, law: Law) -> str | None:
-        if law.inputs.kind not in INPUTS:
+    def unsupported(cls, process: Process) -> str | None:
+        if process.inputs.kind not in INPUTS:
             return "compiled code cannot call a function for its inputs"
-        return law.why_needs_inputs
+        return process.why_needs_inputs
 
-    def __init__(self, law: Law, start: Start) -> None:
-        super().__init__(law, start)
-        self._share_out(1, lambda replicas: [(replicas, 1)], int(room(law.size, 2)))  # type: ignore[arg-type]
-        self._kernel = _weights_kernel(self._plan, law.inputs.kind)
-        self._weight = cpu.aligned_zeros(start.replicas, law.rows, law.size)
-        self._fixed = cpu.aligned_zeros(*law.fixed_rows.shape)
-        self._fixed[...] = law.fixed_rows.numpy()
-        self._data = np.empty(0) if law.inputs.data is None else law.inputs.data.double().numpy()
+    def __init__(self, process: Process, start: Start) -> None:
+        super().__init__(process, start)
+        scratch = room(process.size, 3) + len(process.shape.drifting) * process.size
+        self._share_out(1, lambda replicas: [(replicas, 1)], int(scratch))  # type: ignore[arg-type]
+        self._kernel = _weights_kernel(self._plan, process.inputs.kind)
+        self._weight = cpu.aligned_zeros(start.replicas, process.rows, process.size)
+        self._fixed = cpu.aligned_zeros(*process.fixed_rows.shape)
+        self._fixed[...] = process.fixed_rows.numpy()
+        self._data = np.empty(0) if process.inputs.data is None else process.inputs.data.double().numpy()
         self._streams = replica_streams(start.seed, self.name, start.replicas)
         self._begin()
 
@@ -49,7 +50,7 @@ class CompiledWeights(CpuEngine):
             first = batch.replicas.start
             self._kernel(
                 batch.states, self._weight[first:], self._streams[first:], batch.groups,
-                batch.scratch, self._fixed, self._data, len(self._data), self.law.size,
+                batch.scratch, self._fixed, self._data, len(self._data), self.process.size,
                 self.start.origin, self.example, stop,
             )  # fmt: skip
 
@@ -82,6 +83,14 @@ def _dot(row: Array, x: Array, size: Lanes) -> Lanes:
     return _sum_along(size, term)
 
 
+def _copy(row: Array, x: Array, size: Lanes) -> Lanes:
+    def term(j: Lanes, width: int, total: Lanes) -> Lanes:
+        row.of(F64, width, 1)[j] = x.of(x.kind, width, 1)[j]
+        return total
+
+    return _sum_along(size, term)
+
+
 def _update_and_dot(
     row: Array, kept: Lanes, step: Lanes, last: Array, x: Array, size: Lanes
 ) -> Lanes:
@@ -108,27 +117,58 @@ class _Replica:
     def catch_up(self, is_waiting: Lanes, last: Array, x: Array) -> None:
         """Make the update for the input `last` if it `is_waiting`, and take the fields of `x`."""
         code, frame, slots, size = self.code, self.frame, self.slots, self.size
-        for i in code.rolled(0, self.plan.rows):
-            row, field = self.weight + i * size, frame.field.start + i
-            step, kept = slots[frame.change.start + i] / size, constant(code, 1, F64)
-            if frame.shrinkage:
-                kept = 1 - slots[frame.shrinkage.start + i] / size
-            moves = is_waiting * (1 if frame.shrinkage else step != 0.0)
-            with code.when(moves == 0):
-                slots[field] = code.share(_dot, row, x, size)
-            with code.when(moves):
-                slots[field] = code.share(_update_and_dot, row, kept, step, last, x, size)
-                if self.plan.spherical:
-                    radius = self.state[self.plan.layout.radii.start + i]
-                    self._scale(i, radius / sqrt(code.share(_dot, row, row, size)), x)
+        for block, sources in self.plan.shape.with_columns():
+            for k in code.rolled(0, len(block.rows)):
+                i = block.rows.start + k
+                row, field = self.weight + i * size, frame.field.start + i
+                step, kept = slots[frame.change.start + i] / size, Variable(constant(code, 1, F64))
+                if frame.shrinkage:
+                    kept.value = 1 - slots[frame.shrinkage.start + i] / size
+                moves = is_waiting * ((step != 0.0) | (kept.value != 1.0))
+                rescales = Variable(moves)
+                for first, column in sources:
+                    share, other = slots[frame.shares.start + column + k], (first + k) * size
+                    with code.when(is_waiting * (share != 0.0)):
+                        self._combine(row, kept.value, share, self.weight + other)
+                        kept.value = rescales.value = 1
+                with code.when(moves == 0):
+                    slots[field] = code.share(_dot, row, x, size)
+                with code.when(moves):
+                    slots[field] = code.share(_update_and_dot, row, kept.value, step, last, x, size)
+                if block.is_spherical:
+                    with code.when(rescales.value):
+                        radius = self.state[self.plan.layout.radii.start + i]
+                        self._scale(i, radius / sqrt(code.share(_dot, row, row, size)), x)
 
     def hold_lengths(self, x: Array) -> None:
         code = self.code
-        for i in code.rolled(0, self.plan.rows):
-            row = self.weight + i * self.size
-            factor = holding_factor(self.plan, self.state, code.share(_dot, row, row, self.size))
-            with code.when(factor != 1.0):
-                self._scale(i, factor, x)
+        for block in (block for block in self.plan.shape.blocks if block.held):
+            for k in code.rolled(0, len(block.rows)):
+                row = self.weight + (block.rows.start + k) * self.size
+                Q = code.share(_dot, row, row, self.size)
+                with code.when((factor := holding_factor(self.plan, self.state, Q)) != 1.0):
+                    for first in block.held:
+                        self._scale(first + k, factor, x)
+
+    def drift(self, source: Source, key: Lanes) -> None:
+        """Turn the orthonormal last rows towards new ones, which are orthogonal to them all."""
+        code, rows, size = self.code, self.plan.shape.drifting, self.size
+        old, new = self.weight + rows.start * size, source.scratch + room(size, 3)
+        for a in code.rolled(0, len(rows)):
+            own, normals = new + a * size, gaussian_input(code, source, word(mix(key ^ 1), a), 2)
+            code.share(_copy, own, normals, size)
+            for others, count in ((old, len(rows)), (new, a)):
+                for b in code.rolled(0, count):
+                    other = others + b * size
+                    self._combine(own, 1.0, -code.share(_dot, own, other, size), other)
+            self._combine(own, 1.0 / sqrt(code.share(_dot, own, own, size)), 0.0, own)
+        loss = self.slots[self.frame.shares[-1]]
+        for a in code.rolled(0, len(rows)):
+            self._combine(old + a * size, 1.0 - loss, sqrt(loss * (2.0 - loss)), new + a * size)
+
+    def _combine(self, row: Array, kept: Lanes | float, share: Lanes | float, other: Array) -> None:
+        factors = (converted(self.code, value, F64, 1) for value in (kept, share))
+        self.code.share(_update_and_dot, row, *factors, other, other, self.size)
 
     def _scale(self, i: Lanes, factor: Lanes, x: Array) -> None:
         row, zero = self.weight + i * self.size, constant(self.code, 0, F64)
@@ -136,7 +176,7 @@ class _Replica:
         self.slots[self.frame.field.start + i] = field
 
     def show(self, x: Array, key: Lanes, example: Lanes) -> None:
-        """Everything but its own fields that the law reads."""
+        """Everything but its own fields that the process reads."""
         code, plan, frame, slots, size = self.code, self.plan, self.frame, self.slots, self.size
         aside = mix(key ^ -1)  # the stream of everything but the input
         for pair in code.rolled(0, (len(frame.normals) + 1) // 2):
@@ -151,10 +191,15 @@ class _Replica:
         for i in code.rolled(0, views.width):
             shown = self.fixed + (first + i) * size
             slots[frame.fixed_field.start + i] = code.share(_dot, shown, x, size)
-        for name, others in (("Q", self.weight), ("R", self.fixed)):
-            for i in code.rolled(0, plan.rows * (name in plan.reads)):
-                overlap = code.share(_dot, self.weight + i * size, others + i * size, size)
-                slots[getattr(frame, name).start + i] = overlap
+        for i in code.rolled(0, plan.rows * ("Q" in plan.reads)):
+            row = self.weight + i * size
+            slots[frame.Q.start + i] = code.share(_dot, row, row, size)
+        column, others = frame.R.start, self.weight if plan.shape.drifting else self.fixed
+        for moving, other, length in plan.shape.overlaps:
+            for i in code.rolled(0, length):
+                pair = self.weight + (moving + i) * size, others + (other + i) * size
+                slots[column + i] = code.share(_dot, *pair, size)
+            column += length
 
 
 @lru_cache(KERNELS_KEPT)
@@ -190,11 +235,12 @@ def _weights_kernel(plan: Plan, inputs: str) -> cpu.Kernel:
                 key = word(streams.of(I64)[index], example)
                 x = draw_input(code, source, key, example & 1)
                 replica.catch_up(example > first, Array.at(last.value, kind), x)
-                if not plan.spherical:
-                    with code.when(example % HOLD_EVERY == 0):
-                        replica.hold_lengths(x)
+                with code.when(example % HOLD_EVERY == 0):
+                    replica.hold_lengths(x)
                 replica.show(x, key, example)
-                answer(code, plan, replica.slots, state, example - origin, size.to(F64))
+                answer(code, plan, replica.slots, state, example, origin, size.to(F64))
+                if plan.shape.drifting:
+                    replica.drift(source, key)
                 last.value = x.place
             with code.when(stop > first):
                 final = Array.at(last.value, kind)

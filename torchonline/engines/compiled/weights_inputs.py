@@ -16,7 +16,7 @@ _WORDS_AT_ONCE = 256  # few enough to stay in the first-level cache
 
 class Source(NamedTuple):
     size: Lanes  # N
-    scratch: Array  # with the length `room(size, 2)`
+    scratch: Array  # with room for two inputs, a third for a drift, and then the drift's rows
     data: Array
     data_count: Lanes
 

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from ..._support.seeds import next_seed
 from ..._support.torch_internals import standard_gamma
-from ...dynamics.law import Law
+from ...dynamics.process import Process
 from ..base import Start
 from ..reduced import Reduction, basis_size, why_not_reducible
+from . import drift
 from .graphs import Feed
 from .stepper import TorchEngine
 
@@ -18,22 +19,22 @@ class TorchOverlap(TorchEngine):
     form_type = Reduction
 
     @classmethod
-    def unsupported(cls, law: Law) -> str | None:
-        return why_not_reducible(law)
+    def unsupported(cls, process: Process) -> str | None:
+        return why_not_reducible(process)
 
     @classmethod
-    def bytes_per_replica(cls, law: Law) -> int:
-        return 8 * (6 * law.rows * (basis_size(law) + law.rows) + 2 * law.normals)
+    def bytes_per_replica(cls, process: Process) -> int:
+        return 8 * (6 * process.rows * (basis_size(process) + process.rows) + 2 * process.noise.normals)
 
-    def __init__(self, law: Law, start: Start) -> None:
-        self._basis, views = basis_size(law), law.views
-        width = self._basis + law.rows
-        super().__init__(law, start, width + 1 + views.width * law.span.size * views.is_random)
-        self._table = start.weight.new_empty(law.rows, width, start.replicas)  # rows of [C | P]
+    def __init__(self, process: Process, start: Start) -> None:
+        self._basis, views = basis_size(process), process.views
+        width = self._basis + process.rows
+        super().__init__(process, start, width + 1 + views.width * process.span.size * views.is_random)
+        self._table = self._radii.new_empty(process.rows, width, start.replicas)  # rows of [C | P]
         self._factor = self._table[:, self._basis :]
         self._products = torch.empty_like(self._table)
         self._singles: Tensor | None = None
-        self._fixed = law.span.coordinates
+        self._fixed = process.span.coordinates
         self._begin()
 
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
@@ -41,31 +42,39 @@ class TorchOverlap(TorchEngine):
             shape = (length, *self._table.shape[1:])
             self._singles = self._table.new_empty(shape, dtype=torch.float32)
             self._z = self._table.new_empty(shape)
-        z, law = self._z.copy_(self._singles.normal_(generator=generator)), self.law
+        z, process = self._z.copy_(self._singles.normal_(generator=generator)), self.process
         chi_square = _chi_square_on_cpu if z.device.type == "cpu" else _chi_square
-        squares = chi_square(z[:, 0], law.size - z.shape[1], generator)
-        c = squares.sqrt_() / law.size  # for the whole block, since a step is short
-        inside, shown = z[:, : law.span.size], law.views.of(self._fixed)[view]
+        squares = chi_square(z[:, 0], process.size - z.shape[1], generator)
+        c = squares.sqrt_() / process.size  # for the whole block, since a step is short
+        inside, shown = z[:, : process.span.size], process.views.of(self._fixed)[view]
         if shown.shape[1] == 1:  # the replicas share each example's view
             fields = (shown[:, 0] @ inside).mT
         else:
             fields = (shown * inside.mT[:, :, None]).sum(-1)
-        return {"z": z, "c": c, "fixed_field": fields}
+        feed = {"z": z, "c": c, "fixed_field": fields}
+        if count := len(process.shape.drifting):
+            width, like = z.shape[1], z.new_empty(length, self.start.replicas, count)
+            normals = z.new_empty(*like.shape, width + count).normal_(generator=generator)
+            for a in range(count):
+                like[..., a] = chi_square(like[..., a], process.size - width - a, generator)
+            normals[..., width:] = drift.bartlett(normals[..., width:], like)
+            feed["turns"] = normals
+        return feed
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
-        law, table = self.law, self._table
+        process, table = self.process, self._table
         parts: dict[str, Tensor | None] = {
             "field": torch.mul(table, feed["z"], out=self._products).sum(1).T,
             "fixed_field": feed["fixed_field"],
         }
-        if "Q" in law.reads:
+        if "Q" in process.reads:
             parts["Q"] = table.square().sum(1).T
-        if "R" in law.reads:
-            parts["R"] = (table[:, : law.span.size] * self._fixed[: law.rows, :, None]).sum(1).T
+        if "R" in process.reads:
+            parts["R"] = self._overlaps(self._rows(), self._fixed)
         return parts
 
     def _add(self, feed: Feed, change: Tensor) -> None:
-        f, z, size = change.T, feed["z"], self.law.size
+        f, z, size = change.T, feed["z"], self.process.size
         if len(f) == 1:
             self._table.addcmul_(f, z, value=1 / size)
             self._factor.hypot_(f * feed["c"])
@@ -73,6 +82,14 @@ class TorchOverlap(TorchEngine):
             g = f / size
             self._table[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
             _update_factor(self._factor, g, z[self._basis :], feed["c"] * size)
+
+    def _drift(self, feed: Feed, loss: Tensor) -> None:
+        """Only these rows use the last columns of P, into which the new ones are folded."""
+        count = len(self.process.shape.drifting)
+        rows = self._rows()[:, -count:]
+        wider = drift.turned(torch.nn.functional.pad(rows, (0, count)), feed["turns"], loss)
+        rows[..., :-count] = wider[..., : -2 * count]
+        rows[..., -count:] = drift.gram_schmidt(wider[..., -2 * count :])[0]
 
     def _rows(self) -> Tensor:
         return self._table.permute(2, 0, 1)

@@ -1,6 +1,7 @@
 """What the torch engines share: random numbers in blocks, and a loop that never waits for a GPU."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from ..._support.seeds import keyed_generator
 from ...dynamics.example import Example, Update
-from ...dynamics.law import Law
+from ...dynamics.layout import as_slice
+from ...dynamics.process import Process
 from ...dynamics.state import LEAST_Q
 from ..base import HOLD_EVERY, Engine, Snapshot, Start, copied
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
@@ -22,16 +24,19 @@ class TorchEngine(Engine):
 
     backend = "torch"
 
-    def __init__(self, law: Law, start: Start, numbers_per_input: int) -> None:
-        super().__init__(law, start)
-        self._radii = start.weight.norm(dim=-1, keepdim=True)
-        self._scalars = start.weight.new_empty(law.scalars, start.replicas).T  # as fields lie
+    def __init__(self, process: Process, start: Start, numbers_per_input: int) -> None:
+        super().__init__(process, start)
+        self._radii = radii = self.starting_lengths[..., None]
+        self._scalars = radii.new_empty(process.scalars, start.replicas).T  # as fields lie
+        self._spherical = [as_slice(b.rows) for b in process.shape.blocks if b.is_spherical]
         self._memory: Any = None
-        self._has_held = start.weight.new_zeros((), dtype=torch.bool)
-        numbers = start.replicas * (numbers_per_input + law.normals + law.uniforms)
-        fitting = _NUMBERS_IN_BLOCK.get(law.device.type, 2**24) // numbers
+        self._has_held = radii.new_zeros((), dtype=torch.bool)
+        noise = process.noise
+        numbers_per_input *= 1 + len(process.shape.drifting)
+        numbers = start.replicas * (numbers_per_input + noise.normals + noise.uniforms)
+        fitting = _NUMBERS_IN_BLOCK.get(process.device.type, 2**24) // numbers
         self._block_length = min(max(1, fitting), _LONGEST_BLOCK)
-        if law.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
+        if process.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
             self._block_length -= self._block_length % GRAPH_LENGTH
         self._block: tuple[int, Feed] = (-1, {})
         self._graph = (
@@ -51,41 +56,74 @@ class TorchEngine(Engine):
         """W += f xᵀ/N."""
 
     @abstractmethod
+    def _drift(self, feed: Feed, loss: Tensor) -> None:
+        """Turn the drifting rows, so that their cosine with themselves is 1 − `loss`."""
+
+    @abstractmethod
     def _rows(self) -> Tensor:
         """The tensor that `_add` changes, as `[replica, row, ...]`."""
 
     def _step(self, feed: Feed) -> None:
-        law = self.law
-        given = {name: feed.get(name) for name in ("t", "normals", "uniforms")} | self._fields(feed)
-        update = law(Example(scalars=self._scalars, **given), self._memory)  # type: ignore[arg-type]
-        if law.memory_shape is not None or law.moves_scalars:
+        process = self.process
+        given = {name: feed.get(name) for name in ("t", "counts", "normals", "uniforms")}
+        given |= self._fields(feed)
+        update = process(Example(scalars=self._scalars, **given), self._memory)  # type: ignore[arg-type]
+        if process.memory_shape is not None or process.moves_scalars:
             update = copied(update)  # its parts may be views of what is about to change
-        if law.memory_shape is None:
+        if process.memory_shape is None:
             self._memory = update.memory
         else:
             self._memory.copy_(update.memory)
         if update.scalar_change is not None:
-            self._scalars.add_(update.scalar_change, alpha=1 / law.size)
-        if law.shrinks:
+            self._scalars.add_(update.scalar_change, alpha=1 / process.size)
+        taken = [] if update.shares is None else list(self._taken_shares(update.shares))
+        if process.shrinks:
             self._rows().mul_(self._kept_fraction(update))
+        for rows, share in taken:
+            self._rows()[:, rows].add_(share)
         self._add(feed, update.change)
-        if law.spherical:
-            self._rows().mul_(self._radii / self._squares().sqrt())
+        for rows in self._spherical:
+            self._rows()[:, rows].mul_(self._radii[:, rows] / self._squares(rows).sqrt())
+        if process.shape.drifting:
+            assert update.shares is not None
+            self._drift(feed, update.shares[:, -1:])
 
-    def _squares(self) -> Tensor:
-        return self._rows().square().sum(-1, keepdim=True)
+    def _taken_shares(self, shares: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The terms of A W."""
+        for block, sources in self.process.shape.with_columns():
+            for first, column in sources:
+                count = len(block.rows)
+                share = shares[:, column : column + count, None]
+                yield as_slice(block.rows), share * self._rows()[:, first : first + count]
+
+    def _squares(self, rows: slice) -> Tensor:
+        return self._rows()[:, rows].square().sum(-1, keepdim=True)
+
+    def _overlaps(self, rows: Tensor, fixed: Tensor) -> Tensor | None:
+        """`Example.R`, from `[replica, row, ...]` and the fixed rows in the same basis."""
+        shape = self.process.shape
+        others = rows if shape.drifting else fixed[None]
+        parts = [
+            (rows[:, i : i + n, : others.shape[-1]] * others[:, j : j + n]).sum(-1)
+            for i, j, n in shape.overlaps
+        ]
+        return torch.cat(parts, 1) if parts else None
 
     def _kept_fraction(self, update: Update) -> Tensor | float:
         """1 − λ/N, shaped to scale `_rows`."""
         if not isinstance(update.shrinkage, Tensor):
-            return 1 - update.shrinkage / self.law.size
-        return (1 - update.shrinkage.to(update.change) / self.law.size).unsqueeze(-1)
+            return 1 - update.shrinkage / self.process.size
+        return (1 - update.shrinkage.to(update.change) / self.process.size).unsqueeze(-1)
 
     def _hold_lengths(self) -> None:
-        Q = self._squares()
-        is_short = (Q < LEAST_Q) & (Q > 0)
-        self._rows().mul_(torch.where(is_short, (LEAST_Q / Q).sqrt(), 1.0))
-        self._has_held |= is_short.any()
+        for block in self.process.shape.blocks:
+            if block.held:
+                Q = self._squares(as_slice(block.rows))
+                is_short = (Q < LEAST_Q) & (Q > 0)
+                factor = torch.where(is_short, (LEAST_Q / Q).sqrt(), 1.0)
+                for first in block.held:
+                    self._rows()[:, first : first + len(block.rows)].mul_(factor)
+                self._has_held |= is_short.any()
 
     @property
     def has_held_a_length(self) -> bool:
@@ -93,9 +131,9 @@ class TorchEngine(Engine):
 
     def _graphable(self) -> bool:
         """Python with effects of its own, and copies from the host, cannot be replayed."""
-        law, is_long = self.law, self._block_length >= GRAPH_LENGTH
-        is_plain = law.why_needs_inputs is None and not law.needs_matching
-        return law.device.type == "cuda" and is_long and is_plain
+        process, is_long = self.process, self._block_length >= GRAPH_LENGTH
+        is_plain = process.why_needs_inputs is None and not process.needs_matching
+        return process.device.type == "cuda" and is_long and is_plain
 
     def _written_in_place(self) -> list[Tensor]:
         return [part for part in self._view() if part is not None]
@@ -106,7 +144,7 @@ class TorchEngine(Engine):
             index, offset = divmod(done, self._block_length)
             if self._block[0] != index:
                 self._block = (index, self._draw_block(index))
-            if done % HOLD_EVERY == 0 and not self.law.spherical:
+            if done % HOLD_EVERY == 0:
                 self._hold_lengths()
             count = min(stop - self.example, self._block_length - offset)
             count = min(count, HOLD_EVERY - done % HOLD_EVERY)
@@ -126,24 +164,27 @@ class TorchEngine(Engine):
 
     def _draw_block(self, index: int) -> Feed:
         """Blocks are counted from the start of the fit, so that pauses do not move them."""
-        law, start, length = self.law, self.start, self._block_length
+        process, start, length = self.process, self.start, self._block_length
         keys = (start.seed, self.name, start.example)
         like: dict[str, Any] = {
-            "generator": keyed_generator(law.device, *keys, "noise", offset=index),
-            "device": law.device,
+            "generator": keyed_generator(process.device, *keys, "noise", offset=index),
+            "device": process.device,
         }
         first, shape = start.example + index * length, (length, start.replicas)
-        examples = torch.arange(first, first + length, device=law.device)[:, None]
-        uniforms = torch.rand(shape, dtype=torch.float64, **like) if law.views.is_random else None
-        generator = keyed_generator(law.device, *keys, offset=index)
-        feed = self._draw_inputs(length, generator, law.views.pick(examples, uniforms).long())
-        if "t" in law.reads:
-            t = (examples - start.origin).double() / law.size
+        examples = torch.arange(first, first + length, device=process.device)[:, None]
+        uniforms = torch.rand(shape, dtype=torch.float64, **like) if process.views.is_random else None
+        generator = keyed_generator(process.device, *keys, offset=index)
+        feed = self._draw_inputs(length, generator, process.views.pick(examples, uniforms).long())
+        if "t" in process.reads:
+            t = (examples - start.origin).double() / process.size
             feed["t"] = t[..., None].expand(*shape, 1)
-        if law.normals:
-            feed["normals"] = torch.randn(*shape, law.normals, dtype=torch.float32, **like).double()
-        if law.uniforms:
-            feed["uniforms"] = torch.rand(*shape, law.uniforms, dtype=torch.float64, **like)
+        if "counts" in process.reads:
+            counts = torch.stack([examples, examples - start.origin], -1)
+            feed["counts"] = counts.double().expand(*shape, 2)
+        if count := process.noise.normals:
+            feed["normals"] = torch.randn(*shape, count, dtype=torch.float32, **like).double()
+        if count := process.noise.uniforms:
+            feed["uniforms"] = torch.rand(*shape, count, dtype=torch.float64, **like)
         return feed
 
     def _view(self) -> Snapshot:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ..._support.seeds import next_seed
-from ...dynamics.law import Law
+from ...dynamics.process import Process
 from ..base import Start
+from . import drift
 from .graphs import Feed
 from .stepper import TorchEngine
 
@@ -14,45 +15,52 @@ class TorchWeights(TorchEngine):
     name = "weights"
 
     @classmethod
-    def unsupported(cls, law: Law) -> str | None:
+    def unsupported(cls, process: Process) -> str | None:
         return None
 
     @classmethod
-    def bytes_per_replica(cls, law: Law) -> int:
-        return 8 * law.size * ((12 if law.changes_weights else 4) * law.rows + 2)
+    def bytes_per_replica(cls, process: Process) -> int:
+        return 8 * process.size * ((12 if process.changes_weights else 4) * process.rows + 2)
 
-    def __init__(self, law: Law, start: Start) -> None:
-        super().__init__(law, start, law.size)
-        self._weight = start.weight.new_empty(start.replicas, law.rows, law.size)
-        self._fixed = law.fixed_rows
+    def __init__(self, process: Process, start: Start) -> None:
+        super().__init__(process, start, process.size)
+        self._weight = self._radii.new_empty(start.replicas, process.rows, process.size)
+        self._fixed = process.fixed_rows
         self._begin()
 
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
-        inputs = self.law.inputs.sample(length * self.start.replicas, generator)
+        inputs = self.process.inputs.sample(length * self.start.replicas, generator)
         feed = {"x": inputs.double().unflatten(0, (length, -1)), "view": view}
-        if self.law.why_needs_inputs is not None:
+        if self.process.why_needs_inputs is not None:
             feed["seed"] = next_seed(generator) + torch.arange(length, device="cpu")
+        if count := len(self.process.shape.drifting):
+            normals = self._weight.new_empty(*feed["x"].shape[:2], count, self.process.size)
+            feed["turns"] = normals.normal_(generator=generator)
         return feed
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
-        law, weight, x = self.law, self._weight, feed["x"]
-        shown = law.views.of(self._fixed)
+        process, weight, x = self.process, self._weight, feed["x"]
+        shown = process.views.of(self._fixed)
         shown = shown[feed["view"]] if len(shown) > 1 else shown
         return {
             "field": (weight @ x[..., None])[..., 0],
             "fixed_field": x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0],
-            "Q": weight.square().sum(-1) if "Q" in law.reads else None,
-            "R": (weight * self._fixed[: law.rows]).sum(-1) if "R" in law.reads else None,
+            "Q": weight.square().sum(-1) if "Q" in process.reads else None,
+            "R": self._overlaps(weight, self._fixed),
             "weight": weight,
             "x": x,
-            **(law.read_inputs(x, int(feed["seed"])) if "seed" in feed else {}),
+            **(process.read_inputs(x, int(feed["seed"])) if "seed" in feed else {}),
         }
 
     def _add(self, feed: Feed, change: Tensor) -> None:
-        if self.law.changes_weights:
+        if self.process.changes_weights:
             self._weight.add_(change)
         else:
-            self._weight.addcmul_(change[..., None], feed["x"][:, None], value=1 / self.law.size)
+            self._weight.addcmul_(change[..., None], feed["x"][:, None], value=1 / self.process.size)
+
+    def _drift(self, feed: Feed, loss: Tensor) -> None:
+        rows = self._weight[:, self.process.shape.drifting.start :]
+        rows.copy_(drift.turned(rows, feed["turns"], loss))
 
     def _rows(self) -> Tensor:
         return self._weight

@@ -1,0 +1,92 @@
+"""Which moving rows and scalars a process has, and which rows take a share of which."""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+
+class Role(Enum):
+    """In the order of the rows. A row draws only on earlier ones, so factors stay triangular."""
+
+    BATCH = "the sum of f xᵀ/N over the unfinished batch"
+    VELOCITY = "Momentum's P"
+    STUDENT = "a learner's weights"
+    AVERAGE = "Averaged's W̄"
+    TEACHER = "orthonormal rows that span a drifting teacher"
+    # The scalars.
+    READOUT = "a learner's second layer"
+    READOUT_SUM = "the sum of g/N over the unfinished batch"
+    SHRINKAGE_SUM = "the sum of λ/N over the unfinished batch"
+
+
+Part = tuple[Role, int]  # with the number of the learner that it belongs to
+Places = Mapping[Part, range]
+TEACHER: Part = (Role.TEACHER, 0)
+
+SOURCES = {
+    Role.VELOCITY: (Role.BATCH,),
+    Role.STUDENT: (Role.BATCH, Role.VELOCITY),
+    Role.AVERAGE: (Role.STUDENT,),
+}
+
+
+def lay_out(sizes: Mapping[Part, int]) -> dict[Part, range]:
+    order = list(Role)
+    parts = sorted(filter(sizes.get, sizes), key=lambda part: (order.index(part[0]), part[1]))
+    ends = pairwise(accumulate((sizes[part] for part in parts), initial=0))
+    return {part: range(*pair) for part, pair in zip(parts, ends, strict=True)}
+
+
+def count(places: Places) -> int:
+    return sum(map(len, places.values()))
+
+
+def of_role(places: Places, role: Role) -> slice:
+    """Those of all learners, which follow one another."""
+    own = [place for (kind, _), place in places.items() if kind is role]
+    return slice(own[0].start, own[-1].stop) if own else slice(0, 0)
+
+
+def as_slice(place: range) -> slice:
+    return slice(place.start, place.stop)
+
+
+class Block(NamedTuple):
+    """Rows that move alike."""
+
+    rows: range
+    sources: tuple[int, ...] = ()  # the first rows of the blocks that it takes a share of
+    is_spherical: bool = False  # rescaled to its starting lengths after every example
+    # The first rows of the blocks that are scaled up with it, should it shrink below LEAST_Q.
+    held: tuple[int, ...] = ()
+
+
+class Overlaps(NamedTuple):
+    """Moving row `first + i` with row `other + i`, which is fixed unless any rows drift."""
+
+    first: int
+    other: int
+    length: int
+
+
+class Shape(NamedTuple):
+    """All that an engine has to know of a process's rows."""
+
+    blocks: tuple[Block, ...]
+    overlaps: tuple[Overlaps, ...]  # the columns of `Example.R`
+    drifting: range  # the last rows
+
+    @property
+    def is_spherical(self) -> bool:
+        return any(block.is_spherical for block in self.blocks)
+
+    def with_columns(self) -> Iterator[tuple[Block, list[tuple[int, int]]]]:
+        """Each block with its sources and their first columns in `Update.shares`, last first.
+
+        In this order a block is changed only after all that read it.
+        """
+        column = sum(len(block.rows) * len(block.sources) for block in self.blocks)
+        for block in reversed(self.blocks):
+            column -= len(block.rows) * len(block.sources)
+            yield block, [(s, column + k * len(block.rows)) for k, s in enumerate(block.sources)]

@@ -1,0 +1,66 @@
+"""One student of a process: whom it learns from, and how its rows pass an update on."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..rules.base import AnyRule
+from .law import Law
+from .layout import Role
+from .problem import Problem
+
+
+class Lesson(NamedTuple):
+    law: Law
+    tutor: int | None  # the learner whose labels it takes; None for the teacher's
+
+
+class Passing(NamedTuple):
+    """A row becomes `kept` times itself, plus `shares` of earlier rows, plus `gain` f xᵀ/N."""
+
+    kept: Any
+    shares: dict[Role, Any]
+    gain: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    name: str | None  # None for a student that was not given in a dict
+    rule: AnyRule  # as it was given; the laws have it without Momentum and Averaged
+    problem: Problem  # with the true teacher, which it is measured against
+    lessons: tuple[Lesson, ...]  # taken in turn; tutors that are alike share a law
+    beta: float
+    rate: float | None  # of its average
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name)
+
+    @property
+    def units(self) -> int:
+        return self.problem.student.units
+
+    @property
+    def law(self) -> Law:
+        """For what is the same in all of its lessons."""
+        return self.lessons[0].law
+
+    @property
+    def laws(self) -> list[Law]:
+        return list(dict.fromkeys(lesson.law for lesson in self.lessons))
+
+    def passing(self, ends: Any, batch_size: int) -> dict[Role, Passing]:
+        """Without the shrinkage. `ends` is 1 at a batch's last example, and otherwise 0."""
+        beta, size = self.beta, self.problem.size
+        averaged = ends * (1 - (1 - (self.rate or 0) / size) ** batch_size)
+        direct = ends * (1 - beta)
+        return {
+            Role.BATCH: Passing(1 - ends, {}, 1 - ends),
+            Role.VELOCITY: Passing(1 - direct, {Role.BATCH: ends}, ends),
+            Role.STUDENT: Passing(1, {Role.BATCH: direct, Role.VELOCITY: direct * beta}, direct),
+            Role.AVERAGE: Passing(1 - averaged, {Role.STUDENT: averaged}, 0),
+        }
+
+
+def label_of(name: str | None) -> str:
+    """What messages and settings call a student."""
+    return "student" if name is None else f"student[{name!r}]"

@@ -1,0 +1,158 @@
+"""Every variable of a process: each learner's, and those of the learners together."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from . import observe
+from .layout import Role
+from .observables import (
+    Values,
+    against_truth,
+    generalisation_error,
+    largest_square,
+    mean_output_error,
+    watched_errors,
+)
+from .process import Process
+from .state import State, dot, gram, squares
+from .vote import majority_error
+
+
+def measure(process: Process, state: State) -> Values:
+    """Over the leading axes of `state`, whose coordinates are those in `process.span`."""
+    aligned, teachers = beside_teachers(process, state)
+    each = []
+    for index, (learner, memory) in enumerate(
+        zip(process.learners, process.split_memory(state.memory), strict=True)
+    ):
+        problem, own = learner.problem, learner_state(process, aligned, index)
+        values = against_truth(problem, own, teachers)
+        if problem.watched:
+            # Where the truth moves, it is not among the fixed rows.
+            fixed = process.span.coordinates.cpu().numpy()
+            fixed = np.pad(fixed, ((len(process.shape.drifting), 0), (0, 0)))
+            values["eps_watch"] = watched_errors(
+                problem, learner_state(process, state, index), fixed
+            )
+        if learner.rate is not None and "eps_g" in values:
+            average = learner_state(process, aligned, index, Role.AVERAGE)
+            truth = teachers[problem.truth_rows]
+            values["eps_average"] = generalisation_error(
+                problem.student, average, problem.teacher, truth
+            )
+        if problem.student.readout is not None:
+            values["readout"] = own.scalars.copy()
+        if memory is not None:
+            values["rule_state"] = memory.copy()
+        each.append(values)
+
+    values = by_learner(process, each, state.scalars.ndim - 1)
+    truth = teachers[process.problem.truth_rows]
+    if process.names:
+        values["cosine_between"] = _cosines(process, state)
+    if process.voters:
+        values |= _of_voters(process, aligned, truth)
+    if process.observables:
+        values |= observe.observed(process.observables, _overlaps(process, aligned, truth))
+    return values
+
+
+def beside_teachers(process: Process, state: State) -> tuple[State, np.ndarray]:
+    """The state and the problem's teachers in one basis, which follows a teacher that drifts."""
+    if process.teacher_factor is None:
+        return state, teacher_coordinates(process)
+    products = state.gram
+    along = np.ascontiguousarray(products[..., process.teacher_rows])
+    return State(along, products - gram(along, along), state.scalars), teacher_coordinates(process)
+
+
+def teacher_coordinates(process: Process) -> np.ndarray:
+    factor = process.teacher_factor
+    return process.problem.teacher_coordinates if factor is None else factor.cpu().numpy()
+
+
+def learner_state(process: Process, state: State, index: int, role: Role = Role.STUDENT) -> State:
+    return state.part(process.rows_of(index, role), process.scalars_of(index))
+
+
+def largest_of_students(process: Process, state: State) -> np.ndarray:
+    """The `largest_square` of the learners' own weights and readouts."""
+    return largest_square(state.part(process.student_rows, process.readouts))
+
+
+def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values:
+    """With an axis of learners after the `leading` ones, and NaN where a learner has no entry."""
+    if not process.names:
+        return each[0]
+    joined = {}
+    for name in dict.fromkeys(name for values in each for name in values):
+        parts = {index: values[name] for index, values in enumerate(each) if name in values}
+        axes = max(part.ndim for part in parts.values())
+        parts = {index: with_axes(part, axes) for index, part in parts.items()}
+        shape = np.max([part.shape for part in parts.values()], 0).astype(int)
+        whole = np.full((len(each), *shape), np.nan)
+        for index, part in parts.items():
+            whole[(index, *map(slice, part.shape))] = part
+        joined[name] = np.moveaxis(whole, 0, leading)
+    return joined
+
+
+def with_axes(array: np.ndarray, count: int) -> np.ndarray:
+    """With axes of length 1 added at the end. Two rules' states need not have as many."""
+    return array.reshape(array.shape + (1,) * (count - array.ndim))
+
+
+def _cosines(process: Process, state: State) -> np.ndarray:
+    """As a mean over pairs of units, and NaN between learners of different widths."""
+    products, lengths, count = state.gram, np.sqrt(state.Q), len(process.learners)
+    scales = lengths[..., None] * lengths[..., None, :]
+    cosines = np.clip(products / np.where(scales == 0, np.inf, scales), -1, 1)
+    between = np.full((*lengths.shape[:-1], count, count), np.nan)
+    for a, b in np.ndindex(count, count):
+        if process.learners[a].units == process.learners[b].units:
+            block = cosines[..., process.rows_of(a), process.rows_of(b)]
+            between[..., a, b] = np.ascontiguousarray(block.diagonal(0, -2, -1)).mean(-1)
+    return between
+
+
+def _of_voters(process: Process, state: State, truth: np.ndarray) -> Values:
+    networks = [process.learners[index].problem.student for index in process.voters]
+    rows = [np.r_[process.rows_of(index)] for index in process.voters]
+    readouts = [state.scalars[..., process.scalars_of(index)] for index in process.voters]
+    teacher, first = process.problem.teacher, networks[0]
+    if first.sign_outputs:
+        values = {"eps_vote": _majority_error(state, np.array(rows), truth)}
+    else:
+        voters = list(zip(networks, rows, readouts, strict=True))
+        values = {"eps_vote": mean_output_error(voters, state, teacher, truth)}
+    if all(network.is_like(first) for network in networks):
+        mixing = np.zeros((first.units, process.rows))
+        mixing[np.arange(first.units), np.array(rows)] = 1 / len(rows)
+        mean = state.mixed(mixing, sum(readouts[1:], readouts[0]) / len(rows))
+        values["eps_mean"] = generalisation_error(first, mean, teacher, truth)
+    return values
+
+
+def _majority_error(state: State, rows: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """`rows` is `[voters, outputs]`."""
+    own = rows.T
+    products = state.gram[..., own[:, :, None], own[:, None, :]]
+    overlaps = dot(state.coordinates[..., own, :], truth[:, None])
+    lengths = np.broadcast_to(squares(truth), overlaps.shape[:-1])
+    return np.ascontiguousarray(majority_error(products, lengths, overlaps)[0]).mean(-1)
+
+
+def _overlaps(process: Process, state: State, truth: np.ndarray) -> observe.Overlaps:
+    students = state.part(process.student_rows, process.readouts)
+    T = np.broadcast_to(gram(truth, truth), (*state.scalars.shape[:-1], len(truth), len(truth)))
+    parts = gram(students.coordinates, truth), students.gram, T, students.scalars
+    return observe.Overlaps(*(torch.tensor(part, device="cpu") for part in parts))
+
+
+def sample_overlaps(process: Process) -> observe.Overlaps:
+    """Made-up ones of the right shapes, to try observables on."""
+    truth, rows = teacher_coordinates(process)[process.problem.truth_rows], process.rows
+    coordinates = 0.3 * np.cos(np.arange(rows * truth.shape[1])).reshape(rows, -1)
+    return _overlaps(process, State(coordinates, np.eye(rows), np.ones(process.scalars)), truth)

@@ -1,0 +1,421 @@
+"""The one definition of learning, which every engine and the theory apply.
+
+The state is moving rows W, scalars θ and a memory. There are fixed rows too, of which each example
+shows a few. From the rows' fields, the process gives f, λ, A, g and the next memory, and then
+
+    W ← (1 − λ/N) W + A W + f xᵀ/N        θ ← θ + g/N
+
+A is strictly lower triangular. The last rows may drift. Which rows are students, teachers or
+velocities, and what θ means, is known only on this side of `Process`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.inputs import InputLaw
+from . import layout
+from .example import Example, Update
+from .law import Law, Views, initial_memory
+from .layout import SOURCES, TEACHER, Block, Overlaps, Part, Role, Shape, as_slice
+from .learner import Learner, Lesson
+from .noise import Noise
+from .problem import Problem
+from .span import Span
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """Learners that see the same examples. Calling it answers one example."""
+
+    learners: tuple[Learner, ...]
+    batch_size: int
+    # Where the true teacher is moving rows E: the L that makes its weights L E. Otherwise None.
+    teacher_factor: Tensor | None
+    voters: tuple[int, ...]
+    observables: Mapping[str, Callable[..., Tensor]]
+
+    @cached_property
+    def row_places(self) -> dict[Part, range]:
+        sizes = {TEACHER: 0 if self.teacher_factor is None else len(self.teacher_factor)}
+        for index, learner in enumerate(self.learners):
+            has = {
+                Role.BATCH: self.batch_size > 1,
+                Role.VELOCITY: learner.beta > 0,
+                Role.STUDENT: True,
+                Role.AVERAGE: learner.rate is not None,
+            }
+            sizes |= {(role, index): learner.units * is_there for role, is_there in has.items()}
+        return layout.lay_out(sizes)
+
+    @cached_property
+    def scalar_places(self) -> dict[Part, range]:
+        sizes, in_batches = {}, self.batch_size > 1
+        for index, learner in enumerate(self.learners):
+            sizes[Role.READOUT, index] = learner.law.scalars
+            sizes[Role.READOUT_SUM, index] = learner.law.scalars * in_batches
+            sizes[Role.SHRINKAGE_SUM, index] = learner.units * in_batches
+        return layout.lay_out(sizes)
+
+    def rows_of(self, index: int, role: Role = Role.STUDENT) -> slice:
+        return as_slice(self.row_places.get((role, index), range(0)))
+
+    def scalars_of(self, index: int, role: Role = Role.READOUT) -> slice:
+        return as_slice(self.scalar_places.get((role, index), range(0)))
+
+    @cached_property
+    def student_rows(self) -> slice:
+        return layout.of_role(self.row_places, Role.STUDENT)
+
+    @cached_property
+    def teacher_rows(self) -> slice:
+        return layout.of_role(self.row_places, Role.TEACHER)
+
+    @cached_property
+    def readouts(self) -> slice:
+        return layout.of_role(self.scalar_places, Role.READOUT)
+
+    @cached_property
+    def shape(self) -> Shape:
+        places, blocks, overlaps = self.row_places, [], []
+        for (role, index), rows in places.items():
+            own = {kind: at.start for (kind, i), at in places.items() if i == index}
+            own.pop(Role.TEACHER, None)
+            block = Block(rows, tuple(own[kind] for kind in SOURCES.get(role, ()) if kind in own))
+            if role is Role.STUDENT:
+                is_spherical = self.learners[index].problem.spherical
+                held = () if is_spherical else tuple(own.values())
+                block = block._replace(is_spherical=is_spherical, held=held)
+                overlaps += self._overlaps(index)
+            blocks.append(block)
+        return Shape(tuple(blocks), tuple(overlaps), places.get(TEACHER, range(0)))
+
+    def _overlaps(self, index: int) -> list[Overlaps]:
+        """For s.R. A drifting unit i is made of the rows E up to i: a run for each diagonal."""
+        rows = self.row_places[Role.STUDENT, index]
+        if not any("R" in law.reads for law in self.learners[index].laws):
+            return []
+        diagonals = range(1 if self.teacher_factor is None else len(rows))
+        return [Overlaps(rows[d], self.teacher_rows.start, len(rows) - d) for d in diagonals]
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is no more than the law of one student and its teacher."""
+        return len(self.row_places) == 1 and self.learners[0].lessons[0].tutor is None
+
+    @cached_property
+    def laws(self) -> list[Law]:
+        return [law for learner in self.learners for law in learner.laws]
+
+    @cached_property
+    def noise(self) -> Noise:
+        return Noise(self.learners)
+
+    @property
+    def problem(self) -> Problem:
+        """For what all learners share: the teachers and the inputs."""
+        return self.learners[0].problem
+
+    @property
+    def names(self) -> list[str]:
+        """Of the learners; empty for a student that was not given in a dict."""
+        return [learner.name for learner in self.learners if learner.name is not None]
+
+    @property
+    def name(self) -> str:
+        return " with ".join(dict.fromkeys(law.name for law in self.laws))
+
+    @cached_property
+    def size(self) -> int:
+        """N."""
+        return self.problem.size
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.problem.device
+
+    @property
+    def inputs(self) -> InputLaw:
+        return self.problem.inputs
+
+    @cached_property
+    def rows(self) -> int:
+        """The number of moving rows."""
+        return layout.count(self.row_places)
+
+    @cached_property
+    def scalars(self) -> int:
+        """The length of θ."""
+        return layout.count(self.scalar_places)
+
+    @property
+    def fixed_rows(self) -> Tensor:
+        """Float64 `[count, N]`: the problem's teachers, unless they move."""
+        return self.problem.teacher_rows[len(self.shape.drifting) :]
+
+    @cached_property
+    def span(self) -> Span:
+        """Of the fixed rows."""
+        return self.problem.span if self.teacher_factor is None else Span(self.fixed_rows)
+
+    @cached_property
+    def views(self) -> Views:
+        return Views.shown_in(self.problem) if self.teacher_factor is None else Views(0, 1, 0, False)
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        counts = self.batch_size > 1 or any(len(x.lessons) > 1 for x in self.learners)
+        return frozenset(["counts"] * counts).union(*(law.reads for law in self.laws))
+
+    @cached_property
+    def trains_readout(self) -> bool:
+        return any(law.moves_scalars for law in self.laws)
+
+    @cached_property
+    def moves_scalars(self) -> bool:
+        return self.trains_readout or self.batch_size > 1
+
+    @cached_property
+    def shrinks(self) -> bool:
+        has_followers = any(block.sources for block in self.shape.blocks)
+        return has_followers or any(law.shrinks for law in self.laws)
+
+    @cached_property
+    def changes_weights(self) -> bool:
+        """Whether `Update.change` is the whole change of W, in place of f."""
+        return any(law.changes_weights for law in self.laws)
+
+    @property
+    def needs_matching(self) -> bool:
+        return any(law.needs_matching for law in self.laws)
+
+    @cached_property
+    def memory_shape(self) -> tuple[int, ...] | None:
+        """Of one replica's memory, where that is a single tensor."""
+        shapes = [learner.law.memory_shape for learner in self.learners]
+        if len(shapes) == 1 or not any(shapes):
+            return shapes[0]
+        return (sum(math.prod(shape) for shape in shapes if shape),)
+
+    def split_memory(self, memory: Any) -> list[Any]:
+        """Each learner's part of a tensor or an array with any leading axes."""
+        if len(self.learners) == 1 or memory is None:
+            return [memory] * len(self.learners)
+        parts, first = [], 0
+        for shape in (learner.law.memory_shape for learner in self.learners):
+            stop = first + math.prod(shape or (0,))
+            parts.append(shape and memory[..., first:stop].reshape(*memory.shape[:-1], *shape))
+            first = stop
+        return parts
+
+    def join_memory(self, parts: list[Any]) -> Any:
+        if len(parts) == 1 or self.memory_shape is None:
+            return parts[0]
+        return torch.cat([part.double().flatten(1) for part in parts if part is not None], 1)
+
+    def initial_memory(self, index: int, rows: Tensor) -> Any:
+        """Of one learner, where all moving rows are `rows`, `[replicas, rows, N]`."""
+        return initial_memory(self.learners[index].law.rule, rows[:, self.rows_of(index)])
+
+    @property
+    def why_needs_inputs(self) -> str | None:
+        """Why fields are not enough, so that it must run in Python on real weights and inputs."""
+        return next((law.why_needs_inputs for law in self.laws if law.why_needs_inputs), None)
+
+    @property
+    def why_no_theory(self) -> str | None:
+        reasons = (law.why_no_theory for law in self.laws)
+        return next(filter(None, reasons), self.problem.why_not_gaussian)
+
+    def read_inputs(self, x: Tensor, seed: int) -> dict[str, Tensor]:
+        """The parts of an `Example` that users' modules make of the inputs `x`, `[batch, N]`."""
+        if self.problem.custom_teacher is None:
+            return {}
+        parts = {"label": self.problem.custom_labels(x, seed)}
+        if "teacher_field" in self.reads:
+            parts["fixed_field"] = self.problem.custom_fields(x, seed)
+        return parts
+
+    def __call__(self, example: Example, memory: Any = None) -> Update:
+        """`example` has one batch axis, and the fields and Q of all moving rows."""
+        if self.is_plain:
+            return self.laws[0](example, memory)
+        answers = [
+            self._answer(index, example, own)
+            for index, own in enumerate(self.split_memory(memory))
+        ]
+        return _Passed(self, example, answers).update()
+
+    def _answer(self, index: int, example: Example, memory: Any) -> Update:
+        """The learner's own update, from the lesson whose turn it is."""
+        lessons = self.learners[index].lessons
+        if len(lessons) == 1:
+            return lessons[0].law(self._example_for(index, lessons[0], example), memory)
+        assert example.counts is not None
+        turn, answer = _remainder(example.counts[:, :1], len(lessons)), None
+        for law in self.learners[index].laws:
+            shown, takes_law = None, None
+            for place, lesson in enumerate(lessons):
+                if lesson.law is law:
+                    is_due, own = turn == place, vars(self._example_for(index, lesson, example))
+                    shown = {k: _where(is_due, v, (shown or own)[k]) for k, v in own.items()}
+                    takes_law = is_due if takes_law is None else takes_law | is_due
+            new = law(Example(**shown), memory)  # type: ignore[arg-type]
+            pairs = zip(new, answer or new, strict=True)
+            answer = Update(*(_where(takes_law, *pair) for pair in pairs))
+        assert answer is not None
+        return answer
+
+    def _example_for(self, index: int, lesson: Lesson, example: Example) -> Example:
+        rows, tutor = self.rows_of(index), lesson.tutor
+        parts: dict[str, Any] = self.noise.for_lesson(index, lesson, example)
+        if tutor is not None:
+            parts |= {"fixed_field": example.field[:, self.rows_of(tutor)], "label": None}
+            if lesson.law.sample.fixed_scalars is not None:
+                parts["fixed_scalars"] = example.scalars[:, self.scalars_of(tutor)]
+        elif self.teacher_factor is not None:
+            parts["fixed_field"] = example.field[:, self.teacher_rows] @ self.teacher_factor.T
+        return replace(
+            example,
+            field=example.field[:, rows],
+            scalars=example.scalars[:, self.scalars_of(index)],
+            Q=None if example.Q is None else example.Q[:, rows],
+            R=self._overlap_with_truth(index, example) if "R" in lesson.law.reads else None,
+            weight=None if example.weight is None else example.weight[:, rows],
+            **parts,
+        )
+
+    def _overlap_with_truth(self, index: int, example: Example) -> Tensor:
+        assert example.R is not None
+        first = sum(run.length for other in range(index) for run in self._overlaps(other))
+        terms = []
+        for diagonal, run in enumerate(self._overlaps(index)):
+            term, first = example.R[:, first : first + run.length], first + run.length
+            if self.teacher_factor is not None:
+                term = term * self.teacher_factor.diagonal(-diagonal)
+            terms.append(torch.cat([term.new_zeros(len(term), diagonal), term], 1))
+        return sum(terms[1:], terms[0])
+
+    # What the compiler traces.
+
+    @property
+    def recording(self) -> Any:
+        """Equal for equal programs."""
+        return self.laws[0].recording if self.is_plain else self
+
+    @cached_property
+    def sample(self) -> Example:
+        """Varied signals, with a batch size unlike any other axis."""
+        if self.is_plain:
+            return self.laws[0].sample
+        widths = {
+            "field": self.rows,
+            "fixed_field": self.views.width,
+            "scalars": self.scalars,
+            "R": sum(run.length for run in self.shape.overlaps),
+            "normals": self.noise.normals,
+        }
+        # One of the batch sizes that the rules have been checked with.
+        batch = max(len(law.sample.field) for law in self.laws)
+        like: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
+        like["generator"] = torch.Generator().manual_seed(0)
+        parts = {name: torch.randn(batch, width, **like) for name, width in widths.items()}
+        parts["R"] *= 0.1
+        parts["t"] = torch.exp(8 * torch.rand(batch, 1, **like) - 3)
+        parts["Q"] = 0.5 + torch.rand(batch, self.rows, **like)
+        parts["uniforms"] = torch.rand(batch, self.noise.uniforms, **like)
+        numbers = torch.arange(batch, device="cpu").double() + max(0, self.batch_size - 3)
+        parts["counts"] = torch.stack([numbers + 1, numbers], 1)
+        return Example(**{name: part.to(self.device) for name, part in parts.items()})
+
+    @cached_property
+    def sample_memory(self) -> Any:
+        if self.is_plain or self.memory_shape is None:
+            return self.laws[0].sample_memory
+        batch, parts = len(self.sample.field), [x.law.sample_memory for x in self.learners]
+        return self.join_memory([x if x is None else torch.cat([x] * batch)[:batch] for x in parts])
+
+    @cached_property
+    def sample_update(self) -> Update:
+        if self.is_plain:
+            return self.laws[0].sample_update
+        return self(self.sample, self.sample_memory)
+
+
+class _Passed:
+    """The learners' answers to one example, passed on to all rows and scalars."""
+
+    def __init__(self, process: Process, example: Example, answers: list[Update]) -> None:
+        self.process, self.example, self.answers = process, example, answers
+        self.ends: Any = 1.0
+        if process.batch_size > 1:
+            assert example.counts is not None
+            left = _remainder(example.counts[:, 1:] + 1, process.batch_size)
+            self.ends = (left == 0).to(left.dtype)
+
+    def update(self) -> Update:
+        process = self.process
+        changes, shrinkages, shares = zip(*self._of_rows(), strict=True)
+        all_shares = [share for own in shares for share in own]
+        if process.teacher_factor is not None:
+            all_shares.append(self._columns(process.problem.drift / process.size, 1))
+        return Update(
+            change=torch.cat(changes, 1),
+            shrinkage=torch.cat(shrinkages, 1) if process.shrinks else 0.0,
+            memory=process.join_memory([answer.memory for answer in self.answers]),
+            scalar_change=torch.cat([*self._of_scalars()], 1) if process.moves_scalars else None,
+            shares=torch.cat(all_shares, 1) if all_shares else None,
+        )
+
+    def _columns(self, value: Any, width: int) -> Tensor:
+        field = self.example.field
+        if isinstance(value, Tensor):
+            return value.to(field).expand(len(field), width)
+        return field.new_full((len(field), width), value)
+
+    def _of_rows(self) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
+        process = self.process
+        for (role, index), rows in process.row_places.items():
+            f, width = self.answers[index].change, len(rows)
+            if role is Role.TEACHER:
+                yield f.new_zeros(len(f), width, *f.shape[2:]), self._columns(0.0, width), []
+                continue
+            kept, shares, gain = process.learners[index].passing(self.ends, process.batch_size)[role]
+            shrinkage = (1 - kept) * process.size
+            if role is Role.STUDENT:
+                shrinkage = self._due(self.answers[index].shrinkage, Role.SHRINKAGE_SUM, index)
+            taken = (x for source, x in shares.items() if (source, index) in process.row_places)
+            yield gain * f, self._columns(shrinkage, width), [self._columns(x, width) for x in taken]
+
+    def _of_scalars(self) -> Iterator[Tensor]:
+        for (role, index), place in self.process.scalar_places.items():
+            answer = self.answers[index]
+            own = answer.shrinkage if role is Role.SHRINKAGE_SUM else answer.scalar_change
+            own = self._columns(0.0 if own is None else own, len(place))
+            if role is Role.READOUT:
+                yield self._due(own, Role.READOUT_SUM, index)
+            else:
+                yield own - self._due(own, role, index)
+
+    def _due(self, own: Any, role: Role, index: int) -> Any:
+        """λ or g: the batch's sum at its last example, and otherwise 0."""
+        if self.process.batch_size == 1:
+            return own
+        earlier = self.example.scalars[:, self.process.scalars_of(index, role)]
+        return self.ends * (self.process.size * earlier + self._columns(own, earlier.shape[1]))
+
+
+def _remainder(whole: Tensor, period: int) -> Tensor:
+    """Compiled, this is much faster than `%`."""
+    return whole - period * (whole / period).floor()
+
+
+def _where(condition: Any, yes: Any, no: Any) -> Any:
+    if yes is no or not isinstance(yes, Tensor):
+        return yes
+    return torch.where(condition.reshape(-1, *[1] * max(1, yes.ndim - 1)), yes, no)

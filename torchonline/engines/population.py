@@ -1,0 +1,134 @@
+"""Every replica's rows between two fits, without N numbers for each.
+
+Under Gaussian inputs a replica is known by its coordinates along a few shared directions. The rest
+of it points in uniformly random directions of its own, which are drawn only as far as a later
+teacher, or real weights, need them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._support.seeds import stream_key
+from ..dynamics.span import Span, factorised
+from ..dynamics.starting import Handover
+
+_NEGLIGIBLE = 1e-11  # the part of a direction outside a span, where it counts as inside
+
+Key = tuple[int | str, ...]  # for random numbers
+
+
+def gaussian_rows(like: Tensor, count: int, rows: int, known: int, rest: int, key: Key) -> Tensor:
+    """`count` sets of Gaussian rows. Their last `rest` dimensions are cut down to at most `rows`.
+
+    Those keep the law of the rows' Gram matrix, by Bartlett's decomposition. A set does not depend
+    on `count`.
+    """
+    normals, squares = (np.random.default_rng(stream_key(*key, part)) for part in range(2))
+    values = normals.standard_normal((count, rows, known + min(rows, rest)))
+    if rest > rows:
+        triangle = values[..., known:]
+        triangle *= np.tri(rows, k=-1)
+        lengths = np.sqrt(squares.chisquare(rest - np.arange(rows), (count, rows)))
+        triangle[:, np.arange(rows), np.arange(rows)] = lengths
+    return torch.from_numpy(values).to(like)
+
+
+def turned_at_random(factor: Tensor, known: int, rest: int, key: Key) -> Tensor:
+    """`factor` times uniformly random orthonormal rows, in the form of `gaussian_rows`."""
+    frames = gaussian_rows(factor, len(factor), factor.shape[-1], known, rest, key)
+    return factor @ factorised(frames)[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Compact:
+    """Replicas that are independent of each other, given their coordinates."""
+
+    directions: Tensor  # [known, N], orthonormal
+    # [replicas, rows, known + private]. The last go along random directions outside the known ones.
+    coordinates: Tensor
+
+    def beside(self, first: Tensor, key: Key) -> "Compact":
+        """With directions that begin with the orthonormal rows `first`."""
+        known, size = self.directions.shape
+        outside = self.directions - self.directions @ first.T @ first
+        _, lengths, axes = torch.linalg.svd(outside, full_matrices=False)
+        others = axes[lengths > _NEGLIGIBLE]
+        directions = torch.cat([first, factorised(others - others @ first.T @ first)[1]])
+        change, added = self.directions @ directions.T, len(directions) - known
+        coordinates, private = self.coordinates[..., :known] @ change, self.coordinates[..., known:]
+        if added:
+            private = turned_at_random(private, added, size - len(directions), (*key, known))
+            basis = torch.linalg.qr(change.T, mode="complete")[0]
+            coordinates += private[..., :added] @ basis[:, known:].T
+        return Compact(directions, torch.cat([coordinates, private[..., added:]], -1))
+
+    def with_rows(self, shared: Tensor, key: Key) -> "Compact":
+        """With more rows, `[count, N]`, that are the same in every replica."""
+        nonzero = shared[shared.any(1)]
+        wider = self.beside(Span(nonzero).directions, key) if len(nonzero) else self
+        rows = wider.coordinates.new_zeros(len(wider.coordinates), len(shared), wider.width)
+        rows[..., : len(wider.directions)] = shared @ wider.directions.T
+        return Compact(wider.directions, torch.cat([wider.coordinates, rows], 1))
+
+    @property
+    def width(self) -> int:
+        return self.coordinates.shape[-1]
+
+    def weights(self, key: Key) -> Tensor:
+        """`[replicas, rows, N]`."""
+        known, size = self.directions.shape
+        private = turned_at_random(self.coordinates[..., known:], size - known, 0, key)
+        outside = Span(self.directions).from_basis(torch.nn.functional.pad(private, (known, 0)))
+        return outside.add_(self.coordinates[..., :known] @ self.directions)
+
+
+class Population(NamedTuple):
+    weight: Tensor  # float64 [count, rows, N]: the first replicas, or one that stands for all
+    others: Compact | None = None
+
+    def handed_over(self, handover: Handover, key: Key) -> "Population":
+        added, others = handover.added, self.others
+        weight = torch.cat([self.weight, added.expand(len(self.weight), -1, -1)], 1)
+        if others is not None:
+            others = others.with_rows(added, (*key, "teacher"))
+            others = Compact(others.directions, others.coordinates[:, handover.index])
+        return Population(weight[:, handover.index], others)
+
+    def weights(self, key: Key) -> Tensor:
+        """With N numbers for every replica, unless one stands for all."""
+        if self.others is None:
+            return self.weight
+        return torch.cat([self.weight, self.others.weights((*key, "weights"))])
+
+    def without(self, dead: Tensor) -> "Population":
+        """With NaN for these replicas. It writes in place."""
+        self.weight[dead[: len(self.weight)]] = torch.nan
+        if self.others is not None:
+            self.others.coordinates[dead[len(self.weight) :]] = torch.nan
+        return self
+
+    def to(self, device: torch.device) -> "Population":
+        if self.others is None:
+            return Population(self.weight.to(device))
+        others = Compact(self.others.directions.to(device), self.others.coordinates.to(device))
+        return Population(self.weight.to(device), others)
+
+
+def random_starts(learners: list[Tensor], replicas: int, key: Key) -> Population:
+    """In each replica, each learner's `[units, N]` weights turned by a random rotation of its own."""
+    like, rows, size = learners[0], sum(map(len, learners)), learners[0].shape[1]
+    factors = [Span(weight).coordinates for weight in learners]
+
+    def turned(gaussians: Tensor) -> Tensor:
+        own = zip(factors, gaussians.split([len(x) for x in learners], 1), strict=True)
+        return torch.cat([L @ factorised(part[:, :size])[1] for L, part in own], 1)
+
+    first = turned(gaussian_rows(like, 1, rows, size, 0, (*key, "first")))
+    if replicas == 1:
+        return Population(first)
+    others = turned(gaussian_rows(like, replicas - 1, rows, 0, size, (*key, "others")))
+    return Population(first, Compact(like[:0], others))

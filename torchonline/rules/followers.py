@@ -1,0 +1,82 @@
+"""Rules that give each unit a second vector: a velocity, or a running average."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._support import arguments
+from .base import Rule, StatefulRule, check_parameter
+from .signals import RuleError, Signals
+from .wrappers import Scheduled, WeightDecay
+
+
+@dataclass(frozen=True)
+class _WithVector(Rule):
+    """The vector is not a part of f, so a trainer takes this wrapper off: see `split`."""
+
+    rule: Rule | StatefulRule
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rule, Rule | StatefulRule):
+            raise TypeError(
+                f"{type(self).__name__} wraps an instance of Rule or StatefulRule, got "
+                f"rule={self.rule!r}. A WeightRule can keep such a vector in its own state."
+            )
+
+    def modulation(self, s: Signals) -> Tensor:
+        name = "Momentum" if isinstance(self, Momentum) else "Averaged"
+        raise RuleError(
+            f"{name} would have no effect inside a rule of your own, or as its base class. Put it "
+            f"outside: {name}(YourRule(...), ...)."
+        )
+
+
+@dataclass(frozen=True)
+class Momentum(_WithVector):
+    """`rule` with a velocity P, which starts at 0: P ← βP + f xᵀ/N, then W += (1 − β) P.
+
+    Only f passes through P. The shrinkage and the readout's change act directly.
+    """
+
+    beta: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_parameter(self, "beta", arguments.number)
+        if not 0 <= self.beta < 1:
+            raise ValueError(f"beta must be at least 0 and below 1, got {self.beta!r}.")
+
+
+@dataclass(frozen=True)
+class Averaged(_WithVector):
+    """`rule` with a running average of the weights, W̄ ← W̄ + `rate` (W − W̄)/N.
+
+    W̄ starts at W, and forgets as exp(−rate · t). Results gain its error, `eps_average`.
+    """
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_parameter(self, "rate", arguments.number, 0)
+
+
+class Split(NamedTuple):
+    rule: Any  # without Momentum and Averaged
+    beta: float | None = None
+    rate: float | None = None
+
+
+def split(rule: Any) -> Split:
+    """Takes `Momentum` and `Averaged` out of the library's wrappers, however they are nested."""
+    if type(rule) not in (Momentum, Averaged, Scheduled, WeightDecay):
+        return Split(rule)
+    inner = split(rule.rule)
+    if isinstance(rule, Scheduled | WeightDecay):
+        same = inner.rule is rule.rule
+        return inner._replace(rule=rule if same else replace(rule, rule=inner.rule))
+    name = "beta" if isinstance(rule, Momentum) else "rate"
+    if getattr(inner, name) is not None:
+        raise RuleError(f"The rule has {type(rule).__name__} twice; keep one of them.")
+    return inner._replace(**{name: getattr(rule, name)})
