@@ -12,11 +12,12 @@ from ..models import EnsembleTeachers, Student, Teacher
 from ..rules.followers import split
 from . import checks, observe
 from .law import Law
-from .learner import Learner, Lesson, label_of
+from .learner import Learner, Lesson
 from .measures import sample_overlaps
 from .problem import Network, Problem, describe, starting_scalars, starting_weight
 from .process import Process
 from .span import factorised
+from .variables import student_key
 
 Students = Student | Mapping[str, Student]
 
@@ -41,6 +42,10 @@ class Arrangement(NamedTuple):
             return dict(self.student.items())
         return {None: self.student}
 
+    def starting_weight(self) -> Tensor:
+        """The students' units, one after another."""
+        return torch.cat([starting_weight(x, student_key(k)) for k, x in self.students.items()])
+
 
 class Past(NamedTuple):
     """What a later fit has to know of the one before."""
@@ -57,7 +62,7 @@ def check(given: Arrangement, past: Past = Past()) -> Process:  # noqa: B008
     students = _students(given)
     rules, tutors = _rules(given.rule, students), _tutors(given.learns_from, students)
     problems = [
-        describe(student, given.teacher, given.inputs, given.watch, label_of(name))
+        describe(student, given.teacher, given.inputs, given.watch, student_key(name))
         for name, student in students.items()
     ]
     _refuse_shared_weights(students)
@@ -93,6 +98,11 @@ def check(given: Arrangement, past: Past = Past()) -> Process:  # noqa: B008
     return replace(process, observables=functions)
 
 
+def is_unchanged(process: Process) -> bool:
+    """Whether every rule still computes what it did when it was checked."""
+    return all(map(checks.is_unchanged, process.laws))
+
+
 def _students(given: Arrangement) -> dict[str | None, Student]:
     if isinstance(given.student, list | tuple):
         raise TypeError("Several students go in a dict, by name: {'first': ..., 'second': ...}.")
@@ -111,7 +121,7 @@ def _refuse_shared_weights(students: Mapping[str | None, Student]) -> None:
     for name, student in students.items():
         if (first := owners.setdefault(student.weight.data_ptr(), name)) != name:
             raise ValueError(
-                f"{label_of(first)} and {label_of(name)} are one module, or share their weights. "
+                f"{student_key(first)} and {student_key(name)} are one module, or share their weights. "
                 "Give each its own, such as copy.deepcopy(student)."
             )
 
@@ -133,7 +143,7 @@ def _rules(rule: Any, students: Mapping[str | None, Student]) -> list[Any]:
         _known(name, list(students), "rule")
     if missing := [name for name in students if name not in rule]:
         raise ValueError(
-            f"rule has no entry for {label_of(missing[0])}. To keep a learner as it is, give it "
+            f"rule has no entry for {student_key(missing[0])}. To keep a learner as it is, give it "
             "Hebbian(0)."
         )
     return [rule[name] for name in students]

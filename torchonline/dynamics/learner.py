@@ -7,6 +7,7 @@ from ..rules.base import AnyRule
 from .law import Law
 from .layout import Role
 from .problem import Problem
+from .variables import student_key
 
 
 class Lesson(NamedTuple):
@@ -33,7 +34,7 @@ class Learner:
 
     @property
     def label(self) -> str:
-        return label_of(self.name)
+        return student_key(self.name)
 
     @property
     def units(self) -> int:
@@ -48,6 +49,10 @@ class Learner:
     def laws(self) -> list[Law]:
         return list(dict.fromkeys(lesson.law for lesson in self.lessons))
 
+    @property
+    def trains_readout(self) -> bool:
+        return any(law.moves_scalars for law in self.laws)
+
     def passing(self, ends: Any, batch_size: int) -> dict[Role, Passing]:
         """Without the shrinkage. `ends` is 1 at a batch's last example, and otherwise 0."""
         beta, size = self.beta, self.problem.size
@@ -59,8 +64,3 @@ class Learner:
             Role.STUDENT: Passing(1, {Role.BATCH: direct, Role.VELOCITY: direct * beta}, direct),
             Role.AVERAGE: Passing(1 - averaged, {Role.STUDENT: averaged}, 0),
         }
-
-
-def label_of(name: str | None) -> str:
-    """What messages and settings call a student."""
-    return "student" if name is None else f"student[{name!r}]"

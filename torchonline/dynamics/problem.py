@@ -294,13 +294,17 @@ def working_bytes(student_weights: int, teacher_weights: int) -> int:
 def starting_weight(student: Student, label: str = "student") -> Tensor:
     """A float64 copy of the student's weight, checked as an initial condition."""
     weight = student.weight.detach().to(torch.float64, copy=True)
-    _check_values(f"{label}.weight", weight)
-    if student.spherical and not weight.any(dim=1).all():
+    check_start(f"{label}.weight", weight, student.spherical)
+    return weight
+
+
+def check_start(name: str, rows: Tensor, spherical: bool) -> None:
+    _check_values(name, rows)
+    if spherical and not rows.any(dim=-1).all():
         raise ValueError(
-            f"{label}.weight has a zero row, and spherical=True keeps its length at 0; "
+            f"{name} has a zero row, and spherical=True keeps its length at 0; "
             "start it with a length, as student.initialize(teacher, Q=1) does."
         )
-    return weight
 
 
 def starting_scalars(problem: Problem) -> Tensor:

@@ -174,7 +174,7 @@ class Process:
 
     @cached_property
     def trains_readout(self) -> bool:
-        return any(law.moves_scalars for law in self.laws)
+        return any(learner.trains_readout for learner in self.learners)
 
     @cached_property
     def moves_scalars(self) -> bool:

@@ -1,13 +1,14 @@
 """Where each row and scalar of a process comes from when a fit begins."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import layout
-from .layout import TEACHER, Part, Places, Role
+from .layout import TEACHER, Part, Role
+from .problem import starting_scalars
 from .process import Process
 from .span import factorised
 
@@ -17,35 +18,62 @@ class Handover(NamedTuple):
 
     index: list[int]
     added: Tensor  # a zero row, then any new teacher's
+    scalar_index: list[int]  # likewise
+    added_scalars: Tensor  # a zero, then any new readouts
+
+    def scalars(self, old: Tensor) -> Tensor:
+        """θ, from the old one. Both are `[replicas or 1, count]`."""
+        added = self.added_scalars.to(old).expand(len(old), -1)
+        return torch.cat([old, added], 1)[:, self.scalar_index]
 
 
-def students_alone(process: Process) -> Places:
-    """The places of rows that hold nothing but the learners' weights."""
-    return layout.lay_out({(Role.STUDENT, i): x.units for i, x in enumerate(process.learners)})
+def starting_readouts(process: Process) -> Tensor:
+    """The students' own, one after another."""
+    return torch.cat([starting_scalars(learner.problem) for learner in process.learners])
+
+
+def starting_teacher(process: Process) -> Tensor | None:
+    """The module's rows, where they are moving rows."""
+    problem = process.problem
+    return None if process.teacher_factor is None else problem.teacher_rows[problem.truth_rows]
+
+
+def same_rules(process: Process, before: Process | None) -> list[int]:
+    """The learners whose rule is the same object, even with a parameter changed in place."""
+    pairs = enumerate(zip(process.learners, before.learners if before else (), strict=False))
+    return [i for i, (a, b) in pairs if a.rule is b.rule and a.law.memory_shape == b.law.memory_shape]
 
 
 def hand_over(
-    process: Process, old: Places, same_rules: Collection[int] = (), teacher: Tensor | None = None
+    process: Process, before: Process | None, teacher: Tensor | None, readouts: Tensor | None
 ) -> Handover:
-    """A velocity and an average last as long as their rule. `teacher` starts a new path."""
-    zero, added = layout.count(old), process.problem.teacher_rows.new_zeros(1, process.size)
-    if teacher is not None:
-        added = torch.cat([added, factorised(teacher)[1]])
+    """From the state of the process `before`, or else from the students' weights alone.
 
-    def source(part: Part, length: int) -> Collection[int]:
+    `teacher` starts a new path, and `readouts` replace the old ones. A velocity and an average last
+    as long as their rule, and an unfinished batch goes on.
+    """
+    alone = {(Role.STUDENT, index): x.units for index, x in enumerate(process.learners)}
+    rows = layout.lay_out(alone) if before is None else before.row_places
+    scalars = {} if before is None else before.scalar_places
+    zero_row, zero, kept = layout.count(rows), layout.count(scalars), same_rules(process, before)
+
+    def row_sources(part: Part, place: range) -> Iterable[int]:
         role, learner = part
         if part == TEACHER and teacher is not None:
-            return range(zero + 1, zero + 1 + length)
-        if part in old and (role not in (Role.VELOCITY, Role.AVERAGE) or learner in same_rules):
-            return old[part]
-        return old[Role.STUDENT, learner] if role is Role.AVERAGE else [zero] * length
+            return range(zero_row + 1, zero_row + 1 + len(place))
+        if part in rows and (role not in (Role.VELOCITY, Role.AVERAGE) or learner in kept):
+            return rows[part]
+        return rows[Role.STUDENT, learner] if role is Role.AVERAGE else [zero_row] * len(place)
 
-    index = [i for part, rows in process.row_places.items() for i in source(part, len(rows))]
-    return Handover(index, added)
+    def scalar_sources(part: Part, place: range) -> Collection[int]:
+        if part[0] is Role.READOUT and readouts is not None:
+            return [zero + 1 + i - process.readouts.start for i in place]
+        return scalars.get(part, [zero] * len(place))
 
-
-def with_readouts(process: Process, readouts: Tensor, earlier: Tensor | None = None) -> Tensor:
-    """θ, `[replicas or 1, count]`. An unfinished batch's sums are those of the `earlier` θ."""
-    scalars = readouts.new_zeros(1, process.scalars) if earlier is None else earlier.clone()
-    scalars[:, process.readouts] = readouts
-    return scalars
+    nothing = process.problem.teacher_rows.new_zeros(1, process.size)
+    return Handover(
+        [i for pair in process.row_places.items() for i in row_sources(*pair)],
+        nothing if teacher is None else torch.cat([nothing, factorised(teacher)[1]]),
+        [i for pair in process.scalar_places.items() for i in scalar_sources(*pair)],
+        nothing[0, :1] if readouts is None else torch.cat([nothing[0, :1], readouts]),
+    )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from .._support.seeds import GLOBAL_GENERATORS, seeded_globals, stream_key
-from ..dynamics.law import Law
+from ..dynamics.process import Process
 from ..training.preparation import Setup
 from ..training.trainer import Trainer, setup_of
 from .outcome import Misuse
@@ -44,16 +44,18 @@ def check_built(trainer: object) -> Trainer:
     return trainer
 
 
-def isolated(setup: Setup, law: Law) -> Setup:
+def isolated(setup: Setup, process: Process) -> Setup:
     """Refuse a student that another point trains, and copy teachers that a `build` may alter."""
-    weight = setup.student.weight
-    if weight.data_ptr() in _trained:
-        raise Misuse(
-            "build returned a student that another point has trained, so one curve would start "
-            "where the other ends. Make the Student inside build, or pass copy.deepcopy(student)."
-        )
-    _trained[weight.data_ptr()] = weight.untyped_storage()
+    given = setup.given
+    for weight in (student.weight for student in given.students.values()):
+        if weight.data_ptr() in _trained:
+            raise Misuse(
+                "build returned a student that another point has trained, so one curve would start "
+                "where the other ends. Make the Student inside build, or pass "
+                "copy.deepcopy(student)."
+            )
+        _trained[weight.data_ptr()] = weight.untyped_storage()
     # A copy of a teacher with hooks would cut them off from their owners.
-    is_called = law.problem.custom_teacher is not None
-    teacher = setup.teacher if is_called else copy.deepcopy(setup.teacher)
-    return setup._replace(teacher=teacher, watch=copy.deepcopy(setup.watch))
+    is_called = process.problem.custom_teacher is not None
+    teacher = given.teacher if is_called else copy.deepcopy(given.teacher)
+    return setup._replace(given=given._replace(teacher=teacher, watch=copy.deepcopy(given.watch)))

@@ -5,40 +5,39 @@ from typing import Any
 import torch
 
 from .._support.fingerprints import fingerprint, same_fingerprint
-from ..dynamics import checks
-from ..dynamics.law import Law
-from ..dynamics.problem import starting_scalars
+from ..dynamics.arrangement import is_unchanged
+from ..dynamics.process import Process
+from ..dynamics.starting import starting_readouts, starting_teacher
 from ..training.preparation import Setup
-from ..training.settings import changed_number, describe_problem, fingerprints, rule_numbers
+from ..training.settings import changed_number, changed_settings, describe_process, fingerprints, rule_numbers
 
 # The fingerprint of the teachers' weights covers these, with a tolerance.
 _MEASURED = ("teacher.cosine", "teacher.mutual_cosine")
 
 
-def identify(setup: Setup, law: Law, t: float) -> dict[str, Any]:
+def identify(setup: Setup, process: Process, t: float) -> dict[str, Any]:
     """Plain values that JSON can hold."""
-    words = describe_problem(law, starting_scalars(law.problem))
+    words = describe_process(process, starting_readouts(process), setup.starts)
     settings = {k: v for k, v in words.items() if k not in _MEASURED}
     for name in ("replicas", "engine", "backend", "theory", "test_size"):
         settings[name] = getattr(setup.options, name)
-    settings |= {"t": t, "examples_seen": int(setup.student.examples_seen)}
+    seen = max(int(student.examples_seen) for student in setup.given.students.values())
+    settings |= {"t": t, "examples_seen": seen}
     settings["the trainer's seed"] = setup.seed
-    marks = fingerprints(law) | {"the student's weights": fingerprint(setup.student.weight)}
+    marks = fingerprints(process, setup.starts)
+    marks["the student's weights"] = fingerprint(setup.given.starting_weight())
+    if (teacher := starting_teacher(process)) is not None:
+        marks["the drifting teacher's weights"] = fingerprint(teacher)
     return {
         "settings": settings,
         "fingerprints": {k: v.tolist() for k, v in marks.items()},
-        "rule_numbers": rule_numbers(law),
+        "rule_numbers": rule_numbers(process),
     }
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """In words; empty if the two identities are of one trainer."""
-    changed = [
-        f"{name} was {value!r} and is now {now['settings'].get(name)!r}"
-        for name, value in before["settings"].items()
-        if now["settings"].get(name) != value
-    ]
-    changed = changed or [
+    changed = changed_settings(before["settings"], now["settings"]) or [
         f"{name} differ"
         for name, mark in before["fingerprints"].items()
         if not _same_mark(mark, now["fingerprints"].get(name))
@@ -47,15 +46,15 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return changed or ([] if number is None else [number])
 
 
-def changed_since(identity: dict[str, Any], law: Law) -> list[str]:
+def changed_since(identity: dict[str, Any], process: Process) -> list[str]:
     """What answers otherwise by now, because it reads a variable that has been written to."""
     before = identity["fingerprints"]
     changed = [
         name
-        for name, mark in fingerprints(law).items()
+        for name, mark in fingerprints(process).items()
         if not _same_mark(before[name], mark.tolist())
     ]
-    return changed or ([] if checks.is_unchanged(law) else ["the rule's numbers"])
+    return changed or ([] if is_unchanged(process) else ["the rule's numbers"])
 
 
 def _same_mark(a: list[float], b: list[float] | None) -> bool:

@@ -16,6 +16,8 @@ from .._support.messages import collected_warnings
 from .._support.seeds import GLOBAL_GENERATORS
 from .._support.threads import one_torch_thread, plain_torch
 from .._support.version import __version__
+from ..dynamics import arrangement
+from ..dynamics.arrangement import Past
 from ..dynamics.observables import DivergenceWarning
 from ..training.loop import Control
 from ..training.trainer import Trainer, fit_with, setup_of
@@ -86,11 +88,11 @@ class Task:
                 trainer = building.check_built(plan.build(**self._arguments))
             with plain_torch():
                 setup = setup_of(trainer)
-                law = setup.law(trainer.t)
-                identity = identify(setup, law, trainer.t)
+                process = arrangement.check(setup.given, Past(setup.last_checked, trainer.t))
+                identity = identify(setup, process, trainer.t)
                 if not self._trains:
                     return Outcome(identity=identity)
-                setup = building.isolated(setup, law)
+                setup = building.isolated(setup, process)
 
         if self.folder is not None:
             self.log = PointLog(self.folder, identity, self.control.cancelled)
@@ -99,7 +101,7 @@ class Task:
         outcome = Outcome.of_result(fit_with(trainer, setup, plan.t_max, plan.times))
 
         with GLOBAL_GENERATORS, plain_torch():
-            if changed := changed_since(identity, law):
+            if changed := changed_since(identity, process):
                 raise Misuse(
                     f"During a point's fit, {' and '.join(changed)} changed. Points run side by "
                     "side, so build must not write to a variable or object that they share. "

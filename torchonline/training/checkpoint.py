@@ -18,7 +18,7 @@ from torch import Tensor
 from .._support.files import write_atomically
 from .._support.fingerprints import same_fingerprint
 from .._support.version import __version__
-from .settings import changed_number
+from .settings import changed_number, changed_settings
 
 FORMAT_VERSION = 2
 _FIX = "Repeat the original settings, or start another run with resume=False or a new log_dir."
@@ -33,8 +33,10 @@ class Checkpoint:
     rule_numbers: dict[str, Any] | None  # None in format 1
     planned_times: Tensor
     first_example: int
-    first_weight: Tensor | None  # the student at the call; None where the replicas ran on
-    written_back: Tensor | None  # the fingerprint of the student that the fit left, if it ended
+    first_weight: Tensor | None  # the students at the call; None where the replicas ran on
+    first_teacher: Tensor | None  # likewise, where it drifts
+    written_back: Tensor | None  # the fingerprint of the students that the fit left, if it ended
+    teacher_written_back: Tensor | None  # likewise
     was_stopped: bool  # by a callback
     example: int
     t: float
@@ -95,6 +97,8 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {
         "rule_numbers": None,
         "basis": None,
+        "first_teacher": None,
+        "teacher_written_back": None,
         "scalars": scalars,
         "has_held_a_length": False,
     }
@@ -124,12 +128,7 @@ def check_same_fit(
     # The fingerprint of the weights covers the measured cosines, with a tolerance.
     free = {"theory", "teacher.cosine", "teacher.mutual_cosine"}
     free |= {"t_max", "times"} if extends else set()
-    differences = [
-        f"{name} was {value!r} and is now {settings.get(name)!r}"
-        for name, value in saved.settings.items()
-        if name not in free and settings.get(name) != value
-    ]
-    if differences:
+    if differences := changed_settings(saved.settings, settings, free):
         raise refusal(path, "it has other settings: " + "; ".join(differences))
     for name, value in saved.fingerprints.items():
         if name not in fingerprints or not same_fingerprint(value, fingerprints[name]):

@@ -5,8 +5,9 @@ import time
 
 import numpy as np
 
-from ..dynamics.law import Law
-from ..dynamics.observables import Values, divergence_bound, largest_square, order_parameters
+from ..dynamics.measures import by_learner, largest_of_students, measure
+from ..dynamics.observables import Values, divergence_bound
+from ..dynamics.process import Process
 from ..dynamics.state import State
 from ..engines.base import Engine
 from . import measurement
@@ -18,9 +19,9 @@ MOST_STATE_NUMBERS = 2**24
 _UNDERFLOWS = 1e-285
 
 
-def recorded_memory(law: Law, replicas: int, points: int) -> int:
+def recorded_memory(process: Process, replicas: int, points: int) -> int:
     """How many numbers of a rule's state each point records: all, or none if they are too many."""
-    size = 0 if law.memory_shape is None else math.prod(law.memory_shape)
+    size = 0 if process.memory_shape is None else math.prod(process.memory_shape)
     return size if size * replicas * points <= MOST_STATE_NUMBERS else 0
 
 
@@ -33,12 +34,12 @@ class Fit:
         largest_start: float,
         dead: np.ndarray,
     ) -> None:
-        self.engine, self.schedule, self.problem = engine, schedule, engine.law.problem
+        self.engine, self.schedule, self.process = engine, schedule, engine.process
         self.t = schedule.now
         self.diverged_at = np.where(dead, -np.inf, np.nan)  # for each replica
         self._test_size = test_size
         self.largest_start = largest_start  # a `largest_square`
-        self.records_memory = bool(recorded_memory(engine.law, len(dead), len(schedule.times)))
+        self.records_memory = bool(recorded_memory(self.process, len(dead), len(schedule.times)))
         self._plan(schedule.times)
         self._count, self._had_held = 0, False
         self._values: Values = {}
@@ -48,7 +49,7 @@ class Fit:
         self.last_example = int(self._example_at(np.array(self.schedule.t_max)))
 
     def _example_at(self, t: np.ndarray) -> np.ndarray:
-        return self.engine.start.origin + np.rint(t * self.problem.size).astype(np.int64)
+        return self.engine.start.origin + np.rint(t * self.process.size).astype(np.int64)
 
     @property
     def history(self) -> History:
@@ -63,6 +64,11 @@ class Fit:
         return self._count == len(self._times) and self.t == self.schedule.t_max
 
     @property
+    def is_dead(self) -> np.ndarray:
+        """For each replica, whether it has diverged."""
+        return ~np.isnan(self.diverged_at)
+
+    @property
     def has_held_a_length(self) -> bool:
         return self._had_held or self.engine.has_held_a_length
 
@@ -72,7 +78,9 @@ class Fit:
         if not self._count:
             return False
         lengths = self._values["Q_matrix"][: self._count].diagonal(0, -2, -1)
-        had_one = self.engine.start.weight.any(-1).cpu().numpy()
+        process, first = self.process, self.engine.starting_lengths.cpu().numpy()
+        each = [{"l": first[:, process.rows_of(i)]} for i in range(len(process.learners))]
+        had_one = by_learner(process, each, 1)["l"] > 0
         return bool(((lengths < _UNDERFLOWS) & had_one).any())
 
     def restore(self, recorded: History, t: float, diverged_at: np.ndarray, had_held: bool) -> None:
@@ -85,10 +93,10 @@ class Fit:
         self._record(recorded.values, len(recorded))
 
     def pace(self, point_by_point: bool) -> Pace:
-        law = self.engine.law
-        each = law.rows * (law.span.size + 2 * law.rows) + math.prod(law.memory_shape or ())
+        process, rows = self.process, self.process.rows
+        each = rows * (process.span.size + 2 * rows) + math.prod(process.memory_shape or ())
         numbers = self.engine.start.replicas * each
-        one_by_one = point_by_point or (self._test_size and measurement.needs_weights(self.problem))
+        one_by_one = point_by_point or (self._test_size and measurement.needs_weights(process.problem))
         return Pace(1 if one_by_one else max(1, _NUMBERS_IN_CHUNK // numbers))
 
     def advance(self, pace: Pace) -> History:
@@ -105,7 +113,7 @@ class Fit:
             self._note_divergence(self.engine.advance([limit]), np.array([self.t]))
         else:
             self.engine.train(limit)
-            self.t = max(self.t, (limit - self.engine.start.origin) / self.problem.size)
+            self.t = max(self.t, (limit - self.engine.start.origin) / self.process.size)
         pace.update(self.engine.example - first_example, last - first, time.perf_counter() - began)
         return self.history[first:]
 
@@ -120,9 +128,9 @@ class Fit:
 
     def _note_divergence(self, state: State, times: np.ndarray) -> np.ndarray:
         """Which replicas have diverged by each of the times."""
-        bound = divergence_bound(self.problem, self.largest_start, times)
+        bound = divergence_bound(self.process.problem, self.largest_start, times)
         with np.errstate(all="ignore"):
-            is_past = ~(largest_square(state) <= bound[:, None])
+            is_past = ~(largest_of_students(self.process, state) <= bound[:, None])
         first = np.where(is_past.any(0), times[is_past.argmax(0)], np.nan)
         self.diverged_at = np.fmin(self.diverged_at, first)
         return times[:, None] >= self.diverged_at
@@ -130,7 +138,7 @@ class Fit:
     def _observe(self, state: State, times: np.ndarray, stops: list[int]) -> Values:
         dead = self._note_divergence(state, times)
         with np.errstate(all="ignore"):
-            values = order_parameters(self.problem, state)
+            values = measure(self.process, state)
         if not self.records_memory:
             values.pop("rule_state", None)
         if self._test_size:

@@ -4,12 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..dynamics.measures import with_axes
 from ..dynamics.observables import Values
-
-
-def with_axes(array: np.ndarray, count: int) -> np.ndarray:
-    """With axes of length 1 added at the end. Two rules' states need not have as many."""
-    return array.reshape(array.shape + (1,) * (count - array.ndim))
 
 
 @dataclass(frozen=True, eq=False)

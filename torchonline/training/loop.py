@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..dynamics import checks
+from ..dynamics.arrangement import is_unchanged
 from ..results.result import Result
 from .callbacks import Event
 from .interrupts import deferred_signals
@@ -122,7 +122,7 @@ class Loop:
     def _end(self, keep_on_disk: bool) -> Result:
         stage = self._stage
         if stage.was_stopped:  # now, before anyone changes the rule
-            is_same = checks.is_unchanged(stage.law)
+            is_same = is_unchanged(stage.process)
             stage.prediction = stage.prediction.ended_at(self._fit.t, is_same)
         result = self._commit(stage)
         if self._log is not None and keep_on_disk:

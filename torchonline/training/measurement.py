@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._support import arguments
 from .._support.seeds import keyed_generator, next_seed
+from ..dynamics.measures import beside_teachers, by_learner, learner_state
 from ..dynamics.problem import Problem
+from ..dynamics.process import Process
 from ..dynamics.state import State
 from ..engines.base import Engine
 
@@ -30,23 +33,28 @@ def needs_weights(problem: Problem) -> bool:
     return problem.inputs.kind != "gaussian" or problem.custom_teacher is not None
 
 
-def measure_error(engine: Engine, state: State, example: int, size: int) -> Tensor:
-    """For each replica. Where `needs_weights`, the engine must stand at `example`."""
-    problem = engine.law.problem
-    generator = keyed_generator(problem.device, engine.start.seed, "test", example)
-    if needs_weights(problem):
-        trials = _on_inputs(problem, engine.weights(engine.start.replicas), size, generator)
-    else:
-        trials = _on_fields(problem, state, size, generator)
-    total = torch.zeros(engine.start.replicas, dtype=torch.float64, device=problem.device)
-    student = problem.student.with_scalars(torch.from_numpy(state.scalars).to(total)[:, None])
-    for labels, fields in trials:
-        answers = student.respond(fields)
-        if problem.student.sign_outputs and problem.teacher.sign_outputs:
-            total += (answers * labels <= 0).sum((1, 2)).double() / problem.student.outputs
+def measure_error(engine: Engine, state: State, example: int, size: int) -> np.ndarray:
+    """For each replica and learner. Where `needs_weights`, the engine must stand at `example`."""
+    process, replicas, each = engine.process, engine.start.replicas, []
+    rows = engine.population(replicas).weight if needs_weights(process.problem) else None
+    aligned, teachers = beside_teachers(process, state)
+    for index, learner in enumerate(process.learners):
+        problem, own = learner.problem, learner_state(process, aligned, index)
+        generator = keyed_generator(problem.device, engine.start.seed, "test", example)
+        if rows is None:
+            trials = _on_fields(problem, own, teachers, size, generator)
         else:
-            total += 0.5 * (answers - labels).square().sum((1, 2))
-    return total.cpu() / size
+            trials = _on_inputs(process, rows, index, size, generator)
+        total = torch.zeros(replicas, dtype=torch.float64, device=problem.device)
+        student = problem.student.with_scalars(torch.from_numpy(own.scalars).to(total)[:, None])
+        for labels, fields in trials:
+            answers = student.respond(fields)
+            if problem.student.sign_outputs and problem.teacher.sign_outputs:
+                total += (answers * labels <= 0).sum((1, 2)).double() / problem.student.outputs
+            else:
+                total += 0.5 * (answers - labels).square().sum((1, 2))
+        each.append({"eps_test": total.cpu().numpy() / size})
+    return by_learner(process, each, 1)["eps_test"]
 
 
 def _batches(size: int, numbers_each: int) -> Iterator[int]:
@@ -55,28 +63,32 @@ def _batches(size: int, numbers_each: int) -> Iterator[int]:
 
 
 def _on_inputs(
-    problem: Problem, weight: Tensor, size: int, generator: torch.Generator
+    process: Process, rows: Tensor, index: int, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """N-dimensional inputs, which the replicas share."""
+    problem, weight = process.problem, rows[:, process.rows_of(index)]
+    truth = problem.teacher_rows[problem.truth_rows]
+    if process.teacher_factor is not None:
+        truth = process.teacher_factor @ rows[:, process.teacher_rows]
     for count in _batches(size, max(problem.size, weight.shape[:2].numel())):
         x = problem.inputs.sample(count, generator).double()
         if problem.custom_teacher is None:
-            labels = problem.teacher.respond(x @ problem.teacher_rows[problem.truth_rows].T)
+            labels = problem.teacher.respond(x @ truth.mT)
         else:
             labels = problem.custom_labels(x, next_seed(generator))
         yield labels, x @ weight.mT
 
 
 def _on_fields(
-    problem: Problem, state: State, size: int, generator: torch.Generator
+    problem: Problem, state: State, teachers: np.ndarray, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Only the components of Gaussian inputs that the truth and the student see."""
     inside, outside = (
         torch.from_numpy(part).nan_to_num(0, 0, 0).clamp(-largest, largest)  # for diverged replicas
         for part, largest in ((state.coordinates, 1e150), (state.scatter, 1e300))
     )
-    seen = min(problem.teacher.units, problem.span.size)
-    truth = problem.span.coordinates[problem.truth_rows, :seen]
+    seen = min(problem.truth_units, teachers.shape[1])
+    truth = torch.from_numpy(teachers[problem.truth_rows, :seen]).to(problem.device)
     variances, directions = torch.linalg.eigh(inside[..., seen:] @ inside[..., seen:].mT + outside)
     student = torch.cat(
         [inside[..., :seen], directions * variances.clamp(min=0).sqrt()[:, None]], -1

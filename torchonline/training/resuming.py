@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,29 +12,34 @@ from torch import Tensor
 from .._support.fingerprints import fingerprint, same_fingerprint
 from .._support.messages import warn
 from .._support.torch_internals import tree_map_only
-from ..dynamics.law import Law
-from ..dynamics.observables import order_parameters
+from ..dynamics.measures import measure
+from ..dynamics.process import Process
+from ..dynamics.variables import student_key
 from ..engines.base import Snapshot
 from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
 from .history import History
+from .modules import Left
 from .run_log import RunLog
 from .schedule import Schedule, with_stored_times
-from .settings import describe_problem, fingerprints, rule_numbers
+from .settings import changed_settings, describe_process, fingerprints, rule_numbers
 from .stage import Beginning, Stage
 
 
 def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
     fit, history = stage.fit, stage.fit.history
-    written = stage.written_back if has_ended else None
+    left = stage.left if has_ended else Left()
+    written = [weight.double() for weight in left.weights]
     snapshot = fit.engine.snapshot()
     return Checkpoint(
         settings=stage.settings[-1],
         fingerprints=stage.fingerprints,
-        rule_numbers=rule_numbers(stage.law),
+        rule_numbers=rule_numbers(stage.process),
         planned_times=torch.tensor(fit.schedule.times),
         first_example=fit.engine.start.example,
-        first_weight=stage.first_weight,
-        written_back=None if written is None else fingerprint(written),
+        first_weight=stage.beginning.weight,
+        first_teacher=stage.beginning.teacher,
+        written_back=fingerprint(torch.cat(written)) if written else None,
+        teacher_written_back=None if left.teacher is None else fingerprint(left.teacher),
         was_stopped=stage.was_stopped,
         example=fit.engine.example,
         t=fit.t,
@@ -62,8 +68,8 @@ def resumed(
     try:
         seed = saved.settings["seed"] if takes_saved_seed else beginning.seed
         schedule = _with_saved_times(beginning.schedule, saved.planned_times.numpy())
-        weight, scalars = _saved_start(path, saved, beginning.weight, beginning.scalars)
-        stage = start(Beginning(weight, scalars, seed, saved.first_example, schedule))
+        modules = _saved_start(path, saved, beginning)
+        stage = start(Beginning(*modules, seed, saved.first_example, schedule))
         _restore(stage, path, saved, may_extend=not is_replay)
     except OtherFit:
         trained_nothing = index > 0 and saved.example == saved.first_example and not is_replay
@@ -88,30 +94,44 @@ def _with_saved_times(schedule: Schedule, saved: np.ndarray) -> Schedule:
 
 
 def _saved_start(
-    path: Path, saved: Checkpoint, weight: Tensor | None, scalars: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    """What to start from. The student may be as the saved fit found it, or as it left it."""
-    if weight is None and saved.first_weight is None:
-        return None, scalars
-    if weight is not None and scalars is not None and saved.first_weight is not None:
-        mark = fingerprint(weight)
-        is_as_left = saved.written_back is not None and same_fingerprint(saved.written_back, mark)
-        if is_as_left and same_fingerprint(fingerprint(saved.scalars[0]), fingerprint(scalars)):
-            scalars = scalars.new_tensor(saved.settings["student.readout"] or [])
-        if is_as_left or same_fingerprint(fingerprint(saved.first_weight), mark):
-            return saved.first_weight.to(weight), scalars
-    raise refusal(
-        path,
-        "it has other settings: the student's weights differ (torch.manual_seed makes them repeat)",
-    )
+    path: Path, saved: Checkpoint, beginning: Beginning
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """What to start from. The modules may be as the saved fit found them, or as it left them."""
+    weight, readouts, teacher = beginning[:3]
+
+    def first(whose: str, now: Tensor | None, found: Tensor | None, left: Tensor | None) -> Any:
+        if now is None and found is None:
+            return None
+        if now is not None and found is not None and (_has(now, left) or _has(now, fingerprint(found))):
+            return found.to(now)
+        raise refusal(
+            path,
+            f"it has other settings: {whose} weights differ (torch.manual_seed makes them repeat)",
+        )
+
+    if weight is not None and readouts is not None and _has(weight, saved.written_back):
+        if _has(readouts, fingerprint(saved.scalars[0, : len(readouts)])):
+            keys = map(student_key, saved.settings.get("learners", [None]))
+            found = [x for key in keys for x in saved.settings[f"{key}.readout"] or []]
+            readouts = readouts.new_tensor(found) if len(found) == len(readouts) else readouts
+    weight = first("the student's", weight, saved.first_weight, saved.written_back)
+    if teacher is not None and saved.first_teacher is None and "teacher.drift" not in saved.settings:
+        return weight, readouts, teacher  # the settings will name the difference
+    if teacher is None and "teacher.drift" in saved.settings and weight is not None:
+        return weight, readouts, teacher
+    return weight, readouts, first("the teacher's", teacher, saved.first_teacher, saved.teacher_written_back)
+
+
+def _has(values: Tensor, mark: Tensor | None) -> bool:
+    return mark is not None and same_fingerprint(mark, fingerprint(values))
 
 
 def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> None:
-    fit, marks = stage.fit, (stage.fingerprints, rule_numbers(stage.law))
+    fit, marks = stage.fit, (stage.fingerprints, rule_numbers(stage.process))
     check_same_fit(path, saved, stage.settings[-1], *marks, fit.schedule.times, may_extend)
 
     def placed(part: Tensor) -> Tensor:  # an optimiser keeps its step count on the host
-        return part.to(fit.problem.device) if part.ndim else part
+        return part.to(fit.process.device) if part.ndim else part
 
     rows = saved.students
     if saved.basis is not None:
@@ -137,7 +157,7 @@ def _check_unstored_basis(stage: Stage, path: Path, recorded: History) -> None:
         )
         return
     with np.errstate(all="ignore"):
-        values = order_parameters(fit.problem, fit.engine.advance([fit.engine.example])[0])
+        values = measure(fit.process, fit.engine.advance([fit.engine.example])[0])
     for name in values.keys() & recorded.values.keys():
         stored = recorded.values[name][-1]
         if not (np.isclose(values[name], stored, rtol=1e-4, atol=1e-6) | np.isnan(stored)).all():
@@ -147,13 +167,17 @@ def _check_unstored_basis(stage: Stage, path: Path, recorded: History) -> None:
             )
 
 
-def is_same_problem(law: Law, stage: Stage) -> bool:
-    """Whether `law`, which is of the student that `stage` left, goes on with the same fit."""
-    now, before = fingerprints(law), stage.fingerprints
-    words = describe_problem(law, stage.fit.engine.start.scalars[0])
+def is_same_problem(process: Process, stage: Stage) -> bool:
+    """Whether `process`, which is of the modules that `stage` left, goes on with the same fit."""
+    old, scalars = stage.process, stage.fit.engine.start.scalars[0]
+    if process.scalar_places != old.scalar_places:
+        return False
+    now, before = fingerprints(process), stage.fingerprints
+    words = [describe_process(own, scalars, "shared") for own in (old, process)]
     return (
-        words.items() <= stage.settings[-1].items()
-        and law.recording.calls == stage.law.recording.calls
-        and now.keys() == before.keys()
-        and all(same_fingerprint(now[name], before[name]) for name in before)
+        not changed_settings(*words)
+        and words[1]["rule"] == stage.settings[-1]["rule"]
+        and [x.recording.calls for x in process.laws] == [x.recording.calls for x in old.laws]
+        and now.keys() == before.keys() - {"the starts"}
+        and all(same_fingerprint(now[name], before[name]) for name in now)
     )

@@ -8,9 +8,8 @@ import numpy as np
 from .._support import arguments
 from .._support.threads import plain_torch
 from .._support.torch_internals import with_own_tensors
-from ..dynamics import checks
+from ..dynamics import arrangement
 from ..dynamics.observables import DivergenceWarning
-from ..dynamics.problem import describe, starting_weight
 from ..engines.selection import CannotRun
 from ..models import EnsembleTeachers, Student, Teacher
 from ..results.result import Result
@@ -77,17 +76,20 @@ def check_rule(
     """
     t_max, replicas = arguments.positive("t_max", t_max), arguments.integer("replicas", replicas, 2)
     name = type(rule).__name__
+    if not isinstance(student, Student):
+        raise TypeError(f"student must be a Student, got {type(student).__name__}.")
 
     def simulate(backend: str) -> Result:
         options = {"replicas": replicas, "seed": seed, "backend": backend, "progress": False}
-        trainer = Trainer(with_own_tensors(student), teacher, rule, **options)  # type: ignore[arg-type]
+        own = with_own_tensors(teacher) if getattr(teacher, "drift", 0) else teacher
+        trainer = Trainer(with_own_tensors(student), own, rule, **options)  # type: ignore[arg-type]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DivergenceWarning)  # the report says it
             return trainer.fit(t_max, times=np.linspace(0, t_max, _POINTS + 1)[1:])
 
     try:
         with plain_torch():  # on the student itself, since the rule may read that and not its copy
-            checks.check(describe(student, teacher), rule, starting_weight(student))
+            arrangement.check(arrangement.Arrangement(student, teacher, rule))
         try:
             result, report = simulate("compiled"), RuleReport(name, pure=True, compiles=True)
         except CannotRun as refusal:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,14 @@ from .._support.version import __version__
 from ..dynamics.checks.samples import with_own_scalars
 from ..dynamics.example import Example
 from ..dynamics.law import Law, initial_memory
-from ..dynamics.problem import Network
+from ..dynamics.measures import sample_overlaps
+from ..dynamics.observe import observable_marks
+from ..dynamics.problem import Network, Problem
+from ..dynamics.process import Process
 from ..dynamics.recording import numbers_of
 from ..models.activations import activate
 from ..rules.base import ADDED_LATER
+from .starts import Starts
 
 _TIMES_TRIED = 4096
 
@@ -62,19 +67,42 @@ def _network(name: str, network: Network) -> dict[str, Any]:
     }
 
 
-def describe_problem(law: Law, scalars: Tensor) -> dict[str, Any]:
-    """Plain values that JSON can hold. `scalars` is the θ that the student starts with."""
-    problem = law.problem
+def rule_in_words(process: Process) -> str:
+    if not process.names:
+        return in_words(process.learners[0].rule)
+    return ", ".join(f"{learner.name!r}: {in_words(learner.rule)}" for learner in process.learners)
+
+
+def describe_process(process: Process, scalars: Tensor, starts: Starts) -> dict[str, Any]:
+    """Plain values that JSON can hold. `scalars` is the θ that it starts with."""
+    problem, names, students = process.problem, process.names, {}
+    for index, learner in enumerate(process.learners):
+        network = learner.problem.student.with_scalars(scalars[process.scalars_of(index)])
+        students |= _network(learner.label, network)
+        students[f"{learner.label}.spherical"] = learner.problem.spherical
+    # Only where they are used, since runs that version 0.1 has stored lack them.
+    later = {
+        "teacher.drift": problem.drift,
+        "learners": names,
+        "learns_from": {
+            learner.name: tutors
+            for learner in process.learners
+            if (tutors := [names[x.tutor] for x in learner.lessons if x.tutor is not None])
+        },
+        "vote": [names[index] for index in process.voters],
+        "observe": list(process.observables),
+        "batch_size": process.batch_size > 1 and process.batch_size,
+        "starts": "given" if isinstance(starts, Tensor) else starts != "shared" and starts,
+    }
     return {
-        "rule": in_words(law.rule),
+        "rule": rule_in_words(process),
         "in_features": problem.size,
-        **_network("student", problem.student.with_scalars(scalars)),
-        "student.spherical": problem.spherical,
+        **students,
         **_network("teacher", problem.teacher),
         "teacher.flip_prob": problem.teacher.flip_prob,
         "teacher.count": problem.shown_count,
         "teacher.order": "random" if problem.random_order else "cyclic",
-        **_mean_cosines(law),
+        **_mean_cosines(problem),
         "inputs": problem.inputs.kind,
         "watch": list(problem.watched),
         **{
@@ -84,11 +112,20 @@ def describe_problem(law: Law, scalars: Tensor) -> dict[str, Any]:
         },
         "dtype": str(problem.dtype),
         "device": problem.device.type,
+        **{name: value for name, value in later.items() if value},
     }
 
 
-def _mean_cosines(law: Law) -> dict[str, float]:
-    problem = law.problem
+def changed_settings(before: dict[str, Any], now: dict[str, Any], free: Container[str] = ()) -> list[str]:
+    """In words."""
+    return [
+        f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
+        for name in before | now
+        if name not in free and before.get(name) != now.get(name)
+    ]
+
+
+def _mean_cosines(problem: Problem) -> dict[str, float]:
     if not problem.members:
         return {}
     rows, count = torch.nn.functional.normalize(problem.span.coordinates, dim=1), problem.members
@@ -125,14 +162,23 @@ def _answers_over_time(law: Law) -> Tensor:
     return _answers(law, Example(**signals | {"t": t[:, None]}), memory).tanh()
 
 
-def rule_numbers(law: Law) -> dict[str, Any]:
-    """Every number in the rule and the user's other code, with its tolerance, as JSON can hold."""
-    own = law.recording.own_numbers + law.source_numbers
-    if law.memory_shape is not None:
-        own = own + numbers_of(initial_memory(law.rule, law.sample.field[:1, :, None]))
+def _observable_marks(process: Process) -> tuple[Tensor, list[tuple[float, float]]]:
+    return observable_marks(process.observables, sample_overlaps(process))
+
+
+def rule_numbers(process: Process) -> dict[str, Any]:
+    """Every number in the rules and the user's other code, with its tolerance, as JSON can hold."""
+    own, library = [], []
+    for law in process.laws:
+        own += law.recording.own_numbers + law.source_numbers
+        library += law.recording.library_numbers
+        if law.memory_shape is not None:
+            own += numbers_of(initial_memory(law.rule, law.sample.field[:1, :, None]))
+    if process.observables:
+        own += _observable_marks(process)[1]
     return {
         "own": [list(pair) for pair in own],
-        "library": [list(pair) for pair in law.recording.library_numbers],
+        "library": [list(pair) for pair in library],
         "versions": f"torchonline {__version__}, torch {torch.__version__}",
     }
 
@@ -155,16 +201,22 @@ def changed_number(before: dict[str, Any] | None, now: dict[str, Any]) -> str | 
     return None
 
 
-def fingerprints(law: Law) -> dict[str, Tensor]:
+def fingerprints(process: Process, starts: Starts = "shared") -> dict[str, Tensor]:
     """What words leave out, under the name to use when it differs."""
-    problem = law.problem
-    found = {
-        "the teachers' weights": problem.teacher_rows,
-        "the rule's answers": _answers(law, law.sample, law.sample_memory),
-    }
-    if "t" in law.reads:
-        found["the rule's answers over time"] = _answers_over_time(law)
-    networks = [problem.student, problem.teacher, *(pair[0] for pair in problem.watched.values())]
+    problem, found = process.problem, {"the teachers' weights": process.fixed_rows}
+    for learner in process.learners:
+        whose = "" if learner.name is None else f" for {learner.label}"
+        laws = learner.laws
+        answers = [_answers(law, law.sample, law.sample_memory) for law in laws]
+        found[f"the rule's answers{whose}"] = torch.cat(answers)
+        if answers := [_answers_over_time(law) for law in laws if "t" in law.reads]:
+            found[f"the rule's answers over time{whose}"] = torch.cat(answers)
+    if process.observables:
+        found["the observables"] = _observable_marks(process)[0]
+    if isinstance(starts, Tensor):
+        found["the starts"] = starts
+    networks = [learner.problem.student for learner in process.learners]
+    networks += [problem.teacher, *(pair[0] for pair in problem.watched.values())]
     fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=problem.device)
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
         found["the activations"] = torch.cat(custom)

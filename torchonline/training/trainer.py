@@ -1,46 +1,52 @@
 """The public face of training."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import torch
 
 from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
+from ..dynamics import arrangement
+from ..dynamics.arrangement import Arrangement, Students
 from ..dynamics.checks.advice import likely_slips
-from ..dynamics.law import Law
-from ..dynamics.observables import DivergenceWarning
-from ..dynamics.state import LEAST_Q
+from ..dynamics.observe import Observable
+from ..dynamics.process import Process
 from ..engines.selection import BACKENDS, ENGINES
-from ..models import EnsembleTeachers, Student, Teacher
+from ..models import EnsembleTeachers, Teacher
 from ..results.datasets import to_dataset
 from ..results.folder import check_log_dir
 from ..results.result import Result
 from ..rules.base import AnyRule
 from ..theory.methods import METHODS
 from .callbacks import Callback, check_callbacks
-from .fit import MOST_STATE_NUMBERS
+from .feasibility import check_feasible
 from .loop import Control, Loop
 from .measurement import check_test_size
-from .preparation import Setup, check_feasible, prepare
+from .notices import teachers_of_one_replica, warn_of_divergence, what_was_lost
+from .preparation import Setup, prepare
 from .run_log import RunLog
 from .stage import Options, Stage
+from .starts import check_starts
 from .tampering import change_detector
+
+Rules = AnyRule | Mapping[str, AnyRule]
+Tutors = Mapping[str, str | Sequence[str]]
 
 
 class Trainer:
     """Trains replicas of `student` on examples from `teacher`, one at a time, beside the theory.
 
-    The modules are the initial condition and decide the device. Replicas start alike, and differ
-    in their examples and noise.
+    The modules are the initial condition and decide the device. Replicas differ in their examples
+    and noise.
 
     Args:
+        student, rule: or dicts of them by name, for learners that see the same examples.
         seed: fixes the run for one version, engine, back end and device. None draws one from
             torch's global generator.
         engine: "weights" keeps N-dimensional vectors; "overlap" samples the same finite-N process
@@ -51,6 +57,13 @@ class Trainer:
             replacement, or a function `(count, generator) -> [count, N]`.
         test_size: measure `eps_test` on this many fresh inputs at each point.
         watch: other teachers, by name, against which to record `eps_watch`.
+        starts: "shared" starts every replica from the student. "random" turns the student by a
+            random rotation for each. A `[replicas, units, N]` tensor gives the first fit's weights.
+        observe: functions of the overlaps to record, such as `{"m": lambda o: o.R[..., 0, 0]}`.
+        batch_size: this many examples meet the same weights, and their updates are then added up.
+        learns_from: `{"pupil": "tutor"}` takes a learner's labels from another, or from a list of
+            others in turn. The rest learn from `teacher`.
+        vote: the learners whose joint errors, `eps_vote` and `eps_mean`, are recorded.
         log_dir: the folder for TensorBoard, `result.nc`, `curves.png` and checkpoints. If it is
             taken, the next free name is used.
         resume: go on from the checkpoints in `log_dir`, if there are any.
@@ -59,9 +72,9 @@ class Trainer:
 
     def __init__(
         self,
-        student: Student,
+        student: Students,
         teacher: Teacher | EnsembleTeachers,
-        rule: AnyRule,
+        rule: Rules,
         *,
         replicas: int = 1,
         seed: int | None = None,
@@ -71,6 +84,11 @@ class Trainer:
         inputs: Any = "gaussian",
         test_size: int = 0,
         watch: Mapping[str, Teacher] | None = None,
+        starts: Any = "shared",
+        observe: Mapping[str, Observable] | None = None,
+        batch_size: int = 1,
+        learns_from: Tutors | None = None,
+        vote: Sequence[str] | None = None,
         log_dir: str | PathLike | None = None,
         resume: bool = False,
         callbacks: Sequence[Callback] = (),
@@ -90,26 +108,35 @@ class Trainer:
         if arguments.flag("resume", resume) and folder is None:
             raise ValueError("resume=True needs the log_dir that holds the checkpoints, got None.")
         log = None if folder is None else RunLog(folder, resume)
-        setup = Setup(
-            student, teacher, rule, inputs, watch, options,
-            seed=seed or 0, seed_was_drawn=seed is None, log=log, control=Control(),
-        )  # fmt: skip
+        given = Arrangement(student, teacher, rule, inputs, watch, batch_size, learns_from, vote, observe)
         self._warnings_given: set[str] = set()
         with plain_torch():
-            law = setup.law(0.0)
-            check_feasible(law, options, points=1)
-            self._advise(law, student)
+            process = arrangement.check(given)
+            starts = check_starts(starts, process, options.replicas)
+            has_weights = isinstance(starts, torch.Tensor)
+            check_feasible(process, options, 1, has_weights or starts == "random", has_weights)
+            self._advise(process, given)
+        seed_was_drawn = seed is None
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), device="cpu"))
 
         self.student, self.teacher, self.rule = student, teacher, rule
-        self._setup = setup._replace(watch=dict(watch or {}), seed=seed, last_checked=law)
+        given = given._replace(
+            watch=dict(watch or {}),
+            learns_from=copy.deepcopy(learns_from),
+            vote=[process.names[index] for index in process.voters] or None,
+            observe=process.observables or None,
+        )
+        self._setup = Setup(given, starts, options, seed, seed_was_drawn, log, Control(), process)
         self._stage: Stage | None = None
         self._result: Result | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in (*Options.__annotations__, "seed", "inputs", "watch", "log_dir", "resume"):
             raise AttributeError(f"{name} is fixed for a trainer's life; pass it to a new Trainer.")
+        # Programs that are older than these arguments may keep their own values under the names.
+        if name in ("starts", "observe", "batch_size", "learns_from", "vote") and type(self) is Trainer:
+            warn(f"Setting trainer.{name} has no effect on training; pass it as an argument.")
         super().__setattr__(name, value)
 
     @property
@@ -128,7 +155,8 @@ class Trainer:
         *,
         times: Any = 201,
         teacher: Teacher | EnsembleTeachers | None = None,
-        rule: AnyRule | None = None,
+        rule: Rules | None = None,
+        learns_from: Tutors | None = None,
     ) -> Result:
         """Train until the clock reads `t_max`, and leave replica 0 in the student.
 
@@ -139,17 +167,21 @@ class Trainer:
             times: how many points to record from now to `t_max`, or their times. Time t is
                 sampled after round(t N) examples.
             teacher, rule: replace the trainer's from now on. Each replica keeps its student.
+                A dict of rules need name only the learners whose rule changes.
+            learns_from: replaces the trainer's from now on. With {} all learn from the teacher.
         """
         setup = setup_of(self)
-        given = {"teacher": teacher, "rule": rule}
-        changes: dict[str, Any] = {
-            name: value for name, value in given.items() if value is not None
-        }
-        return fit_with(self, setup._replace(**changes), t_max, times)
+        if isinstance(rule, Mapping) and None not in (names := setup.given.students):
+            old = self.rule if isinstance(self.rule, Mapping) else dict.fromkeys(names, self.rule)
+            rule = {**old, **rule}  # type: ignore[dict-item]
+        changes: dict[str, Any] = {"teacher": teacher, "rule": rule, "learns_from": learns_from}
+        given = setup.given._replace(**{k: v for k, v in changes.items() if v is not None})
+        return fit_with(self, setup._replace(given=given), t_max, times)
 
-    def _advise(self, law: Law, student: Student) -> None:
-        for message in likely_slips(law, student):
-            self._warn_once(message)
+    def _advise(self, process: Process, given: Arrangement) -> None:
+        for learner, student in zip(process.learners, given.students.values(), strict=True):
+            for message in likely_slips(learner, student):
+                self._warn_once(message)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings_given:
@@ -158,21 +190,21 @@ class Trainer:
 
     def _commit(self, setup: Setup, stage: Stage) -> Result:
         """Make the stage the trainer's state, and return the result so far."""
-        stage.write_back(setup.student)
+        stage.write_back(setup.given)
         history, used = stage.shown(stage.history), stage.settings[-1]
         prediction, theory = stage.prediction.first(len(history)), None
+        names = used["watch"], stage.process.names
         if prediction.methods:
-            theory = to_dataset(
-                stage.shown(prediction.history).values, history.times, used["watch"]
-            )
+            theory = to_dataset(stage.shown(prediction.history).values, history.times, *names)
             theory.attrs = {
                 "method": ", ".join(prediction.methods),
                 "error_estimate": prediction.error,
             }
-        self.teacher, self.rule, self._stage = setup.teacher, setup.rule, stage
-        self._setup = self._setup._replace(seed=used["seed"], last_checked=stage.law)
+        self.teacher, self.rule, self._stage = setup.given.teacher, setup.given.rule, stage
+        given = self._setup.given._replace(learns_from=used.get("learns_from"))
+        self._setup = self._setup._replace(given=given, seed=used["seed"], last_checked=stage.process)
         self._result = Result(
-            simulation=to_dataset(history.values, history.times, used["watch"]),
+            simulation=to_dataset(history.values, history.times, *names),
             theory=theory,
             theory_note=prediction.note,
             engine=used["engine"],
@@ -186,9 +218,9 @@ class Trainer:
 
 def setup_of(trainer: Trainer) -> Setup:
     """What the trainer's next fit would use."""
-    return trainer._setup._replace(
-        student=trainer.student, teacher=trainer.teacher, rule=trainer.rule
-    )
+    setup = trainer._setup
+    given = setup.given._replace(student=trainer.student, teacher=trainer.teacher, rule=trainer.rule)
+    return setup._replace(given=given)
 
 
 def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
@@ -196,7 +228,9 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
     with plain_torch() as threads, ExitStack() as held:
         log, commit = setup.log, partial(trainer._commit, setup)
         stage = prepare(setup, t_max, times, trainer._stage, setup.control.threads or threads, held)
-        trainer._advise(stage.law, setup.student)
+        trainer._advise(stage.process, setup.given)
+        for message in teachers_of_one_replica(stage):
+            trainer._warn_once(message)
         if stage is trainer._stage:
             return commit(stage)
         try:
@@ -205,50 +239,10 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
             # Not before now, so that bad input makes no folder.
             if log is not None and not log.is_held:
                 held.enter_context(log.held())
-            detector = partial(change_detector, stage.law, setup, trainer)
+            detector = partial(change_detector, stage.process, setup, trainer)
             return Loop(stage, setup.options, log, setup.control, commit, detector).run()
         finally:
             if stage is trainer._stage:  # also after Ctrl-C
-                _warn_of_divergence(stage)
-                for message in _what_was_lost(stage, setup.student):
+                warn_of_divergence(stage)
+                for message in what_was_lost(stage):
                     trainer._warn_once(message)
-
-
-def _what_was_lost(stage: Stage, student: Student) -> Iterator[str]:
-    if stage.law.memory_shape is not None and not stage.fit.records_memory:
-        yield (
-            f"The result has no rule_state, which would take more than {MOST_STATE_NUMBERS:,} "
-            "numbers. To record it, lower replicas or times."
-        )
-    if stage.fit.has_lost_a_direction:
-        yield (
-            "A unit shrank to nothing within a few examples, so that float64 lost its direction. "
-            "From then on eps_g and R_J are those of a zero student. Lower the shrinkage."
-        )
-    elif stage.fit.has_held_a_length:
-        yield (
-            f"A unit's Q fell below {LEAST_Q:g}. It is held there so that it keeps its direction, "
-            "on which eps_g and R_J depend; from then on Q, l and R are too large."
-        )
-    if stage.was_rescaled:
-        yield (
-            f"The student's length is beyond what {student.weight.dtype} can hold, so its weights "
-            "are written back with their direction but another length. The results and later fits "
-            "are not affected. To keep the length, make the student with dtype=torch.float64."
-        )
-
-
-def _warn_of_divergence(stage: Stage) -> None:
-    times, theory_time = stage.fit.diverged_at, stage.prediction.diverged_at
-    now = times[np.isfinite(times)]
-    if len(now):
-        what = f"{len(now)} of {len(times)} replicas diverged, the first by t = {now.min():g}"
-    elif theory_time is not None and theory_time <= stage.fit.t and np.isnan(times).all():
-        what = f"The theory diverged at t = {theory_time:g}"
-    else:
-        return
-    warn(
-        f"{what}; values are NaN from then on. The student's length passed 10⁴ (1 + t) times its "
-        "starting scale, or the rule returned NaN. A lower learning rate usually helps.",
-        DivergenceWarning,
-    )

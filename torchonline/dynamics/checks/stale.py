@@ -1,5 +1,6 @@
 """Refuses users' code that reads the student's own tensors, which a fit writes only at its end."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,23 +36,23 @@ def record_sources(problem: Problem) -> dict[str, Recorder]:
     return {_INPUTS: of_inputs, _TEACHER: of_teacher}
 
 
+def first_read(recorder: Recorder, code: Any, tensors: Mapping[str, torch.Tensor]) -> str | None:
+    """The name of the first of `tensors` that the recorded `code` reads."""
+    # NumPy reads its arrays without a call to torch, so one that the code can reach counts.
+    reached: dict[int, Any] = {}
+    guards.reachable_values(code, "", reached)
+    arrays = [value for value in reached.values() if isinstance(value, np.ndarray)]
+    return next((name for name, part in tensors.items() if recorder.has_read(part, arrays)), None)
+
+
 def refuse_stale_reads(
     problem: Problem, rule: Any, of_rule: Recorder, sources: dict[str, Recorder], readout_too: bool
 ) -> None:
-    def stale_name(recorder: Recorder, code: Any) -> str | None:
-        # NumPy reads its arrays without a call to torch, so one that the code can reach counts.
-        reached: dict[int, Any] = {}
-        guards.reachable_values(code, "", reached)
-        arrays = [value for value in reached.values() if isinstance(value, np.ndarray)]
-        for name, tensor in problem.moving_tensors.items():
-            may_stay = name == f"{problem.label}.readout" and not readout_too
-            if not may_stay and recorder.has_read(tensor, arrays):
-                return name
-        return None
-
-    if name := stale_name(of_rule, rule):
+    may_stay = None if readout_too else f"{problem.label}.readout"
+    tensors = {name: x for name, x in problem.moving_tensors.items() if name != may_stay}
+    if name := first_read(of_rule, rule, tensors):
         instead = _INSTEAD.get(name.removeprefix(problem.label), "")
         raise RuleError(f"The rule, or an activation, reads {name}, {_STALE} {instead}".rstrip())
     for who, recorder in sources.items():
-        if name := stale_name(recorder, problem.inputs.sampler):
+        if name := first_read(recorder, problem.inputs.sampler, tensors):
             raise ValueError(f"{who} reads {name}, {_STALE}")
