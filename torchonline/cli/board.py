@@ -1,5 +1,6 @@
 """TensorBoard on this machine, opened on the main charts."""
 
+import itertools
 import json
 import logging
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from .._support import arguments
-from ..results.charts import GAP, MAIN_VARIABLES
+from ..results.charts import GAP, MAIN_VARIABLES, OTHER_ERRORS
 
 _FLAGS = [
     "--host=127.0.0.1",
@@ -19,6 +20,8 @@ _FLAGS = [
     "--reload_multifile=true",
     "--reload_multifile_inactive_secs=-1",
 ]
+_MOST_PINNED = 10  # some versions of TensorBoard take no more
+_MOST_RUNS_READ = 200
 
 
 def serve(folder: Path, port: int | None) -> None:
@@ -26,7 +29,8 @@ def serve(folder: Path, port: int | None) -> None:
         raise ValueError(f"there is no folder {folder}; `torchonline demo` makes some runs.")
     if port is not None:
         arguments.number("--port", port, 0, 65535)
-    print(f"TensorBoard is at {_first_page(_launch(folder, port))} (Ctrl-C stops it)", flush=True)
+    address = _first_page(_launch(folder, port), folder)
+    print(f"TensorBoard is at {address} (Ctrl-C stops it)", flush=True)
     while True:  # on Windows Ctrl-C interrupts a sleep, but not a wait for a lock
         time.sleep(3600)
 
@@ -49,7 +53,22 @@ def _launch(folder: Path, port: int | None) -> str:
         raise OSError(error.msg) from error
 
 
-def _first_page(address: str) -> str:
-    cards = [{"plugin": "scalars", "tag": tag} for tag in (*MAIN_VARIABLES, f"{GAP}/eps_g")]
+def _pinned_tags(folder: Path) -> list[str]:
+    """The main charts. Those of learners have their names in the tags, which only the runs know."""
+    from ..results.events import first_tags
+
+    files = itertools.islice(folder.rglob("simulation/events.out.tfevents.*"), _MOST_RUNS_READ)
+    found = dict.fromkeys(tag for path in sorted(files) for tag in first_tags(path))
+    plain = [*MAIN_VARIABLES, f"{GAP}/eps_g"]
+    pinned = [tag for tag in (*plain, *OTHER_ERRORS) if tag in found]
+    for name in ("eps_g", "eps_average", "cosine_between", "R_J", "Q", "R"):
+        pinned += [tag for tag in found if tag.startswith(f"{name}/")]
+    if not any(tag.startswith("Q/") for tag in found):  # runs may be yet to come
+        pinned = plain + [tag for tag in pinned if tag not in plain]
+    return pinned[:_MOST_PINNED]
+
+
+def _first_page(address: str, folder: Path) -> str:
+    cards = [{"plugin": "scalars", "tag": tag} for tag in _pinned_tags(folder)]
     pinned = quote(json.dumps(cards, separators=(",", ":")), safe=":,")
     return f"{address.rstrip('/')}/?pinnedCards={pinned}&smoothing=0#timeseries"

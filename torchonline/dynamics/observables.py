@@ -12,24 +12,11 @@ from .state import State, dot, gram, squares
 
 Values = dict[str, np.ndarray]
 
-EXTRA_DIMENSIONS = {
-    "R_matrix": ("unit", "teacher_unit"),
-    "Q_matrix": ("unit", "other_unit"),
-    "R_BJ": ("member",),
-    "eps_watch": ("watched",),
-}
 DIVERGENCE_FACTOR = 1e4
 
 
 class DivergenceWarning(RuntimeWarning):
     """A student's length passed 10⁴ (1 + t) times its starting scale, or stopped being a number."""
-
-
-def extra_dimensions(name: str, count: int) -> tuple[str, ...]:
-    """The dimensions of a variable after `replica` and `t`, of which it has at most `count`."""
-    if name == "rule_state":
-        return tuple(f"rule_state_{axis}" for axis in range(count))
-    return ("unit",) if name == "readout" else EXTRA_DIMENSIONS.get(name, ())
 
 
 def largest_square(state: State) -> np.ndarray:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._support import arguments
 from .._support.threads import one_torch_thread
+from . import placement
 from .activations import Activation
 from .ensemble import EnsembleTeachers
 from .perceptron import (
@@ -22,6 +23,10 @@ from .teacher import Teacher
 
 def _is_trainable(readout: Any) -> bool:
     return isinstance(readout, nn.Parameter) and readout.requires_grad
+
+
+def _column(numbers: list[float]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu")[:, None]
 
 
 def expects_trained_readout(student: "Student") -> bool:
@@ -73,14 +78,22 @@ class Student(Perceptron):
 
     @one_torch_thread()
     def initialize(
-        self, teacher: Teacher | EnsembleTeachers, R_J: float = 0.0, Q: float = 1.0
+        self, teacher: Teacher | EnsembleTeachers, R_J: Any = 0.0, Q: Any = 1.0, *, R: Any = None
     ) -> Self:
-        """Give each unit the cosine `R_J` to its true teacher unit, and the squared length `Q`.
+        """Give the units these overlaps with the true teacher and one another. Returns the student.
 
-        The rest of the row points in a random direction, orthogonal to every teacher (ensemble
-        members too) and to the other units' directions. Returns the student.
+        Args:
+            R_J: each unit's cosine to its own teacher unit: one number, or one for each unit.
+            Q: the squared length, likewise; or the whole `[units, units]` matrix of overlaps.
+            R: in place of `R_J`, the whole `[units, teacher units]` matrix of overlaps.
+
+        The rest of each row points in a random direction, orthogonal to every teacher (ensemble
+        members too). Unless `Q` is a matrix, it is also orthogonal to the other units' rests.
         """
-        cosine, length = arguments.number("R_J", R_J, -1, 1), arguments.number("Q", Q, 0) ** 0.5
+        cosines = placement.cosines_of_units(R_J, self.units)
+        squares, matrix = placement.squares_of_units(Q, self.units)
+        if R is not None and cosines.any():
+            raise ValueError(f"R and R_J={R_J} both set the overlaps with the teacher; give one.")
         if not isinstance(teacher, Teacher | EnsembleTeachers):
             raise TypeError(f"teacher must be a Teacher or EnsembleTeachers, got {teacher!r}.")
         truth = teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
@@ -91,37 +104,47 @@ class Student(Perceptron):
                 f"teacher has in_features={truth.in_features}, but the student has "
                 f"{self.in_features}; give both the same."
             )
-        if cosine and truth.units != self.units:
+        if cosines.any() and truth.units != self.units:
             raise ValueError(
                 f"R_J={R_J} pairs each unit with a teacher unit, but the student has "
                 f"units={self.units} and the teacher {truth.units}; "
-                "use R_J=0, or write into weight."
+                "use R_J=0, or give the whole matrix R."
             )
         true_rows = truth.weight.detach().cpu().double()
         members = [] if teacher is truth else [teacher.weight.detach().cpu().double().flatten(0, 1)]
         teachers = torch.cat([true_rows, *members])
         arguments.finite_tensor("teacher.weight", teachers)
 
+        lengths = _column([square**0.5 for square in squares.tolist()])
         rows = torch.zeros_like(self.weight, device="cpu", dtype=torch.float64)
-        if cosine:
-            rows += cosine * nn.functional.normalize(true_rows, dim=1)
-        if abs(cosine) < 1 and length:
-            rows += (1 - cosine**2) ** 0.5 * self._free_directions(teachers)
-        if out_of_range(length * rows, self.weight.dtype).any():
+        if cosines.any():
+            rows += _column(cosines.tolist()) * nn.functional.normalize(true_rows, dim=1)
+        if R is None and matrix is None:
+            rests = _column([(1 - cosine**2) ** 0.5 for cosine in cosines.tolist()])
+            if (rests * lengths).any():
+                rows += rests * self._free_directions(self.units, teachers)
+        else:
+            R = lengths * rows @ true_rows.T if R is None else R
+            overlaps = placement.overlap_matrix(R, self.units, truth.units)
+            rows, factor = placement.split(truth.weight, overlaps, squares, matrix)
+            if count := factor.shape[1]:
+                avoided = nn.functional.normalize(teachers, dim=1)
+                rows += factor @ self._free_directions(count, avoided)
+        if out_of_range(lengths * rows, self.weight.dtype).any():
             raise ValueError(
                 f"Q={Q!r} gives weights that {self.weight.dtype} cannot hold; choose a Q nearer to "
                 "1, or make the student with dtype=torch.float64."
             )
         with torch.inference_mode(self.weight.is_inference()), torch.no_grad():
-            self.weight.copy_(length * rows)
+            self.weight.copy_(lengths * rows)
         return self
 
-    def _free_directions(self, teachers: Tensor) -> Tensor:
-        if len(teachers) + self.units > self.in_features:
+    def _free_directions(self, count: int, teachers: Tensor) -> Tensor:
+        if len(teachers) + count > self.in_features:
             teachers = independent_rows(teachers)
-        if len(teachers) + self.units > self.in_features:
+        if len(teachers) + count > self.in_features:
             raise ValueError(
-                f"in_features={self.in_features} leaves no room for {self.units} directions "
-                f"orthogonal to the teachers; it must be at least {len(teachers) + self.units}."
+                f"in_features={self.in_features} leaves no room for {count} directions "
+                f"orthogonal to the teachers; it must be at least {len(teachers) + count}."
             )
-        return orthonormal_rows(self.units, teachers, self._generator)
+        return orthonormal_rows(count, teachers, self._generator)

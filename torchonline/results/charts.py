@@ -1,15 +1,21 @@
 """Which curves TensorBoard shows, and under which tags."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from ..dynamics.observables import Values
+from ..dynamics.variables import is_built_in, is_per_learner, student_key
 
 MAIN_VARIABLES = ("eps_g", "R_J", "Q", "R")
+OTHER_ERRORS = ("eps_vote", "eps_mean", "eps_average")  # to be compared with eps_g
 GAP = "gap_in_standard_errors"
 _MOST_UNITS = 10  # the matrices of that many already make 155 charts
+_MOST_PAIRED = 10  # learners, which make 45 pairs
+_OTHER_TABS = ("curves", "settings")  # the tags of the picture and the text
 _ROUNDING = 1e-6  # replicas that differ by less, relative to their mean, have no scatter
 
 Curves = dict[str, np.ndarray]  # by tag, each over t; masked where it has no point
@@ -17,17 +23,7 @@ Curves = dict[str, np.ndarray]  # by tag, each over t; masked where it has no po
 
 def theory_curves(values: Values, settings: Mapping[str, Any]) -> Curves:
     """`values` are `[t, ...]`, and `settings` are those of the fit."""
-    curves = {name: v for name, v in values.items() if v.ndim == 1}
-    if "eps_watch" in values:
-        for i, name in enumerate(settings["watch"]):
-            curves[f"eps_watch/{name}"] = values["eps_watch"][:, i]
-    if settings.get("student.readout") or settings.get("teacher.readout"):  # a committee
-        for name in ("R_matrix", "Q_matrix", "readout"):
-            shape = values[name].shape[1:] if name in values else (0,)
-            for index in np.ndindex(*(min(size, _MOST_UNITS) for size in shape)):
-                if name != "Q_matrix" or index[-2] <= index[-1]:  # Q is symmetric
-                    curves[f"{name}/{','.join(map(str, index))}"] = values[name][:, *index]
-    return curves
+    return {tag: curve for tag, _, _, curve in _charts(values, settings)}
 
 
 def simulation_curves(values: Values, theory: Values, settings: Mapping[str, Any]) -> Curves:
@@ -35,11 +31,74 @@ def simulation_curves(values: Values, theory: Values, settings: Mapping[str, Any
 
     A mean is NaN once any replica has diverged, since one over the survivors would mislead.
     """
-    curves = theory_curves({name: v.mean(1) for name, v in values.items()}, settings)
-    for name in MAIN_VARIABLES:
-        if name in curves and name in theory and values[name].shape[1] > 1:
-            curves[f"{GAP}/{name}"] = _gap(values[name], theory[name])
-    return curves
+    curves, gaps = {}, {}
+    for tag, name, index, curve in _charts({k: v.mean(1) for k, v in values.items()}, settings):
+        curves[tag] = curve
+        has_gap = name in MAIN_VARIABLES + OTHER_ERRORS or not is_built_in(name)
+        if has_gap and name in theory and values[name].shape[1] > 1:
+            gaps[f"{GAP}/{tag}"] = _gap(values[name][:, :, *index], theory[name][:, *index])
+    return curves | gaps
+
+
+def final_values(values: Values, settings: Mapping[str, Any]) -> dict[str, float]:
+    """The errors and observables at the last time, by tag. `values` are `[t, replica, ...]`."""
+    means = {name: v[-1:].mean(1) for name, v in values.items()}
+    return {
+        tag: float(curve[0])
+        for tag, name, _, curve in _charts(means, settings)
+        if (name in ("eps_g", "eps_test", *OTHER_ERRORS) or not is_built_in(name))
+        and np.ma.count(curve)
+    }
+
+
+def _charts(
+    values: Values, settings: Mapping[str, Any]
+) -> Iterator[tuple[str, str, tuple[int, ...], np.ndarray]]:
+    """Each chart's tag, its variable, its index in that, and its curve."""
+    learners = settings.get("learners", ())
+    for name, array in values.items():
+        if learners and is_per_learner(name):
+            for i, learner in enumerate(learners):
+                for ending, index in _entries(name, array.shape[2:], settings, learner):
+                    curve = array[:, i, *index]
+                    # NaN stands for what this learner lacks, unless the learner has diverged.
+                    is_padding = np.isnan(curve) & np.isfinite(values["Q"][:, i])
+                    tag = f"{name}/{_escaped(learner)}{ending}"
+                    yield tag, name, (i, *index), np.ma.masked_where(is_padding, curve)
+        else:
+            tag = f"observed/{name}" if name in _OTHER_TABS else name
+            for ending, index in _entries(name, array.shape[1:], settings, None):
+                yield tag + ending, name, index, array[:, *index]
+
+
+def _entries(
+    name: str, shape: tuple[int, ...], settings: Mapping[str, Any], learner: str | None
+) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The entries of a variable that have a chart, each with the end of its tag."""
+    is_committee = settings.get(f"{student_key(learner)}.readout") or settings.get(
+        "teacher.readout"
+    )
+    if not shape:
+        yield "", ()
+    elif name == "eps_watch":
+        yield from ((f"/{watched}", (i,)) for i, watched in enumerate(settings["watch"]))
+    elif name == "cosine_between":
+        paired = enumerate(map(_escaped, settings["learners"][:_MOST_PAIRED]))
+        yield from ((f"/{a},{b}", (i, k)) for (i, a), (k, b) in itertools.combinations(paired, 2))
+    elif is_committee and name in ("R_matrix", "Q_matrix", "readout"):
+        for index in np.ndindex(*(min(size, _MOST_UNITS) for size in shape)):
+            if name != "Q_matrix" or index[-2] <= index[-1]:  # Q is symmetric
+                yield f"/{','.join(map(str, index))}", index
+
+
+def _escaped(learner: str) -> str:
+    """With the tags' own separators written as in a URL, so that no two tags collide."""
+    return "".join(
+        quote(letter, safe="", errors="surrogatepass")
+        if letter in "%/," or not letter.isprintable()
+        else letter
+        for letter in learner
+    )
 
 
 def _gap(replicas: np.ndarray, theory: np.ndarray) -> np.ndarray:

@@ -7,14 +7,22 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..dynamics.observables import Values, extra_dimensions
+from ..dynamics.observables import Values
+from ..dynamics.variables import LEARNER_DIMENSIONS, extra_dimensions
 
 
-def to_dataset(values: Values, times: np.ndarray, watched: Sequence[str] = ()) -> xr.Dataset:
+def named_dimensions(watched: Sequence[str], learners: Sequence[str]) -> dict[str, Sequence[str]]:
+    """The dimensions whose labels are names. The others count from 0."""
+    return {"watched": watched} | dict.fromkeys(LEARNER_DIMENSIONS, learners)
+
+
+def to_dataset(
+    values: Values, times: np.ndarray, watched: Sequence[str] = (), learners: Sequence[str] = ()
+) -> xr.Dataset:
     """`values` are `[t, ...]` for a theory, and `[t, replica, ...]` for a simulation."""
     variables: dict[str, Any] = {}
     for name, array in values.items():
-        extra = extra_dimensions(name, array.ndim - 2)
+        extra = extra_dimensions(name, array.ndim - 2, bool(learners))
         if array.ndim == len(extra) + 1:
             variables[name] = (("t", *extra), array.copy())
         else:
@@ -23,8 +31,9 @@ def to_dataset(values: Values, times: np.ndarray, watched: Sequence[str] = ()) -
     for dimensions, array in variables.values():
         for dimension, size in zip(dimensions, array.shape, strict=True):
             coordinates.setdefault(dimension, np.arange(size))
-    if "watched" in coordinates:
-        coordinates["watched"] = np.array(watched, dtype=object)
+    for dimension, names in named_dimensions(watched, learners).items():
+        if dimension in coordinates:
+            coordinates[dimension] = np.array(names, dtype=object)
     # Given plain arrays, xarray would import Dask to see whether they are Dask's.
     return xr.Dataset(
         {name: xr.Variable(dims, data, fastpath=True) for name, (dims, data) in variables.items()},

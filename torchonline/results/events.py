@@ -6,10 +6,12 @@ import struct
 import time
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -18,6 +20,16 @@ from .._support.files import append_bytes
 from .charts import Curves
 
 STEPS_PER_TIME = 1000
+
+
+def first_tags(path: Path) -> list[str]:
+    """The scalars' tags at the first point of an event file; none if it is empty or damaged."""
+    with suppress(OSError, struct.error, DecodeError), path.open("rb") as file:
+        while (size := struct.unpack("<Q4x", file.read(12))[0]) < path.stat().st_size:
+            values = event_pb2.Event.FromString(file.read(size + 4)[:size]).summary.value
+            if tags := [value.tag for value in values if value.HasField("simple_value")]:
+                return tags
+    return []
 
 
 class EventFile:

@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from .._support import arguments
-from .charts import MAIN_VARIABLES
+from ..dynamics.variables import LEARNER_DIMENSIONS, free_name, is_built_in
+from .charts import MAIN_VARIABLES, OTHER_ERRORS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,11 +19,23 @@ _COLOURS = 10  # in Matplotlib's cycle
 _MARKERS = "os^Dv<>ph*"
 _LEGEND_ROWS = 20
 _LONGEST_LABEL = 60
-_ALSO_IN_OVERVIEW = ("eps_test", "eps_watch", "readout")
+_ALSO_IN_OVERVIEW = ("eps_test", "eps_watch", "readout", "cosine_between")
+_MOST_IN_PANEL = 12  # entries of a legend that leave the curves in view
+_MOST_PAIRED_IN_OVERVIEW = 5  # learners, whose pairs take all the colours
+# Beside eps_g: the words in the legend, and a colour that no learner has.
+_BESIDE_EPS_G = {
+    "eps_vote": ("vote", "black"),
+    "eps_mean": ("mean weights", "darkgoldenrod"),
+    "eps_average": ("averaged", None),
+}
 _SYMBOLS = {
     "eps_g": r"$\epsilon_g$",
     "eps_test": r"$\epsilon_\mathrm{test}$",
     "eps_watch": r"$\epsilon_g$ on each watched teacher",
+    "eps_vote": r"$\epsilon_g$ of the vote",
+    "eps_mean": r"$\epsilon_g$ of the mean weights",
+    "eps_average": r"$\epsilon_g$ of the averaged weights",
+    "cosine_between": "cosine between learners",
     "R_J": "$R_J$",
     "R_BJ": "$R_{BJ}$",
     "R": "$R$",
@@ -55,12 +68,11 @@ def plot(
     label: str | None = None,
 ) -> "Axes":
     """One curve for each combination of the dimensions other than `replica` and `t`."""
+    is_default = variable is None
     variable = _chosen(variable, [str(name) for name in simulation.data_vars])
-    measured = simulation[variable]
-    predicted = (
-        None if theory is None else theory.get("eps_g" if variable == "eps_test" else variable)
-    )
-    curves = list(_curves(measured, predicted, points))
+    curves = list(_curves(simulation, theory, variable, points))
+    if is_default and variable == "eps_g" and (more := _other_errors(simulation, theory, points)):
+        curves = [curve._replace(label=curve.label or "student") for curve in curves] + more
     is_ours = ax is None
     if ax is None:
         import matplotlib.pyplot as plt
@@ -68,23 +80,28 @@ def plot(
         ax = plt.subplots(layout="constrained")[1]
     colour = None  # the next of the axes' cycle
     for number, curve in enumerate(curves):
-        name = curve.label.replace("$", r"\$")
+        name = _as_text(curve.label)
         if label is None:
-            _draw(ax, curve, name, number // _COLOURS, None, logx)
+            _draw(ax, curve, name, number // _COLOURS, curve.colour, logx)
         else:
             name = f"{label}, {name}" if name else str(label)
             colour = _draw(ax, curve, name, number, colour, logx)
-    ax.set(xlabel="$t$ = examples / $N$", ylabel=_SYMBOLS.get(variable, variable))
+    ax.set(xlabel="$t$ = examples / $N$", ylabel=_SYMBOLS.get(variable, _as_text(variable)))
     if logx:
         ax.set_xscale("log")
     if logy:
         ax.set_yscale("log")
     entries = len(ax.get_legend_handles_labels()[1])
-    if points is not None and entries > 6:
+    is_crowded = "learner" in simulation.dims and entries > _MOST_IN_PANEL
+    if is_crowded or (points is not None and entries > 6):
         _legend_beside(ax, entries, widen=is_ours)
-    else:
+    elif entries:
         ax.legend(frameon=False, ncols=1 + entries // 13, fontsize="small" if entries > 6 else None)
     return ax
+
+
+def _as_text(words: str) -> str:
+    return words.replace("$", r"\$")
 
 
 def _chosen(variable: str | None, present: list[str]) -> str:
@@ -104,13 +121,37 @@ class _Curve(NamedTuple):
     t: np.ndarray
     values: np.ndarray  # [replica, t]
     theory: np.ndarray | None
+    colour: str | None = None
+
+
+def _other_errors(
+    simulation: xr.Dataset, theory: xr.Dataset | None, points: Points | None
+) -> list[_Curve]:
+    keys, found = () if points is None else points.failure.dims, []
+    for name in OTHER_ERRORS:
+        words, colour = _BESIDE_EPS_G[name]
+        if (variable := free_name(name, keys)) in simulation.data_vars:
+            found += [
+                curve._replace(
+                    label=f"{curve.label}, {words}" if curve.label else words,
+                    colour=None if keys else colour,
+                )
+                for curve in _curves(simulation, theory, variable, points)
+                if curve.t.size
+            ]
+    return found
 
 
 def _curves(
-    measured: xr.DataArray, predicted: xr.DataArray | None, points: Points | None
+    simulation: xr.Dataset, theory: xr.Dataset | None, variable: str, points: Points | None
 ) -> Iterator[_Curve]:
+    measured = simulation[variable]
+    predicted = (
+        None if theory is None else theory.get("eps_g" if variable == "eps_test" else variable)
+    )
     others = [name for name in measured.dims if name not in ("replica", "t")]
     keys = others[: 0 if points is None else points.failure.ndim]
+    learner, other_learner = (free_name(name, keys) for name in LEARNER_DIMENSIONS)
     labels = {name: [_worded(value) for value in measured[name].values] for name in others}
     t, simulated = measured["t"].values, measured.transpose(*others, "replica", "t").values
     lines = None
@@ -120,7 +161,10 @@ def _curves(
         lines = predicted.transpose(*others, "t").values
 
     def label(place: tuple[int, ...]) -> str:
-        return ", ".join(f"{k}={labels[k][i]}" for k, i in zip(others, place, strict=False))
+        parts = {k: labels[k][i] for k, i in zip(others, place, strict=False)}
+        if other_learner in parts:
+            parts[learner] += f" and {parts.pop(other_learner)}"
+        return ", ".join(words if k == learner else f"{k}={words}" for k, words in parts.items())
 
     for point in np.ndindex(simulated.shape[: len(keys)]):
         count, note = simulated.shape[-2], ""
@@ -129,14 +173,16 @@ def _curves(
             note = (" (diverged)" if count else " (failed)") if points.failure.values[point] else ""
         is_blank = True
         for rest in np.ndindex(simulated.shape[len(keys) : -2]):
+            if other_learner in others and rest[0] >= rest[1]:
+                continue  # each pair once
             values = simulated[point + rest][:count]
             line = None if lines is None else lines[point + rest]
-            if points is None:
+            if points is None and learner not in others:
                 yield _Curve(label(rest), t, values, line)
                 continue
             line = None if line is None or np.isnan(line).all() else line
             is_own = ~np.isnan(values).all(0) | (False if line is None else ~np.isnan(line))
-            if is_own.any():  # other points may have other times, and more units or members
+            if is_own.any():  # other points or learners may have more times, units or members
                 is_blank, line = False, None if line is None else line[is_own]
                 yield _Curve(label(point + rest) + note, t[is_own], values[:, is_own], line)
         if points is not None and is_blank:
@@ -200,6 +246,10 @@ def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
     from matplotlib.figure import Figure
 
     names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
+    names += [name for name in map(str, simulation.data_vars) if not is_built_in(name)]
+    learners = simulation.sizes.get("learner", 0)
+    if learners < 2 and "cosine_between" in names:
+        names.remove("cosine_between")
     columns = min(len(names), 2 if len(names) <= 4 else 3) or 1
     rows = max(1, -(-len(names) // columns))
     figure = Figure(figsize=(4.6 * columns, 3.4 * rows))
@@ -214,5 +264,24 @@ def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
         hspace=0.27,
     )
     for index, name in enumerate(names):
-        plot(simulation, theory, name, figure.add_subplot(grid[index]), False, False)
+        ax, measured, predicted = figure.add_subplot(grid[index]), simulation, theory
+        if name == "cosine_between" and learners > _MOST_PAIRED_IN_OVERVIEW:
+            first = dict.fromkeys(LEARNER_DIMENSIONS, slice(_MOST_PAIRED_IN_OVERVIEW))
+            measured = simulation.isel(first)
+            predicted = None if theory is None else theory.isel(first, missing_dims="ignore")
+            ax.set_title(f"the first {_MOST_PAIRED_IN_OVERVIEW} of {learners}", size="small", pad=2)
+        plot(measured, predicted, None if name == "eps_g" else name, ax, False, False)
+        if learners:
+            _shorten_legend(ax)
     return figure
+
+
+def _shorten_legend(ax: "Axes") -> None:
+    """Where it would not fit into a panel, it names only the curves of the whole group."""
+    handles, labels = ax.get_legend_handles_labels()
+    if len(labels) <= _MOST_IN_PANEL:
+        return
+    of_group = [words for words, colour in _BESIDE_EPS_G.values() if colour]
+    kept = [handle for handle, label in zip(handles, labels, strict=True) if label in of_group]
+    legend = ax.legend(handles=kept, frameon=False)
+    legend.set_visible(bool(kept))

@@ -13,6 +13,7 @@ import xarray as xr
 from .._support.files import write_atomically
 from .._support.messages import warn
 from .._support.version import __version__
+from ..dynamics.variables import THEORY_SUFFIX, free_name
 from . import netcdf, plotting
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class Result:
         A sweep has a curve and a legend entry for each of its points.
 
         Args:
-            variable: by default `eps_g`, or `eps_test` where there is no `eps_g`.
+            variable: by default `eps_g`, with `eps_vote`, `eps_mean` and `eps_average` where they
+                exist; or `eps_test` where there is no `eps_g`.
             label: names this result in the legend and gives it one colour, to compare it with
                 others on the same `ax`.
         """
@@ -70,19 +72,24 @@ class Result:
         )
 
     def to_dataframe(self) -> "pd.DataFrame":
-        """A row for each grid point, replica and time.
+        """A row for each grid point, replica, time and learner.
 
-        The columns are the grid's keys, `replica`, `t`, each variable that is a single number
-        there, and its theory, such as `eps_g_theory`.
+        The columns are the grid's keys, `replica`, `t`, `learner` if there are learners, each
+        variable that is a single number there, and its theory, such as `eps_g_theory`. A variable
+        of the whole group, such as `eps_vote`, is repeated in each learner's row.
         """
         points = self._points()
-        rows = [*(() if points is None else points.failure.dims), "replica", "t"]
-        columns = {}
+        keys = () if points is None else points.failure.dims
+        rows = [*keys, "replica", "t"]
+        if (learner := free_name("learner", keys)) in self.simulation.dims:
+            rows.append(learner)
+        columns: dict[Any, xr.DataArray] = {}
         for name, values in self.simulation.data_vars.items():
-            if set(values.dims) == set(rows):
+            if {*keys, "replica", "t"} <= set(values.dims) <= set(rows):
                 columns[name] = values
                 if self.theory is not None and name in self.theory:
-                    columns[f"{name}_theory"] = self.theory[name]
+                    column = free_name(f"{name}{THEORY_SUFFIX}", self.simulation.variables)
+                    columns[column] = self.theory[name]
         return xr.Dataset(columns).to_dataframe(rows).reset_index()
 
     def save(self, path: str | os.PathLike) -> None:

@@ -1,19 +1,28 @@
 """Joins the points' outcomes into one result, padded with NaN."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ..dynamics.observables import Values, extra_dimensions
+from ..dynamics.observables import Values
+from ..dynamics.variables import (
+    extra_dimensions,
+    free_name,
+    is_built_in,
+    is_per_learner,
+    student_key,
+)
+from ..results.datasets import named_dimensions
 from ..results.result import SweepResult
 from ..training.history import with_axes
 from .grid import Grid, Point
 from .outcome import Outcome
 
 _UNFINISHED = Outcome(failure="The sweep was interrupted before this point ended.")
+_LONE_LEARNER = "student"  # the label of a student without a name, where other points have names
 
 
 def assemble(
@@ -47,37 +56,66 @@ def assemble(
     )
 
 
-def _aligned(outcomes: dict[Point, Outcome], group: str) -> dict[Point, Values]:
+def _learners(outcome: Outcome) -> list[str]:
+    return outcome.settings.get("learners", [_LONE_LEARNER] if outcome.settings else [])
+
+
+def _in_order(lists: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for names in lists for name in names))
+
+
+def _aligned(outcomes: dict[Point, Outcome], group: str, has_learners: bool) -> dict[Point, Values]:
     """Each point's variables, with as many axes as at any point and with a fixed readout too."""
     each = {point: dict(getattr(outcome, group)) for point, outcome in outcomes.items()}
-    axes = max(
-        (values["rule_state"].ndim for values in each.values() if "rule_state" in values), default=0
-    )
     any_trains_readout = any("readout" in values for values in each.values())
     for point, values in each.items():
-        if "rule_state" in values:
-            values["rule_state"] = with_axes(values["rule_state"], axes)
-        fixed = outcomes[point].settings.get("student.readout")
-        if any_trains_readout and values and fixed is not None:
-            values.setdefault("readout", 0 * values["Q"][..., None] + fixed)
+        settings = outcomes[point].settings
+        if any_trains_readout and values:
+            _add_fixed_readouts(values, settings)
+        if has_learners and "learners" not in settings:
+            for name in filter(is_per_learner, values):
+                values[name] = np.expand_dims(values[name], 2 if group == "simulation" else 1)
+    with_state = [values for values in each.values() if "rule_state" in values]
+    axes = max((values["rule_state"].ndim for values in with_state), default=0)
+    for values in with_state:
+        values["rule_state"] = with_axes(values["rule_state"], axes)
     return each
+
+
+def _add_fixed_readouts(values: Values, settings: Mapping[str, Any]) -> None:
+    for index, learner in enumerate(settings.get("learners", [None])):
+        fixed = settings.get(f"{student_key(learner)}.readout")
+        if fixed is None:
+            continue
+        own: Any = ... if learner is None else (..., index, slice(None))
+        Q = values["Q"][..., None]
+        readout = values.get("readout", Q[..., :0])
+        if np.isnan(readout[own]).all():
+            missing = max(0, len(fixed) - readout.shape[-1])
+            readout = np.concatenate([readout, np.full((*Q.shape[:-1], missing), np.nan)], -1)
+            readout[own][..., : len(fixed)] = 0 * Q[own] + fixed
+            values["readout"] = readout
 
 
 def _joined(
     grid: Grid, outcomes: dict[Point, Outcome], group: str, coordinates: dict[str, Any]
 ) -> xr.Dataset:
-    """Times and watched teachers line up by their labels; the other dimensions by position."""
+    """Times, learners and watched teachers line up by their labels; the rest by position."""
     times = np.unique(np.concatenate([outcome.times for outcome in outcomes.values()]))
-    names = (name for outcome in outcomes.values() for name in outcome.settings.get("watch", ()))
-    watched = list(dict.fromkeys(names))
+    has_learners = any("learners" in outcome.settings for outcome in outcomes.values())
+    named = named_dimensions(
+        _in_order(outcome.settings.get("watch", ()) for outcome in outcomes.values()),
+        _in_order(map(_learners, outcomes.values())),
+    )
     leading = ("replica", "t") if group == "simulation" else ("t",)
 
     dimensions: dict[str, tuple[str, ...]] = {}
-    sizes = {"t": len(times), "watched": len(watched)}
-    each = _aligned(outcomes, group)
+    sizes = {"t": len(times)} | {dimension: len(names) for dimension, names in named.items()}
+    each = _aligned(outcomes, group, has_learners)
     for values in each.values():
         for name, array in values.items():
-            dimensions[name] = (*leading, *extra_dimensions(name, array.ndim - len(leading)))
+            extra = extra_dimensions(name, array.ndim - len(leading), has_learners)
+            dimensions[name] = (*leading, *extra)
             for dimension, size in zip(dimensions[name], array.shape, strict=True):
                 sizes[dimension] = max(sizes.get(dimension, 0), size)
 
@@ -86,23 +124,40 @@ def _joined(
         for name, own in dimensions.items()
     }
     for point, outcome in outcomes.items():
-        by_label = {
-            "t": np.searchsorted(times, outcome.times),
-            "watched": [watched.index(name) for name in outcome.settings.get("watch", ())],
-        }
+        present = named_dimensions(outcome.settings.get("watch", ()), _learners(outcome))
+        by_label: dict[str, Any] = {"t": np.searchsorted(times, outcome.times)}
+        by_label |= {k: [named[k].index(name) for name in names] for k, names in present.items()}
         for name, array in each[point].items():
             own = zip(dimensions[name], array.shape, strict=True)
             index: list[Any] = [by_label.get(dimension, range(size)) for dimension, size in own]
             arrays[name][point.place][np.ix_(*index)] = array
 
     labels: dict[str, Any] = {"t": times}
-    for dimension in (dimension for own in dimensions.values() for dimension in own):
-        labels.setdefault(dimension, np.arange(sizes[dimension]))
-    if "watched" in labels:
-        labels["watched"] = np.array(watched, object)
-    # A key such as "readout" is older than the variable of that name, and keeps it.
+    for dimension in _in_order(dimensions.values()):
+        names = named.get(dimension)
+        labels.setdefault(
+            dimension, np.arange(sizes[dimension]) if names is None else np.array(names, object)
+        )
+    new = _new_names(coordinates, [*labels, *dimensions], outcomes)
     variables = {
-        name + "_" * (name in coordinates): ((*coordinates, *own), arrays[name])
+        new[name]: ((*coordinates, *(new[dimension] for dimension in own)), arrays[name])
         for name, own in dimensions.items()
     }
-    return xr.Dataset(variables, coordinates | labels)
+    return xr.Dataset(variables, coordinates | {new[name]: labels[name] for name in labels})
+
+
+def _new_names(
+    keys: Mapping[str, Any], names: list[str], outcomes: dict[Point, Outcome]
+) -> dict[str, str]:
+    """A key such as "readout" is older than the variable of that name, and keeps it.
+
+    An observable gives way to both, in the same way in simulation and theory.
+    """
+    new = {name: free_name(name, keys) for name in names if is_built_in(name)}
+    simulated = _in_order(outcome.simulation for outcome in outcomes.values())
+    taken = {*keys, *(free_name(key, keys) for key in keys if is_built_in(key))}
+    for name in sorted(simulated, key=taken.__contains__):
+        if not is_built_in(name):
+            new[name] = free_name(name, taken)
+            taken.add(new[name])
+    return new

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 from .._support.arguments import length
-from ..dynamics.observables import EXTRA_DIMENSIONS
 from ..training.settings import in_words
 
+# The names of the first release. Any later variable or dimension gives way to a key of its name.
 _RESERVED = frozenset(
-    ("t", "replica", "eps_g", "eps_test", "R", "R_J", "Q", "l", *EXTRA_DIMENSIONS)
-).union(*EXTRA_DIMENSIONS.values())
+    ("eps_g", "eps_test", "eps_watch", "R", "R_J", "R_BJ", "Q", "l", "R_matrix", "Q_matrix")
+) | {"t", "replica", "unit", "other_unit", "teacher_unit", "member", "watched"}
 _LONGEST_NAME = 150  # bytes; file systems allow 255
 _MOST_POINTS = 10**6
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._support.files import patiently, write_atomically
 from .._support.version import __version__
+from ..dynamics.observables import Values
 from ..results import charts
 from ..results import folder as folders
 from ..results.picture import write_picture
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _HEADER = {"format_version": FORMAT_VERSION, "torchonline": __version__}
 _SETTINGS_FILE, _POINT_FILE, _ERROR_FILE = "sweep.json", "point.npz", "error.txt"
-_MOST_POINTS_DRAWN = 30
+_MOST_CURVES_DRAWN = 30
 
 
 @contextmanager
@@ -119,11 +120,7 @@ class Store:
         if not has_curves:
             _write_curves(folder, outcome)
         status = "failed" if outcome.raised else "diverged" if outcome.failure else "finished"
-        final: dict[str, float] = {
-            name: float(outcome.simulation[name][:, -1].mean())
-            for name in ("eps_g", "eps_test")
-            if name in outcome.simulation and len(outcome.times)
-        }
+        final = charts.final_values(_by_time(outcome), outcome.settings)
         write_hparams(folder, point.labels, status, outcome.times.max(initial=0), final)
         if outcome.raised:
             write_atomically(folder / _ERROR_FILE, outcome.traceback.encode(errors="replace"))
@@ -138,7 +135,8 @@ class Store:
 
         result.save(self.folder / "result.nc")
         variable = next((v for v in ("eps_g", "eps_test", "Q") if v in result.simulation), None)
-        if variable is not None and result.failure.size <= _MOST_POINTS_DRAWN:
+        curves = sum(len(settings.get("learners", ())) or 1 for settings in result.settings)
+        if variable is not None and curves <= _MOST_CURVES_DRAWN:
             write_picture(
                 self.folder,
                 lambda: _figure(result, variable),
@@ -153,7 +151,9 @@ def _figure(result: SweepResult, variable: str) -> "Figure":
     figure = Figure()
     # A point on its way to infinity would flatten the others.
     has_diverged = bool(((result.failure != "") & (result.engine != "")).any())
-    result.plot(variable, ax=figure.add_subplot(), logy=has_diverged)
+    result.plot(
+        None if variable == "eps_g" else variable, ax=figure.add_subplot(), logy=has_diverged
+    )
     return figure
 
 
@@ -167,8 +167,11 @@ def _write_curves(folder: Path, outcome: Outcome) -> None:
         EventFile(folder / "theory").write_points(times, charts.theory_curves(theory, settings))
     events = EventFile(folder / "simulation")
     events.write_settings(0, settings)
-    values = {name: value.swapaxes(0, 1) for name, value in outcome.simulation.items()}
-    events.write_points(times, charts.simulation_curves(values, theory, settings))
+    events.write_points(times, charts.simulation_curves(_by_time(outcome), theory, settings))
+
+
+def _by_time(outcome: Outcome) -> Values:
+    return {name: value.swapaxes(0, 1) for name, value in outcome.simulation.items()}
 
 
 class _NewerFormat(ValueError):

@@ -5,6 +5,7 @@ import random
 import traceback
 import types
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._support.seeds import GLOBAL_GENERATORS
 from ..._support.torch_internals import DispatchMode, tree_leaves, write_count
 from ...rules.signals import RuleError
 
@@ -19,11 +21,15 @@ USE_OWN_RANDOMNESS = "Draw with s.randn(width) or s.rand(width), which follow th
 
 
 class RandomnessGuard(DispatchMode):
+    def __init__(self, who: str = "The rule", fix: str = USE_OWN_RANDOMNESS) -> None:
+        super().__init__()
+        self._who, self._fix = who, fix
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise RuleError(
-                f"The rule draws random numbers itself, with torch.{func.overloadpacket.__name__}. "
-                + USE_OWN_RANDOMNESS
+                f"{self._who} draws random numbers itself, with "
+                f"torch.{func.overloadpacket.__name__}. {self._fix}"
             )
         return func(*args, **(kwargs or {}))
 
@@ -64,9 +70,9 @@ class EscapeGuard(TorchFunctionMode):
         ]
     )
 
-    def __init__(self, batch: int) -> None:
+    def __init__(self, batch: int, who: str = "The rule", what: str = "a signal") -> None:
         super().__init__()
-        self._batch = batch
+        self._batch, self._who, self._what = batch, who, what
         self.reduces_over_batch = False  # a note, since an `if` around it is the better diagnosis
         self._derived: dict[int, Tensor] = {}  # holding the tensors keeps their ids unique
 
@@ -78,15 +84,15 @@ class EscapeGuard(TorchFunctionMode):
         derived = any(id(value) in self._derived for value in tree_leaves((args, kwargs)))
         if derived and name in self._TESTS and not _is_validating():
             raise RuleError(
-                "The rule uses a signal in a Python `if`, `and`, `or`, `min` or `max`, which would "
-                "decide once for the whole batch. Write torch.where(condition, a, b), multiply by "
-                "the condition, or use clamp."
+                f"{self._who} uses {self._what} in a Python `if`, `and`, `or`, `min` or `max`, "
+                "which would decide once for the whole batch. Write torch.where(condition, a, b), "
+                "multiply by the condition, or use clamp."
             )
         if derived and name in self._CONVERSIONS:
             raise RuleError(
-                f"The rule turns a signal into a Python or NumPy value ({name}), as float(), "
-                "math.exp and np.exp do. Keep it a tensor, with torch functions such as torch.exp, "
-                "and make NumPy constants tensors too."
+                f"{self._who} turns {self._what} into a Python or NumPy value ({name}), as "
+                "float(), math.exp and np.exp do. Keep it a tensor, with torch functions such as "
+                "torch.exp, and make NumPy constants tensors too."
             )
         result = func(*args, **(kwargs or {}))
         if derived and name in self._REDUCTIONS and args and self._batch in args[0].shape:
@@ -106,6 +112,25 @@ def _is_validating() -> bool:
 def global_generators() -> dict[str, Any]:
     numpy_state: Any = np.random.get_state()
     return {"random": random.getstate(), "np.random": (numpy_state[1].tobytes(), numpy_state[2:])}
+
+
+def repeated(call: Callable[[], Any], code: Any, path: str) -> tuple[Any, Any, str | None]:
+    """Two answers of `call`, and the name of a generator or a part of `code` that it changes."""
+
+    def surroundings() -> dict[str, Any]:
+        return global_generators() | reachable_values(code, path, {})
+
+    with GLOBAL_GENERATORS:
+        first, before = call(), surroundings()
+        moved = list(before)
+        # Another thread may move a generator once; the code would move it every time.
+        for _ in range(4):
+            again, after = call(), surroundings()
+            moved = [name for name in moved if after.get(name) != before.get(name)]
+            before = after
+            if not moved:
+                break
+    return first, again, next(iter(moved), None)
 
 
 def reachable_values(value: Any, path: str, seen: dict[int, Any], depth: int = 0) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._support.seeds import GLOBAL_GENERATORS
 from ..._support.torch_internals import tree_leaves, tree_map, tree_map_only, write_count
 from ...rules import Rule, StatefulRule, WeightRule
 from ...rules.base import AnyRule
@@ -251,26 +250,13 @@ class _Inspection:
                 )
 
     def check_repeatable(self, example: Example, state: Any) -> None:
-        def surroundings() -> dict[str, Any]:
-            return guards.global_generators() | guards.reachable_values(self.rule, "self", {})
-
-        with GLOBAL_GENERATORS:
-            update, before = self.call(example, state), surroundings()
-            moved = list(before)
-            # Another thread may move a generator once; the rule would move it every time.
-            for _ in range(4):
-                again, after = self.call(example, state), surroundings()
-                moved = [name for name in moved if after.get(name) != before.get(name)]
-                before = after
-                if not moved:
-                    break
-        if moved and "random" in moved[0]:
+        update, again, moved = guards.repeated(lambda: self.call(example, state), self.rule, "self")
+        if moved and "random" in moved:
             raise RuleError(
-                f"The rule draws random numbers itself, from {moved[0]}. "
-                + guards.USE_OWN_RANDOMNESS
+                f"The rule draws random numbers itself, from {moved}. " + guards.USE_OWN_RANDOMNESS
             )
         if moved or not _same(update, again):
-            cause = f"it changes {moved[0]}" if moved else "it answers the same signals differently"
+            cause = f"it changes {moved}" if moved else "it answers the same signals differently"
             raise RuleError(
                 f"The rule is not pure: {cause} on each call. In place of a counter read s.t, keep "
                 "a memory in a StatefulRule, and draw with s.randn or s.rand."

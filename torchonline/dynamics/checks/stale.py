@@ -1,5 +1,6 @@
 """Refuses users' code that reads the student's own tensors, which a fit writes only at its end."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,23 +36,23 @@ def record_sources(problem: Problem) -> dict[str, Recorder]:
     return {_INPUTS: of_inputs, _TEACHER: of_teacher}
 
 
+def first_read(recorder: Recorder, code: Any, tensors: Mapping[str, torch.Tensor]) -> str | None:
+    """The name of the first of `tensors` that the recorded `code` reads."""
+    # NumPy reads its arrays without a call to torch, so one that the code can reach counts.
+    reached: dict[int, Any] = {}
+    guards.reachable_values(code, "", reached)
+    arrays = [value for value in reached.values() if isinstance(value, np.ndarray)]
+    return next((name for name, part in tensors.items() if recorder.has_read(part, arrays)), None)
+
+
 def refuse_stale_reads(
     problem: Problem, rule: Any, of_rule: Recorder, sources: dict[str, Recorder], readout_too: bool
 ) -> None:
-    def stale_name(recorder: Recorder, code: Any) -> str | None:
-        # NumPy reads its arrays without a call to torch, so one that the code can reach counts.
-        reached: dict[int, Any] = {}
-        guards.reachable_values(code, "", reached)
-        arrays = [value for value in reached.values() if isinstance(value, np.ndarray)]
-        for name, tensor in problem.student_tensors.items():
-            if (name != "readout" or readout_too) and recorder.has_read(tensor, arrays):
-                return name
-        return None
-
-    if name := stale_name(of_rule, rule):
+    tensors = {k: v for k, v in problem.student_tensors.items() if k != "readout" or readout_too}
+    if name := first_read(of_rule, rule, tensors):
         raise RuleError(
             f"The rule, or an activation, reads student.{name}, {_STALE} {_INSTEAD[name]}"
         )
     for who, recorder in sources.items():
-        if name := stale_name(recorder, problem.inputs.sampler):
+        if name := first_read(recorder, problem.inputs.sampler, tensors):
             raise ValueError(f"{who} reads student.{name}, {_STALE}")
