@@ -70,6 +70,7 @@ def split(
     F has a column for each new direction that is needed. Without a matrix Q, the units' rests are
     orthogonal to one another.
     """
+    _refuse_overlaps_of_zero_rows(R if Q is None else np.hstack([R, Q]), squares)
     rows = teacher.detach().cpu().double().numpy()
     lengths, norms = _nonzero(np.sqrt(squares)), _nonzero(np.linalg.norm(rows, axis=1))
     cosines = R / lengths[:, None] / norms
@@ -101,6 +102,15 @@ def split(
         if not ridge:
             cause = _too_short(rest, squares, lengths)
     raise ValueError(f"No weights have these overlaps: {cause}.")
+
+
+def _refuse_overlaps_of_zero_rows(overlaps: np.ndarray, squares: np.ndarray) -> None:
+    """They have no cosines, so the tolerance does not apply to them."""
+    for unit in np.flatnonzero((squares == 0) & overlaps.any(1)):
+        raise ValueError(
+            f"No weights have these overlaps: unit {unit} has Q = 0, so all of its overlaps must "
+            "be 0."
+        )
 
 
 def _nonzero(lengths: np.ndarray) -> np.ndarray:
