@@ -17,6 +17,9 @@ from .recording import Recorder
 from .variables import THEORY_SUFFIX, VARIABLES, is_built_in
 
 _BATCH = 37
+# Torch's vector loops round otherwise than their scalar tails. A batch of a multiple of this has no
+# tail, so that a value does not depend on where a run's chunks end.
+_WHOLE_VECTORS = 32
 _NUMBERS_AT_ONCE = 2**20
 _LONGEST_NAME = 200  # bytes; netCDF allows 256
 _EXAMPLE = "{'m': lambda o: o.R[..., 0, 0]}"
@@ -137,7 +140,8 @@ def _flattened(overlaps: Overlaps) -> tuple[torch.Size, Overlaps]:
 
 def _answers(function: Observable, flat: Overlaps, rows: Tensor) -> Tensor:
     """For these rows, of which the function gets a copy. NaN where a matrix defeats it."""
-    given = rows.repeat(2) if len(rows) == 1 else rows  # squeeze() would drop a batch of one
+    size = -(-len(rows) // _WHOLE_VECTORS) * _WHOLE_VECTORS
+    given = rows.repeat(-(-size // len(rows)))[:size]
     try:
         answer = function(Overlaps(*(part[given] for part in vars(flat).values())))
     except torch.linalg.LinAlgError:
@@ -175,17 +179,17 @@ def _recorded(function: Observable, sample: Overlaps) -> tuple[Recorder, Tensor]
 def _check(who: str, function: Observable, sample: Overlaps) -> None:
     overlaps, rows = _made_up(sample), torch.arange(_BATCH, device="cpu")
     answer = _first_call(who, function, _made_up(sample))
-    _, again, moved = guards.repeated(lambda: _answers(function, overlaps, rows), function, "f")
-    if moved or not torch.allclose(answer, again, rtol=1e-6, atol=1e-12, equal_nan=True):
-        cause = f"changes {moved}" if moved else "answers the same overlaps differently"
-        raise ValueError(
-            f"{who} is not pure: it {cause} on each call. It must depend on the overlaps alone."
-        )
     rounding = 1e-12 + 1e-6 * float(answer.abs().nan_to_num(0, 0, 0).median())
     try:
         alone = torch.cat([_answers(function, overlaps, row) for row in rows[::3, None]])
     except (RuntimeError, IndexError, ValueError) as error:
-        raise ValueError(f"{who} fails on a smaller batch: {error}\n{_KEEP_THE_BATCH}") from error
+        raise ValueError(f"{who} fails on another batch: {error}\n{_KEEP_THE_BATCH}") from error
+    first, again, moved = guards.repeated(lambda: _answers(function, overlaps, rows), function, "f")
+    if moved or not torch.allclose(first, again, rtol=1e-6, atol=1e-12, equal_nan=True):
+        cause = f"changes {moved}" if moved else "answers the same overlaps differently"
+        raise ValueError(
+            f"{who} is not pure: it {cause} on each call. It must depend on the overlaps alone."
+        )
     if not torch.allclose(alone, answer[::3], rtol=1e-6, atol=rounding, equal_nan=True):
         raise _mixes_the_batch(who)
     try:

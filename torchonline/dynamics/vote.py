@@ -103,7 +103,7 @@ def _of_three(cosines: np.ndarray) -> np.ndarray:
     rows, total = _root(cosines), np.zeros(len(cosines))
     for order in ([1, 2, 3, 0], [2, 3, 1, 0], [3, 1, 2, 0]):
         # Axis 0 is along voter i, and the other two voters reach into axes 1 and 2.
-        triangle = np.linalg.qr(rows[:, order].mT, mode="r")
+        triangle = np.asarray(np.linalg.qr(rows[:, order].mT, mode="r"))
         triangle = triangle * np.sign(triangle[:, :1, :1])
         teacher = triangle[:, :, 3] / np.sqrt(_dot(triangle[:, :, 3], triangle[:, :, 3]))
         rho, x, y, outside = teacher.T[:, :, None]
