@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from .._support import arguments
-from ..results.charts import GAP, MAIN_VARIABLES, OTHER_ERRORS
+from ..results.charts import GAP, MAIN_VARIABLES, OTHER_ERRORS, is_observable_tag
 
 _FLAGS = [
     "--host=127.0.0.1",
@@ -59,12 +59,16 @@ def _pinned_tags(folder: Path) -> list[str]:
 
     files = itertools.islice(folder.rglob("simulation/events.out.tfevents.*"), _MOST_RUNS_READ)
     found = dict.fromkeys(tag for path in sorted(files) for tag in first_tags(path))
-    plain = [*MAIN_VARIABLES, f"{GAP}/eps_g"]
-    pinned = [tag for tag in (*plain, *OTHER_ERRORS) if tag in found]
-    for name in ("eps_g", "eps_average", "cosine_between", "R_J", "Q", "R"):
-        pinned += [tag for tag in found if tag.startswith(f"{name}/")]
-    if not any(tag.startswith("Q/") for tag in found):  # runs may be yet to come
-        pinned = plain + [tag for tag in pinned if tag not in plain]
+
+    def of_learners(*names: str) -> list[str]:
+        return [tag for name in names for tag in found if tag.startswith(f"{name}/")]
+
+    # In an empty folder, runs are yet to come.
+    pinned = [*MAIN_VARIABLES, f"{GAP}/eps_g"] if "Q" in found or not of_learners("Q") else []
+    pinned += [tag for tag in OTHER_ERRORS if tag in found]
+    pinned += of_learners("eps_g", "eps_average")
+    pinned += filter(is_observable_tag, found)
+    pinned += of_learners("cosine_between", "R_J", "Q", "R")
     return pinned[:_MOST_PINNED]
 
 

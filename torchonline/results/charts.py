@@ -16,6 +16,7 @@ GAP = "gap_in_standard_errors"
 _MOST_UNITS = 10  # the matrices of that many already make 155 charts
 _MOST_PAIRED = 10  # learners, which make 45 pairs
 _OTHER_TABS = ("curves", "settings")  # the tags of the picture and the text
+_OBSERVED = "observed"  # before an observable that is named like one of those
 _ROUNDING = 1e-6  # replicas that differ by less, relative to their mean, have no scatter
 
 Curves = dict[str, np.ndarray]  # by tag, each over t; masked where it has no point
@@ -53,38 +54,44 @@ def final_values(values: Values, settings: Mapping[str, Any]) -> dict[str, float
 
 def _charts(
     values: Values, settings: Mapping[str, Any]
-) -> Iterator[tuple[str, str, tuple[int, ...], np.ndarray]]:
+) -> Iterator[tuple[str, str, tuple[Any, ...], np.ndarray]]:
     """Each chart's tag, its variable, its index in that, and its curve."""
     learners = settings.get("learners", ())
     for name, array in values.items():
         if learners and is_per_learner(name):
             for i, learner in enumerate(learners):
                 for ending, index in _entries(name, array.shape[2:], settings, learner):
-                    curve = array[:, i, *index]
-                    # NaN stands for what this learner lacks, unless the learner has diverged.
-                    is_padding = np.isnan(curve) & np.isfinite(values["Q"][:, i])
-                    tag = f"{name}/{_escaped(learner)}{ending}"
-                    yield tag, name, (i, *index), np.ma.masked_where(is_padding, curve)
+                    curve = _without_padding(array[:, i, *index], values["Q"][:, [i]])
+                    yield f"{name}/{_escaped(learner)}{ending}", name, (i, *index), curve
+        elif name == "cosine_between":
+            paired = enumerate(map(_escaped, learners[:_MOST_PAIRED]))
+            for (i, a), (k, b) in itertools.combinations(paired, 2):
+                curve = _without_padding(array[:, i, k], values["Q"][:, [i, k]])
+                yield f"{name}/{a},{b}", name, (i, k), curve
         else:
-            tag = f"observed/{name}" if name in _OTHER_TABS else name
+            tag = f"{_OBSERVED}/{name}" if name in _OTHER_TABS else name
             for ending, index in _entries(name, array.shape[1:], settings, None):
                 yield tag + ending, name, index, array[:, *index]
 
 
+def _without_padding(curve: np.ndarray, Q: np.ndarray) -> np.ndarray:
+    """NaN stands for what the learners of this `Q` lack, unless one of them has diverged."""
+    return np.ma.masked_where(np.isnan(curve) & np.isfinite(Q).all(1), curve)
+
+
+def is_observable_tag(tag: str) -> bool:
+    return tag.startswith(f"{_OBSERVED}/") or not ("/" in tag or is_built_in(tag))
+
+
 def _entries(
     name: str, shape: tuple[int, ...], settings: Mapping[str, Any], learner: str | None
-) -> Iterator[tuple[str, tuple[int, ...]]]:
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """The entries of a variable that have a chart, each with the end of its tag."""
-    is_committee = settings.get(f"{student_key(learner)}.readout") or settings.get(
-        "teacher.readout"
-    )
+    is_committee = any(settings.get(f"{key}.readout") for key in (student_key(learner), "teacher"))
     if not shape:
         yield "", ()
     elif name == "eps_watch":
         yield from ((f"/{watched}", (i,)) for i, watched in enumerate(settings["watch"]))
-    elif name == "cosine_between":
-        paired = enumerate(map(_escaped, settings["learners"][:_MOST_PAIRED]))
-        yield from ((f"/{a},{b}", (i, k)) for (i, a), (k, b) in itertools.combinations(paired, 2))
     elif is_committee and name in ("R_matrix", "Q_matrix", "readout"):
         for index in np.ndindex(*(min(size, _MOST_UNITS) for size in shape)):
             if name != "Q_matrix" or index[-2] <= index[-1]:  # Q is symmetric

@@ -248,7 +248,7 @@ def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
     names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
     names += [name for name in map(str, simulation.data_vars) if not is_built_in(name)]
     learners = simulation.sizes.get("learner", 0)
-    if learners < 2 and "cosine_between" in names:
+    if "cosine_between" in names and not any(_curves(simulation, None, "cosine_between", None)):
         names.remove("cosine_between")
     columns = min(len(names), 2 if len(names) <= 4 else 3) or 1
     rows = max(1, -(-len(names) // columns))

@@ -154,9 +154,9 @@ def _new_names(
     An observable gives way to both, in the same way in simulation and theory.
     """
     new = {name: free_name(name, keys) for name in names if is_built_in(name)}
-    simulated = _in_order(outcome.simulation for outcome in outcomes.values())
+    recorded = _in_order(outcome.simulation | outcome.theory for outcome in outcomes.values())
     taken = {*keys, *(free_name(key, keys) for key in keys if is_built_in(key))}
-    for name in sorted(simulated, key=taken.__contains__):
+    for name in sorted(recorded, key=taken.__contains__):
         if not is_built_in(name):
             new[name] = free_name(name, taken)
             taken.add(new[name])
