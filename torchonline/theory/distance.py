@@ -5,9 +5,10 @@ import torch
 
 from ..dynamics.observables import output_matrix
 from ..dynamics.problem import Problem
-from ..dynamics.state import State, dot, squares
+from ..dynamics.state import State, dot, gram, squares
 
 _FLOAT64_ANGLE = 1e-13
+_ROUNDING = 1e-14  # of a difference of squares
 
 
 def over(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
@@ -29,13 +30,46 @@ def along_and_across(
     return along, np.where(across <= least_angle * np.abs(along), 0.0, across)
 
 
-class Distance:
-    """The distance that eps_g measures. `fixed` holds the coordinates of the fixed rows."""
+def angles_between(state: State) -> np.ndarray:
+    """Of every two rows, with the digits of a small angle. Zero rows count as parallel."""
+    inverse = over(1.0, np.sqrt(state.Q))
+    directions, scatter = inverse[:, None] * state.coordinates, np.outer(inverse, inverse)
+    scatter *= state.scatter
+    spreads = scatter.diagonal() + scatter.diagonal()[:, None]
+    outside = spreads - 2 * scatter
+    outside[outside < _ROUNDING * spreads] = 0
+    chords = np.sqrt(squares(directions - directions[:, None]) + outside)
+    is_zero = inverse == 0
+    return np.where(is_zero != is_zero[:, None], np.pi / 2, 2 * np.arcsin(np.fmin(chords / 2, 1)))
 
-    def __init__(self, problem: Problem, fixed: np.ndarray, start: State) -> None:
+
+def square_root(covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A factor F with F Fᵀ = `covariance`, whose rows have `lengths`, and its pseudo-inverse.
+
+    It is the symmetric root of the cosines, which changes continuously even where it loses rank.
+    """
+    inverse = over(1.0, lengths)
+    cosines = covariance * inverse[..., None] * inverse[..., None, :]
+    values, vectors = np.linalg.eigh(np.nan_to_num(cosines).clip(-1, 1))
+    roots = np.sqrt(np.where(values > _ROUNDING, values, 0))[..., None, :]
+    factor = lengths[..., None] * gram(vectors * roots, vectors)
+    return factor, gram(over(vectors, roots), vectors) * inverse[..., None, :]
+
+
+class Distance:
+    """The distance that eps_g measures, or for a pupil the same from its tutor.
+
+    `fixed` holds the coordinates of the fixed rows, and `readout` is a tutor's.
+    """
+
+    def __init__(
+        self, problem: Problem, fixed: np.ndarray, start: State, readout: np.ndarray | None = None
+    ) -> None:
         student, teacher = problem.student, problem.teacher
-        self._student, self._truth = student, fixed[problem.truth_rows]
-        self._directions, self._aim = unit_rows(self._truth), output_matrix(teacher) @ self._truth
+        self._student = student
+        self._truth = fixed[problem.shown_rows if problem.has_tutor else problem.truth_rows]
+        self._directions = unit_rows(self._truth)
+        self._aim = output_matrix(teacher, readout) @ self._truth
         self._is_linear = student.activation == teacher.activation == "linear"
         self.is_angle = student.sign_outputs and teacher.sign_outputs
         # The least distance, over the length, that numeric averages have to resolve. Only for sign
@@ -44,7 +78,7 @@ class Distance:
         # A smaller angle to a sign teacher is rounding, and counts as 0. Otherwise the perceptron
         # rule would leave its teacher at once, where a simulation never meets a mistake.
         self.least_angle = 0.0
-        if teacher.sign_outputs and problem.paired:
+        if teacher.sign_outputs and student.units == teacher.units:
             shown = fixed[problem.shown_rows].reshape(-1, *self._truth.shape)
             along, across = along_and_across(start, unit_rows(shown))
             rounding = max(2 * torch.finfo(problem.dtype).eps, _FLOAT64_ANGLE)

@@ -13,8 +13,9 @@ from .._support.gaussian.roots import FLANK, Cuts, even_grid, joined
 from ..compiler.analysis import BEND, SWITCH
 from ..dynamics.state import State, squares
 from .averages.nesting import CROSSING, outer_cuts
-from .averages.sampler import RANDOM, Lines, Points, Sampler, as_uniform
+from .averages.sampler import RANDOM, Lines, Points, as_uniform
 from .budget import NoTheory
+from .pupil import Pupil
 
 _PROBES, _SCANNED = 6, 32  # examples
 _NUDGE = 1e-11  # a margin that this relative change of the state would cancel is rounding
@@ -23,10 +24,33 @@ Path = Callable[[np.ndarray], tuple[np.ndarray, State]]  # t and the state, at s
 
 
 class Events:
+    """Those of all lessons."""
+
+    def __init__(self, pupils: list[Pupil], begin: float, end: float) -> None:
+        each = [_LessonEvents(pupil, begin, end) for pupil in pupils]
+        self.breaks = sorted({t for events in each for t in events.breaks})
+        self._of_state = [events for events in each if events.depend_on_state]
+        self.depend_on_state = bool(self._of_state)
+
+    def first_on(self, path: Path, least: float) -> tuple[float, bool] | None:
+        """The first event inside a step, as a share of it, and whether it is a sharp one."""
+        return min(filter(None, (x.first_on(path, least) for x in self._of_state)), default=None)
+
+    def first_sharp_on(self, path: Path) -> float | None:
+        shares = (events.first_sharp_on(path) for events in self._of_state)
+        return min((share for share in shares if share is not None), default=None)
+
+    def lie_between(self, t: float, states: State) -> bool:
+        """Whether a margin that no example moves changes sign within a batch of states."""
+        return any(events.lie_between(t, states) for events in self._of_state)
+
+
+class _LessonEvents:
     """A switch may depend on the example too, so it is looked for on a few fixed examples."""
 
-    def __init__(self, sampler: Sampler, start: State, begin: float, end: float) -> None:
-        self._sampler = sampler
+    def __init__(self, pupil: Pupil, begin: float, end: float) -> None:
+        self._sampler = sampler = pupil.sampler
+        self._own, start = pupil.own, pupil.start
         half = np.random.default_rng(0).standard_normal((_SCANNED // 2, sampler.width))
         self._examples = np.stack([half, -half], 1).reshape(_SCANNED, -1)
         self._sliding = [
@@ -70,7 +94,6 @@ class Events:
         return joined(found)
 
     def first_on(self, path: Path, least: float) -> tuple[float, bool] | None:
-        """The first event inside a step, as a share of it, and whether it is a sharp one."""
         cuts = self._cuts_on(path, least, _NUDGE)
         inside = np.flatnonzero((cuts.places > least) & (cuts.places < 1 - least))
         if not len(inside):
@@ -93,6 +116,7 @@ class Events:
 
         def points(line: np.ndarray, share: np.ndarray, nudge: float) -> Points:
             t, state = path(share)
+            state = self._own(state)
             if nudge:
                 state = _nudged(state, nudge, "scalars" in self._sampler.changing)
             return self._sampler.held(t, state) | self._sampler.random(self._examples[line])
@@ -103,15 +127,14 @@ class Events:
             lines,
             even_grid(0, 1, 12),
             least / 8,
-            path(np.ones(1))[1][0],
+            self._own(path(np.ones(1))[1][0]),
             nudged,
         )
 
     def lie_between(self, t: float, states: State) -> bool:
-        """Whether a margin that no example moves changes sign within a batch of states."""
         sampler = self._sampler
         analysis = sampler.analysis(sampler.changing) if self._sharp else None
-        points = sampler.held(t, states) | sampler.random(self._examples[:1])
+        points = sampler.held(t, self._own(states)) | sampler.random(self._examples[:1])
         for stage in [] if analysis is None else analysis.stages:
             for margin, values in zip(stage.margins, stage(points), strict=True):
                 low, high = values.min() + _NUDGE, values.max() - _NUDGE

@@ -1,18 +1,17 @@
-"""Chooses between analytic and numeric averages. The trainer and `solve` both start here."""
-
-from dataclasses import replace
+"""Says whether there is a theory, and computes it. The trainer and `solve` both start here."""
 
 import numpy as np
 import torch
 
 from .._support.messages import warn
-from ..dynamics.law import Law
+from ..dynamics.process import Process
 from ..dynamics.state import State
-from .averages import analytic, numeric
+from .averages import analytic
 from .averages.sampler import RANDOM
 from .budget import Budget, NoTheory
-from .trajectory import ODE, Snapshot, Trajectory
-from .velocity import Accuracy
+from .convergence import converge
+from .snapshot import Snapshot
+from .trajectory import ODE, Trajectory
 
 METHODS = ("auto", "analytic", "numeric")
 _WORK = 3e9
@@ -20,17 +19,18 @@ _MANY_ROWS, _SHARE_FOR_MANY_ROWS = 32, 0.05
 _FEWEST_AVERAGES = 24  # one step of each of the two solutions
 
 
-def unsupported(law: Law, method: str) -> str | None:
-    """Why `method` gives no theory for this law, or None if it does."""
-    if reason := law.why_no_theory:
+def unsupported(process: Process, method: str) -> str | None:
+    """Why `method` gives no theory for this process, or None if it does."""
+    if reason := process.why_no_theory:
         return reason
-    if method == "analytic" and analytic.find_entry(law) is None:
-        return f"{analytic.why_no_entry(law)}; 'auto' or 'numeric' integrates the rule itself"
+    for law in process.laws if method == "analytic" else ():
+        if analytic.find_entry(law) is None:
+            return f"{analytic.why_no_entry(law)}; 'auto' or 'numeric' integrates the rule itself"
     return None
 
 
 def integrate(
-    law: Law, start: Snapshot, times: np.ndarray, method: str, is_optional: bool = False
+    process: Process, start: Snapshot, times: np.ndarray, method: str, is_optional: bool = False
 ) -> Trajectory:
     """The states at `times`, of which the first is that of `start`. Call it under `plain_torch`.
 
@@ -39,26 +39,30 @@ def integrate(
     Raises:
         NoTheory: if it is unsupported, or does not converge within a cap on work.
     """
-    if reason := unsupported(law, method):
+    if reason := unsupported(process, method):
         raise NoTheory(reason)
-    entry = None if method == "numeric" else analytic.find_entry(law)
-    used, times = "numeric" if entry is None else "analytic", np.asarray(times, dtype=np.float64)
+    entries = {law: method != "numeric" and analytic.find_entry(law) for law in process.laws}
+    used, times = "analytic" if all(entries.values()) else "numeric", np.asarray(times, np.float64)
     parts = start.scatter, start.scalars
     if not (start.mean.isfinite().all() and all(np.isfinite(part).all() for part in parts)):
-        return replace(_already_diverged(law, start, times), method=used)
-    ode = ODE(law, start, times, _budget(law, used, is_optional))
-    found = numeric.converge(ode) if entry is None else _analytic(ode, entry)
-    varying = (*(RANDOM if entry is None else ()), *ode.sampler.changing)
-    if (entry is None or "t" in varying) and (reason := ode.sampler.why_jumps_hide(varying)):
-        warn(
-            f"The theory cannot locate the jumps of {law.name}: {reason}. If the rule has a narrow "
-            "window, the curve and its error_estimate may miss it; compare with the simulation."
-        )
-    return replace(found, method=used)
+        return _already_diverged(process, start, times, used)
+    ode = ODE(process, start, times, _budget(process, used, is_optional))
+    work = sum(entry.work(law.problem) for law, entry in entries.items() if entry)
+    ode.budget.require(_FEWEST_AVERAGES * work * (len(times) > 1))
+    found = converge(ode, method)
+    for law, sampler in {pupil.law: pupil.sampler for pupil in ode.pupils}.items():
+        varying = (*(() if entries[law] else RANDOM), *sampler.changing)
+        if (not entries[law] or "t" in varying) and (reason := sampler.why_jumps_hide(varying)):
+            warn(
+                f"The theory cannot locate the jumps of {law.name}: {reason}. If the rule has a "
+                "narrow window, the curve and its error_estimate may miss it; compare with the "
+                "simulation."
+            )
+    return found
 
 
-def _budget(law: Law, method: str, is_optional: bool) -> Budget:
-    if not is_optional or law.rows <= _MANY_ROWS:
+def _budget(process: Process, method: str, is_optional: bool) -> Budget:
+    if not is_optional or max(law.rows for law in process.laws) <= _MANY_ROWS:
         return Budget(_WORK)
     advice = (
         f". For more than {_MANY_ROWS} units theory='auto' has {_SHARE_FOR_MANY_ROWS:.0%} of the "
@@ -67,19 +71,8 @@ def _budget(law: Law, method: str, is_optional: bool) -> Budget:
     return Budget(_SHARE_FOR_MANY_ROWS * _WORK, advice)
 
 
-def _analytic(ode: ODE, entry: analytic.Entry) -> Trajectory:
-    if len(ode.times) > 1:
-        ode.setting.budget.require(_FEWEST_AVERAGES * entry.work(ode.law.problem))
-    averages = analytic.averages(entry, ode.setting, ode.start.scalars)
-    fine, coarse = (
-        ode.solve(averages, Accuracy(tolerance, noise_rounding=entry.noise_rounding))
-        for tolerance in (1e-10, 1e-8)
-    )
-    return replace(fine, error=float(fine.deviation(coarse).max()))
-
-
-def _already_diverged(law: Law, start: Snapshot, times: np.ndarray) -> Trajectory:
-    shapes = (law.rows, law.span.size), (law.rows, law.rows), (law.scalars,), ()
-    coordinates, scatter, scalars, eps_g = (np.full((len(times), *s), np.nan) for s in shapes)
+def _already_diverged(process: Process, start: Snapshot, times: np.ndarray, method: str) -> Trajectory:
+    shapes = (process.rows, process.span.size), (process.rows, process.rows), (process.scalars,)
+    coordinates, scatter, scalars = (np.full((len(times), *s), np.nan) for s in shapes)
     end = Snapshot(torch.full_like(start.mean, torch.nan), scatter[0].copy(), scalars[0].copy())
-    return Trajectory(State(coordinates, scatter, scalars), eps_g, float(times[0]), end)
+    return Trajectory(State(coordinates, scatter, scalars), float(times[0]), end, method=method)

@@ -1,6 +1,7 @@
 """`solve`: from modules and a rule to a dataset."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,31 @@ import xarray as xr
 from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
-from ..dynamics import checks
+from ..dynamics.arrangement import Arrangement, Students, check
 from ..dynamics.checks.advice import mismeasured_classifiers
-from ..dynamics.observables import DivergenceWarning, order_parameters
-from ..dynamics.problem import describe, starting_scalars, starting_weight
-from ..models import EnsembleTeachers, Student, Teacher
+from ..dynamics.measures import measure
+from ..dynamics.observables import DivergenceWarning
+from ..dynamics.observe import Observable
+from ..dynamics.starting import hand_over, starting_readouts, starting_teacher
+from ..models import EnsembleTeachers, Teacher
 from ..results.datasets import to_dataset
 from ..rules import Rule
 from .budget import NoTheory
 from .methods import METHODS, integrate
-from .trajectory import Snapshot
+from .snapshot import Snapshot
 
 
 def solve(
-    student: Student,
+    student: Students,
     teacher: Teacher | EnsembleTeachers,
-    rule: Rule,
+    rule: Rule | Mapping[str, Rule],
     times: Any,
     *,
     method: str = "auto",
+    observe: Mapping[str, Observable] | None = None,
+    batch_size: int = 1,
+    learns_from: Mapping[str, str | Sequence[str]] | None = None,
+    vote: Sequence[str] | None = None,
 ) -> xr.Dataset:
     """The order parameters for N → ∞, starting from the modules' measured overlaps at t = 0.
 
@@ -40,6 +47,7 @@ def solve(
         times: increasing times, which need not start at 0.
         method: "analytic" takes closed-form averages, and "numeric" integrates the rule itself.
             "auto" is analytic wherever that is exact.
+        observe, batch_size, learns_from, vote: as for `Trainer`.
 
     Returns:
         The variables of `Result.theory`, over `t`. `attrs["method"]` is the method used, and
@@ -52,17 +60,19 @@ def solve(
     method, times = arguments.choice("method", method, METHODS), arguments.sample_times(times)
     from_zero = np.union1d([0.0], times)
     with plain_torch():
-        problem, weight = describe(student, teacher), starting_weight(student)
-        law = checks.check(problem, rule, weight)
-        start = Snapshot.of(weight, starting_scalars(problem))
+        given = Arrangement(student, teacher, rule, "gaussian", None, batch_size, learns_from, vote, observe)
+        process = check(given)
+        handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
+        start = Snapshot.of(given.starting_weight()[None]).handed_over(handover)
         try:
-            trajectory = integrate(law, start, from_zero, method)
+            trajectory = integrate(process, start, from_zero, method)
         except NoTheory as error:
             raise NoTheory(f"There is no theory with method={method!r}: {error}.") from None
-        values = order_parameters(problem, trajectory.states[-len(times) :])
-        for message in mismeasured_classifiers(problem):
+        values = measure(process, trajectory.states[-len(times) :])
+        slips = (x for learner in process.learners for x in mismeasured_classifiers(learner.problem))
+        for message in dict.fromkeys(slips):
             warn(message)
-    if not law.moves_scalars:
+    if not process.trains_readout:
         values.pop("readout", None)
     if trajectory.diverged_at is not None:
         warnings.warn(
@@ -71,6 +81,6 @@ def solve(
             DivergenceWarning,
             stacklevel=2,
         )
-    return to_dataset(values, times).assign_attrs(
+    return to_dataset(values, times, learners=process.names).assign_attrs(
         method=trajectory.method, error_estimate=trajectory.error
     )

@@ -16,7 +16,6 @@ _STEPS_BETWEEN_STIFFNESS_TESTS = 12
 _MOMENT = 1e-3
 _HOP = 1e-6  # of the usual step: so short that Euler's method is exact
 _AT_AN_END = 1e-9  # of a step: an event this close to its end is not inside it
-_COST_OF_A_VELOCITY = 3e4
 _LARGEST_JACOBIAN = 3000
 
 
@@ -32,12 +31,13 @@ def follow(
     times: np.ndarray,
     diverged: Callable[[float, np.ndarray], bool],
     events: Events,
+    breaks: list[float],
 ) -> Steps:
     """Solve the ODE for `times`. No step crosses an event, or sees the rule beyond a break."""
     states = np.full((len(times), len(velocity.start)), np.nan)
     states[0], done, y = velocity.start, 1, velocity.start
     steps = Steps(states, None, [], [])
-    edges = np.unique([times[0], *events.breaks, times[-1]])
+    edges = np.unique([times[0], *breaks, times[-1]])
     with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
         for begin, end in itertools.pairwise(edges):
             stepper, elapsed = _Stepper(velocity, events, begin, end, y), times - begin
@@ -75,7 +75,7 @@ class _Stepper:
         self, velocity: Velocity, events: Events, begin: float, end: float, y: np.ndarray
     ) -> None:
         self._ode, self._accuracy = velocity, velocity.accuracy
-        self._tolerances, self._budget = velocity.tolerances, velocity.setting.budget
+        self._tolerances = velocity.tolerances
         self._events, self._begin, self._length = events, begin, end - begin
         self._inside = (begin * (1 + 1e-13), end * (1 - 1e-13))
         self._steps, self._stiff = 0, False
@@ -156,7 +156,7 @@ class _Stepper:
                 self._solver.newton_tol = 0.03
                 return
         self._stiff = False
-        explicit = integrate.DOP853 if self._accuracy.smooth else integrate.RK45
+        explicit = integrate.RK45 if self._accuracy.is_rough else integrate.DOP853
         self._solver = explicit(*arguments, first_step=first)
 
     def _path(self, before: float, length: float, vectors: Callable) -> Path:
@@ -220,8 +220,6 @@ class _Stepper:
 
     def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         t = min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
-        self._budget.t = t
-        self._budget.spend(_COST_OF_A_VELOCITY + self._ode.setting.shown.size)
         return self._ode(t, y)
 
     def _nudges(self, y: np.ndarray) -> np.ndarray:
@@ -243,7 +241,7 @@ class _Stepper:
         step, left = solver.step_size or 0.0, self._length - solver.t
         if left < (40 + size) * step or size > _LARGEST_JACOBIAN:
             return
-        if step * self._fastest_rate(solver.t, solver.y) < (3.0 if self._accuracy.smooth else 1.5):
+        if step * self._fastest_rate(solver.t, solver.y) < (1.5 if self._accuracy.is_rough else 3.0):
             return
         self._stiff = True
         self._restart(solver.t, solver.y, self._length, step)

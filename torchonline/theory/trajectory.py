@@ -1,112 +1,148 @@
-"""From a student's weights to the ODE's coordinates, along the ODE, and back to weights."""
+"""Follows a process from its start through the sample times, with given averages."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..dynamics.law import Law
-from ..dynamics.observables import divergence_bound, largest_square, order_parameters
-from ..dynamics.span import Span
-from ..dynamics.state import State, split_coordinates
-from .averages.base import Averages, Setting
-from .averages.sampler import Sampler
+from ..dynamics.measures import largest_of_students, measure
+from ..dynamics.observables import divergence_bound
+from ..dynamics.process import Process
+from ..dynamics.state import State
+from .averages.probing import Visits
+from .batches import Batches
 from .budget import Budget
-from .distance import Distance
+from .chart import Chart
 from .events import Events
-from .stepping import Steps, follow
-from .velocity import Accuracy, Velocity
+from .flow import Flow, Pushes, one_at_a_time
+from .pupil import pupils_of
+from .snapshot import Snapshot
+from .stepping import follow
+from .twins import Twins
+from .velocity import Accuracy, Rows, Velocity
 
 _VISITS = 6
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The moving rows are `mean`, plus a part that is orthogonal to every fixed vector.
-
-    That is all that a later teacher can see of them, so the theory runs on across a switch.
-    """
-
-    mean: Tensor  # float64 [rows, N]
-    scatter: np.ndarray  # [rows, rows]: the Gram matrix of the other part
-    scalars: np.ndarray  # θ
-
-    @staticmethod
-    def of(weight: Tensor, scalars: Tensor) -> "Snapshot":
-        """A student whose weights are known."""
-        return Snapshot(weight, np.zeros((len(weight), len(weight))), scalars.cpu().numpy())
+_JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
+# Batches follow their map. After the first ones, many short ones follow an ODE instead.
+_FIRST_BATCHES, _MANY_BATCHES, _SHORT_BATCH = 100, 1000, 0.1
 
 
 @dataclass(frozen=True)
 class Trajectory:
     states: State  # [t, ...] in the span of the fixed rows; NaN once diverged
-    eps_g: np.ndarray
     diverged_at: float | None
     end: Snapshot
-    visits: list[tuple[float, State]] = field(default_factory=list)  # a few places on the way
+    curves: np.ndarray = field(default_factory=lambda: np.empty(0))  # [t, count]: to be judged by
+    names: tuple[str, ...] = ()  # of the curves
+    visits: Visits = field(default_factory=list)  # a few places on the way
     method: str = ""  # "analytic" or "numeric"
-    error: float = 0.0  # an estimate of the largest absolute error of eps_g
+    error: float = 0.0  # an estimate of the largest absolute error of eps_g and its like
 
     def deviation(self, other: "Trajectory") -> np.ndarray:
-        """How far eps_g differs at each time; 0 once either has diverged."""
-        return np.nan_to_num(np.abs(self.eps_g - other.eps_g))
+        """How far the curves differ; 0 once either has diverged."""
+        return np.nan_to_num(np.abs(self.curves - other.curves))
+
+
+class _Path(NamedTuple):
+    states: State  # [t, ...] on the chart
+    diverged_at: float | None
+    visits: Visits
 
 
 class ODE:
-    """A law with its start and its sample times, to be solved with any averages.
+    """A process with its start and its sample times, to be solved with any averages."""
 
-    The coordinates' directions span the fixed rows, and then what those leave of the start.
-    """
+    def __init__(self, process: Process, start: Snapshot, times: np.ndarray, budget: Budget) -> None:
+        self.process, self.times, self.budget = process, times, budget
+        self._chart = chart = Chart(process, start)
+        self._twins = Twins(process, chart.start)
+        self.start, self.fixed = self._twins.joined(chart.start), chart.fixed
+        self.rows = Rows(process, chart.fixed, self.start)
+        self.pupils = pupils_of(process, chart.fixed, self.start, budget)
+        self._events = Events(self.pupils, times[0], times[-1])
+        largest = float(largest_of_students(process, self.start))
+        self._bound = float(divergence_bound(process.problem, largest, 0.0))
 
-    def __init__(self, law: Law, start: Snapshot, times: np.ndarray, budget: Budget) -> None:
-        self.law, self.times = law, times
-        turned, size = law.span.to_basis(start.mean.to(law.device)), law.span.size
-        self._rest = Span(turned[:, size:]) if size < law.size else None
-        parts = [turned[:, :size], *([] if self._rest is None else [self._rest.coordinates])]
-        self.start = State(torch.cat(parts, 1).cpu().numpy(), start.scatter, start.scalars)
+    def solve(self, pushes: Pushes, accuracy: Accuracy, is_check: bool) -> Trajectory:
+        process, breaks = self.process, self._events.breaks
+        if process.batch_size == 1:
+            flow = one_at_a_time(process, pushes, len(self.start.scatter))
+            path = self._along(flow, accuracy, self.start, self.times, breaks)
+        else:
+            with np.errstate(all="ignore"):
+                path = self._in_batches(Batches(self.rows, pushes, breaks, is_check), accuracy)
+        states, end = self._chart.read(path.states)
+        values = measure(process, states)
+        curves = {name: values[name].reshape(len(self.times), -1) for name in _JUDGED if name in values}
+        names = tuple(name for name, part in curves.items() for _ in part.T)
+        return Trajectory(states, path.diverged_at, end, np.hstack([*curves.values()]), names, path.visits)
 
-        extra = self.start.coordinates.shape[1] - size
-        fixed = np.pad(law.span.coordinates.cpu().numpy(), ((0, 0), (0, extra)))
-        self.setting = Setting(law, fixed, Distance(law.problem, fixed, self.start), budget)
-        self.sampler = Sampler(self.setting)
-        self._events = Events(self.sampler, self.start, times[0], times[-1])
+    def _has_diverged(self, t: float, state: State) -> bool:
+        """The bound grows as (1 + t)²."""
+        return not largest_of_students(self.process, state) <= self._bound * (1 + t) ** 2
 
-    def solve(self, averages: Averages, accuracy: Accuracy) -> Trajectory:
-        law, velocity = self.law, Velocity(self.setting, averages, accuracy, self.start)
-        # The bound grows as (1 + t)², and is needed after every step.
-        bound = float(divergence_bound(law.problem, float(largest_square(self.start)), 0.0))
+    def _along(
+        self, flow: Flow, accuracy: Accuracy, start: State, times: np.ndarray, breaks: list[float]
+    ) -> _Path:
+        joined = self._twins.joined
+        velocity = Velocity(self.rows, lambda t, state: flow(t, joined(state)), accuracy, start)
 
         def has_diverged(t: float, y: np.ndarray) -> bool:
-            return not largest_square(velocity.unpack(y)) <= bound * (1 + t) ** 2
+            return self._has_diverged(t, velocity.unpack(y))
 
-        steps = follow(velocity, self.times, has_diverged, self._events)
-        found = velocity.unpack(steps.vectors)
-        coordinates, scatter = found.coordinates, found.scatter
-        if law.spherical:  # the ODE keeps the lengths only to its tolerance
-            scale = np.sqrt(self.start.Q / found.Q)
-            coordinates = coordinates * scale[..., None]
-            scatter = scatter * (scale[..., None] * scale[:, None])
-        inside, outside = split_coordinates(coordinates, law.span.size)
-        states = State(inside, outside + scatter, found.scalars)
-        end = Snapshot(self._weight(coordinates[-1]), scatter[-1].copy(), found.scalars[-1].copy())
-        eps_g = order_parameters(law.problem, states)["eps_g"]
-        return Trajectory(states, eps_g, steps.diverged_at, end, _visits(steps, velocity))
+        steps = follow(velocity, times, has_diverged, self._events, breaks)
+        # Some steps from all over, and some from just after events, where the law may be another.
+        count = len(steps.middles) - (steps.diverged_at is not None)
+        spread = np.linspace(0, count - 1, _VISITS).astype(int)
+        after_events = np.random.default_rng(0).permutation(steps.after_events)[: 2 * _VISITS]
+        chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
+        visits = [(t, joined(velocity.unpack(y))) for t, y in chosen]
+        # The ODE keeps a sphere's radius only to its tolerance.
+        return _Path(self.rows.on_spheres(joined(velocity.unpack(steps.vectors))), steps.diverged_at, visits)
 
-    def _weight(self, coordinates: np.ndarray) -> Tensor:
-        """The rows with these coordinates, in N dimensions."""
-        span, given = self.law.span, torch.tensor(coordinates, device=self.law.device)
-        turned = given.new_zeros(len(given), self.law.size)
-        turned[:, : given.shape[1]] = given
-        if self._rest is not None:
-            turned[:, span.size :] = self._rest.from_basis(turned[:, span.size :])
-        return span.from_basis(turned).contiguous()
+    def _in_batches(self, batches: Batches, accuracy: Accuracy) -> _Path:
+        size, each = self.process.size, self.process.batch_size
+        counts = np.rint(self.times * size).astype(np.int64)
+        bases = np.maximum(counts // each * each, counts[0])  # the last change before each point
+        ends, diverged_at, visits = self._ends_of_batches(batches, accuracy, np.unique(bases))
+        unknown = State(*(np.full_like(part, np.nan) for part in list(vars(self.start).values())[:3]))
+        states = []
+        for count, base in zip(counts, bases, strict=True):
+            state = ends.get(base, unknown)
+            # An unfinished batch shows in the teacher's drift, and in the next fit.
+            if base in ends and count > base and (self.process.problem.drift or count == counts[-1]):
+                state = batches.added_up(state, base / size, count / size, batches.pieces(base / size))
+            states.append(state)
+        return _Path(State.stack(states), diverged_at, visits)
 
+    def _ends_of_batches(
+        self, batches: Batches, accuracy: Accuracy, wanted: np.ndarray
+    ) -> tuple[dict[int, State], float | None, Visits]:
+        """The states after these numbers of examples, of which the first is the start."""
+        size, each, duration = self.process.size, self.process.batch_size, batches.duration
+        count, state, is_wanted = int(wanted[0]), self.start, set(wanted.tolist())
+        left = (wanted[-1] - count) // each - _FIRST_BATCHES
+        goes_on_smoothly = duration <= _SHORT_BATCH and left > _MANY_BATCHES * max(1, 50 * duration)
+        last = (count // each + _FIRST_BATCHES) * each if goes_on_smoothly else wanted[-1]
+        found, visits = {count: state}, []
+        while count < last:
+            t, count = count / size, (count // each + 1) * each
+            if count >= len(visits) * (last - wanted[0]) / _VISITS + wanted[0]:
+                visits.append((t + duration / 2, state))
+            state = batches.added_up(state, t, count / size, batches.pieces(t))
+            state = self._twins.joined(batches.held(batches.ended(state)))
+            if self._has_diverged(count / size, state):
+                return found, count / size, visits
+            if count in is_wanted:
+                found[count] = state
+        if not goes_on_smoothly:
+            return found, None, visits
 
-def _visits(steps: Steps, velocity: Velocity) -> list[tuple[float, State]]:
-    """Some steps from all over, and some from just after events, where the law may be another."""
-    count = len(steps.middles) - (steps.diverged_at is not None)
-    spread = np.linspace(0, count - 1, _VISITS).astype(int)
-    after_events = np.random.default_rng(0).permutation(steps.after_events)[: 2 * _VISITS]
-    chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
-    return [(t, velocity.unpack(y)) for t, y in chosen]
+        t, later = count / size, wanted[wanted > count]
+        # The flow looks some batches ahead, and takes differences over α.
+        ahead = np.subtract.outer(self._events.breaks, duration * np.arange(batches.order + 1))
+        accuracy = accuracy._replace(rounding=max(accuracy.rounding, 1e-15 / duration))
+        flow, times = batches.flow(batches.pieces(t)), np.r_[t, later / size]
+        path = self._along(flow, accuracy, state, times, ahead[ahead > t].tolist())
+        found |= {n: path.states[i] for i, n in enumerate(later, 1) if np.isfinite(path.states[i].Q).all()}
+        return found, path.diverged_at, visits + path.visits

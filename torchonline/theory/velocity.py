@@ -1,26 +1,69 @@
 """The ODE as a function of one flat vector, and the scale on which each entry has to be right."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ..dynamics.state import LEAST_Q, State
-from .averages.base import Averages, Moments, Setting
-from .distance import over
+from ..dynamics.layout import Role
+from ..dynamics.measures import learner_state
+from ..dynamics.process import Process
+from ..dynamics.state import LEAST_Q, State, dot
+from .distance import Distance, over
+from .flow import Flow
 
 _SHORT = 1e-3  # of the starting Q
 _SCALE_OF_ZERO = 1e-6
 
 
-@dataclass(frozen=True)
-class Accuracy:
+class Accuracy(NamedTuple):
     """How closely to follow the ODE. There is no point in asking more than the averages hold."""
 
     tolerance: float  # for one step, relative to the student's distance from its teacher
     rounding: float = 1e-15  # of the drift, relative to the student's length
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, relative to Q
     least_gap: float = 0.0  # the distance, over the length, below which the averages see nothing
-    smooth: bool = True  # whether the averages are smooth enough for a high order
+    is_rough: bool = False  # whether the averages are too rough for a high order
+    between: float = 0.0  # a further tolerance for the overlaps of different learners
+
+
+class Rows:
+    """What each row of the ODE is to the learners. A velocity or an average follows its student."""
+
+    def __init__(self, process: Process, fixed: np.ndarray, start: State) -> None:
+        self.process, count = process, len(start.scatter)
+        self.distances = [
+            Distance(learner.problem, fixed, learner_state(process, start, index))
+            for index, learner in enumerate(process.learners)
+        ]
+        self.leaders, self.owners = np.arange(count), np.full(count, -1)
+        self.is_angle, self.is_spherical, self.may_vanish = np.zeros((3, count), bool)
+        for (role, index), rows in process.row_places.items():
+            if role is not Role.TEACHER:
+                self.leaders[rows], self.owners[rows] = process.row_places[Role.STUDENT, index], index
+                self.is_angle[rows] = self.distances[index].is_angle
+                is_spherical = process.learners[index].problem.spherical
+                self.is_spherical[rows] = is_spherical and role is Role.STUDENT
+                self.may_vanish[rows] = not is_spherical
+        self._starting_Q = start.Q
+
+    def gaps(self, state: State) -> np.ndarray:
+        """How far each row's student is from making no error, and never more than its length."""
+        gaps = np.sqrt(state.Q)
+        for index, distance in enumerate(self.distances):
+            rows, own = self.process.rows_of(index), learner_state(self.process, state, index)
+            gaps[rows] = np.minimum(distance.of_rows(own), gaps[rows])
+        return gaps[self.leaders]
+
+    def on_spheres(self, state: State) -> State:
+        """With spherical students at their starting lengths."""
+        if not self.is_spherical.any():
+            return state
+        return scaled(state, np.where(self.is_spherical, np.sqrt(over(self._starting_Q, state.Q)), 1))
+
+
+def scaled(state: State, scales: np.ndarray) -> State:
+    column = scales[..., None]
+    return State(column * state.coordinates, column * column.mT * state.scatter, state.scalars)
 
 
 class Velocity:
@@ -31,90 +74,84 @@ class Velocity:
     line, which takes few steps.
     """
 
-    def __init__(
-        self, setting: Setting, averages: Averages, accuracy: Accuracy, start: State
-    ) -> None:
-        self.setting, self.accuracy, self._averages = setting, accuracy, averages
-        self._rows = rows = setting.law.rows
-        self._upper = np.triu_indices(rows)
+    def __init__(self, rows: Rows, flow: Flow, accuracy: Accuracy, start: State) -> None:
+        self.accuracy, self._rows, self._flow = accuracy, rows, flow
+        self._count = count = len(start.scatter)
+        self._upper = np.triu_indices(count)
         self._split = start.coordinates.size
-        slots = np.empty((rows, rows), dtype=int)
+        slots = np.empty((count, count), dtype=int)
         slots[self._upper] = slots.T[self._upper] = np.arange(len(self._upper[0]))
         self._slots = self._split + slots
-        self._short_Q = _SHORT * start.Q
-        self._frozen = None if setting.law.moves_scalars else start.scalars
-        moving = start.scalars if self._frozen is None else np.empty(0)
-        self.start = self._pack(
-            start.coordinates, start.scatter, moving, np.zeros(rows), np.ones(rows)
-        )
+        self._short_Q = _SHORT * start.Q[rows.leaders] * rows.may_vanish
+        self._has_spheres = bool(rows.is_spherical.any())
+        owners = rows.owners[:, None]
+        self._between = accuracy.between * ((owners != owners.T) & (np.minimum(owners, owners.T) >= 0))
+        self._frozen = None if rows.process.trains_readout else start.scalars
+        self.start = self._pack(start, np.zeros(count), np.ones(count))
 
-    def _pack(
-        self,
-        coordinates: np.ndarray,
-        scatter: np.ndarray,
-        scalars: np.ndarray,
-        logs: np.ndarray,
-        scales: np.ndarray,
-    ) -> np.ndarray:
+    def _pack(self, state: State, logs: np.ndarray, scales: np.ndarray) -> np.ndarray:
         column = scales[:, None]
-        rows = (coordinates / column).ravel(), (scatter / (column * scales))[self._upper]
-        return np.concatenate([*rows, scalars, logs])
+        rows = (state.coordinates / column).ravel(), (state.scatter / (column * scales))[self._upper]
+        return np.concatenate([*rows, state.scalars if self._frozen is None else [], logs])
 
     def _scales(self, y: np.ndarray) -> np.ndarray:
-        return np.exp(y[..., -self._rows :])
+        return np.exp(y[..., -self._count :])
 
     def unpack(self, y: np.ndarray) -> State:
         """Leading axes of `y` are a batch."""
-        coordinates = y[..., : self._split].reshape(*y.shape[:-1], self._rows, -1)
-        column = self._scales(y)[..., None]
+        coordinates = y[..., : self._split].reshape(*y.shape[:-1], self._count, -1)
         if self._frozen is None:
-            scalars = y[..., self._slots[-1, -1] + 1 : -self._rows]
+            scalars = y[..., self._slots[-1, -1] + 1 : -self._count]
         else:
             scalars = self._frozen if y.ndim == 1 else self._frozen + 0 * y[..., :1]
-        return State(column * coordinates, column * column.mT * y[..., self._slots], scalars)
+        return scaled(State(coordinates, y[..., self._slots], scalars), self._scales(y))
 
     def __call__(self, t: float, y: np.ndarray) -> np.ndarray:
-        state = self.unpack(y)
+        state, leaders = self.unpack(y), self._rows.leaders
         Q = state.Q
         if not Q.max() < np.inf:
             return np.full_like(y, np.nan)
-        moments, logs = self._averages(t, state), np.zeros(self._rows)
-        if self.setting.law.spherical:
-            moments = moments.shrunk(state, _growth(state, moments, Q))
-        elif np.less(Q, self._short_Q).any():
+        rates, logs = self._flow(t, state), np.zeros(self._count)
+        if self._has_spheres:
+            rates = _shrunk(rates, state, _growth(state, rates, Q) * self._rows.is_spherical)
+        if np.less(led := Q[leaders], self._short_Q).any():
             # The scale takes over with many derivatives, which a method of high order needs.
-            logs = _growth(state, moments, Q) * (1 - over(Q, self._short_Q)).clip(0) ** 8
+            logs = _growth(state, rates, Q)[leaders] * (1 - over(led, self._short_Q)).clip(0) ** 8
             # Fast growth is left to the coordinates, in which it is not singular.
             logs *= (self._short_Q > 0) / (1 + logs.clip(0) ** 2)
-            moments = moments.shrunk(state, logs)
-            logs = np.where(logs < 0, logs * over(Q, Q + LEAST_Q), logs)
-        stretch = moments.response @ state.scatter
-        spreading = stretch + stretch.T + moments.noise
-        return self._pack(moments.drift, spreading, moments.scalar_drift, logs, self._scales(y))
+            rates = _shrunk(rates, state, logs)
+            logs = np.where(logs < 0, logs * over(led, led + LEAST_Q), logs)
+        return self._pack(rates, logs, self._scales(y))
 
     def tolerances(self, y: np.ndarray, relative: float) -> np.ndarray:
         """The change of each entry of `y` that moves eps_g or Q by the share `relative`."""
-        state, accuracy, distance = self.unpack(y), self.accuracy, self.setting.distance
-        lengths, roundoff = np.sqrt(state.Q), max(accuracy.rounding, accuracy.noise_rounding)
-        gaps = np.minimum(distance.of_rows(state), lengths)
-        gaps += (roundoff + accuracy.least_gap) * lengths
+        state, accuracy, rows = self.unpack(y), self.accuracy, self._rows
+        lengths = np.sqrt(state.Q)[rows.leaders]
+        roundoff = max(accuracy.rounding, accuracy.noise_rounding)
+        gaps = rows.gaps(state) + (roundoff + accuracy.least_gap) * lengths
         gaps = np.where(lengths == 0, _SCALE_OF_ZERO, gaps)
-        errors = relative * gaps + roundoff * lengths
+        errors, spreads = relative * gaps + roundoff * lengths, np.sqrt(state.spread)
         scatter = np.outer(errors, gaps) + relative * np.abs(state.scatter)
         scatter += accuracy.noise_rounding * np.outer(lengths, lengths)
+        scatter += self._between * np.outer(gaps + spreads, gaps + spreads)
         # An angle does not depend on the row's length.
-        coordinates = errors[:, None] + distance.is_angle * relative * np.abs(state.coordinates)
-        scalars = np.empty(0)
-        if self._frozen is None:
-            size = np.abs(state.scalars).max()
-            gap = distance.of_scalars(state) if size else _SCALE_OF_ZERO
-            scalars = np.full_like(state.scalars, relative * gap + roundoff * size)
-        logs = np.full(self._rows, relative + accuracy.rounding)
-        return self._pack(coordinates, (scatter + scatter.T) / 2, scalars, logs, self._scales(y))
+        coordinates = errors[:, None] + relative * rows.is_angle[:, None] * np.abs(state.coordinates)
+        scalars = np.ones_like(state.scalars)  # a batch's sums are 0 all along the ODE
+        for index, distance in enumerate(rows.distances if self._frozen is None else ()):
+            own = learner_state(rows.process, state, index)
+            size = np.abs(own.scalars).max(initial=0)
+            gap = distance.of_scalars(own) if size else _SCALE_OF_ZERO
+            scalars[rows.process.scalars_of(index)] = relative * gap + roundoff * size
+        logs = np.full(self._count, relative + accuracy.rounding)
+        return self._pack(State(coordinates, (scatter + scatter.T) / 2, scalars), logs, self._scales(y))
 
 
-def _growth(state: State, moments: Moments, Q: np.ndarray) -> np.ndarray:
+def _growth(state: State, rates: State, Q: np.ndarray) -> np.ndarray:
     """d log l/dt of each row."""
-    inside = (moments.drift * state.coordinates).sum(1)
-    outside = (moments.response * state.scatter).sum(1) + moments.noise.diagonal() / 2
-    return over(inside + outside, Q)
+    return over(dot(rates.coordinates, state.coordinates) + rates.scatter.diagonal() / 2, Q)
+
+
+def _shrunk(rates: State, state: State, shrinkage: np.ndarray) -> State:
+    column = shrinkage[:, None]
+    scatter = rates.scatter - (column + shrinkage) * state.scatter
+    return State(rates.coordinates - column * state.coordinates, scatter, rates.scalars)

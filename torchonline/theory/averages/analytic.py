@@ -88,7 +88,7 @@ def _adatron(rule: AdaTron, setting: Setting, scalars: np.ndarray) -> Averages:
         mistakes = labels.flips + labels.fidelity * angles.mean(0) / np.pi
         pull = np.einsum("ki,kid->id", np.sin(angles), labels.pulls) / len(angles)
         drift = labels.fidelity / np.pi * np.sqrt(Q) * pull - mistakes * state.coordinates
-        power = labels.flips + labels.fidelity * _beyond_sine(2 * angles).mean(0) / (2 * np.pi)
+        power = labels.flips + labels.fidelity * beyond_sine(2 * angles).mean(0) / (2 * np.pi)
         return Moments(
             rule.eta * drift, np.diag(-rule.eta * mistakes), np.diag(rule.eta**2 * Q * power)
         )
@@ -96,18 +96,22 @@ def _adatron(rule: AdaTron, setting: Setting, scalars: np.ndarray) -> Averages:
     return averages
 
 
-def _beyond_sine(x: np.ndarray) -> np.ndarray:
+def beyond_sine(x: np.ndarray) -> np.ndarray:
     """x − sin x, with its digits at small x."""
     s = x * x
     series = x * s / 6 * (1 - s / 20 * (1 - s / 42 * (1 - s / 72 * (1 - s / 110))))
     return np.where(x < 0.2, series, x - np.sin(x))
 
 
+def _teacher_readout(setting: Setting) -> np.ndarray:
+    return output_matrix(setting.law.problem.teacher, setting.fixed_scalars)
+
+
 def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
     """f = η Vᵀe, for the readout V and the errors e, which are Gaussian for each member."""
     problem = setting.law.problem
     readout = output_matrix(problem.student, scalars)
-    aims = np.einsum("oi,kid->kod", output_matrix(problem.teacher), setting.shown)
+    aims = np.einsum("oi,kid->kod", _teacher_readout(setting), setting.shown)
     aim = aims[0] + (aims - aims[0]).mean(0)  # exact where the members are equal
     label_noise = (problem.teacher.noise_var + problem.student.noise_var) * np.eye(len(readout))
     unlearnable = gram(aims - aim, aims - aim).mean(0) + label_noise
@@ -138,7 +142,7 @@ def _node_perturbation(rule: SNP | DNP, setting: Setting, scalars: np.ndarray) -
     floor = rule.eta**2 * rule.perturbation_var / 4 * sextic
 
     def averages(t: float, state: State) -> Moments:
-        drift, response, noise, _ = gradient(t, state)
+        drift, response, noise, *_ = gradient(t, state)
         return Moments(
             drift, response, (1 + gamma) * np.trace(noise) * identity + 2 * noise + floor
         )
@@ -151,7 +155,7 @@ def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> 
     problem, shown = setting.law.problem, setting.shown
     readout, units = output_matrix(problem.student, scalars), problem.student.units
     # f_i = η g'(u_i) (Σ_a share_ia g(field_a) + noise)
-    outputs = np.concatenate([-readout, output_matrix(problem.teacher)], 1)
+    outputs = np.concatenate([-readout, _teacher_readout(setting)], 1)
     share = readout.T @ outputs
     label_noise = (problem.teacher.noise_var + problem.student.noise_var) * readout.T @ readout
     T, own = gram(shown, shown), np.arange(units)
@@ -190,7 +194,8 @@ def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> 
 
 def _has_sign_labels(problem: Problem) -> bool:
     rows = problem.teacher_coordinates[problem.shown_rows]
-    return problem.teacher.sign_outputs and problem.paired and bool(rows.any(axis=1).all())
+    is_paired = problem.student.units == problem.teacher.units
+    return problem.teacher.sign_outputs and is_paired and bool(rows.any(axis=1).all())
 
 
 def _has_one_sign_label(problem: Problem) -> bool:
@@ -233,7 +238,7 @@ _TABLE: dict[type, list[Entry]] = {
 }
 
 
-def _unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
+def unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
     """The rule inside any wrappers, the factors of its schedules, and its total rate of decay."""
     rule: Any = law.rule
     factors, decay = [], 0.0
@@ -247,27 +252,27 @@ def _unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
 
 
 def find_entry(law: Law) -> Entry | None:
-    entries = _TABLE.get(type(_unwrapped(law)[0]), [])
+    entries = _TABLE.get(type(unwrapped(law)[0]), [])
     return next((entry for entry in entries if entry.applies(law.problem)), None)
 
 
 def averages(entry: Entry, setting: Setting, scalars: np.ndarray) -> Averages:
     """The entry's averages, with the law's wrappers applied. `scalars` is θ at the start."""
     law, work = setting.law, entry.work(setting.law.problem)
-    rule, factors, decay = _unwrapped(law)
-    frozen = None if law.moves_scalars else entry.build(rule, setting, scalars)
+    rule, factors, decay = unwrapped(law)
+    frozen = None if law.moves_scalars or setting.moves else entry.build(rule, setting, scalars)
 
     def wrapped(t: float, state: State) -> Moments:
         setting.budget.spend(work)
         moments = (frozen or entry.build(rule, setting, state.scalars))(t, state)
         for factor in factors:
-            moments = _scaled(moments, _value_at(t, factor, law))
-        return moments.shrunk(state, np.full(law.rows, decay)) if decay else moments
+            moments = _scaled(moments, value_at(t, factor, law))
+        return moments._replace(shrinkage=decay) if decay else moments
 
     return wrapped
 
 
-def _value_at(t: float, factor: Callable, law: Law) -> np.ndarray:
+def value_at(t: float, factor: Callable, law: Law) -> np.ndarray:
     """A schedule's factor, as a column with one number or one for each row."""
     time = torch.full((1, 1), t, dtype=torch.float64, device=law.device)
     with MatchSignals(time) if law.needs_matching else nullcontext():
@@ -276,13 +281,13 @@ def _value_at(t: float, factor: Callable, law: Law) -> np.ndarray:
 
 
 def _scaled(moments: Moments, factor: np.ndarray) -> Moments:
-    drift, response, noise, g = moments
+    drift, response, noise, g, _ = moments
     g = factor[:, 0] * g if g.size else g
     return Moments(factor * drift, factor * response, factor * factor.T * noise, g)
 
 
 def why_no_entry(law: Law) -> str:
-    kind = type(_unwrapped(law)[0])
+    kind = type(unwrapped(law)[0])
     if kind in _TABLE:
         domains = ", or ".join(entry.domain for entry in _TABLE[kind])
         return f"the analytic averages of {kind.__name__} hold only for {domains}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,20 +13,16 @@ from ..distance import Distance
 
 
 class Moments(NamedTuple):
-    """The averages over one example. With the coordinates C, the scatter S and the scalars θ:
+    """The averages over one example.
 
-    dC/dt = drift        dS/dt = response S + S responseᵀ + noise        dθ/dt = scalar_drift
+    ⟨f xᵀ⟩ is `drift` along the fixed directions, and across them `response` times the rows.
     """
 
-    drift: np.ndarray  # [rows, directions]: ⟨f xᵀ⟩ along the fixed directions
+    drift: np.ndarray  # [rows, directions]
     response: np.ndarray  # [rows, rows]: ⟨∂f/∂field⟩
     noise: np.ndarray  # [rows, rows]: ⟨f fᵀ⟩
     scalar_drift: np.ndarray = np.empty(0)  # ⟨g⟩, and empty where θ stays
-
-    def shrunk(self, state: State, rates: np.ndarray) -> "Moments":
-        """With the shrinkage λ = `rates` added, one for each row."""
-        drift = self.drift - rates[:, None] * state.coordinates
-        return Moments(drift, self.response - np.diag(rates), self.noise, self.scalar_drift)
+    shrinkage: np.ndarray | float = 0.0  # ⟨λ⟩, which the others leave out
 
 
 Averages = Callable[[float, State], Moments]
@@ -43,16 +38,15 @@ class Mesh:
     kept: bool = False  # whether the rule's values on it serve other students nearby
 
 
-@dataclass(frozen=True, eq=False)
 class Setting:
     """A law, with its fixed rows in the coordinates of the ODE."""
 
-    law: Law
-    fixed: np.ndarray  # [fixed rows, directions]
-    distance: Distance
-    budget: Budget
+    def __init__(self, law: Law, budget: Budget) -> None:
+        self.law, self.budget = law, budget
+        self.moves = law.problem.has_tutor  # then `aim` is called anew for every state
 
-    @cached_property
-    def shown(self) -> np.ndarray:
-        """`[views, rows of a view, directions]`: the fixed rows that an example can show."""
-        return self.law.views.of(self.fixed)
+    def aim(self, fixed: np.ndarray, state: State, fixed_scalars: np.ndarray | None = None) -> None:
+        """`fixed` is `[fixed rows, directions]`, and `fixed_scalars` a tutor's readout."""
+        self.fixed, self.fixed_scalars = fixed, fixed_scalars
+        self.shown = self.law.views.of(fixed)  # [views, rows of a view, directions]
+        self.distance = Distance(self.law.problem, fixed, state, fixed_scalars)

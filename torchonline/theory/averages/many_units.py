@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._support.gaussian import cubature
 from ..._support.gaussian.adaptive import Unresolved
 from ...dynamics.state import State, gram, squares
-from ..distance import over
+from ..distance import square_root
 from .base import Mesh, Moments
 from .sampler import RANDOM, Sampler
 
@@ -38,15 +38,24 @@ class Cloud:
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler, shown = sampler, sampler.setting.shown
-        self.views, fixed_rows, directions = shown.shape
+        self.views, fixed_rows, _ = shown.shape
         self.rows = sampler.law.rows
         self.own_axes = slice(fixed_rows, fixed_rows + self.rows)
+        self._aim()
+
+    def _aim(self) -> None:
+        shown = self.sampler.setting.shown
+        _, fixed_rows, directions = shown.shape
         room = ((0, 0), (0, 0), (0, max(0, fixed_rows - directions)))
         basis, triangle = np.linalg.qr(np.pad(shown, room).mT)
-        self._basis = basis.mT[..., :directions]
-        self._fixed_map = np.pad(triangle, ((0, 0), (0, self.rows), (0, 0)))
+        # With one sign for each axis, the cloud follows a tutor without jumps.
+        signs = np.where(triangle.diagonal(0, 1, 2) < 0, -1, 1)[..., None]
+        self._basis = signs * basis.mT[..., :directions]
+        self._fixed_map = np.pad(signs * triangle, ((0, 0), (0, self.rows), (0, 0)))
 
     def frame(self, state: State) -> Frame:
+        if self.sampler.setting.moves:
+            self._aim()
         along = gram(state.coordinates, self._basis)
         aside = state.coordinates - np.einsum("kia,kad->kid", along, self._basis)
         setting, Q = self.sampler.setting, state.Q
@@ -54,15 +63,9 @@ class Cloud:
         widening = setting.distance.resolution**2 * Q
         lengths = np.sqrt(squares(aside) + state.spread + widening)
         lengths[lengths <= setting.distance.least_angle * np.sqrt(Q)] = 0
-        inverse = over(1.0, lengths)
         covariance = gram(aside, aside) + state.scatter
         covariance += np.diag(widening + state.spread - state.scatter.diagonal())
-        cosines = covariance * inverse[..., None] * inverse[:, None]
-        # The symmetric root changes continuously with the student, even where it loses rank.
-        values, vectors = np.linalg.eigh(np.nan_to_num(cosines).clip(-1, 1))
-        roots = np.sqrt(np.where(values > 1e-14, values, 0))[:, None]
-        across = lengths[..., None] * gram(vectors * roots, vectors)
-        return Frame(along, across, gram(over(vectors, roots), vectors) * inverse[:, None], aside)
+        return Frame(along, *square_root(covariance, lengths), aside)
 
     def _field_map(self, frame: Frame) -> np.ndarray:
         """`[views, y and z, moving and then fixed fields]`."""
@@ -83,16 +86,14 @@ class Cloud:
         random = sampler.random(fields.flatten(0, 1).numpy(), noise.flatten(0, 1).numpy())
         return sampler.answers(random | sampler.held(t, state)).unflatten(1, (self.views, -1))
 
-    def moments(
-        self, state: State, frame: Frame, points: Tensor, weights: Tensor, answers: Tensor
-    ) -> Moments:
+    def moments(self, frame: Frame, points: Tensor, weights: Tensor, answers: Tensor) -> Moments:
         weighted = (answers * (weights[..., None] / self.views)).mT
         moments = (weighted[0] @ points[..., : self.own_axes.stop]).numpy()
         responses = np.einsum("kij,kjl->kil", moments[..., self.own_axes], frame.inverse)
         drift = np.einsum("kia,kad->id", moments[..., : self.own_axes.start], self._basis)
         drift += np.einsum("kij,kjd->id", responses, frame.aside)
         of_f = Moments(drift, responses.sum(0), (weighted[0] @ answers[0]).sum(0).numpy())
-        return self.sampler.with_extras(of_f, state, weighted[1:].sum((1, 3)).numpy())
+        return self.sampler.with_extras(of_f, weighted[1:].sum((1, 3)).numpy())
 
 
 class _FixedCloud(Cloud):
@@ -107,7 +108,7 @@ class _FixedCloud(Cloud):
     def __call__(self, t: float, state: State) -> Moments:
         frame = self.frame(state)
         answers = self.answers(t, state, frame, self._points)
-        return self.moments(state, frame, self._points, self._weights, answers)
+        return self.moments(frame, self._points, self._weights, answers)
 
 
 class SobolAverages(_FixedCloud):
@@ -135,7 +136,7 @@ class ProductAverages(Cloud):
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         super().__init__(sampler)
-        width, self._tolerance, self._calls = sampler.width, mesh.tolerance, 0
+        width, self.tolerance, self._calls = sampler.width, mesh.tolerance, 0
         rules = [cubature.gauss_hermite(order) for order in _ORDERS]
         self._nodes, self._weights = map(np.concatenate, zip(*rules, strict=True))
         bases = np.random.default_rng(0).standard_normal((width, _LINES, 1, width))
@@ -150,7 +151,7 @@ class ProductAverages(Cloud):
             self._choose_grid(t, state, frame)
         self._calls += 1
         points, weights = self._grid
-        return self.moments(state, frame, points, weights, self.answers(t, state, frame, points))
+        return self.moments(frame, points, weights, self.answers(t, state, frame, points))
 
     def _unsettled(self, t: float, state: State, frame: Frame) -> np.ndarray:
         """Which orders are too low for each axis, by integrals along random lines."""
@@ -161,7 +162,7 @@ class ProductAverages(Cloud):
         integrals = np.add.reduceat(terms, np.cumsum((0, *_ORDERS[:-1])), -1)
         scales = np.abs(terms[..., -_ORDERS[-1] :]).sum(-1).mean((1, 2, 3, 4))
         errors = np.abs(integrals - integrals[..., -1:]).mean((1, 3, 4))
-        unsettled = (errors > self._tolerance * scales[:, None, None]).any(0)
+        unsettled = (errors > self.tolerance * scales[:, None, None]).any(0)
         if unsettled[:, -2].any():
             raise Unresolved("it varies too quickly")
         return unsettled
@@ -172,7 +173,7 @@ class ProductAverages(Cloud):
         orders = tuple(_ORDERS[index] for index in needed)
         if orders != self._orders:
             most = _LARGEST_PRODUCT / self.views
-            points, weights = cubature.product_grid(orders, 1e-4 * self._tolerance, most)
+            points, weights = cubature.product_grid(orders, 1e-4 * self.tolerance, most)
             self._grid = torch.from_numpy(points[None]), torch.from_numpy(weights[None])
             self._orders = orders
 
@@ -182,15 +183,22 @@ class PolynomialAverages(_FixedCloud):
 
     @staticmethod
     def suits(sampler: Sampler) -> bool:
-        analysis, width = sampler.analysis(RANDOM), sampler.width
-        if analysis is None or analysis.degree > _HIGHEST_DEGREE:
-            return False
-        points = cubature.sparse_grid_size(width, max(1, int(analysis.degree)))
-        return points * width * sampler.law.views.count <= _LARGEST_GRID
+        return exact_level([sampler], sampler.width, sampler.law.views.count) is not None
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
         super().__init__(sampler)
-        analysis = sampler.analysis(RANDOM)
-        assert analysis is not None
-        grid = cubature.sparse_grid(sampler.width, max(1, int(analysis.degree)))
+        level = exact_level([sampler], sampler.width, self.views)
+        assert level is not None
+        grid = cubature.sparse_grid(sampler.width, level)
         self._points, self._weights = (torch.from_numpy(part[None]) for part in grid)
+
+
+def exact_level(samplers: list[Sampler], width: int, copies: int) -> int | None:
+    """Of the sparse grid that is exact for these rules, if there is one and `copies` of it fit."""
+    analyses = [sampler.analysis(RANDOM) for sampler in samplers]
+    degree = max(np.inf if analysis is None else analysis.degree for analysis in analyses)
+    if degree > _HIGHEST_DEGREE:
+        return None
+    level = max(1, int(degree))
+    fits = cubature.sparse_grid_size(width, level) * width * copies <= _LARGEST_GRID
+    return level if fits else None

@@ -30,8 +30,11 @@ class _OneUnit:
         # A kept mesh is finer, since its errors last for many steps.
         self.outer_panel = _WIDER_IN_A_PLANE * mesh.panel / (2 if mesh.kept else 1)
         self.inner_edges = mesh.reach * (_KEPT_EDGES if mesh.kept else _INNER_EDGES)
-        self.flips = sampler.setting.law.problem.teacher.flip_prob
-        rows = sampler.setting.shown[:, 0]
+        self.flips, self._hidden_variance = sampler.law.problem.teacher.flip_prob, hidden_variance
+        self._aim()
+
+    def _aim(self) -> None:
+        rows, hidden_variance = self.sampler.setting.shown[:, 0], self._hidden_variance
         self.directions, self.lengths = unit_rows(rows), np.sqrt(squares(rows) + hidden_variance)
         self.clean = np.sqrt(squares(rows)) / self.lengths
         self.tilt = np.sqrt(hidden_variance) / self.lengths
@@ -39,6 +42,8 @@ class _OneUnit:
 
     def angles(self, state: State) -> tuple[float, np.ndarray, np.ndarray]:
         """The unit's length, and the cosine and sine to each member. A zero unit is at 90°."""
+        if self.sampler.setting.moves:
+            self._aim()
         length = float(np.sqrt(state.Q[0]))
         if length == 0:
             return length, 0 * self.clean, 0 * self.clean + 1
@@ -79,7 +84,7 @@ class _OneUnit:
     ) -> Moments:
         drift = pull + response * state.coordinates[0]
         of_f = Moments(drift[None], np.array([[response]]), np.array([[power]]))
-        return self.sampler.with_extras(of_f, state, means[:, None])
+        return self.sampler.with_extras(of_f, means[:, None])
 
 
 def _is_one_unit(sampler: Sampler) -> bool:

@@ -41,12 +41,15 @@ class Sampler:
     def held(self, t: float | np.ndarray, state: State) -> Points:
         """The parts that are not random. `t` and `state` may have one batch axis."""
         parts = {"scalars": state.scalars}
+        if self.setting.fixed_scalars is not None:
+            parts["fixed_scalars"] = self.setting.fixed_scalars
         if "t" in self.changing:
             parts["t"] = np.reshape(t, (-1, 1)).astype(float)
         if "Q" in self.changing:
             parts["Q"] = state.Q
         if "R" in self.changing:
-            parts["R"] = dot(state.coordinates, self.setting.fixed[: self.law.rows])
+            truth = self.setting.fixed[: self.law.rows, : state.coordinates.shape[-1]]
+            parts["R"] = dot(state.coordinates, truth)
         return {name: np.atleast_2d(part) for name, part in parts.items()}
 
     def random(self, fields: np.ndarray, noise: np.ndarray | None = None) -> Points:
@@ -84,10 +87,10 @@ class Sampler:
                 answers[-1, some] = update.scalar_change
         return answers
 
-    def with_extras(self, moments: Moments, state: State, means: np.ndarray) -> Moments:
+    def with_extras(self, moments: Moments, means: np.ndarray) -> Moments:
         """`moments` of f alone, completed by the `[extras, rows]` means of λ and g."""
         if self.law.shrinks:
-            moments = moments.shrunk(state, means[0])
+            moments = moments._replace(shrinkage=means[0])
         return moments._replace(scalar_drift=means[-1]) if self.law.moves_scalars else moments
 
     @cached_property

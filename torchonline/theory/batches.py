@@ -1,0 +1,94 @@
+"""The theory of batches, a map: the weights stand still while a batch adds up, and then jump."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from ..dynamics.layout import Role
+from ..dynamics.state import LEAST_Q, State, gram
+from .distance import over
+from .flow import Flow, Pushes, receivers
+from .velocity import Rows, scaled
+
+_PIECE = 0.02  # of the time in which the teacher or a schedule changes
+# The slope of a curve from its next two or three differences.
+_SLOPES = {2: np.array([3, -1]) / 2, 3: np.array([11, -7, 2]) / 6}
+
+
+class Batches:
+    """A check takes coarser pieces and a lower order, so that it errs more than a solution."""
+
+    def __init__(self, rows: Rows, pushes: Pushes, breaks: list[float], is_check: bool) -> None:
+        self._rows, self._pushes, self._breaks = rows, pushes, np.array(breaks)
+        self._process = process = rows.process
+        self._is_check, self.order = is_check, 2 if is_check else 3
+        self.duration = process.batch_size / process.size  # α
+        count = len(rows.leaders)
+        self._into, self._passing = receivers(process, count), np.eye(count)
+        for (role, index), place in process.row_places.items():
+            if role is not Role.TEACHER:
+                kept, shares, _ = process.learners[index].passing(1, process.batch_size)[role]
+                self._passing[place, place] = kept
+                for source, share in shares.items():
+                    if (source, index) in process.row_places:
+                        self._passing[place, process.row_places[source, index]] = share
+        # θ has the readouts, then their sums, then the sums of the shrinkages.
+        self._readouts = process.readouts.stop
+        self._students = np.r_[process.student_rows]
+
+    def pieces(self, t: float) -> int:
+        """How many a batch is cut into, at this time."""
+        rate = self._process.problem.drift + ("t" in self._process.reads) / (1 + t)
+        return math.ceil(self.duration * rate / _PIECE) * (1 if self._is_check else 2) or 1
+
+    def added_up(self, state: State, begin: float, end: float, pieces: int) -> State:
+        """After the examples between these times, which are all of one batch."""
+        inside = self._breaks[slice(*np.searchsorted(self._breaks, [begin, end]))]
+        for first, last in pairwise(sorted({*np.linspace(begin, end, pieces + 1), *inside})):
+            length = last - first
+            state = self._drifted(state, length / 2)
+            drift, response, noise, g, shrinkage = self._pushes(first + length / 2, state)
+            into, linear = self._into, np.eye(len(self._into)) + length * self._into @ response
+            state = State(
+                state.coordinates + length * into @ drift,
+                linear @ state.scatter @ linear.T + length * into @ noise @ into.T,
+                state.scalars + length * np.concatenate([0 * g, g, shrinkage]),
+            )
+            state = self._drifted(state, length / 2)
+        return state
+
+    def _drifted(self, state: State, duration: float) -> State:
+        if not (decay := self._process.problem.drift * duration):
+            return state
+        C = state.coordinates
+        lost = -math.expm1(-2 * decay) * gram(C, C)
+        return State(math.exp(-decay) * C, state.scatter + lost, state.scalars)
+
+    def ended(self, state: State) -> State:
+        """Once the batch's sums have been passed on."""
+        count, passing, scalars = self._readouts, self._passing.copy(), np.zeros_like(state.scalars)
+        passing[self._students, self._students] -= state.scalars[2 * count :]
+        scalars[:count] = state.scalars[:count] + state.scalars[count : 2 * count]
+        moved = State(passing @ state.coordinates, passing @ state.scatter @ passing.T, scalars)
+        return self._rows.on_spheres(moved)
+
+    def held(self, state: State) -> State:
+        """A student that vanishes keeps its direction, as in the simulation."""
+        Q = state.Q[self._rows.leaders]
+        if Q.min() >= LEAST_Q:
+            return state
+        return scaled(state, np.sqrt(np.maximum(over(LEAST_Q, Q), 1)))
+
+    def flow(self, pieces: int) -> Flow:
+        """The ODE whose solution passes through the ends of the batches, up to α^order."""
+
+        def flow(t: float, state: State) -> State:
+            states = [state]
+            for first, last in pairwise(t + self.duration * np.arange(self.order + 1)):
+                states.append(self.ended(self.added_up(states[-1], first, last, pieces)))
+            path, weights = State.stack(states), _SLOPES[self.order] / self.duration
+            parts = path.coordinates, path.scatter, path.scalars
+            return State(*(np.einsum("k,k...->...", weights, np.diff(x, axis=0)) for x in parts))
+
+        return flow

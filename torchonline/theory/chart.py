@@ -1,0 +1,64 @@
+"""The coordinates of the ODE: from weights to them, and back."""
+
+import numpy as np
+import torch
+
+from ..dynamics.measures import teacher_coordinates
+from ..dynamics.process import Process
+from ..dynamics.span import Span
+from ..dynamics.state import State, gram, split_coordinates
+from .snapshot import Snapshot
+
+
+class Chart:
+    """Its directions span the fixed rows, and then what those leave of the start.
+
+    Where the teacher drifts, the directions are the teacher's own, which keeps the digits of a
+    small error. The fixed directions are then the last rows, in the teacher's place.
+    """
+
+    def __init__(self, process: Process, start: Snapshot) -> None:
+        self._process, span = process, process.span
+        turned = span.to_basis(start.mean.to(process.device))
+        self._rest = Span(turned[:, span.size :]) if span.size < process.size else None
+        parts = [turned[:, : span.size], *([] if self._rest is None else [self._rest.coordinates])]
+        self.start = State(torch.cat(parts, 1).cpu().numpy(), start.scatter, start.scalars)
+        self._drifting = process.shape.drifting
+        if self._drifting:
+            self.start = self._riding(self.start)
+        # The problem's teachers.
+        fixed = teacher_coordinates(process)
+        self.fixed = np.pad(fixed, ((0, 0), (0, self.start.coordinates.shape[1] - fixed.shape[1])))
+
+    def _riding(self, state: State) -> State:
+        count, teacher = state.coordinates.shape[1], self._process.teacher_rows
+        coordinates = np.vstack([state.coordinates, np.eye(count)])
+        every = State(coordinates, np.pad(state.scatter, (0, count)), state.scalars)
+        along = np.delete(every.gram[:, teacher], teacher, 0)
+        across = np.delete(np.eye(len(coordinates)), teacher, 0)
+        across[:, teacher] = -along
+        return State(along, every.mixed(across, state.scalars).gram, state.scalars)
+
+    def _at_rest(self, states: State) -> State:
+        """The inverse of `_riding`, for states `[t, ...]`."""
+        if not self._drifting:
+            return states
+        count, at = len(self._drifting), [self._drifting.start] * len(self._drifting)
+        coordinates = np.insert(states.coordinates, at, np.eye(count), 1)
+        scatter = np.insert(np.insert(states.scatter, at, 0, 1), at, 0, 2)
+        products, rows = gram(coordinates, coordinates) + scatter, self._process.rows
+        along = np.ascontiguousarray(products[:, :rows, rows:])
+        return State(along, products[:, :rows, :rows] - gram(along, along), states.scalars)
+
+    def read(self, states: State) -> tuple[State, Snapshot]:
+        """The states `[t, ...]` in the span of the fixed rows, and the last one in N dimensions."""
+        found, process = self._at_rest(states), self._process
+        inside, outside = split_coordinates(found.coordinates, process.span.size)
+        given, size = torch.tensor(found.coordinates[-1], device=process.device), process.span.size
+        turned = given.new_zeros(len(given), process.size)
+        turned[:, : given.shape[1]] = given
+        if self._rest is not None:
+            turned[:, size:] = self._rest.from_basis(turned[:, size:])
+        mean = process.span.from_basis(turned).contiguous()
+        end = Snapshot(mean, found.scatter[-1].copy(), found.scalars[-1].copy())
+        return State(inside, outside + found.scatter, found.scalars), end

@@ -1,0 +1,175 @@
+"""Solves with the best averages that suit each lesson, and measures the error."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._support.gaussian.adaptive import Unresolved
+from .averages.base import Averages
+from .averages.between import Between, CloudProducts, Gathering, SignProducts
+from .averages.many_units import ProductAverages, SobolAverages
+from .averages.probing import Visits, refuse_narrow_bumps, unseen_shares
+from .averages.ways import Trial, Way, ways_for
+from .budget import NoTheory
+from .distance import over
+from .flow import Pushes
+from .trajectory import ODE, Trajectory
+from .velocity import Accuracy
+
+# Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
+_AIM, _LIMIT = 1e-3, 5e-2
+_CHEAP_WORK = 3e8
+_FIRST_COUNT = 2**14  # points
+_LARGEST_CLOUD, _LARGEST_CLOUD_FOR_RARE_EXAMPLES = 2**24, 2**21  # numbers
+
+
+class _Unsuitable(Exception):
+    """The way of the lesson with this number, and why."""
+
+
+def converge(ode: ODE, method: str) -> Trajectory:
+    """The trajectory, with its method and an estimate of its error."""
+    options = [ways_for(pupil, method) for pupil in ode.pupils]
+    ways = [next(own) for own in options]
+    while True:
+        try:
+            found, errors = _Attempt(ode, ways, method).solve()
+            break
+        except _Unsuitable as error:
+            index, reason = error.args
+            if (way := next(options[index], None)) is None:
+                raise NoTheory(f"the rule cannot be averaged, since {reason}") from None
+            ways[index] = way
+    is_analytic = all(way.kind == "analytic" for way in ways)
+    if not (is_analytic and ode.process.is_plain):
+        _refuse_unsure(ode, found, errors)
+    error = float(errors[:, ~_is_cosine(found)].max())
+    return replace(found, method="analytic" if is_analytic else "numeric", error=error)
+
+
+def _blamed(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Unresolved as error:
+        raise _Unsuitable(index, str(error)) from None
+
+
+class _Built(NamedTuple):
+    averages: list[Averages]
+    between: Between | None
+    pushes: Pushes
+    accuracy: Accuracy
+
+
+class _Attempt:
+    """With one way for each lesson."""
+
+    def __init__(self, ode: ODE, ways: list[Way], method: str) -> None:
+        self._ode, self._ways, self._gathering = ode, ways, None
+        self._widths = [x.sampler.width for x, way in zip(ode.pupils, ways, strict=True) if way.kind == "sampled"]
+        self._has_closed_products = self._samples_products = False
+        if len(ode.process.learners) > 1:
+            self._gathering = gathering = Gathering(ode.process, ode.pupils, ode.fixed)
+            self._has_closed_products = method != "numeric" and SignProducts.suits(gathering)
+            if not self._has_closed_products and CloudProducts.exact_level(gathering) is None:
+                self._samples_products = True
+                self._widths.append(gathering.width)
+
+    def _built(self, trial: Trial) -> _Built:
+        ode, between = self._ode, None
+        averages, accuracies = map(list, zip(*(way.build(trial) for way in self._ways), strict=True))
+        if self._gathering is not None:
+            cloud = partial(CloudProducts, count=trial.points, seed=trial.seed)
+            between = (SignProducts if self._has_closed_products else cloud)(self._gathering)
+            # The difference of two learners has only the digits that their own squares leave it.
+            accuracies.append(Accuracy(0.0, between=1e-12))
+        if self._samples_products:
+            # Only where learners teach each other do their overlaps act on their errors.
+            tolerance, has_tutors = 0.5 / trial.points, any(x.setting.moves for x in ode.pupils)
+            accuracies.append(Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance))
+        blamed = [partial(_blamed, *pair) for pair in enumerate(averages)]
+        pushes = Pushes(ode.process, ode.pupils, blamed, between)
+        return _Built(averages, between, pushes, Accuracy(*map(max, zip(*accuracies, strict=True))))
+
+    def _solved(self, built: _Built, is_check: bool = False) -> Trajectory:
+        return self._ode.solve(built.pushes, built.accuracy, is_check)
+
+    def solve(self) -> tuple[Trajectory, np.ndarray]:
+        """The errors come from checks. Sample points are added until those are small."""
+        ode, count = self._ode, _FIRST_COUNT
+        visits = [(ode.times[0], ode.start)] if ode.times[-1] > ode.times[0] else []
+        while True:
+            built, before = self._built(Trial(count)), ode.budget.left
+            # Testing a cloud where the last one went saves solving with one that is too small.
+            if (unseen := self._unseen(built, visits, with_products=False)).max() <= _LIMIT:
+                found = self._solved(built)
+                visits = found.visits
+                unseen = self._unseen(built, visits, with_products=True)
+            if unseen.max() > _LIMIT:
+                count *= 4
+                if count * max(self._widths) > _LARGEST_CLOUD_FOR_RARE_EXAMPLES:
+                    raise NoTheory(
+                        f"near t = {visits[unseen.argmax()][0]:.3g} the update comes from examples "
+                        f"that are too rare for {count // 4} sample points, as with a narrow window "
+                        "or very few mistakes"
+                    )
+                continue
+            self._refuse_narrow_bumps(built, visits)
+            errors = self._errors(found, built, count, unseen.max())
+            share, next_cost = _shares(found, errors).max(), 5 * (before - ode.budget.left)
+            count *= 4
+            affordable = min(ode.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
+            is_done = not self._widths or share <= _AIM or next_cost > affordable
+            if is_done or count * max(self._widths) > _LARGEST_CLOUD:
+                return found, errors
+
+    def _errors(self, found: Trajectory, built: _Built, count: int, unseen: float) -> np.ndarray:
+        checks = (Trial(count, check) for check in ((1, 2, 3) if self._widths else (1,)))
+        errors = np.max([found.deviation(self._solved(self._built(x), True)) for x in checks], 0)
+        sizes = np.abs(np.nan_to_num(found.curves[1:]))
+        # Two solutions that take the same steps agree far better than either is known to be right.
+        errors[1:] = np.fmax(errors[1:], built.accuracy.tolerance * sizes) + unseen * sizes
+        return errors
+
+    def _unseen(self, built: _Built, visits: Visits, with_products: bool) -> np.ndarray:
+        """For each visit, the share of the averages that the clouds miss."""
+        ode, shares = self._ode, np.zeros(max(1, len(visits)))
+        duration = ode.times[-1] - ode.times[0]
+        for index, (pupil, cloud) in enumerate(zip(ode.pupils, built.averages, strict=True)):
+            if visits and isinstance(cloud, SobolAverages):
+                each = [_blamed(index, unseen_shares, cloud, group, duration) for group in pupil.in_groups(visits)]
+                shares = np.maximum(shares, np.concatenate(each))
+        for place, (t, state) in enumerate(visits if self._samples_products and with_products else ()):
+            assert isinstance(built.between, CloudProducts)
+            known = built.pushes.apart(t, state).noise.diagonal()
+            negligible = 1e-6 * ode.rows.gaps(state)[ode.process.student_rows] ** 2 / duration
+            missed = over(np.abs(built.between.products(t, state).diagonal() - known), known + negligible)
+            # Taking only correlations makes up for a little, and the checks show the rest.
+            shares[place] = max(shares[place], missed.max() * (missed.max() > 4 * _LIMIT))
+        return shares
+
+    def _refuse_narrow_bumps(self, built: _Built, visits: Visits) -> None:
+        for index, (pupil, cloud) in enumerate(zip(self._ode.pupils, built.averages, strict=True)):
+            for group in pupil.in_groups(visits) if visits and isinstance(cloud, ProductAverages) else ():
+                _blamed(index, refuse_narrow_bumps, cloud, group, cloud.tolerance)
+
+
+def _is_cosine(found: Trajectory) -> np.ndarray:
+    return np.array(found.names) == "cosine_between"
+
+
+def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
+    """The errors as shares of eps_g, down to where that has lost its digits anyway."""
+    return errors / np.where(_is_cosine(found), 1, np.nan_to_num(found.curves) + 1e-12)
+
+
+def _refuse_unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> None:
+    for at, curve in np.argwhere(_shares(found, errors) > _LIMIT)[:1]:
+        raise NoTheory(
+            f"the numeric averages do not converge: at t = {ode.times[at]:.6g}, "
+            f"{found.names[curve]} = {found.curves[at, curve]:.3g} is uncertain by "
+            f"{errors[at, curve]:.2g}; try a shorter time"
+        )
