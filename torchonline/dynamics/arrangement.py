@@ -73,9 +73,13 @@ def check(given: Arrangement, past: Past = Past()) -> Process:  # noqa: B008
         problem = replace(problems[index], moving_tensors=moving)
         if not past.runs_on:
             starting_scalars(problem)
-        weight = student.weight.double() if past.runs_on else starting_weight(student, problem.label)
+        weight = (
+            student.weight.double() if past.runs_on else starting_weight(student, problem.label)
+        )
         rule, beta, rate = split(rules[index])
-        lessons = _lessons(index, problem, [(i, problems[i]) for i in tutors[index]], rule, weight, past)
+        lessons = _lessons(
+            index, problem, [(i, problems[i]) for i in tutors[index]], rule, weight, past
+        )
         learners.append(Learner(name, rules[index], problem, lessons, beta or 0.0, rate))
 
     process = Process(

@@ -88,7 +88,9 @@ def generalisation_error(
         gap = np.einsum("...oi,...id->...od", ours, state.coordinates) - gram(theirs, rows.T)
         outside = (state.scatter * gram(ours.mT, ours.mT)).sum(-1).sum(-1)
         return 0.5 * (squares(gap).sum(-1) + np.maximum(outside, 0))
-    return mean_output_error([(student, np.arange(student.units), state.scalars)], state, teacher, rows)
+    return mean_output_error(
+        [(student, np.arange(student.units), state.scalars)], state, teacher, rows
+    )
 
 
 def mean_output_error(

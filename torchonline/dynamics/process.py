@@ -165,7 +165,9 @@ class Process:
 
     @cached_property
     def views(self) -> Views:
-        return Views.shown_in(self.problem) if self.teacher_factor is None else Views(0, 1, 0, False)
+        return (
+            Views.shown_in(self.problem) if self.teacher_factor is None else Views(0, 1, 0, False)
+        )
 
     @cached_property
     def reads(self) -> frozenset[str]:
@@ -246,8 +248,7 @@ class Process:
         if self.is_plain:
             return self.laws[0](example, memory)
         answers = [
-            self._answer(index, example, own)
-            for index, own in enumerate(self.split_memory(memory))
+            self._answer(index, example, own) for index, own in enumerate(self.split_memory(memory))
         ]
         return _Passed(self, example, answers).update()
 
@@ -385,12 +386,18 @@ class _Passed:
             if role is Role.TEACHER:
                 yield f.new_zeros(len(f), width, *f.shape[2:]), self._columns(0.0, width), []
                 continue
-            kept, shares, gain = process.learners[index].passing(self.ends, process.batch_size)[role]
+            kept, shares, gain = process.learners[index].passing(self.ends, process.batch_size)[
+                role
+            ]
             shrinkage = (1 - kept) * process.size
             if role is Role.STUDENT:
                 shrinkage = self._due(self.answers[index].shrinkage, Role.SHRINKAGE_SUM, index)
             taken = (x for source, x in shares.items() if (source, index) in process.row_places)
-            yield gain * f, self._columns(shrinkage, width), [self._columns(x, width) for x in taken]
+            yield (
+                gain * f,
+                self._columns(shrinkage, width),
+                [self._columns(x, width) for x in taken],
+            )
 
     def _of_scalars(self) -> Iterator[Tensor]:
         for (role, index), place in self.process.scalar_places.items():

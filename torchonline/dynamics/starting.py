@@ -41,7 +41,9 @@ def starting_teacher(process: Process) -> Tensor | None:
 def same_rules(process: Process, before: Process | None) -> list[int]:
     """The learners whose rule is the same object, even with a parameter changed in place."""
     pairs = enumerate(zip(process.learners, before.learners if before else (), strict=False))
-    return [i for i, (a, b) in pairs if a.rule is b.rule and a.law.memory_shape == b.law.memory_shape]
+    return [
+        i for i, (a, b) in pairs if a.rule is b.rule and a.law.memory_shape == b.law.memory_shape
+    ]
 
 
 def hand_over(

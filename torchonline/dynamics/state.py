@@ -41,7 +41,9 @@ class State:
 
     def part(self, rows: slice, scalars: slice) -> "State":
         return State(
-            self.coordinates[..., rows, :], self.scatter[..., rows, rows], self.scalars[..., scalars]
+            self.coordinates[..., rows, :],
+            self.scatter[..., rows, rows],
+            self.scalars[..., scalars],
         )
 
     def mixed(self, mixing: np.ndarray, scalars: np.ndarray) -> "State":

@@ -48,7 +48,9 @@ class Reduction(Form):
         # Without the starting rows in the basis, w(t) would forget its overlap with w(0).
         self._own = [Span(part[..., span.size :]) for part in parts]
         pairs = zip(parts, self._own, strict=True)
-        rows = torch.cat([torch.cat([x[..., : span.size], own.coordinates], -1) for x, own in pairs])
+        rows = torch.cat(
+            [torch.cat([x[..., : span.size], own.coordinates], -1) for x, own in pairs]
+        )
         self.starting_rows = torch.nn.functional.pad(rows, (0, process.rows))
 
     def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,13 @@ from ..dynamics.arrangement import is_unchanged
 from ..dynamics.process import Process
 from ..dynamics.starting import starting_readouts, starting_teacher
 from ..training.preparation import Setup
-from ..training.settings import changed_number, changed_settings, describe_process, fingerprints, rule_numbers
+from ..training.settings import (
+    changed_number,
+    changed_settings,
+    describe_process,
+    fingerprints,
+    rule_numbers,
+)
 
 # The fingerprint of the teachers' weights covers these, with a tolerance.
 _MEASURED = ("teacher.cosine", "teacher.mutual_cosine")

@@ -69,7 +69,11 @@ class _Attempt:
 
     def __init__(self, ode: ODE, ways: list[Way], method: str) -> None:
         self._ode, self._ways, self._gathering = ode, ways, None
-        self._widths = [x.sampler.width for x, way in zip(ode.pupils, ways, strict=True) if way.kind == "sampled"]
+        self._widths = [
+            x.sampler.width
+            for x, way in zip(ode.pupils, ways, strict=True)
+            if way.kind == "sampled"
+        ]
         self._has_closed_products = self._samples_products = False
         if len(ode.process.learners) > 1:
             self._gathering = gathering = Gathering(ode.process, ode.pupils, ode.fixed)
@@ -80,7 +84,9 @@ class _Attempt:
 
     def _built(self, trial: Trial) -> _Built:
         ode, between = self._ode, None
-        averages, accuracies = map(list, zip(*(way.build(trial) for way in self._ways), strict=True))
+        averages, accuracies = map(
+            list, zip(*(way.build(trial) for way in self._ways), strict=True)
+        )
         if self._gathering is not None:
             cloud = partial(CloudProducts, count=trial.points, seed=trial.seed)
             between = (SignProducts if self._has_closed_products else cloud)(self._gathering)
@@ -89,7 +95,9 @@ class _Attempt:
         if self._samples_products:
             # Only where learners teach each other do their overlaps act on their errors.
             tolerance, has_tutors = 0.5 / trial.points, any(x.setting.moves for x in ode.pupils)
-            accuracies.append(Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance))
+            accuracies.append(
+                Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance)
+            )
         blamed = [partial(_blamed, *pair) for pair in enumerate(averages)]
         pushes = Pushes(ode.process, ode.pupils, blamed, between)
         return _Built(averages, between, pushes, Accuracy(*map(max, zip(*accuracies, strict=True))))
@@ -140,20 +148,29 @@ class _Attempt:
         duration = ode.times[-1] - ode.times[0]
         for index, (pupil, cloud) in enumerate(zip(ode.pupils, built.averages, strict=True)):
             if visits and isinstance(cloud, SobolAverages):
-                each = [_blamed(index, unseen_shares, cloud, group, duration) for group in pupil.in_groups(visits)]
+                each = [
+                    _blamed(index, unseen_shares, cloud, group, duration)
+                    for group in pupil.in_groups(visits)
+                ]
                 shares = np.maximum(shares, np.concatenate(each))
-        for place, (t, state) in enumerate(visits if self._samples_products and with_products else ()):
+        for place, (t, state) in enumerate(
+            visits if self._samples_products and with_products else ()
+        ):
             assert isinstance(built.between, CloudProducts)
             known = built.pushes.apart(t, state).noise.diagonal()
             negligible = 1e-6 * ode.rows.gaps(state)[ode.process.student_rows] ** 2 / duration
-            missed = over(np.abs(built.between.products(t, state).diagonal() - known), known + negligible)
+            missed = over(
+                np.abs(built.between.products(t, state).diagonal() - known), known + negligible
+            )
             # Taking only correlations makes up for a little, and the checks show the rest.
             shares[place] = max(shares[place], missed.max() * (missed.max() > 4 * _LIMIT))
         return shares
 
     def _refuse_narrow_bumps(self, built: _Built, visits: Visits) -> None:
         for index, (pupil, cloud) in enumerate(zip(self._ode.pupils, built.averages, strict=True)):
-            for group in pupil.in_groups(visits) if visits and isinstance(cloud, ProductAverages) else ():
+            for group in (
+                pupil.in_groups(visits) if visits and isinstance(cloud, ProductAverages) else ()
+            ):
                 _blamed(index, refuse_narrow_bumps, cloud, group, cloud.tolerance)
 
 

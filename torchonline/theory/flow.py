@@ -72,7 +72,8 @@ def one_at_a_time(process: Process, pushes: Pushes, rows: int) -> Flow:
     into, rates = receivers(process, rows), np.zeros((rows, rows))
     for index, learner in enumerate(process.learners):
         student, velocity, average = (
-            np.r_[process.rows_of(index, role)] for role in (Role.STUDENT, Role.VELOCITY, Role.AVERAGE)
+            np.r_[process.rows_of(index, role)]
+            for role in (Role.STUDENT, Role.VELOCITY, Role.AVERAGE)
         )
         if learner.beta:
             rates[student, velocity] = process.size * (1 - learner.beta)

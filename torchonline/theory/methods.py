@@ -71,7 +71,9 @@ def _budget(process: Process, method: str, is_optional: bool) -> Budget:
     return Budget(_SHARE_FOR_MANY_ROWS * _WORK, advice)
 
 
-def _already_diverged(process: Process, start: Snapshot, times: np.ndarray, method: str) -> Trajectory:
+def _already_diverged(
+    process: Process, start: Snapshot, times: np.ndarray, method: str
+) -> Trajectory:
     shapes = (process.rows, process.span.size), (process.rows, process.rows), (process.scalars,)
     coordinates, scatter, scalars = (np.full((len(times), *s), np.nan) for s in shapes)
     end = Snapshot(torch.full_like(start.mean, torch.nan), scatter[0].copy(), scalars[0].copy())

@@ -59,11 +59,15 @@ class Pupil:
         along *= np.sqrt(np.fmin(over(own.spread, squares(along)), 1))[:, None]
         rest = own.scatter - gram(along, along)
         is_left = rest.diagonal() > 1e-14 * own.spread
-        own = State(np.hstack([own.coordinates, along]), rest * np.outer(is_left, is_left), own.scalars)
+        own = State(
+            np.hstack([own.coordinates, along]), rest * np.outer(is_left, is_left), own.scalars
+        )
 
         shown = np.hstack([tutor.coordinates, factor + _TINY * np.eye(len(factor))])
         truth = np.hstack([self._truth, np.zeros((len(self._truth), len(factor)))])
-        self.setting.aim(np.vstack([truth, shown]), own, tutor.scalars if tutor.scalars.size else None)
+        self.setting.aim(
+            np.vstack([truth, shown]), own, tutor.scalars if tutor.scalars.size else None
+        )
         return own
 
     def moments(self, averages: Averages, t: float, state: State) -> Moments:

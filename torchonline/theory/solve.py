@@ -60,7 +60,9 @@ def solve(
     method, times = arguments.choice("method", method, METHODS), arguments.sample_times(times)
     from_zero = np.union1d([0.0], times)
     with plain_torch():
-        given = Arrangement(student, teacher, rule, "gaussian", None, batch_size, learns_from, vote, observe)
+        given = Arrangement(
+            student, teacher, rule, "gaussian", None, batch_size, learns_from, vote, observe
+        )
         process = check(given)
         handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
         start = Snapshot.of(given.starting_weight()[None]).handed_over(handover)
@@ -69,7 +71,9 @@ def solve(
         except NoTheory as error:
             raise NoTheory(f"There is no theory with method={method!r}: {error}.") from None
         values = measure(process, trajectory.states[-len(times) :])
-        slips = (x for learner in process.learners for x in mismeasured_classifiers(learner.problem))
+        slips = (
+            x for learner in process.learners for x in mismeasured_classifiers(learner.problem)
+        )
         for message in dict.fromkeys(slips):
             warn(message)
     if not process.trains_readout:

@@ -241,7 +241,9 @@ class _Stepper:
         step, left = solver.step_size or 0.0, self._length - solver.t
         if left < (40 + size) * step or size > _LARGEST_JACOBIAN:
             return
-        if step * self._fastest_rate(solver.t, solver.y) < (1.5 if self._accuracy.is_rough else 3.0):
+        if step * self._fastest_rate(solver.t, solver.y) < (
+            1.5 if self._accuracy.is_rough else 3.0
+        ):
             return
         self._stiff = True
         self._restart(solver.t, solver.y, self._length, step)

@@ -52,7 +52,9 @@ class _Path(NamedTuple):
 class ODE:
     """A process with its start and its sample times, to be solved with any averages."""
 
-    def __init__(self, process: Process, start: Snapshot, times: np.ndarray, budget: Budget) -> None:
+    def __init__(
+        self, process: Process, start: Snapshot, times: np.ndarray, budget: Budget
+    ) -> None:
         self.process, self.times, self.budget = process, times, budget
         self._chart = chart = Chart(process, start)
         self._twins = Twins(process, chart.start)
@@ -73,9 +75,13 @@ class ODE:
                 path = self._in_batches(Batches(self.rows, pushes, breaks, is_check), accuracy)
         states, end = self._chart.read(path.states)
         values = measure(process, states)
-        curves = {name: values[name].reshape(len(self.times), -1) for name in _JUDGED if name in values}
+        curves = {
+            name: values[name].reshape(len(self.times), -1) for name in _JUDGED if name in values
+        }
         names = tuple(name for name, part in curves.items() for _ in part.T)
-        return Trajectory(states, path.diverged_at, end, np.hstack([*curves.values()]), names, path.visits)
+        return Trajectory(
+            states, path.diverged_at, end, np.hstack([*curves.values()]), names, path.visits
+        )
 
     def _has_diverged(self, t: float, state: State) -> bool:
         """The bound grows as (1 + t)²."""
@@ -98,20 +104,30 @@ class ODE:
         chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
         visits = [(t, joined(velocity.unpack(y))) for t, y in chosen]
         # The ODE keeps a sphere's radius only to its tolerance.
-        return _Path(self.rows.on_spheres(joined(velocity.unpack(steps.vectors))), steps.diverged_at, visits)
+        return _Path(
+            self.rows.on_spheres(joined(velocity.unpack(steps.vectors))), steps.diverged_at, visits
+        )
 
     def _in_batches(self, batches: Batches, accuracy: Accuracy) -> _Path:
         size, each = self.process.size, self.process.batch_size
         counts = np.rint(self.times * size).astype(np.int64)
         bases = np.maximum(counts // each * each, counts[0])  # the last change before each point
         ends, diverged_at, visits = self._ends_of_batches(batches, accuracy, np.unique(bases))
-        unknown = State(*(np.full_like(part, np.nan) for part in list(vars(self.start).values())[:3]))
+        unknown = State(
+            *(np.full_like(part, np.nan) for part in list(vars(self.start).values())[:3])
+        )
         states = []
         for count, base in zip(counts, bases, strict=True):
             state = ends.get(base, unknown)
             # An unfinished batch shows in the teacher's drift, and in the next fit.
-            if base in ends and count > base and (self.process.problem.drift or count == counts[-1]):
-                state = batches.added_up(state, base / size, count / size, batches.pieces(base / size))
+            if (
+                base in ends
+                and count > base
+                and (self.process.problem.drift or count == counts[-1])
+            ):
+                state = batches.added_up(
+                    state, base / size, count / size, batches.pieces(base / size)
+                )
             states.append(state)
         return _Path(State.stack(states), diverged_at, visits)
 
@@ -144,5 +160,7 @@ class ODE:
         accuracy = accuracy._replace(rounding=max(accuracy.rounding, 1e-15 / duration))
         flow, times = batches.flow(batches.pieces(t)), np.r_[t, later / size]
         path = self._along(flow, accuracy, state, times, ahead[ahead > t].tolist())
-        found |= {n: path.states[i] for i, n in enumerate(later, 1) if np.isfinite(path.states[i].Q).all()}
+        found |= {
+            n: path.states[i] for i, n in enumerate(later, 1) if np.isfinite(path.states[i].Q).all()
+        }
         return found, path.diverged_at, visits + path.visits

@@ -17,13 +17,21 @@ from ..dynamics.state import State
 class Twins:
     def __init__(self, process: Process, start: State) -> None:
         learners, count = process.learners, len(process.learners)
-        first = [next(j for j in range(i + 1) if j == i or _alike(process, start, i, j)) for i in range(count)]
+        first = [
+            next(j for j in range(i + 1) if j == i or _alike(process, start, i, j))
+            for i in range(count)
+        ]
         for _ in learners:  # twins need tutors that are twins
-            keys = [(first[i], _labels(learner, learners, first)) for i, learner in enumerate(learners)]
+            keys = [
+                (first[i], _labels(learner, learners, first)) for i, learner in enumerate(learners)
+            ]
             first = [keys.index(key) for key in keys]
         self._exist = first != list(range(count))
         self._rows, self._scalars = np.arange(len(start.scatter)), np.arange(process.scalars)
-        for places, index in ((process.row_places, self._rows), (process.scalar_places, self._scalars)):
+        for places, index in (
+            (process.row_places, self._rows),
+            (process.scalar_places, self._scalars),
+        ):
             for (role, learner), place in places.items():
                 if role is not Role.TEACHER:
                     index[place] = places.get((role, first[learner]), place)
@@ -46,7 +54,7 @@ def _alike(process: Process, start: State, i: int, j: int) -> bool:
         if role is not Role.TEACHER and len(ours):
             difference = np.eye(len(start.scatter))[ours] - np.eye(len(start.scatter))[theirs]
             apart = start.mixed(difference, start.scalars)
-            if (apart.Q > 1e-26 * start.Q[ours] + 1e-14 * start.spread[ours]).any():
+            if (1e-26 * start.Q[ours] + 1e-14 * start.spread[ours] < apart.Q).any():
                 return False
         if not np.allclose(*(start.scalars[process.scalars_of(k, role)] for k in (i, j)), 1e-13, 0):
             return False

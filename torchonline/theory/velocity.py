@@ -39,7 +39,10 @@ class Rows:
         self.is_angle, self.is_spherical, self.may_vanish = np.zeros((3, count), bool)
         for (role, index), rows in process.row_places.items():
             if role is not Role.TEACHER:
-                self.leaders[rows], self.owners[rows] = process.row_places[Role.STUDENT, index], index
+                self.leaders[rows], self.owners[rows] = (
+                    process.row_places[Role.STUDENT, index],
+                    index,
+                )
                 self.is_angle[rows] = self.distances[index].is_angle
                 is_spherical = process.learners[index].problem.spherical
                 self.is_spherical[rows] = is_spherical and role is Role.STUDENT
@@ -58,7 +61,9 @@ class Rows:
         """With spherical students at their starting lengths."""
         if not self.is_spherical.any():
             return state
-        return scaled(state, np.where(self.is_spherical, np.sqrt(over(self._starting_Q, state.Q)), 1))
+        return scaled(
+            state, np.where(self.is_spherical, np.sqrt(over(self._starting_Q, state.Q)), 1)
+        )
 
 
 def scaled(state: State, scales: np.ndarray) -> State:
@@ -85,13 +90,18 @@ class Velocity:
         self._short_Q = _SHORT * start.Q[rows.leaders] * rows.may_vanish
         self._has_spheres = bool(rows.is_spherical.any())
         owners = rows.owners[:, None]
-        self._between = accuracy.between * ((owners != owners.T) & (np.minimum(owners, owners.T) >= 0))
+        self._between = accuracy.between * (
+            (owners != owners.T) & (np.minimum(owners, owners.T) >= 0)
+        )
         self._frozen = None if rows.process.trains_readout else start.scalars
         self.start = self._pack(start, np.zeros(count), np.ones(count))
 
     def _pack(self, state: State, logs: np.ndarray, scales: np.ndarray) -> np.ndarray:
         column = scales[:, None]
-        rows = (state.coordinates / column).ravel(), (state.scatter / (column * scales))[self._upper]
+        rows = (
+            (state.coordinates / column).ravel(),
+            (state.scatter / (column * scales))[self._upper],
+        )
         return np.concatenate([*rows, state.scalars if self._frozen is None else [], logs])
 
     def _scales(self, y: np.ndarray) -> np.ndarray:
@@ -135,7 +145,9 @@ class Velocity:
         scatter += accuracy.noise_rounding * np.outer(lengths, lengths)
         scatter += self._between * np.outer(gaps + spreads, gaps + spreads)
         # An angle does not depend on the row's length.
-        coordinates = errors[:, None] + relative * rows.is_angle[:, None] * np.abs(state.coordinates)
+        coordinates = errors[:, None] + relative * rows.is_angle[:, None] * np.abs(
+            state.coordinates
+        )
         scalars = np.ones_like(state.scalars)  # a batch's sums are 0 all along the ODE
         for index, distance in enumerate(rows.distances if self._frozen is None else ()):
             own = learner_state(rows.process, state, index)
@@ -143,7 +155,9 @@ class Velocity:
             gap = distance.of_scalars(own) if size else _SCALE_OF_ZERO
             scalars[rows.process.scalars_of(index)] = relative * gap + roundoff * size
         logs = np.full(self._count, relative + accuracy.rounding)
-        return self._pack(State(coordinates, (scatter + scatter.T) / 2, scalars), logs, self._scales(y))
+        return self._pack(
+            State(coordinates, (scatter + scatter.T) / 2, scalars), logs, self._scales(y)
+        )
 
 
 def _growth(state: State, rates: State, Q: np.ndarray) -> np.ndarray:

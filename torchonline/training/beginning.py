@@ -87,12 +87,16 @@ def _memory(process: Process, start: Start, running: Stage | None) -> Any:
         def moved(part: Tensor) -> Tensor:  # state that was not on the student's device stays
             return part.to(process.device) if part.device == running.process.device else part
 
-        old = running.process.split_memory(tree_map_only(Tensor, moved, running.fit.engine.memory()))
+        old = running.process.split_memory(
+            tree_map_only(Tensor, moved, running.fit.engine.memory())
+        )
     needs_weights = process.changes_weights and not kept
     rows = start.rows.weights(start.key) if needs_weights else start.rows.weight[:1]
     rows = rows.expand(start.replicas, -1, -1)
     indices = range(len(process.learners))
-    return process.join_memory([old[i] if i in kept else process.initial_memory(i, rows) for i in indices])
+    return process.join_memory(
+        [old[i] if i in kept else process.initial_memory(i, rows) for i in indices]
+    )
 
 
 def _settings(

@@ -30,8 +30,12 @@ def check_feasible(
     state = replicas * (engine.bytes_per_replica(process) + _COPIES_AT_A_START * 8 * rows * length)
     state += working_bytes(rows * process.size, process.fixed_rows.numel())
     units = max(learner.units for learner in process.learners)
-    each_learner = 6 + units * (units + problem.truth_units) + problem.members + len(problem.watched)
-    each_point = learners * (each_learner + learners - 1) + process.scalars + len(process.observables)
+    each_learner = (
+        6 + units * (units + problem.truth_units) + problem.members + len(problem.watched)
+    )
+    each_point = (
+        learners * (each_learner + learners - 1) + process.scalars + len(process.observables)
+    )
     each_point += recorded_memory(process, replicas, points)
     # Measuring a point takes several arrays with a number for each pair of rows.
     pairs = rows * (rows + problem.truth_units)

@@ -96,7 +96,9 @@ class Fit:
         process, rows = self.process, self.process.rows
         each = rows * (process.span.size + 2 * rows) + math.prod(process.memory_shape or ())
         numbers = self.engine.start.replicas * each
-        one_by_one = point_by_point or (self._test_size and measurement.needs_weights(process.problem))
+        one_by_one = point_by_point or (
+            self._test_size and measurement.needs_weights(process.problem)
+        )
         return Pace(1 if one_by_one else max(1, _NUMBERS_IN_CHUNK // numbers))
 
     def advance(self, pace: Pace) -> History:

@@ -47,7 +47,10 @@ def write_back(
         own, dtype = rows[process.rows_of(index)], student.weight.dtype
         is_rescaled = out_of_range(own, dtype)[:, None]
         typical = own.abs().mean(-1, keepdim=True)
-        _write(student.weight, torch.where(is_rescaled, own * (typical.clamp(1e-15, 1e15) / typical), own))
+        _write(
+            student.weight,
+            torch.where(is_rescaled, own * (typical.clamp(1e-15, 1e15) / typical), own),
+        )
         _write(student.examples_seen, torch.tensor(example))
         if process.learners[index].trains_readout:
             _write_readout(student, scalars[process.scalars_of(index)] + 0 * own[:, 0])

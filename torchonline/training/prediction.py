@@ -106,8 +106,12 @@ class Prediction:
         process, start, schedule, trajectory = self._latest
         try:
             if is_same_rule:
-                trajectory = integrate(process, start, np.unique([schedule.now, t]), trajectory.method)
-                return replace(self, _latest=(process, start, replace(schedule, t_max=t), trajectory))
+                trajectory = integrate(
+                    process, start, np.unique([schedule.now, t]), trajectory.method
+                )
+                return replace(
+                    self, _latest=(process, start, replace(schedule, t_max=t), trajectory)
+                )
         except NoTheory:
             pass
         return replace(self, _latest=None)

@@ -45,7 +45,11 @@ def prepare(
     past, keeps_scalars = _past(setup, previous)
     process, now = arrangement.check(given, past), past.t
     _refuse_other_frame(setup, process, previous)
-    if previous is not None and keeps_scalars and _repeats_interrupted(t_max, times, process, past, previous):
+    if (
+        previous is not None
+        and keeps_scalars
+        and _repeats_interrupted(t_max, times, process, past, previous)
+    ):
         return _taken_up(process, options, previous)
 
     has_point_now = previous is not None and now in previous.history.times[-1:]
@@ -88,7 +92,9 @@ def _past(setup: Setup, previous: Stage | None) -> tuple[Past, bool]:
     runs_on = keeps_scalars if previous.shows_readout else left.has_weights_of(given)
     readouts_differ = previous.shows_readout and runs_on and setup.options.replicas > 1
     keeps_teacher = runs_on and left.has_teacher_of(given)
-    return Past(previous.process, previous.fit.t, runs_on, readouts_differ, keeps_teacher), keeps_scalars
+    return Past(
+        previous.process, previous.fit.t, runs_on, readouts_differ, keeps_teacher
+    ), keeps_scalars
 
 
 def _refuse_other_frame(setup: Setup, process: Process, previous: Stage | None) -> None:

@@ -102,7 +102,11 @@ def _saved_start(
     def first(whose: str, now: Tensor | None, found: Tensor | None, left: Tensor | None) -> Any:
         if now is None and found is None:
             return None
-        if now is not None and found is not None and (_has(now, left) or _has(now, fingerprint(found))):
+        if (
+            now is not None
+            and found is not None
+            and (_has(now, left) or _has(now, fingerprint(found)))
+        ):
             return found.to(now)
         raise refusal(
             path,
@@ -115,11 +119,19 @@ def _saved_start(
             found = [x for key in keys for x in saved.settings[f"{key}.readout"] or []]
             readouts = readouts.new_tensor(found) if len(found) == len(readouts) else readouts
     weight = first("the student's", weight, saved.first_weight, saved.written_back)
-    if teacher is not None and saved.first_teacher is None and "teacher.drift" not in saved.settings:
+    if (
+        teacher is not None
+        and saved.first_teacher is None
+        and "teacher.drift" not in saved.settings
+    ):
         return weight, readouts, teacher  # the settings will name the difference
     if teacher is None and "teacher.drift" in saved.settings and weight is not None:
         return weight, readouts, teacher
-    return weight, readouts, first("the teacher's", teacher, saved.first_teacher, saved.teacher_written_back)
+    return (
+        weight,
+        readouts,
+        first("the teacher's", teacher, saved.first_teacher, saved.teacher_written_back),
+    )
 
 
 def _has(values: Tensor, mark: Tensor | None) -> bool:

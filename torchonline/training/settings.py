@@ -116,7 +116,9 @@ def describe_process(process: Process, scalars: Tensor, starts: Starts) -> dict[
     }
 
 
-def changed_settings(before: dict[str, Any], now: dict[str, Any], free: Container[str] = ()) -> list[str]:
+def changed_settings(
+    before: dict[str, Any], now: dict[str, Any], free: Container[str] = ()
+) -> list[str]:
     """In words."""
     return [
         f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"

@@ -108,7 +108,9 @@ class Trainer:
         if arguments.flag("resume", resume) and folder is None:
             raise ValueError("resume=True needs the log_dir that holds the checkpoints, got None.")
         log = None if folder is None else RunLog(folder, resume)
-        given = Arrangement(student, teacher, rule, inputs, watch, batch_size, learns_from, vote, observe)
+        given = Arrangement(
+            student, teacher, rule, inputs, watch, batch_size, learns_from, vote, observe
+        )
         self._warnings_given: set[str] = set()
         with plain_torch():
             process = arrangement.check(given)
@@ -135,7 +137,10 @@ class Trainer:
         if name in (*Options.__annotations__, "seed", "inputs", "watch", "log_dir", "resume"):
             raise AttributeError(f"{name} is fixed for a trainer's life; pass it to a new Trainer.")
         # Programs that are older than these arguments may keep their own values under the names.
-        if name in ("starts", "observe", "batch_size", "learns_from", "vote") and type(self) is Trainer:
+        if (
+            name in ("starts", "observe", "batch_size", "learns_from", "vote")
+            and type(self) is Trainer
+        ):
             warn(f"Setting trainer.{name} has no effect on training; pass it as an argument.")
         super().__setattr__(name, value)
 
@@ -202,7 +207,9 @@ class Trainer:
             }
         self.teacher, self.rule, self._stage = setup.given.teacher, setup.given.rule, stage
         given = self._setup.given._replace(learns_from=used.get("learns_from"))
-        self._setup = self._setup._replace(given=given, seed=used["seed"], last_checked=stage.process)
+        self._setup = self._setup._replace(
+            given=given, seed=used["seed"], last_checked=stage.process
+        )
         self._result = Result(
             simulation=to_dataset(history.values, history.times, *names),
             theory=theory,
@@ -219,7 +226,9 @@ class Trainer:
 def setup_of(trainer: Trainer) -> Setup:
     """What the trainer's next fit would use."""
     setup = trainer._setup
-    given = setup.given._replace(student=trainer.student, teacher=trainer.teacher, rule=trainer.rule)
+    given = setup.given._replace(
+        student=trainer.student, teacher=trainer.teacher, rule=trainer.rule
+    )
     return setup._replace(given=given)
 
 

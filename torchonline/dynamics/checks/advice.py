@@ -78,7 +78,9 @@ def mismeasured_classifiers(problem: Problem) -> Iterator[str]:
         return
     own = [network for network in (problem.student, *classifiers) if callable(network.activation)]
     if own:
-        are_signs = all((network.on_arrays(FIELDS_TRIED) == np.sign(FIELDS_TRIED)).all() for network in own)
+        are_signs = all(
+            (network.on_arrays(FIELDS_TRIED) == np.sign(FIELDS_TRIED)).all() for network in own
+        )
         fix = (
             "Pass activation='sign' to measure that chance." if are_signs else "Halve it for that."
         )

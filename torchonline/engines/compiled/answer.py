@@ -62,7 +62,9 @@ def sample_kernel(program: Program) -> cpu.Kernel:
     return cpu.Kernel(kernel, unrolls=False)
 
 
-def check_answers(process: Process, program: Program, run: Callable[[np.ndarray, int], None]) -> None:
+def check_answers(
+    process: Process, program: Program, run: Callable[[np.ndarray, int], None]
+) -> None:
     """Raise unless `run(samples, count)`, which fills in `[count, slots]`, agrees with PyTorch."""
     given = torch.cat([part.flatten(1) for part in given_parts(process).values()], 1).cpu().numpy()
     samples = np.tile(program.constants, (len(given), 1))

@@ -163,9 +163,12 @@ def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
                         code.call_kernel(draw, scratch, own, example, *draws, freedom)
                         for row, place in enumerate(places):
                             drawn = (*Draws.for_drift(plan), drift_freedom(plan, size))
-                            code.call_kernel(draw, scratch + place, own, drift_example(example, row), *drawn)
+                            code.call_kernel(
+                                draw, scratch + place, own, drift_example(example, row), *drawn
+                            )
                     z, *drift_z = (
-                        (scratch + used * width + place).of(F64, width, BLOCK) for place in (0, *places)
+                        (scratch + used * width + place).of(F64, width, BLOCK)
+                        for place in (0, *places)
                     )
                     step(z, drift_z.__getitem__, example, origin)
                 reached.value = stops.of(I64)[stop]

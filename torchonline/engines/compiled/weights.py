@@ -41,7 +41,9 @@ class CompiledWeights(CpuEngine):
         self._weight = cpu.aligned_zeros(start.replicas, process.rows, process.size)
         self._fixed = cpu.aligned_zeros(*process.fixed_rows.shape)
         self._fixed[...] = process.fixed_rows.numpy()
-        self._data = np.empty(0) if process.inputs.data is None else process.inputs.data.double().numpy()
+        self._data = (
+            np.empty(0) if process.inputs.data is None else process.inputs.data.double().numpy()
+        )
         self._streams = replica_streams(start.seed, self.name, start.replicas)
         self._begin()
 

@@ -24,12 +24,16 @@ class TorchOverlap(TorchEngine):
 
     @classmethod
     def bytes_per_replica(cls, process: Process) -> int:
-        return 8 * (6 * process.rows * (basis_size(process) + process.rows) + 2 * process.noise.normals)
+        return 8 * (
+            6 * process.rows * (basis_size(process) + process.rows) + 2 * process.noise.normals
+        )
 
     def __init__(self, process: Process, start: Start) -> None:
         self._basis, views = basis_size(process), process.views
         width = self._basis + process.rows
-        super().__init__(process, start, width + 1 + views.width * process.span.size * views.is_random)
+        super().__init__(
+            process, start, width + 1 + views.width * process.span.size * views.is_random
+        )
         self._table = self._radii.new_empty(process.rows, width, start.replicas)  # rows of [C | P]
         self._factor = self._table[:, self._basis :]
         self._products = torch.empty_like(self._table)

@@ -172,7 +172,9 @@ class TorchEngine(Engine):
         }
         first, shape = start.example + index * length, (length, start.replicas)
         examples = torch.arange(first, first + length, device=process.device)[:, None]
-        uniforms = torch.rand(shape, dtype=torch.float64, **like) if process.views.is_random else None
+        uniforms = (
+            torch.rand(shape, dtype=torch.float64, **like) if process.views.is_random else None
+        )
         generator = keyed_generator(process.device, *keys, offset=index)
         feed = self._draw_inputs(length, generator, process.views.pick(examples, uniforms).long())
         if "t" in process.reads:

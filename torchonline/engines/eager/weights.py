@@ -56,7 +56,9 @@ class TorchWeights(TorchEngine):
         if self.process.changes_weights:
             self._weight.add_(change)
         else:
-            self._weight.addcmul_(change[..., None], feed["x"][:, None], value=1 / self.process.size)
+            self._weight.addcmul_(
+                change[..., None], feed["x"][:, None], value=1 / self.process.size
+            )
 
     def _drift(self, feed: Feed, loss: Tensor) -> None:
         rows = self._weight[:, self.process.shape.drifting.start :]

@@ -52,12 +52,17 @@ class Gathering:
         self.occasions = [
             Occasion(
                 n // period if is_random else n % views,
-                tuple(of_lesson[i, x.lessons[n % len(x.lessons)]] for i, x in enumerate(process.learners)),
+                tuple(
+                    of_lesson[i, x.lessons[n % len(x.lessons)]]
+                    for i, x in enumerate(process.learners)
+                ),
             )
             for n in range(count)
         ]
         # A normal along the first labels' field, then one for each field, then the noise.
-        self.width = 1 + self.shown.shape[1] + self.units + process.noise.normals + process.noise.uniforms
+        self.width = (
+            1 + self.shown.shape[1] + self.units + process.noise.normals + process.noise.uniforms
+        )
 
     def units_of(self, index: int) -> np.ndarray:
         return np.r_[self.process.rows_of(index)] - self.process.student_rows.start
@@ -78,7 +83,9 @@ class SignProducts:
         if any(law.rows > 1 or analytic.find_entry(law) is None for law in laws):
             return False
         kinds = {type(analytic.unwrapped(law)[0]) for law in laws}
-        has_one_label = all(len({x.lesson.tutor for x in own}) == 1 for _, own in gathering.occasions)
+        has_one_label = all(
+            len({x.lesson.tutor for x in own}) == 1 for _, own in gathering.occasions
+        )
         return kinds <= {Hebbian, PerceptronRule} or (kinds == {AdaTron} and has_one_label)
 
     def __init__(self, gathering: Gathering) -> None:
@@ -90,10 +97,12 @@ class SignProducts:
         networks = [x.problem.student for x in process.learners] + [process.problem.teacher] * views
         self._noise = np.diag([0.0] * count + [network.noise_var for network in networks])
         self._flips = np.array([0.0] * count + [network.flip_prob for network in networks])
-        self._labels = count + np.array([
-            [count + view if x.lesson.tutor is None else x.lesson.tutor for x in pupils]
-            for view, pupils in gathering.occasions
-        ])
+        self._labels = count + np.array(
+            [
+                [count + view if x.lesson.tutor is None else x.lesson.tutor for x in pupils]
+                for view, pupils in gathering.occasions
+            ]
+        )
         self._twice = np.vstack([np.eye(count), np.eye(count), np.zeros((views, count))])
 
     def __call__(self, t: float, state: State, own: np.ndarray) -> np.ndarray:
@@ -149,7 +158,9 @@ class CloudProducts:
         self._gathering, occasions, width = gathering, gathering.occasions, gathering.width
         self._is_exact = (level := self.exact_level(gathering)) is not None
         if level is not None:
-            points, self._weights = (np.stack([x] * len(occasions)) for x in cubature.sparse_grid(width, level))
+            points, self._weights = (
+                np.stack([x] * len(occasions)) for x in cubature.sparse_grid(width, level)
+            )
         else:
             size = 2 ** int(np.ceil(np.log2(max(count / len(occasions), 256, 16 * width))))
             points = cubature.sobol_blocks(len(occasions), size, width, slice(1, None), seed)
@@ -160,13 +171,17 @@ class CloudProducts:
         self._anchors = np.array([self._labels_of(pupil)[0] for pupil in first])
         self._is_graded = not self._is_exact and first[0].law.problem.teacher.sign_outputs
         self._takes = [self._taken_by(pupil) for pupil in gathering.pupils]
-        owners = np.repeat(*zip(*enumerate(x.units for x in gathering.process.learners), strict=True))
+        owners = np.repeat(
+            *zip(*enumerate(x.units for x in gathering.process.learners), strict=True)
+        )
         self._is_own = owners == owners[:, None]
 
     def _labels_of(self, pupil: Pupil) -> np.ndarray:
         """The fields that its labels are made of. Those of the view follow the students'."""
         gathering, tutor = self._gathering, pupil.lesson.tutor
-        return np.arange(gathering.units, self._fields) if tutor is None else gathering.units_of(tutor)
+        return (
+            np.arange(gathering.units, self._fields) if tutor is None else gathering.units_of(tutor)
+        )
 
     def _taken_by(self, pupil: Pupil) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Its occasions, its fields, and its noise."""
@@ -185,7 +200,10 @@ class CloudProducts:
     def _factors(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """By occasion, the fields as `along` y + `across` z. y is the first labels' own field."""
         gathering, each = self._gathering, np.arange(len(self._anchors))
-        students, shown = gathering.students(state), gathering.shown[[x.view for x in gathering.occasions]]
+        students, shown = (
+            gathering.students(state),
+            gathering.shown[[x.view for x in gathering.occasions]],
+        )
         coordinates = np.concatenate([np.stack([students.coordinates] * len(each)), shown], 1)
         scatter = np.pad(students.scatter, (0, shown.shape[1]))
         products = (gram(coordinates, coordinates) + scatter)[each, self._anchors]
@@ -206,8 +224,12 @@ class CloudProducts:
         f = torch.empty(*y.shape, gathering.units, dtype=torch.float64, device="cpu")
         for pupil, (due, columns, draws) in zip(gathering.pupils, self._takes, strict=True):
             sampler, own = pupil.sampler, fields[..., columns][due].reshape(len(draws), -1)
-            answers = sampler.answers(sampler.random(own, draws) | sampler.held(t, pupil.own(state)))
-            f[due, :, columns[0] : columns[0] + pupil.law.rows] = answers[0].unflatten(0, (len(due), -1))
+            answers = sampler.answers(
+                sampler.random(own, draws) | sampler.held(t, pupil.own(state))
+            )
+            f[due, :, columns[0] : columns[0] + pupil.law.rows] = answers[0].unflatten(
+                0, (len(due), -1)
+            )
         return ((f * torch.from_numpy(weights)[..., None]).mT @ f).mean(0).numpy()
 
     def __call__(self, t: float, state: State, own: np.ndarray) -> np.ndarray:

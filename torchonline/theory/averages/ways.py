@@ -71,10 +71,16 @@ def _precise(
 ) -> Way:
     def build(trial: Trial) -> tuple[Averages, Accuracy]:
         """A check has another mesh, with a shorter reach."""
-        mesh = Mesh(20 * tolerance, 7.5, 0.27, kept) if trial.check else Mesh(tolerance, 8.5, 0.2, kept)
+        mesh = (
+            Mesh(20 * tolerance, 7.5, 0.27, kept)
+            if trial.check
+            else Mesh(tolerance, 8.5, 0.2, kept)
+        )
         # From R_J a rule can only take 1 − R_J², and so the angle, with a rounding error of 10⁻¹⁶.
         rounding = 1e-15 * ("R" in sampler.law.reads)
-        return method(sampler, mesh), _accuracy(sampler, mesh.tolerance)._replace(noise_rounding=rounding)
+        return method(sampler, mesh), _accuracy(sampler, mesh.tolerance)._replace(
+            noise_rounding=rounding
+        )
 
     return Way("precise", build)
 
