@@ -7,8 +7,7 @@ import torch
 from problems import Formula, linear
 
 from torchonline.compiler.tracer import given_parts
-from torchonline.dynamics import checks
-from torchonline.dynamics.problem import describe, starting_weight
+from torchonline.dynamics.arrangement import Arrangement, check
 from torchonline.engines.compiled.answer import sample_kernel
 from torchonline.engines.compiled.plan import compilable_program
 
@@ -17,7 +16,7 @@ EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -3, 127, 200, -129, 1e-310, 1e300, np.i
 
 
 def checked(rule, student, teacher):
-    return checks.check(describe(student, teacher), rule, starting_weight(student))
+    return check(Arrangement(student, teacher, rule))
 
 
 def both_ways(law, u, v):

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 import torchonline as to
-from torchonline.dynamics import checks
-from torchonline.dynamics.law import initial_memory
-from torchonline.dynamics.problem import describe, starting_scalars, starting_weight
+from torchonline.dynamics.arrangement import Arrangement, check
+from torchonline.dynamics.starting import hand_over, starting_readouts, starting_teacher
 from torchonline.engines.base import Start
 from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.compiled.overlap import CompiledOverlap
+from torchonline.engines.population import Population
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,21 @@ CASES = {
     "dnp": lambda: (*_pair(1000, 8, "linear"), to.DNP(0.05, 0.01)),
     "large": lambda: (*_pair(100, 14, "linear", spherical=True), to.SNP(0.02, 0.01)),
     "every function": lambda: (*_pair(30, 3, "linear"), EveryFunction()),
+    "drifting group": lambda: (
+        torch.nn.ModuleDict({"a": _committee(30)[0], "b": _committee(30)[0]}),
+        to.Teacher(30, 2, activation="erf", readout="sum", drift=0.5),
+        {
+            "a": to.Averaged(to.Momentum(to.GradientRule(0.3, readout_eta=0.2), 0.8), 1.0),
+            "b": Momentum(0.3),
+        },
+    ),
 }
+
+
+def arranged(student):
+    """The trainer's further arguments."""
+    is_group = isinstance(student, torch.nn.ModuleDict)
+    return {"batch_size": 3, "learns_from": {"b": "a"}} if is_group else {}
 
 
 BUILT_IN_RULES = {
@@ -118,13 +132,16 @@ def modules(name, device="cpu"):
 
 def checked(student, teacher, rule, replicas, example=0, origin=0):
     """The arguments of an engine."""
-    weight = starting_weight(student)
-    law = checks.check(describe(student, teacher), rule, weight)
-    scalars, memory = (
-        starting_scalars(law.problem),
-        initial_memory(rule, weight.expand(replicas, -1, -1)),
+    given = Arrangement(student, teacher, rule, **arranged(student))
+    process = check(given)
+    handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
+    rows = Population(given.starting_weight()[None]).handed_over(handover, (1, "students", 0))
+    each = rows.weight.expand(replicas, -1, -1)
+    memory = process.join_memory(
+        [process.initial_memory(i, each) for i in range(len(given.students))]
     )
-    return law, Start(weight[None], scalars[None], memory, replicas, 2**63 + 11, example, origin)
+    scalars = handover.scalars(rows.weight.new_empty(1, 0))
+    return process, Start(rows, scalars, memory, replicas, 2**63 + 11, example, origin)
 
 
 def assert_fused_follows_cpu(name, device, replicas, examples):
@@ -155,6 +172,6 @@ def assert_fused_follows_cpu(name, device, replicas, examples):
 
 
 def fit(name, device, t_max, times=4, **options):
-    return to.Trainer(*modules(name, device), **{"replicas": 3, "seed": 1} | options).fit(
-        t_max, times=times
-    )
+    student, *rest = modules(name, device)
+    options = {"replicas": 3, "seed": 1} | arranged(student) | options
+    return to.Trainer(student, *rest, **options).fit(t_max, times=times)

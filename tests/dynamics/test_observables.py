@@ -10,7 +10,7 @@ from scipy import special
 
 import torchonline as to
 from torchonline._support.gaussian import correlations
-from torchonline.dynamics.observables import order_parameters
+from torchonline.dynamics.observables import against_truth
 from torchonline.dynamics.problem import describe
 from torchonline.dynamics.state import State
 from torchonline.models.activations import activate
@@ -99,9 +99,9 @@ def test_a_value_does_not_depend_on_its_batch(activation, units):
     teachers = to.EnsembleTeachers(to.Teacher(90, units, activation=activation), 3, 0.7)
     problem = describe(to.Student(90, units, activation=activation), teachers)
     state = State(*problem.span.split(torch.randn(11, 1, units, 90) / 9), np.empty((11, 1, 0)))
-    together = order_parameters(problem, state)
+    together = against_truth(problem, state, problem.teacher_coordinates)
     for part in (slice(0, 1), slice(10, 11), slice(3, 10)):
-        for name, value in order_parameters(problem, state[part]).items():
+        for name, value in against_truth(problem, state[part], problem.teacher_coordinates).items():
             assert np.array_equal(value, together[name][part]), name
 
 

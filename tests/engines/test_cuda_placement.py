@@ -60,16 +60,22 @@ def traffic_of_a_fake_step(engine):
             value,
         )
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        problem = engine.law.problem
-        on_device = replace(
+    def on_device(lesson):
+        problem = lesson.law.problem
+        problem = replace(
             problem,
             teacher_rows=moved(problem.teacher_rows),
             student=replace(problem.student, readout=moved(problem.student.readout)),
             teacher=replace(problem.teacher, readout=moved(problem.teacher.readout)),
         )
-        vars(on_device)["span"] = problem.span
-        engine.law = replace(engine.law, problem=on_device)
+        return lesson._replace(law=replace(lesson.law, problem=problem))
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        process = engine.process
+        learners = [replace(x, lessons=tuple(map(on_device, x.lessons))) for x in process.learners]
+        factor = moved(process.teacher_factor)
+        engine.process = replace(process, learners=tuple(learners), teacher_factor=factor)
+        vars(engine.process)["span"] = process.span
         vars(engine).update({k: moved(v) for k, v in vars(engine).items() if torch.is_tensor(v)})
         feed = moved(feed)
         with graphs.HostTraffic(LAZY) as traffic:
@@ -81,6 +87,11 @@ def traffic_of_a_fake_step(engine):
 @pytest.mark.parametrize("name", BUILT_IN_RULES)
 def test_a_step_stays_on_the_device_and_never_waits_for_it(kind, name):
     assert traffic_of_a_fake_step(kind(*checked(*with_built_in_rule(name), replicas=3))) == []
+
+
+@both_engines
+def test_so_does_the_step_of_a_drifting_group(kind):
+    assert traffic_of_a_fake_step(kind(*checked(*modules("drifting group"), replicas=3))) == []
 
 
 def test_fake_tensors_do_notice_a_constant_on_the_host():
@@ -111,7 +122,9 @@ def test_what_no_graph_can_hold_is_noticed(work):
 
 
 @both_engines
-@pytest.mark.parametrize("name", ["random order", "stateful committee", "two layers"])
+@pytest.mark.parametrize(
+    "name", ["random order", "stateful committee", "two layers", "drifting group"]
+)
 def test_replayed_steps_are_the_plain_ones_through_pauses_and_a_restore(kind, name, monkeypatch):
     replays = []
 

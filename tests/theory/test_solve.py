@@ -9,22 +9,22 @@ from theory_cases import CASES, TIMES, N, ensemble, made, margin_rule, pair
 
 import torchonline as to
 from torchonline._support.threads import plain_torch
-from torchonline.dynamics import checks
-from torchonline.dynamics.observables import order_parameters
-from torchonline.dynamics.problem import describe, starting_scalars, starting_weight
+from torchonline.dynamics.arrangement import Arrangement, check
+from torchonline.dynamics.measures import measure
 from torchonline.theory import methods, solve
 from torchonline.theory.methods import integrate, unsupported
-from torchonline.theory.trajectory import Snapshot
+from torchonline.theory.snapshot import Snapshot
 
 BOTH = pytest.mark.parametrize("method", ["analytic", "numeric"])
 
 
 def run_on(student, teacher, rule, times, start=None, watch=None):
-    problem, weight = describe(student, teacher, watch=watch), starting_weight(student)
-    start = start or Snapshot.of(weight, starting_scalars(problem))
+    given = Arrangement(student, teacher, rule, watch=watch)
+    start = start or Snapshot.of(given.starting_weight()[None])
     with plain_torch():
-        curve = integrate(checks.check(problem, rule, weight), start, np.array(times), "auto")
-        return curve, order_parameters(problem, curve.states)
+        process = check(given)
+        curve = integrate(process, start, np.array(times), "auto")
+        return curve, measure(process, curve.states)
 
 
 def test_it_starts_from_the_measured_overlaps_and_leaves_the_modules_alone():
@@ -167,8 +167,7 @@ class Remembering(to.StatefulRule):
 )
 def test_reasons_for_no_theory(rule, inputs, reason):
     student, teacher = pair()
-    checked = checks.check(describe(student, teacher, inputs), rule, starting_weight(student))
-    answer = unsupported(checked, "auto")
+    answer = unsupported(check(Arrangement(student, teacher, rule, inputs)), "auto")
     assert answer is None if reason is None else reason in answer
 
 

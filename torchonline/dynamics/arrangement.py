@@ -125,8 +125,8 @@ def _refuse_shared_weights(students: Mapping[str | None, Student]) -> None:
     for name, student in students.items():
         if (first := owners.setdefault(student.weight.data_ptr(), name)) != name:
             raise ValueError(
-                f"{student_key(first)} and {student_key(name)} are one module, or share their weights. "
-                "Give each its own, such as copy.deepcopy(student)."
+                f"{student_key(first)} and {student_key(name)} are one module, or share their "
+                "weights. Give each its own, such as copy.deepcopy(student)."
             )
 
 
@@ -246,6 +246,6 @@ def _refuse_unsupported(process: Process) -> None:
     for learner in process.learners:
         if (learner.rate or 0) > process.size:
             raise ValueError(
-                f"Averaged's rate={learner.rate:g} is past in_features={process.size}, at which the "
-                "average is the last example's weights."
+                f"Averaged's rate={learner.rate:g} is past in_features={process.size}, at which "
+                "the average is the last example's weights."
             )

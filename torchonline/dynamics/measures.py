@@ -94,7 +94,7 @@ def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values
         shape = np.max([part.shape for part in parts.values()], 0).astype(int)
         whole = np.full((len(each), *shape), np.nan)
         for index, part in parts.items():
-            whole[(index, *map(slice, part.shape))] = part
+            whole[index, ...][tuple(map(slice, part.shape))] = part
         joined[name] = np.moveaxis(whole, 0, leading)
     return joined
 

@@ -14,17 +14,17 @@ from .span import factorised
 
 
 class Handover(NamedTuple):
-    """New row i is row `index[i]` of the old rows followed by `added`, which all replicas share."""
+    """New row i is row `sources[i]` of the old rows followed by the shared rows `added`."""
 
-    index: list[int]
+    sources: list[int]
     added: Tensor  # a zero row, then any new teacher's
-    scalar_index: list[int]  # likewise
+    scalar_sources: list[int]  # likewise
     added_scalars: Tensor  # a zero, then any new readouts
 
     def scalars(self, old: Tensor) -> Tensor:
         """θ, from the old one. Both are `[replicas or 1, count]`."""
         added = self.added_scalars.to(old).expand(len(old), -1)
-        return torch.cat([old, added], 1)[:, self.scalar_index]
+        return torch.cat([old, added], 1)[:, self.scalar_sources]
 
 
 def starting_readouts(process: Process) -> Tensor:

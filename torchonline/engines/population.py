@@ -95,8 +95,8 @@ class Population(NamedTuple):
         weight = torch.cat([self.weight, added.expand(len(self.weight), -1, -1)], 1)
         if others is not None:
             others = others.with_rows(added, (*key, "teacher"))
-            others = Compact(others.directions, others.coordinates[:, handover.index])
-        return Population(weight[:, handover.index], others)
+            others = Compact(others.directions, others.coordinates[:, handover.sources])
+        return Population(weight[:, handover.sources], others)
 
     def weights(self, key: Key) -> Tensor:
         """With N numbers for every replica, unless one stands for all."""
@@ -119,7 +119,7 @@ class Population(NamedTuple):
 
 
 def random_starts(learners: list[Tensor], replicas: int, key: Key) -> Population:
-    """In each replica, each learner's `[units, N]` weights turned by a random rotation of its own."""
+    """In each replica, each learner's `[units, N]` weights turned by its own random rotation."""
     like, rows, size = learners[0], sum(map(len, learners)), learners[0].shape[1]
     factors = [Span(weight).coordinates for weight in learners]
 

@@ -61,7 +61,7 @@ def _charts(
         if learners and is_per_learner(name):
             for i, learner in enumerate(learners):
                 for ending, index in _entries(name, array.shape[2:], settings, learner):
-                    curve = _without_padding(array[:, i, *index], values["Q"][:, [i]])
+                    curve = _without_padding(array[:, i][:, *index], values["Q"][:, [i]])
                     yield f"{name}/{_escaped(learner)}{ending}", name, (i, *index), curve
         elif name == "cosine_between":
             paired = enumerate(map(_escaped, learners[:_MOST_PAIRED]))

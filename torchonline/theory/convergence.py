@@ -38,8 +38,8 @@ def converge(ode: ODE, method: str) -> Trajectory:
         try:
             found, errors = _Attempt(ode, ways, method).solve()
             break
-        except _Unsuitable as error:
-            index, reason = error.args
+        except _Unsuitable as failure:
+            index, reason = failure.args
             if (way := next(options[index], None)) is None:
                 raise NoTheory(f"the rule cannot be averaged, since {reason}") from None
             ways[index] = way
@@ -121,8 +121,8 @@ class _Attempt:
                 if count * max(self._widths) > _LARGEST_CLOUD_FOR_RARE_EXAMPLES:
                     raise NoTheory(
                         f"near t = {visits[unseen.argmax()][0]:.3g} the update comes from examples "
-                        f"that are too rare for {count // 4} sample points, as with a narrow window "
-                        "or very few mistakes"
+                        f"that are too rare for {count // 4} sample points, as with a narrow "
+                        "window or very few mistakes"
                     )
                 continue
             self._refuse_narrow_bumps(built, visits)
@@ -168,10 +168,9 @@ class _Attempt:
 
     def _refuse_narrow_bumps(self, built: _Built, visits: Visits) -> None:
         for index, (pupil, cloud) in enumerate(zip(self._ode.pupils, built.averages, strict=True)):
-            for group in (
-                pupil.in_groups(visits) if visits and isinstance(cloud, ProductAverages) else ()
-            ):
-                _blamed(index, refuse_narrow_bumps, cloud, group, cloud.tolerance)
+            if visits and isinstance(cloud, ProductAverages):
+                for group in pupil.in_groups(visits):
+                    _blamed(index, refuse_narrow_bumps, cloud, group, cloud.tolerance)
 
 
 def _is_cosine(found: Trajectory) -> np.ndarray:

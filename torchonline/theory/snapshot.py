@@ -27,7 +27,7 @@ class Snapshot:
         return Snapshot(mean, (rest @ rest.mT).mean(0).cpu().numpy())
 
     def handed_over(self, handover: Handover) -> "Snapshot":
-        added, index = handover.added, handover.index
+        added, index = handover.added, handover.sources
         return Snapshot(
             torch.cat([self.mean.to(added), added])[index],
             np.pad(self.scatter, (0, len(added)))[np.ix_(index, index)],

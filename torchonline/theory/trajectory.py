@@ -140,7 +140,8 @@ class ODE:
         left = (wanted[-1] - count) // each - _FIRST_BATCHES
         goes_on_smoothly = duration <= _SHORT_BATCH and left > _MANY_BATCHES * max(1, 50 * duration)
         last = (count // each + _FIRST_BATCHES) * each if goes_on_smoothly else wanted[-1]
-        found, visits = {count: state}, []
+        found = {count: state}
+        visits: Visits = []
         while count < last:
             t, count = count / size, (count // each + 1) * each
             if count >= len(visits) * (last - wanted[0]) / _VISITS + wanted[0]:

@@ -56,7 +56,8 @@ def _alike(process: Process, start: State, i: int, j: int) -> bool:
             apart = start.mixed(difference, start.scalars)
             if (1e-26 * start.Q[ours] + 1e-14 * start.spread[ours] < apart.Q).any():
                 return False
-        if not np.allclose(*(start.scalars[process.scalars_of(k, role)] for k in (i, j)), 1e-13, 0):
+        ours, theirs = (start.scalars[process.scalars_of(k, role)] for k in (i, j))
+        if not np.allclose(ours, theirs, rtol=1e-13, atol=0):
             return False
     return True
 

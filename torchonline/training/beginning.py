@@ -35,7 +35,7 @@ def begin(
         process = replace(process, teacher_factor=factorised(teacher)[0])
     replicas, seed = options.replicas, _stream_seed(process, beginning, previous)
     running, key = previous if weight is None else None, (seed, "students", example)
-    handover = hand_over(process, running and running.process, teacher, readouts)
+    handover = hand_over(process, running.process if running else None, teacher, readouts)
     if running is None:
         assert weight is not None
         students, snapshot = first_students(starts, process, weight, replicas, key)
@@ -81,7 +81,7 @@ def _stream_seed(process: Process, beginning: Beginning, previous: Stage | None)
 
 def _memory(process: Process, start: Start, running: Stage | None) -> Any:
     """A rule that is the same object keeps its state; a new one starts afresh."""
-    kept, old = same_rules(process, running and running.process), []
+    kept, old = same_rules(process, running.process if running else None), []
     if running is not None and kept:
 
         def moved(part: Tensor) -> Tensor:  # state that was not on the student's device stays

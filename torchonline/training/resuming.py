@@ -113,25 +113,23 @@ def _saved_start(
             f"it has other settings: {whose} weights differ (torch.manual_seed makes them repeat)",
         )
 
-    if weight is not None and readouts is not None and _has(weight, saved.written_back):
-        if _has(readouts, fingerprint(saved.scalars[0, : len(readouts)])):
-            keys = map(student_key, saved.settings.get("learners", [None]))
-            found = [x for key in keys for x in saved.settings[f"{key}.readout"] or []]
-            readouts = readouts.new_tensor(found) if len(found) == len(readouts) else readouts
-    weight = first("the student's", weight, saved.first_weight, saved.written_back)
+    is_as_left = weight is not None and _has(weight, saved.written_back)
     if (
-        teacher is not None
-        and saved.first_teacher is None
-        and "teacher.drift" not in saved.settings
+        is_as_left
+        and readouts is not None
+        and _has(readouts, fingerprint(saved.scalars[0, : len(readouts)]))
     ):
-        return weight, readouts, teacher  # the settings will name the difference
-    if teacher is None and "teacher.drift" in saved.settings and weight is not None:
+        keys = map(student_key, saved.settings.get("learners", [None]))
+        found = [x for key in keys for x in saved.settings[f"{key}.readout"] or []]
+        readouts = readouts.new_tensor(found) if len(found) == len(readouts) else readouts
+    weight = first("the student's", weight, saved.first_weight, saved.written_back)
+    # Where only one of the two teachers drifts, the settings will name that difference.
+    drifted = "teacher.drift" in saved.settings
+    has_begun_to, has_ceased_to = teacher is not None and not drifted, teacher is None and drifted
+    if (has_begun_to and saved.first_teacher is None) or (has_ceased_to and weight is not None):
         return weight, readouts, teacher
-    return (
-        weight,
-        readouts,
-        first("the teacher's", teacher, saved.first_teacher, saved.teacher_written_back),
-    )
+    teacher = first("the teacher's", teacher, saved.first_teacher, saved.teacher_written_back)
+    return weight, readouts, teacher
 
 
 def _has(values: Tensor, mark: Tensor | None) -> bool:

@@ -75,7 +75,8 @@ def rule_in_words(process: Process) -> str:
 
 def describe_process(process: Process, scalars: Tensor, starts: Starts) -> dict[str, Any]:
     """Plain values that JSON can hold. `scalars` is the θ that it starts with."""
-    problem, names, students = process.problem, process.names, {}
+    problem, names = process.problem, process.names
+    students: dict[str, Any] = {}
     for index, learner in enumerate(process.learners):
         network = learner.problem.student.with_scalars(scalars[process.scalars_of(index)])
         students |= _network(learner.label, network)

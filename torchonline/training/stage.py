@@ -77,7 +77,7 @@ class Stage:
 
     @property
     def paths(self) -> list[tuple[Tensor, Tensor]]:
-        """Where each teacher that has drifted beside these replicas began, and replica 0's ended."""
+        """Where each teacher that drifted beside these replicas began, and replica 0's ended."""
         paths, first = self.earlier_paths, self.beginning.teacher
         if self.left.teacher is None:
             return paths

@@ -37,9 +37,9 @@ def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
         )
     elif expects_trained_readout(student):
         yield (
-            f"{learner.label}.readout was given as an nn.Parameter, but {law.name} leaves it alone. To "
-            "train it, use GradientRule(eta, readout_eta=...), or give your rule a readout_change "
-            "method. To keep it fixed, pass a plain tensor."
+            f"{learner.label}.readout was given as an nn.Parameter, but {law.name} leaves it "
+            "alone. To train it, use GradientRule(eta, readout_eta=...), or give your rule a "
+            "readout_change method. To keep it fixed, pass a plain tensor."
         )
 
 

@@ -225,7 +225,7 @@ class _Inspection:
     def check_finite(self, example: Example, state: Any) -> None:
         update = self.call(example, state)
         for name, answer in zip(
-            ("change", "shrinkage", "state", "readout_change"), update, strict=True
+            ("change", "shrinkage", "state", "readout_change"), update, strict=False
         ):
             if not all(tensor.isfinite().all() for tensor in _tensors(answer)):
                 assert example.t is not None and example.Q is not None

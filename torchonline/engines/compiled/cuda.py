@@ -64,8 +64,9 @@ class FusedOverlap(CompiledEngine):
         process, start = self.process, self.start
         if stop > self.example:
             self._kernel(
-                start.replicas, self._states, self._streams, start.replicas, process.span.coordinates,
-                self._constants, process.size, start.origin, self.example, stop,
+                start.replicas, self._states, self._streams, start.replicas,
+                process.span.coordinates, self._constants, process.size, start.origin,
+                self.example, stop,
             )  # fmt: skip
             self.example = stop
 

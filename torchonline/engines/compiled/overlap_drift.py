@@ -64,7 +64,7 @@ class Drift:
         return along
 
     def _orthonormalise(self, a: Index, column: int, into: Index | None = None) -> None:
-        """Row a against the earlier ones, from `column` on. The factor's row goes `into` the state."""
+        """Row a against the earlier ones, from `column` on. Its factor goes `into` the state."""
         work, first, length = self.work, a * self.width + column, self.width - column
         for b in self.code.loop(a):
             along = self._remove(first, work, b * self.width + column, length)

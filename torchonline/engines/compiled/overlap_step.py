@@ -59,7 +59,7 @@ class OverlapStep:
     def __call__(
         self, z: Slots, drift_z: Callable[[int], Slots], example: Lanes, origin: Lanes
     ) -> None:
-        """Train on the example whose random numbers are `z`, and `drift_z` for each drifting row."""
+        """Train on the example with the random numbers `z`, and `drift_z` for each drifting row."""
         code, plan = self.code, self.plan
         for block in (block for block in plan.shape.blocks if block.held):
             with code.when(example % HOLD_EVERY == 0):

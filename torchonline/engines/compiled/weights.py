@@ -126,7 +126,7 @@ class _Replica:
                 step, kept = slots[frame.change.start + i] / size, Variable(constant(code, 1, F64))
                 if frame.shrinkage:
                     kept.value = 1 - slots[frame.shrinkage.start + i] / size
-                moves = is_waiting * ((step != 0.0) | (kept.value != 1.0))
+                moves = is_waiting * ((step != 0.0) + (kept.value != 1.0))
                 rescales = Variable(moves)
                 for first, column in sources:
                     share, other = slots[frame.shares.start + column + k], (first + k) * size
@@ -199,8 +199,8 @@ class _Replica:
         column, others = frame.R.start, self.weight if plan.shape.drifting else self.fixed
         for moving, other, length in plan.shape.overlaps:
             for i in code.rolled(0, length):
-                pair = self.weight + (moving + i) * size, others + (other + i) * size
-                slots[column + i] = code.share(_dot, *pair, size)
+                rows = self.weight + (moving + i) * size, others + (other + i) * size
+                slots[column + i] = code.share(_dot, *rows, size)
             column += length
 
 

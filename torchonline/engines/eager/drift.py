@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def turned(rows: Tensor, normals: Tensor, loss: Tensor) -> Tensor:
-    """(1 − loss) E + √(1 − (1 − loss)²) U, for `rows` E and `normals`, both `[replica, row, ...]`."""
+    """(1 − loss) E + √(1 − (1 − loss)²) U, for `rows` E. `normals` have their shape."""
     _, directions = gram_schmidt(normals - normals @ rows.mT @ rows)
     loss = loss[..., None]
     return (1 - loss) * rows + (loss * (2 - loss)).sqrt() * directions

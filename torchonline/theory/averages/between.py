@@ -121,7 +121,7 @@ class SignProducts:
         return np.where(np.eye(len(own)), own, np.outer(gains, gains) * products)
 
     def _of_signs(self, angles: np.ndarray) -> np.ndarray:
-        """f/η is σ, or (σ − sgn u)/2. Two signs differ with a chance D, so their product is 1 − 2D."""
+        """f/η is σ or (σ − sgn u)/2. Signs that differ with a chance D have the product 1 − 2D."""
         fidelity = np.outer(1 - 2 * self._flips, 1 - 2 * self._flips)
         differ = np.where(np.eye(len(angles)), 0, (1 - fidelity) / 2 + fidelity * angles / np.pi)
         corrects = np.array([type(rule) is PerceptronRule for rule in self._rules]) / 2
@@ -171,9 +171,8 @@ class CloudProducts:
         self._anchors = np.array([self._labels_of(pupil)[0] for pupil in first])
         self._is_graded = not self._is_exact and first[0].law.problem.teacher.sign_outputs
         self._takes = [self._taken_by(pupil) for pupil in gathering.pupils]
-        owners = np.repeat(
-            *zip(*enumerate(x.units for x in gathering.process.learners), strict=True)
-        )
+        units = [learner.units for learner in gathering.process.learners]
+        owners = np.repeat(np.arange(len(units)), units)
         self._is_own = owners == owners[:, None]
 
     def _labels_of(self, pupil: Pupil) -> np.ndarray:
@@ -241,7 +240,7 @@ class CloudProducts:
 
 
 def _graded(y: np.ndarray, along: np.ndarray, across: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Points and weights that crowd where a sign label changes, as the best learner's mistakes do."""
+    """Points and weights that crowd where a sign label changes, as a good learner's errors do."""
     from scipy.special import ndtr
 
     sines = np.sqrt(over((across**2).sum(-1), (across**2).sum(-1) + along**2))

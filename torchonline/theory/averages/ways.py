@@ -15,16 +15,16 @@ from .sampler import Sampler
 class Trial(NamedTuple):
     """A solution, or one of the coarser checks that its error is estimated from."""
 
-    count: int  # of the solution's sample points
+    size: int  # the solution's number of sample points
     check: int = 0  # from 1 on
 
     @property
     def points(self) -> int:
-        return self.count // 4 if self.check else self.count
+        return self.size // 4 if self.check else self.size
 
     @property
     def seed(self) -> int:
-        return self.count + self.check
+        return self.size + self.check
 
 
 class Way(NamedTuple):
