@@ -23,8 +23,9 @@ every_backend = pytest.mark.parametrize("backend", ["compiled", "torch"])
 def single(n=100, units=1, **options):
     """A student orthogonal to a teacher of orthonormal rows."""
     noise = {key: options.pop(key) for key in ("noise_var", "flip_prob") if key in options}
+    spherical = options.pop("spherical", False)
     teacher = to.Teacher(n, units, orthonormal=True, **options, **noise)
-    return to.Student(n, units, **options).initialize(teacher), teacher
+    return to.Student(n, units, spherical=spherical, **options).initialize(teacher), teacher
 
 
 def linear(n=100, units=3, **options):

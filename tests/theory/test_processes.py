@@ -139,10 +139,9 @@ def test_the_cloud_agrees_with_the_closed_products_within_its_estimate(name):
         solve(*arguments, method=method, learns_from=tutors, vote=list("abc"))
         for method in ("analytic", "numeric")
     )
-    assert closed.error_estimate < 1e-7 and sampled.error_estimate < 1e-3
-    for variable in ("eps_g", "eps_vote", "eps_mean"):
+    assert closed.error_estimate < 1e-7 and sampled.error_estimate < 1e-2
+    for variable in ("eps_g", "eps_vote", "eps_mean", "cosine_between"):
         assert abs(closed[variable] - sampled[variable]).max() <= sampled.error_estimate
-    assert abs(closed.cosine_between - sampled.cosine_between).max() < 2e-3
 
 
 N = 20_000

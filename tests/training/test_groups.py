@@ -64,7 +64,7 @@ def plain_loop(students, teacher, replicas, examples):
     """Two erf units that drift, a tutor that learns them, and a spherical pupil with momentum."""
     erf, n = lambda u: torch.erf(u / 2**0.5), teacher.in_features
     B, tutor, pupil = (
-        x.weight.double().repeat(replicas, 1, 1) for x in (teacher, *students.values())
+        x.weight.detach().repeat(replicas, 1, 1) for x in (teacher, *students.values())
     )
     L, radii = torch.linalg.cholesky(B @ B.mT), pupil.norm(dim=-1, keepdim=True)
     P, sums, state = torch.zeros_like(pupil), [0, 0], 0
@@ -88,7 +88,7 @@ def plain_loop(students, teacher, replicas, examples):
 
 
 @every_pair
-@pytest.mark.parametrize("n", [4, 14])
+@pytest.mark.parametrize("n", [4, 26])
 def test_everything_at_once_agrees_with_a_plain_loop(n, engine, backend):
     like = {"activation": "erf", "dtype": torch.float64}
     students = {"tutor": to.Student(n, 2, noise_var=0.1, **like)}
@@ -119,13 +119,13 @@ def test_a_teacher_forgets_at_its_rate_and_replica_0s_is_written_back(engine, ba
     assert_mean(result.simulation.R, (1 - 0.7 / 40) ** (40 * result.simulation.t))
     np.testing.assert_allclose(teacher.weight @ teacher.weight.T, np.eye(2), atol=1e-12)
     final = result.simulation.R_matrix.isel(replica=0, t=-1)
-    np.testing.assert_allclose(student.weight @ teacher.weight.T, final, atol=1e-12)
+    np.testing.assert_allclose(student.weight.data @ teacher.weight.T, final, atol=1e-12)
 
 
 @every_pair
 def test_random_starts_are_independent_rotations(engine, backend):
     students = {"a": to.Student(25, 2), "b": to.Student(25, 2)}
-    before = students["a"].weight.double() @ students["a"].weight.double().T
+    before = (rows := students["a"].weight.detach().double()) @ rows.T
     options = {"engine": engine, "backend": backend, "replicas": 3000, "theory": "auto"}
     result = fit((students, to.Teacher(25, 2)), to.Hebbian(0), 0, 1, starts="random", **options)
     start = result.simulation.isel(t=0)
@@ -196,7 +196,7 @@ CHANGES = {
     "learns_from": {"learns_from": {"a": "b"}},
     "vote": {"vote": ["a"]},
     "starts": {"starts": "random"},
-    "observe": {"observe": {"m": lambda o: 0.6 * o.Q[..., 0, 1]}},
+    "observables": {"observe": {"m": lambda o: 0.6 * o.Q[..., 0, 1]}},
     "drift": {"drift": 0.3},
     "beta": {"beta": 0.6},
 }

@@ -152,6 +152,8 @@ class _Tracer(DispatchMode):
             before["self"] = given["self"].clone()
         result = func(*args, **kwargs)
         outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        if outputs and not any(output.numel() for output in outputs):
+            return result
         if name in _SHAPE_ONLY:
             if self.is_traced(result):
                 self.assign(result, self.symbol(0.0).slots)

@@ -75,7 +75,7 @@ class Dealer:
 
 def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals:
     student, teacher = problem.student.with_scalars(example.scalars), problem.teacher
-    if example.fixed_scalars is not None:
+    if problem.has_tutor and example.fixed_scalars is not None:
         teacher = teacher.with_scalars(example.fixed_scalars)
 
     def noisy(network: Network, field: Tensor, purpose: str, label: Tensor | None = None) -> Tensor:

@@ -57,6 +57,12 @@ class State:
         return State(*(None if part[0] is None else np.stack(part) for part in parts))  # type: ignore[arg-type]
 
 
+def scaled(state: State, scales: np.ndarray) -> State:
+    """With each row multiplied by its scale."""
+    column = scales[..., None]
+    return State(column * state.coordinates, column * column.mT * state.scatter, state.scalars)
+
+
 def split_coordinates(coordinates: np.ndarray, kept: int) -> tuple[np.ndarray, np.ndarray]:
     """The first `kept` coordinates of each row, and the Gram matrix of the others."""
     rest = np.ascontiguousarray(coordinates[..., kept:])

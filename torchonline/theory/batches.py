@@ -6,12 +6,12 @@ from itertools import pairwise
 import numpy as np
 
 from ..dynamics.layout import Role
-from ..dynamics.state import LEAST_Q, State, gram
+from ..dynamics.state import LEAST_Q, State, gram, scaled
 from .distance import over
 from .flow import Flow, Pushes, receivers
-from .velocity import Rows, scaled
+from .velocity import Rows
 
-_PIECE = 0.02  # of the time in which the teacher or a schedule changes
+_PIECE = 0.01  # of the time in which the teacher or a schedule changes
 # The slope of a curve from its next two or three differences.
 _SLOPES = {2: np.array([3, -1]) / 2, 3: np.array([11, -7, 2]) / 6}
 

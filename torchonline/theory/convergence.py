@@ -46,8 +46,9 @@ def converge(ode: ODE, method: str) -> Trajectory:
     is_analytic = all(way.kind == "analytic" for way in ways)
     if not (is_analytic and ode.process.is_plain):
         _refuse_unsure(ode, found, errors)
-    error = float(errors[:, ~_is_cosine(found)].max())
-    return replace(found, method="analytic" if is_analytic else "numeric", error=error)
+    return replace(
+        found, method="analytic" if is_analytic else "numeric", error=float(errors.max())
+    )
 
 
 def _blamed(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -173,13 +174,10 @@ class _Attempt:
                     _blamed(index, refuse_narrow_bumps, cloud, group, cloud.tolerance)
 
 
-def _is_cosine(found: Trajectory) -> np.ndarray:
-    return np.array(found.names) == "cosine_between"
-
-
 def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
     """The errors as shares of eps_g, down to where that has lost its digits anyway."""
-    return errors / np.where(_is_cosine(found), 1, np.nan_to_num(found.curves) + 1e-12)
+    is_cosine = np.array(found.names) == "cosine_between"
+    return errors / np.where(is_cosine, 1, np.nan_to_num(found.curves) + 1e-12)
 
 
 def _refuse_unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> None:

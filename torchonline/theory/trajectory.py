@@ -36,7 +36,7 @@ class Trajectory:
     names: tuple[str, ...] = ()  # of the curves
     visits: Visits = field(default_factory=list)  # a few places on the way
     method: str = ""  # "analytic" or "numeric"
-    error: float = 0.0  # an estimate of the largest absolute error of eps_g and its like
+    error: float = 0.0  # an estimate of the largest absolute error of the curves
 
     def deviation(self, other: "Trajectory") -> np.ndarray:
         """How far the curves differ; 0 once either has diverged."""

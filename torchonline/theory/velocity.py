@@ -7,7 +7,7 @@ import numpy as np
 from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state
 from ..dynamics.process import Process
-from ..dynamics.state import LEAST_Q, State, dot
+from ..dynamics.state import LEAST_Q, State, dot, scaled
 from .distance import Distance, over
 from .flow import Flow
 
@@ -64,11 +64,6 @@ class Rows:
         return scaled(
             state, np.where(self.is_spherical, np.sqrt(over(self._starting_Q, state.Q)), 1)
         )
-
-
-def scaled(state: State, scales: np.ndarray) -> State:
-    column = scales[..., None]
-    return State(column * state.coordinates, column * column.mT * state.scatter, state.scalars)
 
 
 class Velocity:

@@ -48,7 +48,9 @@ class Drift:
         for a in code.loop(self.count):
             row, own = self._start_of(a), a * width
             for j in code.loop(self.length):
-                state[row + j] = work[own + j] = fma(kept, state[row + j], taken * work[own + j])
+                work[own + j] = fma(kept, state[row + j], taken * work[own + j])
+            for j in code.loop(shared):
+                state[row + j] = work[own + j]
             for j in code.loop(self.length, width):
                 work[own + j] = taken * work[own + j]
         for a in code.loop(self.count):
