@@ -1,4 +1,4 @@
-"""Draw every result figure of both papers, or with --extras the seven others."""
+"""Draw every result figure of both papers, or with --extras the others."""
 
 import importlib
 from collections.abc import Sequence
@@ -20,6 +20,12 @@ EXTRAS = (
     "beyond.forgetting",
     "beyond.perturbation",
     "beyond.digits",
+    "beyond.moving_teacher",
+    "beyond.vote",
+    "beyond.mutual",
+    "beyond.tracking",
+    "beyond.batch_size",
+    "beyond.escape",
 )
 
 

@@ -106,6 +106,8 @@ BUILT_IN_RULES = {
     "GradientRule": ("erf", to.GradientRule(0.3, readout_eta=0.2)),
     "SNP": ("linear", to.SNP(0.05, 0.01)),
     "DNP": ("relu", to.DNP(0.05, 0.01)),
+    "Momentum": ("sign", to.Momentum(to.PerceptronRule(0.2), 0.9)),
+    "Averaged": ("linear", to.Averaged(to.GradientRule(0.3), 0.5)),
     "WeightDecay": ("linear", to.WeightDecay(to.GradientRule(0.3), 0.1)),
     "Scheduled": ("sign", to.Scheduled(to.Hebbian(1.0), lambda t: 1 / (1 + t))),
 }
@@ -157,7 +159,7 @@ def assert_fused_follows_cpu(name, device, replicas, examples):
         np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6, equal_nan=False)
 
     got, expected = fused.advance(stops), cpu.advance(stops)
-    assert np.abs(expected.coordinates[-1] - expected.coordinates[0]).max() > 1e-4
+    assert np.abs(expected.gram[-1] - expected.gram[0]).max() > 1e-4
     assert_close(got.coordinates, expected.coordinates)
     assert_close(got.scatter, expected.scatter)
 

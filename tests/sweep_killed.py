@@ -73,7 +73,7 @@ def terminated_halfway(folder):
 if __name__ == "__main__":
     root, moments = Path(sys.argv[1]), random.Random(0)
     torch.set_num_threads(2)
-    store._MOST_POINTS_DRAWN = 0
+    store._MOST_CURVES_DRAWN = 0
     run(root / "unbroken")
     codes = []
     while 0 not in codes and len(codes) < 100:

@@ -71,7 +71,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     torch.set_default_dtype(torch.float64)  # which a fresh worker does not know of
     torch.set_num_threads(2)
-    store._MOST_POINTS_DRAWN = 0
+    store._MOST_CURVES_DRAWN = 0
     for name in sys.argv[2:]:
         torch.randn(200_000).sum()  # a child forked after this hangs if it enters OpenMP
         with executor_named(name) as executor:

@@ -39,12 +39,12 @@ from torchonline.sweeps import store, task
 
 GRID = {"eta": [0.2, 0.5, 1.0]}
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sweep-v1"
-MOST_POINTS_DRAWN = store._MOST_POINTS_DRAWN
+MOST_CURVES_DRAWN = store._MOST_CURVES_DRAWN
 
 
 @pytest.fixture(autouse=True)
 def in_order_and_without_pictures(monkeypatch):
-    monkeypatch.setattr(store, "_MOST_POINTS_DRAWN", 0)
+    monkeypatch.setattr(store, "_MOST_CURVES_DRAWN", 0)
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -117,7 +117,7 @@ def hparams_rows(folder):
 
 @pytest.mark.parametrize("outside", [False, True])
 def test_each_point_is_a_tensorboard_run(outside, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_MOST_POINTS_DRAWN", 0 if outside else MOST_POINTS_DRAWN)
+    monkeypatch.setattr(store, "_MOST_CURVES_DRAWN", 0 if outside else MOST_CURVES_DRAWN)
     with ThreadPoolExecutor(1) as pool:
         executor = pool if outside else None
         grid = {"eta": [0.2], "count": [10, 1]}

@@ -56,11 +56,13 @@ def test_any_combination_runs_on_through_fits_that_end_inside_a_batch(case):
         to.PerceptronRule(1.0),
         to.Momentum(to.PerceptronRule(1.0), 0.5),
         to.Scheduled(to.AdaTron(1.0), lambda t: 1 + 20 * ((t > 3.001) & (t < 3.004))),
+        Formula(lambda s: (s.target - s.output) * torch.where(s.R_J > 0.5, 0.4, 0.1)),
     ],
-    ids=["plain", "momentum", "a window shorter than a batch"],
+    ids=["plain", "momentum", "a window shorter than a batch", "a switch on the overlap"],
 )
 def test_many_short_batches_follow_their_map_within_the_estimate(rule, monkeypatch):
-    modules, times = single(1000, spherical=True), np.linspace(0, 6, 14)
+    is_linear, times = isinstance(rule, Formula), np.linspace(0, 8, 14)
+    modules = linear(1000, 1) if is_linear else single(1000, spherical=True)
     smooth = solve(*modules, rule, times, batch_size=5)
     monkeypatch.setattr(trajectory, "_MANY_BATCHES", np.inf)
     by_map = solve(*modules, rule, times, batch_size=5)

@@ -1,5 +1,6 @@
 """One student of a process: whom it learns from, and how its rows pass an update on."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,11 +54,11 @@ class Learner:
     def trains_readout(self) -> bool:
         return any(law.moves_scalars for law in self.laws)
 
-    def passing(self, ends: Any, batch_size: int) -> dict[Role, Passing]:
+    def passing(self, ends: Any, batch_size: int, in_limit: bool = False) -> dict[Role, Passing]:
         """Without the shrinkage. `ends` is 1 at a batch's last example, and otherwise 0."""
-        beta, size = self.beta, self.problem.size
-        averaged = ends * (1 - (1 - (self.rate or 0) / size) ** batch_size)
-        direct = ends * (1 - beta)
+        beta, share = self.beta, (self.rate or 0) / self.problem.size
+        forgotten = -math.expm1(-share * batch_size) if in_limit else 1 - (1 - share) ** batch_size
+        averaged, direct = ends * forgotten, ends * (1 - beta)
         return {
             Role.BATCH: Passing(1 - ends, {}, 1 - ends),
             Role.VELOCITY: Passing(1 - direct, {Role.BATCH: ends}, ends),

@@ -386,9 +386,8 @@ class _Passed:
             if role is Role.TEACHER:
                 yield f.new_zeros(len(f), width, *f.shape[2:]), self._columns(0.0, width), []
                 continue
-            kept, shares, gain = process.learners[index].passing(self.ends, process.batch_size)[
-                role
-            ]
+            learner = process.learners[index]
+            kept, shares, gain = learner.passing(self.ends, process.batch_size)[role]
             shrinkage = (1 - kept) * process.size
             if role is Role.STUDENT:
                 shrinkage = self._due(self.answers[index].shrinkage, Role.SHRINKAGE_SUM, index)

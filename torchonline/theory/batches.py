@@ -28,7 +28,8 @@ class Batches:
         self._into, self._passing = receivers(process, count), np.eye(count)
         for (role, index), place in process.row_places.items():
             if role is not Role.TEACHER:
-                kept, shares, _ = process.learners[index].passing(1, process.batch_size)[role]
+                learner = process.learners[index]
+                kept, shares, _ = learner.passing(1, process.batch_size, in_limit=True)[role]
                 self._passing[place, place] = kept
                 for source, share in shares.items():
                     if (source, index) in process.row_places:

@@ -1,6 +1,9 @@
 """Follows a process from its start through the sample times, with given averages."""
 
+from bisect import bisect, insort
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +26,9 @@ from .velocity import Accuracy, Rows, Velocity
 
 _VISITS = 6
 _JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
-# Batches follow their map. After the first ones, many short ones follow an ODE instead.
-_FIRST_BATCHES, _MANY_BATCHES, _SHORT_BATCH = 100, 1000, 0.1
+# Batches follow their map. Many short ones follow an ODE instead, except around the start and
+# around each jump of the law.
+_FIRST_BATCHES, _MANY_BATCHES, _SHORT_BATCH, _LOOK_AHEAD = 100, 500, 0.1, 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class _Path(NamedTuple):
     states: State  # [t, ...] on the chart
     diverged_at: float | None
     visits: Visits
+    steps: Iterable[tuple[float, State]] = ()
 
 
 class ODE:
@@ -104,9 +109,9 @@ class ODE:
         chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
         visits = [(t, joined(velocity.unpack(y))) for t, y in chosen]
         # The ODE keeps a sphere's radius only to its tolerance.
-        return _Path(
-            self.rows.on_spheres(joined(velocity.unpack(steps.vectors))), steps.diverged_at, visits
-        )
+        states = self.rows.on_spheres(joined(velocity.unpack(steps.vectors)))
+        every = [(times[0], velocity.start), *steps.middles[:count], (times[-1], steps.vectors[-1])]
+        return _Path(states, steps.diverged_at, visits, ((t, velocity.unpack(y)) for t, y in every))
 
     def _in_batches(self, batches: Batches, accuracy: Accuracy) -> _Path:
         size, each = self.process.size, self.process.batch_size
@@ -136,14 +141,32 @@ class ODE:
     ) -> tuple[dict[int, State], float | None, Visits]:
         """The states after these numbers of examples, of which the first is the start."""
         size, each, duration = self.process.size, self.process.batch_size, batches.duration
-        count, state, is_wanted = int(wanted[0]), self.start, set(wanted.tolist())
-        left = (wanted[-1] - count) // each - _FIRST_BATCHES
-        goes_on_smoothly = duration <= _SHORT_BATCH and left > _MANY_BATCHES * max(1, 50 * duration)
-        last = (count // each + _FIRST_BATCHES) * each if goes_on_smoothly else wanted[-1]
-        found = {count: state}
+        count, last, is_wanted = int(wanted[0]), int(wanted[-1]), set(wanted.tolist())
+        least = _MANY_BATCHES * max(1, 50 * duration) * each if duration <= _SHORT_BATCH else np.inf
+        state, found, breaks = self.start, {count: self.start}, list(self._events.breaks)
         visits: Visits = []
         while count < last:
-            t, count = count / size, (count // each + 1) * each
+            # The ODE looks some batches ahead, and must not see a jump of the law.
+            t, passed = count / size, bisect(breaks, count / size)
+            calm_since = max([wanted[0] / size, *breaks[:passed][-1:]])
+            ahead = (int(x * size // each - _LOOK_AHEAD) * each for x in breaks[passed:])
+            stop = min(last, next(ahead, last))
+            if t >= calm_since + _FIRST_BATCHES * duration and stop - count > least:
+                later = np.r_[wanted[(wanted > count) & (wanted < stop)], stop]
+                smooth = accuracy._replace(rounding=max(accuracy.rounding, 1e-15 / duration))
+                flow, times = batches.flow(batches.pieces(t)), np.r_[t, later / size]
+                path = self._along(flow, smooth, state, times, [])
+                if (switch := self._first_switch(path.steps)) is not None:
+                    insort(breaks, max(switch, t + duration))
+                    continue
+                visits += path.visits
+                reached = ((n, path.states[i]) for i, n in enumerate(later, 1))
+                found |= {n: x for n, x in reached if np.isfinite(x.Q).all()}
+                if path.diverged_at is not None:
+                    return found, path.diverged_at, visits
+                count, state = stop, found[stop]
+                continue
+            count = (count // each + 1) * each
             if count >= len(visits) * (last - wanted[0]) / _VISITS + wanted[0]:
                 visits.append((t + duration / 2, state))
             state = batches.added_up(state, t, count / size, batches.pieces(t))
@@ -152,16 +175,11 @@ class ODE:
                 return found, count / size, visits
             if count in is_wanted:
                 found[count] = state
-        if not goes_on_smoothly:
-            return found, None, visits
+        return found, None, visits
 
-        t, later = count / size, wanted[wanted > count]
-        # The flow looks some batches ahead, and takes differences over α.
-        ahead = np.subtract.outer(self._events.breaks, duration * np.arange(batches.order + 1))
-        accuracy = accuracy._replace(rounding=max(accuracy.rounding, 1e-15 / duration))
-        flow, times = batches.flow(batches.pieces(t)), np.r_[t, later / size]
-        path = self._along(flow, accuracy, state, times, ahead[ahead > t].tolist())
-        found |= {
-            n: path.states[i] for i, n in enumerate(later, 1) if np.isfinite(path.states[i].Q).all()
-        }
-        return found, path.diverged_at, visits + path.visits
+    def _first_switch(self, steps: Iterable[tuple[float, State]]) -> float | None:
+        """A time just before the rule first switches on Q, R or θ."""
+        for (t, before), (_, after) in pairwise(steps if self._events.depend_on_state else ()):
+            if self._events.lie_between(t, State.stack([before, after])):
+                return t
+        return None

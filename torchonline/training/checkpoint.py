@@ -34,9 +34,7 @@ class Checkpoint:
     planned_times: Tensor
     first_example: int
     first_weight: Tensor | None  # the students at the call; None where the replicas ran on
-    first_teacher: Tensor | None  # likewise, where it drifts
     written_back: Tensor | None  # the fingerprint of the students that the fit left, if it ended
-    teacher_written_back: Tensor | None  # likewise
     was_stopped: bool  # by a callback
     example: int
     t: float
@@ -48,6 +46,9 @@ class Checkpoint:
     diverged_at: Tensor  # for each replica; NaN where it has not
     times: Tensor
     values: dict[str, Tensor]
+    # As `first_weight` and `written_back`, for a teacher that drifts.
+    first_teacher: Tensor | None = None
+    teacher_written_back: Tensor | None = None
 
 
 def checkpoint_path(folder: Path, index: int) -> Path:
@@ -97,8 +98,6 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {
         "rule_numbers": None,
         "basis": None,
-        "first_teacher": None,
-        "teacher_written_back": None,
         "scalars": scalars,
         "has_held_a_length": False,
     }
