@@ -6,7 +6,15 @@ import torch
 
 from torchonline.compiler import cpu
 
-PARTS = ("throughput", "scaling", "latency", "theory_speed", "sweep_scaling", "against_release")
+PARTS = (
+    "throughput",
+    "features",
+    "scaling",
+    "latency",
+    "theory_speed",
+    "sweep_scaling",
+    "against_release",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torchonline as to
 
-Job = tuple[to.Student, Any, to.Rule]
+Job = tuple[Any, Any, to.Rule]
 _SECONDS = 1.0
 
 
@@ -28,10 +28,10 @@ def committee(n: int = 1000) -> Job:
 
 def fit_seconds(job: Job, examples: int, times: int | None = None, **options: Any) -> float:
     """It records the default 201 points, or one every 0.25 in t where it ends before t = 50."""
-    times = times or min(201, 2 + 4 * examples // job[0].in_features)
+    times = times or min(201, 2 + 4 * examples // job[1].in_features)
     trainer = to.Trainer(*job, theory=None, progress=False, **options)
     began = time.perf_counter()
-    trainer.fit(examples / job[0].in_features, times=times)
+    trainer.fit(examples / job[1].in_features, times=times)
     return time.perf_counter() - began
 
 

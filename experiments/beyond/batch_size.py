@@ -1,4 +1,4 @@
-"""Larger batches save updates in proportion until the batch size nears N, and then hardly any."""
+"""Larger batches save updates in proportion until their size nears N, and then far fewer."""
 
 import math
 import sys

@@ -16,7 +16,6 @@ from experiments.figure import TIME, Figure, main
 
 SIZES, ETA, T_MAX, ESCAPED = (100, 300, 1000, 3000, 10_000), 0.01, 400, 0.5
 RULE, OBSERVE = to.GradientRule(ETA), {"overlap": lambda o: o.R[..., 0, 0].abs()}
-GROWTH = 4 * ETA - 24 * ETA**2  # of a small overlap
 # The geometric mean of |z| for a standard normal z. A random start has the overlap z/√N.
 TYPICAL = math.exp(-np.euler_gamma / 2) / math.sqrt(2)
 
@@ -56,8 +55,8 @@ def draw(figure: Figure) -> None:
     for replica in measured[1000][:16]:
         runs.guide("single runs, $N$ = 1000", replica.t, replica, "-")
     runs.theory("from a typical start", predicted[1000].t, predicted[1000])
-    times.simulation("random starts", SIZES, [escape_time(x) for x in measured.values()])
     times.theory("from a typical start", SIZES, [escape_time(x) for x in predicted.values()])
+    times.simulation("random starts", SIZES, [escape_time(x) for x in measured.values()])
 
 
 if __name__ == "__main__":

@@ -47,8 +47,8 @@ def non_monotonic(eta: float, t_max: float, device: Any = None, **options: Any) 
 
 def draw(figure: Figure) -> None:
     left, right = figure.panels((TIME, ERROR), (TIME, "chance of disagreeing with the truth"))
-    left.ax.set_yscale("log")
-    right.ax.set_ylim(0.15, 0.45)
+    left.ax.set(yscale="log", ylim=(0.05, 5))
+    right.ax.set_ylim(0.28, 0.34)
     for place, (linear_eta, sign_eta) in enumerate(
         zip(LINEAR_STUDENTS, SIGN_STUDENTS, strict=True)
     ):

@@ -31,8 +31,9 @@ def learn(model: str, eta: float, device: Any = None, **options: Any) -> to.Resu
 
 
 def draw(figure: Figure) -> None:
-    panels = figure.panels((TIME, f"linear units: {ERROR}"), (TIME, f"sign units: {ERROR}"))
+    panels = figure.panels((TIME, ERROR), (TIME, ERROR))
     for panel, (model, (*_, etas, t_max)) in zip(panels, MODELS.items(), strict=True):
+        panel.ax.set_title(f"{model} units")
         for eta in etas:
             log_dir = figure.folder / f"{model}-{eta}"
             result = learn(model, eta, figure.device, replicas=16, log_dir=log_dir)

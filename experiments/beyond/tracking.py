@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from experiments.figure import ERROR, Figure, main
 
 N, DRIFT, NOISE_VAR = 1000, 0.05, 1.0
-DECAYS, ETAS = (0.0, 0.1), np.geomspace(0.03, 1.2, 11)
+DECAYS, ETAS = (0.0, DRIFT), np.geomspace(0.03, 1.2, 11)
 T_MAX, LATE = 400, slice(200, None)
 
 

@@ -13,7 +13,7 @@ import xarray as xr
 import torchonline as to
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from experiments.figure import ERROR, TIME, Figure, main
+from experiments.figure import TIME, Figure, main
 
 N, VOTERS, T_MAX = 2000, ["a", "b", "c"], 20
 RULES = {"Hebbian": to.Hebbian(1), "perceptron": to.PerceptronRule(1), "AdaTron": to.AdaTron(1)}
@@ -32,7 +32,7 @@ def share_left(curves: xr.Dataset) -> xr.DataArray:
 
 def draw(figure: Figure) -> None:
     gain, likeness = figure.panels(
-        (TIME, f"{ERROR}: vote / one voter"), (TIME, "cosine between two voters")
+        (TIME, "error of the vote / error of one voter"), (TIME, "cosine between two voters")
     )
     for label, rule in RULES.items():
         trainer = voters(rule, figure.device, replicas=16, log_dir=figure.folder / label)

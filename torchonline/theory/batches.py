@@ -81,14 +81,19 @@ class Batches:
             return state
         return scaled(state, np.sqrt(np.maximum(over(LEAST_Q, Q), 1)))
 
+    def ahead(self, t: float, state: State, count: int, pieces: int = 1) -> State:
+        """`[1 + count, ...]`: the state, and the ends of the batches that follow it."""
+        states = [state]
+        for first, last in pairwise(t + self.duration * np.arange(count + 1)):
+            states.append(self.ended(self.added_up(states[-1], first, last, pieces)))
+        return State.stack(states)
+
     def flow(self, pieces: int) -> Flow:
         """The ODE whose solution passes through the ends of the batches, up to α^order."""
 
         def flow(t: float, state: State) -> State:
-            states = [state]
-            for first, last in pairwise(t + self.duration * np.arange(self.order + 1)):
-                states.append(self.ended(self.added_up(states[-1], first, last, pieces)))
-            path, weights = State.stack(states), _SLOPES[self.order] / self.duration
+            path = self.ahead(t, state, self.order, pieces)
+            weights = _SLOPES[self.order] / self.duration
             parts = path.coordinates, path.scatter, path.scalars
             return State(*(np.einsum("k,k...->...", weights, np.diff(x, axis=0)) for x in parts))
 

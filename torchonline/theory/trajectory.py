@@ -1,9 +1,9 @@
 """Follows a process from its start through the sample times, with given averages."""
 
 from bisect import bisect, insort
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +51,6 @@ class _Path(NamedTuple):
     states: State  # [t, ...] on the chart
     diverged_at: float | None
     visits: Visits
-    steps: Iterable[tuple[float, State]] = ()
 
 
 class ODE:
@@ -93,15 +92,22 @@ class ODE:
         return not largest_of_students(self.process, state) <= self._bound * (1 + t) ** 2
 
     def _along(
-        self, flow: Flow, accuracy: Accuracy, start: State, times: np.ndarray, breaks: list[float]
+        self,
+        flow: Flow,
+        accuracy: Accuracy,
+        start: State,
+        times: np.ndarray,
+        breaks: list[float],
+        must_stop: Callable[[float, State], bool] = lambda t, state: False,
     ) -> _Path:
         joined = self._twins.joined
         velocity = Velocity(self.rows, lambda t, state: flow(t, joined(state)), accuracy, start)
 
-        def has_diverged(t: float, y: np.ndarray) -> bool:
-            return self._has_diverged(t, velocity.unpack(y))
+        def has_ended(t: float, y: np.ndarray) -> bool:
+            state = velocity.unpack(y)
+            return self._has_diverged(t, state) or must_stop(t, state)
 
-        steps = follow(velocity, times, has_diverged, self._events, breaks)
+        steps = follow(velocity, times, has_ended, self._events, breaks)
         # Some steps from all over, and some from just after events, where the law may be another.
         count = len(steps.middles) - (steps.diverged_at is not None)
         spread = np.linspace(0, count - 1, _VISITS).astype(int)
@@ -110,8 +116,7 @@ class ODE:
         visits = [(t, joined(velocity.unpack(y))) for t, y in chosen]
         # The ODE keeps a sphere's radius only to its tolerance.
         states = self.rows.on_spheres(joined(velocity.unpack(steps.vectors)))
-        every = [(times[0], velocity.start), *steps.middles[:count], (times[-1], steps.vectors[-1])]
-        return _Path(states, steps.diverged_at, visits, ((t, velocity.unpack(y)) for t, y in every))
+        return _Path(states, steps.diverged_at, visits)
 
     def _in_batches(self, batches: Batches, accuracy: Accuracy) -> _Path:
         size, each = self.process.size, self.process.batch_size
@@ -155,9 +160,11 @@ class ODE:
                 later = np.r_[wanted[(wanted > count) & (wanted < stop)], stop]
                 smooth = accuracy._replace(rounding=max(accuracy.rounding, 1e-15 / duration))
                 flow, times = batches.flow(batches.pieces(t)), np.r_[t, later / size]
-                path = self._along(flow, smooth, state, times, [])
-                if (switch := self._first_switch(path.steps)) is not None:
-                    insort(breaks, max(switch, t + duration))
+                switches: list[float] = []
+                nears_switch = partial(self._nears_switch, batches, switches)
+                path = self._along(flow, smooth, state, times, [], nears_switch)
+                if switches:
+                    insort(breaks, max(min(switches), t + duration))
                     continue
                 visits += path.visits
                 reached = ((n, path.states[i]) for i, n in enumerate(later, 1))
@@ -177,9 +184,10 @@ class ODE:
                 found[count] = state
         return found, None, visits
 
-    def _first_switch(self, steps: Iterable[tuple[float, State]]) -> float | None:
-        """A time just before the rule first switches on Q, R or θ."""
-        for (t, before), (_, after) in pairwise(steps if self._events.depend_on_state else ()):
-            if self._events.lie_between(t, State.stack([before, after])):
-                return t
-        return None
+    def _nears_switch(self, batches: Batches, seen: list[float], t: float, state: State) -> bool:
+        """Whether the rule is about to switch on Q, R or θ. If so, `seen` gets the time."""
+        events = self._events
+        if events.depend_on_state and events.lie_between(t, batches.ahead(t, state, _LOOK_AHEAD)):
+            seen.append(t)
+            return True
+        return False
