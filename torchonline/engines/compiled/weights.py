@@ -1,11 +1,12 @@
 """The weights engine on a CPU: one replica at a time, vectorised along N.
 
 Reading rows from the cache takes longer than the arithmetic, so an example's update waits for the
-next input, and one pass over a row both updates it and takes its field.
+next input, and one pass over a row updates it and takes its field, and a fixed row's too.
 """
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch
 from ...compiler import cpu
 from ...compiler.code import Array, Code, Variable
 from ...compiler.lanes import F64, I64, Lanes, constant, converted, fma, sqrt
+from ...dynamics.layout import Block
 from ...dynamics.process import Process
 from ..base import HOLD_EVERY, Snapshot, Start
 from .answer import KERNELS_KEPT, answer, holding_factor
@@ -22,6 +24,7 @@ from .random_numbers import mix, normal_pair, replica_streams, uniform, word
 from .weights_inputs import INPUTS, Source, gaussian_input, room
 
 _WIDTH = 16
+Terms = Callable[..., list[Lanes]]
 
 
 class CompiledWeights(CpuEngine):
@@ -66,44 +69,73 @@ class CompiledWeights(CpuEngine):
         self._weight[...] = snapshot.rows.numpy()
 
 
-def _sum_along(size: Lanes, term: Callable[[Lanes, int, Lanes], Lanes]) -> Lanes:
-    """`total = term(j, width, total)` along a row. Every pass adds in this one order."""
+def _sums_along(size: Lanes, count: int, terms: Terms) -> list[Lanes]:
+    """`totals = terms(j, width, *totals)` along a row. Every pass adds in this one order."""
     code, sums = size.code, []
     whole = size - size % _WIDTH
     for width, first, stop in ((_WIDTH, 0, whole), (1, whole, size)):
-        total = Variable(constant(code, 0, F64, width))
+        totals = [Variable(constant(code, 0, F64, width)) for _ in range(count)]
         for j in code.rolled(first, stop, width):
-            total.value = term(j, width, total.value)
-        sums.append(total.value.sum())
-    return sums[0] + sums[1]
+            values = terms(j, width, *(total.value for total in totals))
+            for total, value in zip(totals, values, strict=True):
+                total.value = value
+        sums.append([total.value.sum() for total in totals])
+    return [wide + rest for wide, rest in zip(*sums, strict=True)]
 
 
-def _dot(row: Array, x: Array, size: Lanes) -> Lanes:
-    def term(j: Lanes, width: int, total: Lanes) -> Lanes:
-        return fma(row.of(F64, width, 1)[j], x.of(x.kind, width, 1)[j], total)
-
-    return _sum_along(size, term)
+def _at(array: Array, j: Lanes, width: int) -> Lanes:
+    return array.of(array.kind, width, 1)[j]
 
 
-def _copy(row: Array, x: Array, size: Lanes) -> Lanes:
-    def term(j: Lanes, width: int, total: Lanes) -> Lanes:
-        row.of(F64, width, 1)[j] = x.of(x.kind, width, 1)[j]
-        return total
+def _pass(row: Array, x: Array, size: Lanes, update: Any = (), beside: Any = ()) -> Lanes:
+    """The row's product with x.
 
-    return _sum_along(size, term)
+    With `update` = (kept, step, last), first row ← kept · row + step · last. With `beside` =
+    (other, field), the same pass leaves the other row's product in `field[0]`.
+    """
+
+    def terms(j: Lanes, width: int, *totals: Lanes) -> list[Lanes]:
+        weights, shared = (
+            [_at(own, j, width) for own in (row, *beside[:1])],
+            _at(x, j, width).to(F64),
+        )
+        if update:
+            kept, step, last = update
+            row.of(F64, width, 1)[j] = weights[0] = fma(
+                _at(last, j, width), step, kept * weights[0]
+            )
+        return [fma(weight, shared, total) for weight, total in zip(weights, totals, strict=True)]
+
+    field, *others = _sums_along(size, 1 + bool(beside), terms)
+    if beside:
+        beside[1][0] = others[0]
+    return field
+
+
+# `code.share` compiles each of these once.
+
+
+def _dot(row: Array, x: Array, size: Lanes, *beside: Array) -> Lanes:
+    return _pass(row, x, size, (), beside)
 
 
 def _update_and_dot(
-    row: Array, kept: Lanes, step: Lanes, last: Array, x: Array, size: Lanes
+    row: Array, kept: Lanes, step: Lanes, last: Array, x: Array, size: Lanes, *beside: Array
 ) -> Lanes:
-    """row ← kept · row + step · last, and then its product with x."""
+    return _pass(row, x, size, (kept, step, last), beside)
 
-    def term(j: Lanes, width: int, total: Lanes) -> Lanes:
-        weights = row.of(F64, width, 1)
-        weights[j] = moved = fma(last.of(x.kind, width, 1)[j], step, kept * weights[j])
-        return fma(moved, x.of(x.kind, width, 1)[j], total)
 
-    return _sum_along(size, term)
+def _copy(row: Array, x: Array, size: Lanes) -> Lanes:
+    def terms(j: Lanes, width: int, total: Lanes) -> list[Lanes]:
+        row.of(F64, width, 1)[j] = _at(x, j, width)
+        return [total]
+
+    return _sums_along(size, 1, terms)[0]
+
+
+def _aside(key: Lanes) -> Lanes:
+    """The stream of everything but the input."""
+    return mix(key ^ -1)
 
 
 class _Replica:
@@ -116,31 +148,56 @@ class _Replica:
         self.state, self.weight, self.fixed = state, weight, fixed
         self.slots = state + plan.layout.slots.start
 
-    def catch_up(self, is_waiting: Lanes, last: Array, x: Array) -> None:
-        """Make the update for the input `last` if it `is_waiting`, and take the fields of `x`."""
-        code, frame, slots, size = self.code, self.frame, self.slots, self.size
+    def catch_up(self, is_waiting: Lanes, last: Array, x: Array, shown: Array) -> None:
+        """Make the update for the input `last` if it `is_waiting`, and take the fields of `x`.
+
+        `shown` is the first of the fixed rows that the example shows.
+        """
+        code, size, width = self.code, self.size, self.plan.views.width
+        fields, paired = self.slots + self.frame.fixed_field.start, 0
         for block, sources in self.plan.shape.with_columns():
-            for k in code.rolled(0, len(block.rows)):
-                i = block.rows.start + k
-                row, field = self.weight + i * size, frame.field.start + i
-                step, kept = slots[frame.change.start + i] / size, Variable(constant(code, 1, F64))
-                if frame.shrinkage:
-                    kept.value = 1 - slots[frame.shrinkage.start + i] / size
-                moves = is_waiting * ((step != 0.0) + (kept.value != 1.0))
-                rescales = Variable(moves)
-                for first, column in sources:
-                    share, other = slots[frame.shares.start + column + k], (first + k) * size
-                    with code.when(is_waiting * (share != 0.0)):
-                        self._combine(row, kept.value, share, self.weight + other)
-                        kept.value = rescales.value = 1
-                with code.when(moves == 0):
-                    slots[field] = code.share(_dot, row, x, size)
-                with code.when(moves):
-                    slots[field] = code.share(_update_and_dot, row, kept.value, step, last, x, size)
-                if block.is_spherical:
-                    with code.when(rescales.value):
-                        radius = self.state[self.plan.layout.radii.start + i]
-                        self._scale(i, radius / sqrt(code.share(_dot, row, row, size)), x)
+            count = min(len(block.rows), width - paired)
+            for k in code.rolled(0, count) if count else ():
+                beside = shown + (paired + k) * size, fields + paired + k
+                self._catch_up_row(block, sources, k, is_waiting, last, x, *beside)
+            for k in code.rolled(count, len(block.rows)) if count < len(block.rows) else ():
+                self._catch_up_row(block, sources, k, is_waiting, last, x)
+            paired += count
+        for i in code.rolled(paired, width):
+            fields[i] = code.share(_dot, shown + i * size, x, size)
+
+    def _catch_up_row(
+        self,
+        block: Block,
+        sources: list[tuple[int, int]],
+        k: Lanes,
+        is_waiting: Lanes,
+        last: Array,
+        x: Array,
+        *beside: Array,
+    ) -> None:
+        code, frame, slots, size = self.code, self.frame, self.slots, self.size
+        i = block.rows.start + k
+        row, field = self.weight + i * size, frame.field.start + i
+        step, kept = slots[frame.change.start + i] / size, Variable(constant(code, 1, F64))
+        if frame.shrinkage:
+            kept.value = 1 - slots[frame.shrinkage.start + i] / size
+        moves = is_waiting * ((step != 0.0) + (kept.value != 1.0))
+        rescales = Variable(moves)
+        for first, column in sources:
+            share, other = slots[frame.shares.start + column + k], (first + k) * size
+            with code.when(is_waiting * (share != 0.0)):
+                self._combine(row, kept.value, share, self.weight + other)
+                kept.value = rescales.value = 1
+        with code.when(moves == 0):
+            slots[field] = code.share(_dot, row, x, size, *beside)
+        with code.when(moves):
+            update = kept.value, step, last
+            slots[field] = code.share(_update_and_dot, row, *update, x, size, *beside)
+        if block.is_spherical:
+            with code.when(rescales.value):
+                radius = self.state[self.plan.layout.radii.start + i]
+                self._scale(i, radius / sqrt(code.share(_dot, row, row, size)), x)
 
     def hold_lengths(self, x: Array) -> None:
         code = self.code
@@ -177,10 +234,15 @@ class _Replica:
         field = self.code.share(_update_and_dot, row, factor, zero, x, x, self.size)
         self.slots[self.frame.field.start + i] = field
 
-    def show(self, x: Array, key: Lanes, example: Lanes) -> None:
-        """Everything but its own fields that the process reads."""
+    def shown_rows(self, key: Lanes, example: Lanes) -> Array:
+        views = self.plan.views
+        view = views.pick(example, uniform(_aside(key))).to(I64)
+        return self.fixed + (views.first + view * views.width) * self.size
+
+    def show(self, key: Lanes) -> None:
+        """Everything but the fields that the process reads."""
         code, plan, frame, slots, size = self.code, self.plan, self.frame, self.slots, self.size
-        aside = mix(key ^ -1)  # the stream of everything but the input
+        aside = _aside(key)
         for pair in code.rolled(0, (len(frame.normals) + 1) // 2):
             first, second = normal_pair(word(aside, pair))
             slots[frame.normals.start + 2 * pair] = first
@@ -188,11 +250,6 @@ class _Replica:
                 slots[frame.normals.start + 2 * pair + 1] = second
         for j in code.rolled(0, len(frame.uniforms)):
             slots[frame.uniforms.start + j] = uniform(word(aside, len(frame.normals) + j))
-        views = plan.views
-        first = views.first + views.pick(example, uniform(aside)).to(I64) * views.width
-        for i in code.rolled(0, views.width):
-            shown = self.fixed + (first + i) * size
-            slots[frame.fixed_field.start + i] = code.share(_dot, shown, x, size)
         for i in code.rolled(0, plan.rows * ("Q" in plan.reads)):
             row = self.weight + i * size
             slots[frame.Q.start + i] = code.share(_dot, row, row, size)
@@ -236,16 +293,17 @@ def _weights_kernel(plan: Plan, inputs: str) -> cpu.Kernel:
             for example in code.loop(first, stop):
                 key = word(streams.of(I64)[index], example)
                 x = draw_input(code, source, key, example & 1)
-                replica.catch_up(example > first, Array.at(last.value, kind), x)
+                shown = replica.shown_rows(key, example)
+                replica.catch_up(example > first, Array.at(last.value, kind), x, shown)
                 with code.when(example % HOLD_EVERY == 0):
                     replica.hold_lengths(x)
-                replica.show(x, key, example)
+                replica.show(key)
                 answer(code, plan, replica.slots, state, example, origin, size.to(F64))
                 if plan.shape.drifting:
                     replica.drift(source, key)
                 last.value = x.place
             with code.when(stop > first):
                 final = Array.at(last.value, kind)
-                replica.catch_up(stop > first, final, final)
+                replica.catch_up(stop > first, final, final, fixed)
 
     return cpu.Kernel(train, plan.unrolls(1))
