@@ -64,7 +64,8 @@ class Law:
         with MatchSignals(example.field) if self.needs_matching else nullcontext():
             f, shrinkage, memory, g, _ = ask(self.rule, example, signals, memory)
         dtype = example.field.dtype
-        return Update(f.to(dtype), shrinkage, memory, None if g is None else g.to(dtype))
+        f = f if f.dtype == dtype else f.to(dtype)  # even an idle call shows in torch's step
+        return Update(f, shrinkage, memory, None if g is None else g.to(dtype))
 
     @property
     def name(self) -> str:

@@ -16,7 +16,8 @@ Activation = str | Callable[[Tensor], Tensor]
 
 def sgn(x: Tensor) -> Tensor:
     """+1 where x ≥ 0, otherwise −1. Unlike `torch.sign`, it lets a zero student answer."""
-    return (x.sign() + 0.5).sign_().to(x.dtype)
+    signs = (x.sign() + 0.5).sign_()
+    return signs if signs.dtype == x.dtype else signs.to(x.dtype)
 
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {

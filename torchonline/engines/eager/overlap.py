@@ -38,6 +38,9 @@ class TorchOverlap(TorchEngine):
         self._factor = self._table[:, self._basis :]
         self._products = torch.empty_like(self._table)
         self._singles: Tensor | None = None
+        # Made once, because a view takes as long as a product.
+        self._field_rows = self._radii.new_empty(process.rows, start.replicas)
+        self._field = self._field_rows.T
         self._fixed = process.span.coordinates
         self._begin()
 
@@ -67,10 +70,8 @@ class TorchOverlap(TorchEngine):
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
         process, table = self.process, self._table
-        parts: dict[str, Tensor | None] = {
-            "field": torch.mul(table, feed["z"], out=self._products).sum(1).T,
-            "fixed_field": feed["fixed_field"],
-        }
+        torch.sum(torch.mul(table, feed["z"], out=self._products), 1, out=self._field_rows)
+        parts: dict[str, Tensor | None] = {"field": self._field, "fixed_field": feed["fixed_field"]}
         if "Q" in process.reads:
             parts["Q"] = table.square().sum(1).T
         if "R" in process.reads:
