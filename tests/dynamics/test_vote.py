@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import integrate, special
 
+import torchonline as to
 from torchonline.dynamics.vote import majority_error
 
 
@@ -121,3 +122,18 @@ def test_a_value_depends_on_neither_its_batch_nor_any_generator(voters):
     assert np.array_equal(together, alone, equal_nan=True)
     assert np.argwhere(np.isnan(together)).tolist() == [[1, 2], [2, 0]]
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_large_vote_states_its_error(tmp_path):
+    teacher, students = to.Teacher(6), {name: to.Student(6) for name in "abcde"}
+    trainer = to.Trainer(students, teacher, to.Hebbian(1), vote=list(students), log_dir=tmp_path)
+    rows = torch.cat([x.weight.detach() for x in (teacher, *students.values())]).double().numpy()
+    counted = wrong(np.sign(np.random.default_rng(0).normal(size=(10**6, 6)) @ rows.T))
+    result = trainer.fit(1, times=2)
+    for curves in (result.simulation.isel(replica=0), result.theory):
+        start = curves.isel(t=0)
+        assert 1e-6 < start.eps_vote_error < 0.02
+        assert (
+            abs(start.eps_vote - counted.mean()) < start.eps_vote_error + 4 * counted.std() / 1000
+        )
+    assert result.theory.error_estimate >= result.theory.eps_vote_error.max()

@@ -17,7 +17,7 @@ from .observables import (
 )
 from .process import Process
 from .state import State, dot, gram, squares
-from .vote import majority_error
+from .vote import MOST_EXACT, majority_error
 
 
 def measure(process: Process, state: State) -> Values:
@@ -123,7 +123,7 @@ def _of_voters(process: Process, state: State, truth: np.ndarray) -> Values:
     readouts = [state.scalars[..., process.scalars_of(index)] for index in process.voters]
     teacher, first = process.problem.teacher, networks[0]
     if first.sign_outputs:
-        values = {"eps_vote": _majority_error(state, np.array(rows), truth)}
+        values = _of_majority(state, np.array(rows), truth)
     else:
         voters = list(zip(networks, rows, readouts, strict=True))
         values = {"eps_vote": mean_output_error(voters, state, teacher, truth)}
@@ -135,13 +135,15 @@ def _of_voters(process: Process, state: State, truth: np.ndarray) -> Values:
     return values
 
 
-def _majority_error(state: State, rows: np.ndarray, truth: np.ndarray) -> np.ndarray:
+def _of_majority(state: State, rows: np.ndarray, truth: np.ndarray) -> Values:
     """`rows` is `[voters, outputs]`."""
     own = rows.T
     products = state.gram[..., own[:, :, None], own[:, None, :]]
     overlaps = dot(state.coordinates[..., own, :], truth[:, None])
     lengths = np.broadcast_to(squares(truth), overlaps.shape[:-1])
-    return np.ascontiguousarray(majority_error(products, lengths, overlaps)[0]).mean(-1)
+    parts = majority_error(products, lengths, overlaps)
+    chance, error = (np.ascontiguousarray(part).mean(-1) for part in parts)
+    return {"eps_vote": chance} | ({"eps_vote_error": error} if len(rows) > MOST_EXACT else {})
 
 
 def _overlaps(process: Process, state: State, truth: np.ndarray) -> observe.Overlaps:

@@ -22,6 +22,7 @@ _OF_EACH_LEARNER: dict[str, tuple[str, ...]] = {
 LEARNER_DIMENSIONS = ("learner", "other_learner")
 _OF_THE_GROUP: dict[str, tuple[str, ...]] = {
     "eps_vote": (),
+    "eps_vote_error": (),
     "eps_mean": (),
     "cosine_between": LEARNER_DIMENSIONS,
 }

@@ -11,6 +11,7 @@ import numpy as np
 import scipy  # which loads scipy.special only when that is used
 import torch
 
+MOST_EXACT = 4  # voters
 _NUMBERS_AT_ONCE = 2**15
 # A cosine that is rounded to 10⁻¹⁶ leaves its angle open by 10⁻⁸.
 _LEAST_VARIANCE, _ROUNDING_ERROR = 1e-16, 1e-7
@@ -21,7 +22,7 @@ _STANDARD_ERRORS = 5
 
 def majority_error(
     students: np.ndarray, teacher: np.ndarray, overlaps: np.ndarray
-) -> tuple[np.ndarray, float]:
+) -> tuple[np.ndarray, np.ndarray]:
     """The chance that the majority of V signs is not the teacher's sign. A tie is a coin toss.
 
     Args:
@@ -29,7 +30,7 @@ def majority_error(
         teacher: the squared length of the teacher's row, `[...]`.
         overlaps: the voters' overlaps with that row, `[..., V]`.
 
-    Returns the chances, `[...]`, and the largest absolute error among them: a bound for up to four
+    Returns the chances and their absolute errors, both `[...]`: a bound for up to `MOST_EXACT`
     voters, and five standard errors for more. Overlaps that are not finite give NaN.
     """
     voters = overlaps.shape[-1]
@@ -37,7 +38,7 @@ def majority_error(
     batch = shape or (1,)
     students = np.broadcast_to(students, (*batch, voters, voters))
     teacher, overlaps = np.broadcast_to(teacher, batch), np.broadcast_to(overlaps, (*batch, voters))
-    chances, worst = np.full(teacher.size, np.nan), 0.0
+    chances, errors = np.full((2, teacher.size), np.nan)
     block = max(1, _NUMBERS_AT_ONCE // (1 + voters) ** 2)
     for first in range(0, chances.size, block):
         places = np.arange(first, min(first + block, chances.size))
@@ -47,9 +48,9 @@ def majority_error(
         gram[:, 0, 1:] = gram[:, 1:, 0] = overlaps[index]
         is_finite = np.isfinite(gram).all((1, 2))
         if is_finite.any():
-            chances[places[is_finite]], error = _of_any_number(_correlations(gram[is_finite]))
-            worst = max(worst, error + _ROUNDING_ERROR)
-    return chances.reshape(shape), worst
+            places = places[is_finite]
+            chances[places], errors[places] = _of_any_number(_correlations(gram[is_finite]))
+    return chances.reshape(shape), (errors + _ROUNDING_ERROR).reshape(shape)
 
 
 def _correlations(gram: np.ndarray) -> np.ndarray:
@@ -63,18 +64,17 @@ def _correlations(gram: np.ndarray) -> np.ndarray:
     return np.where(is_same, 1, cosines)
 
 
-def _of_any_number(cosines: np.ndarray) -> tuple[np.ndarray, float]:
+def _of_any_number(cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     voters = cosines.shape[1] - 1
-    alone, error = np.arccos(cosines[:, 0, 1:].copy()).mean(-1) / np.pi, 0.0
+    alone, error = np.arccos(cosines[:, 0, 1:].copy()).mean(-1) / np.pi, np.zeros(len(cosines))
     if voters <= 2:
         return alone, error
-    if voters <= 4:  # to toss a coin at a tie is to leave out one voter at random
+    if voters <= MOST_EXACT:  # to toss a coin at a tie is to leave out one voter at random
         triples = [[0, *three] for three in itertools.combinations(range(1, 1 + voters), 3)]
         parts = [_of_three(cosines[:, rows][:, :, rows]) for rows in triples]
         chances = sum(parts[1:], parts[0]) / len(parts)
     else:
-        chances, errors = np.array([_of_many(matrix) for matrix in cosines]).T
-        error = float(errors.max())
+        chances, error = np.array([_of_many(matrix) for matrix in cosines]).T
     # A wrong majority needs half of the voters wrong, so perfect voters give exactly 0.
     return np.clip(chances, np.maximum(2 * alone - 1, 0), np.minimum(2 * alone, 1)), error
 

@@ -46,9 +46,8 @@ def converge(ode: ODE, method: str) -> Trajectory:
     is_analytic = all(way.kind == "analytic" for way in ways)
     if not (is_analytic and ode.process.is_plain):
         _refuse_unsure(ode, found, errors)
-    return replace(
-        found, method="analytic" if is_analytic else "numeric", error=float(errors.max())
-    )
+    error = found.error + float(errors.max())
+    return replace(found, method="analytic" if is_analytic else "numeric", error=error)
 
 
 def _blamed(index: int, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -51,8 +51,9 @@ def solve(
 
     Returns:
         The variables of `Result.theory`, over `t`. `attrs["method"]` is the method used, and
-        `attrs["error_estimate"]` estimates the largest absolute error of `eps_g`. A curve that
-        diverges is NaN from then on, with one `DivergenceWarning`.
+        `attrs["error_estimate"]` estimates the largest absolute error of `eps_g`, of the other
+        errors and of `cosine_between`. A curve that diverges is NaN from then on, with one
+        `DivergenceWarning`.
 
     Raises:
         NoTheory: a `ValueError` with the reason, if there is no theory or it does not converge.

@@ -83,9 +83,9 @@ class ODE:
             name: values[name].reshape(len(self.times), -1) for name in _JUDGED if name in values
         }
         names = tuple(name for name, part in curves.items() for _ in part.T)
-        return Trajectory(
-            states, path.diverged_at, end, np.hstack([*curves.values()]), names, path.visits
-        )
+        error = float(np.nan_to_num(values.get("eps_vote_error", 0.0)).max())
+        judged = np.hstack([*curves.values()])
+        return Trajectory(states, path.diverged_at, end, judged, names, path.visits, error=error)
 
     def _has_diverged(self, t: float, state: State) -> bool:
         """The bound grows as (1 + t)²."""
