@@ -159,7 +159,7 @@ def assert_fused_follows_cpu(name, device, replicas, examples):
         np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6, equal_nan=False)
 
     got, expected = fused.advance(stops), cpu.advance(stops)
-    assert np.abs(expected.gram[-1] - expected.gram[0]).max() > 1e-4
+    assert np.abs(expected.scatter[-1] - expected.scatter[0]).max() > 1e-4
     assert_close(got.coordinates, expected.coordinates)
     assert_close(got.scatter, expected.scatter)
 

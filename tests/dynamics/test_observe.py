@@ -103,7 +103,7 @@ def remembering():
         (lambda o: first(o) * 1j, "complex"),
         (lambda o: o.R[..., 5, 0], r"o\.R has the shape \[37, 2, 3\]\. IndexError"),
         (lambda o: o.eps_g, "AttributeError"),
-        (lambda o: o.readout.sum(-1), "the student has no readout"),
+        (lambda o: o.readout.sum(-1), "a student has no readout"),
     ],
 )
 def test_a_function_that_would_give_a_wrong_curve_is_refused(function, cause):

@@ -235,6 +235,52 @@ def test_perceptrons_from_zero_stay_parallel_whatever_their_rates():
     np.testing.assert_allclose(theory.cosine_between, 1, atol=1e-9)
 
 
+def zero_students(teacher, names, units=1):
+    return {x: to.Student(teacher.in_features, units).initialize(teacher, Q=0) for x in names}
+
+
+def test_averages_do_not_part_twins():
+    teacher, rule = to.Teacher(100), to.PerceptronRule(1.0)
+    rules = {"a": rule, "b": to.Averaged(rule, 1.0), "c": to.Averaged(rule, 0.1)}
+    theory = solve(zero_students(teacher, rules), teacher, rules, [15], vote=list(rules))
+    np.testing.assert_allclose(theory.cosine_between, 1, atol=1e-9)
+    for name in "bc":
+        alone = solve(zero_students(teacher, "a")["a"], teacher, rules[name], [15])
+        assert theory.eps_vote.item() == pytest.approx(alone.eps_g.item(), abs=1e-6)
+        found = theory.eps_average.sel(learner=name).item()
+        assert found == pytest.approx(alone.eps_average.item(), abs=1e-6)
+
+
+@pytest.mark.parametrize("units", [1, 2])
+def test_a_zero_perceptron_learns_from_every_example_of_its_first_batch(units):
+    teacher = to.Teacher(N, units, flip_prob=0.1)
+    teacher.weight.data[-1] += teacher.weight[0]
+    students = zero_students(teacher, "abc"[: 3 if units == 1 else 1], units)
+    list(students.values())[-1].weight.data[-1] = teacher.weight[0]
+    rules = dict(
+        zip(students, [to.PerceptronRule(1), to.Hebbian(1), to.PerceptronRule(1)], strict=False)
+    )
+    result = to.Trainer(students, teacher, rules, batch_size=N // 2, replicas=32, seed=0).fit(
+        1, times=3
+    )
+    assert result.theory.method == "analytic"
+    for name in ("R_matrix", "Q_matrix", "cosine_between"):
+        assert_mean(result.simulation[name], result.theory[name], 2 / N)
+
+
+def test_batches_from_a_zero_tutor_have_no_theory():
+    teacher = to.Teacher(100)
+    with pytest.raises(NoTheory, match="starts at zero"):
+        solve(
+            zero_students(teacher, "ab"),
+            teacher,
+            to.Hebbian(1),
+            [1],
+            batch_size=10,
+            learns_from={"a": "b"},
+        )
+
+
 def test_too_many_turns_are_refused_with_their_number():
     _, teachers = ensemble(count=11)
     tutors = {"b": ["a"] * 12 + ["c"], "c": ["a"] * 16 + ["b"]}

@@ -221,17 +221,27 @@ def test_resuming_refuses_a_changed_setting(name, tmp_path):
         run(**CHANGES[name])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_many_replicas_switch_teachers_without_their_weights():
     peak = run_python("""
-import resource, torchonline as to
+import torchonline as to
 n = 100_000
 trainer = to.Trainer(to.Student(n), to.Teacher(n), to.Hebbian(1), replicas=n, starts="random")
 trainer.fit(20 / n, times=3)
 end = trainer.fit(40 / n, times=3, teacher=to.Teacher(n)).simulation.isel(t=-1)
 assert abs(float(end.R_J.var()) * n - 1) < 4 * (2 / n) ** 0.5
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])  # ru_maxrss is inherited
 """)
-    assert int(peak) < 2 * 2**20 * (1024 if sys.platform == "darwin" else 1)
+    assert int(peak) < 2 * 2**20
+
+
+def test_an_edit_after_random_starts_keeps_what_was_learnt():
+    students, teacher = pair()
+    trainer = to.Trainer(students, teacher, PERCEPTRON, starts="random", replicas=3)
+    learnt = trainer.fit(20, times=2).simulation.eps_g.sel(learner="a", t=20, replica=0)
+    students["b"].initialize(teacher)
+    later = trainer.fit(21, times=2, rule=to.Hebbian(0)).simulation.eps_g.sel(learner="a", t=21)
+    np.testing.assert_allclose(later, float(learnt), atol=1e-6)
 
 
 def twice(student):
@@ -253,6 +263,12 @@ REFUSED = {
     "is empty": lambda: {"learns_from": {"a": []}},
     "vote names 'c'": lambda: {"vote": ["a", "c"]},
     "twice": lambda: {"vote": ["a", "a"]},
+    "must be a list": lambda: {"vote": {"a": 5, "b": 1}},
+    "at most 10¹⁵": lambda: {"batch_size": 10**20},
+    "has no readout": lambda: {
+        "student": {"a": to.Student(30), "b": to.Student(30, readout=[3.0])},
+        "observe": {"m": lambda o: (o.readout * o.R[..., 0]).sum(-1)},
+    },
     "list of learners": lambda: {"vote": "ab"},
     "must be a dict of them": lambda: {"student": to.Student(30), "vote": ["a"]},
     "outputs": lambda: {"student": {"a": to.Student(30), "b": to.Student(30, 2)}},

@@ -20,6 +20,7 @@ from .span import factorised
 from .variables import student_key
 
 Students = Student | Mapping[str, Student]
+_LARGEST_BATCH = 10**15  # examples are counted in float64
 
 
 class Arrangement(NamedTuple):
@@ -173,7 +174,15 @@ def _tutors(learns_from: Any, students: Mapping[str | None, Student]) -> list[li
 def _voters(vote: Any, learners: list[Learner]) -> tuple[int, ...]:
     if vote is None:
         return ()
-    if isinstance(vote, str) or not hasattr(vote, "__iter__") or not (listed := list(vote)):
+    is_weighted = isinstance(vote, Mapping) and not all(
+        isinstance(x, Student) for x in vote.values()
+    )
+    if (
+        is_weighted
+        or isinstance(vote, str)
+        or not hasattr(vote, "__iter__")
+        or not (listed := list(vote))
+    ):
         raise TypeError(f"vote must be a list of learners' names, got {vote!r}.")
     voters = [_known(name, [learner.name for learner in learners], "vote") for name in listed]
     if len(set(voters)) < len(voters):
@@ -237,6 +246,8 @@ def _kind(network: Network) -> tuple[Any, ...]:
 
 
 def _refuse_unsupported(process: Process) -> None:
+    if process.batch_size > _LARGEST_BATCH:
+        raise ValueError(f"batch_size must be at most 10¹⁵, got {process.batch_size}.")
     if process.changes_weights and (process.names or process.batch_size > 1):
         name = next(law.name for law in process.laws if law.changes_weights)
         raise ValueError(

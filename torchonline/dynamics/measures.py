@@ -149,7 +149,9 @@ def _of_majority(state: State, rows: np.ndarray, truth: np.ndarray) -> Values:
 def _overlaps(process: Process, state: State, truth: np.ndarray) -> observe.Overlaps:
     students = state.part(process.student_rows, process.readouts)
     T = np.broadcast_to(gram(truth, truth), (*state.scalars.shape[:-1], len(truth), len(truth)))
-    parts = gram(students.coordinates, truth), students.gram, T, students.scalars
+    # A readout for only some of the units would be paired with the wrong ones.
+    readout = students.scalars[..., : None if all(x.law.scalars for x in process.learners) else 0]
+    parts = gram(students.coordinates, truth), students.gram, T, readout
     return observe.Overlaps(*(torch.tensor(part, device="cpu") for part in parts))
 
 

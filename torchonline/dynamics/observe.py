@@ -42,7 +42,7 @@ class Overlaps:
         value = object.__getattribute__(self, name)
         if name == "readout" and not value.shape[-1]:  # a sum over nothing would be a silent 0
             raise AttributeError(
-                "o.readout does not exist, because the student has no readout; give it one, as in "
+                "o.readout does not exist, because a student has no readout; give it one, as in "
                 "Student(..., readout='sum')."
             )
         return value

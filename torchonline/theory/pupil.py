@@ -10,7 +10,7 @@ from ..dynamics.state import State, gram, squares
 from .averages.base import Averages, Moments, Setting
 from .averages.probing import Visits
 from .averages.sampler import Sampler
-from .budget import Budget
+from .budget import Budget, NoTheory
 from .distance import over, square_root
 
 _COST_OF_MOMENTS = 3e4
@@ -41,6 +41,13 @@ class Pupil:
         else:
             self._tutor = process.rows_of(lesson.tutor), process.scalars_of(lesson.tutor)
             self._truth = fixed[process.problem.truth_rows]
+            tutor = process.learners[lesson.tutor]
+            is_silent = tutor.problem.student.sign_outputs and not tutor.problem.student.noise_var
+            if process.batch_size > 1 and is_silent and not start.Q[self._tutor[0]].all():
+                raise NoTheory(
+                    f"the tutor {tutor.label} starts at zero, so that all labels of the first "
+                    "batch are +1; start it from weights that are not zero"
+                )
         self.start = self.facing(start)
         self.sampler = Sampler(self.setting)
 

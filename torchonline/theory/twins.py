@@ -20,6 +20,7 @@ from ..dynamics.process import Process
 from ..dynamics.state import State, scaled
 
 _TRIALS = 4096  # examples
+_PASSIVE = {Role.TEACHER, Role.AVERAGE}  # no learner's update depends on its own such rows
 
 
 class Twins:
@@ -36,7 +37,7 @@ class Twins:
         self._rows, self._scalars = np.arange(len(start.scatter)), np.arange(process.scalars)
         self._ratios = np.ones(len(self._rows))
         for (role, i), place in process.row_places.items():
-            if role is not Role.TEACHER:
+            if role not in _PASSIVE:
                 self._rows[place] = process.row_places[role, first[i]]
                 self._ratios[place] = ratios[i] / ratios[first[i]]
         for (role, i), place in process.scalar_places.items():
@@ -80,7 +81,7 @@ def _build(learner: Learner) -> Hashable:
     has_own_noise = any(draw.purpose != "target" for law in learner.laws for draw in law.draws)
     return (
         learner if has_own_noise else None,
-        (learner.units, learner.law.scalars, learner.beta, learner.rate, learner.problem.spherical),
+        (learner.units, learner.law.scalars, learner.beta, learner.problem.spherical),
         tuple((law.views.width, law.draws) for law, _ in learner.lessons),
     )
 
@@ -88,7 +89,7 @@ def _build(learner: Learner) -> Hashable:
 def _starts(process: Process, start: State, i: int, j: int, ratio: float) -> bool:
     """Whether j starts as `ratio` times i."""
     identity = np.eye(len(start.scatter))
-    for role in set(Role) - {Role.TEACHER}:
+    for role in set(Role) - _PASSIVE:
         ours, theirs = (process.rows_of(k, role) for k in (i, j))
         apart = start.mixed(ratio * identity[ours] - identity[theirs], start.scalars)
         if (1e-26 * start.Q[theirs] + 1e-14 * start.spread[theirs] < apart.Q).any():

@@ -56,9 +56,7 @@ def prepare(
     schedule = make_schedule(now, t_max, times, process.size, has_point_now)
     if previous is not None and keeps_scalars and schedule.t_max == now and not len(schedule.times):
         return previous  # a cell that is run again: there is nothing to do, or to store
-    starts = setup.starts
-    if previous is not None and (past.runs_on or isinstance(starts, Tensor)):
-        starts = "shared"  # given weights serve the first fit only
+    starts = setup.starts if previous is None else "shared"  # or an edit would undo the training
     has_weights = previous.has_weights if previous and past.runs_on else isinstance(starts, Tensor)
     start_apart = past.runs_on or has_weights or starts == "random"
     check_feasible(process, options, len(schedule.times), start_apart, has_weights)

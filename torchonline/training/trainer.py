@@ -57,8 +57,8 @@ class Trainer:
             replacement, or a function `(count, generator) -> [count, N]`.
         test_size: measure `eps_test` on this many fresh inputs at each point.
         watch: other teachers, by name, against which to record `eps_watch`.
-        starts: "shared" starts every replica from the student. "random" turns the student by a
-            random rotation for each. A `[replicas, units, N]` tensor gives the first fit's weights.
+        starts: for the first fit. "shared" starts every replica from the student, "random" turns it
+            by a random rotation for each, and a `[replicas, units, N]` tensor gives the weights.
         observe: functions of the overlaps to record, such as `{"m": lambda o: o.R[..., 0, 0]}`.
         batch_size: this many examples meet the same weights, and their updates are then added up.
         learns_from: `{"pupil": "tutor"}` takes a learner's labels from another, or from a list of

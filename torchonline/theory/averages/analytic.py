@@ -60,20 +60,24 @@ def _hebbian(rule: Hebbian, setting: Setting, scalars: np.ndarray) -> Averages:
 
 
 def _perceptron(rule: PerceptronRule, setting: Setting, scalars: np.ndarray) -> Averages:
-    """Eqs. 42–45 of Utsumi et al. The cross terms follow from f = η (σ − sgn u)/2."""
+    """Eqs. 42–45 of Utsumi et al. The cross terms follow from f = η (σ − sgn u)/2.
+
+    A zero unit has f = η σ. That matters in a batch, during which it stays zero.
+    """
     labels, gain = _SignLabels(setting), rule.eta / np.sqrt(2 * np.pi)
 
     def averages(t: float, state: State) -> Moments:
         inverse = over(1.0, np.sqrt(state.Q))
         directions = inverse[:, None] * state.coordinates
         mistakes = labels.flips + labels.fidelity * labels.angles(state).mean(0) / np.pi
-        products = mistakes[:, None]
+        twice = 1.0 + (inverse == 0)  # how often σ/2 is in f/η
+        products = (twice * mistakes)[:, None]
         if len(mistakes) > 1:
-            mixed = labels.fidelity * _sign_product(gram(directions, labels.pulls)).mean(0)
+            mixed = labels.fidelity * _sign_product(gram(directions, labels.pulls)).mean(0) * twice
             own = _sign_product(state.gram * np.outer(inverse, inverse))
-            products = (labels.products - mixed - mixed.T + own) / 4
-            np.fill_diagonal(products, mistakes)
-        drift = gain * (labels.fidelity * labels.mean_pull - directions)
+            products = (np.outer(twice, twice) * labels.products - mixed - mixed.T + own) / 4
+            np.fill_diagonal(products, twice * mistakes)
+        drift = gain * (labels.fidelity * twice[:, None] * labels.mean_pull - directions)
         return Moments(drift, np.diag(-gain * inverse), rule.eta**2 * products)
 
     return averages

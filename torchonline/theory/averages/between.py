@@ -113,18 +113,18 @@ class SignProducts:
         if type(self._rules[0]) is AdaTron:
             products = self._of_adatrons(angles) * np.sqrt(np.outer(students.Q, students.Q))
         else:
-            products = self._of_signs(angles)
+            products = self._of_signs(angles, students.Q > 0)
         gains = [
             rule.eta * math.prod(analytic.value_at(t, factor, law).item() for factor in factors)
             for rule, factors, law in zip(self._rules, self._schedules, self._laws, strict=True)
         ]
         return np.where(np.eye(len(own)), own, np.outer(gains, gains) * products)
 
-    def _of_signs(self, angles: np.ndarray) -> np.ndarray:
+    def _of_signs(self, angles: np.ndarray, has_field: np.ndarray) -> np.ndarray:
         """f/η is σ or (σ − sgn u)/2. Signs that differ with a chance D have the product 1 − 2D."""
         fidelity = np.outer(1 - 2 * self._flips, 1 - 2 * self._flips)
         differ = np.where(np.eye(len(angles)), 0, (1 - fidelity) / 2 + fidelity * angles / np.pi)
-        corrects = np.array([type(rule) is PerceptronRule for rule in self._rules]) / 2
+        corrects = np.array([type(rule) is PerceptronRule for rule in self._rules]) * has_field / 2
         terms = np.eye(len(angles))[self._labels] * (1 - corrects)[:, None]
         terms -= corrects[:, None] * np.eye(len(corrects), len(angles))
         sums = 1 - 2 * corrects
