@@ -45,8 +45,8 @@ def main() -> None:
     for logged in (False, True):
         rows = []
         for points in (100, 1000):
-            # A process for each, since peak memory never falls.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            # A process for each, since peak memory never falls. A spawned one would inherit ours.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
                 rows.append(pool.submit(measure, points, logged).result())
             seconds, cpu_seconds, growth, size = rows[-1]
             print(
