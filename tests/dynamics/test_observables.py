@@ -10,8 +10,8 @@ from scipy import special
 
 import torchonline as to
 from torchonline._support.gaussian import correlations
+from torchonline.dynamics.description import describe
 from torchonline.dynamics.observables import against_truth
-from torchonline.dynamics.problem import describe
 from torchonline.dynamics.state import State
 from torchonline.models.activations import activate
 

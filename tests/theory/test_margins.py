@@ -15,7 +15,7 @@ from torchonline.compiler.evaluation import evaluate
 from torchonline.compiler.primitives import PRIMITIVES
 from torchonline.compiler.program import Instruction
 from torchonline.dynamics import checks
-from torchonline.dynamics.problem import describe, starting_weight
+from torchonline.dynamics.description import describe, starting_weight
 from torchonline.theory.averages.sampler import RANDOM
 
 

@@ -11,10 +11,11 @@ from .._support import arguments
 from ..models import EnsembleTeachers, Student, Teacher
 from ..rules.followers import split
 from . import checks, observe
+from .description import describe, starting_scalars, starting_weight
 from .law import Law
 from .learner import Learner, Lesson
 from .measures import sample_overlaps
-from .problem import Network, Problem, describe, starting_scalars, starting_weight
+from .problem import Network, Problem
 from .process import Process
 from .span import factorised
 from .variables import student_key

@@ -1,33 +1,25 @@
-"""A frozen description of a learning problem. No other code inspects the modules."""
+"""A learning problem, frozen. Engines and theory read this in place of the modules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._support import arguments
 from .._support.gaussian.breakpoints import find_breakpoints
 from .._support.seeds import seeded_globals
-from .._support.torch_internals import has_forward_hooks
-from ..models import EnsembleTeachers, Student, Teacher
+from ..models import Teacher
 from ..models.activations import (
     Activation,
     activate,
     activation_slope,
-    check_activation,
-    in_float64,
 )
-from ..models.ensemble import ORDERS
-from ..models.inputs import InputLaw, describe_inputs
-from ..models.perceptron import Perceptron, check_weight_shape, respond
-from ..models.teacher import check_drift, check_flip_prob, refuse_drift
+from ..models.inputs import InputLaw
+from ..models.perceptron import respond
 from .span import Span
 
-_LARGEST_WEIGHT = 1e140
 FIELDS_TRIED = np.linspace(-6.01, 6.02, 600)  # without 0, where torch.sign is neither +1 nor −1
 
 
@@ -185,239 +177,3 @@ class Problem:
             source = "a data set" if self.inputs.kind == "data" else "a callable"
             return f"inputs from {source} need not give Gaussian fields"
         return None
-
-
-def describe(
-    student: Student,
-    teacher: Teacher | EnsembleTeachers,
-    inputs: Any = "gaussian",
-    watch: Mapping[str, Teacher] | None = None,
-    label: str = "student",
-) -> Problem:
-    """Check that the modules fit together, and freeze them. The student may hold NaN."""
-    if not isinstance(student, Student):
-        raise TypeError(f"{label} must be a Student, got {type(student).__name__}.")
-    if not isinstance(teacher, Teacher | EnsembleTeachers):
-        raise TypeError(
-            f"teacher must be a Teacher or EnsembleTeachers, got {type(teacher).__name__}."
-        )
-    _refuse_own_behaviour(
-        label, student, Student, "Pass activation= or readout=, or write a WeightRule."
-    )
-    truth, others = _truth(teacher), _watched_teachers(watch)
-    modules = {label: student, "teacher": teacher, "teacher.truth": truth}
-    for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
-        _check_weight(name, module, student, label)
-    weight = student.weight
-    arguments.fits_in_memory(
-        f"Training units={student.units:,} at in_features={student.in_features:,}",
-        working_bytes(weight.numel(), teacher.weight.numel()),
-        weight.device,
-        "lower units or in_features",
-    )
-    dtype = arguments.weight_dtype(f"{label}.weight.dtype", weight.dtype)
-    learner = _network(label, student, student)
-    law = describe_inputs(inputs, student.in_features, dtype, weight.device)
-
-    rows = [_rows("teacher", truth)]
-    shown = _network("teacher", truth, teacher)
-    _check_outputs("teacher", shown, label, learner)
-    custom = truth if _own_behaviour(truth, Teacher) else None
-    members, order = 0, "cyclic"
-    if isinstance(teacher, EnsembleTeachers):
-        fix = "Write the members into its weight, or subclass Teacher and use that alone."
-        _refuse_own_behaviour("teacher", teacher, EnsembleTeachers, fix)
-        _refuse_own_behaviour("teacher.truth", truth, Teacher, fix)
-        refuse_drift("teacher.truth", truth)
-        rows.append(_rows("teacher", teacher))
-        members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
-    if custom is not None and shown.sign_outputs and shown.noise_var:
-        raise ValueError(
-            f"teacher.noise_var={shown.noise_var} is noise on a sign unit's field, which cannot be "
-            "reached inside a teacher with its own methods or hooks; use flip_prob."
-        )
-    drift = check_drift("teacher.drift", truth.drift, truth)
-    if drift and custom is not None:
-        raise ValueError(
-            f"teacher.drift={drift} cannot move a teacher with its own methods or hooks, since "
-            "each replica has its own path."
-        )
-
-    watched = {}
-    for name, other in others.items():
-        title, start = f"watch[{name!r}]", sum(map(len, rows))
-        _refuse_own_behaviour(title, other, Teacher, "Its error does not follow from overlaps.")
-        if drift and other is truth:
-            raise ValueError(
-                f"{title} is the drifting teacher itself, whose error is eps_g. To watch its "
-                "starting point, pass copy.deepcopy(teacher)."
-            )
-        rows.append(_rows(title, other))
-        watched[name] = (_network(title, other, other), slice(start, start + other.units))
-        _check_outputs(title, watched[name][0], label, learner)
-    if watched and not law.gaussian_fields:
-        raise ValueError(
-            "watch records eps_g, which is defined for inputs='gaussian' or 'binary' only; "
-            f"got {law.kind} inputs. Leave watch out, and measure in a later step."
-        )
-    problem = Problem(
-        student=learner,
-        spherical=bool(student.spherical),
-        teacher=shown,
-        teacher_rows=torch.cat(rows),
-        members=members,
-        random_order=order == "random" and members > 1,
-        watched=watched,
-        custom_teacher=custom,
-        inputs=law,
-        dtype=dtype,
-        label=label,
-        truth_units=shown.units,
-        drift=drift,
-        moving_tensors={
-            f"{label}.{name}": tensor
-            for name in ("weight", "readout", "examples_seen")
-            if (tensor := getattr(student, name)) is not None
-        },
-    )
-    if custom is not None:
-        trial = law.sample(shown.outputs + 2, torch.Generator(weight.device).manual_seed(0))
-        arguments.finite_tensor("What teacher(x) returned", problem.custom_labels(trial))
-    return problem
-
-
-def working_bytes(student_weights: int, teacher_weights: int) -> int:
-    """The float64 copies that setting up a fit and writing it back take."""
-    return 8 * (7 * student_weights + 3 * teacher_weights)
-
-
-def starting_weight(student: Student, label: str = "student") -> Tensor:
-    """A float64 copy of the student's weight, checked as an initial condition."""
-    weight = student.weight.detach().to(torch.float64, copy=True)
-    check_start(f"{label}.weight", weight, student.spherical)
-    return weight
-
-
-def check_start(name: str, rows: Tensor, spherical: bool) -> None:
-    _check_values(name, rows)
-    if spherical and not rows.any(dim=-1).all():
-        raise ValueError(
-            f"{name} has a zero row, and spherical=True keeps its length at 0; "
-            "start it with a length, as student.initialize(teacher, Q=1) does."
-        )
-
-
-def starting_scalars(problem: Problem) -> Tensor:
-    """θ as the student has it, checked as an initial condition."""
-    if (readout := problem.student.readout) is None:
-        return problem.teacher_rows.new_empty(0)
-    arguments.finite_tensor(f"{problem.label}.readout", readout)
-    return readout
-
-
-def _network(name: str, shape: Perceptron, noise: Any) -> Network:
-    readout = shape.readout
-    if readout is not None:
-        if not isinstance(shape, Student):
-            arguments.finite_tensor(f"{name}.readout", readout)
-        if readout.shape != (shape.units,):
-            raise ValueError(
-                f"{name}.readout must have one number for each of the {shape.units} units, "
-                f"got shape {tuple(readout.shape)}."
-            )
-    return Network(
-        units=shape.units,
-        device=shape.weight.device,
-        activation=in_float64(
-            check_activation(f"{name}.activation", shape.activation, shape.weight.device)
-        ),
-        readout=None
-        if readout is None
-        else readout.detach().to(shape.weight.device, torch.float64, copy=True),
-        noise_var=arguments.number(f"{name}.noise_var", noise.noise_var, 0),
-        flip_prob=check_flip_prob(f"{name}.flip_prob", getattr(noise, "flip_prob", 0.0), shape),
-    )
-
-
-def _check_weight(name: str, module: Any, student: Student, label: str) -> None:
-    weight = module.weight
-    check_weight_shape(name, weight, isinstance(module, EnsembleTeachers))
-    if weight.device.type in ("meta", "mps"):
-        raise ValueError(
-            f"{name} is on the device {weight.device}, which cannot compute in float64; move the "
-            "modules to 'cpu' or 'cuda'."
-        )
-    if module.in_features != student.in_features:
-        raise ValueError(
-            f"{name} has in_features={module.in_features}, but the {label} has "
-            f"in_features={student.in_features}; give both the same."
-        )
-    if weight.device != student.weight.device:
-        raise ValueError(
-            f"{name} is on the device {weight.device}, but the {label} is on "
-            f"{student.weight.device}; move both to one device with .to()."
-        )
-
-
-def _rows(name: str, teacher: Teacher | EnsembleTeachers) -> Tensor:
-    rows = teacher.weight.detach().double().reshape(-1, teacher.in_features)
-    _check_values(f"{name}.weight", rows)
-    return rows
-
-
-def _check_values(name: str, rows: Tensor) -> None:
-    sizes = torch.maximum(rows.amax(-1), -rows.amin(-1))  # with no copy of a large weight
-    if not sizes.isfinite().all():
-        arguments.finite_tensor(name, rows)
-    if (extreme := (sizes > _LARGEST_WEIGHT) | ((sizes < 1 / _LARGEST_WEIGHT) & (sizes > 0))).any():
-        raise ValueError(
-            f"{name} has a row of numbers as far from 1 as {float(sizes[extreme][0]):.1e}, whose "
-            "squares float64 cannot compute with; rescale it."
-        )
-
-
-def _check_outputs(name: str, teacher: Network, label: str, student: Network) -> None:
-    if teacher.outputs != student.outputs:
-        raise ValueError(
-            f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the {label} has "
-            f"{student.outputs} (units={student.units}); give both the same units, or a readout."
-        )
-
-
-def _watched_teachers(watch: Any) -> Mapping[str, Teacher]:
-    if watch is None:
-        return {}
-    if not isinstance(watch, Mapping):
-        raise TypeError(f"watch must be a dict such as {{'first': teacher}}, got {watch!r}.")
-    for name, other in watch.items():
-        if (
-            not isinstance(name, str)
-            or not name
-            or not isinstance(other, Teacher | EnsembleTeachers)
-        ):
-            raise TypeError(
-                f"watch must map names to teachers, got {name!r}: {type(other).__name__}."
-            )
-    return {name: _truth(other) for name, other in watch.items()}
-
-
-def _truth(teacher: Teacher | EnsembleTeachers) -> Teacher:
-    return teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
-
-
-def _own_behaviour(module: nn.Module, base: type) -> str | None:
-    for name in ("forward", "field", "respond", "__call__"):
-        if name in vars(module) or getattr(type(module), name) is not getattr(base, name):
-            return f"overrides {name}"
-    if has_forward_hooks(module):
-        return "has hooks"
-    if base is Student and nn.utils.parametrize.is_parametrized(module):
-        return "has a parametrization"
-    return None
-
-
-def _refuse_own_behaviour(name: str, module: nn.Module, base: type, fix: str) -> None:
-    if cause := _own_behaviour(module, base):
-        raise TypeError(
-            f"{name}, a {type(module).__name__}, {cause}, and training would not call that. {fix}"
-        )

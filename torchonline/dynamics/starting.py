@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from . import layout
+from .description import starting_scalars
 from .layout import TEACHER, Part, Role
-from .problem import starting_scalars
 from .process import Process
 from .span import factorised
 

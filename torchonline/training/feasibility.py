@@ -3,7 +3,7 @@
 import torch
 
 from .._support import arguments
-from ..dynamics.problem import working_bytes
+from ..dynamics.description import working_bytes
 from ..dynamics.process import Process
 from ..engines import selection
 from ..theory.methods import unsupported

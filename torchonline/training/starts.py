@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
-from ..dynamics.problem import check_start
+from ..dynamics.description import check_start
 from ..dynamics.process import Process
 from ..engines.population import Key, Population, random_starts
 from ..theory.snapshot import Snapshot
