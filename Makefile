@@ -14,8 +14,9 @@ demo: .venv/installed
 board: .venv/installed
 	$(BIN)/torchonline board
 
+# Two workers share the cores, so idle threads must not spin.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -12,6 +13,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch and every test
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from torchonline.dynamics.starting import hand_over, starting_readouts, starting
 from torchonline.engines.base import Start
 from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.compiled.overlap import CompiledOverlap
+from torchonline.engines.compiled.plan import make_plan
 from torchonline.engines.population import Population
 
 
@@ -146,12 +147,20 @@ def checked(student, teacher, rule, replicas, example=0, origin=0):
     return process, Start(rows, scalars, memory, replicas, 2**63 + 11, example, origin)
 
 
+class OneAtATime(CompiledOverlap):
+    """Without the blocks of examples that only a CPU has, and that take other random numbers."""
+
+    @classmethod
+    def _plan_for(cls, process):
+        return make_plan(process, reduced=True)
+
+
 def assert_fused_follows_cpu(name, device, replicas, examples):
     """Through a pause and a checkpoint, and with a counter beyond 32 bits."""
     first = 2**33 + 3
     where = (replicas, first, first - 50)
     stops = [first, first + 1, first + examples // 2]
-    cpu = CompiledOverlap(*checked(*modules(name), *where))
+    cpu = OneAtATime(*checked(*modules(name), *where))
     arguments = checked(*modules(name, device), *where)
     fused, resumed = FusedOverlap(*arguments), FusedOverlap(*arguments)
 

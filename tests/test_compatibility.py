@@ -14,6 +14,12 @@ import torchonline as to
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
+@pytest.fixture
+def old_random_numbers(monkeypatch):
+    """Without blocks of examples, these small runs draw what they drew when they were stored."""
+    monkeypatch.setattr("torchonline.engines.compiled.overlap.in_blocks", lambda plan, size: plan)
+
+
 def run(folder, engine, backend, callbacks=()):
     """The run that left `fixtures/fit-v1`, stopped at t = 1. Its weights need no generator."""
     teacher, student = (
@@ -41,7 +47,7 @@ def test_a_result_of_format_1_opens():
 
 
 @every_pair
-def test_a_checkpoint_of_format_1_resumes(engine, backend, tmp_path):
+def test_a_checkpoint_of_format_1_resumes(engine, backend, tmp_path, old_random_numbers):
     source = FIXTURES / "fit-v1" / f"{engine}-{backend}.pt"
     shutil.copy(source, tmp_path / "checkpoint.pt")
     errors = run(tmp_path, engine, backend).simulation.eps_g.values
@@ -65,7 +71,9 @@ def committee(folder, rule=to.GradientRule(0.5), callbacks=()):  # noqa: B008
 @pytest.mark.parametrize(
     ("source", "readout_eta"), [("fit-v1/committee.pt", 0), ("fit-v2/checkpoint.pt", 0.3)]
 )
-def test_a_half_done_committee_keeps_its_times_and_goes_on(source, readout_eta, tmp_path):
+def test_a_half_done_committee_keeps_its_times_and_goes_on(
+    source, readout_eta, tmp_path, old_random_numbers
+):
     shutil.copy(FIXTURES / source, tmp_path / "checkpoint.pt")
     saved = torch.load(FIXTURES / source, weights_only=True)
     rule = to.GradientRule(0.5, readout_eta=readout_eta)
@@ -75,6 +83,21 @@ def test_a_half_done_committee_keeps_its_times_and_goes_on(source, readout_eta, 
     assert ("readout" in result.simulation) == bool(readout_eta)
     np.testing.assert_allclose(result.simulation.eps_g, unbroken.simulation.eps_g, rtol=1e-4)
     np.testing.assert_allclose(result.theory.eps_g, unbroken.theory.eps_g, rtol=1e-6)
+
+
+def test_a_checkpoint_from_before_blocks_goes_on_in_blocks_from_its_state(tmp_path):
+    source = FIXTURES / "fit-v2" / "checkpoint.pt"
+    shutil.copy(source, tmp_path / "checkpoint.pt")
+    ours = committee(tmp_path, to.GradientRule(0.5, readout_eta=0.3)).simulation
+    for name in ("R_matrix", "Q_matrix", "readout"):
+        values = ours[name].values.swapaxes(0, 1)
+        assert np.array_equal(values[:101], torch.load(source, weights_only=True)["values"][name])
+        steps = np.abs(np.diff(values, axis=0))
+        assert 0 < steps[100].max() < steps[:100].max()  # one example more, and no jump
+
+
+def test_a_pickled_optimal_rule_of_the_first_release_loads():
+    assert pickle.loads(b"ctorchonline.rules.sign_rules\nOptimalRule\n)\x81.") == to.OptimalRule()
 
 
 def test_a_committee_with_an_optimisers_state_goes_on(tmp_path):
@@ -103,7 +126,7 @@ def test_a_users_rule_resumes_unless_it_was_changed(version, tmp_path):
     np.testing.assert_allclose(errors, own_rule(tmp_path / "whole").simulation.eps_g, rtol=1e-4)
 
 
-def test_pickles_of_the_first_release_load_and_train():
+def test_pickles_of_the_first_release_load_and_train(old_random_numbers):
     """Modules, their state dicts, a wrapped rule, and the result of training copies of them."""
     stored = pickle.loads((FIXTURES / "pickles-v1.pkl").read_bytes())
     student = to.Student(24, 2, activation="erf", readout="sum")

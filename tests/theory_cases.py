@@ -17,30 +17,32 @@ def made(seed: int = 0) -> dict[str, Any]:
     return {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float64}
 
 
-def pair(units=1, activation="sign", R_J=0.0, Q=1.0, student=None, **teacher):
-    truth = to.Teacher(N, units, activation=activation, orthonormal=True, **teacher, **made())
-    learner = to.Student(N, units, activation=activation, **(student or {}), **made(1))
+def pair(units=1, activation="sign", R_J=0.0, Q=1.0, student=None, n=N, **teacher):
+    truth = to.Teacher(n, units, activation=activation, orthonormal=True, **teacher, **made())
+    learner = to.Student(n, units, activation=activation, **(student or {}), **made(1))
     return learner.initialize(truth, R_J=R_J, Q=Q), truth
 
 
-def ensemble(activation="sign", count=10, cosine=0.7, mutual=0.49, units=1, **noise):
-    student, truth = pair(units, activation)
+def ensemble(activation="sign", count=10, cosine=0.7, mutual=0.49, units=1, n=N, **noise):
+    student, truth = pair(units, activation, n=n)
     generator = torch.Generator().manual_seed(2)
     teachers = to.EnsembleTeachers(truth, count, cosine, mutual, generator=generator, **noise)
     return student.initialize(teachers), teachers
 
 
-def committee(Q=((0.5, 0.1), (0.1, 0.3)), R=((0.2, 0.05), (0, 0.1)), noise_var=0.01, kind="erf"):
+def committee(
+    Q=((0.5, 0.1), (0.1, 0.3)), R=((0.2, 0.05), (0, 0.1)), noise_var=0.01, kind="erf", n=N
+):
     """Summed units with the overlaps Q and R to an orthonormal teacher."""
     Q, R = np.array(Q), np.array(R)
     units, teacher_units = R.shape
     shape = {"activation": kind, "readout": "sum", **made()}
-    teacher = to.Teacher(N, teacher_units, noise_var=noise_var, **shape)
-    student = to.Student(N, units, **shape)
+    teacher = to.Teacher(n, teacher_units, noise_var=noise_var, **shape)
+    student = to.Student(n, units, **shape)
     values, vectors = np.linalg.eigh(Q - R @ R.T)
     rows = np.concatenate([R, vectors * np.sqrt(values.clip(0))], 1)
-    teacher.weight.copy_(torch.eye(teacher_units, N))
-    student.weight.data = torch.from_numpy(np.pad(rows, ((0, 0), (0, N - rows.shape[1]))))
+    teacher.weight.copy_(torch.eye(teacher_units, n))
+    student.weight.data = torch.from_numpy(np.pad(rows, ((0, 0), (0, n - rows.shape[1]))))
     return student, teacher
 
 
@@ -84,6 +86,14 @@ class Formula(to.Rule):
 
 def margin_rule(eta, kappa):
     return Formula(lambda s: eta * s.target * (s.target * s.field <= kappa))
+
+
+def own_gradient(eta):
+    return Formula(lambda s: eta * (s.target - s.output) * s.slope)
+
+
+def own_adatron(eta):
+    return Formula(lambda s: -eta * s.field * (s.target * s.field <= 0))
 
 
 def reinforce(s):

@@ -4,7 +4,7 @@ from . import theory
 from ._support.moved import keep_old_paths as _keep_old_paths
 from ._support.version import __version__
 from .dynamics.observables import DivergenceWarning
-from .models import EnsembleTeachers, Student, Teacher, sgn
+from .models import Clusters, EnsembleTeachers, GaussianInputs, Student, Teacher, sgn
 from .results.result import Result, load
 from .rules import (
     DNP,
@@ -38,8 +38,10 @@ __all__ = [
     "AdaTron",
     "Averaged",
     "Callback",
+    "Clusters",
     "DivergenceWarning",
     "EnsembleTeachers",
+    "GaussianInputs",
     "GradientRule",
     "Hebbian",
     "Momentum",

@@ -1,5 +1,6 @@
 """How often a rule is traced and compiled, and what happens when it cannot be."""
 
+import gc
 import os
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from compiled_cases import checked
 from problems import Formula, Margin, fit, linear, run_python, single
 
 import torchonline as to
-from torchonline.compiler import operations, trace, tracer
+from torchonline.compiler import cpu, operations, trace, tracer
 from torchonline.dynamics.checks import inspection
 
 
@@ -125,3 +126,26 @@ def test_a_processor_without_vector_extensions_and_no_writable_home():
     torch.manual_seed(0)
     here = to.Trainer(to.Student(50), to.Teacher(50), to.Hebbian(1.0)).fit(2)
     assert error == pytest.approx(here.simulation.eps_g.values[0, -1], abs=1e-6)
+
+
+def test_a_kernel_that_dies_in_a_cycle_frees_its_code_before_its_context(monkeypatch):
+    """The other order reads freed memory, which crashes only now and then."""
+    import llvmlite.binding as llvm
+
+    freed = []
+
+    def note(kind):
+        def dispose(self, real=kind._dispose):
+            freed.append(kind)
+            if kind is llvm.ExecutionEngine:  # the context is left, so that a failure cannot crash
+                real(self)
+
+        monkeypatch.setattr(kind, "_dispose", dispose)
+
+    gc.collect()
+    note(llvm.ExecutionEngine), note(llvm.ContextRef)
+    kernel = cpu.Kernel(lambda code: None, unrolls=False)
+    kernel.itself = kernel
+    del kernel
+    gc.collect(), gc.collect()
+    assert freed == [llvm.ExecutionEngine, llvm.ContextRef]

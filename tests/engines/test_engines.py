@@ -20,6 +20,8 @@ from problems import (
 from scipy import stats
 
 import torchonline as to
+from torchonline.compiler import cpu
+from torchonline.engines.compiled import weights
 
 FOUR_SIGMA = 2 * stats.norm.sf(4)
 
@@ -381,3 +383,27 @@ def test_a_replica_that_has_diverged_stays_nan_and_costs_no_other():
 
 def test_hebbian_growth_is_no_divergence():
     assert fit(single(10), to.Hebbian(100.0), 1e4).simulation.l[0, -1] > 5e5
+
+
+@pytest.mark.parametrize("lanes", [4, 8])
+@pytest.mark.parametrize(
+    ("units", "teachers", "n"), [(1, 6, 3), (3, 2, 21), (9, 6, 39), (8, 8, 48)]
+)
+def test_rows_that_share_a_pass_learn_as_plain_weights(units, teachers, n, lanes, monkeypatch):
+    """A single input leaves nothing to chance. Wide vectors take several rows at once."""
+    monkeypatch.setattr(cpu, "vector_lanes", lambda: lanes)
+    monkeypatch.setattr(weights, "_weights_kernel", weights._weights_kernel.__wrapped__)
+    shape = {"activation": "relu", "readout": "sum", "dtype": torch.float64}
+    student, teacher = (
+        to.Student(n, units, spherical=True, **shape),
+        to.Teacher(n, teachers, **shape),
+    )
+    x, weight = torch.randn(n, dtype=torch.float64).numpy(), rows(student)
+    label, lengths = (rows(teacher) @ x).clip(0).sum(), np.linalg.norm(weight, axis=1)[:, None]
+    for _ in range(7):
+        u = weight @ x
+        weight = weight + 0.1 * (label - u.clip(0).sum()) * np.outer(u > 0, x) / n
+        weight *= lengths / np.linalg.norm(weight, axis=1)[:, None]
+    fit((student, teacher), to.GradientRule(0.1), 7 / n, 2, inputs=torch.tensor(x)[None],
+        engine="weights", backend="compiled")  # fmt: skip
+    np.testing.assert_allclose(rows(student), weight, atol=1e-13)

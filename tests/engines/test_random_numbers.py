@@ -9,7 +9,7 @@ import torchonline as to
 from torchonline.compiler.code import Array, Code
 from torchonline.compiler.cpu import Kernel, aligned_zeros
 from torchonline.compiler.lanes import I64
-from torchonline.engines.compiled.overlap import BLOCK, draw_kernel, scratch_length
+from torchonline.engines.compiled.feed import BLOCK, draw_kernel, scratch_length
 from torchonline.engines.compiled.overlap_step import Draws
 from torchonline.engines.compiled.random_numbers import replica_streams, sfc64
 
@@ -21,12 +21,12 @@ def streams(seed, count):
     return replica_streams(seed, "overlap", count)
 
 
-def draw(counters, freedom=50):
+def draw(counters, freedom=50, pairs=PAIRS):
     """For each counter: 8 normals, χ² and 2 uniforms."""
-    draws, blocks = Draws(PAIRS, uniforms=2), []
+    draws, blocks = Draws(pairs, uniforms=2), []
     scratch = aligned_zeros(scratch_length(draws))
     for block in counters.reshape(-1, BLOCK):
-        draw_kernel()(scratch, block, 0, *draws, freedom)
+        draw_kernel()(scratch, block, BLOCK, 0, *draws, freedom)
         blocks.append(scratch.reshape(-1, BLOCK)[: draws.total].T.copy())
     return np.concatenate(blocks)
 
@@ -77,11 +77,22 @@ def test_independence_across_positions_examples_replicas_and_seeds(numbers):
     columns = np.hstack(
         [part[:, used] for part in (numbers[:count], numbers[1 : count + 1], *map(draw, others))]
     )
-    centred = stats.zscore(columns)
+    assert_independent(columns)
+
+
+def assert_independent(columns):
+    centred, count = stats.zscore(columns), len(columns)
     for power in (1, 2):
         scores = np.corrcoef(centred.T**power)[np.triu_indices(columns.shape[1], 1)] * count**0.5
         assert stats.chi2.sf((scores**2).sum(), len(scores)) > FOUR_SIGMA
         assert np.abs(scores).max() < stats.norm.isf(FOUR_SIGMA / 2 / len(scores))
+
+
+def test_many_normals_for_one_example_are_normal_and_independent():
+    count, normals = 2**16, 23  # the next becomes the χ²
+    numbers = draw(examples(count + BLOCK), pairs=12)[:, :normals]
+    assert stats.kstest(numbers.ravel(), "norm").pvalue > FOUR_SIGMA
+    assert_independent(np.hstack([numbers[:count], numbers[1 : count + 1]]))
 
 
 def test_sfc64_is_numpys():

@@ -15,9 +15,9 @@ import torch
 from sweep_cases import SHORT, alone, assert_same, bare, build, scalars
 
 import torchonline as to
+from torchonline._support import progress
 from torchonline._support.seeds import GLOBAL_GENERATORS
 from torchonline.sweeps import task
-from torchonline.training import progress
 
 
 class Serial(Executor):

@@ -13,11 +13,21 @@ from torchonline.sweeps.outcome import Outcome
 from torchonline.sweeps.store import opened
 
 
+def outcome_of(result):
+    simulation, theory = (
+        {name: values.values for name, values in (dataset or {}).items()}
+        for dataset in (result.simulation, result.theory)
+    )
+    attributes = result.theory.attrs if theory else {}
+    times, note = result.simulation.t.values, result.theory_note or ""
+    return Outcome(times, simulation, theory, attributes, note, result.settings[-1])
+
+
 def joined(key, *points):
     """A point of None has raised."""
     grid = Grid({key: range(len(points))})
     outcomes = [
-        Outcome.of_error(ValueError("no")) if p is None else Outcome.of_result(result_of(*p))
+        Outcome.of_error(ValueError("no")) if p is None else outcome_of(result_of(*p))
         for p in points
     ]
     return assemble(grid, dict(zip(grid.points, outcomes, strict=True)), 0, None)
@@ -99,7 +109,7 @@ def test_a_plain_sweep_may_have_keys_named_like_the_new_variables():
 
 def test_a_points_folder_keeps_its_learners(tmp_path):
     grid = Grid({"k": [0]})
-    point, outcome = grid.points[0], Outcome.of_result(result_of(*made_up(["a", "../b"], ["m.x"])))
+    point, outcome = grid.points[0], outcome_of(result_of(*made_up(["a", "../b"], ["m.x"])))
     with opened(tmp_path, True, grid, TIMES[-1], TIMES, 0) as store:
         store.keep(point, outcome, has_curves=False)
         result = assemble(grid, {point: store.finished(point)}, 0, tmp_path)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from theory_cases import CASES, TIMES, N, committee, ensemble, made, pair
@@ -150,7 +151,7 @@ def test_a_sign_teachers_length_does_not_matter():
     [
         (pair(1, "linear"), to.Hebbian(1), "sign teacher"),
         (pair(1, "erf"), to.SNP(0.1, 0.01), "linear units"),
-        (pair(1, "relu"), to.GradientRule(1), "erf units"),
+        (pair(1, torch.tanh), to.GradientRule(1), "erf units"),
         (pair(2), to.AdaTron(1), "one unit"),
         ((to.Student(N, activation="erf"), to.Teacher(N)), to.GradientRule(1), "both sides"),
         (pair(), to.WeightDecay(to.OptimalRule(), 0.1), "not OptimalRule"),

@@ -194,7 +194,7 @@ def test_modules_on_cuda():
 
 @pytest.mark.parametrize("activation", ["erf", "relu"])
 def test_a_trainer_soon_gives_up_on_a_wide_committee(activation, monkeypatch):
-    monkeypatch.setattr(methods, "_WORK", methods._WORK / 10)  # the same share of less, for speed
+    monkeypatch.setattr(methods, "WORK", methods.WORK / 10)  # the same share of less, for speed
     shape = {"activation": activation, "readout": "mean"}
     modules = to.Student(200, 80, **shape), to.Teacher(200, 80, **shape)
     result = to.Trainer(*modules, to.GradientRule(0.1), backend="torch").fit(0.01, times=2)

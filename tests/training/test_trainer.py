@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_time():
     [(True, False, True), (None, True, True), (None, False, False), (False, True, False)],
 )
 def test_the_progress_bar(progress, is_terminal, shown, capsys, monkeypatch):
-    monkeypatch.setattr("torchonline.training.progress._PATIENCE", 0)
+    monkeypatch.setattr("torchonline._support.progress._PATIENCE", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     fit(single(), to.Hebbian(1.0), 3, progress=progress)
     assert ("t = 3 of 3" in capsys.readouterr().err) == shown
@@ -209,7 +209,7 @@ def test_bad_input_is_refused_before_any_file_is_made(changes, message, tmp_path
 
 
 def test_a_failing_theory_blocks_training_only_when_it_was_asked_for(monkeypatch):
-    monkeypatch.setattr("torchonline.training.prediction.integrate", lambda *_: 1 / 0)
+    monkeypatch.setattr("torchonline.training.prediction.integrate_early_part", lambda *_: 1 / 0)
     result = fit(single(), to.Hebbian(1.0), theory="auto")
     assert result.theory is None and "ZeroDivisionError" in result.theory_note
     with pytest.raises(ZeroDivisionError):

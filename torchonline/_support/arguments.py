@@ -13,6 +13,7 @@ from .memory import free_memory
 
 _TOO_SMALL_TO_CHECK = 2**24  # bytes; reading the limits would slow down a sweep of small fits
 _CPU = torch.device("cpu")
+_LONGEST_SHOWN = 400  # characters of a refused array
 _BYTES_FOR_TIME = 192  # the least that recording one time takes
 
 
@@ -74,13 +75,17 @@ def length(value: Sized) -> int:
     return len(value)
 
 
-def _size(value: Any) -> int:
-    """How many numbers an array of `value` would hold, without making it."""
+def shape(value: Any) -> tuple[int, ...]:
+    """That of an array of `value`, without making it."""
     if hasattr(value, "shape"):
-        return math.prod(value.shape)
+        return tuple(value.shape)
     if isinstance(value, range | list | tuple):
-        return length(value) * _size(value[0]) if value else 0
-    return 1
+        return (length(value), *shape(value[0])) if value else (0,)
+    return ()
+
+
+def _size(value: Any) -> int:
+    return math.prod(shape(value))
 
 
 def array(name: str, value: Any) -> np.ndarray:
@@ -93,10 +98,24 @@ def array(name: str, value: Any) -> np.ndarray:
     try:
         result = np.array(value, dtype=np.float64)
     except (TypeError, ValueError):
-        raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}.") from None
+        raise TypeError(
+            f"{name} must be a number or an array of numbers, got {_shown(value)}."
+        ) from None
     if not np.isfinite(result).all():
-        raise ValueError(f"{name} must hold finite numbers only, got {value!r}.")
+        raise ValueError(f"{name} must hold finite numbers only, got {_shown(value)}.")
     return result
+
+
+def _shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    """`array`, which would drop an imaginary part."""
+    if "complex" in str(getattr(value, "dtype", "")):
+        raise TypeError(f"{name} must hold real numbers, got the dtype {value.dtype}.")
+    return array(name, value)
 
 
 def finite_tensor(name: str, value: torch.Tensor) -> None:

@@ -13,3 +13,5 @@ _MOVED = {
 
 def keep_old_paths() -> None:
     sys.modules.update({old: sys.modules[new] for old, new in _MOVED.items()})
+    rules = sys.modules["torchonline.rules"]
+    rules.sign_rules.OptimalRule = rules.OptimalRule

@@ -140,6 +140,13 @@ class Code:
             return iter(range(first, stop))
         return self.rolled(first, stop)
 
+    @contextmanager
+    def unrolling(self, unrolls: bool) -> Iterator[None]:
+        """For a part that uses no `Registers`."""
+        self.unrolls, before = unrolls, self.unrolls
+        yield
+        self.unrolls = before
+
     def rolled(self, first: Index, stop: Index, step: int = 1) -> Iterator[Lanes]:
         """A loop in the machine code, whose body Python runs once."""
         counter = Variable(converted(self, first, I64, 1))
@@ -163,6 +170,14 @@ class Code:
         yield
         self.write(f"br label %{then or end}\n{end}:")
 
+    def once_if(self, condition: Lanes | bool) -> Iterator[None]:
+        """`when`, for a condition that may be known already."""
+        if isinstance(condition, Lanes):
+            with self.when(condition):
+                yield None
+        elif condition:
+            yield None
+
     def call(self, name: str, arguments: Sequence[Lanes], kind: str, width: int = 1) -> Lanes:
         """A function that is defined elsewhere."""
         result, types = type_of(kind, width), ", ".join(value.type for value in arguments)
@@ -175,12 +190,12 @@ class Code:
         listed = (f"i64 {value}" if isinstance(value, int) else str(value) for value in arguments)
         self.write(f"call void {kernel.address}({', '.join(listed)})")
 
-    def share(self, function: Callable[..., Lanes], *arguments: Array | Lanes) -> Lanes:
-        """`function(*arguments)`, which gives one float64, compiled once for all its callers."""
-        name = "_".join([function.__name__, *(value.kind for value in arguments)])
+    def share(self, function: Callable[..., None], *arguments: Array | Lanes) -> None:
+        """`function(*arguments)`, compiled once for all its callers with these kinds."""
+        name = "_".join([function.__name__, *(type(x).__name__ + x.kind for x in arguments)])
         if name not in self._globals:
-            self._define(f"internal double @{name}", function, arguments)
-        return Lanes(self, self.emit(f"call double @{name}({', '.join(map(str, arguments))})"), F64)
+            self._define(f"internal void @{name}", function, arguments)
+        self.write(f"call void @{name}({', '.join(map(str, arguments))})")
 
     def define_entry(self, kernel: Callable[..., None], convention: str = "") -> None:
         """`kernel(code, ...)` takes an address for each `Array`, and an int64 for each `Lanes`."""
@@ -190,7 +205,9 @@ class Code:
         ]
         self._define(f"{convention} void @{ENTRY}", lambda *given: kernel(self, *given), models)
 
-    def _define(self, head: str, body: Callable[..., Any], models: Sequence[Array | Lanes]) -> None:
+    def _define(
+        self, head: str, body: Callable[..., None], models: Sequence[Array | Lanes]
+    ) -> None:
         outer, self._lines, self._private = (self._lines, self._private), [], []
         parameters = [
             replace(model, address=f"%a{place}")
@@ -198,12 +215,12 @@ class Code:
             else Lanes(self, f"%a{place}", model.kind)
             for place, model in enumerate(models)
         ]
-        result = body(*parameters)
+        body(*parameters)
         # Without the attribute, LLVM would split vectors for AVX-512 in halves.
         signature = (
             f'{head}({", ".join(map(str, parameters))}) nounwind "min-legal-vector-width"="512"'
         )
-        lines = [*self._private, *self._lines, "ret void" if result is None else f"ret {result}"]
+        lines = [*self._private, *self._lines, "ret void"]
         self._globals[head.partition("@")[2]] = "\n".join([f"define {signature} {{", *lines, "}"])
         self._lines, self._private = outer
 

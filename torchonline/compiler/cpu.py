@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import os
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -25,21 +26,27 @@ class Kernel:
         code.define_entry(source)
         with LLVM_LOCK:
             machine = _machine()
-            module = llvm.parse_assembly(str(code), llvm.create_context())
+            module = _closed_with(self, llvm.parse_assembly(str(code), llvm.create_context()))
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             # Kernels are written as they should run, so only variables need turning into registers.
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
             passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-            self._owner = llvm.create_mcjit_compiler(module, machine)
-            self._owner.finalize_object()
-            self.address = self._owner.get_function_address(ENTRY)
+            owner = _closed_with(self, llvm.create_mcjit_compiler(module, machine))
+            owner.finalize_object()
+            self.address = owner.get_function_address(ENTRY)
         count = len(inspect.signature(source).parameters) - 1
         self._call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(self.address)
 
     def __call__(self, *arguments: "np.ndarray | Kernel | int") -> None:
         self._call(*map(_as_integer, arguments))
+
+
+def _closed_with(kernel: Kernel, part: Any) -> Any:
+    """Left to the cycle collector, the part could be freed after its LLVM context, and crash."""
+    weakref.finalize(kernel, part.close).atexit = False
+    return part
 
 
 def _as_integer(value: "np.ndarray | Kernel | int") -> int:
@@ -57,6 +64,11 @@ def processor() -> tuple[str, str]:
     if name := os.environ.get("TORCHONLINE_CPU") or os.environ.get("NUMBA_CPU_NAME"):
         return name, ""
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def vector_lanes() -> int:
+    """How many float64 one instruction is taken to work on."""
+    return 8 if "+avx512f" in processor()[1] else 4
 
 
 def _machine() -> Any:

@@ -3,7 +3,7 @@
 import ctypes
 import importlib.metadata
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -53,14 +53,14 @@ def to_ptx(source: Callable[..., None], unrolls: bool) -> str:
 
     code = Code(unrolls, maths_prefix="__nv_")
     code.define_entry(source, "ptx_kernel")
-    with LLVM_LOCK:
+    with LLVM_LOCK, ExitStack() as opened:  # a module must be freed before its context
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
         machine = target.create_target_machine(cpu=_OLDEST_CARD, opt=3, codemodel="default")
         context = llvm.create_context()
-        module = llvm.parse_assembly(str(code), context)
-        maths = llvm.parse_bitcode(_maths_library(), context)
+        module = opened.enter_context(llvm.parse_assembly(str(code), context))
+        maths = opened.enter_context(llvm.parse_bitcode(_maths_library(), context))
         for part in (module, maths):
             part.triple, part.data_layout = machine.triple, str(machine.target_data)
         module.link_in(maths)

@@ -9,7 +9,7 @@ bits do not depend on the width.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -74,19 +74,34 @@ class Lanes:
         return self.like(f"{how} {self} to {type_of(kind, self.width)}", kind)
 
     def bits_as(self, kind: str) -> "Lanes":
-        return self.like(f"bitcast {self} to {type_of(kind, self.width)}", kind)
+        """A lane of 64 bits makes two of 32."""
+        width = self.width * int(SUFFIXES[self.kind][1:]) // int(SUFFIXES[kind][1:])
+        name = self.code.emit(f"bitcast {self} to {type_of(kind, width)}")
+        return Lanes(self.code, name, kind, width)
 
     def lane(self, index: int) -> "Lanes":
         if self.width == 1:
             return self
         return Lanes(self.code, self.code.emit(f"extractelement {self}, i32 {index}"), self.kind)
 
+    def part(self, index: int, width: int) -> "Lanes":
+        """One of the equal parts of this width. A value that is no wider stands for each."""
+        if width == 1 or self.width <= width:
+            return self.lane(index) if width == 1 else self
+        return self.shuffled(range(index * width, (index + 1) * width))
+
+    def shuffled(self, lanes: Sequence[int], other: "Lanes | None" = None) -> "Lanes":
+        """These lanes. Those of `other` are numbered after its own."""
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        name = self.code.emit(f"shufflevector {self}, {self if other is None else other}, {mask}")
+        return Lanes(self.code, name, self.kind, len(lanes))
+
     def sum(self) -> "Lanes":
         """Over the lanes, pairwise and in a fixed order."""
-        terms = [self.lane(index) for index in range(self.width)]
-        while half := len(terms) // 2:
-            terms = [a + b for a, b in zip(terms[:half], terms[half:], strict=True)]
-        return terms[0]
+        total = self
+        while half := total.width // 2:
+            total = total.part(0, half) + total.part(1, half)
+        return total
 
     def any(self) -> "Lanes":
         """Of truth values."""
@@ -129,12 +144,14 @@ def constant(code: "Code", value: Any, kind: str, width: int = 1) -> Lanes:
 
 
 def converted(code: "Code", value: Any, kind: str, width: int) -> Lanes:
-    """A Python number, or a value of one lane or `width`, as `width` lanes of `kind`."""
+    """A Python number or a value, as `width` lanes of `kind`. Fewer lanes are repeated."""
     if not isinstance(value, Lanes):
         return constant(code, value, kind, width)
     value = value.to(kind)
     if value.width == width:
         return value
+    if value.width > 1:
+        return value.shuffled([lane % value.width for lane in range(width)])
     vector = type_of(kind, width)
     first = code.emit(f"insertelement {vector} poison, {value}, i32 0")
     spread = f"shufflevector {vector} {first}, {vector} poison, <{width} x i32> zeroinitializer"
@@ -158,6 +175,7 @@ def where(condition: Lanes, yes: Any, no: Any) -> Lanes:
     a, b = matched(yes, no)
     width = max(a.width, truth.width)
     a, b = (converted(code, x, x.kind, width) for x in (a, b))
+    truth = truth if truth.width == 1 else converted(code, truth, BOOL, width)
     return a.like(f"select {truth}, {a}, {b}")
 
 
@@ -176,11 +194,22 @@ def library(name: str, *values: Any) -> Lanes:
         code.call(code.maths_prefix + name, [x.lane(lane) for x in operands], F64)
         for lane in range(first.width)
     ]
-    if first.width == 1:
-        return results[0]
-    whole = Lanes(code, "poison", F64, first.width)
-    for lane, result in enumerate(results):
-        whole = whole.like(f"insertelement {whole}, {result}, i32 {lane}")
+    return side_by_side(results)
+
+
+def side_by_side(values: list[Lanes], width: int = 1) -> Lanes:
+    """Values of this width, as the parts of one."""
+    code, kind = values[0].code, matched(*values)[0].kind
+    parts, total = [converted(code, value, kind, width) for value in values], len(values) * width
+    if len(parts) == 1:
+        return parts[0]
+    whole = Lanes(code, "poison", kind, total)
+    for index, part in enumerate(parts):
+        if width == 1:
+            whole = whole.like(f"insertelement {whole}, {part}, i32 {index}")
+        else:
+            lanes = [k + total * (k // width == index) for k in range(total)]
+            whole = whole.shuffled(lanes, converted(code, part, kind, total))
     return whole
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,12 +10,17 @@ import numpy as np
 import torch
 
 from .code import Array, Code, Index
-from .lanes import F32, F64, I64, Lanes, constant, fma, intrinsic, library, where
+from .lanes import F32, F64, I64, Lanes, constant, fma, intrinsic, library, side_by_side, where
 from .program import Instruction, Program
 
-_ERF_NEAR_ZERO = tuple(
-    2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5, -1, -1)
-)
+# P in erfc(x) = (1 + x P(x))⁻³², by least squares on 0 ≤ x ≤ 6. It gives erf to a relative 10⁻¹⁵.
+_ERF = (
+    4.055394565935108e-14, -1.4701967157099655e-12, 2.4643489669373987e-11, -2.530995463736299e-10,
+    1.7749644313202952e-09, -8.919853962455661e-09, 3.240854329763233e-08, -8.113756927412145e-08,
+    1.0797599606200277e-07, 1.061538970681398e-07, -9.177940956301986e-07, 1.847996814902467e-06,
+    1.3422177529796934e-06, -1.8144763287158855e-05, 4.9382508305447066e-05, 4.539862873514829e-05,
+    -0.0002741898078389407, 0.003920463467874815, 0.020516066882935474, 0.03526184897173478,
+)  # fmt: skip
 _TANH_NEAR_ZERO = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
 _EXP_NEAR_ZERO = tuple(1 / math.factorial(order) for order in range(12, -1, -1))
 # (1 + 2x) erfcx(x) is nearly constant, and smooth in y = (x − c)/(x + c) over all x ≥ 0.
@@ -83,9 +88,12 @@ def erfc(x: Lanes) -> Lanes:
 
 
 def erf(x: Lanes) -> Lanes:
-    size = 1.0 - exp(-x * x) * _erfcx_of_size(x)
-    near_zero = x * polynomial(x * x, _ERF_NEAR_ZERO)
-    return where(fabs(x) < 0.1, near_zero, where(x < 0.0, -size, size))
+    size = where(fabs(x) > 6.0, 6.0, fabs(x))
+    square = size * size  # two short chains of products take less time than one long one
+    excess = fma(square, polynomial(square, _ERF[::2]), size * polynomial(square, _ERF[1::2]))
+    for _ in range(5):  # 1/erfc − 1 keeps its digits near 0
+        excess = excess * (excess + 2.0)
+    return intrinsic("copysign", excess / (excess + 1.0), x)
 
 
 def log_ndtr(x: Lanes) -> Lanes:
@@ -113,10 +121,27 @@ PRIMITIVES: dict[str, Callable[..., Lanes]] = {
 
 
 class Registers(dict[int, Any]):
-    """Slots that need no memory, for unrolled code. Unwritten ones are read from `constants`."""
+    """Slots that need no memory, for unrolled code. Unwritten ones are read from `constants`.
 
-    def __init__(self, constants: Array | None = None) -> None:
-        self._constants = constants
+    Each has `width` lanes, or one that stands for all.
+    """
+
+    def __init__(self, constants: Array | None = None, width: int = 1) -> None:
+        self._constants, self._width = constants, width
+        self._joined: dict[tuple[int, ...], Lanes] = {}
+
+    def together(self, slots: Sequence[int]) -> Lanes:
+        """As the parts of one value."""
+        if len(set(slots)) == 1:
+            return self[slots[0]]
+        if (key := tuple(slots)) not in self._joined:
+            self._joined[key] = side_by_side([self[slot] for slot in slots], self._width)
+        return self._joined[key]
+
+    def spread(self, first: int, count: int, value: Lanes) -> None:
+        """The inverse, for `count` slots in a row. Each slot is written only once."""
+        self.update((first + k, value.part(k, self._width)) for k in range(count))
+        self._joined[tuple(range(first, first + count))] = value
 
     def __missing__(self, slot: int) -> Lanes:
         assert self._constants is not None
@@ -137,11 +162,25 @@ def length(program: Program) -> int:
     )
 
 
-def run(code: Code, program: Program, slots: Slots) -> None:
-    """Fill the update's slots from the example's."""
+def run(code: Code, program: Program, slots: Slots, together: int = 1) -> None:
+    """Fill the update's slots from the example's.
+
+    In `Registers`, up to `together` results of an operation are computed as one value.
+    """
     for step in program.instructions:
         assert step.primitive is not None
         function = PRIMITIVES[step.primitive]
+        if together > 1 and isinstance(slots, Registers) and not step.is_fold:
+            for first in range(0, len(step.results), together):
+                results = step.results[first : first + together]
+                operands = (
+                    constant(code, x, F64)
+                    if isinstance(x, float)
+                    else slots.together(x[first : first + together].tolist())
+                    for x in step.operands
+                )
+                slots.spread(results.start, len(results), function(*operands))
+            continue
         for j in code.loop(len(step.results)):
             if step.is_fold:
                 result = _fold(code, function, step, slots, j)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
-from ..models import EnsembleTeachers, Student, Teacher
+from ..models import Student, Teacher
 from ..rules.followers import split
 from . import checks, observe
-from .description import describe, starting_scalars, starting_weight
+from .description import Task, describe, starting_scalars, starting_weight
 from .law import Law
 from .learner import Learner, Lesson
 from .measures import sample_overlaps
@@ -28,7 +28,7 @@ class Arrangement(NamedTuple):
     """Who learns what from whom, in the words of `Trainer`'s arguments."""
 
     student: Students
-    teacher: Teacher | EnsembleTeachers
+    teacher: Task
     rule: Any
     inputs: Any = "gaussian"
     watch: Mapping[str, Teacher] | None = None
@@ -43,6 +43,12 @@ class Arrangement(NamedTuple):
         if isinstance(self.student, Mapping | torch.nn.ModuleDict):
             return dict(self.student.items())
         return {None: self.student}
+
+    @property
+    def drifting_weight(self) -> Tensor:
+        """Only a lone teacher can drift."""
+        assert isinstance(self.teacher, Teacher)
+        return self.teacher.weight
 
     def starting_weight(self) -> Tensor:
         """The students' units, one after another."""
@@ -191,6 +197,11 @@ def _voters(vote: Any, learners: list[Learner]) -> tuple[int, ...]:
     problem = learners[0].problem
     if reason := problem.why_not_gaussian:
         raise ValueError(f"vote records errors that follow from overlaps, but {reason}.")
+    if problem.inputs.mixture is not None:
+        raise ValueError(
+            "vote has no formula for the errors on Clusters, whose fields have a mean. Leave vote "
+            "out, or make the voters the units of one student with readout='mean'."
+        )
     are_signs = [learners[i].problem.student.sign_outputs for i in voters]
     if any(are_signs) and not (all(are_signs) and problem.teacher.sign_outputs):
         raise ValueError(
@@ -211,7 +222,7 @@ def _moving_tensors(
     given: Arrangement, problems: list[Problem], teacher_moves: bool
 ) -> dict[str, Tensor]:
     found = {label: x for problem in problems for label, x in problem.moving_tensors.items()}
-    return found | ({"teacher.weight": given.teacher.weight} if teacher_moves else {})
+    return found | ({"teacher.weight": given.drifting_weight} if teacher_moves else {})
 
 
 def _lessons(
@@ -254,6 +265,12 @@ def _refuse_unsupported(process: Process) -> None:
         raise ValueError(
             f"{name} is a WeightRule, which can train neither a dict of students nor in batches. "
             "Write it as a Rule or a StatefulRule."
+        )
+    is_turning = process.teacher_factor is not None and process.inputs.spectrum is not None
+    if is_turning and "R_J" in process.reads:
+        raise ValueError(
+            "The rule reads s.R_J, which needs the variance of the teacher's field. With a "
+            "covariance, that changes as the teacher drifts. Read s.R and s.Q."
         )
     for learner in process.learners:
         if (learner.rate or 0) > process.size:

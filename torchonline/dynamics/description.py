@@ -8,23 +8,24 @@ from torch import Tensor, nn
 
 from .._support import arguments
 from .._support.torch_internals import has_forward_hooks
-from ..models import EnsembleTeachers, Student, Teacher
+from ..models import Clusters, EnsembleTeachers, Student, Teacher
 from ..models.activations import (
     check_activation,
     in_float64,
 )
 from ..models.ensemble import ORDERS
-from ..models.inputs import describe_inputs
+from ..models.inputs import describe_clusters, describe_inputs
 from ..models.perceptron import Perceptron, check_weight_shape
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from .problem import Network, Problem
 
+Task = Teacher | EnsembleTeachers | Clusters  # what gives the labels
 _LARGEST_WEIGHT = 1e140
 
 
 def describe(
     student: Student,
-    teacher: Teacher | EnsembleTeachers,
+    teacher: Task,
     inputs: Any = "gaussian",
     watch: Mapping[str, Teacher] | None = None,
     label: str = "student",
@@ -32,26 +33,22 @@ def describe(
     """Check that the modules fit together, and freeze them. The student may hold NaN."""
     if not isinstance(student, Student):
         raise TypeError(f"{label} must be a Student, got {type(student).__name__}.")
-    if not isinstance(teacher, Teacher | EnsembleTeachers):
+    if not isinstance(teacher, Task):
         raise TypeError(
-            f"teacher must be a Teacher or EnsembleTeachers, got {type(teacher).__name__}."
+            "teacher must be a Teacher or EnsembleTeachers, or Clusters; got "
+            f"{type(teacher).__name__}."
         )
     _refuse_own_behaviour(
         label, student, Student, "Pass activation= or readout=, or write a WeightRule."
     )
+    if isinstance(teacher, Clusters):
+        return _on_clusters(student, teacher, inputs, watch, label)
     truth, others = _truth(teacher), _watched_teachers(watch)
     modules = {label: student, "teacher": teacher, "teacher.truth": truth}
     for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
         _check_weight(name, module, student, label)
     weight = student.weight
-    arguments.fits_in_memory(
-        f"Training units={student.units:,} at in_features={student.in_features:,}",
-        working_bytes(weight.numel(), teacher.weight.numel()),
-        weight.device,
-        "lower units or in_features",
-    )
-    dtype = arguments.weight_dtype(f"{label}.weight.dtype", weight.dtype)
-    learner = _network(label, student, student)
+    learner, dtype = _learner(student, label, teacher.weight.numel())
     law = describe_inputs(inputs, student.in_features, dtype, weight.device)
 
     rows = [_rows("teacher", truth)]
@@ -92,7 +89,7 @@ def describe(
         _check_outputs(title, watched[name][0], label, learner)
     if watched and not law.gaussian_fields:
         raise ValueError(
-            "watch records eps_g, which is defined for inputs='gaussian' or 'binary' only; "
+            "watch records eps_g, which is defined for Gaussian or 'binary' inputs only; "
             f"got {law.kind} inputs. Leave watch out, and measure in a later step."
         )
     problem = Problem(
@@ -109,16 +106,91 @@ def describe(
         label=label,
         truth_units=shown.units,
         drift=drift,
-        moving_tensors={
-            f"{label}.{name}": tensor
-            for name in ("weight", "readout", "examples_seen")
-            if (tensor := getattr(student, name)) is not None
-        },
+        moving_tensors=_moving_tensors(student, label),
     )
     if custom is not None:
         trial = law.sample(shown.outputs + 2, torch.Generator(weight.device).manual_seed(0))
         arguments.finite_tensor("What teacher(x) returned", problem.custom_labels(trial))
     return problem
+
+
+def _on_clusters(
+    student: Student, clusters: Clusters, inputs: Any, watch: Any, label: str
+) -> Problem:
+    _check_weight(label, student, student, label)
+    learner, dtype = _learner(student, label, clusters.means.numel())
+    law = describe_clusters(clusters, inputs, dtype, student.weight.device)
+    assert law.mixture is not None
+    if law.size != student.in_features:
+        raise ValueError(
+            f"The clusters' means have in_features={law.size}, but the {label} has "
+            f"in_features={student.in_features}; give both the same."
+        )
+    if type(clusters).sample is not Clusters.sample:
+        raise TypeError(
+            f"teacher, a {type(clusters).__name__}, overrides sample, and training would not call "
+            "that. Pass a function as inputs, with a Teacher that labels them."
+        )
+    if _watched_teachers(watch):
+        raise ValueError(
+            "watch records a teacher's eps_g, which is not known for the inputs of Clusters. Leave "
+            "watch out."
+        )
+    _check_values("The clusters' means", law.mixture.means)
+    return Problem(
+        student=learner,
+        spherical=bool(student.spherical),
+        teacher=_labeller(law.mixture.labels, learner, label),
+        teacher_rows=law.mixture.means,
+        members=0,
+        random_order=False,
+        watched={},
+        custom_teacher=None,
+        inputs=law,
+        dtype=dtype,
+        label=label,
+        truth_units=len(law.mixture.means),
+        drift=0.0,
+        moving_tensors=_moving_tensors(student, label),
+    )
+
+
+def _labeller(labels: Tensor, student: Network, label: str) -> Network:
+    """A network whose outputs are of the kind of the clusters' `labels`."""
+    outputs, are_signs = labels.shape[1], bool((labels.abs() == 1).all())
+    if outputs != student.outputs:
+        raise ValueError(
+            f"The clusters' labels have {outputs} outputs, but the {label} has {student.outputs} "
+            f"(units={student.units}). Labels are targets, never class numbers: give them the "
+            f"shape [clusters, {student.outputs}], or give the {label} other units or a readout."
+        )
+    if student.sign_outputs and not are_signs:
+        raise ValueError(
+            f"The {label} has sign outputs, so the clusters' labels must be +1 or −1; got "
+            f"{labels[labels.abs() != 1][0]:g}. Labels are targets, never class numbers: for 0 "
+            "and 1, pass 2 * labels - 1."
+        )
+    return Network(outputs, "sign" if are_signs else "linear", None, 0.0, 0.0, labels.device)
+
+
+def _learner(student: Student, label: str, teacher_weights: int) -> tuple[Network, torch.dtype]:
+    weight = student.weight
+    arguments.fits_in_memory(
+        f"Training units={student.units:,} at in_features={student.in_features:,}",
+        working_bytes(weight.numel(), teacher_weights),
+        weight.device,
+        "lower units or in_features",
+    )
+    dtype = arguments.weight_dtype(f"{label}.weight.dtype", weight.dtype)
+    return _network(label, student, student), dtype
+
+
+def _moving_tensors(student: Student, label: str) -> dict[str, Tensor]:
+    return {
+        f"{label}.{name}": tensor
+        for name in ("weight", "readout", "examples_seen")
+        if (tensor := getattr(student, name)) is not None
+    }
 
 
 def working_bytes(student_weights: int, teacher_weights: int) -> int:

@@ -15,6 +15,7 @@ from ..rules.signals import RuleError
 from .problem import Network, Problem
 
 GIVE_A_READOUT = "Make it with readout='sum', 'mean' or one number for each unit."
+_NO_TEACHER = "but Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Example:
     """A batch of examples, each tensor `[batch, width]`. What the rule never reads may be None."""
 
     field: Tensor  # of the moving rows
-    fixed_field: Tensor  # of the fixed rows that the example shows
+    fixed_field: Tensor  # of the fixed rows that the example shows, or its cluster's labels
     scalars: Tensor  # θ
     t: Tensor | None = None
     Q: Tensor | None = None  # each moving row's squared length
@@ -90,7 +91,19 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
             answer = torch.where(flipped, -answer, answer)
         return answer
 
+    def target(_: Signals) -> Tensor:
+        if problem.is_labelled_by_clusters:
+            return example.fixed_field
+        return noisy(teacher, example.fixed_field, "target", example.label)
+
+    def teacher_field(_: Signals) -> Tensor:
+        if problem.is_labelled_by_clusters:
+            raise RuleError(f"The rule reads s.teacher_field, {_NO_TEACHER}")
+        return example.fixed_field
+
     def overlap(_: Signals) -> Any:
+        if problem.inputs.mixture is not None:
+            raise RuleError(f"The rule reads s.R or s.R_J, {_NO_TEACHER}")
         if not problem.paired:
             raise RuleError(
                 f"The rule reads s.R or s.R_J, but the student's {student.units} units "
@@ -114,13 +127,13 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
         "hidden": lambda _: activate(student.activation, example.field),
         "readout": readout,
         "output": lambda _: noisy(student, example.field, "output"),
-        "target": lambda _: noisy(teacher, example.fixed_field, "target", example.label),
+        "target": target,
         "slope": lambda _: student.slope(example.field),
         "t": lambda _: example.t,
         "Q": lambda _: example.Q,
         "R": overlap,
         "R_J": cosine,
-        "teacher_field": lambda _: example.fixed_field,
+        "teacher_field": teacher_field,
     }
     return Signals(sources, dealer.deal, student.respond)
 

@@ -21,7 +21,10 @@ from .recording import Recording
 
 @dataclass(frozen=True)
 class Views:
-    """The fixed rows that an example can show: `count` runs of `width` rows, from row `first`."""
+    """The fixed rows that an example can show: `count` runs of `width` rows, from row `first`.
+
+    Clusters show none. Their view is the cluster: it shifts the input, and brings the labels.
+    """
 
     first: int
     count: int
@@ -30,6 +33,8 @@ class Views:
 
     @staticmethod
     def shown_in(problem: Problem) -> "Views":
+        if problem.is_labelled_by_clusters:
+            return Views(0, problem.truth_units, 0, True)
         first, count = problem.shown_rows.start, problem.shown_count
         return Views(first, count, problem.teacher.units, problem.random_order)
 

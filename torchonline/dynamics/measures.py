@@ -10,6 +10,7 @@ from .layout import Role
 from .observables import (
     Values,
     against_truth,
+    error_on_task,
     generalisation_error,
     largest_square,
     mean_output_error,
@@ -23,7 +24,7 @@ from .vote import MOST_EXACT, majority_error
 def measure(process: Process, state: State) -> Values:
     """Over the leading axes of `state`, whose coordinates are those in `process.span`."""
     aligned, teachers = beside_teachers(process, state)
-    each = []
+    truth, each = teachers[..., process.problem.truth_rows, :], []
     for index, (learner, memory) in enumerate(
         zip(process.learners, process.split_memory(state.memory), strict=True)
     ):
@@ -38,10 +39,7 @@ def measure(process: Process, state: State) -> Values:
             )
         if learner.rate is not None and "eps_g" in values:
             average = learner_state(process, aligned, index, Role.AVERAGE)
-            truth = teachers[problem.truth_rows]
-            values["eps_average"] = generalisation_error(
-                problem.student, average, problem.teacher, truth
-            )
+            values["eps_average"] = error_on_task(problem, average, truth)
         if problem.student.readout is not None:
             values["readout"] = own.scalars.copy()
         if memory is not None:
@@ -49,7 +47,6 @@ def measure(process: Process, state: State) -> Values:
         each.append(values)
 
     values = by_learner(process, each, state.scalars.ndim - 1)
-    truth = teachers[process.problem.truth_rows]
     if process.names:
         values["cosine_between"] = _cosines(process, state)
     if process.voters:
@@ -65,7 +62,13 @@ def beside_teachers(process: Process, state: State) -> tuple[State, np.ndarray]:
         return state, teacher_coordinates(process)
     products = state.gram
     along = np.ascontiguousarray(products[..., process.teacher_rows])
-    return State(along, products - gram(along, along), state.scalars), teacher_coordinates(process)
+    teachers = teacher_coordinates(process)
+    if process.inputs.spectrum is not None:  # then the inputs do not see orthonormal rows
+        values, axes = np.linalg.eigh(np.nan_to_num(along[..., process.teacher_rows, :], posinf=0))
+        lengths = np.sqrt(np.where(values > 1e-14 * values[..., -1:], values, 0))[..., None, :]
+        along = gram(along, (axes / np.where(lengths == 0, np.inf, lengths)).mT)
+        teachers = gram(teachers, (axes * lengths).mT)
+    return State(along, products - gram(along, along), state.scalars), teachers
 
 
 def teacher_coordinates(process: Process) -> np.ndarray:
@@ -139,7 +142,7 @@ def _of_majority(state: State, rows: np.ndarray, truth: np.ndarray) -> Values:
     """`rows` is `[voters, outputs]`."""
     own = rows.T
     products = state.gram[..., own[:, :, None], own[:, None, :]]
-    overlaps = dot(state.coordinates[..., own, :], truth[:, None])
+    overlaps = dot(state.coordinates[..., own, :], truth[..., None, :])
     lengths = np.broadcast_to(squares(truth), overlaps.shape[:-1])
     parts = majority_error(products, lengths, overlaps)
     chance, error = (np.ascontiguousarray(part).mean(-1) for part in parts)
@@ -148,7 +151,8 @@ def _of_majority(state: State, rows: np.ndarray, truth: np.ndarray) -> Values:
 
 def _overlaps(process: Process, state: State, truth: np.ndarray) -> observe.Overlaps:
     students = state.part(process.student_rows, process.readouts)
-    T = np.broadcast_to(gram(truth, truth), (*state.scalars.shape[:-1], len(truth), len(truth)))
+    T = gram(truth, truth)
+    T = np.broadcast_to(T, (*state.scalars.shape[:-1], *T.shape[-2:]))
     # A readout for only some of the units would be paired with the wrong ones.
     readout = students.scalars[..., : None if all(x.law.scalars for x in process.learners) else 0]
     parts = gram(students.coordinates, truth), students.gram, T, readout

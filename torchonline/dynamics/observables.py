@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._support.gaussian import correlations
+from .cluster_error import cluster_error
 from .problem import Network, Problem
 from .state import State, dot, gram, squares
 
@@ -29,18 +30,23 @@ def largest_square(state: State) -> np.ndarray:
 def divergence_bound(problem: Problem, start: float, t: np.ndarray | float) -> np.ndarray:
     """The `largest_square` that has not diverged from that of the `start`. It allows l ∝ t."""
     scale = max(1.0, start, float(squares(problem.teacher_coordinates).max()))
+    if (spectrum := problem.inputs.spectrum) is not None:  # an update counts with its square
+        scale = max(scale, float(spectrum.variances.max()) ** 2)
+    if (mixture := problem.inputs.mixture) is not None:
+        scale = max(scale, float(mixture.variances.max()), float(mixture.labels.square().max()))
     return scale * (DIVERGENCE_FACTOR * (1 + np.asarray(t))) ** 2
 
 
 def against_truth(problem: Problem, state: State, teachers: np.ndarray) -> Values:
     """The errors and overlaps of one student, over the leading axes of `state`.
 
-    `teachers` has the coordinates of the problem's teachers, in the basis that `state` uses.
+    `teachers` has the coordinates of the problem's teachers, in the basis that `state` uses. It
+    may have the same leading axes.
     """
-    truth, inside, Q = teachers[problem.truth_rows], state.coordinates, state.Q
+    truth, inside, Q = teachers[..., problem.truth_rows, :], state.coordinates, state.Q
     values = {}
     if problem.why_not_gaussian is None:
-        values["eps_g"] = generalisation_error(problem.student, state, problem.teacher, truth)
+        values["eps_g"] = error_on_task(problem, state, truth)
     if problem.paired:
         R = dot(inside, truth)
         values["R_J"] = _cosine(R, Q, truth).mean(-1)
@@ -53,6 +59,12 @@ def against_truth(problem: Problem, state: State, teachers: np.ndarray) -> Value
         overlap = dot(inside[..., None, :, :], members)
         values["R_BJ"] = _cosine(overlap, Q[..., None, :], members).mean(-1)
     return values
+
+
+def error_on_task(problem: Problem, state: State, truth: np.ndarray) -> np.ndarray:
+    if (mixture := problem.inputs.mixture) is not None:
+        return cluster_error(problem.student, state, mixture, truth)
+    return generalisation_error(problem.student, state, problem.teacher, truth)
 
 
 def watched_errors(problem: Problem, state: State, teachers: np.ndarray) -> np.ndarray:
@@ -85,7 +97,7 @@ def generalisation_error(
         return 0.5 * (squares(state.coordinates - rows) + state.spread).sum(-1)
     ours, theirs = output_matrix(student, state.scalars), output_matrix(teacher)
     if is_linear:
-        gap = np.einsum("...oi,...id->...od", ours, state.coordinates) - gram(theirs, rows.T)
+        gap = np.einsum("...oi,...id->...od", ours, state.coordinates) - gram(theirs, rows.mT)
         outside = (state.scatter * gram(ours.mT, ours.mT)).sum(-1).sum(-1)
         return 0.5 * (squares(gap).sum(-1) + np.maximum(outside, 0))
     return mean_output_error(
@@ -117,7 +129,7 @@ def mean_output_error(
 def _disagreement(state: State, rows: np.ndarray) -> np.ndarray:
     """The angle over π, from atan2: arccos cannot resolve angles below 10⁻⁸."""
     length = np.sqrt(squares(rows))
-    direction = rows / np.where(length == 0, 1, length)[:, None]
+    direction = rows / np.where(length == 0, 1, length)[..., None]
     along = dot(state.coordinates, direction)
     across = np.sqrt(squares(state.coordinates - along[..., None] * direction) + state.spread)
     # A zero student always answers +1, which is wrong half of the time.

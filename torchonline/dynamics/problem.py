@@ -81,6 +81,7 @@ class Problem:
     spherical: bool
     teacher: Network  # the truth's activation and readout, with the shown teachers' noise
     # Float64 [rows, N]: the truth's units, then each member's, then each watched teacher's.
+    # For clusters they are the means, and `teacher` only tells what kind their labels are.
     teacher_rows: Tensor
     members: int  # 0 for a lone teacher
     random_order: bool
@@ -120,7 +121,12 @@ class Problem:
     @property
     def paired(self) -> bool:
         """Whether student unit i has a teacher unit i, so that R and R_J are defined."""
-        return self.student.units == self.truth_units
+        return self.student.units == self.truth_units and self.inputs.mixture is None
+
+    @property
+    def is_labelled_by_clusters(self) -> bool:
+        """Whether `Example.fixed_field` holds a cluster's labels, and not a teacher's fields."""
+        return self.inputs.mixture is not None and not self.has_tutor
 
     @property
     def truth_rows(self) -> slice:
@@ -136,17 +142,22 @@ class Problem:
         return max(1, self.members)
 
     @cached_property
+    def seen_rows(self) -> Tensor:
+        """`teacher_rows` as the inputs see them. Every overlap is one of such rows."""
+        return self.inputs.seen(self.teacher_rows)
+
+    @cached_property
     def span(self) -> Span:
-        return Span(self.teacher_rows)
+        return Span(self.seen_rows)
 
     @cached_property
     def teacher_coordinates(self) -> np.ndarray:
-        """`teacher_rows` in the basis of `span`: `[rows, span.size]`, lower triangular."""
+        """`seen_rows` in the basis of `span`: `[rows, span.size]`, lower triangular."""
         return self.span.coordinates.cpu().numpy()
 
     @cached_property
     def truth_lengths(self) -> Tensor:
-        return self.teacher_rows[self.truth_rows].norm(dim=1)
+        return self.seen_rows[self.truth_rows].norm(dim=1)
 
     def custom_labels(self, x: Tensor, seed: int = 0) -> Tensor:
         """The custom teacher's answers to `x`, `[count, N]`, in float64. It may draw noise."""

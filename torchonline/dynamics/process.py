@@ -160,8 +160,10 @@ class Process:
 
     @cached_property
     def span(self) -> Span:
-        """Of the fixed rows."""
-        return self.problem.span if self.teacher_factor is None else Span(self.fixed_rows)
+        """Of the fixed rows, as the inputs see them."""
+        if self.teacher_factor is None:
+            return self.problem.span
+        return Span(self.problem.seen_rows[len(self.shape.drifting) :])
 
     @cached_property
     def views(self) -> Views:
@@ -231,6 +233,11 @@ class Process:
 
     @property
     def why_no_theory(self) -> str | None:
+        if self.inputs.spectrum is not None and self.problem.drift:
+            return "it does not follow a teacher that drifts under a covariance"
+        has_tutor = self.learners[0].lessons[0].tutor is not None
+        if self.inputs.mixture is not None and (len(self.learners) > 1 or has_tutor):
+            return "on clusters it follows one student who learns their labels, and not a group"
         reasons = (law.why_no_theory for law in self.laws)
         return next(filter(None, reasons), self.problem.why_not_gaussian)
 
@@ -316,7 +323,7 @@ class Process:
             return self.laws[0].sample
         widths = {
             "field": self.rows,
-            "fixed_field": self.views.width,
+            "fixed_field": self.problem.teacher.units if self.teacher_factor is None else 0,
             "scalars": self.scalars,
             "R": sum(run.length for run in self.shape.overlaps),
             "normals": self.noise.normals,

@@ -68,6 +68,14 @@ class Span:
         ).contiguous()
 
 
+def directions_of(rows: Tensor, coordinates: Tensor) -> Tensor:
+    """Orthonormal E with `rows` = `coordinates` E, where the two have the same Gram matrix."""
+    lengths = coordinates.norm(dim=1, keepdim=True).clamp(min=1e-300)
+    mixes, _, axes = torch.linalg.svd(coordinates / lengths, full_matrices=False)
+    # From the longest axis down, so that rounding only turns directions that the rows barely use.
+    return axes.T @ factorised(mixes.T @ (rows / lengths))[1]
+
+
 def factorised(rows: Tensor) -> tuple[Tensor, Tensor]:
     """A lower triangular L with no negative diagonal, and orthonormal E, so that `rows` = L E."""
     directions, triangle = torch.linalg.qr(rows.mT)

@@ -58,9 +58,12 @@ class State:
 
 
 def scaled(state: State, scales: np.ndarray) -> State:
-    """With each row multiplied by its scale."""
+    """With each row multiplied by its scale. The scatter may have an axis of nodes."""
     column = scales[..., None]
-    return State(column * state.coordinates, column * column.mT * state.scatter, state.scalars)
+    products = column * column.mT
+    if state.scatter.ndim > state.coordinates.ndim:
+        products = products[..., None, :, :]
+    return State(column * state.coordinates, products * state.scatter, state.scalars)
 
 
 def split_coordinates(coordinates: np.ndarray, kept: int) -> tuple[np.ndarray, np.ndarray]:

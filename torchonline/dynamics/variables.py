@@ -29,15 +29,17 @@ _OF_THE_GROUP: dict[str, tuple[str, ...]] = {
 VARIABLES = _OF_EACH_LEARNER | _OF_THE_GROUP
 _DIMENSIONS = frozenset(("t", "replica")).union(*VARIABLES.values())
 THEORY_SUFFIX = "_theory"  # of a variable's second column in a table
+SPREAD_SUFFIX = "_std"  # of the theory's standard deviation of a variable
 
 
 def is_per_learner(name: str) -> bool:
-    return name in _OF_EACH_LEARNER
+    return name.removesuffix(SPREAD_SUFFIX) in _OF_EACH_LEARNER
 
 
 def is_built_in(name: str) -> bool:
     """Whether a variable or a dimension has this name. Any other variable is an observable."""
-    return name in VARIABLES or name in _DIMENSIONS or bool(re.fullmatch(r"rule_state_\d+", name))
+    is_variable = name.removesuffix(SPREAD_SUFFIX) in VARIABLES
+    return is_variable or name in _DIMENSIONS or bool(re.fullmatch(r"rule_state_\d+", name))
 
 
 def extra_dimensions(name: str, count: int, has_learners: bool = False) -> tuple[str, ...]:
@@ -45,7 +47,7 @@ def extra_dimensions(name: str, count: int, has_learners: bool = False) -> tuple
     first = ("learner",) if has_learners and is_per_learner(name) else ()
     if name == "rule_state":
         return (*first, *(f"rule_state_{axis}" for axis in range(count - len(first))))
-    return (*first, *VARIABLES.get(name, ()))
+    return (*first, *VARIABLES.get(name.removesuffix(SPREAD_SUFFIX), ()))
 
 
 def free_name(name: str, taken: Container[object]) -> str:

@@ -1,7 +1,7 @@
 """What the trainer asks of every engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -42,25 +42,56 @@ class Snapshot(NamedTuple):
     rows: Tensor  # in the engine's form
     scalars: Tensor
     memory: Any
+    # Some engines learn in blocks of examples, and cut one short only to show it. They go on from
+    # the block's start: this example number and state.
+    block_start: "tuple[int, Snapshot] | None" = None
 
 
 class Form:
-    """How an engine holds the moving rows: here as they are, with N weights each."""
+    """How an engine holds the moving rows: here with N weights each.
+
+    Under a covariance those are along its axes, unless users' code needs the weights themselves.
+
+    Attributes:
+        fixed: the fixed rows, in the first of the same coordinates.
+        deviations: of the inputs along each coordinate, where they have a covariance.
+    """
+
+    deviations: Tensor | None = None
+    _spectrum: Any = None  # whose axes the coordinates follow
 
     def __init__(self, process: Process, start: Start) -> None:
-        self._process, self.starting_rows = process, start.rows.weights(start.key)
+        self._process, self.fixed = process, process.fixed_rows
+        self.starting_rows = start.rows.weights(start.key)
+        if (spectrum := process.inputs.spectrum) is not None and not process.why_needs_inputs:
+            self._spectrum, self.deviations = spectrum, spectrum.deviations
+            self.fixed, self.starting_rows = map(spectrum.to_axes, (self.fixed, self.starting_rows))
+
+    def seen(self, rows: Tensor) -> Tensor:
+        """The same rows in a basis in which their products are the fields' covariances."""
+        if self.deviations is None:
+            return self._process.inputs.seen(rows)
+        return rows * self.deviations[: rows.shape[-1]]
 
     def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """A `State`'s coordinates in the fixed rows' span, and its scatter."""
-        return self._process.span.split(rows)
+        return self._process.span.split(self.seen(rows))
 
     def population(self, rows: Tensor, example: int) -> Population:
         """Of the first replicas, which stand at `example`."""
-        return Population(rows.clone())
+        return Population(self._weights(rows.clone()))
 
-    def basis(self) -> list[Tensor]:
-        """What must be stored with the rows to give them their meaning."""
-        return []
+    def _weights(self, rows: Tensor) -> Tensor:
+        """From their N coordinates."""
+        return rows if self._spectrum is None else self._spectrum.from_axes(rows)
+
+    def basis(self, rows: Tensor) -> list[Tensor]:
+        """What must be stored with the rows to give them their meaning.
+
+        Another build may find other axes, and the weights take less room than those.
+        """
+        has_axes = self._spectrum is not None and self._spectrum.axes is not None
+        return [self._weights(rows).cpu()] if has_axes else []
 
     def is_left_to_rounding(self) -> bool:
         """Whether another build of torch could give the rows other overlaps with the fixed rows."""
@@ -68,7 +99,11 @@ class Form:
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
         """Rows that were stored with this `basis`."""
-        return rows
+        if not basis:
+            return rows
+        rows, weight = rows.to(self.fixed), basis[0].to(self.fixed)
+        is_other = (self._weights(rows) - weight).norm(dim=-1) > 1e-12 * weight.norm(dim=-1)
+        return self._spectrum.to_axes(weight) if is_other.any() else rows
 
 
 def wait_for(device: torch.device) -> None:
@@ -82,10 +117,10 @@ class Engine(ABC):
 
     name: ClassVar[str]
     backend: ClassVar[str]
-    form_type: ClassVar[type[Form]] = Form
+    make_form: ClassVar[Callable[[Process, Start], Form]] = Form
 
     def __init__(self, process: Process, start: Start) -> None:
-        self.process, self.start, self.form = process, start, self.form_type(process, start)
+        self.process, self.start, self.form = process, start, type(self).make_form(process, start)
         self.example = start.example  # the number of the next example
 
     def __reduce__(self) -> tuple[Any, ...]:

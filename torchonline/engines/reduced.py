@@ -3,6 +3,7 @@
 Row i is `[C_i | P_i]`. C holds its coordinates in a fixed orthonormal basis of D
 vectors: the fixed rows' span, then the moving rows at the start of the fit. P is a lower
 triangular factor of the Gram matrix of all the rest, whose direction is uniformly random.
+`eigenspaces.py` joins several such parts, for inputs with a covariance.
 """
 
 import numpy as np
@@ -16,95 +17,142 @@ from .base import Form, Start
 from .population import Compact, Key, Population, turned_at_random
 
 _FIXED_ROWS_FIRST = 1e4  # their weight where the starting rows cannot be matched as well
+_FEW_EIGENVALUES = 16
+_LEAST_SAVING = 8  # N over a row's length, at which more eigenvalues than that are worth it
+
+
+def _white_length(process: Process) -> int:
+    """Of `[C | P]` in one space."""
+    return len(process.fixed_rows) + 2 * process.rows
+
+
+def large_eigenspaces(process: Process) -> np.ndarray:
+    """The levels of the spectrum that have more axes than `[C | P]` has numbers."""
+    assert process.inputs.spectrum is not None
+    return np.flatnonzero(process.inputs.spectrum.levels.counts > _white_length(process))
+
+
+def factor_freedoms(process: Process) -> list[int]:
+    """For each P, how many dimensions of its space the row's numbers leave."""
+    spectrum = process.inputs.spectrum
+    sizes = (
+        [process.size] if spectrum is None else spectrum.levels.counts[large_eigenspaces(process)]
+    )
+    return [int(size) - _white_length(process) for size in sizes]
+
+
+def row_length(process: Process) -> int:
+    return process.size - sum(factor_freedoms(process))
 
 
 def basis_size(process: Process) -> int:
-    """D."""
-    return len(process.fixed_rows) + process.rows
+    """D: all of a row's numbers that are not in a P."""
+    return row_length(process) - process.rows * len(factor_freedoms(process))
 
 
 def why_not_reducible(process: Process) -> str | None:
-    if process.inputs.kind != "gaussian":
+    if not process.inputs.is_gaussian:
         return f"overlaps are exact for Gaussian inputs only, not for {process.inputs.kind} inputs"
-    needed = basis_size(process) + process.rows + max(0, len(process.shape.drifting) - 1)
+    needed = _white_length(process) + max(0, len(process.shape.drifting) - 1)
     if process.why_needs_inputs is None and process.size <= needed:
         return f"these teachers and units need in_features above {needed}, got {process.size}"
-    return process.why_needs_inputs
+    return process.why_needs_inputs or _why_spectrum_is_not(process)
+
+
+def _why_spectrum_is_not(process: Process) -> str | None:
+    if (spectrum := process.inputs.spectrum) is None:
+        return None
+    if process.shape.drifting:
+        return "a teacher that drifts under a covariance needs real weights"
+    levels, large = len(spectrum.levels.counts), len(large_eigenspaces(process))
+    saves = levels <= _FEW_EIGENVALUES or _LEAST_SAVING * row_length(process) <= process.size
+    if 0 < large <= _FEW_EIGENVALUES and saves:
+        return None
+    return (
+        f"overlaps need a covariance with at most {_FEW_EIGENVALUES} distinct eigenvalues besides "
+        f"a few single ones, and one that occurs more than {_white_length(process)} times; this "
+        f"one has {levels:,}, of which {large} do"
+    )
 
 
 class Reduction(Form):
     """Takes the rows of `start` to `[C | P]`, and such rows back to a `Population`."""
 
-    def __init__(self, process: Process, start: Start) -> None:
-        self._process, self._seed = process, start.seed
-        span, (weight, others) = process.span, start.rows
-        if others is not None and others.width + span.size + 2 * process.rows > process.size:
+    def __init__(self, span: Span, start: Start) -> None:
+        weight, others = start.rows
+        self._span, self.fixed, self._seed = span, span.coordinates, start.seed
+        self._count = count = weight.shape[1]
+        if others is not None and others.width + span.size + 2 * count > span.dimensions:
             weight, others = start.rows.weights(start.key), None  # no room for private directions
         parts, self._directions = [span.to_basis(weight)], None
         if others is not None:
             others = others.beside(span.directions, start.key)
             self._directions = others.directions
-            parts.append(_with_private(others.coordinates, len(others.directions), process.rows))
+            parts.append(_with_private(others.coordinates, len(others.directions), count))
         # Without the starting rows in the basis, w(t) would forget its overlap with w(0).
         self._own = [Span(part[..., span.size :]) for part in parts]
         pairs = zip(parts, self._own, strict=True)
         rows = torch.cat(
             [torch.cat([x[..., : span.size], own.coordinates], -1) for x, own in pairs]
         )
-        self.starting_rows = torch.nn.functional.pad(rows, (0, process.rows))
+        self.starting_rows = torch.nn.functional.pad(rows, (0, count))
+
+    def seen(self, rows: Tensor) -> Tensor:
+        return rows
 
     def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        return split_coordinates(rows.cpu().numpy(), self._process.span.size)
+        return split_coordinates(rows.cpu().numpy(), self._span.size)
 
     def population(self, rows: Tensor, example: int) -> Population:
         """It has the right law jointly with any fixed vector. Replica 0 gets N weights."""
-        span, key = self._process.span, (self._seed, "lift", example)
+        span, key = self._span, (self._seed, "lift", example)
         whole = min(len(rows), len(self._own[0].coordinates))
         weight = span.from_basis(self._lifted(rows[:whole], self._own[0], 0, key))
         if whole == len(rows):
             return Population(weight)
         if self._directions is None:  # they started alike, so they share the whole basis
-            axes = torch.eye(self._process.rows, span.dimensions - span.size).to(rows)
+            axes = torch.eye(self._count, span.dimensions - span.size).to(rows)
             own = torch.nn.functional.pad(self._own[0].from_basis(axes[None])[0], (span.size, 0))
             directions = torch.cat([span.directions, span.from_basis(own)])
             return Population(weight, Compact(directions, rows[whole:].clone()))
         rest = span.dimensions - span.size - self._own[1].dimensions
         lifted = self._lifted(rows[whole:], self._own[1], rest, (*key, "others"))
-        coordinates = _with_private(lifted, len(self._directions), self._process.rows)
+        coordinates = _with_private(lifted, len(self._directions), self._count)
         return Population(weight, Compact(self._directions, coordinates))
 
     def _lifted(self, rows: Tensor, own: Span, rest: int, key: Key) -> Tensor:
         """In the coordinates that the start had, and those of `rest` more dimensions."""
-        size, basis = self._process.span.size, basis_size(self._process)
+        size, basis = self._span.size, self._span.size + self._count
         known = own.dimensions - own.size
         random = turned_at_random(rows[..., basis:], known, rest, key)
         inside = torch.cat([rows[..., size:basis], random[..., :known]], -1)
         inside = own.first(len(rows)).from_basis(inside)
         return torch.cat([rows[..., :size], inside, random[..., known:]], -1)
 
-    def basis(self) -> list[Tensor]:
+    def basis(self, rows: Tensor) -> list[Tensor]:
         """The coordinates of the fixed and the starting rows, which fix all of it that matters."""
-        starts = self.starting_rows[..., : basis_size(self._process)]
-        return [self._process.span.coordinates.cpu(), starts.cpu().contiguous()]
+        starts = self.starting_rows[..., : -self._count]
+        return [self.fixed.cpu(), starts.cpu().contiguous()]
 
     def is_left_to_rounding(self) -> bool:
         """A row that depends on earlier ones adds a noise direction, which later ones may use."""
-        fixed = self._process.span.coordinates.cpu()
+        fixed = self.fixed.cpu()
         is_noise = fixed.diagonal().abs() < 1e-10 * fixed.norm(dim=1)
         return bool((fixed[:, is_noise].abs() > 1e-10 * fixed.norm(dim=1, keepdim=True)).any())
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
-        """Where rows depend on one another, rounding decides the basis: it differs between builds.
+        """Where rows depend on one another, rounding decides the basis: builds differ in it."""
+        return realigned(rows, basis, self.basis(rows))
 
-        So the coordinates are turned by the rotation that takes the fixed and the starting rows
-        from their old coordinates to their new ones.
-        """
-        if all(map(torch.equal, basis, self.basis())):
-            return rows
-        old, new = _landmarks(*basis), _landmarks(*self.basis())
-        left, _, right = torch.linalg.svd(old.mT @ new)
-        size = old.shape[-1]
-        return torch.cat([rows[..., :size] @ (left @ right).to(rows), rows[..., size:]], -1)
+
+def realigned(rows: Tensor, before: list[Tensor], now: list[Tensor]) -> Tensor:
+    """Turned as the fixed and the starting rows were, from their old coordinates to the new."""
+    if all(map(torch.equal, before, now)):
+        return rows
+    old, new = _landmarks(*before), _landmarks(*now)
+    left, _, right = torch.linalg.svd(old.mT @ new)
+    size = old.shape[-1]
+    return torch.cat([rows[..., :size] @ (left @ right).to(rows), rows[..., size:]], -1)
 
 
 def _with_private(coordinates: Tensor, known: int, count: int) -> Tensor:

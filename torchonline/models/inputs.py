@@ -10,21 +10,35 @@ from torch import Tensor
 
 from .._support import arguments
 from .._support.seeds import next_seed, seeded_globals
+from .clusters import Clusters, Mixture, mixture_of
+from .covariance import GaussianInputs, Spectrum, spectrum_of
 
 
 @dataclass(frozen=True, eq=False)
 class InputLaw:
-    kind: str  # "gaussian", "binary", "data" or "callable"
+    kind: str  # "gaussian", "covariance", "clusters", "binary", "data" or "callable"
     size: int
     dtype: torch.dtype
     device: torch.device
     data: Tensor | None = None
     sampler: Callable[[int, torch.Generator], Any] | None = None
+    spectrum: Spectrum | None = None
+    mixture: Mixture | None = None
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the inputs are Gaussian, at least within each cluster."""
+        return self.kind in ("gaussian", "covariance", "clusters")
 
     @property
     def gaussian_fields(self) -> bool:
-        """Whether the fields are Gaussian at large N, as the theory and eps_g assume."""
-        return self.kind in ("gaussian", "binary")
+        """Whether the fields are so at large N, as the theory and eps_g assume."""
+        return self.is_gaussian or self.kind == "binary"
+
+    def seen(self, rows: Tensor) -> Tensor:
+        """Float64 `rows` as the inputs see them: their products are the fields' covariances."""
+        spectrum = self.spectrum
+        return rows if spectrum is None else spectrum.to_axes(rows) * spectrum.deviations
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, N]` inputs."""
@@ -33,6 +47,11 @@ class InputLaw:
             return self.data[torch.randint(len(self.data), (count,), **like)]
         if self.sampler is not None:
             return self._call_sampler(self.sampler, count, generator)
+        if self.mixture is not None:
+            return self.mixture.around(self.mixture.draw((count,), generator), generator)
+        if self.spectrum is not None:
+            normals = torch.randn(count, self.size, dtype=self.dtype, **like)
+            return self.spectrum.from_axes(normals * self.spectrum.deviations)
         if self.kind == "binary":
             return torch.randint(2, (count, self.size), dtype=self.dtype, **like).mul_(2).sub_(1)
         return torch.randn(count, self.size, dtype=self.dtype, **like)
@@ -57,7 +76,25 @@ def _as_rows(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return data.detach().to(device, dtype).contiguous()
 
 
+def describe_clusters(
+    clusters: Clusters, inputs: Any, dtype: torch.dtype, device: torch.device
+) -> InputLaw:
+    if not (isinstance(inputs, str) and inputs == "gaussian"):
+        shown = repr(inputs) if isinstance(inputs, str) else f"a {type(inputs).__name__}"
+        raise ValueError(
+            f"Clusters make their own inputs, so inputs= cannot be given with them; got {shown}."
+        )
+    mixture = mixture_of(clusters, device)
+    return InputLaw("clusters", mixture.means.shape[1], dtype, device, mixture=mixture)
+
+
 def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.device) -> InputLaw:
+    if isinstance(inputs, Clusters):
+        raise TypeError("Clusters have their own labels; pass them as teacher, not as inputs.")
+    if isinstance(inputs, GaussianInputs):
+        spectrum = spectrum_of(inputs, size, device)
+        kind = "gaussian" if spectrum is None else "covariance"
+        return InputLaw(kind, size, dtype, device, spectrum=spectrum)
     if isinstance(inputs, Tensor | np.ndarray):
         if inputs.ndim != 2 or inputs.shape[1] != size:
             raise ValueError(
@@ -73,7 +110,10 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
         law = InputLaw("callable", size, dtype, device, sampler=inputs)
         law.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
         return law
-    others = "a [P, N] tensor or array, or a function (count, generator) -> [count, N]"
+    others = (
+        "GaussianInputs(covariance), a [P, N] tensor or array, or a function "
+        "(count, generator) -> [count, N]"
+    )
     shown = inputs if isinstance(inputs, str) else type(inputs)
     kind = arguments.choice("inputs", shown, ["gaussian", "binary"], others)
     return InputLaw(kind, size, dtype, device)

@@ -9,6 +9,7 @@ from .._support import arguments
 from .._support.threads import one_torch_thread
 from . import placement
 from .activations import Activation
+from .clusters import Clusters, mixture_of
 from .ensemble import EnsembleTeachers
 from .perceptron import (
     Perceptron,
@@ -27,6 +28,17 @@ def _is_trainable(readout: Any) -> bool:
 
 def _column(numbers: list[float]) -> Tensor:
     return torch.tensor(numbers, dtype=torch.float64, device="cpu")[:, None]
+
+
+def _weights_of(teacher: Any) -> list[Tensor]:
+    """The truth's or the clusters' rows, and then any members'."""
+    if isinstance(teacher, Clusters):
+        return [mixture_of(teacher, teacher.means.device).means]
+    if isinstance(teacher, EnsembleTeachers):
+        return [teacher.truth.weight, teacher.weight]
+    if isinstance(teacher, Teacher):
+        return [teacher.weight]
+    raise TypeError(f"teacher must be a Teacher or EnsembleTeachers, or Clusters; got {teacher!r}.")
 
 
 def expects_trained_readout(student: "Student") -> bool:
@@ -78,14 +90,20 @@ class Student(Perceptron):
 
     @one_torch_thread()
     def initialize(
-        self, teacher: Teacher | EnsembleTeachers, R_J: Any = 0.0, Q: Any = 1.0, *, R: Any = None
+        self,
+        teacher: Teacher | EnsembleTeachers | Clusters,
+        R_J: Any = 0.0,
+        Q: Any = 1.0,
+        *,
+        R: Any = None,
     ) -> Self:
         """Give the units these overlaps with the true teacher and one another. Returns the student.
 
         Args:
             R_J: each unit's cosine to its own teacher unit: one number, or one for each unit.
             Q: the squared length, likewise; or the whole `[units, units]` matrix of overlaps.
-            R: in place of `R_J`, the whole `[units, teacher units]` matrix of overlaps.
+            R: in place of `R_J`, the whole `[units, teacher units]` matrix of overlaps. For
+                `Clusters` it has those with the means.
 
         The rest of each row points in a random direction, orthogonal to every teacher (ensemble
         members too). Unless `Q` is a matrix, it is also orthogonal to the other units' rests.
@@ -94,25 +112,28 @@ class Student(Perceptron):
         squares, matrix = placement.squares_of_units(Q, self.units)
         if R is not None and cosines.any():
             raise ValueError(f"R and R_J={R_J} both set the overlaps with the teacher; give one.")
-        if not isinstance(teacher, Teacher | EnsembleTeachers):
-            raise TypeError(f"teacher must be a Teacher or EnsembleTeachers, got {teacher!r}.")
-        truth = teacher.truth if isinstance(teacher, EnsembleTeachers) else teacher
+        truth, *members = _weights_of(teacher)
         check_weight_shape("student", self.weight)
-        check_weight_shape("teacher", truth.weight)
-        if truth.in_features != self.in_features:
+        check_weight_shape("teacher", truth)
+        if truth.shape[1] != self.in_features:
             raise ValueError(
-                f"teacher has in_features={truth.in_features}, but the student has "
+                f"teacher has in_features={truth.shape[1]}, but the student has "
                 f"{self.in_features}; give both the same."
             )
-        if cosines.any() and truth.units != self.units:
+        if cosines.any() and isinstance(teacher, Clusters):
+            raise ValueError(
+                f"R_J={R_J} does not exist for Clusters; give R, the overlaps with the means."
+            )
+        if cosines.any() and len(truth) != self.units:
             raise ValueError(
                 f"R_J={R_J} pairs each unit with a teacher unit, but the student has "
-                f"units={self.units} and the teacher {truth.units}; "
+                f"units={self.units} and the teacher {len(truth)}; "
                 "use R_J=0, or give the whole matrix R."
             )
-        true_rows = truth.weight.detach().cpu().double()
-        members = [] if teacher is truth else [teacher.weight.detach().cpu().double().flatten(0, 1)]
-        teachers = torch.cat([true_rows, *members])
+        true_rows = truth.detach().cpu().double()
+        teachers = torch.cat(
+            [true_rows, *(x.detach().cpu().double().flatten(0, 1) for x in members)]
+        )
         arguments.finite_tensor("teacher.weight", teachers)
 
         lengths = _column([square**0.5 for square in squares.tolist()])
@@ -125,8 +146,8 @@ class Student(Perceptron):
                 rows += rests * self._free_directions(self.units, teachers)
         else:
             R = lengths * rows @ true_rows.T if R is None else R
-            overlaps = placement.overlap_matrix(R, self.units, truth.units)
-            rows, factor = placement.split(truth.weight, overlaps, squares, matrix)
+            overlaps = placement.overlap_matrix(R, self.units, len(truth))
+            rows, factor = placement.split(truth, overlaps, squares, matrix)
             if count := factor.shape[1]:
                 avoided = nn.functional.normalize(teachers, dim=1)
                 rows += factor @ self._free_directions(count, avoided)

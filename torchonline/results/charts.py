@@ -8,7 +8,7 @@ from urllib.parse import quote
 import numpy as np
 
 from ..dynamics.observables import Values
-from ..dynamics.variables import is_built_in, is_per_learner, student_key
+from ..dynamics.variables import SPREAD_SUFFIX, is_built_in, is_per_learner, student_key
 
 MAIN_VARIABLES = ("eps_g", "R_J", "Q", "R")
 OTHER_ERRORS = ("eps_vote", "eps_mean", "eps_average")  # to be compared with eps_g
@@ -28,15 +28,21 @@ def theory_curves(values: Values, settings: Mapping[str, Any]) -> Curves:
 
 
 def simulation_curves(values: Values, theory: Values, settings: Mapping[str, Any]) -> Curves:
-    """The means over replicas, and their gaps to `theory`. `values` are `[t, replica, ...]`.
+    """The means over replicas, their gaps to `theory`, and their spread where that predicts one.
 
+    `values` are `[t, replica, ...]`.
     A mean is NaN once any replica has diverged, since one over the survivors would mislead.
     """
     curves, gaps = {}, {}
-    for tag, name, index, curve in _charts({k: v.mean(1) for k, v in values.items()}, settings):
+    summaries = {name: value.mean(1) for name, value in values.items()}
+    for name, value in values.items():
+        if name + SPREAD_SUFFIX in theory.keys() - values.keys() and value.shape[1] > 1:
+            with np.errstate(all="ignore"):
+                summaries[name + SPREAD_SUFFIX] = value.std(1, ddof=1)
+    for tag, name, index, curve in _charts(summaries, settings):
         curves[tag] = curve
         has_gap = name in MAIN_VARIABLES + OTHER_ERRORS or not is_built_in(name)
-        if has_gap and name in theory and values[name].shape[1] > 1:
+        if has_gap and name in theory.keys() & values.keys() and values[name].shape[1] > 1:
             gaps[f"{GAP}/{tag}"] = _gap(values[name][:, :, *index], theory[name][:, *index])
     return curves | gaps
 
@@ -88,11 +94,13 @@ def _entries(
 ) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """The entries of a variable that have a chart, each with the end of its tag."""
     is_committee = any(settings.get(f"{key}.readout") for key in (student_key(learner), "teacher"))
+    has_matrices = is_committee or settings.get("inputs") == "clusters"  # which have no R
+    name = name.removesuffix(SPREAD_SUFFIX)
     if not shape:
         yield "", ()
     elif name == "eps_watch":
         yield from ((f"/{watched}", (i,)) for i, watched in enumerate(settings["watch"]))
-    elif is_committee and name in ("R_matrix", "Q_matrix", "readout"):
+    elif has_matrices and name in ("R_matrix", "Q_matrix", "readout"):
         for index in np.ndindex(*(min(size, _MOST_UNITS) for size in shape)):
             if name != "Q_matrix" or index[-2] <= index[-1]:  # Q is symmetric
                 yield f"/{','.join(map(str, index))}", index

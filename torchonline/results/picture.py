@@ -12,6 +12,9 @@ from .._support.messages import warn
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_DPI = 110
+_QUICKLY = {"compress_level": 3}
+
 
 def write_picture(
     folder: Path, draw: Callable[[], "Figure"], show: Callable[[bytes], None], **options: Any
@@ -25,7 +28,7 @@ def write_picture(
         import matplotlib
 
         with matplotlib.rc_context({"text.usetex": False}):  # LaTeX may not be installed
-            draw().savefig(png, format="png", dpi=110, **options)
+            draw().savefig(png, format="png", dpi=_DPI, pil_kwargs=_QUICKLY, **options)
         write_atomically(path, png.getbuffer())
         show(png.getvalue())
     except Exception as error:  # the user's Matplotlib settings can make it fail in many ways

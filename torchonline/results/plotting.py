@@ -7,8 +7,9 @@ import numpy as np
 import xarray as xr
 
 from .._support import arguments
-from ..dynamics.variables import LEARNER_DIMENSIONS, free_name, is_built_in
+from ..dynamics.variables import LEARNER_DIMENSIONS, SPREAD_SUFFIX, free_name, is_built_in
 from .charts import MAIN_VARIABLES, OTHER_ERRORS
+from .panels import empty_panels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -122,6 +123,7 @@ class _Curve(NamedTuple):
     values: np.ndarray  # [replica, t]
     theory: np.ndarray | None
     colour: str | None = None
+    spread: np.ndarray | None = None  # one run's standard deviation around the theory
 
 
 def _other_errors(
@@ -146,19 +148,23 @@ def _curves(
     simulation: xr.Dataset, theory: xr.Dataset | None, variable: str, points: Points | None
 ) -> Iterator[_Curve]:
     measured = simulation[variable]
-    predicted = (
-        None if theory is None else theory.get("eps_g" if variable == "eps_test" else variable)
-    )
+    in_theory = "eps_g" if variable == "eps_test" else variable
     others = [name for name in measured.dims if name not in ("replica", "t")]
     keys = others[: 0 if points is None else points.failure.ndim]
     learner, other_learner = (free_name(name, keys) for name in LEARNER_DIMENSIONS)
     labels = {name: [_worded(value) for value in measured[name].values] for name in others}
     t, simulated = measured["t"].values, measured.transpose(*others, "replica", "t").values
-    lines = None
-    if predicted is not None:
+
+    def predicted(name: str) -> np.ndarray | None:
+        if theory is None or name not in theory:
+            return None
+        values = theory[name]
         if points is not None:  # the theory is narrower if the points with most units have none
-            predicted = predicted.reindex({name: measured[name] for name in others[len(keys) :]})
-        lines = predicted.transpose(*others, "t").values
+            values = values.reindex({name: measured[name] for name in others[len(keys) :]})
+        return values.transpose(*others, "t").values
+
+    lines, spread = predicted(in_theory), free_name(variable + SPREAD_SUFFIX, keys)
+    bands = None if spread in simulation else predicted(spread)
 
     def label(place: tuple[int, ...]) -> str:
         parts = {k: labels[k][i] for k, i in zip(others, place, strict=False)}
@@ -177,14 +183,16 @@ def _curves(
                 continue  # each pair once
             values = simulated[point + rest][:count]
             line = None if lines is None else lines[point + rest]
+            band = None if bands is None else bands[point + rest]
             if points is None and learner not in others:
-                yield _Curve(label(rest), t, values, line)
+                yield _Curve(label(rest), t, values, line, spread=band)
                 continue
             line = None if line is None or np.isnan(line).all() else line
             is_own = ~np.isnan(values).all(0) | (False if line is None else ~np.isnan(line))
             if is_own.any():  # other points or learners may have more times, units or members
-                is_blank, line = False, None if line is None else line[is_own]
-                yield _Curve(label(point + rest) + note, t[is_own], values[:, is_own], line)
+                line, band = (None if part is None else part[is_own] for part in (line, band))
+                name, is_blank = label(point + rest) + note, False
+                yield _Curve(name, t[is_own], values[:, is_own], line, spread=band)
         if points is not None and is_blank:
             yield _Curve(label(point) + (note or " (not defined)"), t[:0], np.empty((1, 0)), None)
 
@@ -212,6 +220,10 @@ def _draw(ax: "Axes", curve: _Curve, label: str, marker: int, colour: Any, logx:
     if curve.theory is not None:
         line = np.where(curve.t > 0, curve.theory, np.nan) if logx else curve.theory
         ax.plot(curve.t, line, color=colour, label=None if label else "theory")
+        if curve.spread is not None and np.isfinite(curve.spread).any():
+            words = None if label else "one run's standard deviation"
+            edges = line - curve.spread, line + curve.spread
+            ax.fill_between(curve.t, *edges, color=colour, alpha=0.2, linewidth=0, label=words)
     return colour
 
 
@@ -242,29 +254,15 @@ def _spread_out(t: np.ndarray, logx: bool) -> np.ndarray:
 
 
 def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
-    """The main variables side by side, on a figure that pyplot does not know of."""
-    from matplotlib.figure import Figure
-
+    """The main variables side by side. This thread's next overview may draw on the same figure."""
     names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
     names += [name for name in map(str, simulation.data_vars) if not is_built_in(name)]
     learners = simulation.sizes.get("learner", 0)
     if "cosine_between" in names and not any(_curves(simulation, None, "cosine_between", None)):
         names.remove("cosine_between")
-    columns = min(len(names), 2 if len(names) <= 4 else 3) or 1
-    rows = max(1, -(-len(names) // columns))
-    figure = Figure(figsize=(4.6 * columns, 3.4 * rows))
-    grid = figure.add_gridspec(
-        rows,
-        columns,
-        left=0.17 / columns,
-        right=0.98,
-        top=0.96,
-        bottom=0.16 / rows,
-        wspace=0.27,
-        hspace=0.27,
-    )
-    for index, name in enumerate(names):
-        ax, measured, predicted = figure.add_subplot(grid[index]), simulation, theory
+    figure = empty_panels(len(names))
+    for ax, name in zip(figure.axes, names, strict=True):
+        measured, predicted = simulation, theory
         if name == "cosine_between" and learners > _MOST_PAIRED_IN_OVERVIEW:
             first = dict.fromkeys(LEARNER_DIMENSIONS, slice(_MOST_PAIRED_IN_OVERVIEW))
             measured = simulation.isel(first)

@@ -13,8 +13,9 @@ import xarray as xr
 from .._support.files import write_atomically
 from .._support.messages import warn
 from .._support.version import __version__
-from ..dynamics.variables import THEORY_SUFFIX, free_name
+from ..dynamics.variables import SPREAD_SUFFIX, THEORY_SUFFIX, free_name
 from . import netcdf, plotting
+from .deferred import deferrable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,6 +28,7 @@ _OTHER_FORMATS = re.compile(
 )
 
 
+@deferrable("simulation", "theory", "settings")  # they hold every fit so far
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
     """Simulation and theory on the same times.
@@ -59,6 +61,7 @@ class Result:
     ) -> "Axes":
         """Theory as lines; the replica mean as markers, with its standard error as bars.
 
+        With `fluctuations=True`, a band shows one run's standard deviation around the theory.
         A sweep has a curve and a legend entry for each of its points.
 
         Args:
@@ -90,6 +93,10 @@ class Result:
                 if self.theory is not None and name in self.theory:
                     column = free_name(f"{name}{THEORY_SUFFIX}", self.simulation.variables)
                     columns[column] = self.theory[name]
+                    spread = f"{name}{SPREAD_SUFFIX}"
+                    if spread in self.theory.data_vars and spread not in self.simulation.variables:
+                        column = free_name(spread + THEORY_SUFFIX, self.simulation.variables)
+                        columns[column] = self.theory[spread]
         return xr.Dataset(columns).to_dataframe(rows).reset_index()
 
     def save(self, path: str | os.PathLike) -> None:

@@ -3,8 +3,9 @@
 from .base import Rule, StatefulRule, WeightRule
 from .followers import Averaged, Momentum
 from .gradient import GradientRule, TorchOptimizer
+from .optimal import OptimalRule
 from .perturbation import DNP, SNP, WeightPerturbation
-from .sign_rules import AdaTron, Hebbian, OptimalRule, PerceptronRule
+from .sign_rules import AdaTron, Hebbian, PerceptronRule
 from .signals import Signals
 from .wrappers import Scheduled, WeightDecay
 

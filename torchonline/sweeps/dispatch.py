@@ -7,12 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
+from .._support.progress import Bar
 from ..training.interrupts import deferred_signals
-from ..training.progress import Bar
 from .grid import Point
+from .helpers import Helpers
 from .outcome import Misuse, Outcome
 from .task import FolderFailed, Plan, Task, run_point
 
@@ -49,20 +50,27 @@ class Dispatcher:
                 # miniters=0 keeps the bar's clock going through a long point.
                 shown = None if trains else False
                 bar = Bar(shown, len(points), unit="point", miniters=0, smoothing=0)
-                batch = self._batch(list(left), count, trains)
+                helpers = Helpers(self._threads if self._executor is None else 0, len(left))
+                batch = self._batch(list(left), count, trains, helpers)
                 try:
                     while left and not signals:
                         batch.step(signals)
+                        helpers.look_after()
                         bar.update(len(points) - len(left))
                 except Exception:  # a faulty build or a full disk: keep no further points
                     batch.stop(keeps_finished=False)
                     raise
                 finally:
-                    batch.stop(keeps_finished=True)
+                    with closing(helpers):
+                        batch.stop(keeps_finished=True)
                     bar.close(len(points) - len(left))
 
     def _batch(
-        self, points: list[Point], receive: Callable[[Point, Outcome], None], trains: bool
+        self,
+        points: list[Point],
+        receive: Callable[[Point, Outcome], None],
+        trains: bool,
+        helpers: Helpers,
     ) -> "_Batch":
         workers = min(self._threads, len(points))
         share, spare = divmod(self._threads, workers)
@@ -72,6 +80,7 @@ class Dispatcher:
             task = Task(self._plan, point.arguments, trains)
             if self._executor is None:
                 task.control.threads = share + (point in favoured)
+                task.control.predict = helpers.predict
                 task.folder = None if self._folder is None else self._folder / point.name
             return task
 

@@ -1,5 +1,6 @@
 """What came of one point, in plain values that are cheap to send and to store."""
 
+import copy
 import io
 import json
 import traceback
@@ -7,10 +8,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
-import xarray as xr
 
 from ..dynamics.observables import Values
-from ..results.result import Result
+from ..training.stage import Stage
 
 
 class Misuse(ValueError):
@@ -31,17 +31,18 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of_result(cls, result: Result) -> Self:
-        def arrays(dataset: xr.Dataset) -> Values:
-            return {str(name): dataset.variables[name].values for name in dataset.data_vars}
-
+    def of_stage(cls, stage: Stage) -> Self:
+        """What the trainer's result has, without the cost of its datasets."""
+        history = stage.shown(stage.history)
+        prediction = stage.prediction.first(len(history))
+        theory = stage.shown(prediction.history).values if prediction.methods else {}
         return cls(
-            times=result.simulation["t"].values,
-            simulation=arrays(result.simulation),
-            theory={} if result.theory is None else arrays(result.theory),
-            theory_attributes={} if result.theory is None else dict(result.theory.attrs),
-            theory_note=result.theory_note or "",
-            settings=result.settings[-1],
+            times=history.times.copy(),
+            simulation={name: x.swapaxes(0, 1).copy() for name, x in history.values.items()},
+            theory={name: x.copy() for name, x in theory.items()},
+            theory_attributes=prediction.attributes if prediction.methods else {},
+            theory_note=prediction.note or "",
+            settings=copy.deepcopy(stage.settings[-1]),
         )
 
     @classmethod

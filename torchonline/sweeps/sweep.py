@@ -54,7 +54,8 @@ def sweep(
         log_dir: the folder for a TensorBoard run of each point, the finished points and
             `result.nc`. If it is taken, the next free name is used.
         executor: any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`.
-            None shares out `torch.get_num_threads()` threads of this process.
+            None shares out `torch.get_num_threads()` threads of this process, and on Linux
+            sends long theories to as many helper processes.
         resume: keep the points that `log_dir` holds, and run the others.
     """
     points = Grid(grid)

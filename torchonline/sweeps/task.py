@@ -20,7 +20,7 @@ from ..dynamics import arrangement
 from ..dynamics.arrangement import Past
 from ..dynamics.observables import DivergenceWarning
 from ..training.loop import Control
-from ..training.trainer import Trainer, fit_with, setup_of
+from ..training.trainer import Trainer, fit_with, setup_of, stage_of
 from . import building
 from .identity import changed_since, identify
 from .outcome import Misuse, Outcome
@@ -93,12 +93,14 @@ class Task:
                 if not self._trains:
                     return Outcome(identity=identity)
                 setup = building.isolated(setup, process)
+                setup = setup._replace(last_checked=process, is_checked=True)
 
         if self.folder is not None:
             self.log = PointLog(self.folder, identity, self.control.cancelled)
         options = replace(setup.options, progress=False)
         setup = setup._replace(control=self.control, log=self.log, options=options)
-        outcome = Outcome.of_result(fit_with(trainer, setup, plan.t_max, plan.times))
+        fit_with(trainer, setup, plan.t_max, plan.times)
+        outcome = Outcome.of_stage(stage_of(trainer))
 
         with GLOBAL_GENERATORS, plain_torch():
             if changed := changed_since(identity, process):

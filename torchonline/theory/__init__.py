@@ -2,6 +2,15 @@
 
 from .budget import NoTheory
 from .papers import hara, utsumi
+from .questions import fixed_point, optimal_schedule, stability_limit
 from .solve import solve
 
-__all__ = ["NoTheory", "hara", "solve", "utsumi"]
+__all__ = [
+    "NoTheory",
+    "fixed_point",
+    "hara",
+    "optimal_schedule",
+    "solve",
+    "stability_limit",
+    "utsumi",
+]

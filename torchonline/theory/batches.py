@@ -7,8 +7,9 @@ import numpy as np
 
 from ..dynamics.layout import Role
 from ..dynamics.state import LEAST_Q, State, gram, scaled
+from .averages.base import Averages
 from .distance import over
-from .flow import Flow, Pushes, receivers
+from .flow import Flow, receivers
 from .velocity import Rows
 
 _PIECE = 0.01  # of the time in which the teacher or a schedule changes
@@ -19,7 +20,7 @@ _SLOPES = {2: np.array([3, -1]) / 2, 3: np.array([11, -7, 2]) / 6}
 class Batches:
     """A check takes coarser pieces and a lower order, so that it errs more than a solution."""
 
-    def __init__(self, rows: Rows, pushes: Pushes, breaks: list[float], is_check: bool) -> None:
+    def __init__(self, rows: Rows, pushes: Averages, breaks: list[float], is_check: bool) -> None:
         self._rows, self._pushes, self._breaks = rows, pushes, np.array(breaks)
         self._process = process = rows.process
         self._is_check, self.order = is_check, 2 if is_check else 3
@@ -53,7 +54,7 @@ class Batches:
             into, linear = self._into, np.eye(len(self._into)) + length * self._into @ response
             state = State(
                 state.coordinates + length * into @ drift,
-                linear @ state.scatter @ linear.T + length * into @ noise @ into.T,
+                linear @ state.scatter @ linear.mT + length * into @ noise @ into.T,
                 state.scalars + length * np.concatenate([0 * g, g, shrinkage]),
             )
             state = self._drifted(state, length / 2)
@@ -76,7 +77,7 @@ class Batches:
 
     def held(self, state: State) -> State:
         """A student that vanishes keeps its direction, as in the simulation."""
-        Q = state.Q[self._rows.leaders]
+        Q = self._rows.whole(state).Q[self._rows.leaders]
         if Q.min() >= LEAST_Q:
             return state
         return scaled(state, np.sqrt(np.maximum(over(LEAST_Q, Q), 1)))

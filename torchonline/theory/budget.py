@@ -1,8 +1,18 @@
 """How much work a theory may take, and the error by which it gives up."""
 
+WORK = 3e9  # about a minute
+
 
 class NoTheory(ValueError):
     """There is no theory for this problem and rule, or it could not be computed reliably."""
+
+
+class EndsEarly(NoTheory):
+    """A theory that ends before the time `t` may well be had."""
+
+    def __init__(self, reason: str, t: float = 0.0) -> None:
+        super().__init__(reason)
+        self.t = t
 
 
 class Budget:
@@ -22,7 +32,8 @@ class Budget:
     def require(self, units: float) -> None:
         """Give up now, if work that is sure to come does not fit."""
         if units > self.left:
-            raise NoTheory(
+            raise EndsEarly(
                 f"the theory reached its cap on work at t = {self.t:.6g}; a shorter time, a "
-                f"smoother rule or fewer units would need less{self._advice}"
+                f"smoother rule or fewer units would need less{self._advice}",
+                self.t,
             )

@@ -1,9 +1,12 @@
 """The coordinates of the ODE: from weights to them, and back."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from ..dynamics.measures import teacher_coordinates
+from ..dynamics.measures import measure, teacher_coordinates
+from ..dynamics.observables import Values
 from ..dynamics.process import Process
 from ..dynamics.span import Span
 from ..dynamics.state import State, gram, split_coordinates
@@ -15,15 +18,22 @@ class Chart:
 
     Where the teacher drifts, the directions are the teacher's own, which keeps the digits of a
     small error. The fixed directions are then the last rows, in the teacher's place.
+
+    With `teachers_only` all other directions count as scatter. No coordinate is then redundant, but
+    the states cannot be `read`, only `measured`.
     """
 
-    def __init__(self, process: Process, start: Snapshot) -> None:
+    def __init__(self, process: Process, start: Snapshot, teachers_only: bool = False) -> None:
         self._process, span = process, process.span
         turned = span.to_basis(start.mean.to(process.device))
         self._rest = Span(turned[:, span.size :]) if span.size < process.size else None
         parts = [turned[:, : span.size], *([] if self._rest is None else [self._rest.coordinates])]
         self.start = State(torch.cat(parts, 1).cpu().numpy(), start.scatter, start.scalars)
         self._drifting = process.shape.drifting
+        if teachers_only:
+            kept = 0 if self._drifting else span.size
+            inside, outside = split_coordinates(self.start.coordinates, kept)
+            self.start = State(inside, start.scatter + outside, start.scalars)
         if self._drifting:
             self.start = self._riding(self.start)
         # The problem's teachers.
@@ -49,6 +59,17 @@ class Chart:
         products, rows = gram(coordinates, coordinates) + scatter, self._process.rows
         along = np.ascontiguousarray(products[:, :rows, rows:])
         return State(along, products[:, :rows, :rows] - gram(along, along), states.scalars)
+
+    def measured(self, states: State) -> Values:
+        """The variables of the states `[t, ...]` of a chart with `teachers_only`."""
+        process, found = self._process, self._at_rest(states)
+        room = ((0, 0), (0, 0), (0, process.span.size - found.coordinates.shape[-1]))
+        values = measure(process, replace(found, coordinates=np.pad(found.coordinates, room)))
+        if self._drifting:  # the chart has lost sight of all that stands still
+            values.pop("eps_watch", None)
+        if not process.trains_readout:
+            values.pop("readout", None)
+        return values
 
     def read(self, states: State) -> tuple[State, Snapshot]:
         """The states `[t, ...]` in the span of the fixed rows, and the last one in N dimensions."""

@@ -12,8 +12,8 @@ from .averages.base import Averages
 from .averages.between import Between, CloudProducts, Gathering, SignProducts
 from .averages.many_units import ProductAverages, SobolAverages
 from .averages.probing import Visits, refuse_narrow_bumps, unseen_shares
-from .averages.ways import Trial, Way, ways_for
-from .budget import NoTheory
+from .averages.ways import FIRST_POINTS, Trial, Way, ways_for
+from .budget import EndsEarly, NoTheory
 from .distance import over
 from .flow import Pushes
 from .trajectory import ODE, Trajectory
@@ -22,7 +22,6 @@ from .velocity import Accuracy
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
 _CHEAP_WORK = 3e8
-_FIRST_COUNT = 2**14  # points
 _LARGEST_CLOUD, _LARGEST_CLOUD_FOR_RARE_EXAMPLES = 2**24, 2**21  # numbers
 
 
@@ -33,7 +32,7 @@ class _Unsuitable(Exception):
 def converge(ode: ODE, method: str) -> Trajectory:
     """The trajectory, with its method and an estimate of its error."""
     options = [ways_for(pupil, method) for pupil in ode.pupils]
-    ways = [next(own) for own in options]
+    ways, skipped = [next(own) for own in options], [0] * len(options)
     while True:
         try:
             found, errors = _Attempt(ode, ways, method).solve()
@@ -42,12 +41,13 @@ def converge(ode: ODE, method: str) -> Trajectory:
             index, reason = failure.args
             if (way := next(options[index], None)) is None:
                 raise NoTheory(f"the rule cannot be averaged, since {reason}") from None
-            ways[index] = way
+            ways[index], skipped[index] = way, skipped[index] + 1
     is_analytic = all(way.kind == "analytic" for way in ways)
-    if not (is_analytic and ode.process.is_plain):
-        _refuse_unsure(ode, found, errors)
-    error = found.error + float(errors.max())
-    return replace(found, method="analytic" if is_analytic else "numeric", error=error)
+    if not (is_analytic and ode.process.is_plain and ode.process.inputs.spectrum is None):
+        found = _without_unsure(ode, found, errors)
+        errors = errors[: len(found.curves)]
+    error, method = found.error + float(errors.max()), "analytic" if is_analytic else "numeric"
+    return replace(found, method=method, error=error, ways=tuple(skipped))
 
 
 def _blamed(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -107,7 +107,7 @@ class _Attempt:
 
     def solve(self) -> tuple[Trajectory, np.ndarray]:
         """The errors come from checks. Sample points are added until those are small."""
-        ode, count = self._ode, _FIRST_COUNT
+        ode, count = self._ode, FIRST_POINTS
         visits = [(ode.times[0], ode.start)] if ode.times[-1] > ode.times[0] else []
         while True:
             built, before = self._built(Trial(count)), ode.budget.left
@@ -119,16 +119,19 @@ class _Attempt:
             if unseen.max() > _LIMIT:
                 count *= 4
                 if count * max(self._widths) > _LARGEST_CLOUD_FOR_RARE_EXAMPLES:
-                    raise NoTheory(
-                        f"near t = {visits[unseen.argmax()][0]:.3g} the update comes from examples "
+                    t = visits[(unseen > _LIMIT).argmax()][0]
+                    raise EndsEarly(
+                        f"near t = {t:.3g} the update comes from examples "
                         f"that are too rare for {count // 4} sample points, as with a narrow "
-                        "window or very few mistakes"
+                        "window or very few mistakes",
+                        t,
                     )
                 continue
             self._refuse_narrow_bumps(built, visits)
             errors = self._errors(found, built, count, unseen.max())
             share, next_cost = _shares(found, errors).max(), 5 * (before - ode.budget.left)
-            count *= 4
+            error = found.error + built.accuracy.least_error
+            found, count = replace(found, points=count, error=error), 4 * count
             affordable = min(ode.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
             is_done = not self._widths or share <= _AIM or next_cost > affordable
             if is_done or count * max(self._widths) > _LARGEST_CLOUD:
@@ -179,10 +182,14 @@ def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
     return errors / np.where(is_cosine, 1, np.nan_to_num(found.curves) + 1e-12)
 
 
-def _refuse_unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> None:
+def _without_unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> Trajectory:
     for at, curve in np.argwhere(_shares(found, errors) > _LIMIT)[:1]:
-        raise NoTheory(
+        note = (
             f"the numeric averages do not converge: at t = {ode.times[at]:.6g}, "
             f"{found.names[curve]} = {found.curves[at, curve]:.3g} is uncertain by "
             f"{errors[at, curve]:.2g}; try a shorter time"
         )
+        return replace(
+            found, states=found.states[:at], curves=found.curves[:at], diverged_at=None, note=note
+        )
+    return found

@@ -69,16 +69,19 @@ class Distance:
         self._student = student
         self._truth = fixed[problem.shown_rows if problem.has_tutor else problem.truth_rows]
         self._directions = unit_rows(self._truth)
-        self._aim = output_matrix(teacher, readout) @ self._truth
-        self._is_linear = student.activation == teacher.activation == "linear"
-        self.is_angle = student.sign_outputs and teacher.sign_outputs
+        # Clusters have no weights that make no error, so there a row's length sets the scale.
+        self._has_aim = has_aim = not problem.is_labelled_by_clusters
+        self._is_linear = has_aim and student.activation == teacher.activation == "linear"
+        if self._is_linear:
+            self._aim = output_matrix(teacher, readout) @ self._truth
+        self.is_angle = has_aim and student.sign_outputs and teacher.sign_outputs
         # The least distance, over the length, that numeric averages have to resolve. Only for sign
         # and linear units does eps_g keep digits below 10⁻¹⁶.
         self.resolution = 1e-14 if self._is_linear or teacher.sign_outputs else 2e-8
         # A smaller angle to a sign teacher is rounding, and counts as 0. Otherwise the perceptron
         # rule would leave its teacher at once, where a simulation never meets a mistake.
         self.least_angle = 0.0
-        if teacher.sign_outputs and student.units == teacher.units:
+        if has_aim and teacher.sign_outputs and student.units == teacher.units:
             shown = fixed[problem.shown_rows].reshape(-1, *self._truth.shape)
             along, across = along_and_across(start, unit_rows(shown))
             rounding = max(2 * torch.finfo(problem.dtype).eps, _FLOAT64_ANGLE)
@@ -86,14 +89,16 @@ class Distance:
             self.least_angle = rounding if starts_there else _FLOAT64_ANGLE
 
     def of_rows(self, state: State) -> np.ndarray:
-        """How far each row would have to move to make no error."""
+        """How far each row would have to move to make no error. Leading axes are a batch."""
+        if not self._has_aim:
+            return np.sqrt(state.Q)
         if self.is_angle:
             return along_and_across(state, self._directions)[1]
         if self._is_linear:
-            readout = output_matrix(self._student, state.scalars)
-            gap = np.sqrt(self._linear_error(state) / max(squares(readout).sum(), 1e-150))
-            return np.full(len(state.scatter), gap)
-        nearest = squares(state.coordinates[:, None] - self._truth).min(1)
+            size = squares(output_matrix(self._student, state.scalars)).sum(-1)
+            gap = np.sqrt(self._linear_error(state) / np.maximum(size, 1e-150))
+            return np.full(state.scatter.shape[:-1], gap[..., None])
+        nearest = squares(state.coordinates[..., None, :] - self._truth).min(-1)
         return np.sqrt(nearest + state.spread)
 
     def of_scalars(self, state: State) -> float:
@@ -103,7 +108,7 @@ class Distance:
             return size
         return min(size, np.sqrt(self._linear_error(state) / max(state.Q.sum(), 1e-150)))
 
-    def _linear_error(self, state: State) -> float:
+    def _linear_error(self, state: State) -> np.ndarray:
         readout = output_matrix(self._student, state.scalars)
-        inside = squares(self._aim - readout @ state.coordinates).sum()
-        return inside + max(np.trace(readout @ state.scatter @ readout.T), 0)
+        inside = squares(self._aim - readout @ state.coordinates).sum(-1)
+        return inside + np.maximum((readout @ state.scatter @ readout.mT).trace(0, -2, -1), 0)

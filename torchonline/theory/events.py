@@ -71,6 +71,8 @@ class _LessonEvents:
 
     def _has_sliding_cuts(self, name: str) -> bool:
         """Whether the ODE can move one cut along this variable past another."""
+        if name == "fixed_field" and self._sampler.setting.has_clusters:
+            return False
         margins = [margin for margin in self._sampler.margins((name,)) if margin.kind != BEND]
         return len(margins) > 1 and any(m.inputs & set(self._sampler.changing) for m in margins)
 
@@ -119,7 +121,9 @@ class _LessonEvents:
             state = self._own(state)
             if nudge:
                 state = _nudged(state, nudge, "scalars" in self._sampler.changing)
-            return self._sampler.held(t, state) | self._sampler.random(self._examples[line])
+            return self._sampler.held(t, state) | self._sampler.random(
+                self._examples[line], views=line
+            )
 
         nudged = partial(lines, nudge=nudge) if nudge else None
         return self._cuts(
@@ -163,7 +167,7 @@ class _LessonEvents:
         sampler, span = self._sampler, end - begin
 
         def lines(line: np.ndarray, t: np.ndarray) -> Points:
-            return sampler.held(t, start) | sampler.random(self._examples[line])
+            return sampler.held(t, start) | sampler.random(self._examples[line], views=line)
 
         early = np.geomspace(min(1e-3, span / 1e4), span / 64, 64) * 0.987654321
         grid = np.sort(np.r_[even_grid(begin, end, 256), begin + early])
@@ -183,7 +187,12 @@ class _LessonEvents:
 
         def answers(times: np.ndarray) -> np.ndarray:
             points = sampler.held(np.repeat(times, _SCANNED), state)
-            values = sampler.answers(points | sampler.random(np.tile(examples, (len(times), 1))))
+            values = sampler.answers(
+                points
+                | sampler.random(
+                    np.tile(examples, (len(times), 1)), views=np.tile(range(_SCANNED), len(times))
+                )
+            )
             return np.nan_to_num(
                 values.transpose(0, 1).reshape(len(times), -1).numpy(), posinf=0, neginf=0
             )

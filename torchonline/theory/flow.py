@@ -64,7 +64,12 @@ def receivers(process: Process, rows: int) -> np.ndarray:
     return np.eye(rows)[:, places]
 
 
-def one_at_a_time(process: Process, pushes: Pushes, rows: int) -> Flow:
+def one_at_a_time(process: Process, pushes: Averages, rows: int) -> Flow:
+    rates = rates_of_rows(process, rows)
+    return lambda t, state: rates(pushes(t, state), state)
+
+
+def rates_of_rows(process: Process, rows: int) -> Callable[[Moments, State], State]:
     """Without batches. With the coordinates C, the scatter S and the rates K between rows:
 
     dC/dt = drift + K C − δ C        dS/dt = (response + K) S + transposed + noise + 2δ C Cᵀ
@@ -81,15 +86,19 @@ def one_at_a_time(process: Process, pushes: Pushes, rows: int) -> Flow:
         if learner.rate:
             rates[average, student], rates[average, average] = learner.rate, -learner.rate
     students, delta = np.r_[process.student_rows], process.problem.drift
+    has_rates = bool(rates.any())
 
-    def flow(t: float, state: State) -> State:
-        drift, response, noise, g, shrinkage = pushes(t, state)
+    def flow(moments: Moments, state: State) -> State:
+        drift, response, noise, g, shrinkage = moments
         if len(students) < rows:
             drift, response, noise = into @ drift, into @ response, into @ noise @ into.T
-        K, C = rates.copy(), state.coordinates
-        K[students, students] -= shrinkage
-        stretch = (response + K) @ state.scatter
-        drift, spreading = drift + K @ C, stretch + stretch.T + noise
+        C = state.coordinates
+        if has_rates or np.count_nonzero(shrinkage):
+            K = rates.copy()
+            K[students, students] -= shrinkage
+            drift, response = drift + K @ C, response + K
+        stretch = response @ state.scatter
+        spreading = stretch + stretch.mT + noise
         if delta:
             drift, spreading = drift - delta * C, spreading + 2 * delta * gram(C, C)
         return State(drift, spreading, g)

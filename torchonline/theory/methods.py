@@ -1,5 +1,8 @@
 """Says whether there is a theory, and computes it. The trainer and `solve` both start here."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -8,13 +11,14 @@ from ..dynamics.process import Process
 from ..dynamics.state import State
 from .averages import analytic
 from .averages.sampler import RANDOM
-from .budget import Budget, NoTheory
+from .budget import WORK, Budget, EndsEarly, NoTheory
 from .convergence import converge
+from .modal.ode import ModalODE
+from .pupil import Pupil
 from .snapshot import Snapshot
 from .trajectory import ODE, Trajectory
 
 METHODS = ("auto", "analytic", "numeric")
-_WORK = 3e9
 _MANY_ROWS, _SHARE_FOR_MANY_ROWS = 32, 0.05
 _FEWEST_AVERAGES = 24  # one step of each of the two solutions
 
@@ -29,46 +33,87 @@ def unsupported(process: Process, method: str) -> str | None:
     return None
 
 
-def integrate(
-    process: Process, start: Snapshot, times: np.ndarray, method: str, is_optional: bool = False
-) -> Trajectory:
+def integrate(process: Process, start: Snapshot, times: np.ndarray, method: str) -> Trajectory:
     """The states at `times`, of which the first is that of `start`. Call it under `plain_torch`.
-
-    An optional theory of a wide student gets less work, so that it does not hold up a simulation.
 
     Raises:
         NoTheory: if it is unsupported, or does not converge within a cap on work.
     """
+    found = _integrate(process, start, times, method, False, 1.0)
+    if found.note is not None:
+        raise NoTheory(found.note)
+    return found
+
+
+def integrate_early_part(
+    process: Process, start: Snapshot, times: np.ndarray, method: str
+) -> Trajectory:
+    """As `integrate`, but for as many of the first times as it can. Its `note` says why not all.
+
+    With "auto" a wide student gets less work, so that it does not hold up a simulation.
+    """
+    solve = partial(_integrate, process, start, method=method, is_optional=method == "auto")
+    first: NoTheory | None = None
+    for share in (1.0, 0.25, 0.1):
+        try:
+            found = solve(times, share=share)
+        except EndsEarly as error:
+            first, times = first or error, times[times - times[0] <= (error.t - times[0]) / 2]
+            if len(times) < 2:
+                break
+            continue
+        if found.note is not None and len(found.curves) < 2:
+            raise first or NoTheory(found.note)
+        return found if first is None else replace(found, note=str(first))
+    raise NoTheory(str(first))
+
+
+def _integrate(
+    process: Process,
+    start: Snapshot,
+    times: np.ndarray,
+    method: str,
+    is_optional: bool,
+    share: float,
+) -> Trajectory:
     if reason := unsupported(process, method):
         raise NoTheory(reason)
-    entries = {law: method != "numeric" and analytic.find_entry(law) for law in process.laws}
+    entries = {law: analytic.entry_for(law, method) for law in process.laws}
     used, times = "analytic" if all(entries.values()) else "numeric", np.asarray(times, np.float64)
     parts = start.scatter, start.scalars
     if not (start.mean.isfinite().all() and all(np.isfinite(part).all() for part in parts)):
         return _already_diverged(process, start, times, used)
-    ode = ODE(process, start, times, _budget(process, used, is_optional))
+    kind = ODE if process.inputs.spectrum is None else ModalODE
+    ode = kind(process, start, times, _budget(process, used, is_optional, share))
     work = sum(entry.work(law.problem) for law, entry in entries.items() if entry)
     ode.budget.require(_FEWEST_AVERAGES * work * (len(times) > 1))
     found = converge(ode, method)
-    for law, sampler in {pupil.law: pupil.sampler for pupil in ode.pupils}.items():
-        varying = (*(() if entries[law] else RANDOM), *sampler.changing)
-        if (not entries[law] or "t" in varying) and (reason := sampler.why_jumps_hide(varying)):
+    warn_of_hidden_jumps(ode.pupils, method)
+    if isinstance(ode, ModalODE):
+        return replace(found, end=replace(found.end, check=ode.checked_end))
+    return found
+
+
+def warn_of_hidden_jumps(pupils: list[Pupil], method: str) -> None:
+    for law, sampler in {pupil.law: pupil.sampler for pupil in pupils}.items():
+        is_numeric = analytic.entry_for(law, method) is None
+        varying = (*(RANDOM if is_numeric else ()), *sampler.changing)
+        if (is_numeric or "t" in varying) and (reason := sampler.why_jumps_hide(varying)):
             warn(
                 f"The theory cannot locate the jumps of {law.name}: {reason}. If the rule has a "
                 "narrow window, the curve and its error_estimate may miss it; compare with the "
                 "simulation."
             )
-    return found
 
 
-def _budget(process: Process, method: str, is_optional: bool) -> Budget:
+def _budget(process: Process, method: str, is_optional: bool, share: float) -> Budget:
     if not is_optional or max(law.rows for law in process.laws) <= _MANY_ROWS:
-        return Budget(_WORK)
+        return Budget(share * WORK)
     advice = (
         f". For more than {_MANY_ROWS} units theory='auto' has {_SHARE_FOR_MANY_ROWS:.0%} of the "
         f"usual cap, and theory={method!r} has all of it"
     )
-    return Budget(_SHARE_FOR_MANY_ROWS * _WORK, advice)
+    return Budget(_SHARE_FOR_MANY_ROWS * share * WORK, advice)
 
 
 def _already_diverged(

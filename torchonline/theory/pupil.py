@@ -35,7 +35,7 @@ class Pupil:
         lessons = process.learners[index].lessons
         self.share = lessons.count(lesson) / len(lessons)
         self.rows, self.scalars = process.rows_of(index), process.scalars_of(index)
-        self.setting = Setting(lesson.law, budget)
+        self.setting = Setting(lesson.law, budget, self.own(start))
         if lesson.tutor is None:
             self.setting.aim(fixed, self.own(start))
         else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..dynamics.starting import Handover
+from ..models.covariance import Spectrum
 
 
 @dataclass(frozen=True)
@@ -14,22 +15,31 @@ class Snapshot:
     """The moving rows are `mean`, plus a part that is orthogonal to every fixed vector.
 
     That is all that a later teacher can see of them, so the theory runs on across a switch.
+    Under a covariance that part may be uneven, and then has a scatter for each distinct variance.
     """
 
     mean: Tensor  # float64 [rows, N]
     scatter: np.ndarray  # [rows, rows]: the Gram matrix of the other part
     scalars: np.ndarray = field(default_factory=lambda: np.empty(0))  # θ
+    check: "Snapshot | None" = None  # the same from fewer modes, for the next fit's error estimate
 
     @staticmethod
-    def of(weights: Tensor) -> "Snapshot":
+    def of(weights: Tensor, spectrum: Spectrum | None = None) -> "Snapshot":
         """With the mean overlaps of `[count, rows, N]`."""
         rest = weights - (mean := weights.mean(0))
-        return Snapshot(mean, (rest @ rest.mT).mean(0).cpu().numpy())
+        if spectrum is None:
+            return Snapshot(mean, (rest @ rest.mT).mean(0).cpu().numpy())
+        rest = spectrum.to_axes(rest).permute(2, 1, 0)
+        scatter = np.zeros((len(spectrum.levels.counts), len(mean), len(mean)))
+        np.add.at(scatter, spectrum.levels.of_axis, (rest @ rest.mT).cpu().numpy() / len(weights))
+        return Snapshot(mean, scatter)
 
     def handed_over(self, handover: Handover) -> "Snapshot":
         added, index = handover.added, handover.sources
+        room = [(0, 0)] * (self.scatter.ndim - 2) + [(0, len(added))] * 2
         return Snapshot(
             torch.cat([self.mean.to(added), added])[index],
-            np.pad(self.scatter, (0, len(added)))[np.ix_(index, index)],
+            np.pad(self.scatter, room).take(index, -2).take(index, -1),
             handover.scalars(torch.from_numpy(self.scalars)[None])[0].numpy(),
+            self.check and self.check.handed_over(handover),
         )

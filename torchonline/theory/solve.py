@@ -12,13 +12,16 @@ from .._support.messages import warn
 from .._support.threads import plain_torch
 from ..dynamics.arrangement import Arrangement, Students, check
 from ..dynamics.checks.advice import mismeasured_classifiers
+from ..dynamics.description import Task
 from ..dynamics.measures import measure
 from ..dynamics.observables import DivergenceWarning
 from ..dynamics.observe import Observable
+from ..dynamics.process import Process
 from ..dynamics.starting import hand_over, starting_readouts, starting_teacher
-from ..models import EnsembleTeachers, Teacher
 from ..results.datasets import to_dataset
 from ..rules import Rule
+from .analysis.fluctuations import refuse_taken_names, spread_around
+from .analysis.system import why_no_analysis
 from .budget import NoTheory
 from .methods import METHODS, integrate
 from .snapshot import Snapshot
@@ -26,15 +29,17 @@ from .snapshot import Snapshot
 
 def solve(
     student: Students,
-    teacher: Teacher | EnsembleTeachers,
+    teacher: Task,
     rule: Rule | Mapping[str, Rule],
     times: Any,
     *,
     method: str = "auto",
+    inputs: Any = "gaussian",
     observe: Mapping[str, Observable] | None = None,
     batch_size: int = 1,
     learns_from: Mapping[str, str | Sequence[str]] | None = None,
     vote: Sequence[str] | None = None,
+    fluctuations: bool = False,
 ) -> xr.Dataset:
     """The order parameters for N → ∞, starting from the modules' measured overlaps at t = 0.
 
@@ -47,36 +52,46 @@ def solve(
         times: increasing times, which need not start at 0.
         method: "analytic" takes closed-form averages, and "numeric" integrates the rule itself.
             "auto" is analytic wherever that is exact.
-        observe, batch_size, learns_from, vote: as for `Trainer`.
+        inputs, observe, batch_size, learns_from, vote: as for `Trainer`.
+        fluctuations: adds `eps_g_std`, `R_std` and so on: one run's standard deviation at the
+            modules' N. Where that approximation ends they are NaN, with a warning.
 
     Returns:
         The variables of `Result.theory`, over `t`. `attrs["method"]` is the method used, and
         `attrs["error_estimate"]` estimates the largest absolute error of `eps_g`, of the other
         errors and of `cosine_between`. A curve that diverges is NaN from then on, with one
-        `DivergenceWarning`.
+        `DivergenceWarning`. `attrs["note"]` is there where runs need not follow the curve.
 
     Raises:
         NoTheory: a `ValueError` with the reason, if there is no theory or it does not converge.
     """
     method, times = arguments.choice("method", method, METHODS), arguments.sample_times(times)
+    fluctuations = arguments.flag("fluctuations", fluctuations)
     from_zero = np.union1d([0.0], times)
     with plain_torch():
         given = Arrangement(
-            student, teacher, rule, "gaussian", None, batch_size, learns_from, vote, observe
+            student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe
         )
-        process = check(given)
-        handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
-        start = Snapshot.of(given.starting_weight()[None]).handed_over(handover)
+        process, start = posed(given)
         try:
+            if fluctuations:
+                refuse_taken_names(process)
+                if reason := why_no_analysis(process):
+                    raise NoTheory(f"{reason}; leave fluctuations at False")
             trajectory = integrate(process, start, from_zero, method)
+            values = measure(process, trajectory.states[-len(times) :])
+            attributes = {"method": trajectory.method, "error_estimate": trajectory.error}
+            if trajectory.caveat is not None:
+                attributes["note"] = trajectory.caveat
+            if fluctuations:
+                spread = spread_around(process, start, from_zero, trajectory, "alike")
+                values |= {name: x[-len(times) :] for name, x in spread.values.items()}
+                attributes["std_error_estimate"] = spread.error
+                if spread.note is not None:
+                    attributes["note"] = spread.note
+                    warn(spread.note)
         except NoTheory as error:
             raise NoTheory(f"There is no theory with method={method!r}: {error}.") from None
-        values = measure(process, trajectory.states[-len(times) :])
-        slips = (
-            x for learner in process.learners for x in mismeasured_classifiers(learner.problem)
-        )
-        for message in dict.fromkeys(slips):
-            warn(message)
     if not process.trains_readout:
         values.pop("readout", None)
     if trajectory.diverged_at is not None:
@@ -86,6 +101,14 @@ def solve(
             DivergenceWarning,
             stacklevel=2,
         )
-    return to_dataset(values, times, learners=process.names).assign_attrs(
-        method=trajectory.method, error_estimate=trajectory.error
-    )
+    return to_dataset(values, times, learners=process.names).assign_attrs(attributes)
+
+
+def posed(given: Arrangement) -> tuple[Process, Snapshot]:
+    """The checked process, and its start at the modules. Call it under `plain_torch`."""
+    process = check(given)
+    slips = (x for learner in process.learners for x in mismeasured_classifiers(learner.problem))
+    for message in dict.fromkeys(slips):
+        warn(message)
+    handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
+    return process, Snapshot.of(given.starting_weight()[None]).handed_over(handover)

@@ -1,8 +1,10 @@
 """Follows the ODE with SciPy's steppers: explicit at first, and implicit once it turns stiff."""
 
 import itertools
+from bisect import bisect
 from collections.abc import Callable
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,12 @@ class Steps(NamedTuple):
     diverged_at: float | None
     middles: list[tuple[float, np.ndarray]]  # t and the vector, roughly halfway through each step
     after_events: list[int]  # the steps that began at the start or at an event
+    pieces: list[tuple[float, float, Any]]  # each step's start, its clock's 0, and its dense output
+
+    def at(self, t: float) -> np.ndarray:
+        """The vector at any time, where the steps were followed with `is_dense`."""
+        _, zero, dense = self.pieces[max(0, bisect(self.pieces, t, key=itemgetter(0)) - 1)]
+        return dense(t - zero)
 
 
 def follow(
@@ -32,21 +40,26 @@ def follow(
     diverged: Callable[[float, np.ndarray], bool],
     events: Events,
     breaks: list[float],
+    is_dense: bool = False,
+    make_stepper: "Callable[..., Stepper] | None" = None,
 ) -> Steps:
     """Solve the ODE for `times`. No step crosses an event, or sees the rule beyond a break."""
     states = np.full((len(times), len(velocity.start)), np.nan)
     states[0], done, y = velocity.start, 1, velocity.start
-    steps = Steps(states, None, [], [])
+    steps = Steps(states, None, [], [], [])
     edges = np.unique([times[0], *breaks, times[-1]])
     with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
         for begin, end in itertools.pairwise(edges):
-            stepper, elapsed = _Stepper(velocity, events, begin, end, y), times - begin
+            stepper = (make_stepper or Stepper)(velocity, events, begin, end, y)
+            elapsed = times - begin
             while stepper.running:
                 if stepper.is_at_event:
                     steps.after_events.append(len(steps.middles))
                 earlier = y
                 before, after, y = stepper.step()
                 steps.middles.append((begin + (before + after) / 2, (earlier + y) / 2))
+                if is_dense:
+                    steps.pieces.append((begin + before, begin, stepper.dense_output()))
                 stop = None
                 if diverged(begin + after, y):
                     dense = stepper.dense_output()
@@ -68,7 +81,7 @@ class _NearSwitch(Exception):
     """Differences across a jump give a huge false Jacobian, with which an implicit step stalls."""
 
 
-class _Stepper:
+class Stepper:
     """One stretch of time. Its clock starts at 0, so that it can resolve a singular start."""
 
     def __init__(
@@ -80,7 +93,8 @@ class _Stepper:
         self._inside = (begin * (1 + 1e-13), end * (1 - 1e-13))
         self._steps, self._stiff = 0, False
         self._dense: Any = None
-        self._usual_step = 0.05
+        self._usual_step = self._accuracy.first_step / velocity.rows.pace
+        self._moment = _MOMENT / velocity.rows.pace
         self._ahead: float | None = None  # while it nears a sharp event: a bound on the time left
         self._restart(0.0, y, self._length, self._usual_step)
         self._look_ahead()
@@ -128,7 +142,7 @@ class _Stepper:
         """At the present velocity. A step across a jump is inexact, so steps stop short of one."""
         t, y, slope = self._solver.t, self._solver.y, self._solver.f
         reach, was_near = min(self._ahead or self._solver.h_abs, self._length - t), self._ahead
-        self._ahead, ends = None, self._ode.unpack(np.stack([y, y + reach * slope]))
+        self._ahead, ends = None, self._ode.seen(np.stack([y, y + reach * slope]))
         if not (was_near or self._events.lie_between(self._inside[0] + t, ends)):
             return None
         ray = self._path(t, reach, lambda later: y[:, None] + slope[:, None] * (later - t))
@@ -152,17 +166,22 @@ class _Stepper:
         arguments, first = (self._velocity, t, y, end), min(step, end - t) or None
         if self._stiff:
             with suppress(_NearSwitch):
-                self._solver = integrate.Radau(*arguments, jac=self._jacobian, first_step=first)
+                self._solver = self._implicit(*arguments, first_step=first)
                 self._solver.newton_tol = 0.03
                 return
         self._stiff = False
         explicit = integrate.RK45 if self._accuracy.is_rough else integrate.DOP853
         self._solver = explicit(*arguments, first_step=first)
 
+    def _implicit(self, *arguments: Any, first_step: float | None) -> Any:
+        from scipy import integrate
+
+        return integrate.Radau(*arguments, jac=self._jacobian, first_step=first_step)
+
     def _path(self, before: float, length: float, vectors: Callable) -> Path:
         def path(shares: np.ndarray) -> tuple[np.ndarray, State]:
             elapsed = before + shares * length
-            return (self._begin + elapsed).clip(*self._inside), self._ode.unpack(vectors(elapsed).T)
+            return (self._begin + elapsed).clip(*self._inside), self._ode.seen(vectors(elapsed).T)
 
         return path
 
@@ -183,7 +202,7 @@ class _Stepper:
         if self._stiff:  # Radau's error estimate is two orders lower than its result
             tolerance = max(tolerance, 0.1 * tolerance ** (2 / 3))
         solver.rtol, solver.atol = 0.0, self._tolerances(solver.y, tolerance)
-        if solver.t >= self._horizon and (solver.step_size or 1.0) < _MOMENT / 10:
+        if solver.t >= self._horizon and (solver.step_size or 1.0) < self._moment / 10:
             self._look_ahead()
         if solver.t < self._horizon:
             solver.atol = np.fmax(solver.atol, self._tolerances(self._soon, tolerance))
@@ -210,17 +229,19 @@ class _Stepper:
 
         From a length or an error near 0, purely relative ones would crawl through many decades.
         """
-        self._horizon, y = self._solver.t + _MOMENT, self._solver.y
-        self._soon = y + _MOMENT * self._velocity(self._horizon, y)
+        self._horizon, y = self._solver.t + self._moment, self._solver.y
+        self._soon = y + self._moment * self._velocity(self._horizon, y)
 
     def dense_output(self) -> Any:
         if self._dense is None:
             self._dense = self._solver.dense_output()
         return self._dense
 
+    def _time(self, elapsed: float) -> float:
+        return min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
+
     def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
-        t = min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
-        return self._ode(t, y)
+        return self._ode(self._time(elapsed), y)
 
     def _nudges(self, y: np.ndarray) -> np.ndarray:
         """Steps for finite differences, well above the averages' own error."""
@@ -229,15 +250,23 @@ class _Stepper:
 
     def _jacobian(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         here, nudges = self._velocity(elapsed, y), self._nudges(y)
-        if self._events.depend_on_state:
-            around = self._ode.unpack(y + np.vstack([np.diag(nudges), -np.diag(nudges)]))
-            if self._events.lie_between(self._begin + elapsed, around):
-                raise _NearSwitch
+        self._refuse_near_switch(elapsed, y, np.diag(nudges))
         columns = [self._velocity(elapsed, y + step) - here for step in np.diag(nudges)]
         return np.nan_to_num(np.stack(columns, 1) / nudges, posinf=0, neginf=0)
 
+    def _refuse_near_switch(self, elapsed: float, y: np.ndarray, steps: np.ndarray) -> None:
+        if self._events.depend_on_state:
+            around = self._ode.seen(y + np.vstack([steps, -steps]))
+            if self._events.lie_between(self._begin + elapsed, around):
+                raise _NearSwitch
+
+    @property
+    def _columns_of_jacobian(self) -> int:
+        """How many differences it takes."""
+        return len(self._solver.y)
+
     def _switch_if_stiff(self) -> None:
-        solver, size = self._solver, len(self._solver.y)
+        solver, size = self._solver, self._columns_of_jacobian
         step, left = solver.step_size or 0.0, self._length - solver.t
         if left < (40 + size) * step or size > _LARGEST_JACOBIAN:
             return

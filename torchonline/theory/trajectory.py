@@ -2,9 +2,9 @@
 
 from bisect import bisect, insort
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,17 @@ from ..dynamics.measures import largest_of_students, measure
 from ..dynamics.observables import divergence_bound
 from ..dynamics.process import Process
 from ..dynamics.state import State
+from .averages.base import Averages
 from .averages.probing import Visits
 from .batches import Batches
 from .budget import Budget
+from .caveats import caveat
 from .chart import Chart
 from .events import Events
-from .flow import Flow, Pushes, one_at_a_time
+from .flow import Flow, one_at_a_time
 from .pupil import pupils_of
 from .snapshot import Snapshot
-from .stepping import follow
+from .stepping import Stepper, follow
 from .twins import Twins
 from .velocity import Accuracy, Rows, Velocity
 
@@ -41,6 +43,10 @@ class Trajectory:
     visits: Visits = field(default_factory=list)  # a few places on the way
     method: str = ""  # "analytic" or "numeric"
     error: float = 0.0  # an estimate of the largest absolute error of the curves
+    ways: tuple[int, ...] = (0,)  # for each lesson, how many ways of averaging did not suit it
+    points: int = 0  # the size of any cloud of sample points
+    note: str | None = None  # why it has states for the first times only; then `end` is not theirs
+    caveat: str | None = None  # why runs need not follow it
 
     def deviation(self, other: "Trajectory") -> np.ndarray:
         """How far the curves differ; 0 once either has diverged."""
@@ -56,24 +62,40 @@ class _Path(NamedTuple):
 class ODE:
     """A process with its start and its sample times, to be solved with any averages."""
 
+    _velocity = Velocity
+    _stepper: Callable[..., Stepper] = Stepper
+
     def __init__(
         self, process: Process, start: Snapshot, times: np.ndarray, budget: Budget
     ) -> None:
         self.process, self.times, self.budget = process, times, budget
-        self._chart = chart = Chart(process, start)
-        self._twins = Twins(process, chart.start)
-        self.start, self.fixed = self._twins.joined(chart.start), chart.fixed
-        self.rows = Rows(process, chart.fixed, self.start)
+        chart = self._chart_for(start)
+        self._twins = Twins(process, self._rows_on(chart, chart.start).whole(chart.start))
+        self._begin_on(chart)
+        self.start, self.fixed = self.rows.seen(self._first), chart.fixed
         self.pupils = pupils_of(process, chart.fixed, self.start, budget)
         self._events = Events(self.pupils, times[0], times[-1])
         largest = float(largest_of_students(process, self.start))
         self._bound = float(divergence_bound(process.problem, largest, 0.0))
 
-    def solve(self, pushes: Pushes, accuracy: Accuracy, is_check: bool) -> Trajectory:
+    def _chart_for(self, start: Snapshot) -> Any:
+        return Chart(self.process, start)
+
+    def _rows_on(self, chart: Any, start: State) -> Rows:
+        return Rows(self.process, chart.fixed, start)
+
+    def _caveat(self, states: State) -> str | None:
+        return caveat(self.process)
+
+    def _begin_on(self, chart: Any) -> None:
+        self._chart, self._first = chart, self._twins.joined(chart.start)
+        self.rows = self._rows_on(chart, self._first)
+
+    def solve(self, pushes: Averages, accuracy: Accuracy, is_check: bool) -> Trajectory:
         process, breaks = self.process, self._events.breaks
         if process.batch_size == 1:
             flow = one_at_a_time(process, pushes, len(self.start.scatter))
-            path = self._along(flow, accuracy, self.start, self.times, breaks)
+            path = self._along(flow, accuracy, self._first, self.times, breaks)
         else:
             with np.errstate(all="ignore"):
                 path = self._in_batches(Batches(self.rows, pushes, breaks, is_check), accuracy)
@@ -85,11 +107,13 @@ class ODE:
         names = tuple(name for name, part in curves.items() for _ in part.T)
         error = float(np.nan_to_num(values.get("eps_vote_error", 0.0)).max())
         judged = np.hstack([*curves.values()])
-        return Trajectory(states, path.diverged_at, end, judged, names, path.visits, error=error)
+        found = Trajectory(states, path.diverged_at, end, judged, names, path.visits, error=error)
+        return replace(found, caveat=self._caveat(path.states))
 
     def _has_diverged(self, t: float, state: State) -> bool:
         """The bound grows as (1 + t)²."""
-        return not largest_of_students(self.process, state) <= self._bound * (1 + t) ** 2
+        largest = largest_of_students(self.process, self.rows.seen(state))
+        return not largest <= self._bound * (1 + t) ** 2
 
     def _along(
         self,
@@ -101,19 +125,25 @@ class ODE:
         must_stop: Callable[[float, State], bool] = lambda t, state: False,
     ) -> _Path:
         joined = self._twins.joined
-        velocity = Velocity(self.rows, lambda t, state: flow(t, joined(state)), accuracy, start)
+        velocity = self._velocity(
+            self.rows, lambda t, state: flow(t, joined(state)), accuracy, start
+        )
 
         def has_ended(t: float, y: np.ndarray) -> bool:
             state = velocity.unpack(y)
             return self._has_diverged(t, state) or must_stop(t, state)
 
-        steps = follow(velocity, times, has_ended, self._events, breaks)
+        steps = follow(velocity, times, has_ended, self._events, breaks, False, self._stepper)
         # Some steps from all over, and some from just after events, where the law may be another.
         count = len(steps.middles) - (steps.diverged_at is not None)
         spread = np.linspace(0, count - 1, _VISITS).astype(int)
-        after_events = np.random.default_rng(0).permutation(steps.after_events)[: 2 * _VISITS]
+        after_events = steps.after_events
+        if len(after_events) > 2 * _VISITS:
+            after_events = (
+                np.random.default_rng(0).permutation(after_events)[: 2 * _VISITS].tolist()
+            )
         chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
-        visits = [(t, joined(velocity.unpack(y))) for t, y in chosen]
+        visits = [(t, self.rows.seen(joined(velocity.unpack(y)))) for t, y in chosen]
         # The ODE keeps a sphere's radius only to its tolerance.
         states = self.rows.on_spheres(joined(velocity.unpack(steps.vectors)))
         return _Path(states, steps.diverged_at, visits)
@@ -124,7 +154,7 @@ class ODE:
         bases = np.maximum(counts // each * each, counts[0])  # the last change before each point
         ends, diverged_at, visits = self._ends_of_batches(batches, accuracy, np.unique(bases))
         unknown = State(
-            *(np.full_like(part, np.nan) for part in list(vars(self.start).values())[:3])
+            *(np.full_like(part, np.nan) for part in list(vars(self._first).values())[:3])
         )
         states = []
         for count, base in zip(counts, bases, strict=True):
@@ -146,9 +176,10 @@ class ODE:
     ) -> tuple[dict[int, State], float | None, Visits]:
         """The states after these numbers of examples, of which the first is the start."""
         size, each, duration = self.process.size, self.process.batch_size, batches.duration
+        stride = duration * self.rows.pace  # how far a batch may move the student
         count, last, is_wanted = int(wanted[0]), int(wanted[-1]), set(wanted.tolist())
-        least = _MANY_BATCHES * max(1, 50 * duration) * each if duration <= _SHORT_BATCH else np.inf
-        state, found, breaks = self.start, {count: self.start}, list(self._events.breaks)
+        least = _MANY_BATCHES * max(1, 50 * stride) * each if stride <= _SHORT_BATCH else np.inf
+        state, found, breaks = self._first, {count: self._first}, list(self._events.breaks)
         visits: Visits = []
         while count < last:
             # The ODE looks some batches ahead, and must not see a jump of the law.
@@ -168,14 +199,14 @@ class ODE:
                     continue
                 visits += path.visits
                 reached = ((n, path.states[i]) for i, n in enumerate(later, 1))
-                found |= {n: x for n, x in reached if np.isfinite(x.Q).all()}
+                found |= {n: x for n, x in reached if np.isfinite(self.rows.whole(x).Q).all()}
                 if path.diverged_at is not None:
                     return found, path.diverged_at, visits
                 count, state = stop, found[stop]
                 continue
             count = (count // each + 1) * each
             if count >= len(visits) * (last - wanted[0]) / _VISITS + wanted[0]:
-                visits.append((t + duration / 2, state))
+                visits.append((t + duration / 2, self.rows.seen(state)))
             state = batches.added_up(state, t, count / size, batches.pieces(t))
             state = self._twins.joined(batches.held(batches.ended(state)))
             if self._has_diverged(count / size, state):
@@ -187,7 +218,9 @@ class ODE:
     def _nears_switch(self, batches: Batches, seen: list[float], t: float, state: State) -> bool:
         """Whether the rule is about to switch on Q, R or θ. If so, `seen` gets the time."""
         events = self._events
-        if events.depend_on_state and events.lie_between(t, batches.ahead(t, state, _LOOK_AHEAD)):
+        if events.depend_on_state and events.lie_between(
+            t, self.rows.seen(batches.ahead(t, state, _LOOK_AHEAD))
+        ):
             seen.append(t)
             return True
         return False

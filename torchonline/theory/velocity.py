@@ -24,21 +24,30 @@ class Accuracy(NamedTuple):
     least_gap: float = 0.0  # the distance, over the length, below which the averages see nothing
     is_rough: bool = False  # whether the averages are too rough for a high order
     between: float = 0.0  # a further tolerance for the overlaps of different learners
+    least_error: float = 0.0  # of eps_g, which the averages cannot resolve
+    first_step: float = 0.05  # that is tried
 
 
 class Rows:
     """What each row of the ODE is to the learners. A velocity or an average follows its student."""
 
+    pace = 1.0  # how much faster than under white inputs they may move
+
     def __init__(self, process: Process, fixed: np.ndarray, start: State) -> None:
-        self.process, count = process, len(start.scatter)
+        self.process, count, seen = process, len(start.coordinates), self.seen(start)
         self.distances = [
-            Distance(learner.problem, fixed, learner_state(process, start, index))
+            Distance(learner.problem, fixed, learner_state(process, seen, index))
             for index, learner in enumerate(process.learners)
         ]
         self.leaders, self.owners = np.arange(count), np.full(count, -1)
         self.is_angle, self.is_spherical, self.may_vanish = np.zeros((3, count), bool)
+        # Units of one committee, of which one ceases to matter as it vanishes.
+        self.share_output = np.eye(count, dtype=bool)
         for (role, index), rows in process.row_places.items():
             if role is not Role.TEACHER:
+                network = process.learners[index].problem.student
+                if network.readout is not None and network.activation in ("linear", "erf", "relu"):
+                    self.share_output[np.ix_(rows, rows)] = True
                 self.leaders[rows], self.owners[rows] = (
                     process.row_places[Role.STUDENT, index],
                     index,
@@ -47,23 +56,30 @@ class Rows:
                 is_spherical = process.learners[index].problem.spherical
                 self.is_spherical[rows] = is_spherical and role is Role.STUDENT
                 self.may_vanish[rows] = not is_spherical
-        self._starting_Q = start.Q
+        self._starting_Q = self.whole(start).Q
+
+    def seen(self, state: State) -> State:
+        """A state of the ODE as the inputs see it. Only a covariance makes a difference."""
+        return state
+
+    def whole(self, state: State) -> State:
+        """Likewise, with its Euclidean overlaps."""
+        return state
 
     def gaps(self, state: State) -> np.ndarray:
         """How far each row's student is from making no error, and never more than its length."""
         gaps = np.sqrt(state.Q)
         for index, distance in enumerate(self.distances):
             rows, own = self.process.rows_of(index), learner_state(self.process, state, index)
-            gaps[rows] = np.minimum(distance.of_rows(own), gaps[rows])
-        return gaps[self.leaders]
+            gaps[..., rows] = np.minimum(distance.of_rows(own), gaps[..., rows])
+        return gaps[..., self.leaders]
 
     def on_spheres(self, state: State) -> State:
         """With spherical students at their starting lengths."""
         if not self.is_spherical.any():
             return state
-        return scaled(
-            state, np.where(self.is_spherical, np.sqrt(over(self._starting_Q, state.Q)), 1)
-        )
+        ratios = np.sqrt(over(self._starting_Q, self.whole(state).Q))
+        return scaled(state, np.where(self.is_spherical, ratios, 1))
 
 
 class Velocity:
@@ -75,66 +91,88 @@ class Velocity:
     """
 
     def __init__(self, rows: Rows, flow: Flow, accuracy: Accuracy, start: State) -> None:
-        self.accuracy, self._rows, self._flow = accuracy, rows, flow
-        self._count = count = len(start.scatter)
-        self._upper = np.triu_indices(count)
+        self.accuracy, self.rows, self.flow = accuracy, rows, flow
+        self._count = count = len(start.coordinates)
+        self.upper = np.triu_indices(count)
         self._split = start.coordinates.size
         slots = np.empty((count, count), dtype=int)
-        slots[self._upper] = slots.T[self._upper] = np.arange(len(self._upper[0]))
-        self._slots = self._split + slots
-        self._short_Q = _SHORT * start.Q[rows.leaders] * rows.may_vanish
+        slots[self.upper] = slots.T[self.upper] = np.arange(len(self.upper[0]))
+        nodes = np.arange(start.scatter.size // count**2).reshape(*start.scatter.shape[:-2], 1, 1)
+        self._slots = self._split + slots + nodes * len(self.upper[0])
+        self._short_Q = _SHORT * rows.whole(start).Q[rows.leaders] * rows.may_vanish
         self._has_spheres = bool(rows.is_spherical.any())
         owners = rows.owners[:, None]
         self._between = accuracy.between * (
             (owners != owners.T) & (np.minimum(owners, owners.T) >= 0)
         )
         self._frozen = None if rows.process.trains_readout else start.scalars
-        self.start = self._pack(start, np.zeros(count), np.ones(count))
+        self.start = self.pack(start, np.zeros(count), np.ones(count))
 
-    def _pack(self, state: State, logs: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        column = scales[:, None]
-        rows = (
-            (state.coordinates / column).ravel(),
-            (state.scatter / (column * scales))[self._upper],
-        )
+    def pack(self, state: State, logs: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
+        coordinates, scatter = state.coordinates, state.scatter
+        if scales is not None:
+            column = scales[:, None]
+            coordinates, scatter = coordinates / column, scatter / (column * scales)
+        rows = coordinates.ravel(), scatter[..., *self.upper].ravel()
         return np.concatenate([*rows, state.scalars if self._frozen is None else [], logs])
 
-    def _scales(self, y: np.ndarray) -> np.ndarray:
+    def scales(self, y: np.ndarray) -> np.ndarray:
         return np.exp(y[..., -self._count :])
+
+    def _scales_if_any(self, y: np.ndarray) -> np.ndarray | None:
+        """None while they are all 1, as they are on most curves."""
+        return self.scales(y) if np.count_nonzero(y[..., -self._count :]) else None
 
     def unpack(self, y: np.ndarray) -> State:
         """Leading axes of `y` are a batch."""
         coordinates = y[..., : self._split].reshape(*y.shape[:-1], self._count, -1)
         if self._frozen is None:
-            scalars = y[..., self._slots[-1, -1] + 1 : -self._count]
+            scalars = y[..., self._slots.flat[-1] + 1 : -self._count]
         else:
             scalars = self._frozen if y.ndim == 1 else self._frozen + 0 * y[..., :1]
-        return scaled(State(coordinates, y[..., self._slots], scalars), self._scales(y))
+        state, scales = (
+            State(coordinates.copy(), y[..., self._slots], scalars),
+            self._scales_if_any(y),
+        )
+        return state if scales is None else scaled(state, scales)
+
+    def seen(self, y: np.ndarray) -> State:
+        return self.rows.seen(self.unpack(y))
 
     def __call__(self, t: float, y: np.ndarray) -> np.ndarray:
-        state, leaders = self.unpack(y), self._rows.leaders
-        Q = state.Q
-        if not Q.max() < np.inf:
+        state, leaders = self.unpack(y), self.rows.leaders
+        whole = self.rows.whole
+        Q = (own := whole(state)).Q
+        if np.count_nonzero(np.inf > Q) < Q.size:
             return np.full_like(y, np.nan)
-        rates, logs = self._flow(t, state), np.zeros(self._count)
+        rates, logs = self.flow(t, state), np.zeros(self._count)
         if self._has_spheres:
-            rates = _shrunk(rates, state, _growth(state, rates, Q) * self._rows.is_spherical)
-        if np.less(led := Q[leaders], self._short_Q).any():
+            rates = shrunk(rates, state, growth(own, whole(rates), Q) * self.rows.is_spherical)
+        if np.count_nonzero(Q[leaders] < self._short_Q):
+            led = (self.rows.share_output * Q[leaders]).max(1)
             # The scale takes over with many derivatives, which a method of high order needs.
-            logs = _growth(state, rates, Q)[leaders] * (1 - over(led, self._short_Q)).clip(0) ** 8
+            logs = (
+                growth(own, whole(rates), Q)[leaders] * (1 - over(led, self._short_Q)).clip(0) ** 8
+            )
             # Fast growth is left to the coordinates, in which it is not singular.
             logs *= (self._short_Q > 0) / (1 + logs.clip(0) ** 2)
-            rates = _shrunk(rates, state, logs)
+            rates = shrunk(rates, state, logs)
             logs = np.where(logs < 0, logs * over(led, led + LEAST_Q), logs)
-        return self._pack(rates, logs, self._scales(y))
+        return self.pack(rates, logs, self._scales_if_any(y))
 
     def tolerances(self, y: np.ndarray, relative: float) -> np.ndarray:
         """The change of each entry of `y` that moves eps_g or Q by the share `relative`."""
-        state, accuracy, rows = self.unpack(y), self.accuracy, self._rows
+        logs = np.full(self._count, relative + self.accuracy.rounding)
+        return self.pack(self._tolerances(self.unpack(y), relative), logs, self.scales(y))
+
+    def _tolerances(self, state: State, relative: float) -> State:
+        accuracy, rows = self.accuracy, self.rows
         lengths = np.sqrt(state.Q)[rows.leaders]
         roundoff = max(accuracy.rounding, accuracy.noise_rounding)
         gaps = rows.gaps(state) + (roundoff + accuracy.least_gap) * lengths
         gaps = np.where(lengths == 0, _SCALE_OF_ZERO, gaps)
+        # A unit that vanishes still meets the rounding of its committee's whole output.
+        lengths = (rows.share_output * lengths).max(1)
         errors, spreads = relative * gaps + roundoff * lengths, np.sqrt(state.spread)
         scatter = np.outer(errors, gaps) + relative * np.abs(state.scatter)
         scatter += accuracy.noise_rounding * np.outer(lengths, lengths)
@@ -149,18 +187,17 @@ class Velocity:
             size = np.abs(own.scalars).max(initial=0)
             gap = distance.of_scalars(own) if size else _SCALE_OF_ZERO
             scalars[rows.process.scalars_of(index)] = relative * gap + roundoff * size
-        logs = np.full(self._count, relative + accuracy.rounding)
-        return self._pack(
-            State(coordinates, (scatter + scatter.T) / 2, scalars), logs, self._scales(y)
-        )
+        return State(coordinates, (scatter + scatter.T) / 2, scalars)
 
 
-def _growth(state: State, rates: State, Q: np.ndarray) -> np.ndarray:
+def growth(state: State, rates: State, Q: np.ndarray) -> np.ndarray:
     """d log l/dt of each row."""
-    return over(dot(rates.coordinates, state.coordinates) + rates.scatter.diagonal() / 2, Q)
+    spreading = rates.scatter.diagonal(0, -2, -1)
+    return over(dot(rates.coordinates, state.coordinates) + spreading / 2, Q)
 
 
-def _shrunk(rates: State, state: State, shrinkage: np.ndarray) -> State:
-    column = shrinkage[:, None]
-    scatter = rates.scatter - (column + shrinkage) * state.scatter
+def shrunk(rates: State, state: State, shrinkage: np.ndarray) -> State:
+    """The rates, if each row also shrinks at this one."""
+    column = shrinkage[..., None]
+    scatter = rates.scatter - (column + column.mT) * state.scatter
     return State(rates.coordinates - column * state.coordinates, scatter, rates.scalars)

@@ -40,7 +40,7 @@ def begin(
         assert weight is not None
         students, snapshot = first_students(starts, process, weight, replicas, key)
         scalars, dead = weight.new_empty(1, 0), np.zeros(replicas, bool)
-        largest = float(students.weight.square().sum(-1).max())
+        largest = float(process.inputs.seen(students.weight).square().sum(-1).max())
     else:
         students, snapshot = running.population(replicas).to(process.device), None
         scalars, dead = running.fit.engine.scalars().to(process.device), running.fit.is_dead

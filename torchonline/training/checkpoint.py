@@ -49,6 +49,8 @@ class Checkpoint:
     # As `first_weight` and `written_back`, for a teacher that drifts.
     first_teacher: Tensor | None = None
     teacher_written_back: Tensor | None = None
+    # Where it lies inside an engine's block: the example, rows, scalars and state at its start.
+    block_start: list[Any] | None = None
 
 
 def checkpoint_path(folder: Path, index: int) -> Path:

@@ -25,7 +25,8 @@ def check_feasible(
         )
 
     rows, replicas, learners = process.rows, options.replicas, len(process.learners)
-    lifts = start_apart and (has_weights or engine.name == "weights")
+    needs_weights = engine.name == "weights" or process.inputs.spectrum is not None
+    lifts = start_apart and (has_weights or needs_weights)
     length = process.size if lifts else start_apart * (process.span.size + 4 * rows)
     state = replicas * (engine.bytes_per_replica(process) + _COPIES_AT_A_START * 8 * rows * length)
     state += working_bytes(rows * process.size, process.fixed_rows.numel())

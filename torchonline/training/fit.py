@@ -78,7 +78,8 @@ class Fit:
         if not self._count:
             return False
         lengths = self._values["Q_matrix"][: self._count].diagonal(0, -2, -1)
-        process, first = self.process, self.engine.starting_lengths.cpu().numpy()
+        process, form = self.process, self.engine.form
+        first = form.seen(form.starting_rows).norm(dim=-1).cpu().numpy()
         each = [{"l": first[:, process.rows_of(i)]} for i in range(len(process.learners))]
         had_one = by_learner(process, each, 1)["l"] > 0
         return bool(((lengths < _UNDERFLOWS) & had_one).any())
@@ -95,6 +96,8 @@ class Fit:
     def pace(self, point_by_point: bool) -> Pace:
         process, rows = self.process, self.process.rows
         each = rows * (process.span.size + 2 * rows) + math.prod(process.memory_shape or ())
+        if self.engine.name == "overlap" and process.inputs.spectrum is not None:
+            each += self.engine.form.starting_rows[0].numel()  # it records every eigenspace
         numbers = self.engine.start.replicas * each
         one_by_one = point_by_point or (
             self._test_size and measurement.needs_weights(process.problem)

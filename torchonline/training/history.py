@@ -1,6 +1,8 @@
 """Recorded points, over any number of fits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +15,10 @@ class History:
     times: np.ndarray = field(default_factory=lambda: np.empty(0))
     values: Values = field(default_factory=dict)  # each [t, ...]
 
+    @property
+    def _pieces(self) -> "tuple[History, ...]":
+        return (self,) if len(self) or self.values else ()
+
     def __len__(self) -> int:
         return len(self.times)
 
@@ -21,19 +27,62 @@ class History:
 
     def __add__(self, later: "History") -> "History":
         """A variable that one side lacks, or has fewer entries of, is NaN there."""
-        if not len(self) and not self.values:
-            return later
-        joined = {}
-        for name in self.values | later.values:
-            parts = [(0, self.values.get(name)), (len(self), later.values.get(name))]
-            present = [(first, part) for first, part in parts if part is not None]
-            axes = max(part.ndim for _, part in present)
-            present = [(first, with_axes(part, axes)) for first, part in present]
-            shape = np.max([part.shape[1:] for _, part in present], axis=0).astype(int)
-            joined[name] = np.full((len(self) + len(later), *shape), np.nan)
-            for first, part in present:
-                joined[name][first:][tuple(map(slice, part.shape))] = part
-        return History(np.concatenate([self.times, later.times]), joined)
+        pieces = [*self._pieces, *later._pieces]
+        # Each piece stays over twice as long as the next. So they are few, and seldom copied.
+        while len(pieces) > 1 and len(pieces[-2]) <= 2 * len(pieces[-1]):
+            pieces[-2:] = [History(_times_of(pieces[-2:]), _values_of(pieces[-2:]))]
+        return _InPieces(pieces) if len(pieces) > 1 else pieces[0] if pieces else later
+
+    def ends_at(self, t: float) -> bool:
+        return [piece.times[-1] for piece in self._pieces if len(piece)][-1:] == [t]
 
     def without(self, name: str) -> "History":
         return History(self.times, {key: v for key, v in self.values.items() if key != name})
+
+
+class _InPieces(History):
+    """Joined only when it is read, so that a later fit does not pay for the earlier ones."""
+
+    def __init__(self, pieces: Sequence[History]) -> None:
+        self._kept = tuple(pieces)
+
+    @property
+    def _pieces(self) -> tuple[History, ...]:
+        return self._kept
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        return _times_of(self._kept)
+
+    @cached_property
+    def values(self) -> Values:
+        return _values_of(self._kept)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kept))
+
+    def __getitem__(self, index: slice | np.ndarray) -> History:
+        is_whole = isinstance(index, slice) and range(len(self))[index] == range(len(self))
+        return self if is_whole else super().__getitem__(index)
+
+    def without(self, name: str) -> History:
+        return _InPieces([piece.without(name) for piece in self._kept])
+
+
+def _times_of(pieces: Sequence[History]) -> np.ndarray:
+    return np.concatenate([piece.times for piece in pieces])
+
+
+def _values_of(pieces: Sequence[History]) -> Values:
+    *firsts, length = np.cumsum([0, *map(len, pieces)]).tolist()
+    joined = {}
+    for name in dict.fromkeys(name for piece in pieces for name in piece.values):
+        parts = zip(firsts, (piece.values.get(name) for piece in pieces), strict=True)
+        present = [(first, part) for first, part in parts if part is not None]
+        axes = max(part.ndim for _, part in present)
+        present = [(first, with_axes(part, axes)) for first, part in present]
+        shape = map(max, zip(*(part.shape[1:] for _, part in present), strict=True))
+        joined[name] = np.full((length, *shape), np.nan)
+        for first, part in present:
+            joined[name][first:][tuple(map(slice, part.shape))] = part
+    return joined

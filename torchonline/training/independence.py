@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ..dynamics.span import Span
+from ..models.inputs import InputLaw
+from ..theory.snapshot import Snapshot
 
 _NEGLIGIBLE = 1e-6  # as a share of a row's length; above the rounding of float32
 _BY_CHANCE = 1e-9
@@ -19,6 +21,31 @@ def unknown_rows(rows: Tensor, known: Tensor) -> Tensor:
     if len(rows) <= len(known) and torch.equal(rows, known[: len(rows)]):
         return rows[:0]
     return rows[Span(known).outside(rows).norm(dim=1) > _NEGLIGIBLE * rows.norm(dim=1)]
+
+
+def evened(
+    inputs: InputLaw, end: Snapshot, rows: Tensor, known: Tensor, replicas: Tensor, own: slice
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The arguments of `follows_examples`, so scaled that chance favours no direction.
+
+    Under a covariance it does, by as much as the theory's scatter at the `end` says. `own` are the
+    students among the rows of the `replicas`.
+    """
+    if (spectrum := inputs.spectrum) is None or end.scatter.ndim == 2:
+        return rows, known, replicas[:, own]
+    levels, mean = spectrum.levels, end.mean[own].to(replicas)
+    spreads = end.scatter[:, own, own].trace(0, 1, 2).clip(0) / levels.counts
+    deviations = torch.from_numpy(np.sqrt(spreads)[levels.of_axis]).to(mean)
+    moved = deviations > 0
+    deviations = deviations[moved] + _NEGLIGIBLE * mean.norm() / inputs.size**0.5
+
+    def weighted(fixed: Tensor) -> Tensor:
+        """Once as the overlaps weigh the axes, and once all alike."""
+        along = spectrum.to_axes(fixed)[:, moved]
+        return torch.cat([along * spectrum.variances[moved] * deviations, along / deviations])
+
+    chance = spectrum.to_axes(replicas[:, own] - mean)[..., moved] / deviations
+    return weighted(rows), weighted(known), chance
 
 
 def follows_examples(rows: Tensor, known: Tensor, replicas: Tensor) -> bool:

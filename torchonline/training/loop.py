@@ -1,16 +1,18 @@
 """Runs a prepared fit, with its callbacks, logs and checkpoints, until it ends or is stopped."""
 
+import operator
 import signal
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+from .._support.progress import Progress
 from ..dynamics.arrangement import is_unchanged
 from ..results.result import Result
 from .callbacks import Event
 from .interrupts import deferred_signals
-from .progress import Progress
 from .resuming import take_checkpoint
 from .run_log import RunLog
 from .stage import Options, Stage
@@ -24,6 +26,7 @@ class Control:
 
     threads: int | None = None  # in place of torch.get_num_threads()
     cancelled: threading.Event = field(default_factory=threading.Event)  # acts as Ctrl-C does
+    predict: Callable[..., Any] = operator.call  # calls the function that gives a first theory
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Control, ()  # cancelling a trainer does not cancel its copy

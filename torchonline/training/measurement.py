@@ -12,7 +12,7 @@ from .._support.seeds import keyed_generator, next_seed
 from ..dynamics.measures import beside_teachers, by_learner, learner_state
 from ..dynamics.problem import Problem
 from ..dynamics.process import Process
-from ..dynamics.state import State
+from ..dynamics.state import State, gram
 from ..engines.base import Engine
 
 _NUMBERS_AT_ONCE = 2**18
@@ -30,7 +30,7 @@ def check_test_size(test_size: Any) -> int:
 
 
 def needs_weights(problem: Problem) -> bool:
-    return problem.inputs.kind != "gaussian" or problem.custom_teacher is not None
+    return not problem.inputs.is_gaussian or problem.custom_teacher is not None
 
 
 def measure_error(engine: Engine, state: State, example: int, size: int) -> np.ndarray:
@@ -41,7 +41,9 @@ def measure_error(engine: Engine, state: State, example: int, size: int) -> np.n
     for index, learner in enumerate(process.learners):
         problem, own = learner.problem, learner_state(process, aligned, index)
         generator = keyed_generator(problem.device, engine.start.seed, "test", example)
-        if rows is None:
+        if problem.inputs.mixture is not None:
+            trials = _on_clusters(problem, own, teachers, size, generator)
+        elif rows is None:
             trials = _on_fields(problem, own, teachers, size, generator)
         else:
             trials = _on_inputs(process, rows, index, size, generator)
@@ -83,19 +85,41 @@ def _on_fields(
     problem: Problem, state: State, teachers: np.ndarray, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Only the components of Gaussian inputs that the truth and the student see."""
+    seen = min(problem.truth_units, teachers.shape[-1])
+    truth = torch.from_numpy(teachers[..., problem.truth_rows, :seen]).to(problem.device)
+    student = _in_few_coordinates(state, seen).to(problem.device)
+    for z in _normals(student, size, generator):
+        yield problem.teacher.respond((truth @ z[:, :seen]).mT), (student @ z).mT
+
+
+def _on_clusters(
+    problem: Problem, state: State, means: np.ndarray, size: int, generator: torch.Generator
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Likewise, around the fields of the means."""
+    mixture, student = problem.inputs.mixture, _in_few_coordinates(state, 0).to(problem.device)
+    assert mixture is not None
+    centres = torch.from_numpy(gram(means, state.coordinates)).to(student)
+    replicas = torch.arange(len(student), device=student.device)[:, None]
+    for z in _normals(student, size, generator):
+        clusters = mixture.draw((len(z), z.shape[-1]), generator)
+        noise = mixture.deviations[clusters, None] * (student @ z).mT
+        yield mixture.labels[clusters], centres[replicas, clusters] + noise
+
+
+def _in_few_coordinates(state: State, kept: int) -> Tensor:
+    """The rows' first `kept` coordinates, and a factor of the rest. They stay on the host."""
     inside, outside = (
         torch.from_numpy(part).nan_to_num(0, 0, 0).clamp(-largest, largest)  # for diverged replicas
         for part, largest in ((state.coordinates, 1e150), (state.scatter, 1e300))
     )
-    seen = min(problem.truth_units, teachers.shape[1])
-    truth = torch.from_numpy(teachers[problem.truth_rows, :seen]).to(problem.device)
-    variances, directions = torch.linalg.eigh(inside[..., seen:] @ inside[..., seen:].mT + outside)
-    student = torch.cat(
-        [inside[..., :seen], directions * variances.clamp(min=0).sqrt()[:, None]], -1
-    ).to(problem.device)  # only now: the overlaps are on the host, and the matrices are tiny
+    variances, directions = torch.linalg.eigh(inside[..., kept:] @ inside[..., kept:].mT + outside)
+    return torch.cat([inside[..., :kept], directions * variances.clamp(min=0).sqrt()[:, None]], -1)
+
+
+def _normals(student: Tensor, size: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """`[replica, coordinate, input]`, for `size` inputs in all."""
     replicas, _, width = student.shape
     for count in _batches(size, replicas * width):
-        z = torch.randn(
-            replicas, width, count, generator=generator, dtype=torch.float32, device=problem.device
+        yield torch.randn(
+            replicas, width, count, generator=generator, dtype=torch.float32, device=student.device
         ).double()
-        yield problem.teacher.respond((truth @ z[:, :seen]).mT), (student @ z).mT

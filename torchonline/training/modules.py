@@ -57,8 +57,8 @@ def write_back(
         rescaled = dtype if is_rescaled.any() else rescaled
     if process.teacher_factor is not None:
         if rows.isfinite().all():
-            _write(given.teacher.weight, process.teacher_factor @ rows[process.teacher_rows])
-        teacher = given.teacher.weight.detach().clone()
+            _write(given.drifting_weight, process.teacher_factor @ rows[process.teacher_rows])
+        teacher = given.drifting_weight.detach().clone()
     readouts = (x.readout if x.readout is None else x.readout.detach().clone() for x in students)
     weights = (student.weight.detach().clone() for student in students)
     return Left(tuple(weights), tuple(readouts), teacher, example, rescaled)

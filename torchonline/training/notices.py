@@ -42,12 +42,28 @@ def what_was_lost(stage: Stage) -> Iterator[str]:
             f"A unit's Q fell below {LEAST_Q:g}. It is held there so that it keeps its direction, "
             "on which eps_g and R_J depend; from then on Q, l and R are too large."
         )
+    if _is_hidden_by_rounding(stage):
+        yield (
+            "A unit has shrunk to nothing along the directions in which the inputs vary, beside "
+            "its weights in the others. This fit is not affected, but rounding hides its direction "
+            "in the weights that are written back, and from a later fit. Pass the covariance's "
+            "eigenvalues, with the weights in its eigenbasis."
+        )
     if stage.left.rescaled is not None:
         yield (
             f"The student's length is beyond what {stage.left.rescaled} can hold, so its weights "
             "are written back with their direction but another length. The results and later fits "
             "are not affected. To keep the length, make the student with dtype=torch.float64."
         )
+
+
+def _is_hidden_by_rounding(stage: Stage) -> bool:
+    spectrum, history = stage.process.inputs.spectrum, stage.fit.history
+    if spectrum is None or spectrum.axes is None or not len(history):
+        return False
+    Q = history.values["Q_matrix"][-1].diagonal(0, -2, -1)
+    longest = max(float(weight.double().square().sum(1).max()) for weight in stage.left.weights)
+    return bool(((Q > 0) & (1e-24 * float(spectrum.variances.max()) * longest > Q)).any())
 
 
 def warn_of_divergence(stage: Stage) -> None:

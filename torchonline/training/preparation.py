@@ -1,5 +1,6 @@
 """Everything that a fit checks and builds before it trains. Nothing here changes a trainer."""
 
+import operator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -35,6 +36,7 @@ class Setup(NamedTuple):
     log: RunLog | None
     control: Control
     last_checked: Process  # its checks and traces are kept for rules that have not changed
+    is_checked: bool = False  # whether that is of these very modules and rules, as they are now
 
 
 def prepare(
@@ -43,7 +45,8 @@ def prepare(
     """The fit, ready to run. A folder that it resumes from is locked until `held` closes."""
     given, options, log = setup.given, setup.options, setup.log
     past, keeps_scalars = _past(setup, previous)
-    process, now = arrangement.check(given, past), past.t
+    is_checked, now = setup.is_checked and previous is None, past.t
+    process = setup.last_checked if is_checked else arrangement.check(given, past)
     _refuse_other_frame(setup, process, previous)
     if (
         previous is not None
@@ -52,7 +55,7 @@ def prepare(
     ):
         return _taken_up(process, options, previous)
 
-    has_point_now = previous is not None and now in previous.history.times[-1:]
+    has_point_now = previous is not None and previous.history.ends_at(now)
     schedule = make_schedule(now, t_max, times, process.size, has_point_now)
     if previous is not None and keeps_scalars and schedule.t_max == now and not len(schedule.times):
         return previous  # a cell that is run again: there is nothing to do, or to store
@@ -76,7 +79,7 @@ def prepare(
         index = previous.index + 1 if previous else 0
         stage = resuming.resumed(log, index, start, beginning, setup.seed_was_drawn)
     stage = stage or start(beginning)
-    _add_theory(stage, previous, options.theory)
+    _add_theory(stage, previous, setup)
     return stage
 
 
@@ -139,13 +142,21 @@ def _taken_up(process: Process, options: Options, interrupted: Stage) -> Stage:
     return replace(interrupted, fit=fit)
 
 
-def _add_theory(stage: Stage, previous: Stage | None, method: str | None) -> None:
-    fit = stage.fit
+def _add_theory(stage: Stage, previous: Stage | None, setup: Setup) -> None:
+    fit, options = stage.fit, setup.options
     before = Prediction() if previous is None else previous.prediction.first(len(stage.earlier))
     if previous is not None and previous.was_interrupted and stage.beginning.weight is None:
         # Not done at the time, since Ctrl-C must answer at once.
         before = before.ended_at(previous.fit.t, arrangement.is_unchanged(previous.process))
     schedule = replace(fit.schedule, times=fit.planned_times)
-    stage.prediction = before.extended(
-        stage.process, method, schedule, fit.engine.start, stage.handover, stage.first_snapshot
+    is_first = previous is None and options.theory is not None
+    stage.prediction = (setup.control.predict if is_first else operator.call)(
+        before.extended,
+        stage.process,
+        options.theory,
+        schedule,
+        fit.engine.start,
+        stage.handover,
+        stage.first_snapshot,
+        options.fluctuations,
     )

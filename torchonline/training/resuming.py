@@ -30,6 +30,7 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
     left = stage.left if has_ended else Left()
     written = [weight.double() for weight in left.weights]
     snapshot = fit.engine.snapshot()
+    earlier = snapshot.block_start
     return Checkpoint(
         settings=stage.settings[-1],
         fingerprints=stage.fingerprints,
@@ -44,9 +45,10 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
         example=fit.engine.example,
         t=fit.t,
         students=snapshot.rows,
-        basis=fit.engine.form.basis(),
+        basis=fit.engine.form.basis(snapshot.rows),
         scalars=snapshot.scalars,
         rule_state=snapshot.memory,
+        block_start=None if earlier is None else [earlier[0], *earlier[1][:3]],
         has_held_a_length=fit.has_held_a_length,
         diverged_at=torch.tensor(fit.diverged_at),
         times=torch.tensor(history.times),
@@ -143,10 +145,15 @@ def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> N
     def placed(part: Tensor) -> Tensor:  # an optimiser keeps its step count on the host
         return part.to(fit.process.device) if part.ndim else part
 
-    rows = saved.students
-    if saved.basis is not None:
-        rows = fit.engine.form.from_basis(rows, saved.basis)
-    snapshot = Snapshot(*tree_map_only(Tensor, placed, (rows, saved.scalars, saved.rule_state)))
+    def ours(rows: Tensor, *rest: Any) -> Snapshot:
+        if saved.basis is not None:
+            rows = fit.engine.form.from_basis(rows, saved.basis)
+        return Snapshot(*tree_map_only(Tensor, placed, (rows, *rest)))
+
+    snapshot = ours(saved.students, saved.scalars, saved.rule_state)
+    if saved.block_start is not None:
+        example, *parts = saved.block_start
+        snapshot = snapshot._replace(block_start=(example, ours(*parts)))
     fit.engine.restore(saved.example, snapshot)
     recorded = History(saved.times.numpy(), {name: v.numpy() for name, v in saved.values.items()})
     fit.restore(recorded, saved.t, saved.diverged_at.numpy(), saved.has_held_a_length)

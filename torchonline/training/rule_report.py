@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from .._support import arguments
 from .._support.threads import plain_torch
 from .._support.torch_internals import with_own_tensors
 from ..dynamics import arrangement
+from ..dynamics.description import Task
 from ..dynamics.observables import DivergenceWarning
 from ..engines.selection import CannotRun
-from ..models import EnsembleTeachers, Student, Teacher
+from ..models import Student
 from ..results.result import Result
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
@@ -63,8 +65,9 @@ class RuleReport:
 def check_rule(
     rule: AnyRule,
     student: Student,
-    teacher: Teacher | EnsembleTeachers,
+    teacher: Task,
     *,
+    inputs: Any = "gaussian",
     t_max: float = 2.0,
     replicas: int = 64,
     seed: int = 0,
@@ -82,14 +85,14 @@ def check_rule(
     def simulate(backend: str) -> Result:
         options = {"replicas": replicas, "seed": seed, "backend": backend, "progress": False}
         own = with_own_tensors(teacher) if getattr(teacher, "drift", 0) else teacher
-        trainer = Trainer(with_own_tensors(student), own, rule, **options)  # type: ignore[arg-type]
+        trainer = Trainer(with_own_tensors(student), own, rule, inputs=inputs, **options)  # type: ignore[arg-type]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DivergenceWarning)  # the report says it
             return trainer.fit(t_max, times=np.linspace(0, t_max, _POINTS + 1)[1:])
 
     try:
         with plain_torch():  # on the student itself, since the rule may read that and not its copy
-            arrangement.check(arrangement.Arrangement(student, teacher, rule))
+            arrangement.check(arrangement.Arrangement(student, teacher, rule, inputs))
         try:
             result, report = simulate("compiled"), RuleReport(name, pure=True, compiles=True)
         except CannotRun as refusal:

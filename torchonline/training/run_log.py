@@ -26,7 +26,7 @@ _OWNER_FILE = ".owner"
 @cache
 def _load_writers() -> None:
     """Import them before training, so that saving after a Ctrl-C does not wait for that."""
-    import h5netcdf  # noqa: F401
+    import h5py  # noqa: F401
 
     from ..results import events  # noqa: F401
 

@@ -99,11 +99,7 @@ def describe_process(process: Process, scalars: Tensor, starts: Starts) -> dict[
         "rule": rule_in_words(process),
         "in_features": problem.size,
         **students,
-        **_network("teacher", problem.teacher),
-        "teacher.flip_prob": problem.teacher.flip_prob,
-        "teacher.count": problem.shown_count,
-        "teacher.order": "random" if problem.random_order else "cyclic",
-        **_mean_cosines(problem),
+        **_task(problem),
         "inputs": problem.inputs.kind,
         "watch": list(problem.watched),
         **{
@@ -114,6 +110,19 @@ def describe_process(process: Process, scalars: Tensor, starts: Starts) -> dict[
         "dtype": str(problem.dtype),
         "device": problem.device.type,
         **{name: value for name, value in later.items() if value},
+    }
+
+
+def _task(problem: Problem) -> dict[str, Any]:
+    if (mixture := problem.inputs.mixture) is not None:
+        names = ("labels", "priors", "variances")
+        return {f"clusters.{name}": getattr(mixture, name).squeeze(-1).tolist() for name in names}
+    return {
+        **_network("teacher", problem.teacher),
+        "teacher.flip_prob": problem.teacher.flip_prob,
+        "teacher.count": problem.shown_count,
+        "teacher.order": "random" if problem.random_order else "cyclic",
+        **_mean_cosines(problem),
     }
 
 
@@ -131,7 +140,8 @@ def changed_settings(
 def _mean_cosines(problem: Problem) -> dict[str, float]:
     if not problem.members:
         return {}
-    rows, count = torch.nn.functional.normalize(problem.span.coordinates, dim=1), problem.members
+    rows = problem.span.coordinates if problem.inputs.spectrum is None else problem.teacher_rows
+    rows, count = torch.nn.functional.normalize(rows, dim=1), problem.members
     total = rows[problem.shown_rows].unflatten(0, (count, -1)).sum(0)
     cosines = {"teacher.cosine": (total * rows[problem.truth_rows]).sum(1).mean() / count}
     if count > 1:
@@ -224,8 +234,13 @@ def fingerprints(process: Process, starts: Starts = "shared") -> dict[str, Tenso
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
         found["the activations"] = torch.cat(custom)
     if not problem.inputs.gaussian_fields or problem.custom_teacher is not None:
-        sample = problem.inputs.sample(4, torch.Generator(problem.device).manual_seed(0))
+        white = dataclasses.replace(problem.inputs, spectrum=None)  # whose axes differ by build
+        sample = white.sample(4, torch.Generator(problem.device).manual_seed(0))
         found["the inputs"] = sample if problem.inputs.data is None else problem.inputs.data
         if problem.custom_teacher is not None:
             found["the teacher's answers"] = problem.custom_labels(sample)
-    return {name: fingerprint(value) for name, value in found.items()}
+    marks = {name: fingerprint(value) for name, value in found.items()}
+    if (spectrum := problem.inputs.spectrum) is not None:
+        names = ("the entries of the covariance", "the eigenvalues of the covariance")
+        marks |= {name: mark.clone() for name, mark in zip(names, spectrum.marks, strict=True)}
+    return marks

@@ -30,6 +30,7 @@ class Options:
     test_size: int
     callbacks: tuple[Callback, ...]
     progress: bool | None
+    fluctuations: bool = False
 
 
 class Beginning(NamedTuple):

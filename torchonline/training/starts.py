@@ -72,7 +72,9 @@ def first_students(
 ) -> tuple[Population, Snapshot]:
     """For the simulation and for the theory, where the modules have `weight`."""
     if isinstance(starts, Tensor):
-        return Population(starts.to(weight)), Snapshot.of(starts.to(weight))
+        return Population(starts.to(weight)), Snapshot.of(
+            starts.to(weight), process.inputs.spectrum
+        )
     if starts == "shared":
         return Population(weight[None]), Snapshot.of(weight[None])
     each = _of_each(process, weight)

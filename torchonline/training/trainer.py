@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 import torch
+import xarray as xr
 
 from .._support import arguments
 from .._support.messages import warn
@@ -15,17 +16,21 @@ from .._support.threads import plain_torch
 from ..dynamics import arrangement
 from ..dynamics.arrangement import Arrangement, Students
 from ..dynamics.checks.advice import likely_slips
+from ..dynamics.description import Task
 from ..dynamics.observe import Observable
 from ..dynamics.process import Process
 from ..engines.selection import BACKENDS, ENGINES
-from ..models import EnsembleTeachers, Teacher
+from ..models import Teacher
 from ..results.datasets import to_dataset
+from ..results.deferred import later
 from ..results.folder import check_log_dir
 from ..results.result import Result
 from ..rules.base import AnyRule
+from ..theory.analysis.fluctuations import refuse_taken_names
 from ..theory.methods import METHODS
 from .callbacks import Callback, check_callbacks
 from .feasibility import check_feasible
+from .history import History
 from .loop import Control, Loop
 from .measurement import check_test_size
 from .notices import teachers_of_one_replica, warn_of_divergence, what_was_lost
@@ -47,14 +52,15 @@ class Trainer:
 
     Args:
         student, rule: or dicts of them by name, for learners that see the same examples.
+        teacher: or `Clusters`, which give the inputs too.
         seed: fixes the run for one version, engine, back end and device. None draws one from
             torch's global generator.
         engine: "weights" keeps N-dimensional vectors; "overlap" samples the same finite-N process
             at a cost that does not depend on N. "auto" takes the fastest that is valid.
         backend: "torch", "compiled" or "auto".
         theory: "analytic", "numeric", "auto" (which never blocks training) or None.
-        inputs: "gaussian", "binary" (±1), a `[P, N]` tensor or array that is sampled with
-            replacement, or a function `(count, generator) -> [count, N]`.
+        inputs: "gaussian", `GaussianInputs`, "binary" (±1), a `[P, N]` tensor or array that is
+            sampled with replacement, or a function `(count, generator) -> [count, N]`.
         test_size: measure `eps_test` on this many fresh inputs at each point.
         watch: other teachers, by name, against which to record `eps_watch`.
         starts: for the first fit. "shared" starts every replica from the student, "random" turns it
@@ -64,6 +70,8 @@ class Trainer:
         learns_from: `{"pupil": "tutor"}` takes a learner's labels from another, or from a list of
             others in turn. The rest learn from `teacher`.
         vote: the learners whose joint errors, `eps_vote` and `eps_mean`, are recorded.
+        fluctuations: adds `eps_g_std`, `R_std` and so on to the theory: one run's standard
+            deviation at this N.
         log_dir: the folder for TensorBoard, `result.nc`, `curves.png` and checkpoints. If it is
             taken, the next free name is used.
         resume: go on from the checkpoints in `log_dir`, if there are any.
@@ -73,7 +81,7 @@ class Trainer:
     def __init__(
         self,
         student: Students,
-        teacher: Teacher | EnsembleTeachers,
+        teacher: Task,
         rule: Rules,
         *,
         replicas: int = 1,
@@ -89,6 +97,7 @@ class Trainer:
         batch_size: int = 1,
         learns_from: Tutors | None = None,
         vote: Sequence[str] | None = None,
+        fluctuations: bool = False,
         log_dir: str | PathLike | None = None,
         resume: bool = False,
         callbacks: Sequence[Callback] = (),
@@ -102,7 +111,10 @@ class Trainer:
             test_size=check_test_size(test_size),
             callbacks=check_callbacks(callbacks),
             progress=None if progress is None else arguments.flag("progress", progress),
+            fluctuations=arguments.flag("fluctuations", fluctuations),
         )
+        if fluctuations and theory is None:
+            raise ValueError("fluctuations=True adds to the theory, which theory=None turns off.")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
         folder = check_log_dir(log_dir)
         if arguments.flag("resume", resume) and folder is None:
@@ -117,6 +129,8 @@ class Trainer:
             starts = check_starts(starts, process, options.replicas)
             has_weights = isinstance(starts, torch.Tensor)
             check_feasible(process, options, 1, has_weights or starts == "random", has_weights)
+            if fluctuations:
+                refuse_taken_names(process)
             self._advise(process, given)
         seed_was_drawn = seed is None
         if seed is None:
@@ -134,14 +148,12 @@ class Trainer:
         self._result: Result | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in (*Options.__annotations__, "seed", "inputs", "watch", "log_dir", "resume"):
-            raise AttributeError(f"{name} is fixed for a trainer's life; pass it to a new Trainer.")
         # Programs that are older than these arguments may keep their own values under the names.
-        if (
-            name in ("starts", "observe", "batch_size", "learns_from", "vote")
-            and type(self) is Trainer
-        ):
-            warn(f"Setting trainer.{name} has no effect on training; pass it as an argument.")
+        if name in ("starts", "observe", "batch_size", "learns_from", "vote", "fluctuations"):
+            if type(self) is Trainer:
+                warn(f"Setting trainer.{name} has no effect on training; pass it as an argument.")
+        elif name in (*Options.__annotations__, "seed", "inputs", "watch", "log_dir", "resume"):
+            raise AttributeError(f"{name} is fixed for a trainer's life; pass it to a new Trainer.")
         super().__setattr__(name, value)
 
     @property
@@ -159,7 +171,7 @@ class Trainer:
         t_max: float,
         *,
         times: Any = 201,
-        teacher: Teacher | EnsembleTeachers | None = None,
+        teacher: Task | None = None,
         rule: Rules | None = None,
         learns_from: Tutors | None = None,
     ) -> Result:
@@ -200,27 +212,37 @@ class Trainer:
         prediction, theory = stage.prediction.first(len(history)), None
         names = used["watch"], stage.process.names
         if prediction.methods:
-            theory = to_dataset(stage.shown(prediction.history).values, history.times, *names)
-            theory.attrs = {
-                "method": ", ".join(prediction.methods),
-                "error_estimate": prediction.error,
-            }
+            theory = later(_dataset, stage.shown(prediction.history), names, prediction.attributes)
         self.teacher, self.rule, self._stage = setup.given.teacher, setup.given.rule, stage
         given = self._setup.given._replace(learns_from=used.get("learns_from"))
         self._setup = self._setup._replace(
             given=given, seed=used["seed"], last_checked=stage.process
         )
         self._result = Result(
-            simulation=to_dataset(history.values, history.times, *names),
+            simulation=later(_dataset, history, names, {}),
             theory=theory,
             theory_note=prediction.note,
             engine=used["engine"],
             backend=used["backend"],
             seed=used["seed"],
             log_dir=None if setup.log is None else setup.log.folder,
-            settings=copy.deepcopy(stage.settings),
+            settings=later(copy.deepcopy, stage.settings),
         )
         return self._result
+
+
+def _dataset(
+    history: History, names: Sequence[Sequence[str]], attributes: dict[str, Any]
+) -> xr.Dataset:
+    dataset = to_dataset(history.values, history.times, *names)
+    dataset.attrs = attributes
+    return dataset
+
+
+def stage_of(trainer: Trainer) -> Stage:
+    """The last fit, with all that came before it."""
+    assert trainer._stage is not None
+    return trainer._stage
 
 
 def setup_of(trainer: Trainer) -> Setup:
@@ -238,7 +260,7 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
         log, commit = setup.log, partial(trainer._commit, setup)
         stage = prepare(setup, t_max, times, trainer._stage, setup.control.threads or threads, held)
         trainer._advise(stage.process, setup.given)
-        for message in teachers_of_one_replica(stage):
+        for message in (*teachers_of_one_replica(stage), *stage.prediction.shortfalls):
             trainer._warn_once(message)
         if stage is trainer._stage:
             return commit(stage)

@@ -1,4 +1,4 @@
-"""⟨g(u) h(v)⟩ for two centred, jointly Gaussian fields."""
+"""⟨g(u) h(v)⟩ for two jointly Gaussian fields, which are centred unless means are given."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,7 +9,7 @@ Function = Callable[[np.ndarray], np.ndarray]
 _NODES_AT_ONCE = 2**20
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     """top / bottom, and 0 for a field of no variance."""
     return top / np.where(bottom == 0, np.inf, bottom)
 
@@ -27,9 +27,9 @@ def closed_form(g: str, h: str, uu: np.ndarray, vv: np.ndarray, uv: np.ndarray) 
     u_spread, v_spread = np.sqrt(uu + (g == "erf")), np.sqrt(vv + (h == "erf"))
     u_steps, v_steps = g in ("sign", "erf"), h in ("sign", "erf")
     if u_steps and v_steps:
-        value = 2 / np.pi * np.arcsin(np.clip(_ratio(uv, u_spread * v_spread), -1, 1))
+        value = 2 / np.pi * np.arcsin(np.clip(ratio(uv, u_spread * v_spread), -1, 1))
     elif u_steps or v_steps:
-        value = half * np.sqrt(2 / np.pi) * _ratio(uv, u_spread if u_steps else v_spread)
+        value = half * np.sqrt(2 / np.pi) * ratio(uv, u_spread if u_steps else v_spread)
     else:
         value = half * uv
     if h == "sign":  # sgn(0) = 1 is not odd: what is left is the mean of g
@@ -69,7 +69,7 @@ def quadrature(
     return result.reshape(uu.shape)
 
 
-def _normal_rule(cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def normal_rule(cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights for a standard normal: Gauss–Legendre between the last axis's `cuts`."""
     fixed = np.broadcast_to([-8.5, -3.5, 0, 3.5, 8.5], (*cuts.shape[:-1], 5))
     edges = np.sort(np.concatenate([fixed, cuts.clip(-8.5, 8.5)], -1))
@@ -85,22 +85,28 @@ def _twelve_nodes() -> tuple[np.ndarray, np.ndarray]:
 
 
 def piecewise_quadrature(
-    g: Function, g_breaks: np.ndarray, h: Function, h_breaks: np.ndarray, *moments: np.ndarray
+    g: Function,
+    g_breaks: np.ndarray,
+    h: Function,
+    h_breaks: np.ndarray,
+    *moments: np.ndarray,
+    means: tuple[np.ndarray | float, np.ndarray | float] = (0.0, 0.0),
 ) -> np.ndarray:
     """For functions with kinks or jumps at the given points. The moments are uu, vv and uv."""
-    uu, vv, uv = np.broadcast_arrays(*moments)
-    # u = length · x and v = along · x + across · y, for independent standard normals x and y.
+    uu, vv, uv, *centres = np.broadcast_arrays(*moments, *means)
+    u_mean, v_mean = (centre.reshape(-1, 1) for centre in centres)
+    # Less their means, u = length · x and v = along · x + across · y, for standard normals x, y.
     length = np.sqrt(uu).reshape(-1, 1)
-    along = _ratio(uv.reshape(-1, 1), length)
+    along = ratio(uv.reshape(-1, 1), length)
     across = np.sqrt(np.maximum(vv.reshape(-1, 1) - along * along, 0))
     result = np.empty(len(length))
     batch = _NODES_AT_ONCE // (144 * (4 + len(g_breaks) + 3 * len(h_breaks)) * (4 + len(h_breaks)))
     for start in range(0, len(result), batch):
-        a, b, c = (part[start : start + batch] for part in (length, along, across))
+        a, b, c, m, n = (x[start : start + batch] for x in (length, along, across, u_mean, v_mean))
         # The mean over y rounds each of h's breaks off, over a few times `across`.
-        rounded = [_ratio(h_breaks + side * c, b) for side in (-5, 0, 5)]
-        x, x_weights = _normal_rule(np.concatenate([_ratio(g_breaks, a), *rounded], -1))
-        y, y_weights = _normal_rule(_ratio(h_breaks - (b * x)[..., None], c[..., None]))
-        given_x = (h((b * x)[..., None] + c[..., None] * y) * y_weights).sum(-1)
-        result[start : start + batch] = (g(a * x) * given_x * x_weights).sum(-1)
+        rounded = [ratio(h_breaks - n + side * c, b) for side in (-5, 0, 5)]
+        x, x_weights = normal_rule(np.concatenate([ratio(g_breaks - m, a), *rounded], -1))
+        y, y_weights = normal_rule(ratio(h_breaks - (n + b * x)[..., None], c[..., None]))
+        given_x = (h((n + b * x)[..., None] + c[..., None] * y) * y_weights).sum(-1)
+        result[start : start + batch] = (g(m + a * x) * given_x * x_weights).sum(-1)
     return result.reshape(uu.shape)

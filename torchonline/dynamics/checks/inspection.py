@@ -309,6 +309,6 @@ def _tensors(answer: Any) -> list[Tensor]:
 def _same(first: Any, second: Any) -> bool:
     ours, theirs = _tensors(first), _tensors(second)
     return len(ours) == len(theirs) and all(
-        a.shape == b.shape and torch.allclose(a, b, rtol=1e-9, atol=0, equal_nan=True)
+        a.shape == b.shape and (a.equal(b) or a.allclose(b, rtol=1e-9, atol=0, equal_nan=True))
         for a, b in zip(ours, theirs, strict=True)
     )

@@ -59,11 +59,12 @@ def with_own_scalars(example: Example, problem: Problem) -> Example:
 
 def at_start(example: Example, problem: Problem, weight: Tensor, t: float) -> Example:
     """`example`, moved to the time and the student that the run starts with."""
+    weight = problem.inputs.seen(weight)
     Q = weight.norm(dim=-1).square().to(example.field).expand_as(example.field)
     R = example.R
     if problem.paired:
         R = (
-            torch.einsum("in,in->i", weight, problem.teacher_rows[problem.truth_rows])
+            torch.einsum("in,in->i", weight, problem.seen_rows[problem.truth_rows])
             .to(Q)
             .expand_as(Q)
         )

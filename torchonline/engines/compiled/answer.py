@@ -19,11 +19,19 @@ KERNELS_KEPT = 256
 
 
 def answer(
-    code: Code, plan: Plan, slots: Slots, state: Array, example: Lanes, origin: Lanes, size: Lanes
+    code: Code,
+    plan: Plan,
+    slots: Slots,
+    state: Array,
+    example: Lanes,
+    origin: Lanes,
+    size: Lanes,
+    together: int = 1,
 ) -> None:
     """Ask the process, whose fields and noise are in `slots`, and move θ and the memory.
 
-    `origin` is the number of the example at t = 0, and `size` is N as a float.
+    `origin` is the number of the example at t = 0, and `size` is N as a float. `together` is as in
+    `primitives.run`.
     """
     frame, at = plan.program.frame, plan.layout
     if "t" in plan.reads:
@@ -34,7 +42,7 @@ def answer(
     for source, target in ((at.scalars, frame.scalars), (at.memory, frame.memory)):
         for j in code.loop(len(target)):
             slots[target.start + j] = state[source.start + j]
-    primitives.run(code, plan.program, slots)
+    primitives.run(code, plan.program, slots, together)
     for j in code.loop(len(frame.scalar_change)):
         g = slots[frame.scalar_change.start + j]
         state[at.scalars.start + j] = fma(g, 1.0 / size, state[at.scalars.start + j])

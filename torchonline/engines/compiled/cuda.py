@@ -16,17 +16,19 @@ from ...compiler.lanes import F64, I64, Lanes
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.process import Process
 from ..base import Start
-from ..reduced import Reduction, why_not_reducible
+from ..eigenspaces import reduced_form
+from ..reduced import why_not_reducible
 from .answer import KERNELS_KEPT, answer_samples, check_answers
 from .engine import CompiledEngine
-from .overlap_step import Draws, OverlapStep, drift_example, drift_freedom
+from .overlap_step import Draws, OverlapStep, aside_example, aside_freedom
 from .plan import Plan, make_plan
-from .random_numbers import ChiSquare, normal_pair, replica_streams, uniform, word
+from .random_numbers import ChiSquare, normal_pair, replica_streams, uniform, word, words_of
+from .structure import freedom, overlap_table
 
 
 class FusedOverlap(CompiledEngine):
     name = "overlap"
-    form_type = Reduction
+    make_form = reduced_form
 
     @classmethod
     def unsupported(cls, process: Process) -> str | None:
@@ -44,6 +46,7 @@ class FusedOverlap(CompiledEngine):
         streams = replica_streams(start.seed, self.name, start.replicas).view(np.int64)
         self._streams = torch.from_numpy(streams).to(device)
         self._constants = torch.from_numpy(plan.program.constants).to(device)
+        self._table = overlap_table(process, self.form)
         # [number, replica], so that neighbouring threads read neighbouring addresses.
         length = self._layout[-1].stop + _most_draws(plan)
         self._states = self._constants.new_zeros(length, start.replicas)
@@ -65,22 +68,22 @@ class FusedOverlap(CompiledEngine):
         if stop > self.example:
             self._kernel(
                 start.replicas, self._states, self._streams, start.replicas,
-                process.span.coordinates, self._constants, process.size, start.origin,
+                self._table, self._constants, process.size, start.origin,
                 self.example, stop,
             )  # fmt: skip
             self.example = stop
 
 
 def _most_draws(plan: Plan) -> int:
-    return max(Draws.of(plan).total, Draws.for_drift(plan).total)
+    return Draws.of(plan).total + Draws.aside(plan).total
 
 
 def _draw(code: Code, room: Array, draws: Draws, chi_square: ChiSquare, key: Lanes) -> Slots:
     """One example's random numbers, from the words that the CPU's blocks use."""
     z: Slots = Registers() if code.unrolls else room
     pairs = draws.pairs
-    for pair in code.loop(pairs):
-        z[pair], z[pairs + pair] = (x.to(F64) for x in normal_pair(word(key, pair)))
+    for pair, bits in words_of(code, key, pairs):
+        z[pair], z[pairs + pair] = (x.to(F64) for x in normal_pair(bits))
     for j in code.loop(draws.uniforms):
         z[2 * pairs + 1 + j] = uniform(word(key, pairs + j))
     square = Variable(chi_square.attempt(z[2 * pairs - 1], key))
@@ -98,7 +101,7 @@ def fused_source(plan: Plan) -> Callable[..., None]:
         states: Array,
         streams: Array,
         replicas: Lanes,
-        fixed: Array,
+        table: Array,
         constants: Array,
         size: Lanes,
         origin: Lanes,
@@ -114,16 +117,18 @@ def fused_source(plan: Plan) -> Callable[..., None]:
             copied = range(kept * code.unrolls)
             for j in copied:
                 state[j] = column[j]
-            step = OverlapStep(code, plan, state, fixed, constants, size)
-            chi_square = ChiSquare(size - plan.row_length)
+            step = OverlapStep(code, plan, state, table, constants, size)
+            chi_square = ChiSquare(freedom(plan, table, size))
 
-            def drift_z(example: Lanes, row: int) -> Slots:
-                key, freedom = word(stream, drift_example(example, row)), drift_freedom(plan, size)
-                return _draw(code, column + length, Draws.for_drift(plan), ChiSquare(freedom), key)
+            def aside(example: Lanes, k: int) -> Slots:
+                room = column + (length + Draws.of(plan).total)
+                own = ChiSquare(aside_freedom(plan, table, size, k))
+                key = word(stream, aside_example(example, k))
+                return _draw(code, room, Draws.aside(plan), own, key)
 
             for example in code.loop(first, stop):
                 z = _draw(code, column + length, Draws.of(plan), chi_square, word(stream, example))
-                step(z, partial(drift_z, example), example, origin)
+                step(z, partial(aside, example), example, origin)
             for j in copied:
                 column[j] = state[j]
 

@@ -13,9 +13,8 @@ from torch import Tensor
 from ...compiler.cpu import aligned_zeros
 from ...dynamics.process import Process
 from ..base import Engine, Snapshot, Start
-from ..reduced import Reduction
 from .answer import check_answers, sample_kernel
-from .plan import make_plan
+from .plan import Plan, make_plan
 
 _WORTH_THREADS = 5e-4  # seconds of work
 
@@ -25,11 +24,15 @@ class CompiledEngine(Engine):
 
     @classmethod
     def bytes_per_replica(cls, process: Process) -> int:
-        layout = make_plan(process, cls.form_type is Reduction).layout
+        layout = cls._plan_for(process).layout
         return 8 * (layout[-1].stop + 3 * (len(layout.rows) or process.rows * process.size))
 
+    @classmethod
+    def _plan_for(cls, process: Process) -> Plan:
+        return make_plan(process, cls.name == "overlap")
+
     def __init__(self, process: Process, start: Start) -> None:
-        self._plan = make_plan(process, self.form_type is Reduction)
+        self._plan = self._plan_for(process)
         self._layout = self._plan.layout
         super().__init__(process, start)
 
@@ -49,7 +52,7 @@ class CompiledEngine(Engine):
 
     def restore(self, example: int, snapshot: Snapshot) -> None:
         self.example = example
-        for place, part in zip(self._layout, snapshot, strict=False):
+        for place, part in zip(self._layout[:3], snapshot[:3], strict=True):
             if place:
                 self._write(place, part.flatten(1))
 

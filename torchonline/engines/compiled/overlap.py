@@ -1,45 +1,73 @@
 """The overlap engine on a CPU, with several replicas in the lanes of each instruction."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
 from ...compiler import cpu
 from ...compiler.code import Array, Code, Variable
-from ...compiler.lanes import F64, I64, Lanes
+from ...compiler.lanes import F64, I64, Lanes, where
 from ...dynamics.process import Process
 from ...dynamics.state import State
-from ..base import Start
-from ..reduced import Reduction, why_not_reducible
+from ..base import Snapshot, Start, copied
+from ..eigenspaces import reduced_form
+from ..reduced import why_not_reducible
 from .answer import KERNELS_KEPT
+from .appending import AppendingStep
 from .engine import Batch, CpuEngine
-from .overlap_step import Draws, OverlapStep, drift_example, drift_freedom
-from .plan import Plan
-from .random_numbers import GOLDEN, ChiSquare, normal_pair, replica_streams, uniform, word
+from .feed import BLOCK, Feed, block_streams, draw_kernel, scratch_length
+from .members import MemberStep, member_table
+from .overlap_step import Draws, OverlapStep, aside_example, aside_freedom, asides
+from .plan import Plan, in_blocks
+from .random_numbers import replica_streams
+from .structure import freedom, overlap_table
 
-BLOCK = 64  # examples × replicas whose random numbers are drawn together
 _WIDE, _NARROW = 16, 4
-_LANES_DRAWN = 32
 
 
 class CompiledOverlap(CpuEngine):
     name = "overlap"
-    form_type = Reduction
+    make_form = reduced_form
 
     @classmethod
     def unsupported(cls, process: Process) -> str | None:
         return why_not_reducible(process)
 
+    @classmethod
+    def _plan_for(cls, process: Process) -> Plan:
+        return in_blocks(super()._plan_for(process), process.size)
+
     def __init__(self, process: Process, start: Start) -> None:
         super().__init__(process, start)
-        self._share_out(_NARROW, _widths, _drift_place(self._plan, len(process.shape.drifting)))
-        self._fixed, self._draw = process.span.coordinates.numpy(), draw_kernel()
+        plan = self._plan
+        self._share_out(_NARROW, partial(_widths, _widest(plan)), _aside_place(plan, asides(plan)))
+        table = (
+            member_table(plan, self.form.fixed)
+            if plan.members
+            else overlap_table(process, self.form)
+        )
+        self._table, self._draw = table.numpy(), draw_kernel()
         streams = replica_streams(start.seed, self.name, start.replicas)
         self._kernels = {batch: _overlap_kernel(self._plan, batch.width) for batch in self._batches}
-        self._streams = {batch: _block_streams(batch.in_lanes(streams)) for batch in self._batches}
+        self._streams = {batch: block_streams(batch.in_lanes(streams)) for batch in self._batches}
         self._begin()
+
+    def restore(self, example: int, snapshot: Snapshot) -> None:
+        self._block_start = example
+        if place := self._layout.block_start:
+            self._block_start, earlier = snapshot.block_start or (example, snapshot)
+            super().restore(example, earlier)
+            self._write(place, self._read(range(len(place))))
+        super().restore(example, snapshot)
+
+    def snapshot(self) -> Snapshot:
+        now = super().snapshot()
+        if self._block_start == self.example:
+            return now
+        earlier = self._unpacked(self._read(self._layout.block_start))
+        return now._replace(block_start=(self._block_start, copied(earlier)))
 
     def _queue(self, stop: int) -> None:
         self._record([stop])
@@ -50,24 +78,32 @@ class CompiledOverlap(CpuEngine):
 
     def _record(self, stops: Sequence[int]) -> dict[Batch, np.ndarray]:
         """Each batch's snapshots at the stops, `[stop, group, number, lane]`."""
-        table, length = np.array(stops, np.int64), self._layout.memory.stop
+        ends, length = np.array(stops, np.int64), self._layout.memory.stop
         records = {b: np.empty((len(stops), b.groups, length, b.width)) for b in self._batches}
 
         def train(batch: Batch) -> None:
             self._kernels[batch](
                 batch.states, self._streams[batch], batch.groups, batch.scratch, self._draw,
-                self._fixed, self._plan.program.constants, self.process.size, self.start.origin,
-                self.example, table, len(stops), records[batch],
+                self._table, self._plan.program.constants, self.process.size, self.start.origin,
+                self._block_start, ends, len(stops), records[batch],
             )  # fmt: skip
 
         self._run(train, stops[-1])
+        self._block_start = max(self._block_start, self._plan.block_start(stops[-1]))
         return records
 
 
-def _widths(replicas: range) -> list[tuple[range, int]]:
+def _widest(plan: Plan) -> int:
+    """Blocks at the full width would overflow the first-level cache, or the registers."""
+    if plan.appended > 4:
+        return cpu.vector_lanes()
+    return 2 * cpu.vector_lanes() if plan.appended > 2 or plan.members else _WIDE
+
+
+def _widths(wide: int, replicas: range) -> list[tuple[range, int]]:
     """Wide groups, and narrower ones for the rest unless it nearly fills another."""
     batches = []
-    for width, worth_a_group in ((_WIDE, _WIDE - _NARROW + 1), (_NARROW, 2), (1, 1)):
+    for width, worth_a_group in ((wide, max(2, wide - _NARROW + 1)), (_NARROW, 2), (1, 1)):
         rest = len(replicas) % width
         taken = len(replicas) - (0 if rest >= worth_a_group else rest)
         if taken:
@@ -76,64 +112,15 @@ def _widths(replicas: range) -> list[tuple[range, int]]:
     return batches
 
 
-def _block_streams(streams: np.ndarray) -> np.ndarray:
-    """`[group, BLOCK]`: each group's streams, then the same one example further on, and so on."""
-    ahead = np.arange(BLOCK // streams.shape[1], dtype=np.uint64)[:, None] * np.uint64(GOLDEN)
-    return (streams[:, None] + ahead).reshape(-1, BLOCK)
-
-
-def scratch_length(draws: Draws) -> int:
-    """The random numbers of a block, then its keys and words."""
-    return BLOCK * (draws.total + 1 + draws.pairs)
-
-
-def _drift_place(plan: Plan, row: int) -> int:
-    """Where the scratch space keeps the block of this drifting row."""
-    return scratch_length(Draws.of(plan)) + row * scratch_length(Draws.for_drift(plan))
-
-
-def _draw_block(
-    code: Code,
-    scratch: Array,
-    streams: Array,
-    example: Lanes,
-    pairs: Lanes,
-    uniforms: Lanes,
-    freedom: Lanes,
-) -> None:
-    """Random number j of stream k at `example` lands at j * BLOCK + k."""
-    chi_square, last_normal, count = ChiSquare(freedom), 2 * pairs - 1, 2 * pairs + 1 + uniforms
-    for first in code.rolled(0, BLOCK, _LANES_DRAWN):
-        z = (scratch + first).of(F64, _LANES_DRAWN, BLOCK)
-        words = (z + count).of(I64, _LANES_DRAWN, BLOCK)
-        words[0] = keys = word((streams + first).of(I64, _LANES_DRAWN)[0], example)
-        # Two loops, because one would hold more values than there are registers.
-        for pair in code.loop(pairs):
-            words[1 + pair] = word(keys, pair)
-        for pair in code.loop(pairs):
-            z[pair], z[pairs + pair] = normal_pair(words[1 + pair])
-        for j in code.loop(uniforms):
-            z[2 * pairs + 1 + j] = uniform(word(words[0], pairs + j))
-
-        z[2 * pairs] = squares = chi_square.attempt(z[last_normal], words[0])
-        with code.when((squares < 0.0).any()):
-            for lane in code.rolled(0, _LANES_DRAWN):
-                own = (scratch + first + lane).of(F64, 1, BLOCK)
-                with code.when(own[2 * pairs] < 0.0):
-                    key = own.of(I64, 1, BLOCK)[count]
-                    own[2 * pairs] = chi_square.exactly(code, own[last_normal], key)
-
-
-@cache
-def draw_kernel() -> cpu.Kernel:
-    """It serves every plan, so it is compiled on its own."""
-    return cpu.Kernel(_draw_block, unrolls=False)
+def _aside_place(plan: Plan, aside: int) -> int:
+    """Where the scratch space keeps the block of this further draw."""
+    return scratch_length(Draws.of(plan.within_block)) + aside * scratch_length(Draws.aside(plan))
 
 
 @lru_cache(KERNELS_KEPT)
 def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
-    draws, length, recorded = Draws.of(plan), plan.layout[-1].stop, plan.layout.memory.stop
-    places = [_drift_place(plan, row) for row in range(len(plan.shape.drifting))]
+    inner, length, recorded = plan.within_block, plan.layout[-1].stop, plan.layout.memory.stop
+    kind = MemberStep if plan.members else AppendingStep if plan.appended else OverlapStep
 
     def train(
         code: Code,
@@ -142,7 +129,7 @@ def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
         groups: Lanes,
         scratch: Array,
         draw: Array,
-        fixed: Array,
+        table: Array,
         constants: Array,
         size: Lanes,
         origin: Lanes,
@@ -151,29 +138,48 @@ def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
         stop_count: Lanes,
         records: Array,
     ) -> None:
-        freedom = size - plan.row_length
+        def run(step: OverlapStep, own: Array, begin: Lanes, end: Lanes) -> None:
+            feed = partial(Feed, draw, own, width)
+            inputs = feed(scratch, Draws.of(inner), freedom(inner, table, size))
+            others = [
+                feed(
+                    scratch + _aside_place(plan, k),
+                    Draws.aside(plan),
+                    aside_freedom(plan, table, size, k),
+                )
+                for k in range(asides(plan))
+            ]
+
+            def aside(number: Lanes, k: int = 0) -> Array:
+                return others[k].numbers(aside_example(number, k))
+
+            for example in code.loop(begin, end):
+                step.before(example, begin)
+                step(inputs.numbers(example), partial(aside, example), example, origin)
+                step.after(example, end, aside)
+
+        def copy(target: Array, source: Array) -> None:
+            for j in code.rolled(0, recorded):
+                target[j] = source[j]
+
         for group in code.loop(groups):
             state, reached = states.of(F64, width) + group * length, Variable(first)
-            step = OverlapStep(code, plan, state, fixed, constants, size)
-            for stop in code.loop(stop_count):
-                for example in code.loop(reached.value, stops.of(I64)[stop]):
-                    used = (example - first) % (BLOCK // width)
-                    with code.when(used == 0):
-                        own = streams + group * BLOCK
-                        code.call_kernel(draw, scratch, own, example, *draws, freedom)
-                        for row, place in enumerate(places):
-                            drawn = (*Draws.for_drift(plan), drift_freedom(plan, size))
-                            code.call_kernel(
-                                draw, scratch + place, own, drift_example(example, row), *drawn
-                            )
-                    z, *drift_z = (
-                        (scratch + used * width + place).of(F64, width, BLOCK)
-                        for place in (0, *places)
-                    )
-                    step(z, drift_z.__getitem__, example, origin)
-                reached.value = stops.of(I64)[stop]
-                record = records.of(F64, width) + (stop * groups + group) * recorded
-                for j in code.rolled(0, recorded):
-                    record[j] = state[j]
+            step = kind(code, plan, state, table, constants, size)
+            kept, has_blocks = state + plan.layout.block_start.start, bool(plan.layout.block_start)
+            for index in code.loop(stop_count):
+                stop = stops.of(I64)[index]
+                last = plan.block_start(stop)
+                last = where(last > reached.value, last, reached.value)
+                # Whole blocks first. One that the stop cuts short is shown, and later run again.
+                for is_cut in code.rolled(0, 1 + has_blocks):
+                    if has_blocks:
+                        with code.when(is_cut == 0):
+                            copy(state, kept)
+                        with code.when(is_cut):
+                            copy(kept, state)
+                    with code.when(reached.value < (end := where(is_cut, stop, last))):
+                        run(step, streams + group * BLOCK, reached.value, end)
+                    reached.value = last
+                copy(records.of(F64, width) + (index * groups + group) * recorded, state)
 
-    return cpu.Kernel(train, plan.unrolls(width))
+    return cpu.Kernel(train, inner.unrolls(width))

@@ -10,8 +10,9 @@ from ..base import HOLD_EVERY
 from .answer import answer, holding_factor
 from .overlap_drift import Drift
 from .plan import Plan
+from .structure import Cluster, fixed_rows_in, freedom
 
-_TINY = 1e-290
+TINY = 1e-290
 
 
 class Draws(NamedTuple):
@@ -23,43 +24,90 @@ class Draws(NamedTuple):
     @staticmethod
     def of(plan: Plan) -> "Draws":
         frame = plan.program.frame
-        pairs = (plan.row_length + len(frame.normals) + 2) // 2
+        pairs = (plan.input_length + len(frame.normals) + 2) // 2
         return Draws(pairs, len(frame.uniforms) + plan.views.is_random)
 
     @staticmethod
-    def for_drift(plan: Plan) -> "Draws":
-        """For each drifting row. Its χ² has `drift_freedom`."""
-        return Draws((plan.row_length + len(plan.shape.drifting) + 1) // 2, 0)
+    def aside(plan: Plan) -> "Draws":
+        """For each of the `asides`."""
+        if not (plan.shape.drifting or plan.members):
+            return Draws(1, 0)
+        return Draws((plan.row_length + max(1, len(plan.shape.drifting)) + 1) // 2, 0)
 
     @property
     def total(self) -> int:
         return 2 * self.pairs + 1 + self.uniforms
 
 
-def drift_freedom(plan: Plan, size: Lanes) -> Lanes:
-    return size - (plan.row_length + len(plan.shape.drifting) - 1)
+def asides(plan: Plan) -> int:
+    """How many further draws an example takes: one for each drifting row, or for each later P.
+
+    A block of members takes one too.
+    """
+    return len(plan.shape.drifting) or plan.factors - 1 or int(plan.members > 0)
 
 
-def drift_example(example: Lanes, row: int) -> Lanes:
-    """The number whose random words turn this drifting row. No run comes near it."""
-    return example + ((row + 1) << 48)
+def aside_freedom(plan: Plan, table: Array, size: Lanes, aside: int) -> Lanes:
+    if plan.shape.drifting:
+        return size - (plan.row_length + len(plan.shape.drifting) - 1)
+    return freedom(plan, table, size, aside + 1)
+
+
+def aside_example(example: Lanes, aside: int) -> Lanes:
+    """The number whose random words make this draw. No run comes near it."""
+    return example + ((aside + 1) << 48)
+
+
+class _Weighted(NamedTuple):
+    """A row, with each coordinate times the inputs' variance along it."""
+
+    row: Array
+    deviations: Array
+
+    def __getitem__(self, j: Index) -> Lanes:  # type: ignore[override]
+        deviation = self.deviations[j]
+        return self.row[j] * (deviation * deviation)
 
 
 class OverlapStep:
-    """`state` is the replicas' memory, and `fixed` has the fixed rows' coordinates."""
+    """`state` is the replicas' memory, and `table` an `overlap_table`."""
+
+    units_at_once = 1
 
     def __init__(
-        self, code: Code, plan: Plan, state: Array, fixed: Array, constants: Array, size: Lanes
+        self, code: Code, plan: Plan, state: Array, table: Array, constants: Array, size: Lanes
     ) -> None:
-        self.code, self.plan, self.state, self.fixed = code, plan, state, fixed
+        self.code, self.plan, self.state = code, plan, state
+        self._table, self.fixed = table, fixed_rows_in(plan, table)
+        self._has_spectrum = plan.inputs == "covariance"
         self._constants, self._size = constants, size.to(F64)
         self._inverse_size = 1.0 / self._size
         self._chi_square = 2 * Draws.of(plan).pairs  # its place among the random numbers
 
+    def before(self, example: Lanes, begin: Lanes) -> None:
+        """For steps that learn in blocks: before each example of a run from `begin`."""
+
+    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes], Array]) -> None:
+        """After each. At the `end`, `state` has the rows again. `aside(n)` draws for block n."""
+
     def __call__(
-        self, z: Slots, drift_z: Callable[[int], Slots], example: Lanes, origin: Lanes
+        self, z: Slots, aside: Callable[[int], Slots], example: Lanes, origin: Lanes
     ) -> None:
-        """Train on the example with the random numbers `z`, and `drift_z` for each drifting row."""
+        """Train on the example with the random numbers `z`, which it changes, and those `aside`."""
+        code, plan = self.code, self.plan
+        self._hold_lengths(example)
+        slots = self._scratch(plan.layout.slots, self._constants)
+        self._give_structure(slots, z)
+        self._show(slots, z, example)
+        answer(code, plan, slots, self.state, example, origin, self._size, self.units_at_once)
+        self._learn(slots, z, aside, example)
+        if plan.shape.drifting:
+            drift = Drift(code, plan, self.state, self._scratch(plan.layout.turns), self._dot)
+            for a in range(drift.count):
+                drift.draw(a, own := aside(a), own[2 * Draws.aside(plan).pairs])
+            drift.turn(slots[plan.program.frame.shares[-1]])
+
+    def _hold_lengths(self, example: Lanes) -> None:
         code, plan = self.code, self.plan
         for block in (block for block in plan.shape.blocks if block.held):
             with code.when(example % HOLD_EVERY == 0):
@@ -67,31 +115,28 @@ class OverlapStep:
                     factor = holding_factor(plan, self.state, self._square(block.rows.start + i))
                     for first in block.held:
                         self._scale(first + i, factor)
-        slots = self._scratch(plan.layout.slots, self._constants)
-        self._show(slots, z, example)
-        answer(code, plan, slots, self.state, example, origin, self._size)
-        self._learn(slots, z)
-        if plan.shape.drifting:
-            drift = Drift(code, plan, self.state, self._scratch(plan.layout.turns), self._dot)
-            for a in range(drift.count):
-                drift.draw(a, own := drift_z(a), own[2 * Draws.for_drift(plan).pairs])
-            drift.turn(slots[plan.program.frame.shares[-1]])
 
     def _scratch(self, place: range, constants: Array | None = None) -> Slots:
-        return Registers(constants) if self.code.unrolls else self.state + place.start
+        return (
+            Registers(constants, self.state.width)
+            if self.code.unrolls
+            else self.state + place.start
+        )
 
-    def _row(self, i: Index) -> tuple[Index, Index]:
-        """Where row i starts, and how many of its entries can differ from 0."""
-        return i * self.plan.row_length, self.plan.basis + i + 1
+    def _row(self, i: Index) -> tuple[Array, Index]:
+        """Row i, and how many of its entries can differ from 0."""
+        length = self.plan.row_length
+        return self.state + i * length, length - self.plan.rows + i + 1
 
     def _dot(self, a: Slots, first_a: Index, b: Slots, first_b: Index, count: Index) -> Lanes:
         """In two sums, which halves the chain of dependent additions."""
+        width = max(self.state.width, getattr(a, "width", 1))
 
         def add(j: Index, total: Lanes) -> Lanes:
             return fma(a[first_a + j], b[first_b + j], total)
 
         even, odd = self.code.accumulate(
-            [constant(self.code, -0.0, F64, self.state.width)] * 2,
+            [constant(self.code, -0.0, F64, width)] * 2,
             count // 2,
             lambda pair, even, odd: [add(2 * pair, even), add(2 * pair + 1, odd)],
         )
@@ -101,103 +146,150 @@ class OverlapStep:
 
     def _square(self, i: Index) -> Lanes:
         row, count = self._row(i)
-        return self._dot(self.state, row, self.state, row, count)
+        return self._dot(row, 0, row, 0, count)
+
+    def _covariance(self, i: Index, other: Slots, first: Index, count: Index) -> Lanes:
+        """Of the fields of row i and of another row."""
+        row = self._row(i)[0]
+        seen = _Weighted(row, self._table) if self._has_spectrum else row
+        return self._dot(other, first, seen, 0, count)
 
     def _scale(self, i: Index, factor: Lanes) -> None:
         row, count = self._row(i)
         for j in self.code.loop(count):
-            self.state[row + j] *= factor
+            row[j] *= factor
+
+    def _chance(self, z: Slots) -> Lanes:
+        """The uniform number that picks a random view."""
+        return z[self._chi_square + 1 + len(self.plan.program.frame.uniforms)]
+
+    def _give_structure(self, slots: Slots, z: Slots) -> None:
+        """Make the white input in `z` into one of the process."""
+        code, plan = self.code, self.plan
+        if self._has_spectrum:
+            for j in code.loop(plan.row_length):
+                z[j] *= self._table[j]
+        if plan.inputs == "clusters":
+            cluster = Cluster(code, plan, self._table, self._chance(z))
+            cluster.show_labels(slots)
+            deviation, mean = cluster.deviation, cluster.number * plan.span
+            for j in code.loop(plan.span):
+                z[j] = fma(deviation, z[j], self.fixed[mean + j])
+            for j in code.loop(plan.span, plan.input_length):
+                z[j] *= deviation
+            z[self._chi_square] *= deviation * deviation
 
     def _show(self, slots: Slots, z: Slots, example: Lanes) -> None:
         """The fields, and whatever else the process reads."""
         code, plan, frame, views = self.code, self.plan, self.plan.program.frame, self.plan.views
         uniforms = self._chi_square + 1
-        chance = z[uniforms + len(frame.uniforms)] if views.is_random else None
-        first = views.first + views.pick(example, chance).to(I64) * views.width
-        # The coordinates are lower triangular, so the last view's count serves for all.
-        count = views.first + (views.count - 1) * views.width + 1
+        chance = self._chance(z) if views.is_random else None
+        first = views.first + self._view(example, chance) * views.width
+        last = views.first + (views.count - 1) * views.width  # its length serves for all views
         for i in code.loop(views.width):
-            field = self._dot(self.fixed, (first + i) * plan.span, z, 0, count + i)
+            field = self._dot(self.fixed, (first + i) * plan.span, z, 0, self._used_by(last + i))
             slots[frame.fixed_field.start + i] = field
-        for i in code.loop(plan.rows):
+        self._show_fields(slots, z)
+        for i in code.loop(plan.rows * ("Q" in plan.reads)):
             row, length = self._row(i)
-            slots[frame.field.start + i] = self._dot(self.state, row, z, 0, length)
-            if "Q" in plan.reads:
-                slots[frame.Q.start + i] = self._square(i)
+            slots[frame.Q.start + i] = self._covariance(i, row, 0, length)
         column = frame.R.start
         for moving, other, length in plan.shape.overlaps:
             for i in code.loop(length):
-                row, used = self._row(moving + i)
                 if plan.shape.drifting:
-                    others, start = self.state, self._row(other + i)[0]
+                    where_is = self._row(other + i)[0], 0, self._row(moving + i)[1]
                 else:
-                    others, start, used = self.fixed, (other + i) * plan.span, other + i + 1
-                slots[column + i] = self._dot(others, start, self.state, row, used)
+                    where_is = self.fixed, (other + i) * plan.span, self._used_by(other + i)
+                slots[column + i] = self._covariance(moving + i, *where_is)
             column += length
-        for target, source in ((frame.normals, plan.row_length), (frame.uniforms, uniforms)):
+        for target, source in ((frame.normals, plan.input_length), (frame.uniforms, uniforms)):
             for j in code.loop(len(target)):
                 slots[target.start + j] = z[source + j]
 
-    def _learn(self, slots: Slots, z: Slots) -> None:
+    def _view(self, example: Lanes, chance: Lanes | None) -> Lanes:
+        return self.plan.views.pick(example, chance).to(I64)
+
+    def _show_fields(self, slots: Slots, z: Slots) -> None:
+        for i in self.code.loop(self.plan.rows):
+            row, length = self._row(i)
+            slots[self.plan.program.frame.field.start + i] = self._dot(row, 0, z, 0, length)
+
+    def _used_by(self, fixed_row: Index) -> Index:
+        """How many of its coordinates can differ from 0. In one space they are a triangle."""
+        return self.plan.span if self._has_spectrum else fixed_row + 1
+
+    def _learn(self, slots: Slots, z: Slots, aside: Callable[[int], Slots], example: Lanes) -> None:
         """W ← (1 − λ/N) W + A W + f xᵀ/N."""
-        code, plan, frame, state = self.code, self.plan, self.plan.program.frame, self.state
+        code, plan, frame = self.code, self.plan, self.plan.program.frame
         for block, sources in plan.shape.with_columns():
-            for k in code.loop(len(block.rows)):
+            for k in code.loop(len(block.rows) * bool(frame.shrinkage or sources)):
                 i = block.rows.start + k
-                row, step = self._row(i)[0], slots[frame.change.start + i] * self._inverse_size
                 if frame.shrinkage:
                     self._scale(i, 1.0 - slots[frame.shrinkage.start + i] * self._inverse_size)
                 for first, column in sources:
-                    source, used = self._row(first + k)
+                    (source, used), row = self._row(first + k), self._row(i)[0]
                     share = slots[frame.shares.start + column + k]
                     for j in code.loop(used):
-                        state[row + j] = fma(share, state[source + j], state[row + j])
-                for j in code.loop(plan.basis):
-                    state[row + j] = fma(step, z[j], state[row + j])
-
-        if plan.rows == 1:
-            step = slots[frame.change.start] * self._inverse_size
-            along = fma(step, z[plan.basis], state[plan.basis])
-            state[plan.basis] = sqrt(fma(along, along, step * step * z[self._chi_square]))
-        else:
-            self._update_factor(slots, z)
+                        row[j] = fma(share, source[j], row[j])
+        self._add(slots, z, aside, example)
         for block in (block for block in plan.shape.blocks if block.is_spherical):
             for i in code.loop(block.rows.start, block.rows.stop):
-                self._scale(i, state[plan.layout.radii.start + i] / sqrt(self._square(i)))
+                self._scale(i, self.state[plan.layout.radii.start + i] / sqrt(self._square(i)))
 
-    def _update_factor(self, slots: Slots, z: Slots) -> None:
-        """Make P a triangular factor of [P + f z'ᵀ/N, f c/N], by two sweeps of Givens rotations."""
+    def _add(self, slots: Slots, z: Slots, aside: Callable[[int], Slots], example: Lanes) -> None:
+        """W += f xᵀ/N."""
+        code, plan, frame = self.code, self.plan, self.plan.program.frame
+        for i in code.loop(plan.rows):
+            row, step = self._row(i)[0], slots[frame.change.start + i] * self._inverse_size
+            for j in code.loop(plan.basis):
+                row[j] = fma(step, z[j], row[j])
+        for k, first in enumerate(range(plan.basis, plan.row_length, plan.rows)):
+            square = aside(k - 1)[2 * Draws.aside(plan).pairs] if k else z[self._chi_square]
+            if self._has_spectrum:
+                square *= self._table[first] * self._table[first]
+            if plan.rows == 1:
+                row, step = self._row(0)[0], slots[frame.change.start] * self._inverse_size
+                along = fma(step, z[first], row[first])
+                row[first] = sqrt(fma(along, along, step * step * square))
+            else:
+                self._update_factor(slots, z, first, square)
+
+    def _update_factor(self, slots: Slots, z: Slots, first: int, square: Lanes) -> None:
+        """Make P a triangular factor of [P + f z'ᵀ/N, f c/N], by two sweeps of Givens rotations.
+
+        P begins at the column `first`, and c² is `square`.
+        """
         code, plan, state = self.code, self.plan, self.state
         spare = self._scratch(plan.layout.spare)
 
         def rotate(j: Index, cosine: Lanes, sine: Lanes) -> None:
             """Turn column j of P against the spare column."""
             for i in code.loop(j, plan.rows):
-                place = i * plan.row_length + plan.basis + j
+                place = i * plan.row_length + first + j
                 kept, other = state[place], spare[i]
                 state[place] = fma(cosine, kept, sine * other)
                 spare[i] = fma(cosine, other, -sine * kept)
 
         def turn(back: Index, square: Lanes, length: Lanes) -> list[Lanes]:
             j = plan.rows - 1 - back
-            square = fma(z[plan.basis + j], z[plan.basis + j], square)
+            square = fma(z[first + j], z[first + j], square)
             longer = sqrt(square)
             inverse = 1.0 / longer
-            rotate(j, length * inverse, -z[plan.basis + j] * inverse)
+            rotate(j, length * inverse, -z[first + j] * inverse)
             return [square, longer]
 
         for i in code.loop(plan.rows):
             spare[i] = 0.0
         # Turn the frame until the input's part outside the basis lies along the spare column alone.
-        square = z[self._chi_square] + _TINY
+        square = square + TINY
         _, length = code.accumulate([square, sqrt(square)], plan.rows, turn)
         for i in code.loop(plan.rows):
             f = slots[plan.program.frame.change.start + i]
             spare[i] = fma(f, length * self._inverse_size, spare[i])
         # Fold the spare column back into P. P starts at 0, hence the guard.
         for j in code.loop(plan.rows):
-            kept, other = state[j * plan.row_length + plan.basis + j], spare[j]
+            kept, other = state[j * plan.row_length + first + j], spare[j]
             square = fma(kept, kept, other * other)
-            is_zero = square < _TINY
+            is_zero = square < TINY
             inverse = 1.0 / sqrt(where(is_zero, 1.0, square))
             rotate(j, where(is_zero, 1.0, kept * inverse), where(is_zero, 0.0, other * inverse))

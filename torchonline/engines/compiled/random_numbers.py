@@ -4,7 +4,7 @@ An example's key starts a SplitMix64 sequence, whose words become normals and un
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...compiler.lanes import F32, F64, I32, Lanes, constant, fma, library, sqrt
 from ...compiler.primitives import polynomial
 
 GOLDEN = 0x9E3779B97F4A7C15
+_MANY_WORDS = 10
 _ROOT_HALF = 0x3F3504F3  # the bits of √½ as a float32
 
 
@@ -54,10 +55,22 @@ def word(key: Lanes, position: Index) -> Lanes:
     return mix(key + (position + 1) * GOLDEN)
 
 
-def sfc64(a: Lanes, b: Lanes, c: Lanes, step: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+def sfc64(a: Lanes, b: Lanes, c: Lanes, step: Index) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     """Doty-Humphrey's small fast counting generator: a word, and the next state."""
     bits = a + b + step
     return bits, b ^ (b >> 11), c + (c << 3), ((c << 24) | (c >> 40)) + bits
+
+
+def words_of(code: Code, key: Lanes, count: Index) -> Iterator[tuple[Index, Lanes]]:
+    """Each position with its word. Many come faster from a generator that the key seeds."""
+    for _ in code.once_if(count < _MANY_WORDS):
+        for position in code.loop(count):
+            yield position, word(key, position)
+    for _ in code.once_if(count >= _MANY_WORDS):
+        a, b, c = (Variable(word(key, k)) for k in range(3))
+        for position in code.loop(count):
+            bits, a.value, b.value, c.value = sfc64(a.value, b.value, c.value, position + 1)
+            yield position, bits
 
 
 def uniform(bits: Lanes) -> Lanes:
@@ -67,26 +80,25 @@ def uniform(bits: Lanes) -> Lanes:
 
 def normal_pair(bits: Lanes) -> tuple[Lanes, Lanes]:
     """Two independent float32 normals, by Box and Muller. They reach 6.6 deviations."""
-    high = (bits >> 32).to(I32)
-    return around_circle(squared_radius(high), high, bits.to(I32))
+    return around_circle(radius((bits >> 32).to(I32)), bits.to(I32))
 
 
-def squared_radius(high: Lanes) -> Lanes:
-    """−2 ln u, for the uniform u in the lower 31 bits of a random int32."""
+def radius(high: Lanes) -> Lanes:
+    """±√(−2 ln u), for the uniform u in the lower 31 bits of a random int32, and its sign."""
     u = fma((high & (2**31 - 1)).to(F32), 2.0**-31, 2.0**-32)
     # u = 2^exponent · m, with m within a factor √2 of 1.
     offset = u.bits_as(I32) - _ROOT_HALF
     exponent, m = offset >> 23, ((offset & (2**23 - 1)) + _ROOT_HALF).bits_as(F32)
     s = (m - 1) / (m + 1)
-    return fma(exponent.to(F32), -2 * math.log(2), s * polynomial(s * s, _series()[0]))
+    square = fma(exponent.to(F32), -2 * math.log(2), s * polynomial(s * s, _series()[0]))
+    return (sqrt(square).bits_as(I32) ^ (high & 2**31)).bits_as(F32)
 
 
-def around_circle(square: Lanes, high: Lanes, low: Lanes) -> tuple[Lanes, Lanes]:
-    """`low` is an angle in the right half plane; the spare bit of `high` mirrors the point."""
+def around_circle(signed: Lanes, low: Lanes) -> tuple[Lanes, Lanes]:
+    """The point at a `radius`, and at the angle in the right half plane of a random int32."""
     _, sine, cosine = _series()
     h = low.to(F32) * (math.pi / 2 * 2.0**-31)
-    radius = (sqrt(square).bits_as(I32) ^ (high & 2**31)).bits_as(F32)
-    return radius * polynomial(h * h, cosine), radius * h * polynomial(h * h, sine)
+    return signed * polynomial(h * h, cosine), signed * h * polynomial(h * h, sine)
 
 
 class ChiSquare:

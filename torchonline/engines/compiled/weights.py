@@ -1,30 +1,31 @@
 """The weights engine on a CPU: one replica at a time, vectorised along N.
 
 Reading rows from the cache takes longer than the arithmetic, so an example's update waits for the
-next input, and one pass over a row updates it and takes its field, and a fixed row's too.
+next input, and one pass over a row updates it and takes its field, and those of other rows too.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from itertools import groupby
 
 import numpy as np
 import torch
 
 from ...compiler import cpu
 from ...compiler.code import Array, Code, Variable
-from ...compiler.lanes import F64, I64, Lanes, constant, converted, fma, sqrt
+from ...compiler.lanes import F64, I64, Lanes, constant, sqrt
+from ...compiler.primitives import Registers
 from ...dynamics.layout import Block
 from ...dynamics.process import Process
 from ..base import HOLD_EVERY, Snapshot, Start
 from .answer import KERNELS_KEPT, answer, holding_factor
 from .engine import Batch, CpuEngine
+from .passes import combine, copy, dot, products, weighted_dot
 from .plan import Plan
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
-from .weights_inputs import INPUTS, Source, gaussian_input, room
+from .structure import Cluster, input_table
+from .weights_inputs import INPUTS, Source, gaussian_input, wide_room
 
-_WIDTH = 16
-Terms = Callable[..., list[Lanes]]
+_PAIRS_AT_ONCE = 8
 
 
 class CompiledWeights(CpuEngine):
@@ -38,15 +39,14 @@ class CompiledWeights(CpuEngine):
 
     def __init__(self, process: Process, start: Start) -> None:
         super().__init__(process, start)
-        scratch = room(process.size, 3) + len(process.shape.drifting) * process.size
+        scratch = wide_room(process.size, 2) + len(process.shape.drifting) * process.size
         self._share_out(1, lambda replicas: [(replicas, 1)], int(scratch))  # type: ignore[arg-type]
-        self._kernel = _weights_kernel(self._plan, process.inputs.kind)
+        self._kernel = _weights_kernel(self._plan)
         self._weight = cpu.aligned_zeros(start.replicas, process.rows, process.size)
         self._fixed = cpu.aligned_zeros(*process.fixed_rows.shape)
-        self._fixed[...] = process.fixed_rows.numpy()
-        self._data = (
-            np.empty(0) if process.inputs.data is None else process.inputs.data.double().numpy()
-        )
+        self._fixed[...] = self.form.fixed.numpy()
+        data = process.inputs.data
+        self._data = (input_table(process, self.form) if data is None else data.double()).numpy()
         self._streams = replica_streams(start.seed, self.name, start.replicas)
         self._begin()
 
@@ -69,73 +69,23 @@ class CompiledWeights(CpuEngine):
         self._weight[...] = snapshot.rows.numpy()
 
 
-def _sums_along(size: Lanes, count: int, terms: Terms) -> list[Lanes]:
-    """`totals = terms(j, width, *totals)` along a row. Every pass adds in this one order."""
-    code, sums = size.code, []
-    whole = size - size % _WIDTH
-    for width, first, stop in ((_WIDTH, 0, whole), (1, whole, size)):
-        totals = [Variable(constant(code, 0, F64, width)) for _ in range(count)]
-        for j in code.rolled(first, stop, width):
-            values = terms(j, width, *(total.value for total in totals))
-            for total, value in zip(totals, values, strict=True):
-                total.value = value
-        sums.append([total.value.sum() for total in totals])
-    return [wide + rest for wide, rest in zip(*sums, strict=True)]
-
-
-def _at(array: Array, j: Lanes, width: int) -> Lanes:
-    return array.of(array.kind, width, 1)[j]
-
-
-def _pass(row: Array, x: Array, size: Lanes, update: Any = (), beside: Any = ()) -> Lanes:
-    """The row's product with x.
-
-    With `update` = (kept, step, last), first row ← kept · row + step · last. With `beside` =
-    (other, field), the same pass leaves the other row's product in `field[0]`.
-    """
-
-    def terms(j: Lanes, width: int, *totals: Lanes) -> list[Lanes]:
-        weights, shared = (
-            [_at(own, j, width) for own in (row, *beside[:1])],
-            _at(x, j, width).to(F64),
-        )
-        if update:
-            kept, step, last = update
-            row.of(F64, width, 1)[j] = weights[0] = fma(
-                _at(last, j, width), step, kept * weights[0]
-            )
-        return [fma(weight, shared, total) for weight, total in zip(weights, totals, strict=True)]
-
-    field, *others = _sums_along(size, 1 + bool(beside), terms)
-    if beside:
-        beside[1][0] = others[0]
-    return field
-
-
-# `code.share` compiles each of these once.
-
-
-def _dot(row: Array, x: Array, size: Lanes, *beside: Array) -> Lanes:
-    return _pass(row, x, size, (), beside)
-
-
-def _update_and_dot(
-    row: Array, kept: Lanes, step: Lanes, last: Array, x: Array, size: Lanes, *beside: Array
-) -> Lanes:
-    return _pass(row, x, size, (kept, step, last), beside)
-
-
-def _copy(row: Array, x: Array, size: Lanes) -> Lanes:
-    def terms(j: Lanes, width: int, total: Lanes) -> list[Lanes]:
-        row.of(F64, width, 1)[j] = _at(x, j, width)
-        return [total]
-
-    return _sums_along(size, 1, terms)[0]
-
-
 def _aside(key: Lanes) -> Lanes:
     """The stream of everything but the input."""
     return mix(key ^ -1)
+
+
+def _groups(rows: int, fixed: int) -> list[tuple[range, int, int]]:
+    """How a block's rows share passes: the groups' first rows, and their moving and fixed counts.
+
+    A pass reads the inputs once for all its rows, but their sums must fit the registers.
+    """
+    most = 4 if cpu.vector_lanes() > 4 else 1
+
+    def counts(first: int) -> tuple[int, int]:
+        return min(most, rows - first), max(0, min(most, min(rows, fixed) - first))
+
+    runs = ((kind, list(firsts)) for kind, firsts in groupby(range(0, rows, most), counts))
+    return [(range(firsts[0], firsts[-1] + 1, most), *kind) for kind, firsts in runs]
 
 
 class _Replica:
@@ -156,55 +106,68 @@ class _Replica:
         code, size, width = self.code, self.size, self.plan.views.width
         fields, paired = self.slots + self.frame.fixed_field.start, 0
         for block, sources in self.plan.shape.with_columns():
-            count = min(len(block.rows), width - paired)
-            for k in code.rolled(0, count) if count else ():
-                beside = shown + (paired + k) * size, fields + paired + k
-                self._catch_up_row(block, sources, k, is_waiting, last, x, *beside)
-            for k in code.rolled(count, len(block.rows)) if count < len(block.rows) else ():
-                self._catch_up_row(block, sources, k, is_waiting, last, x)
-            paired += count
+            for firsts, count, fixed_count in _groups(len(block.rows), width - paired):
+                for k in code.rolled(firsts.start, firsts.stop, firsts.step):
+                    numbers = (paired + k + i for i in range(fixed_count))
+                    beside = [(shown + i * size, fields + i) for i in numbers]
+                    self._catch_up_rows(block, sources, k, count, is_waiting, last, x, beside)
+            paired = min(width, paired + len(block.rows))
         for i in code.rolled(paired, width):
-            fields[i] = code.share(_dot, shown + i * size, x, size)
+            fields[i] = dot(shown + i * size, x, size)
 
-    def _catch_up_row(
+    def _catch_up_rows(
         self,
         block: Block,
         sources: list[tuple[int, int]],
-        k: Lanes,
+        first: Lanes,
+        count: int,
         is_waiting: Lanes,
         last: Array,
         x: Array,
-        *beside: Array,
+        beside: list[tuple[Array, Array]],
     ) -> None:
+        """`count` rows of the block in one pass. `beside` are fixed rows, with their fields."""
+        code, size = self.code, self.size
+        numbers = [block.rows.start + first + k for k in range(count)]
+        own = [(self.weight + i * size, self.slots + self.frame.field.start + i) for i in numbers]
+        rows, fields = zip(*own, *beside, strict=True)
+        updates, changes = zip(
+            *(self._update(block, sources, first + k, is_waiting) for k in range(count)),
+            strict=True,
+        )
+        moves = is_waiting * sum((step != 0.0) + (kept != 1.0) for kept, step in updates)
+        for condition, update in ((moves == 0, ()), (moves, (updates, last))):
+            with code.when(condition):
+                for field, value in zip(fields, products(rows, x, size, *update), strict=True):
+                    field[0] = value
+        for i, row, has_changed in zip(numbers, rows, changes, strict=False):
+            for _ in code.once_if(block.is_spherical and has_changed):
+                radius = self.state[self.plan.layout.radii.start + i]
+                self._scale(i, radius / sqrt(dot(row, row, size)), x)
+
+    def _update(
+        self, block: Block, sources: list[tuple[int, int]], k: Lanes, is_waiting: Lanes
+    ) -> tuple[tuple[Lanes, Lanes], Lanes]:
+        """Give row k its shares of others. Returns what is left to do, and whether it moves."""
         code, frame, slots, size = self.code, self.frame, self.slots, self.size
         i = block.rows.start + k
-        row, field = self.weight + i * size, frame.field.start + i
         step, kept = slots[frame.change.start + i] / size, Variable(constant(code, 1, F64))
         if frame.shrinkage:
             kept.value = 1 - slots[frame.shrinkage.start + i] / size
-        moves = is_waiting * ((step != 0.0) + (kept.value != 1.0))
-        rescales = Variable(moves)
+        moves = Variable(is_waiting * ((step != 0.0) + (kept.value != 1.0)))
         for first, column in sources:
-            share, other = slots[frame.shares.start + column + k], (first + k) * size
+            share, other = slots[frame.shares.start + column + k], self.weight + (first + k) * size
             with code.when(is_waiting * (share != 0.0)):
-                self._combine(row, kept.value, share, self.weight + other)
-                kept.value = rescales.value = 1
-        with code.when(moves == 0):
-            slots[field] = code.share(_dot, row, x, size, *beside)
-        with code.when(moves):
-            update = kept.value, step, last
-            slots[field] = code.share(_update_and_dot, row, *update, x, size, *beside)
-        if block.is_spherical:
-            with code.when(rescales.value):
-                radius = self.state[self.plan.layout.radii.start + i]
-                self._scale(i, radius / sqrt(code.share(_dot, row, row, size)), x)
+                combine(self.weight + i * size, kept.value, share, other, size)
+                kept.value = moves.value = 1
+        return (kept.value, step), moves.value
 
     def hold_lengths(self, x: Array) -> None:
         code = self.code
         for block in (block for block in self.plan.shape.blocks if block.held):
             for k in code.rolled(0, len(block.rows)):
                 row = self.weight + (block.rows.start + k) * self.size
-                Q = code.share(_dot, row, row, self.size)
+                Q = dot(row, row, self.size)
                 with code.when((factor := holding_factor(self.plan, self.state, Q)) != 1.0):
                     for first in block.held:
                         self._scale(first + k, factor, x)
@@ -212,26 +175,21 @@ class _Replica:
     def drift(self, source: Source, key: Lanes) -> None:
         """Turn the orthonormal last rows towards new ones, which are orthogonal to them all."""
         code, rows, size = self.code, self.plan.shape.drifting, self.size
-        old, new = self.weight + rows.start * size, source.scratch + room(size, 3)
+        old, new = self.weight + rows.start * size, source.scratch + wide_room(size, 2)
         for a in code.rolled(0, len(rows)):
             own, normals = new + a * size, gaussian_input(code, source, word(mix(key ^ 1), a), 2)
-            code.share(_copy, own, normals, size)
+            copy(own, normals, size)
             for others, count in ((old, len(rows)), (new, a)):
                 for b in code.rolled(0, count):
                     other = others + b * size
-                    self._combine(own, 1.0, -code.share(_dot, own, other, size), other)
-            self._combine(own, 1.0 / sqrt(code.share(_dot, own, own, size)), 0.0, own)
+                    combine(own, 1.0, -dot(own, other, size), other, size)
+            combine(own, 1.0 / sqrt(dot(own, own, size)), 0.0, own, size)
         loss = self.slots[self.frame.shares[-1]]
         for a in code.rolled(0, len(rows)):
-            self._combine(old + a * size, 1.0 - loss, sqrt(loss * (2.0 - loss)), new + a * size)
-
-    def _combine(self, row: Array, kept: Lanes | float, share: Lanes | float, other: Array) -> None:
-        factors = (converted(self.code, value, F64, 1) for value in (kept, share))
-        self.code.share(_update_and_dot, row, *factors, other, other, self.size)
+            combine(old + a * size, 1.0 - loss, sqrt(loss * (2.0 - loss)), new + a * size, size)
 
     def _scale(self, i: Lanes, factor: Lanes, x: Array) -> None:
-        row, zero = self.weight + i * self.size, constant(self.code, 0, F64)
-        field = self.code.share(_update_and_dot, row, factor, zero, x, x, self.size)
+        (field,) = products([self.weight + i * self.size], x, self.size, [(factor, 0.0)])
         self.slots[self.frame.field.start + i] = field
 
     def shown_rows(self, key: Lanes, example: Lanes) -> Array:
@@ -239,31 +197,65 @@ class _Replica:
         view = views.pick(example, uniform(_aside(key))).to(I64)
         return self.fixed + (views.first + view * views.width) * self.size
 
-    def show(self, key: Lanes) -> None:
+    def draw(self, source: Source, key: Lanes, place: Lanes) -> Array:
+        """The example's input. A cluster shows its labels at once."""
+        draw_input, _ = INPUTS[self.plan.inputs]
+        if self.plan.inputs != "clusters":
+            return draw_input(self.code, source, key, place)
+        cluster = Cluster(self.code, self.plan, source.data, uniform(_aside(key)))
+        cluster.show_labels(self.slots)
+        mean = self.fixed + cluster.number * self.size
+        return draw_input(self.code, source, key, place, mean, cluster.deviation)
+
+    def _covariance(self, source: Source, row: Array, other: Array) -> Lanes:
+        """Of two rows' fields."""
+        if self.plan.inputs == "covariance":
+            return weighted_dot(row, other, source.data, self.size)
+        return dot(row, other, self.size)
+
+    def ask(self, example: Lanes, origin: Lanes) -> None:
+        """Leave the process's update in the slots. In registers, units share each instruction."""
+        code, frame = self.code, self.frame
+        slots = Registers(self.slots) if code.unrolls else self.slots
+        size, together = self.size.to(F64), cpu.vector_lanes()
+        answer(code, self.plan, slots, self.state, example, origin, size, together)
+        for slot in (*frame.change, *frame.shrinkage, *frame.shares) if code.unrolls else ():
+            self.slots[slot] = slots[slot]
+
+    def _draw_normals(self, key: Lanes) -> None:
+        """The rule's own. Word k gives numbers 2k and 2k + 1."""
+        code, wanted, width = self.code, self.plan.program.frame.normals, _PAIRS_AT_ONCE
+        drawn = code.private(len(wanted) + 2 * width)
+        numbers = code.table(np.arange(width)).of(I64, width)[0]
+        for first in code.rolled(0, (len(wanted) + 1) // 2, width):
+            cosines, sines = normal_pair(word(key, numbers + first))
+            in_turn = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
+            drawn.of(F64, 2 * width, 2)[first] = cosines.shuffled(in_turn, sines)
+        for j in code.loop(len(wanted)):
+            self.slots[wanted.start + j] = drawn[j]
+
+    def show(self, source: Source, key: Lanes) -> None:
         """Everything but the fields that the process reads."""
         code, plan, frame, slots, size = self.code, self.plan, self.frame, self.slots, self.size
         aside = _aside(key)
-        for pair in code.rolled(0, (len(frame.normals) + 1) // 2):
-            first, second = normal_pair(word(aside, pair))
-            slots[frame.normals.start + 2 * pair] = first
-            with code.when(2 * pair + 1 < len(frame.normals)):
-                slots[frame.normals.start + 2 * pair + 1] = second
+        if frame.normals:
+            self._draw_normals(aside)
         for j in code.rolled(0, len(frame.uniforms)):
             slots[frame.uniforms.start + j] = uniform(word(aside, len(frame.normals) + j))
         for i in code.rolled(0, plan.rows * ("Q" in plan.reads)):
             row = self.weight + i * size
-            slots[frame.Q.start + i] = code.share(_dot, row, row, size)
+            slots[frame.Q.start + i] = self._covariance(source, row, row)
         column, others = frame.R.start, self.weight if plan.shape.drifting else self.fixed
         for moving, other, length in plan.shape.overlaps:
             for i in code.rolled(0, length):
                 rows = self.weight + (moving + i) * size, others + (other + i) * size
-                slots[column + i] = code.share(_dot, *rows, size)
+                slots[column + i] = self._covariance(source, *rows)
             column += length
 
 
 @lru_cache(KERNELS_KEPT)
-def _weights_kernel(plan: Plan, inputs: str) -> cpu.Kernel:
-    draw_input, kind = INPUTS[inputs]
+def _weights_kernel(plan: Plan) -> cpu.Kernel:
+    _, kind = INPUTS[plan.inputs]
 
     def train(
         code: Code,
@@ -292,13 +284,13 @@ def _weights_kernel(plan: Plan, inputs: str) -> cpu.Kernel:
             )
             for example in code.loop(first, stop):
                 key = word(streams.of(I64)[index], example)
-                x = draw_input(code, source, key, example & 1)
+                x = replica.draw(source, key, example & 1)
                 shown = replica.shown_rows(key, example)
                 replica.catch_up(example > first, Array.at(last.value, kind), x, shown)
                 with code.when(example % HOLD_EVERY == 0):
                     replica.hold_lengths(x)
-                replica.show(key)
-                answer(code, plan, replica.slots, state, example, origin, size.to(F64))
+                replica.show(source, key)
+                replica.ask(example, origin)
                 if plan.shape.drifting:
                     replica.drift(source, key)
                 last.value = x.place

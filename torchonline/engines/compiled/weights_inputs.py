@@ -5,53 +5,83 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...compiler.code import Array, Code, Index, Variable, smaller
-from ...compiler.lanes import F32, F64, I32, I64, Lanes, constant, where
-from .random_numbers import GOLDEN, around_circle, sfc64, squared_radius, uniform, word
+from ...compiler.code import Array, Code, Index, Variable
+from ...compiler.lanes import F32, F64, I32, I64, Lanes, constant, fma, side_by_side, where
+from .random_numbers import GOLDEN, around_circle, radius, sfc64, uniform, word
 
 _GENERATORS = 8  # few enough to keep their state in registers
 _PAIRS_AT_ONCE = 32
-_WORDS_AT_ONCE = 256  # few enough to stay in the first-level cache
+_AT_ONCE = 16  # float64
 
 
 class Source(NamedTuple):
     size: Lanes  # N
-    scratch: Array  # with room for two inputs, a third for a drift, and then the drift's rows
-    data: Array
+    # With room for three inputs in float32, two in float64, and then the rows of a drift.
+    scratch: Array
+    data: Array  # a data set, or the `input_table`
     data_count: Lanes
 
 
 def room(size: Index, place: Index) -> Index:
     """Where the scratch space keeps input number `place`: N float32, in whole blocks."""
-    return _WORDS_AT_ONCE + place * _PAIRS_AT_ONCE * ((size - 1) // (2 * _PAIRS_AT_ONCE) + 1)
+    return place * _PAIRS_AT_ONCE * ((size - 1) // (2 * _PAIRS_AT_ONCE) + 1)
+
+
+def wide_room(size: Index, place: Index) -> Index:
+    """Likewise, for N float64."""
+    return room(size, 3 + 2 * place)
 
 
 def gaussian_input(code: Code, source: Source, key: Lanes, place: Index) -> Array:
     """From SFC64 generators that the key seeds, which take half the time of hashing each word."""
     x = (source.scratch + room(source.size, place)).of(F32)
-    words, halves = source.scratch.of(I64, _GENERATORS), source.scratch.of(I32, _PAIRS_AT_ONCE)
     keys = key + code.table(np.arange(_GENERATORS)).of(I64, _GENERATORS)[0] * GOLDEN
     a, b, c = (Variable(word(keys, k * _GENERATORS)) for k in range(3))
     step = Variable(constant(code, 1, I64, _GENERATORS))
-    for first in code.rolled(0, source.size, 2 * _WORDS_AT_ONCE):
+
+    def halves() -> Lanes:
+        """Any half of a word may pair with any other, which saves sorting them."""
+        words = []
+        for _ in range(_PAIRS_AT_ONCE // 2 // _GENERATORS):
+            bits, a.value, b.value, c.value = sfc64(a.value, b.value, c.value, step.value)
+            step.value += 1
+            words.append(bits)
+        return side_by_side(words, _GENERATORS).bits_as(I32)
+
+    # Each round ends the pairs of the one before, and so need not wait for its own square roots.
+    radii, angles = Variable(radius(halves())), Variable(halves())
+    for first in code.rolled(0, source.size, 2 * _PAIRS_AT_ONCE):
         normals = (x + first).of(F32, _PAIRS_AT_ONCE)
-        wanted = smaller(source.size - first, 2 * _WORDS_AT_ONCE)
-        blocks, rounds = (wanted - 1) // (2 * _PAIRS_AT_ONCE) + 1, _PAIRS_AT_ONCE // _GENERATORS
-        for i in code.loop(blocks):
-            for k in range(rounds):
-                words[rounds * i + k], a.value, b.value, c.value = sfc64(
-                    a.value, b.value, c.value, step.value
-                )
-                step.value += 1
-        # Two loops, because short ones overlap better in the processor.
-        for i in code.loop(blocks):
-            normals[2 * i] = squared_radius(halves[2 * i])
-        for i in code.loop(blocks):
-            # Any half of a word may pair with any other, which saves sorting them.
-            normals[2 * i], normals[2 * i + 1] = around_circle(
-                normals[2 * i], halves[2 * i], halves[2 * i + 1]
-            )
+        normals[0], normals[1] = around_circle(radii.value, angles.value)
+        radii.value = radius(halves())
+        angles.value = halves()
     return x
+
+
+def shaped_input(
+    code: Code, source: Source, key: Lanes, place: Index, shape: Callable[..., Lanes]
+) -> Array:
+    """`shape(z, at)` of white numbers z, where `at(row)` gives a row's numbers in their place."""
+    z, x = gaussian_input(code, source, key, 2), source.scratch + wide_room(source.size, place)
+    whole = source.size - source.size % _AT_ONCE
+    for width, first, stop in ((_AT_ONCE, 0, whole), (1, whole, source.size)):
+        for j in code.rolled(first, stop, width):
+
+            def at(row: Array, j: Lanes = j, width: int = width) -> Lanes:
+                return row.of(row.kind, width, 1)[j].to(F64)
+
+            x.of(F64, width, 1)[j] = shape(at(z), at)
+    return x
+
+
+def covariance_input(code: Code, source: Source, key: Lanes, place: Index) -> Array:
+    return shaped_input(code, source, key, place, lambda z, at: z * at(source.data))
+
+
+def cluster_input(
+    code: Code, source: Source, key: Lanes, place: Index, mean: Array, deviation: Lanes
+) -> Array:
+    return shaped_input(code, source, key, place, lambda z, at: fma(deviation, z, at(mean)))
 
 
 def binary_input(code: Code, source: Source, key: Lanes, place: Index) -> Array:
@@ -70,6 +100,8 @@ def data_input(code: Code, source: Source, key: Lanes, place: Index) -> Array:
 # With the kind of number that each gives.
 INPUTS: dict[str, tuple[Callable[..., Array], str]] = {
     "gaussian": (gaussian_input, F32),
+    "covariance": (covariance_input, F64),
+    "clusters": (cluster_input, F64),
     "binary": (binary_input, F32),
     "data": (data_input, F64),
 }

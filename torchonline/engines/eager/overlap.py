@@ -8,15 +8,18 @@ from ..._support.seeds import next_seed
 from ..._support.torch_internals import standard_gamma
 from ...dynamics.process import Process
 from ..base import Start
-from ..reduced import Reduction, basis_size, why_not_reducible
+from ..eigenspaces import reduced_form
+from ..reduced import basis_size, factor_freedoms, row_length, why_not_reducible
 from . import drift
 from .graphs import Feed
 from .stepper import TorchEngine
 
+_TINY = 1e-290  # keeps an input without variance from making 0/0
+
 
 class TorchOverlap(TorchEngine):
     name = "overlap"
-    form_type = Reduction
+    make_form = reduced_form
 
     @classmethod
     def unsupported(cls, process: Process) -> str | None:
@@ -24,24 +27,24 @@ class TorchOverlap(TorchEngine):
 
     @classmethod
     def bytes_per_replica(cls, process: Process) -> int:
-        return 8 * (
-            6 * process.rows * (basis_size(process) + process.rows) + 2 * process.noise.normals
-        )
+        return 8 * (6 * process.rows * row_length(process) + 2 * process.noise.normals)
 
     def __init__(self, process: Process, start: Start) -> None:
         self._basis, views = basis_size(process), process.views
-        width = self._basis + process.rows
-        super().__init__(
-            process, start, width + 1 + views.width * process.span.size * views.is_random
-        )
+        width, self._freedoms = row_length(process), factor_freedoms(process)
+        shown = views.width * process.span.size * views.is_random
+        super().__init__(process, start, width + len(self._freedoms) + shown)
         self._table = self._radii.new_empty(process.rows, width, start.replicas)  # rows of [C | P]
-        self._factor = self._table[:, self._basis :]
+        self._columns = [
+            slice(i, i + process.rows) for i in range(self._basis, width, process.rows)
+        ]
+        self._factor, *self._later_factors = (self._table[:, own] for own in self._columns)  # P
         self._products = torch.empty_like(self._table)
         self._singles: Tensor | None = None
         # Made once, because a view takes as long as a product.
         self._field_rows = self._radii.new_empty(process.rows, start.replicas)
         self._field = self._field_rows.T
-        self._fixed = process.span.coordinates
+        self._fixed = self.form.fixed
         self._begin()
 
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
@@ -51,14 +54,16 @@ class TorchOverlap(TorchEngine):
             self._z = self._table.new_empty(shape)
         z, process = self._z.copy_(self._singles.normal_(generator=generator)), self.process
         chi_square = _chi_square_on_cpu if z.device.type == "cpu" else _chi_square
-        squares = chi_square(z[:, 0], process.size - z.shape[1], generator)
-        c = squares.sqrt_() / process.size  # for the whole block, since a step is short
-        inside, shown = z[:, : process.span.size], process.views.of(self._fixed)[view]
+        squares = [chi_square(z[:, 0], freedom, generator) for freedom in self._freedoms]
+        self._give_structure(z, squares, view)
+        inside, shown = z[:, : self._fixed.shape[1]], process.views.of(self._fixed)[view]
         if shown.shape[1] == 1:  # the replicas share each example's view
             fields = (shown[:, 0] @ inside).mT
         else:
             fields = (shown * inside.mT[:, :, None]).sum(-1)
-        feed = {"z": z, "c": c, "fixed_field": fields}
+        # For the whole block, since a step is short.
+        feed = {f"c{k}": square.sqrt_() / process.size for k, square in enumerate(squares)}
+        feed |= {"z": z, "fixed_field": fields}
         if count := len(process.shape.drifting):
             width, like = z.shape[1], z.new_empty(length, self.start.replicas, count)
             normals = z.new_empty(*like.shape, width + count).normal_(generator=generator)
@@ -68,25 +73,40 @@ class TorchOverlap(TorchEngine):
             feed["turns"] = normals
         return feed
 
+    def _give_structure(self, z: Tensor, squares: list[Tensor], view: Tensor) -> None:
+        """Make a block of white inputs into those of the process, in place."""
+        if (mixture := self.process.inputs.mixture) is not None:
+            z.mul_(mixture.deviations[view][:, None])
+            z[:, : self._fixed.shape[1]] += self._fixed[view].mT
+            squares[0].mul_(mixture.variances[view]).add_(_TINY)
+        if (deviations := self.form.deviations) is not None:
+            z.mul_(deviations[:, None])
+            for square, columns in zip(squares, self._columns, strict=True):
+                square.mul_(deviations[columns.start] ** 2).add_(_TINY)
+
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
         process, table = self.process, self._table
         torch.sum(torch.mul(table, feed["z"], out=self._products), 1, out=self._field_rows)
         parts: dict[str, Tensor | None] = {"field": self._field, "fixed_field": feed["fixed_field"]}
         if "Q" in process.reads:
-            parts["Q"] = table.square().sum(1).T
+            is_white = self.form.deviations is None
+            parts["Q"] = (table if is_white else self.form.seen(table.mT).mT).square().sum(1).T
         if "R" in process.reads:
-            parts["R"] = self._overlaps(self._rows(), self._fixed)
+            parts["R"] = self._overlaps(self.form.seen(self._rows()))
         return parts
 
     def _add(self, feed: Feed, change: Tensor) -> None:
         f, z, size = change.T, feed["z"], self.process.size
+        factors = enumerate((self._factor, *self._later_factors))
         if len(f) == 1:
             self._table.addcmul_(f, z, value=1 / size)
-            self._factor.hypot_(f * feed["c"])
+            for k, P in factors:
+                P.hypot_(f * feed[f"c{k}"])
         else:
             g = f / size
             self._table[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
-            _update_factor(self._factor, g, z[self._basis :], feed["c"] * size)
+            for k, P in factors:
+                _update_factor(P, g, z[self._columns[k]], feed[f"c{k}"] * size)
 
     def _drift(self, feed: Feed, loss: Tensor) -> None:
         """Only these rows use the last columns of P, into which the new ones are folded."""

@@ -30,6 +30,7 @@ class TorchEngine(Engine):
         self._scalars = radii.new_empty(process.scalars, start.replicas).T  # as fields lie
         self._spherical = [as_slice(b.rows) for b in process.shape.blocks if b.is_spherical]
         self._memory: Any = None
+        self._seen_fixed = self.form.seen(self.form.fixed)
         self._has_held = radii.new_zeros((), dtype=torch.bool)
         noise = process.noise
         numbers_per_input *= 1 + len(process.shape.drifting)
@@ -99,10 +100,10 @@ class TorchEngine(Engine):
     def _squares(self, rows: slice) -> Tensor:
         return self._rows()[:, rows].square().sum(-1, keepdim=True)
 
-    def _overlaps(self, rows: Tensor, fixed: Tensor) -> Tensor | None:
-        """`Example.R`, from `[replica, row, ...]` and the fixed rows in the same basis."""
+    def _overlaps(self, rows: Tensor) -> Tensor | None:
+        """`Example.R`, from `[replica, row, ...]` as the inputs see them."""
         shape = self.process.shape
-        others = rows if shape.drifting else fixed[None]
+        others = rows if shape.drifting else self._seen_fixed[None]
         parts = [
             (rows[:, i : i + n, : others.shape[-1]] * others[:, j : j + n]).sum(-1)
             for i, j, n in shape.overlaps
@@ -176,7 +177,15 @@ class TorchEngine(Engine):
             torch.rand(shape, dtype=torch.float64, **like) if process.views.is_random else None
         )
         generator = keyed_generator(process.device, *keys, offset=index)
-        feed = self._draw_inputs(length, generator, process.views.pick(examples, uniforms).long())
+        if (mixture := process.inputs.mixture) is None:
+            view = process.views.pick(examples, uniforms).long()
+            feed = self._draw_inputs(length, generator, view)
+        else:
+            assert uniforms is not None
+            view = mixture.pick(uniforms)
+            feed = self._draw_inputs(length, generator, view) | {
+                "fixed_field": mixture.labels[view]
+            }
         if "t" in process.reads:
             t = (examples - start.origin).double() / process.size
             feed["t"] = t[..., None].expand(*shape, 1)

@@ -25,12 +25,19 @@ class TorchWeights(TorchEngine):
     def __init__(self, process: Process, start: Start) -> None:
         super().__init__(process, start, process.size)
         self._weight = self._radii.new_empty(start.replicas, process.rows, process.size)
-        self._fixed = process.fixed_rows
+        self._fixed = self.form.fixed
         self._begin()
 
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
-        inputs = self.process.inputs.sample(length * self.start.replicas, generator)
-        feed = {"x": inputs.double().unflatten(0, (length, -1)), "view": view}
+        inputs, shape = self.process.inputs, (length, self.start.replicas)
+        if inputs.mixture is not None:
+            x = inputs.mixture.around(view, generator)
+        elif self.form.deviations is not None:
+            normals = self._weight.new_empty(*shape, inputs.size, dtype=inputs.dtype)
+            x = normals.normal_(generator=generator) * self.form.deviations
+        else:
+            x = inputs.sample(length * self.start.replicas, generator).double().unflatten(0, shape)
+        feed = {"x": x, "view": view}
         if self.process.why_needs_inputs is not None:
             feed["seed"] = next_seed(generator) + torch.arange(length, device="cpu")
         if count := len(self.process.shape.drifting):
@@ -40,17 +47,21 @@ class TorchWeights(TorchEngine):
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
         process, weight, x = self.process, self._weight, feed["x"]
-        shown = process.views.of(self._fixed)
-        shown = shown[feed["view"]] if len(shown) > 1 else shown
+        seen = self.form.seen(weight) if "Q" in process.reads or "R" in process.reads else weight
         return {
             "field": (weight @ x[..., None])[..., 0],
-            "fixed_field": x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0],
-            "Q": weight.square().sum(-1) if "Q" in process.reads else None,
-            "R": self._overlaps(weight, self._fixed),
+            "fixed_field": feed["fixed_field"] if "fixed_field" in feed else self._shown(feed),
+            "Q": seen.square().sum(-1) if "Q" in process.reads else None,
+            "R": self._overlaps(seen),
             "weight": weight,
             "x": x,
             **(process.read_inputs(x, int(feed["seed"])) if "seed" in feed else {}),
         }
+
+    def _shown(self, feed: Feed) -> Tensor:
+        shown, x = self.process.views.of(self._fixed), feed["x"]
+        shown = shown[feed["view"]] if len(shown) > 1 else shown
+        return x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0]
 
     def _add(self, feed: Feed, change: Tensor) -> None:
         if self.process.changes_weights:

@@ -23,6 +23,7 @@ from ...rules import (
     WeightDecay,
 )
 from ..distance import along_and_across, over, unit_rows
+from . import clusters, relu
 from .base import Averages, Moments, Setting
 
 
@@ -35,6 +36,7 @@ class _SignLabels:
         self._directions, self._least_angle = unit_rows(setting.shown), setting.distance.least_angle
         self._clean = np.sqrt(T / (T + teacher.noise_var))
         self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
+        self._is_tilted = teacher.noise_var > 0
         self.pulls = self._clean[..., None] * self._directions  # √(π/2) ⟨σ x⟩ before flips
         self.mean_pull = self.pulls.mean(0)
         self.products = self.fidelity**2 * _sign_product(gram(self.pulls, self.pulls)).mean(0)
@@ -43,8 +45,15 @@ class _SignLabels:
     def angles(self, state: State) -> np.ndarray:
         """π times the chance that a unit disagrees with a member, before flips."""
         along, across = along_and_across(state, self._directions, self._least_angle)
-        angles = np.arctan2(np.hypot(across, self._tilt * along), self._clean * along)
-        return np.where((along == 0) & (across == 0), np.pi / 2, angles)
+        if self._is_tilted:
+            across, along = np.hypot(across, self._tilt * along), self._clean * along
+        angles = np.arctan2(across, along)
+        if np.count_nonzero(across) < across.size:
+            angles[(along == 0) & (across == 0)] = np.pi / 2
+        return angles
+
+    def mean_angles(self, state: State) -> np.ndarray:
+        return np.add.reduce(self.angles(state)) / len(self._directions)
 
 
 def _sign_product(cosine: np.ndarray) -> np.ndarray:
@@ -65,11 +74,12 @@ def _perceptron(rule: PerceptronRule, setting: Setting, scalars: np.ndarray) -> 
     A zero unit has f = η σ. That matters in a batch, during which it stays zero.
     """
     labels, gain = _SignLabels(setting), rule.eta / np.sqrt(2 * np.pi)
+    loss = -gain * np.eye(setting.law.rows)
 
     def averages(t: float, state: State) -> Moments:
         inverse = over(1.0, np.sqrt(state.Q))
         directions = inverse[:, None] * state.coordinates
-        mistakes = labels.flips + labels.fidelity * labels.angles(state).mean(0) / np.pi
+        mistakes = labels.flips + labels.fidelity * labels.mean_angles(state) / np.pi
         twice = 1.0 + (inverse == 0)  # how often σ/2 is in f/η
         products = (twice * mistakes)[:, None]
         if len(mistakes) > 1:
@@ -78,7 +88,7 @@ def _perceptron(rule: PerceptronRule, setting: Setting, scalars: np.ndarray) -> 
             products = (np.outer(twice, twice) * labels.products - mixed - mixed.T + own) / 4
             np.fill_diagonal(products, twice * mistakes)
         drift = gain * (labels.fidelity * twice[:, None] * labels.mean_pull - directions)
-        return Moments(drift, np.diag(-gain * inverse), rule.eta**2 * products)
+        return Moments(drift, loss * inverse, rule.eta**2 * products)
 
     return averages
 
@@ -214,12 +224,18 @@ def _is_erf(problem: Problem) -> bool:
     return problem.student.activation == problem.teacher.activation == "erf"
 
 
+def _is_relu(problem: Problem) -> bool:
+    return problem.student.activation == problem.teacher.activation == "relu"
+
+
 class Entry(NamedTuple):
     build: Callable[[Any, Setting, np.ndarray], Averages]  # for a rule, and one value of θ
     applies: Callable[[Problem], bool]
     domain: str
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, where it is a difference of terms of order 1
     work: Callable[[Problem], float] = lambda problem: 0.0  # for one call, where it grows fast
+    least_error: float = 0.0  # of eps_g, where the averages cannot resolve a smaller one
+    most_work: float = np.inf  # beyond this, "auto" takes sample points, which reach further
 
 
 def _erf_work(problem: Problem) -> float:
@@ -238,8 +254,30 @@ _TABLE: dict[type, list[Entry]] = {
     GradientRule: [
         Entry(_linear_gradient, _is_linear, _LINEAR),
         Entry(_erf_gradient, _is_erf, "erf units on both sides", 1e-13, _erf_work),
+        Entry(
+            relu.gradient, _is_relu, "ReLU on both sides", 1e-12, relu.work, relu.LEAST_ERROR, 8e5
+        ),
     ],
 }
+
+
+_ON_CLUSTERS: dict[type, list[Entry]] = {
+    Hebbian: [Entry(clusters.hebbian, lambda problem: True, "any units")],
+    PerceptronRule: [
+        Entry(clusters.perceptron, lambda problem: problem.student.units == 1, "one unit")
+    ],
+    GradientRule: [
+        Entry(
+            clusters.linear_gradient,
+            lambda problem: problem.student.activation == "linear",
+            "linear units",
+        )
+    ],
+}
+
+
+def _table(law: Law) -> dict[type, list[Entry]]:
+    return _ON_CLUSTERS if law.problem.is_labelled_by_clusters else _TABLE
 
 
 def unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
@@ -255,8 +293,15 @@ def unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
     return rule, factors, decay
 
 
+def entry_for(law: Law, method: str) -> Entry | None:
+    """The one that this method takes."""
+    entry = None if method == "numeric" else find_entry(law)
+    is_slow = entry is not None and entry.work(law.problem) > entry.most_work
+    return None if is_slow and method == "auto" else entry
+
+
 def find_entry(law: Law) -> Entry | None:
-    entries = _TABLE.get(type(unwrapped(law)[0]), [])
+    entries = _table(law).get(type(unwrapped(law)[0]), [])
     return next((entry for entry in entries if entry.applies(law.problem)), None)
 
 
@@ -270,7 +315,7 @@ def averages(entry: Entry, setting: Setting, scalars: np.ndarray) -> Averages:
         setting.budget.spend(work)
         moments = (frozen or entry.build(rule, setting, state.scalars))(t, state)
         for factor in factors:
-            moments = _scaled(moments, value_at(t, factor, law))
+            moments = moments.scaled(value_at(t, factor, law))
         return moments._replace(shrinkage=decay) if decay else moments
 
     return wrapped
@@ -284,18 +329,12 @@ def value_at(t: float, factor: Callable, law: Law) -> np.ndarray:
     return torch.as_tensor(value, dtype=time.dtype, device="cpu").numpy().reshape(-1, 1)
 
 
-def _scaled(moments: Moments, factor: np.ndarray) -> Moments:
-    drift, response, noise, g, _ = moments
-    g = factor[:, 0] * g if g.size else g
-    return Moments(factor * drift, factor * response, factor * factor.T * noise, g)
-
-
 def why_no_entry(law: Law) -> str:
-    kind = type(unwrapped(law)[0])
-    if kind in _TABLE:
-        domains = ", or ".join(entry.domain for entry in _TABLE[kind])
+    kind, table = type(unwrapped(law)[0]), _table(law)
+    if kind in table:
+        domains = ", or ".join(entry.domain for entry in table[kind])
         return f"the analytic averages of {kind.__name__} hold only for {domains}"
-    known = ", ".join(known.__name__ for known in _TABLE)
+    known = ", ".join(known.__name__ for known in table)
     return (
         f"there are analytic averages for {known} (not their subclasses), but not {kind.__name__}"
     )

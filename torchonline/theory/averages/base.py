@@ -24,6 +24,12 @@ class Moments(NamedTuple):
     scalar_drift: np.ndarray = np.empty(0)  # ⟨g⟩, and empty where θ stays
     shrinkage: np.ndarray | float = 0.0  # ⟨λ⟩, which the others leave out
 
+    def scaled(self, factor: np.ndarray) -> "Moments":
+        """Under a schedule. `factor` is a column, with one number or one for each row."""
+        drift, response, noise, g, shrinkage = self
+        g = factor[:, 0] * g if g.size else g
+        return Moments(factor * drift, factor * response, factor * factor.T * noise, g, shrinkage)
+
 
 Averages = Callable[[float, State], Moments]
 
@@ -38,11 +44,19 @@ class Mesh:
     kept: bool = False  # whether the rule's values on it serve other students nearby
 
 
+class Clusters(NamedTuple):
+    labels: np.ndarray  # [clusters, outputs]
+    means: np.ndarray  # [clusters, directions]
+    priors: np.ndarray
+    variances: np.ndarray
+
+
 class Setting:
     """A law, with its fixed rows in the coordinates of the ODE."""
 
-    def __init__(self, law: Law, budget: Budget) -> None:
-        self.law, self.budget = law, budget
+    def __init__(self, law: Law, budget: Budget, start: State) -> None:
+        self.law, self.budget, self.start = law, budget, start
+        self.has_clusters = law.problem.is_labelled_by_clusters
         self.moves = law.problem.has_tutor  # then `aim` is called anew for every state
 
     def aim(self, fixed: np.ndarray, state: State, fixed_scalars: np.ndarray | None = None) -> None:
@@ -50,3 +64,8 @@ class Setting:
         self.fixed, self.fixed_scalars = fixed, fixed_scalars
         self.shown = self.law.views.of(fixed)  # [views, rows of a view, directions]
         self.distance = Distance(self.law.problem, fixed, state, fixed_scalars)
+        if (mixture := self.law.problem.inputs.mixture) is not None:
+            labels, *rest = (
+                x.cpu().numpy() for x in (mixture.labels, mixture.priors, mixture.variances)
+            )
+            self.clusters = Clusters(labels, fixed, *rest)

@@ -1,5 +1,6 @@
 """Averages over a fixed cloud of points, for any number of units and random numbers."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,11 @@ from torch import Tensor
 from ..._support.gaussian import cubature
 from ..._support.gaussian.adaptive import Unresolved
 from ...dynamics.state import State, gram, squares
-from ..distance import square_root
-from .base import Mesh, Moments
+from ..budget import NoTheory
+from ..distance import over, square_root
+from . import clusters
+from .base import Averages, Mesh, Moments
+from .fused import FusedSums, Sums, can_fuse
 from .sampler import RANDOM, Sampler
 
 _HIGHEST_DEGREE = 3
@@ -19,6 +23,7 @@ _ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 14, 17, 20, 24, 29, 35, 42, 51, 64)
 _LINES = 12
 _CALLS_BETWEEN_CHOICES_OF_ORDER = 12
 _LARGEST_PRODUCT = 8e4  # points
+_FLATTEST = 0.01  # a cloud's least width over its largest
 
 
 class Frame(NamedTuple):
@@ -31,6 +36,7 @@ class Frame(NamedTuple):
     across: np.ndarray  # [views, rows, rows]
     inverse: np.ndarray  # the pseudo-inverse of `across`
     aside: np.ndarray  # [views, rows, directions]: the coordinates that `across` stands for
+    centre: np.ndarray | None = None  # [views, rows]: the fields' means, where views are clusters
 
 
 class Cloud:
@@ -50,14 +56,14 @@ class Cloud:
         basis, triangle = np.linalg.qr(np.pad(shown, room).mT)
         # With one sign for each axis, the cloud follows a tutor without jumps.
         signs = np.where(triangle.diagonal(0, 1, 2) < 0, -1, 1)[..., None]
-        self._basis = signs * basis.mT[..., :directions]
+        self.basis = signs * basis.mT[..., :directions]
         self._fixed_map = np.pad(signs * triangle, ((0, 0), (0, self.rows), (0, 0)))
 
     def frame(self, state: State) -> Frame:
         if self.sampler.setting.moves:
             self._aim()
-        along = gram(state.coordinates, self._basis)
-        aside = state.coordinates - np.einsum("kia,kad->kid", along, self._basis)
+        along = gram(state.coordinates, self.basis)
+        aside = state.coordinates - np.einsum("kia,kad->kid", along, self.basis)
         setting, Q = self.sampler.setting, state.Q
         # Without a least width, ⟨∂f/∂field⟩ would be rounding divided by a vanishing distance.
         widening = setting.distance.resolution**2 * Q
@@ -65,7 +71,12 @@ class Cloud:
         lengths[lengths <= setting.distance.least_angle * np.sqrt(Q)] = 0
         covariance = gram(aside, aside) + state.scatter
         covariance += np.diag(widening + state.spread - state.scatter.diagonal())
-        return Frame(along, *square_root(covariance, lengths), aside)
+        across, inverse = square_root(covariance, lengths)
+        if not setting.has_clusters:
+            return Frame(along, across, inverse, aside)
+        deviations = np.sqrt(setting.clusters.variances)[:, None, None]
+        centre = gram(setting.clusters.means, state.coordinates)
+        return Frame(along, deviations * across, over(inverse, deviations), aside, centre)
 
     def _field_map(self, frame: Frame) -> np.ndarray:
         """`[views, y and z, moving and then fixed fields]`."""
@@ -78,29 +89,57 @@ class Cloud:
         whole[:, : self.own_axes.stop, : self.own_axes.stop] = self._field_map(self.frame(state))
         return whole
 
+    def centres(self, state: State) -> np.ndarray:
+        """`[views, variables]`: what is added to a point's image under `linear_map`."""
+        whole, centre = np.zeros((self.views, self.sampler.width)), self.frame(state).centre
+        if centre is not None:
+            whole[:, : self.rows] = centre
+        return whole
+
     def answers(self, t: float, state: State, frame: Frame, points: Tensor) -> Tensor:
         """f, λ and g at `points`, `[views or 1, count, axes]`, by view, point and row."""
         stop, sampler = self.own_axes.stop, self.sampler
         fields = points[..., :stop] @ torch.from_numpy(self._field_map(frame))
         noise = points[..., stop:].expand(self.views, -1, -1)
-        random = sampler.random(fields.flatten(0, 1).numpy(), noise.flatten(0, 1).numpy())
+        views = None
+        if frame.centre is not None:
+            fields += torch.from_numpy(frame.centre)[:, None]
+            views = np.repeat(np.arange(self.views), fields.shape[1])
+        random = sampler.random(fields.flatten(0, 1).numpy(), noise.flatten(0, 1).numpy(), views)
         return sampler.answers(random | sampler.held(t, state)).unflatten(1, (self.views, -1))
 
     def moments(self, frame: Frame, points: Tensor, weights: Tensor, answers: Tensor) -> Moments:
         weighted = (answers * (weights[..., None] / self.views)).mT
         moments = (weighted[0] @ points[..., : self.own_axes.stop]).numpy()
-        responses = np.einsum("kij,kjl->kil", moments[..., self.own_axes], frame.inverse)
-        drift = np.einsum("kia,kad->id", moments[..., : self.own_axes.start], self._basis)
+        sums = Sums(moments, (weighted[0] @ answers[0]).numpy(), weighted[1:].sum(-1).numpy())
+        if frame.centre is None:
+            return self._from_sums(frame, sums)
+        setting, means = self.sampler.setting, self.views * weighted.sum(-1).numpy()
+        each = self.views * self._responses(frame, sums), self.views * sums.products
+        of_f = clusters.joined(setting, frame.aside[0], means[0], *each)
+        return self.sampler.with_extras(of_f, setting.clusters.priors @ means[1:])
+
+    def _responses(self, frame: Frame, sums: Sums) -> np.ndarray:
+        return np.einsum("kij,kjl->kil", sums.with_axes[..., self.own_axes], frame.inverse)
+
+    def _from_sums(self, frame: Frame, sums: Sums) -> Moments:
+        responses = self._responses(frame, sums)
+        drift = np.einsum("kia,kad->id", sums.with_axes[..., : self.own_axes.start], self.basis)
         drift += np.einsum("kij,kjd->id", responses, frame.aside)
-        of_f = Moments(drift, responses.sum(0), (weighted[0] @ answers[0]).sum(0).numpy())
-        return self.sampler.with_extras(of_f, weighted[1:].sum((1, 3)).numpy())
+        of_f = Moments(drift, responses.sum(0), sums.products.sum(0))
+        return self.sampler.with_extras(of_f, sums.extras.sum(1))
 
 
-class _FixedCloud(Cloud):
+class FixedCloud(Cloud):
     """The same points serve every state."""
 
-    _points: Tensor
-    _weights: Tensor
+    def __init__(self, sampler: Sampler, points: np.ndarray, weights: np.ndarray) -> None:
+        super().__init__(sampler)
+        self._points, self._weights = torch.from_numpy(points), torch.from_numpy(weights)
+
+    def near(self, t: float, state: State) -> Averages:
+        """Averages that are smooth around this state, so that they can be differenced."""
+        return self
 
     def on_points(self, t: float, state: State) -> Tensor:
         return self.answers(t, state, self.frame(state), self._points)
@@ -111,18 +150,58 @@ class _FixedCloud(Cloud):
         return self.moments(frame, self._points, self._weights, answers)
 
 
-class SobolAverages(_FixedCloud):
+class SobolAverages(FixedCloud):
     """Any rule, with an error that falls with the number of points."""
 
     def __init__(self, sampler: Sampler, count: int, seed: int) -> None:
-        super().__init__(sampler)
-        size = max(count / self.views, 256, 16 * sampler.width)
+        views, fixed_rows = sampler.law.views.count, sampler.law.views.width
+        size = 2 ** int(np.ceil(np.log2(max(count / views, 256, 16 * sampler.width))))
         # Mirrored in z, ⟨f z⟩ vanishes with the distance from the teacher, as it must.
-        blocks = cubature.sobol_blocks(
-            self.views, 2 ** int(np.ceil(np.log2(size))), sampler.width, self.own_axes, seed
-        )
-        self._points = torch.from_numpy(blocks)
-        self._weights = self._points.new_full((1, 1), 1 / blocks.shape[1])
+        mirrored = slice(fixed_rows, fixed_rows + sampler.law.rows)
+        blocks = cubature.sobol_blocks(views, size, sampler.width, mirrored, seed)
+        super().__init__(sampler, blocks, np.full((1, 1), 1 / size))
+
+    @cached_property
+    def _fused(self) -> FusedSums | None:
+        if self.sampler.setting.has_clusters or not can_fuse(self.sampler.law):
+            return None
+        return FusedSums(self.sampler.law, self._points.numpy())
+
+    def __call__(self, t: float, state: State) -> Moments:
+        if self._fused is None:
+            return super().__call__(t, state)
+        # At the same price, so that the size of the cloud does not depend on the compiler.
+        self.sampler.pay_for(self._points.shape[:2].numel())
+        frame, held = self.frame(state), self.sampler.held(t, state)
+        return self._from_sums(frame, self._fused(self._field_map(frame), held))
+
+    def near(self, t: float, state: State) -> Averages:
+        """Points that move would cross the rule's jumps. So their fields stay, and their weights
+        follow the state, which makes a difference Price's identity."""
+        sampler, here, own = self.sampler, self.frame(state), self.own_axes
+        if (analysis := sampler.analysis(RANDOM)) is not None and analysis.is_smooth:
+            return self
+        widths = np.linalg.svd(here.across, compute_uv=False)
+        if not (widths[:, -1] > _FLATTEST * widths[:, 0]).all():
+            raise NoTheory(
+                "the units' fields are almost linearly dependent, and sample points cannot tell "
+                "how the averages of a rule with jumps change there"
+            )
+        answers = self.answers(t, state, here, self._points)
+        y, z = self._points[..., : own.start], self._points[..., own]
+
+        def averages(t: float, state: State) -> Moments:
+            frame, points = self.frame(state), self._points.clone()
+            shift = torch.from_numpy(frame.inverse @ (here.along - frame.along))
+            stretch = torch.from_numpy(frame.inverse @ here.across)
+            points[..., own] = moved = y @ shift.mT + z @ stretch.mT
+            ratios = stretch.det().abs()[:, None] * ((z * z - moved * moved).sum(-1) / 2).exp()
+            # Each sum of weights stays 1, as it does for the true law.
+            ratios /= ratios.mean(1, keepdim=True)
+            asked = self.answers(t, state, here, self._points) if sampler.changing else answers
+            return self.moments(frame, points, self._weights * ratios, asked)
+
+        return averages
 
 
 class ProductAverages(Cloud):
@@ -153,6 +232,13 @@ class ProductAverages(Cloud):
         points, weights = self._grid
         return self.moments(frame, points, weights, self.answers(t, state, frame, points))
 
+    def near(self, t: float, state: State) -> Averages:
+        """One grid for all states nearby. It is chosen a little aside, where f is not 0."""
+        aside = np.diag(1e-6 * state.Q + 1e-12)
+        state = State(state.coordinates, state.scatter + aside, state.scalars)
+        self._choose_grid(t, state, self.frame(state))
+        return FixedCloud(self.sampler, *(part.numpy() for part in self._grid))
+
     def _unsettled(self, t: float, state: State, frame: Frame) -> np.ndarray:
         """Which orders are too low for each axis, by integrals along random lines."""
         answers = self.answers(t, state, frame, self._lines).numpy()
@@ -178,7 +264,7 @@ class ProductAverages(Cloud):
             self._orders = orders
 
 
-class PolynomialAverages(_FixedCloud):
+class PolynomialAverages(FixedCloud):
     """Exact for a rule of degree 3 or less in its fields and normals."""
 
     @staticmethod
@@ -186,11 +272,10 @@ class PolynomialAverages(_FixedCloud):
         return exact_level([sampler], sampler.width, sampler.law.views.count) is not None
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        super().__init__(sampler)
-        level = exact_level([sampler], sampler.width, self.views)
+        level = exact_level([sampler], sampler.width, sampler.law.views.count)
         assert level is not None
-        grid = cubature.sparse_grid(sampler.width, level)
-        self._points, self._weights = (torch.from_numpy(part[None]) for part in grid)
+        points, weights = cubature.sparse_grid(sampler.width, level)
+        super().__init__(sampler, points[None], weights[None])
 
 
 def exact_level(samplers: list[Sampler], width: int, copies: int) -> int | None:

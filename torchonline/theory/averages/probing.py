@@ -46,6 +46,7 @@ def _walk(cloud: Cloud, visits: Visits, each: int) -> Iterator[_Move]:
     maps = np.stack(
         [cloud.linear_map(state)[view] for state, view in zip(states, views, strict=True)]
     )
+    centres = np.stack([cloud.centres(x)[view] for x, view in zip(states, views, strict=True)])
     inverses, visit = np.linalg.pinv(maps, 1e-13), np.repeat(np.arange(len(visits)), each)
     z, weights, walkers = (
         generator.standard_normal((count, width)),
@@ -61,10 +62,12 @@ def _walk(cloud: Cloud, visits: Visits, each: int) -> Iterator[_Move]:
         chosen = generator.integers(width, size=count)
         direction = unit_rows(inverses[visit, chosen] if move else maps[visit, :, chosen])
         z = z - direction * (z * direction).sum(1, keepdims=True)
-        origin, step = variables(z), variables(direction)
+        origin, step = variables(z) + centres[visit], variables(direction)
 
         def lines(line: np.ndarray, x: np.ndarray, at: tuple = (origin, step)) -> Points:
-            random = sampler.random(at[0][line] + x[:, None] * at[1][line])
+            random = sampler.random(
+                at[0][line] + x[:, None] * at[1][line], views=views[visit[line]]
+            )
             return random | {name: part[visit[line]] for name, part in held.items()}
 
         cuts = sampler.cuts(RANDOM, lines, count, even_grid(-_REACH, _REACH, 8)).table(

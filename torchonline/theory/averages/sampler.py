@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ class Sampler:
         # What changes along the ODE, of all that the law reads.
         read: list[str] = [name for name in ("t", "Q", "R") if name in law.reads]
         self.changing = tuple(read + ["scalars"] * law.moves_scalars)
+        self._points_at_once = max(256, _NUMBERS_AT_ONCE // self.width)
         self._analyses: dict[tuple[str, ...], Analysis] = {}
 
     def held(self, t: float | np.ndarray, state: State) -> Points:
@@ -52,17 +54,24 @@ class Sampler:
             parts["R"] = dot(state.coordinates, truth)
         return {name: np.atleast_2d(part) for name, part in parts.items()}
 
-    def random(self, fields: np.ndarray, noise: np.ndarray | None = None) -> Points:
+    def random(
+        self, fields: np.ndarray, noise: np.ndarray | None = None, views: Any = None
+    ) -> Points:
         """The other parts: the moving and fixed rows' `fields`, and a normal for each draw.
 
-        Without `noise`, its columns follow those of the fields.
+        Without `noise`, its columns follow those of the fields. Clusters take their labels from
+        the points' `views`, and otherwise in turn.
         """
         rows, normals = self.law.rows, self.law.normals
         end = rows + self.law.views.width
         noise = fields[:, end:] if noise is None else noise
+        shown = fields[:, rows:end]
+        if self.setting.has_clusters:
+            views = np.arange(len(fields)) if views is None else views
+            shown = self.setting.clusters.labels.take(views, 0, mode="wrap")
         parts = (
             fields[:, :rows],
-            fields[:, rows:end],
+            shown,
             noise[:, :normals],
             as_uniform(noise[:, normals:]),
         )
@@ -73,10 +82,9 @@ class Sampler:
         count, law = max(map(len, points.values())), self.law
         given = {name: torch.from_numpy(part).expand(count, -1) for name, part in points.items()}
         answers = given["field"].new_empty(1 + self.extras, count, law.rows)
-        size = max(256, _NUMBERS_AT_ONCE // self.width)
-        for start in range(0, count, size):
-            some = slice(start, start + size)
-            self.setting.budget.spend(_COST_OF_A_CALL + min(size, count - start) * (self.width + 3))
+        self.pay_for(count)
+        for start in range(0, count, self._points_at_once):
+            some = slice(start, start + self._points_at_once)
             update = law(
                 Example(**{k: v[some].contiguous().to(law.device) for k, v in given.items()})
             )
@@ -86,6 +94,11 @@ class Sampler:
             if update.scalar_change is not None:
                 answers[-1, some] = update.scalar_change
         return answers
+
+    def pay_for(self, count: int) -> None:
+        """Take the answers at `count` points from the budget."""
+        calls = -(-count // self._points_at_once)
+        self.setting.budget.spend(calls * _COST_OF_A_CALL + count * (self.width + 3))
 
     def with_extras(self, moments: Moments, means: np.ndarray) -> Moments:
         """`moments` of f alone, completed by the `[extras, rows]` means of λ and g."""

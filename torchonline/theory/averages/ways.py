@@ -7,9 +7,12 @@ from ..pupil import Pupil
 from ..velocity import Accuracy
 from . import analytic
 from .base import Averages, Mesh
+from .clusters import LineAverages, refuse_jumps_at_points
 from .many_units import PolynomialAverages, ProductAverages, SobolAverages
 from .one_unit import LabelAverages, PlaneAverages, noise_width
 from .sampler import Sampler
+
+FIRST_POINTS = 2**14
 
 
 class Trial(NamedTuple):
@@ -32,13 +35,20 @@ class Way(NamedTuple):
     build: Callable[[Trial], tuple[Averages, Accuracy]]
 
 
-def ways_for(pupil: Pupil, method: str) -> Iterator[Way]:
-    """Only the last one cannot turn out to be unsuitable."""
+def ways_for(pupil: Pupil, method: str, is_fine: bool = False) -> Iterator[Way]:
+    """Only the last one cannot turn out to be unsuitable. `is_fine` suits a few calls only."""
     sampler = pupil.sampler
-    if method != "numeric" and (entry := analytic.find_entry(pupil.law)):
+    refuse_jumps_at_points(sampler)
+    if entry := analytic.entry_for(pupil.law, method):
 
         def closed(trial: Trial) -> tuple[Averages, Accuracy]:
-            accuracy = Accuracy(1e-8 if trial.check else 1e-10, noise_rounding=entry.noise_rounding)
+            accuracy = Accuracy(
+                1e-8 if trial.check else 1e-10,
+                noise_rounding=entry.noise_rounding,
+                least_error=entry.least_error,
+                # These steps are of order 8. A rule that reads t may have features to be found.
+                first_step=0.05 if sampler.changing else 0.7 if trial.check else 0.3,
+            )
             return analytic.averages(entry, pupil.setting, pupil.start.scalars), accuracy
 
         yield Way("analytic", closed)
@@ -47,13 +57,16 @@ def ways_for(pupil: Pupil, method: str) -> Iterator[Way]:
     # same along the curve. New weights can magnify the errors of those, hence the tolerance.
     changes = sampler.changing or pupil.setting.moves
     nested = [(1e-6, False)] if changes else [(1e-7, True), (1e-6, False)]
+    if LineAverages.suits(sampler):
+        yield _precise(sampler, LineAverages, 5e-9, False)
     if LabelAverages.suits(sampler):
         for tolerance, kept in nested if noise_width(sampler) else [(5e-9, False)]:
             yield _precise(sampler, LabelAverages, tolerance, kept)
     if PolynomialAverages.suits(sampler):
         yield _precise(sampler, PolynomialAverages, 5e-9, False)
     if ProductAverages.suits(sampler):
-        yield _precise(sampler, ProductAverages, 1e-6, False)
+        for tolerance in [3e-9] * is_fine + [1e-6]:
+            yield _precise(sampler, ProductAverages, tolerance, False)
     if PlaneAverages.suits(sampler):
         for tolerance, kept in nested:
             yield _precise(sampler, PlaneAverages, tolerance, kept)

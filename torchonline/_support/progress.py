@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Any
+from typing import Any, Self
 
 _PATIENCE = 1.0  # seconds
 
@@ -27,6 +27,13 @@ class Bar:
     def close(self, done: float) -> None:
         if self._bar is not None:
             self._bar.n = done
+            self._bar.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
             self._bar.close()
 
 

@@ -1,0 +1,91 @@
+"""The weights engine's passes along rows of N numbers."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
+
+from ...compiler.code import Array, Variable
+from ...compiler.lanes import F64, I64, Lanes, constant, converted, fma
+
+_WIDTHS = (16, 4, 1)  # each takes what the one before leaves of a row
+Update = tuple[Lanes | float, Lanes | float]  # kept and step, in row ← kept · row + step · last
+
+
+def _sums_along(size: Lanes, count: int, terms: Callable[..., list[Lanes]]) -> list[Lanes]:
+    """`totals = terms(j, width, *totals)` along a row. Every pass adds in this one order."""
+    code, sums, first = size.code, [], constant(size.code, 0, I64)
+    for width in _WIDTHS:
+        totals = [Variable(constant(code, 0, F64, width)) for _ in range(count)]
+        stop = size - size % width
+        for j in code.rolled(first, stop, width):
+            values = terms(j, width, *(total.value for total in totals))
+            for total, value in zip(totals, values, strict=True):
+                total.value = value
+        sums.append([total.value.sum() for total in totals])
+        first = stop
+    return [reduce(add, parts) for parts in zip(*sums, strict=True)]
+
+
+def _at(array: Array, j: Lanes, width: int) -> Lanes:
+    return array.of(array.kind, width, 1)[j].to(F64)
+
+
+def _products(size: Lanes, found: Array, x: Array, last: Array, *given: Array | Lanes) -> None:
+    rows = [value for value in given if isinstance(value, Array)]
+    factors = [value for value in given if isinstance(value, Lanes)]
+
+    def terms(j: Lanes, width: int, *totals: Lanes) -> list[Lanes]:
+        weights, shared = [_at(row, j, width) for row in rows], _at(x, j, width)
+        earlier = _at(last, j, width)
+        for i, (kept, step) in enumerate(zip(factors[::2], factors[1::2], strict=True)):
+            rows[i].of(F64, width, 1)[j] = weights[i] = fma(earlier, step, kept * weights[i])
+        return [fma(weight, shared, total) for weight, total in zip(weights, totals, strict=True)]
+
+    for i, total in enumerate(_sums_along(size, len(rows), terms)):
+        found[i] = total
+
+
+def products(
+    rows: Sequence[Array],
+    x: Array,
+    size: Lanes,
+    updates: Sequence[Update] = (),
+    last: Array | None = None,
+) -> list[Lanes]:
+    """Each row's product with x, after the first rows have taken their `updates`."""
+    code, found = size.code, size.code.private(len(rows))
+    factors = (converted(code, value, F64, 1) for update in updates for value in update)
+    code.share(_products, size, found, x, last or x, *rows, *factors)
+    return [found[i] for i in range(len(rows))]
+
+
+def dot(row: Array, x: Array, size: Lanes) -> Lanes:
+    return products([row], x, size)[0]
+
+
+def combine(
+    row: Array, kept: Lanes | float, share: Lanes | float, other: Array, size: Lanes
+) -> None:
+    """row ← kept · row + share · other."""
+    products([row], other, size, [(kept, share)])
+
+
+def weighted_dot(row: Array, other: Array, deviations: Array, size: Lanes) -> Lanes:
+    size.code.share(_weighted_dot, found := size.code.private(1), row, other, deviations, size)
+    return found[0]
+
+
+def _weighted_dot(found: Array, row: Array, other: Array, deviations: Array, size: Lanes) -> None:
+    def terms(j: Lanes, width: int, total: Lanes) -> list[Lanes]:
+        a, b, deviation = (_at(own, j, width) for own in (row, other, deviations))
+        return [fma(a * deviation, b * deviation, total)]
+
+    found[0] = _sums_along(size, 1, terms)[0]
+
+
+def copy(row: Array, x: Array, size: Lanes) -> None:
+    def terms(j: Lanes, width: int) -> list[Lanes]:
+        row.of(F64, width, 1)[j] = _at(x, j, width)
+        return []
+
+    _sums_along(size, 0, terms)

@@ -1,0 +1,33 @@
+"""The factor of a schedule that is given by its values at some times."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Knots:
+    """`values` at times from 0 to `t_max` that are evenly spaced in ln(1 + t).
+
+    Between two of them the factor is a power of 1 + t, and after `t_max` it stays as it is.
+    """
+
+    t_max: float
+    values: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        logs = torch.tensor(self.values, dtype=torch.float64, device="cpu").log()
+        vars(self).update(_changes=logs.diff(), _numbers=torch.arange(len(logs) - 1).to(logs))
+
+    def __call__(self, t: Any) -> Tensor:
+        """For times of any shape."""
+        t = t if isinstance(t, Tensor) else torch.tensor(t, dtype=torch.float64, device="cpu")
+        place = t.log1p() * ((len(self.values) - 1) / math.log1p(self.t_max))
+        if len(self.values) == 1:
+            return place + self.values[0]
+        passed = (place[..., None] - vars(self)["_numbers"]).clamp(0, 1)
+        factor = self.values[0] * (passed * vars(self)["_changes"]).sum(-1).exp()
+        return factor.minimum(torch.full_like(factor, max(self.values)))

@@ -1,0 +1,1 @@
+"""The theory under a covariance, which follows the overlaps mode by mode."""

@@ -1,0 +1,110 @@
+"""A few modes that stand for a whole spectrum.
+
+Along an eigenvector with the variance λ, the rows' mean part is a smooth function of λ times the
+teachers' and the starting weights there, and so is their scatter. So the spectrum is cut into bins,
+and each is replaced by the span of those rows times a few polynomials in λ. That is Gauss
+quadrature: with p polynomials the overlaps are exact up to the degree 2p − 1. A bin with at most p
+distinct eigenvalues is exact.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...models.covariance import Levels
+from ..distance import over
+
+_RATIO = 4.0  # of the distances from an end of the spectrum to a bin's two edges
+_FINEST = 1e-7  # the narrowest bin, over its own variance; it matters only after as long a time
+_LEAST = 1e-16  # and over the largest variance
+
+
+class Bin(NamedTuple):
+    members: np.ndarray  # the axes or the levels in it
+    vectors: np.ndarray  # [members, modes], orthonormal
+
+
+class Basis(NamedTuple):
+    """Orthonormal modes, each within one bin."""
+
+    bins: list[Bin]
+    variances: np.ndarray  # of the inputs along each mode
+
+    def to_modes(self, rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([_product(rows[..., at], vectors) for at, vectors in self.bins], -1)
+
+    def from_modes(self, coordinates: np.ndarray) -> np.ndarray:
+        rows, first = np.empty((*coordinates.shape[:-1], sum(len(x.members) for x in self.bins))), 0
+        for members, vectors in self.bins:
+            own, first = (
+                coordinates[..., first : first + vectors.shape[1]],
+                first + vectors.shape[1],
+            )
+            rows[..., members] = _product(own, vectors.T)
+        return rows
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """In torch, which runs on one thread here, so that the bits do not depend on the machine's."""
+    return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
+
+
+def bin_ends(variances: np.ndarray) -> np.ndarray:
+    """Where each bin of the rising `variances` begins, and the last one ends.
+
+    Bins narrow towards both ends of the spectrum, since one of those dominates after a long time.
+    """
+    edges, low, high = [], variances[0], variances[-1]
+    for end, neighbour, side in ((low, 1, 1), (high, -2, -1)) if high > low else ():
+        first = max(abs(variances[neighbour] - end) / 2, _FINEST * end, _LEAST * high)
+        distances = (high - low) / 2 / _RATIO ** np.arange(64)
+        edges += list(end + side * distances[distances > first / _RATIO])
+    return np.unique([0, *np.searchsorted(variances, edges), len(variances)])
+
+
+def modes_of_rows(levels: Levels, rows: np.ndarray, degree: int) -> Basis:
+    """Modes that span the `rows`, which are given along the axes."""
+    order, ends = levels.of_axis.argsort(kind="stable"), bin_ends(levels.variances)
+    groups = np.split(order, np.cumsum(levels.counts)[ends[1:-1] - 1])
+    return _basis(groups, np.diff(ends).clip(max=degree), levels.variances[levels.of_axis], rows)
+
+
+class Nodes:
+    """Modes for what is spread evenly over the axes of each level, as a scatter is."""
+
+    def __init__(self, levels: Levels, degree: int) -> None:
+        ends, self._roots = bin_ends(levels.variances), np.sqrt(levels.counts / levels.counts.sum())
+        groups = [np.arange(*pair) for pair in pairwise(ends)]
+        degrees = np.diff(ends).clip(max=degree)
+        self._basis = _basis(groups, degrees, levels.variances, self._roots[None])
+        self._own_roots = self._basis.to_modes(self._roots)
+        self.variances, self.shares = self._basis.variances, self._own_roots**2
+
+    def from_levels(self, scatter: np.ndarray) -> np.ndarray:
+        """`[nodes, rows, rows]`, from `[levels, rows, rows]`, or from a scatter that is even."""
+        if scatter.ndim == 2:
+            return self.shares[:, None, None] * scatter
+        return (self._basis.to_modes(scatter.T / self._roots) * self._own_roots).T
+
+    def to_levels(self, scatter: np.ndarray) -> np.ndarray:
+        return (self._basis.from_modes(over(scatter.T, self._own_roots)) * self._roots).T
+
+
+def _basis(
+    groups: list[np.ndarray], degrees: np.ndarray, variances: np.ndarray, rows: np.ndarray
+) -> Basis:
+    bins, found = [], []
+    for members, degree in zip(groups, degrees, strict=True):
+        own = variances[members]
+        low, high = own.min(), own.max()
+        places = 2 * over(own - low, high - low) - 1
+        polynomials = np.polynomial.chebyshev.chebvander(places, degree - 1)
+        spanning = (polynomials[:, :, None] * rows[:, members].T[:, None]).reshape(len(own), -1)
+        # Where these depend on one another, QR adds arbitrary directions, which do no harm.
+        vectors = torch.linalg.qr(torch.from_numpy(spanning))[0]
+        values, turn = torch.linalg.eigh(vectors.T * torch.from_numpy(own - low) @ vectors)
+        bins.append(Bin(members, (vectors @ turn).numpy()))
+        found.append((low + values.numpy()).clip(low, high))
+    return Basis(bins, np.concatenate(found))
