@@ -19,13 +19,19 @@ EXTRAS = (
     "beyond.two_layers",
     "beyond.forgetting",
     "beyond.perturbation",
+    "beyond.power_law",
     "beyond.digits",
+    "beyond.spike",
+    "beyond.xor",
     "beyond.moving_teacher",
     "beyond.vote",
     "beyond.mutual",
     "beyond.tracking",
     "beyond.batch_size",
     "beyond.escape",
+    "beyond.best_learning",
+    "beyond.best_perturbation",
+    "beyond.spread",
 )
 
 

@@ -12,7 +12,10 @@ PARTS = (
     "scaling",
     "latency",
     "theory_speed",
+    "analysis",
+    "structured",
     "sweep_scaling",
+    "overheads",
     "against_release",
 )
 
@@ -21,7 +24,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parts, threads = parser.parse_args().only, torch.get_num_threads()
     name, features = cpu.processor()
-    vectors = next((kind for kind in ("avx512f", "avx2") if f"+{kind}" in features), "no AVX2")
+    vectors = next((kind for kind in ("avx512f", "avx2") if f"+{kind}" in features), "as named")
     print(f"{name} ({vectors}), {os.cpu_count()} cores, torch {torch.__version__}")
     for part in parts:
         print(f"\n## {part.replace('_', ' ')}\n", flush=True)

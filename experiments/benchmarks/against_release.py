@@ -11,14 +11,16 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from .throughput import JOBS, SETUPS
 from .timing import medians
 
 ROOT, RELEASE = Path(__file__).resolve().parents[2], "4405e5b"
+_ROUNDS = 9
 TIMED = """
 import time, torch
 began = time.process_time(), time.perf_counter()
@@ -40,6 +42,17 @@ for line in sys.stdin:
     torch.manual_seed(0)
     print(eval(line), flush=True)
 """
+
+
+@contextmanager
+def unpacked_release() -> Iterator[tuple[Path, str]]:
+    """The release's tree, and a folder for its cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        release = Path(folder, "release")
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(release, filter="data")
+        yield release, f"{folder}/cache"
 
 
 def environment(tree: Path, cache: str) -> dict[str, str]:
@@ -92,25 +105,30 @@ def compare_throughput(release: Path, cache: str) -> None:
     print(f"| | {' | '.join(JOBS)} |\n|{'---|' * (len(JOBS) + 1)}")
     with ExitStack() as running:
         servers = [server(tree, cache, running) for tree in (ROOT, release)]
+
+        def cell(job: str, setup: dict) -> str:
+            each = servers[0](f"timing.sized({job}, 0.2, **{setup})()") * setup["replicas"]
+            examples = int(0.5 / each)
+            fit = f"timing.fit_seconds({job}, {examples}, **{setup})"
+            servers[1](fit)  # compiles
+            seconds = medians(*(partial(ask, fit) for ask in servers), rounds=_ROUNDS)
+            ours, theirs = (1e9 * s / examples / setup["replicas"] for s in seconds)
+            return f"{ours:,.0f} / {theirs:,.0f} = **{ours / theirs:.2f}**"
+
         for name, setup in SETUPS.items():
-            cells = []
-            for build, *_ in JOBS.values():
-                job = f"timing.{build.__name__}()"
-                each = servers[0](f"timing.sized({job}, 0.3, **{setup})()") * setup["replicas"]
-                examples = int(0.7 / each)
-                fit = f"timing.fit_seconds({job}, {examples}, **{setup})"
-                servers[1](fit)  # compiles
-                seconds = medians(*(lambda ask=ask, fit=fit: ask(fit) for ask in servers), rounds=7)
-                ours, theirs = (1e9 * s / examples / setup["replicas"] for s in seconds)
-                cells.append(f"{ours:,.0f} / {theirs:,.0f} = **{ours / theirs:.2f}**")
+            cells = (cell(f"timing.{build.__name__}()", setup) for build, *_ in JOBS.values())
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        many = cell("timing.perceptron(count=100)", {"replicas": 16})
+        print(f"| overlap, 16 replicas, K = 100 | {many} | | |", flush=True)
+
+        folder = f"{cache}/run"
+        logged = f"timing.fit_seconds(timing.perceptron(), 4, 2, replicas=16, log_dir={folder!r})"
+        ours, theirs = medians(*(partial(ask, logged) for ask in servers), rounds=_ROUNDS)
+        print(f"\nSeconds for a tiny fit with a log_dir: {ours:.2f} / {theirs:.2f} =", end=" ")
+        print(f"**{ours / theirs:.2f}**")
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        release = Path(folder, "release")
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(release, filter="data")
-        compare_start_up(release, f"{folder}/cache")
-        compare_throughput(release, f"{folder}/cache")
+    with unpacked_release() as (release, cache):
+        compare_start_up(release, cache)
+        compare_throughput(release, cache)

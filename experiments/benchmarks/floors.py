@@ -10,7 +10,7 @@ import torch
 from torchonline.compiler.code import Array, Code
 from torchonline.compiler.cpu import Kernel, aligned_zeros
 from torchonline.compiler.lanes import Lanes
-from torchonline.engines.compiled.overlap import BLOCK, draw_kernel
+from torchonline.engines.compiled.feed import BLOCK, draw_kernel
 from torchonline.engines.compiled.weights_inputs import Source, gaussian_input
 
 _PAIRS, _SIZE = 7, 2048
@@ -18,7 +18,7 @@ _PAIRS, _SIZE = 7, 2048
 
 def _draw_blocks(code: Code, repeats: Lanes, scratch: Array, draw: Array, streams: Array) -> None:
     for example in code.loop(repeats):
-        code.call_kernel(draw, scratch, streams, example, _PAIRS, 0, _SIZE)
+        code.call_kernel(draw, scratch, streams, BLOCK, example, _PAIRS, 0, _SIZE)
 
 
 def _draw_inputs(code: Code, repeats: Lanes, scratch: Array, size: Lanes) -> None:

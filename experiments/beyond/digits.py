@@ -1,4 +1,6 @@
-"""The perceptron rule on Gaussian inputs and on handwritten digits, labelled by a random teacher.
+"""The perceptron rule on handwritten digits, beside the theory of Gaussians with their covariance.
+
+A random teacher gives the labels.
 
 The images are the test set of E. Alpaydin and C. Kaynak, "Optical Recognition of Handwritten
 Digits" (UCI Machine Learning Repository), as scikit-learn ships it.
@@ -6,6 +8,7 @@ Digits" (UCI Machine Learning Repository), as scikit-learn ships it.
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,45 +17,55 @@ import torchonline as to
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from experiments.figure import TIME, Figure, main
 
-RULE, TIMES = to.PerceptronRule(eta=1.0), np.geomspace(0.125, 128, 41)
+RULE, TIMES = to.PerceptronRule(eta=1.0), np.geomspace(0.125, 4096, 46)
 
 
-def centred_digits() -> np.ndarray:
-    """1,797 images of 64 pixels, with the mean and the total variance of Gaussian inputs."""
+def load_images() -> np.ndarray:
+    """1,797 images of 64 pixels."""
     try:
         from sklearn.datasets import load_digits
     except ModuleNotFoundError:
         raise SystemExit('This script needs scikit-learn: pip install ".[experiments]"') from None
-    images = load_digits().data
+    return load_digits().data
+
+
+def centred(images: np.ndarray) -> np.ndarray:
+    """With the mean and the total variance of white inputs."""
     images = images - images.mean(0)
     return images / images.std()
 
 
+def trainer(inputs: Any, teacher: to.Teacher, **options: Any) -> to.Trainer:
+    """From zero. A random start would already agree or disagree with the teacher on the digits,
+    which vary in few directions."""
+    student = to.Student(teacher.in_features, device=teacher.weight.device).initialize(teacher, Q=0)
+    return to.Trainer(student, teacher, RULE, inputs=inputs, **options)
+
+
 def draw(figure: Figure) -> None:
-    digits = centred_digits()
-    n = digits.shape[1]
-    teacher = to.Teacher(n, device=figure.device)
-    error, cosine = figure.panels(
-        (TIME, "error on the same kind of input"),
-        (TIME, "cosine to the teacher $R_J$"),
-        xscale="log",
+    digits = centred(load_images())
+    teacher = to.Teacher(digits.shape[1], device=figure.device)
+    kinds = {
+        "white": "gaussian",
+        "Gaussian, the digits' covariance": to.GaussianInputs(np.cov(digits.T, bias=True)),
+        "digits": digits,
+    }
+    errors, ratios = figure.panels(
+        (TIME, "error on the same kind of input"), (TIME, "error / theory"), xscale="log"
     )
-    for name, inputs in (("Gaussian", "gaussian"), ("digits", digits)):
-        # A random start would already agree or disagree with the teacher on the digits, which
-        # vary in few directions.
-        student = to.Student(n, device=figure.device).initialize(teacher, Q=0)
-        trainer = to.Trainer(
-            student,
-            teacher,
-            RULE,
-            replicas=32,
-            inputs=inputs,
-            test_size=10_000,
-            log_dir=figure.folder / name,
-        )
-        result = trainer.fit(TIMES[-1], times=TIMES)
-        error.curve(name, result, "eps_test")
-        cosine.curve(name, result, "R_J")
+    errors.ax.set(yscale="log")
+    for number, (name, inputs) in enumerate(kinds.items()):
+        options = {
+            "replicas": 128,
+            "test_size": 20_000,
+            "log_dir": figure.folder / f"inputs{number}",
+        }
+        result = trainer(inputs, teacher, **options).fit(TIMES[-1], times=TIMES)
+        errors.curve(name, result, "eps_test")
+        if result.theory is not None:  # the digits are compared with that of their covariance
+            theory = result.theory.eps_g
+        ratios.simulation(name, TIMES[::2], (result.simulation.eps_test / theory).T[::2])
+    ratios.guide("theory", TIMES, 1.0)
 
 
 if __name__ == "__main__":
