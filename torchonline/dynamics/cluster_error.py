@@ -13,9 +13,7 @@ def cluster_error(
     student: Network, state: State, mixture: Mixture, means: np.ndarray
 ) -> np.ndarray:
     """`means` has the clusters' coordinates, in the basis that `state` uses."""
-    labels, priors, variances = (
-        part.cpu().numpy() for part in (mixture.labels, mixture.priors, mixture.variances)
-    )
+    labels, priors, variances = mixture.on_host()
     Q, products, total = state.Q, state.gram, np.zeros(state.scalars.shape[:-1])
     for c in np.flatnonzero(priors):
         fields = Field(dot(state.coordinates, means[c]), variances[c] * Q)

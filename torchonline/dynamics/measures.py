@@ -1,6 +1,6 @@
 """Every variable of a process: each learner's, and those of the learners together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from .layout import Role
 from .observables import (
     Values,
     against_truth,
+    divergence_bound,
     error_on_task,
     generalisation_error,
     largest_square,
@@ -83,6 +84,12 @@ def learner_state(process: Process, state: State, index: int, role: Role = Role.
 def largest_of_students(process: Process, state: State) -> np.ndarray:
     """The `largest_square` of the learners' own weights and readouts."""
     return largest_square(state.part(process.student_rows, process.readouts))
+
+
+def diverged_since(process: Process, start: State) -> Callable[[float, State], bool]:
+    """Tells whether one state has diverged at its time. The bound grows as (1 + t)²."""
+    bound = float(divergence_bound(process.problem, float(largest_of_students(process, start)), 0))
+    return lambda t, state: not largest_of_students(process, state) <= bound * (1 + t) ** 2
 
 
 def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values:

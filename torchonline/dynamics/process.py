@@ -103,10 +103,15 @@ class Process:
         diagonals = range(1 if self.teacher_factor is None else len(rows))
         return [Overlaps(rows[d], self.teacher_rows.start, len(rows) - d) for d in diagonals]
 
+    @property
+    def is_group(self) -> bool:
+        """Whether there are several learners, or one that is its own tutor."""
+        return len(self.learners) > 1 or self.learners[0].lessons[0].tutor is not None
+
     @cached_property
     def is_plain(self) -> bool:
         """Whether it is no more than the law of one student and its teacher."""
-        return len(self.row_places) == 1 and self.learners[0].lessons[0].tutor is None
+        return len(self.row_places) == 1 and not self.is_group
 
     @cached_property
     def laws(self) -> list[Law]:
@@ -235,8 +240,7 @@ class Process:
     def why_no_theory(self) -> str | None:
         if self.inputs.spectrum is not None and self.problem.drift:
             return "it does not follow a teacher that drifts under a covariance"
-        has_tutor = self.learners[0].lessons[0].tutor is not None
-        if self.inputs.mixture is not None and (len(self.learners) > 1 or has_tutor):
+        if self.inputs.mixture is not None and self.is_group:
             return "on clusters it follows one student who learns their labels, and not a group"
         reasons = (law.why_no_theory for law in self.laws)
         return next(filter(None, reasons), self.problem.why_not_gaussian)

@@ -32,6 +32,10 @@ class Mixture:
         sums = self.priors.cumsum(0)
         return sums / sums[-1]
 
+    def on_host(self) -> list[np.ndarray]:
+        """The labels, priors and variances."""
+        return [part.cpu().numpy() for part in (self.labels, self.priors, self.variances)]
+
     def pick(self, uniforms: Tensor) -> Tensor:
         return torch.searchsorted(self.bounds, uniforms, right=True)
 

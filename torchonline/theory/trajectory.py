@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dynamics.measures import largest_of_students, measure
-from ..dynamics.observables import divergence_bound
+from ..dynamics.measures import diverged_since, measure
 from ..dynamics.process import Process
 from ..dynamics.state import State
 from .averages.base import Averages
@@ -75,8 +74,7 @@ class ODE:
         self.start, self.fixed = self.rows.seen(self._first), chart.fixed
         self.pupils = pupils_of(process, chart.fixed, self.start, budget)
         self._events = Events(self.pupils, times[0], times[-1])
-        largest = float(largest_of_students(process, self.start))
-        self._bound = float(divergence_bound(process.problem, largest, 0.0))
+        self._diverged = diverged_since(process, self.start)
 
     def _chart_for(self, start: Snapshot) -> Any:
         return Chart(self.process, start)
@@ -111,9 +109,7 @@ class ODE:
         return replace(found, caveat=self._caveat(path.states))
 
     def _has_diverged(self, t: float, state: State) -> bool:
-        """The bound grows as (1 + t)²."""
-        largest = largest_of_students(self.process, self.rows.seen(state))
-        return not largest <= self._bound * (1 + t) ** 2
+        return self._diverged(t, self.rows.seen(state))
 
     def _along(
         self,

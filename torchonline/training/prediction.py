@@ -68,6 +68,7 @@ class Prediction:
         fluctuations: bool,
     ) -> "Prediction":
         """With one more fit. It starts from the `students`; without them the `replicas` run on."""
+        since = f" from t = {schedule.now:g}" if schedule.now else ""
         try:
             if method is None:
                 raise NoTheory("theory=None turns it off")
@@ -77,7 +78,6 @@ class Prediction:
         except Exception as error:
             if method not in (None, "auto"):
                 raise
-            since = f" from t = {schedule.now:g}" if schedule.now else ""
             keeps_note = self.note is not None and self._latest is None
             return replace(
                 self,
@@ -105,7 +105,6 @@ class Prediction:
             except Exception as error:
                 if method != "auto" and not isinstance(error, NoTheory):
                     raise
-                since = f" from t = {schedule.now:g}" if schedule.now else ""
                 spread = Spread(note=f"No fluctuations{since}: {_cause(error)}.")
             had_ended = self._latest is not None and self._latest.covariance is None
             if spread.note is not None and not (had_ended and students is None):

@@ -54,6 +54,11 @@ def product_grid(
     return points / np.sqrt(np.einsum("n,nd->d", weights, points**2)), weights
 
 
+def sobol_size(count: int, blocks: int, dimensions: int) -> int:
+    """Of each block, for at least `count` points in all."""
+    return 2 ** int(np.ceil(np.log2(max(count / blocks, 256, 16 * dimensions))))
+
+
 def sobol_blocks(blocks: int, size: int, dimensions: int, mirrored: slice, seed: int) -> np.ndarray:
     """Scrambled Sobol points of equal weight, `[blocks, size, dimensions]`; `size` is a power of 2.
 

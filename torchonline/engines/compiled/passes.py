@@ -83,9 +83,11 @@ def _weighted_dot(found: Array, row: Array, other: Array, deviations: Array, siz
     found[0] = _sums_along(size, 1, terms)[0]
 
 
-def copy(row: Array, x: Array, size: Lanes) -> None:
+def fill(row: Array, size: Lanes, entry: Callable[..., Lanes], *sources: Array) -> None:
+    """Each number of the row becomes `entry` of the sources' numbers in its place."""
+
     def terms(j: Lanes, width: int) -> list[Lanes]:
-        row.of(F64, width, 1)[j] = _at(x, j, width)
+        row.of(F64, width, 1)[j] = entry(*(_at(source, j, width) for source in sources))
         return []
 
     _sums_along(size, 0, terms)

@@ -19,7 +19,7 @@ from ...dynamics.process import Process
 from ..base import HOLD_EVERY, Snapshot, Start
 from .answer import KERNELS_KEPT, answer, holding_factor
 from .engine import Batch, CpuEngine
-from .passes import combine, copy, dot, products, weighted_dot
+from .passes import combine, dot, fill, products, weighted_dot
 from .plan import Plan
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
 from .structure import Cluster, input_table
@@ -178,7 +178,7 @@ class _Replica:
         old, new = self.weight + rows.start * size, source.scratch + wide_room(size, 2)
         for a in code.rolled(0, len(rows)):
             own, normals = new + a * size, gaussian_input(code, source, word(mix(key ^ 1), a), 2)
-            copy(own, normals, size)
+            fill(own, size, lambda z: z, normals)
             for others, count in ((old, len(rows)), (new, a)):
                 for b in code.rolled(0, count):
                     other = others + b * size

@@ -1,17 +1,19 @@
 """The weights engine's inputs. Each function returns the N numbers of the example with this key."""
 
 from collections.abc import Callable
+from functools import partial
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
 from ...compiler.code import Array, Code, Index, Variable
 from ...compiler.lanes import F32, F64, I32, I64, Lanes, constant, fma, side_by_side, where
+from .passes import fill
 from .random_numbers import GOLDEN, around_circle, radius, sfc64, uniform, word
 
 _GENERATORS = 8  # few enough to keep their state in registers
 _PAIRS_AT_ONCE = 32
-_AT_ONCE = 16  # float64
 
 
 class Source(NamedTuple):
@@ -59,29 +61,22 @@ def gaussian_input(code: Code, source: Source, key: Lanes, place: Index) -> Arra
 
 
 def shaped_input(
-    code: Code, source: Source, key: Lanes, place: Index, shape: Callable[..., Lanes]
+    code: Code, source: Source, key: Lanes, place: Index, shape: Callable[..., Lanes], row: Array
 ) -> Array:
-    """`shape(z, at)` of white numbers z, where `at(row)` gives a row's numbers in their place."""
+    """`shape` of each white number and the number of `row` in its place."""
     z, x = gaussian_input(code, source, key, 2), source.scratch + wide_room(source.size, place)
-    whole = source.size - source.size % _AT_ONCE
-    for width, first, stop in ((_AT_ONCE, 0, whole), (1, whole, source.size)):
-        for j in code.rolled(first, stop, width):
-
-            def at(row: Array, j: Lanes = j, width: int = width) -> Lanes:
-                return row.of(row.kind, width, 1)[j].to(F64)
-
-            x.of(F64, width, 1)[j] = shape(at(z), at)
+    fill(x, source.size, shape, z, row)
     return x
 
 
 def covariance_input(code: Code, source: Source, key: Lanes, place: Index) -> Array:
-    return shaped_input(code, source, key, place, lambda z, at: z * at(source.data))
+    return shaped_input(code, source, key, place, mul, source.data)
 
 
 def cluster_input(
     code: Code, source: Source, key: Lanes, place: Index, mean: Array, deviation: Lanes
 ) -> Array:
-    return shaped_input(code, source, key, place, lambda z, at: fma(deviation, z, at(mean)))
+    return shaped_input(code, source, key, place, partial(fma, deviation), mean)
 
 
 def binary_input(code: Code, source: Source, key: Lanes, place: Index) -> Array:

@@ -11,9 +11,8 @@ of D is known exactly. So only the products of f with y, z and itself need sampl
 import numpy as np
 import torch
 
-from ..._support.gaussian import cubature
 from ...dynamics.state import State, gram, squares
-from ..averages.many_units import Cloud, Frame
+from ..averages.many_units import Cloud, Frame, sobol_points
 from ..distance import over
 from ..flow import receivers
 from ..velocity import shrunk
@@ -30,8 +29,7 @@ class Increments:
 
         self._system, sampler = system, system.pupil.sampler
         self._cloud = cloud = Cloud(sampler)
-        size = 2 ** int(np.ceil(np.log2(max(count / cloud.views, 256, 16 * sampler.width))))
-        points = cubature.sobol_blocks(cloud.views, size, sampler.width, cloud.own_axes, seed)
+        points = sobol_points(sampler, count, seed)
         self._is_graded = sampler.law.problem.teacher.sign_outputs and cloud.own_axes.start == 1
         self._evenly = 2 * ndtr(points[..., 0]) - 1
         wide = points[..., int(self._is_graded) : sampler.width - sampler.law.uniforms]

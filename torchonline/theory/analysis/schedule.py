@@ -6,8 +6,6 @@ from functools import partial
 import numpy as np
 
 from ..._support.progress import Bar
-from ...dynamics.measures import largest_of_students
-from ...dynamics.observables import divergence_bound
 from ...dynamics.state import State
 from ..averages.base import Moments
 from ..averages.ways import FIRST_POINTS, Trial, Way
@@ -38,8 +36,6 @@ class Optimiser:
         self._accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-6), is_rough=True)
         self._own_accuracy, self._trials = accuracy, 0
         self._adjoint = Adjoint(system, self._averages, accuracy, t_max)
-        largest = float(largest_of_students(system.process, system.start))
-        self._bound = float(divergence_bound(system.process.problem, largest, 0.0))
 
     def trial(self, logs: np.ndarray) -> tuple[float, Path | None]:
         """ln ε_g at the end, which is infinite if the student diverges."""
@@ -50,10 +46,8 @@ class Optimiser:
         def pushes(t: float, state: State) -> Moments:
             return system.pupil.moments(self._averages, t, state).scaled(np.full((1, 1), factor(t)))
 
-        def diverged(t: float, state: State) -> bool:
-            return not largest_of_students(system.process, state) <= self._bound * (1 + t) ** 2
-
-        path = system.follow(pushes, self._accuracy, system.start, (0, self._t_max), diverged)
+        times = 0, self._t_max
+        path = system.follow(pushes, self._accuracy, system.start, times, system.has_diverged)
         if path.steps.diverged_at is not None:
             return np.inf, None
         if system.blur(self._own_accuracy, path.end) > 1e-5:

@@ -8,8 +8,7 @@ import numpy as np
 
 from ..._support.messages import warn
 from ..._support.progress import Bar
-from ...dynamics.measures import largest_of_students
-from ...dynamics.observables import Values, divergence_bound
+from ...dynamics.observables import Values
 from ...dynamics.state import State, scaled
 from ..averages.ways import FIRST_POINTS, Trial, Way
 from ..budget import NoTheory
@@ -94,13 +93,11 @@ class Search:
         self._system, self._choose = system, Chooser(system)
 
     def _followed(self, system: System, state: State, times: tuple[float, float]) -> Path:
-        process, start = system.process, self._system.start
-        bound = divergence_bound(process.problem, float(largest_of_students(process, start)), 0.0)
         first = np.where(state.Q > 0, state.Q, 1)[system.pupil.rows]
 
         def has_left(t: float, state: State) -> bool:
             if not system.rows.is_angle.all():
-                return not largest_of_students(process, state) <= bound * (1 + t) ** 2
+                return system.has_diverged(t, state)
             Q = state.Q[system.pupil.rows]
             is_gone = (Q > 0) & (np.fmin(first, 1) / _ESCAPED**2 > Q)
             return bool(is_gone.any() or not (np.fmax(first, 1) * _ESCAPED**2 > Q).all())

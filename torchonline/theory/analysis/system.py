@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...dynamics.measures import diverged_since
 from ...dynamics.process import Process
 from ...dynamics.state import State, scaled
 from ..averages.base import Averages, Moments
@@ -20,7 +21,6 @@ from ..snapshot import Snapshot
 from ..stepping import Steps, follow
 from ..velocity import Accuracy, Rows, Velocity, growth, shrunk
 
-Pushes = Callable[[float, State], Moments]
 Stop = Callable[[float, State], bool]
 
 _ROUNDING = 1e-15
@@ -47,7 +47,7 @@ class Path(NamedTuple):
 
 
 def why_no_analysis(process: Process) -> str | None:
-    if len(process.learners) > 1 or process.learners[0].lessons[0].tutor is not None:
+    if process.is_group:
         return (
             "fluctuations, steady states and schedules are computed for one student who learns "
             "from the teacher, not for a group"
@@ -72,6 +72,7 @@ class System:
         self.rows = Rows(process, self.chart.fixed, first)
         (self.pupil,) = pupils_of(process, self.chart.fixed, first, budget)
         self.events = Events([self.pupil], begin, end)
+        self.has_diverged = diverged_since(process, first)
         self.count, self.directions = first.coordinates.shape
         self._upper = np.triu_indices(self.count)
         self._rates = rates_of_rows(process, self.count)
@@ -131,7 +132,7 @@ class System:
     def rates(self, moments: Moments, state: State) -> State:
         return self.along_spheres(self.free_rates(moments, state), state)
 
-    def pushes(self, averages: Averages) -> Pushes:
+    def pushes(self, averages: Averages) -> Averages:
         return lambda t, state: self.pupil.moments(averages, t, state)
 
     def velocity(self, averages: Averages, t: float, y: np.ndarray) -> np.ndarray:
@@ -139,7 +140,7 @@ class System:
         return self.pack(self.rates(self.pupil.moments(averages, t, state), state))
 
     def follow(
-        self, pushes: Pushes, accuracy: Accuracy, start: State, times: Sequence[float], stop: Stop
+        self, pushes: Averages, accuracy: Accuracy, start: State, times: Sequence[float], stop: Stop
     ) -> Path:
         """From the first of two times to the second, or until it must `stop`."""
 

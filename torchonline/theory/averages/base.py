@@ -65,7 +65,5 @@ class Setting:
         self.shown = self.law.views.of(fixed)  # [views, rows of a view, directions]
         self.distance = Distance(self.law.problem, fixed, state, fixed_scalars)
         if (mixture := self.law.problem.inputs.mixture) is not None:
-            labels, *rest = (
-                x.cpu().numpy() for x in (mixture.labels, mixture.priors, mixture.variances)
-            )
+            labels, *rest = mixture.on_host()
             self.clusters = Clusters(labels, fixed, *rest)

@@ -162,7 +162,7 @@ class CloudProducts:
                 np.stack([x] * len(occasions)) for x in cubature.sparse_grid(width, level)
             )
         else:
-            size = 2 ** int(np.ceil(np.log2(max(count / len(occasions), 256, 16 * width))))
+            size = cubature.sobol_size(count, len(occasions), width)
             points = cubature.sobol_blocks(len(occasions), size, width, slice(1, None), seed)
             self._weights = np.full(points.shape[:2], 1 / size)
         self._fields = gathering.shown.shape[1] + gathering.units

@@ -150,16 +150,21 @@ class FixedCloud(Cloud):
         return self.moments(frame, self._points, self._weights, answers)
 
 
+def sobol_points(sampler: Sampler, count: int, seed: int) -> np.ndarray:
+    """At least `count` in all, `[views, points, axes]`."""
+    views, fixed_rows = sampler.law.views.count, sampler.law.views.width
+    size = cubature.sobol_size(count, views, sampler.width)
+    # Mirrored in z, ⟨f z⟩ vanishes with the distance from the teacher, as it must.
+    mirrored = slice(fixed_rows, fixed_rows + sampler.law.rows)
+    return cubature.sobol_blocks(views, size, sampler.width, mirrored, seed)
+
+
 class SobolAverages(FixedCloud):
     """Any rule, with an error that falls with the number of points."""
 
     def __init__(self, sampler: Sampler, count: int, seed: int) -> None:
-        views, fixed_rows = sampler.law.views.count, sampler.law.views.width
-        size = 2 ** int(np.ceil(np.log2(max(count / views, 256, 16 * sampler.width))))
-        # Mirrored in z, ⟨f z⟩ vanishes with the distance from the teacher, as it must.
-        mirrored = slice(fixed_rows, fixed_rows + sampler.law.rows)
-        blocks = cubature.sobol_blocks(views, size, sampler.width, mirrored, seed)
-        super().__init__(sampler, blocks, np.full((1, 1), 1 / size))
+        points = sobol_points(sampler, count, seed)
+        super().__init__(sampler, points, np.full((1, 1), 1 / points.shape[1]))
 
     @cached_property
     def _fused(self) -> FusedSums | None:
