@@ -68,9 +68,12 @@ def committee(folder, rule=to.GradientRule(0.5), callbacks=()):  # noqa: B008
     return to.Trainer(student, teacher, rule, **options).fit(10, times=201)
 
 
-@pytest.mark.parametrize(
+either_format = pytest.mark.parametrize(
     ("source", "readout_eta"), [("fit-v1/committee.pt", 0), ("fit-v2/checkpoint.pt", 0.3)]
 )
+
+
+@either_format
 def test_a_half_done_committee_keeps_its_times_and_goes_on(
     source, readout_eta, tmp_path, old_random_numbers
 ):
@@ -85,11 +88,14 @@ def test_a_half_done_committee_keeps_its_times_and_goes_on(
     np.testing.assert_allclose(result.theory.eps_g, unbroken.theory.eps_g, rtol=1e-6)
 
 
-def test_a_checkpoint_from_before_blocks_goes_on_in_blocks_from_its_state(tmp_path):
-    source = FIXTURES / "fit-v2" / "checkpoint.pt"
+@either_format
+def test_a_checkpoint_from_before_blocks_goes_on_in_blocks_from_its_state(
+    source, readout_eta, tmp_path
+):
+    source = FIXTURES / source
     shutil.copy(source, tmp_path / "checkpoint.pt")
-    ours = committee(tmp_path, to.GradientRule(0.5, readout_eta=0.3)).simulation
-    for name in ("R_matrix", "Q_matrix", "readout"):
+    ours = committee(tmp_path, to.GradientRule(0.5, readout_eta=readout_eta)).simulation
+    for name in ["R_matrix", "Q_matrix"] + ["readout"] * bool(readout_eta):
         values = ours[name].values.swapaxes(0, 1)
         assert np.array_equal(values[:101], torch.load(source, weights_only=True)["values"][name])
         steps = np.abs(np.diff(values, axis=0))
