@@ -87,9 +87,9 @@ def largest_of_students(process: Process, state: State) -> np.ndarray:
 
 
 def diverged_since(process: Process, start: State) -> Callable[[float, State], bool]:
-    """Tells whether one state has diverged at its time. The bound grows as (1 + t)²."""
-    bound = float(divergence_bound(process.problem, float(largest_of_students(process, start)), 0))
-    return lambda t, state: not largest_of_students(process, state) <= bound * (1 + t) ** 2
+    """Tells whether one state has diverged at its time."""
+    bound = divergence_bound(process.problem, float(largest_of_students(process, start)))
+    return lambda t, state: not largest_of_students(process, state) <= bound(t)
 
 
 def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values:

@@ -4,7 +4,8 @@ This is NumPy without BLAS, where a value does not depend on the batch that it i
 So the chunks that a run happens to be cut into leave no trace in its result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,14 +28,14 @@ def largest_square(state: State) -> np.ndarray:
     return np.maximum(state.Q.max(-1), np.square(state.scalars).max(-1, initial=0))
 
 
-def divergence_bound(problem: Problem, start: float, t: np.ndarray | float) -> np.ndarray:
-    """The `largest_square` that has not diverged from that of the `start`. It allows l ∝ t."""
+def divergence_bound(problem: Problem, start: float) -> Callable[[Any], Any]:
+    """At times t, the `largest_square` that has not diverged from the `start`. It allows l ∝ t."""
     scale = max(1.0, start, float(squares(problem.teacher_coordinates).max()))
     if (spectrum := problem.inputs.spectrum) is not None:  # an update counts with its square
         scale = max(scale, float(spectrum.variances.max()) ** 2)
     if (mixture := problem.inputs.mixture) is not None:
         scale = max(scale, float(mixture.variances.max()), float(mixture.labels.square().max()))
-    return scale * (DIVERGENCE_FACTOR * (1 + np.asarray(t))) ** 2
+    return lambda t: scale * (DIVERGENCE_FACTOR * (1 + t)) ** 2
 
 
 def against_truth(problem: Problem, state: State, teachers: np.ndarray) -> Values:

@@ -133,7 +133,7 @@ class Fit:
 
     def _note_divergence(self, state: State, times: np.ndarray) -> np.ndarray:
         """Which replicas have diverged by each of the times."""
-        bound = divergence_bound(self.process.problem, self.largest_start, times)
+        bound = divergence_bound(self.process.problem, self.largest_start)(times)
         with np.errstate(all="ignore"):
             is_past = ~(largest_of_students(self.process, state) <= bound[:, None])
         first = np.where(is_past.any(0), times[is_past.argmax(0)], np.nan)
