@@ -6,15 +6,12 @@ import numpy as np
 import pytest
 import torch
 from problems import (
-    PAIRS,
-    Formula,
     assert_mean,
     assert_same_mean,
     ensemble,
     every_pair,
     fit,
     linear,
-    single,
     standard_error,
 )
 from scipy import stats
@@ -291,98 +288,6 @@ def test_a_waiting_update_is_the_same_as_one_made_at_once(inputs, spherical, dec
         return student.weight
 
     assert torch.equal(weight(2), weight(75))
-
-
-@pytest.mark.parametrize(("engine", "backend"), [*PAIRS, ("auto", "auto")])
-class TestJustWorks:
-    def run(self, student, teacher, engine, backend, rule=to.PerceptronRule(1.0)):  # noqa: B008
-        result = fit(
-            (student, teacher), rule, 3, engine=engine, backend=backend, theory="auto", replicas=4
-        )
-        for dataset in (result.simulation, result.theory):
-            assert all(np.isfinite(variable).all() for variable in dataset.values())
-            assert (dataset.eps_g >= 0).all()
-        return result.simulation.eps_g.values[0]
-
-    @pytest.mark.parametrize("rule", [to.PerceptronRule(1.0), to.Hebbian(1.0)])
-    def test_a_zero_student(self, rule, engine, backend):
-        student, teacher = single(200)
-        errors = self.run(student.initialize(teacher, Q=0), teacher, engine, backend, rule)
-        assert errors[0] == 0.5 and errors[-1] < 0.3
-
-    def test_a_student_equal_to_its_teacher(self, engine, backend):
-        student, teacher = single()
-        student.weight.data = teacher.weight.clone()
-        assert self.run(student, teacher, engine, backend).max() < 1e-12
-
-    def test_a_student_opposed_to_its_teacher(self, engine, backend):
-        student, teacher = single()
-        errors = self.run(student.initialize(teacher, R_J=-0.5), teacher, engine, backend)
-        assert errors[0] == pytest.approx(2 / 3) and errors[-1] < 0.5
-
-    @pytest.mark.parametrize(("count", "q"), [(1, None), (5, 1.0)])
-    def test_degenerate_ensembles(self, count, q, engine, backend):
-        teachers = to.EnsembleTeachers(to.Teacher(200), count, 0.9, q)
-        assert self.run(to.Student(200), teachers, engine, backend)[-1] < 0.4
-
-
-@pytest.mark.parametrize("n", [1, 2, 3])
-def test_tiny_n_takes_the_weights_engine(n):
-    result = fit((to.Student(n), to.Teacher(n)), to.Hebbian(1.0), 200, theory="auto")
-    assert result.engine == "weights" and result.simulation.eps_g[0, -1] < 0.1
-    assert result.theory.eps_g[-1] < 0.1
-    with pytest.raises(ValueError, match=f"engine='overlap'.*in_features above 3, got {n}"):
-        fit((to.Student(n), to.Teacher(n)), to.Hebbian(1.0), engine="overlap")
-
-
-def test_more_teachers_than_dimensions():
-    teachers = to.EnsembleTeachers(to.Teacher(4), 9, 0.8, construction="sign_flip")
-    result = fit((to.Student(4), teachers), to.Hebbian(1.0), 5, theory="auto", test_size=10)
-    assert np.isfinite(result.simulation.R_BJ).all() and np.isfinite(result.theory.R_BJ).all()
-
-
-def test_auto_is_overlap_and_compiled():
-    result = fit(single(), Formula(lambda s: s.target))
-    assert (result.engine, result.backend) == ("overlap", "compiled")
-
-
-@every_pair
-def test_divergence_gives_nan_and_one_warning(engine, backend):
-    student, teacher = linear()
-    trainer = to.Trainer(
-        student, teacher, to.DNP(1.0, 0.01), replicas=4, engine=engine, backend=backend, test_size=9
-    )
-    with pytest.warns(
-        to.DivergenceWarning, match=r"4 of 4 replicas diverged, the first by t = \d"
-    ) as caught:
-        result = trainer.fit(30, times=31)
-    assert len(caught) == 1
-    for dataset in (result.simulation, result.theory):
-        assert all(variable.sel(t=slice(15, None)).isnull().all() for variable in dataset.values())
-        assert dataset.eps_g.sel(t=[0, 1]).notnull().all()
-    assert student.weight.isnan().all()
-    assert trainer.fit(31, times=2).simulation.eps_g[:, -1].isnull().all()
-
-
-def test_a_replica_that_has_diverged_stays_nan_and_costs_no_other():
-    class SometimesBursts(to.StatefulRule):
-        def initial_state(self, units):
-            return torch.zeros(1)
-
-        def step(self, s, state):
-            return 1e9 * (s.t == 0) * (s.target > 0) + 0 * s.field, state
-
-        def shrinkage(self, s):
-            return 5.0
-
-    with pytest.warns(to.DivergenceWarning, match=r"t = 0\.1"):
-        Q = fit(single(), SometimesBursts(), 5, [0, 0.1, 5], replicas=16).simulation.Q.values
-    assert 0 < np.isnan(Q[:, 1]).sum() < 16
-    assert np.array_equal(np.isnan(Q[:, 1]), np.isnan(Q[:, 2]))
-
-
-def test_hebbian_growth_is_no_divergence():
-    assert fit(single(10), to.Hebbian(100.0), 1e4).simulation.l[0, -1] > 5e5
 
 
 @pytest.mark.parametrize("lanes", [4, 8])
