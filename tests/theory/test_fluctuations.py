@@ -50,11 +50,13 @@ def variances(modules, rule, times=(1, 5, 20), names=("eps_g", "R", "Q")):
     ("modules", "rule", "table"),
     [
         (lambda: pair(n=N), to.Hebbian(1), HEBBIAN),
+        (lambda: pair(n=N), Formula(lambda s: 1.0 * s.target), HEBBIAN),
         (lambda: pair(n=N), to.PerceptronRule(1), PERCEPTRON),
         (lambda: pair(n=N), margin_rule(1, 0), PERCEPTRON),
         (noisy, to.GradientRule(0.5), LINEAR),
         (noisy, own_gradient(0.5), LINEAR),
         (lambda: ensemble(count=3, n=N), to.PerceptronRule(0.5), ENSEMBLE),
+        (lambda: ensemble(count=3, n=N), margin_rule(0.5, 0), ENSEMBLE),
         (lambda: ensemble(count=3, n=N, order="random"), to.PerceptronRule(0.5), ENSEMBLE),
     ],
 )

@@ -35,11 +35,19 @@ def test_a_linear_units_schedule_has_its_closed_form_and_compiles_and_pickles():
     assert_mean(result.simulation.eps_g[:, -1], errors[-1], floor=errors[-1] / 500)
 
 
-def test_one_knot_gives_the_best_constant():
-    modules = pair(1, "linear", noise_var=0.1)
-    best = optimal_schedule(*modules, to.GradientRule(1), 10, max_factor=6, knots=1)
-    np.testing.assert_allclose(best.factor([0, 3, 10]), 0.3555, rtol=1e-3)
-    assert final_error(modules, best, 10) == pytest.approx(0.0136684, rel=1e-4)
+@pytest.mark.parametrize(
+    ("modules", "rule", "t_max", "rate", "error"),
+    [
+        (lambda: pair(1, "linear", noise_var=0.1), to.GradientRule(1), 10, 0.3555, 0.0136684),
+        (lambda: pair(1, "erf", noise_var=0.1), to.GradientRule(1), 10, 0.8288, 0.0131177),
+        (lambda: pair(3, "linear"), to.DNP(1, 0.01), 100, 0.05517, 0.00320709),
+    ],
+    ids=["linear", "erf", "dnp"],
+)
+def test_one_knot_gives_the_best_constant(modules, rule, t_max, rate, error):
+    best = optimal_schedule(*modules(), rule, t_max, max_factor=6, knots=1)
+    np.testing.assert_allclose(best.factor([0, 3, 10]), rate, rtol=1e-3)
+    assert final_error(modules(), best, t_max) == pytest.approx(error, rel=1e-4)
 
 
 def test_the_best_constant_is_found_far_below_the_cap():

@@ -98,6 +98,23 @@ def test_a_linear_unit_with_noise_decay_and_drift(eta, noise, decay, drift):
     assert sorted(point.eigenvalues.values.real) == close(sorted([-fall, -eta - decay - drift]))
 
 
+@either_gradient
+def test_the_error_estimate_covers_the_distance_from_the_closed_form(gradient):
+    point = fixed_point(*pair(1, "linear", noise_var=0.1), gradient(0.5))
+    assert abs(point.eps_g.item() - 1 / 60) <= point.error_estimate < 1e-7
+
+
+def test_long_searches_show_their_progress(capsys, monkeypatch):
+    monkeypatch.setattr("torchonline._support.progress._PATIENCE", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    modules = pair(1, "linear", noise_var=0.1)
+    stability_limit(*modules, to.GradientRule, 1, 3)
+    to.theory.optimal_schedule(*modules, to.GradientRule(1), 10, max_factor=1, knots=1)
+    shown = capsys.readouterr().err
+    for words in ("Following the ODE", "Following the steady state", "Searching for a schedule"):
+        assert words in shown
+
+
 def test_momentum_an_average_and_a_sphere():
     rule = to.Averaged(to.Momentum(to.GradientRule(0.5), 0.9), 0.1)
     for modules, own in (
