@@ -3,7 +3,7 @@
 from . import theory
 from ._support.moved import keep_old_paths as _keep_old_paths
 from ._support.version import __version__
-from .dynamics.observables import DivergenceWarning
+from .dynamics.divergence import DivergenceWarning
 from .models import Clusters, EnsembleTeachers, GaussianInputs, Student, Teacher, sgn
 from .results.result import Result, load
 from .rules import (

@@ -1,6 +1,6 @@
 """Every variable of a process: each learner's, and those of the learners together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,16 +10,12 @@ from .layout import Role
 from .observables import (
     Values,
     against_truth,
-    divergence_bound,
     error_on_task,
-    generalisation_error,
-    largest_square,
-    mean_output_error,
     watched_errors,
 )
 from .process import Process
-from .state import State, dot, gram, squares
-from .vote import MOST_EXACT, majority_error
+from .state import State, gram
+from .voters import voters_errors
 
 
 def measure(process: Process, state: State) -> Values:
@@ -51,7 +47,7 @@ def measure(process: Process, state: State) -> Values:
     if process.names:
         values["cosine_between"] = _cosines(process, state)
     if process.voters:
-        values |= _of_voters(process, aligned, truth)
+        values |= voters_errors(process, aligned, truth)
     if process.observables:
         values |= observe.observed(process.observables, _overlaps(process, aligned, truth))
     return values
@@ -79,17 +75,6 @@ def teacher_coordinates(process: Process) -> np.ndarray:
 
 def learner_state(process: Process, state: State, index: int, role: Role = Role.STUDENT) -> State:
     return state.part(process.rows_of(index, role), process.scalars_of(index))
-
-
-def largest_of_students(process: Process, state: State) -> np.ndarray:
-    """The `largest_square` of the learners' own weights and readouts."""
-    return largest_square(state.part(process.student_rows, process.readouts))
-
-
-def diverged_since(process: Process, start: State) -> Callable[[float, State], bool]:
-    """Tells whether one state has diverged at its time."""
-    bound = divergence_bound(process.problem, float(largest_of_students(process, start)))
-    return lambda t, state: not largest_of_students(process, state) <= bound(t)
 
 
 def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values:
@@ -125,35 +110,6 @@ def _cosines(process: Process, state: State) -> np.ndarray:
             block = cosines[..., process.rows_of(a), process.rows_of(b)]
             between[..., a, b] = np.ascontiguousarray(block.diagonal(0, -2, -1)).mean(-1)
     return between
-
-
-def _of_voters(process: Process, state: State, truth: np.ndarray) -> Values:
-    networks = [process.learners[index].problem.student for index in process.voters]
-    rows = [np.r_[process.rows_of(index)] for index in process.voters]
-    readouts = [state.scalars[..., process.scalars_of(index)] for index in process.voters]
-    teacher, first = process.problem.teacher, networks[0]
-    if first.sign_outputs:
-        values = _of_majority(state, np.array(rows), truth)
-    else:
-        voters = list(zip(networks, rows, readouts, strict=True))
-        values = {"eps_vote": mean_output_error(voters, state, teacher, truth)}
-    if all(network.is_like(first) for network in networks):
-        mixing = np.zeros((first.units, process.rows))
-        mixing[np.arange(first.units), np.array(rows)] = 1 / len(rows)
-        mean = state.mixed(mixing, sum(readouts[1:], readouts[0]) / len(rows))
-        values["eps_mean"] = generalisation_error(first, mean, teacher, truth)
-    return values
-
-
-def _of_majority(state: State, rows: np.ndarray, truth: np.ndarray) -> Values:
-    """`rows` is `[voters, outputs]`."""
-    own = rows.T
-    products = state.gram[..., own[:, :, None], own[:, None, :]]
-    overlaps = dot(state.coordinates[..., own, :], truth[..., None, :])
-    lengths = np.broadcast_to(squares(truth), overlaps.shape[:-1])
-    parts = majority_error(products, lengths, overlaps)
-    chance, error = (np.ascontiguousarray(part).mean(-1) for part in parts)
-    return {"eps_vote": chance} | ({"eps_vote_error": error} if len(rows) > MOST_EXACT else {})
 
 
 def _overlaps(process: Process, state: State, truth: np.ndarray) -> observe.Overlaps:

@@ -4,8 +4,7 @@ This is NumPy without BLAS, where a value does not depend on the batch that it i
 So the chunks that a run happens to be cut into leave no trace in its result.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,27 +14,6 @@ from .problem import Network, Problem
 from .state import State, dot, gram, squares
 
 Values = dict[str, np.ndarray]
-
-DIVERGENCE_FACTOR = 1e4
-
-
-class DivergenceWarning(RuntimeWarning):
-    """A student's length passed 10⁴ (1 + t) times its starting scale, or stopped being a number."""
-
-
-def largest_square(state: State) -> np.ndarray:
-    """The largest of the rows' Q and the scalars' squares, which divergence is judged by."""
-    return np.maximum(state.Q.max(-1), np.square(state.scalars).max(-1, initial=0))
-
-
-def divergence_bound(problem: Problem, start: float) -> Callable[[Any], Any]:
-    """At times t, the `largest_square` that has not diverged from the `start`. It allows l ∝ t."""
-    scale = max(1.0, start, float(squares(problem.teacher_coordinates).max()))
-    if (spectrum := problem.inputs.spectrum) is not None:  # an update counts with its square
-        scale = max(scale, float(spectrum.variances.max()) ** 2)
-    if (mixture := problem.inputs.mixture) is not None:
-        scale = max(scale, float(mixture.variances.max()), float(mixture.labels.square().max()))
-    return lambda t: scale * (DIVERGENCE_FACTOR * (1 + t)) ** 2
 
 
 def against_truth(problem: Problem, state: State, teachers: np.ndarray) -> Values:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -107,6 +108,14 @@ class Process:
     def is_group(self) -> bool:
         """Whether there are several learners, or one that is its own tutor."""
         return len(self.learners) > 1 or self.learners[0].lessons[0].tutor is not None
+
+    @cached_property
+    def depends_on(self) -> np.ndarray:
+        """`[i, j]` is true if learner j is learner i, its tutor, its tutor's tutor, and so on."""
+        reach = np.eye(len(self.learners), dtype=bool)
+        for index, learner in enumerate(self.learners):
+            reach[index, [x.tutor for x in learner.lessons if x.tutor is not None]] = True
+        return np.linalg.matrix_power(reach, len(reach))
 
     @cached_property
     def is_plain(self) -> bool:

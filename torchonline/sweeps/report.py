@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from .._support.messages import warn
-from ..dynamics.observables import DivergenceWarning
+from ..dynamics.divergence import DivergenceWarning
 from .grid import Point
 from .outcome import Outcome
 

@@ -18,7 +18,7 @@ from .._support.threads import one_torch_thread, plain_torch
 from .._support.version import __version__
 from ..dynamics import arrangement
 from ..dynamics.arrangement import Past
-from ..dynamics.observables import DivergenceWarning
+from ..dynamics.divergence import DivergenceWarning
 from ..training.loop import Control
 from ..training.trainer import Trainer, fit_with, setup_of, stage_of
 from . import building

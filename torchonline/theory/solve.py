@@ -13,8 +13,8 @@ from .._support.threads import plain_torch
 from ..dynamics.arrangement import Arrangement, Students, check
 from ..dynamics.checks.advice import mismeasured_classifiers
 from ..dynamics.description import Task
+from ..dynamics.divergence import DivergenceWarning
 from ..dynamics.measures import measure
-from ..dynamics.observables import DivergenceWarning
 from ..dynamics.observe import Observable
 from ..dynamics.process import Process
 from ..dynamics.starting import hand_over, starting_readouts, starting_teacher

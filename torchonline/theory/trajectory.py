@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dynamics.measures import diverged_since, measure
+from ..dynamics.divergence import diverged_since
+from ..dynamics.measures import measure
 from ..dynamics.process import Process
 from ..dynamics.state import State
 from .averages.base import Averages
@@ -109,7 +110,7 @@ class ODE:
         return replace(found, caveat=self._caveat(path.states))
 
     def _has_diverged(self, t: float, state: State) -> bool:
-        return self._diverged(t, self.rows.seen(state))
+        return bool(self._diverged(t, self.rows.seen(state)).any())
 
     def _along(
         self,

@@ -5,8 +5,9 @@ import time
 
 import numpy as np
 
-from ..dynamics.measures import by_learner, largest_of_students, measure
-from ..dynamics.observables import Values, divergence_bound
+from ..dynamics.divergence import divergence_test
+from ..dynamics.measures import by_learner, measure
+from ..dynamics.observables import Values
 from ..dynamics.process import Process
 from ..dynamics.state import State
 from ..engines.base import Engine
@@ -133,9 +134,9 @@ class Fit:
 
     def _note_divergence(self, state: State, times: np.ndarray) -> np.ndarray:
         """Which replicas have diverged by each of the times."""
-        bound = divergence_bound(self.process.problem, self.largest_start)(times)
+        test = divergence_test(self.process, np.array(self.largest_start))
         with np.errstate(all="ignore"):
-            is_past = ~(largest_of_students(self.process, state) <= bound[:, None])
+            is_past = test(times[:, None], state).any(-1)
         first = np.where(is_past.any(0), times[is_past.argmax(0)], np.nan)
         self.diverged_at = np.fmin(self.diverged_at, first)
         return times[:, None] >= self.diverged_at

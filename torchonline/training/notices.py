@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .._support.messages import warn
-from ..dynamics.observables import DivergenceWarning
+from ..dynamics.divergence import DivergenceWarning
 from ..dynamics.state import LEAST_Q
 from .fit import MOST_STATE_NUMBERS
 from .independence import follows_examples

@@ -11,7 +11,7 @@ from .._support.threads import plain_torch
 from .._support.torch_internals import with_own_tensors
 from ..dynamics import arrangement
 from ..dynamics.description import Task
-from ..dynamics.observables import DivergenceWarning
+from ..dynamics.divergence import DivergenceWarning
 from ..engines.selection import CannotRun
 from ..models import Student
 from ..results.result import Result

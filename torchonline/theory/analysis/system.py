@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...dynamics.measures import diverged_since
+from ...dynamics.divergence import diverged_since
 from ...dynamics.process import Process
 from ...dynamics.state import State, scaled
 from ..averages.base import Averages, Moments
@@ -72,7 +72,8 @@ class System:
         self.rows = Rows(process, self.chart.fixed, first)
         (self.pupil,) = pupils_of(process, self.chart.fixed, first, budget)
         self.events = Events([self.pupil], begin, end)
-        self.has_diverged = diverged_since(process, first)
+        diverged = diverged_since(process, first)
+        self.has_diverged = lambda t, state: bool(diverged(t, state).any())
         self.count, self.directions = first.coordinates.shape
         self._upper = np.triu_indices(self.count)
         self._rates = rates_of_rows(process, self.count)
