@@ -11,7 +11,7 @@ from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
 from ..dynamics.arrangement import Arrangement, Students, check
-from ..dynamics.checks.advice import mismeasured_classifiers
+from ..dynamics.checks.advice import likely_slips
 from ..dynamics.description import Task
 from ..dynamics.divergence import DivergenceWarning
 from ..dynamics.measures import measure
@@ -107,8 +107,8 @@ def solve(
 def posed(given: Arrangement) -> tuple[Process, Snapshot]:
     """The checked process, and its start at the modules. Call it under `plain_torch`."""
     process = check(given)
-    slips = (x for learner in process.learners for x in mismeasured_classifiers(learner.problem))
-    for message in dict.fromkeys(slips):
+    pairs = zip(process.learners, given.students.values(), strict=True)
+    for message in dict.fromkeys(slip for pair in pairs for slip in likely_slips(*pair)):
         warn(message)
     handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
     return process, Snapshot.of(given.starting_weight()[None]).handed_over(handover)
