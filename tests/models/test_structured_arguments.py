@@ -26,7 +26,7 @@ MEANS = np.eye(2, 20)
         ([1, np.nan], "finite"),
         (torch.tensor([[1, np.inf], [np.inf, 1]]), "finite"),
         ([1, -0.001], r"negative variance -0.001 at \[1\]"),
-        (np.diag([1e6, -1]), r"negative variance -1 at \[1, 1\]"),
+        (np.diag([1e6, -0.1]), r"negative variance -0.1 at \[1, 1\]"),
         ([[1, 1.001], [1.001, 1]], "negative eigenvalue -0.001"),
         (np.zeros(3), "largest entry"),
         (np.eye(2) * 1j, "real numbers"),

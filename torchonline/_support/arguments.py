@@ -17,14 +17,30 @@ _LONGEST_SHOWN = 400  # characters of a refused array
 _BYTES_FOR_TIME = 192  # the least that recording one time takes
 
 
-def _unwrap(value: Any) -> Any:
+def _masked_count(value: Any) -> int:
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
+        return sum(map(_masked_count, value))
+    return int(np.count_nonzero(np.ma.getmask(value))) if isinstance(value, np.ndarray) else 0
+
+
+def unmasked(name: str, value: Any) -> None:
+    """Refuse masked entries, also in nested lists: a conversion would use what lies under them."""
+    if count := _masked_count(value):
+        raise ValueError(
+            f"{name} must have no masked entries, got {count}; drop them, or replace them with "
+            "numbers, as with .filled(0)."
+        )
+
+
+def _unwrap(name: str, value: Any) -> Any:
+    unmasked(name, value)
     is_array = isinstance(value, torch.Tensor | np.ndarray | np.generic)
     return value.item() if is_array and value.ndim == 0 else value
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """A whole number, in any form: `2000`, `2e3`, a NumPy integer."""
-    value = _unwrap(value)
+    value = _unwrap(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if not math.isfinite(value) or value % 1 or value < minimum:
@@ -34,7 +50,7 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A finite real number in [low, high]."""
-    value = _unwrap(value)
+    value = _unwrap(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     if not math.isfinite(value):
@@ -89,10 +105,13 @@ def _size(value: Any) -> int:
 
 
 def array(name: str, value: Any) -> np.ndarray:
-    """Finite numbers of any shape, as a float64 copy."""
+    """Finite real numbers of any shape, as a float64 copy."""
+    if "complex" in str(getattr(value, "dtype", "")):
+        raise TypeError(f"{name} must hold real numbers, got the dtype {value.dtype}.")
     size = _size(value)
     each = 9 if hasattr(value, "shape") else 48  # a range's numbers pass through Python objects
     fits_in_memory(f"{name}, with {size:,} numbers,", size * each, _CPU, "pass fewer")
+    unmasked(name, value)
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().double().numpy()
     try:
@@ -109,13 +128,6 @@ def array(name: str, value: Any) -> np.ndarray:
 def _shown(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
-
-
-def real_array(name: str, value: Any) -> np.ndarray:
-    """`array`, which would drop an imaginary part."""
-    if "complex" in str(getattr(value, "dtype", "")):
-        raise TypeError(f"{name} must hold real numbers, got the dtype {value.dtype}.")
-    return array(name, value)
 
 
 def finite_tensor(name: str, value: torch.Tensor) -> None:

@@ -100,13 +100,13 @@ def mixture_of(clusters: Clusters, device: torch.device) -> Mixture:
 def _checked(means: Any, labels: Any, priors: Any, variances: Any, device: torch.device) -> Mixture:
     if isinstance(means, list | tuple) and all(isinstance(row, Tensor) for row in means):
         means = [row.detach().cpu().double().numpy() for row in means]
-    means = arguments.real_array("means", means)
+    means = arguments.array("means", means)
     if means.ndim != 2 or not means.size:
         raise ValueError(
             f"means must have the shape [clusters, in_features], got {list(means.shape)}. "
             "Join vectors with torch.stack."
         )
-    count, labels = len(means), arguments.real_array("labels", labels)
+    count, labels = len(means), arguments.array("labels", labels)
     if labels.ndim not in (1, 2) or len(labels) != count or not labels.size:
         raise ValueError(
             f"labels must have the shape [{count}] or [{count}, outputs], with a target for each "
@@ -128,7 +128,7 @@ def _checked(means: Any, labels: Any, priors: Any, variances: Any, device: torch
 
 
 def _of_each(name: str, value: Any, count: int) -> np.ndarray:
-    numbers = arguments.real_array(name, value)
+    numbers = arguments.array(name, value)
     if numbers.shape != (count,):
         raise ValueError(
             f"{name} must have one number for each of the {count} clusters, got the shape "

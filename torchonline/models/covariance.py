@@ -135,13 +135,15 @@ def _as_array(covariance: Any) -> tuple[np.ndarray, _Rounding]:
             f"covariance is a full matrix of the size {shape[0]:,}, past the limit of "
             f"{LARGEST_MATRIX}. Pass its eigenvalues, and give the weights in its eigenbasis."
         )
-    given = arguments.real_array("covariance", covariance)
+    given = arguments.array("covariance", covariance)
     if given.ndim not in (1, 2) or not given.size:
         raise ValueError(
             f"covariance must be {_SHAPES}, got the shape {list(given.shape)}. For one variance v "
             "in all directions, pass [v] * N."
         )
-    is_single = "32" in str(getattr(covariance, "dtype", ""))
+    # The numbers decide, and not their dtype, which a list or a widened copy has lost.
+    with np.errstate(over="ignore"):
+        is_single = (given.astype(np.float32) == given).all()
     return given, _SINGLE if is_single else _DOUBLE
 
 

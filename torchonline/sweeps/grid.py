@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._support.arguments import length
+from .._support.arguments import length, unmasked
 from ..training.settings import in_words
 
 # The names of the first release. Any later variable or dimension gives way to a key of its name.
@@ -45,7 +45,7 @@ class Grid:
         if not grid:
             raise ValueError("grid must have at least one key, like {'eta': [1, 2]}; got {}.")
         counted = _counted({_checked_key(key): _iterable(key, row) for key, row in grid.items()})
-        values = {key: [_plain(value) for value in row] for key, row in counted.items()}
+        values = {key: [_plain(key, value) for value in row] for key, row in counted.items()}
         self.labels = {key: _labels(key, listed) for key, listed in values.items()}
         self.shape = tuple(len(listed) for listed in values.values())
         places = list(itertools.product(*map(range, self.shape)))
@@ -106,12 +106,13 @@ def _counted(grid: dict[str, Any]) -> dict[str, Any]:
     return counted
 
 
-def _plain(value: Any) -> Any:
+def _plain(key: str, value: Any) -> Any:
     """An array's element as a Python value. A float32 0.1 becomes 0.1, not 0.10000000149."""
     if isinstance(value, torch.Tensor) and value.ndim == 0:
         value = value.detach().cpu()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     if getattr(value, "ndim", None) == 0 and hasattr(value, "__array__"):
+        unmasked(f"grid[{key!r}]", value)
         value = np.asarray(value)[()]
     if isinstance(value, np.floating):
         return float(str(value))

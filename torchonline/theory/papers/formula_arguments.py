@@ -37,6 +37,7 @@ def cosines(name: str, value: ArrayLike) -> np.ndarray:
 def whole(name: str, value: ArrayLike, *, infinite: bool = False) -> np.ndarray:
     """Whole numbers from 1 up, as floats. `infinite` lets `math.inf` through."""
     expected = "a whole number of at least 1" + (", or math.inf" if infinite else "")
+    arguments.unmasked(name, value)
     try:
         values = np.array(value, dtype=np.float64)
     except (TypeError, ValueError):
