@@ -29,6 +29,7 @@ _COST_OF_AN_ENTRY = 5
 class ModalODE(ODE):
     _chart: Any
     _velocity = ModalVelocity
+    _chart_type = ModalChart
 
     def __init__(
         self, process: Process, start: Snapshot, times: np.ndarray, budget: Budget
@@ -37,10 +38,11 @@ class ModalODE(ODE):
         self._is_binned = not self._chart.is_exact
         self.checked_end: Snapshot | None = None
         self._check = copy.copy(self)
-        self._check._begin_on(ModalChart(process, start.check or start, _CHECKED_DEGREE, budget))
+        cruder = self._chart_type(process, start.check or start, _CHECKED_DEGREE, budget)
+        self._check._begin_on(cruder)
 
     def _chart_for(self, start: Snapshot) -> Any:
-        return ModalChart(self.process, start, _DEGREE, self.budget)
+        return self._chart_type(self.process, start, _DEGREE, self.budget)
 
     def _rows_on(self, chart: Any, start: State) -> ModalRows:
         return ModalRows(self.process, chart, start)
