@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from .._support import arguments
-from ..results.charts import GAP, MAIN_VARIABLES, OTHER_ERRORS, is_observable_tag
+from ..results.charts import COUNTED_ERRORS, GAP, MAIN_VARIABLES, OTHER_ERRORS, is_observable_tag
 
 _FLAGS = [
     "--host=127.0.0.1",
@@ -65,8 +65,8 @@ def _pinned_tags(folder: Path) -> list[str]:
 
     # In an empty folder, runs are yet to come.
     pinned = [*MAIN_VARIABLES, f"{GAP}/eps_g"] if "Q" in found or not of_learners("Q") else []
-    pinned += [tag for tag in OTHER_ERRORS if tag in found]
-    pinned += of_learners("eps_g", "eps_average")
+    pinned += [tag for tag in (*OTHER_ERRORS, *COUNTED_ERRORS) if tag in found]
+    pinned += of_learners("eps_g", "eps_average", *COUNTED_ERRORS)
     pinned += filter(is_observable_tag, found)
     pinned += of_learners("cosine_between", "R_J", "Q", "R")
     return pinned[:_MOST_PINNED]

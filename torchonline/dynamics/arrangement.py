@@ -18,7 +18,7 @@ from .measures import sample_overlaps
 from .problem import Network, Problem
 from .process import Process
 from .span import factorised
-from .variables import student_key
+from .variables import check_label, student_key
 
 Students = Student | Mapping[str, Student]
 _LARGEST_BATCH = 10**15  # examples are counted in float64
@@ -125,6 +125,8 @@ def _students(given: Arrangement) -> dict[str | None, Student]:
         raise TypeError(
             f"A dict of students needs at least one, and text as each name; got {list(students)}."
         )
+    for name in filter(None, students):
+        check_label("A learner", name)
     return students
 
 

@@ -18,6 +18,7 @@ from ..models.inputs import describe_clusters, describe_inputs
 from ..models.perceptron import Perceptron, check_weight_shape
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from .problem import Network, Problem
+from .variables import check_label
 
 Task = Teacher | EnsembleTeachers | Clusters  # what gives the labels
 _LARGEST_WEIGHT = 1e140
@@ -305,6 +306,7 @@ def _watched_teachers(watch: Any) -> Mapping[str, Teacher]:
             raise TypeError(
                 f"watch must map names to teachers, got {name!r}: {type(other).__name__}."
             )
+        check_label("A teacher in watch", name)
     return {name: _truth(other) for name, other in watch.items()}
 
 

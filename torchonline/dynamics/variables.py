@@ -7,6 +7,7 @@ from collections.abc import Container
 _OF_EACH_LEARNER: dict[str, tuple[str, ...]] = {
     "eps_g": (),
     "eps_test": (),
+    "eps_train": (),
     "eps_average": (),
     "eps_watch": ("watched",),
     "R_J": (),
@@ -48,6 +49,15 @@ def extra_dimensions(name: str, count: int, has_learners: bool = False) -> tuple
     if name == "rule_state":
         return (*first, *(f"rule_state_{axis}" for axis in range(count - len(first))))
     return (*first, *VARIABLES.get(name.removesuffix(SPREAD_SUFFIX), ()))
+
+
+def check_label(what: str, name: str) -> None:
+    """Refuse a name along a dimension that a result's file or TensorBoard would fail to store."""
+    if re.search("[\0\ud800-\udfff]", name):
+        raise ValueError(
+            f"{what} has the name {name!a}, but netCDF cannot store a NUL or a lone surrogate. "
+            "Choose another."
+        )
 
 
 def free_name(name: str, taken: Container[object]) -> str:

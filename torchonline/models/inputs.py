@@ -59,21 +59,35 @@ class InputLaw:
     def _call_sampler(self, sampler: Callable, count: int, generator: torch.Generator) -> Tensor:
         with seeded_globals(next_seed(generator)):  # in case it ignores the generator
             drawn = sampler(count, generator)
-        shape = tuple(drawn.shape) if isinstance(drawn, Tensor | np.ndarray) else type(drawn)
+        shape = tuple(drawn.shape) if _is_table(drawn) else type(drawn)
         if shape != (count, self.size):
             raise ValueError(
                 f"inputs({count}, generator) must return a tensor of shape [count, N] = "
                 f"{(count, self.size)}, got {shape}."
             )
-        inputs = _as_rows(drawn, self.dtype, self.device)
-        arguments.finite_tensor(f"What inputs({count}, generator) returned", inputs)
-        return inputs
+        name = f"What inputs({count}, generator) returned"
+        return _as_rows(name, drawn, self.dtype, self.device)
 
 
-def _as_rows(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if isinstance(data, np.ndarray):
-        data = torch.from_numpy(np.array(data, dtype=np.float64, order="C"))
-    return data.detach().to(device, dtype).contiguous()
+def _is_table(value: Any) -> bool:
+    """Whether it is a tensor, or converts to an array as the tables of pandas and xarray do."""
+    return hasattr(value, "shape") and hasattr(value, "__array__")
+
+
+def _as_rows(name: str, table: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not isinstance(table, Tensor):
+        arguments.unmasked(name, table)
+        table = np.asarray(table)
+    if "complex" in str(table.dtype) or str(table.dtype).startswith(("datetime", "timedelta")):
+        raise TypeError(f"{name} must hold real numbers, got the dtype {table.dtype}.")
+    if not isinstance(table, Tensor):
+        try:
+            table = torch.from_numpy(np.array(table, dtype=np.float64, order="C"))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must hold numbers only, with none missing: {error}") from None
+    rows = table.detach().to(device, dtype).contiguous()
+    arguments.finite_tensor(name, rows)
+    return rows
 
 
 def describe_clusters(
@@ -95,23 +109,21 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
         spectrum = spectrum_of(inputs, size, device)
         kind = "gaussian" if spectrum is None else "covariance"
         return InputLaw(kind, size, dtype, device, spectrum=spectrum)
-    if isinstance(inputs, Tensor | np.ndarray):
-        if inputs.ndim != 2 or inputs.shape[1] != size:
+    if _is_table(inputs):
+        if len(inputs.shape) != 2 or inputs.shape[1] != size:
             raise ValueError(
                 f"inputs must have the shape [P, N], one row of in_features={size} numbers for "
                 f"each example; got {tuple(inputs.shape)}."
             )
         if not len(inputs):
             raise ValueError(f"inputs is empty, with shape {tuple(inputs.shape)}; it needs a row.")
-        data = _as_rows(inputs, dtype, device)
-        arguments.finite_tensor("inputs", data)
-        return InputLaw("data", size, dtype, device, data=data)
+        return InputLaw("data", size, dtype, device, data=_as_rows("inputs", inputs, dtype, device))
     if callable(inputs):
         law = InputLaw("callable", size, dtype, device, sampler=inputs)
         law.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
         return law
     others = (
-        "GaussianInputs(covariance), a [P, N] tensor or array, or a function "
+        "GaussianInputs(covariance), a [P, N] tensor, array or table, or a function "
         "(count, generator) -> [count, N]"
     )
     shown = inputs if isinstance(inputs, str) else type(inputs)

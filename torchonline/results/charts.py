@@ -11,6 +11,7 @@ from ..dynamics.observables import Values
 from ..dynamics.variables import SPREAD_SUFFIX, is_built_in, is_per_learner, student_key
 
 MAIN_VARIABLES = ("eps_g", "R_J", "Q", "R")
+COUNTED_ERRORS = ("eps_test", "eps_train")  # which take the place of a missing eps_g
 OTHER_ERRORS = ("eps_vote", "eps_mean", "eps_average")  # to be compared with eps_g
 GAP = "gap_in_standard_errors"
 _MOST_UNITS = 10  # the matrices of that many already make 155 charts
@@ -53,7 +54,7 @@ def final_values(values: Values, settings: Mapping[str, Any]) -> dict[str, float
     return {
         tag: float(curve[0])
         for tag, name, _, curve in _charts(means, settings)
-        if (name in ("eps_g", "eps_test", *OTHER_ERRORS) or not is_built_in(name))
+        if (name in ("eps_g", *COUNTED_ERRORS, *OTHER_ERRORS) or not is_built_in(name))
         and np.ma.count(curve)
     }
 

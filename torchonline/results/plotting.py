@@ -8,7 +8,7 @@ import xarray as xr
 
 from .._support import arguments
 from ..dynamics.variables import LEARNER_DIMENSIONS, SPREAD_SUFFIX, free_name, is_built_in
-from .charts import MAIN_VARIABLES, OTHER_ERRORS
+from .charts import COUNTED_ERRORS, MAIN_VARIABLES, OTHER_ERRORS
 from .panels import empty_panels
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _COLOURS = 10  # in Matplotlib's cycle
 _MARKERS = "os^Dv<>ph*"
 _LEGEND_ROWS = 20
 _LONGEST_LABEL = 60
-_ALSO_IN_OVERVIEW = ("eps_test", "eps_watch", "readout", "cosine_between")
+_ALSO_IN_OVERVIEW = (*COUNTED_ERRORS, "eps_watch", "readout", "cosine_between")
 _MOST_IN_PANEL = 12  # entries of a legend that leave the curves in view
 _MOST_PAIRED_IN_OVERVIEW = 5  # learners, whose pairs take all the colours
 # Beside eps_g: the words in the legend, and a colour that no learner has.
@@ -32,6 +32,7 @@ _BESIDE_EPS_G = {
 _SYMBOLS = {
     "eps_g": r"$\epsilon_g$",
     "eps_test": r"$\epsilon_\mathrm{test}$",
+    "eps_train": r"$\epsilon_\mathrm{train}$",
     "eps_watch": r"$\epsilon_g$ on each watched teacher",
     "eps_vote": r"$\epsilon_g$ of the vote",
     "eps_mean": r"$\epsilon_g$ of the mean weights",
@@ -70,7 +71,7 @@ def plot(
 ) -> "Axes":
     """One curve for each combination of the dimensions other than `replica` and `t`."""
     is_default = variable is None
-    variable = _chosen(variable, [str(name) for name in simulation.data_vars])
+    variable = _chosen(variable, simulation)
     curves = list(_curves(simulation, theory, variable, points))
     if is_default and variable == "eps_g" and (more := _other_errors(simulation, theory, points)):
         curves = [curve._replace(label=curve.label or "student") for curve in curves] + more
@@ -105,13 +106,16 @@ def _as_text(words: str) -> str:
     return words.replace("$", r"\$")
 
 
-def _chosen(variable: str | None, present: list[str]) -> str:
+def _chosen(variable: str | None, simulation: xr.Dataset) -> str:
+    present = [str(name) for name in simulation.data_vars]
+    counted = [name for name in COUNTED_ERRORS if name in present]
     if variable is None:
-        variable = "eps_test" if "eps_g" not in present and "eps_test" in present else "eps_g"
-    if variable in ("eps_g", "eps_test") and variable not in present:
-        fix = "plot 'eps_test'" if "eps_test" in present else "set the Trainer's test_size"
+        has_eps_g = "eps_g" in present and simulation["eps_g"].notnull().any()
+        variable = counted[0] if counted and not has_eps_g else "eps_g"
+    if variable in ("eps_g", *COUNTED_ERRORS) and variable not in present:
+        fix = f"plot {counted[0]!r}" if counted else "set the Trainer's test_size"
         raise ValueError(
-            f"This result has no {variable}; for the error on fresh inputs, {fix}. "
+            f"This result has no {variable}; for an error that is counted on inputs, {fix}. "
             f"Its variables are {', '.join(present)}."
         )
     return arguments.choice("variable", variable, present)
@@ -268,7 +272,8 @@ def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
             measured = simulation.isel(first)
             predicted = None if theory is None else theory.isel(first, missing_dims="ignore")
             ax.set_title(f"the first {_MOST_PAIRED_IN_OVERVIEW} of {learners}", size="small", pad=2)
-        plot(measured, predicted, None if name == "eps_g" else name, ax, False, False)
+        is_default = name == "eps_g" and _chosen(None, simulation) == name
+        plot(measured, predicted, None if is_default else name, ax, False, False)
         if learners:
             _shorten_legend(ax)
     return figure

@@ -1,4 +1,4 @@
-"""eps_test: the error counted on fresh inputs, with no formula."""
+"""The errors that are counted on inputs, with no formula: eps_test and eps_train."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from .._support import arguments
 from .._support.seeds import keyed_generator, next_seed
 from ..dynamics.measures import beside_teachers, by_learner, learner_state
+from ..dynamics.observables import Values
 from ..dynamics.problem import Problem
 from ..dynamics.process import Process
 from ..dynamics.state import State, gram
@@ -33,11 +34,31 @@ def needs_weights(problem: Problem) -> bool:
     return not problem.inputs.is_gaussian or problem.custom_teacher is not None
 
 
+def reads_weights(problem: Problem, test_size: int) -> bool:
+    """Whether the engine must stand at a point while that is measured."""
+    return problem.inputs.kind == "binary" or (test_size > 0 and needs_weights(problem))
+
+
 def measure_error(engine: Engine, state: State, example: int, size: int) -> np.ndarray:
+    return next(iter(counted_errors(engine, state, example, size).values()))
+
+
+def with_counted_errors(
+    engine: Engine, state: State, stops: list[int], test_size: int, values: Values
+) -> Values:
+    """The `values` of `state`, which are `[stop, replica, ...]`, and those that take inputs."""
+    if test_size:
+        each = [counted_errors(engine, state[i], stop, test_size) for i, stop in enumerate(stops)]
+        values = values | {name: np.stack([x[name] for x in each]) for name in each[0]}
+    return values
+
+
+def counted_errors(engine: Engine, state: State, example: int, size: int) -> Values:
     """For each replica and learner. Where `needs_weights`, the engine must stand at `example`."""
     process, replicas, each = engine.process, engine.start.replicas, []
     rows = engine.population(replicas).weight if needs_weights(process.problem) else None
     aligned, teachers = beside_teachers(process, state)
+    name = "eps_test" if process.inputs.data is None else "eps_train"
     for index, learner in enumerate(process.learners):
         problem, own = learner.problem, learner_state(process, aligned, index)
         generator = keyed_generator(problem.device, engine.start.seed, "test", example)
@@ -47,16 +68,20 @@ def measure_error(engine: Engine, state: State, example: int, size: int) -> np.n
             trials = _on_fields(problem, own, teachers, size, generator)
         else:
             trials = _on_inputs(process, rows, index, size, generator)
-        total = torch.zeros(replicas, dtype=torch.float64, device=problem.device)
+        total, count = torch.zeros(replicas, dtype=torch.float64, device=problem.device), 0
         student = problem.student.with_scalars(torch.from_numpy(own.scalars).to(total)[:, None])
         for labels, fields in trials:
-            answers = student.respond(fields)
-            if problem.student.sign_outputs and problem.teacher.sign_outputs:
-                total += (answers * labels <= 0).sum((1, 2)).double() / problem.student.outputs
-            else:
-                total += 0.5 * (answers - labels).square().sum((1, 2))
-        each.append({"eps_test": total.cpu().numpy() / size})
-    return by_learner(process, each, 1)["eps_test"]
+            total += _errors(problem, student.respond(fields), labels).sum(1)
+            count += fields.shape[1]
+        each.append({name: total.cpu().numpy() / count})
+    return by_learner(process, each, 1)
+
+
+def _errors(problem: Problem, answers: Tensor, labels: Tensor) -> Tensor:
+    """`[replica, input]`. A classifier that answers 0, as torch.sign can, tosses a coin."""
+    if problem.student.sign_outputs and problem.teacher.sign_outputs:
+        return 0.5 * (1 - answers * labels).mean(-1)
+    return 0.5 * (answers - labels).square().sum(-1)
 
 
 def _batches(size: int, numbers_each: int) -> Iterator[int]:
@@ -67,18 +92,35 @@ def _batches(size: int, numbers_each: int) -> Iterator[int]:
 def _on_inputs(
     process: Process, rows: Tensor, index: int, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """N-dimensional inputs, which the replicas share."""
+    """N-dimensional inputs. Each replica has its own, so that their scatter shows in error bars."""
     problem, weight = process.problem, rows[:, process.rows_of(index)]
+    law, replicas, is_custom = problem.inputs, len(rows), problem.custom_teacher is not None
     truth = problem.teacher_rows[problem.truth_rows]
     if process.teacher_factor is not None:
         truth = process.teacher_factor @ rows[:, process.teacher_rows]
-    for count in _batches(size, max(problem.size, weight.shape[:2].numel())):
-        x = problem.inputs.sample(count, generator).double()
-        if problem.custom_teacher is None:
-            labels = problem.teacher.respond(x @ truth.mT)
+    takes_all_rows = law.data is not None and len(law.data) <= size
+    sets = 1 if not is_custom and (takes_all_rows or law.kind == "binary") else replicas
+    if sets < replicas and law.kind == "binary":
+        # Each replica flips the inputs' components by random signs of its own. Whatever the shared
+        # inputs are, that makes the counts unbiased and independent, for far fewer random numbers.
+        signs = law.sample(replicas, generator).double()[:, None]
+        weight, truth = weight * signs, truth * signs
+    numbers_each = max(sets * problem.size, weight.shape[:2].numel())
+    if law.data is not None and takes_all_rows:
+        parts = law.data.split(list(_batches(len(law.data), numbers_each)))
+        batches = (part.double().expand(sets, -1, -1) for part in parts)
+    else:
+        batches = (
+            law.sample(sets * count, generator).double().unflatten(0, (sets, count))
+            for count in _batches(size, numbers_each)
+        )
+    for x in batches:
+        if is_custom:
+            labels = problem.custom_labels(x.flatten(0, 1), next_seed(generator))
+            yield labels.unflatten(0, x.shape[:2]), x @ weight.mT
         else:
-            labels = problem.custom_labels(x, next_seed(generator))
-        yield labels, x @ weight.mT
+            x = x.squeeze(0)
+            yield problem.teacher.respond(x @ truth.mT), x @ weight.mT
 
 
 def _on_fields(
