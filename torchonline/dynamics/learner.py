@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..rules.base import AnyRule
 from .law import Law
@@ -53,6 +56,11 @@ class Learner:
     @property
     def trains_readout(self) -> bool:
         return any(law.moves_scalars for law in self.laws)
+
+    @cached_property
+    def needs_direction(self) -> bool:
+        """Whether its activation jumps at 0, so that even a vanishing unit's direction matters."""
+        return bool(np.ptp(self.problem.student.on_arrays(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
 
     def passing(self, ends: Any, batch_size: int, in_limit: bool = False) -> dict[Role, Passing]:
         """Without the shrinkage. `ends` is 1 at a batch's last example, and otherwise 0."""

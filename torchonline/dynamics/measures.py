@@ -1,11 +1,13 @@
 """Every variable of a process: each learner's, and those of the learners together."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from . import observe
+from .divergence import largest_squares
 from .layout import Role
 from .observables import (
     Values,
@@ -14,12 +16,100 @@ from .observables import (
     watched_errors,
 )
 from .process import Process
-from .state import State, gram
+from .state import State, gram, scaled
+from .variables import is_per_learner
 from .voters import voters_errors
+
+_OF_DIRECTIONS = ("R_J", "R_BJ", "cosine_between")
+_OF_LENGTHS = ("Q", "R", "R_matrix", "Q_matrix")
+_OF_VOTERS = ("eps_vote", "eps_vote_error", "eps_mean")
 
 
 def measure(process: Process, state: State) -> Values:
-    """Over the leading axes of `state`, whose coordinates are those in `process.span`."""
+    """Over the leading axes of `state`, whose coordinates are those in `process.span`.
+
+    A learner that is not finite is NaN, and so is every variable that includes it.
+    """
+    if process.names and (is_gone := ~np.isfinite(largest_squares(process, state))).any():
+        values = _at_any_scale(process, with_learners_at(process, state, is_gone, 0.0))
+        values = without_learners(process, values, is_gone)
+        return values | _observed_beside(process, state, is_gone)
+    return _at_any_scale(process, state)
+
+
+def with_learners_at(process: Process, state: State, chosen: np.ndarray, value: float) -> State:
+    """With `value` for all numbers of the `chosen` learners, `[..., learners]`."""
+    chosen = np.concatenate([chosen, np.zeros_like(chosen[..., :1])], -1)
+    rows, scalars = chosen[..., process.row_owners], chosen[..., process.scalar_owners]
+    return State(
+        np.where(rows[..., None], value, state.coordinates),
+        np.where(rows[..., None] | rows[..., None, :], value, state.scatter),
+        np.where(scalars, value, state.scalars),
+        state.memory,
+        None if state.exponents is None else np.where(rows, 0.0, state.exponents),
+    )
+
+
+def without_learners(process: Process, values: Values, chosen: np.ndarray) -> Values:
+    """With NaN in each variable that includes one of the `chosen` learners, `[..., learners]`."""
+
+    def mask(name: str) -> Any:
+        if not process.names:
+            return chosen[..., 0]
+        if name == "cosine_between":
+            return chosen[..., None] | chosen[..., None, :]
+        if name in _OF_VOTERS:
+            return chosen[..., list(process.voters)].any(-1)
+        return chosen if is_per_learner(name) else chosen.all(-1)
+
+    return {k: np.where(with_axes(mask(k), v.ndim), np.nan, v) for k, v in values.items()}
+
+
+def as_answering(process: Process, state: State) -> State:
+    """The state without exponents in which each learner gives the answers that it really gives."""
+    if state.exponents is None or not state.exponents.any():
+        return state
+    keeps = np.array([x.needs_direction for x in process.learners] + [True])[process.row_owners]
+    return scaled(state, np.exp(np.where(keeps & (state.exponents != -np.inf), 0, state.exponents)))
+
+
+def _at_any_scale(process: Process, state: State) -> Values:
+    """Lengths may underflow to 0, so directions are taken from the rows as they are held."""
+    if (exponents := state.exponents) is None or not exponents.any():
+        return _measured(process, state)
+    held, scales = _measured(process, state), np.exp(exponents)
+    real = _measured(process, scaled(state, scales))
+    values = _measured(process, as_answering(process, state))
+    values |= {name: real[name] for name in (*_OF_LENGTHS, *process.observables) if name in real}
+    own = [process.rows_of(index) for index in range(len(process.learners))]
+    lengths = scales * np.sqrt(state.Q)  # float64 holds them long after their squares
+    each = [{"l": lengths[..., rows].mean(-1)} for rows in own]
+    values |= by_learner(process, each, exponents.ndim - 1)
+    if "eps_mean" in values and process.learners[process.voters[0]].needs_direction:
+        rows, relative = np.array([np.r_[own[i]] for i in process.voters]), np.zeros_like(scales)
+        relative[..., rows] = exponents[..., rows] - exponents[..., rows].max(-2, keepdims=True)
+        values["eps_mean"] = _measured(process, scaled(state, np.exp(relative)))["eps_mean"]
+    has_vanished = np.stack([np.isneginf(exponents[..., rows]).any(-1) for rows in own], -1)
+    directions = {name: held[name] for name in _OF_DIRECTIONS if name in held}
+    return values | without_learners(process, directions, has_vanished)
+
+
+def _observed_beside(process: Process, state: State, is_gone: np.ndarray) -> Values:
+    """The observables, where they are the same whatever the learners that are gone may hold."""
+    if not process.observables:
+        return {}
+    trials = []
+    for value in (0.0, 0.7, 1e30, -1e30):
+        tried = with_learners_at(process, state, is_gone, value)
+        tried = tried if tried.exponents is None else scaled(tried, np.exp(tried.exponents))
+        trials.append(_observed(process, *beside_teachers(process, tried)))
+    return {
+        name: np.where(np.all([x[name] == value for x in trials], 0), value, np.nan)
+        for name, value in trials[0].items()
+    }
+
+
+def _measured(process: Process, state: State) -> Values:
     aligned, teachers = beside_teachers(process, state)
     truth, each = teachers[..., process.problem.truth_rows, :], []
     for index, (learner, memory) in enumerate(
@@ -49,8 +139,13 @@ def measure(process: Process, state: State) -> Values:
     if process.voters:
         values |= voters_errors(process, aligned, truth)
     if process.observables:
-        values |= observe.observed(process.observables, _overlaps(process, aligned, truth))
+        values |= _observed(process, aligned, teachers)
     return values
+
+
+def _observed(process: Process, state: State, teachers: np.ndarray) -> Values:
+    truth = teachers[..., process.problem.truth_rows, :]
+    return observe.observed(process.observables, _overlaps(process, state, truth))
 
 
 def beside_teachers(process: Process, state: State) -> tuple[State, np.ndarray]:

@@ -70,6 +70,19 @@ class Process:
         return as_slice(self.scalar_places.get((role, index), range(0)))
 
     @cached_property
+    def row_owners(self) -> np.ndarray:
+        """Each row's learner. The rows of a drifting teacher have the number after the last."""
+        return self._owners(self.row_places)
+
+    @cached_property
+    def scalar_owners(self) -> np.ndarray:
+        return self._owners(self.scalar_places)
+
+    def _owners(self, places: dict[Part, range]) -> np.ndarray:
+        owners = [len(self.learners) if part == TEACHER else part[1] for part in places]
+        return np.repeat(np.array(owners, int), [len(place) for place in places.values()])
+
+    @cached_property
     def student_rows(self) -> slice:
         return layout.of_role(self.row_places, Role.STUDENT)
 
@@ -437,8 +450,11 @@ class _Passed:
 
 
 def _remainder(whole: Tensor, period: int) -> Tensor:
-    """Compiled, this is much faster than `%`."""
-    return whole - period * (whole / period).floor()
+    """Compiled, this is much faster than `%`.
+
+    A GPU divides through the reciprocal, so without the half a multiple could fall just short.
+    """
+    return whole - period * ((whole + 0.5) / period).floor()
 
 
 def _where(condition: Any, yes: Any, no: Any) -> Any:

@@ -20,6 +20,9 @@ class State:
     scatter: np.ndarray  # [..., rows, rows]: the Gram matrix of what those leave
     scalars: np.ndarray  # [..., count]: θ
     memory: np.ndarray | None = None  # [..., any shape]: a StatefulRule's state
+    # [..., rows]: a row that is very short is really exp(exponent) times the row that is held here.
+    # With −inf it has vanished and its direction is lost, and with NaN its length is unknown.
+    exponents: np.ndarray | None = None
 
     @property
     def spread(self) -> np.ndarray:
@@ -36,8 +39,7 @@ class State:
         return gram(self.coordinates, self.coordinates) + self.scatter
 
     def __getitem__(self, index: Any) -> "State":
-        memory = None if self.memory is None else self.memory[index]
-        return State(self.coordinates[index], self.scatter[index], self.scalars[index], memory)
+        return State(*(None if part is None else part[index] for part in vars(self).values()))  # type: ignore[arg-type]
 
     def part(self, rows: slice, scalars: slice) -> "State":
         return State(
@@ -63,7 +65,7 @@ def scaled(state: State, scales: np.ndarray) -> State:
     products = column * column.mT
     if state.scatter.ndim > state.coordinates.ndim:
         products = products[..., None, :, :]
-    return State(column * state.coordinates, products * state.scatter, state.scalars)
+    return State(column * state.coordinates, products * state.scatter, state.scalars, state.memory)
 
 
 def split_coordinates(coordinates: np.ndarray, kept: int) -> tuple[np.ndarray, np.ndarray]:
