@@ -30,7 +30,10 @@ def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
     yield from mismeasured_classifiers(learner.problem)
     if law.moves_scalars:
         return
-    if any(map(_trains_readout, getattr(law.rule, "__dict__", {}).values())):
+    rule: Any = law.rule
+    while type(rule).readout_change in (Wrapper.readout_change, Scheduled.readout_change):
+        rule = rule.rule  # these pass it on
+    if any(map(_trains_readout, getattr(rule, "__dict__", {}).values())):
         yield (
             f"{law.name} holds a rule that would train the readout, but does not train it. Pass "
             "that on: `def readout_change(self, s): return self.rule.readout_change(s)`."
