@@ -3,13 +3,14 @@
 import numpy as np
 
 from ..dynamics.process import Process
+from .trajectory import Trajectory
 
 _FEW_DIRECTIONS = 50
 _MUCH_SCATTER = 0.05  # as a share of a row's Q
 _LONG_MEAN = 0.05  # as a share of the squared length of the noise
 
 
-def caveat(process: Process) -> str | None:
+def caveat(process: Process, times: np.ndarray, found: Trajectory) -> str | None:
     if (spectrum := process.inputs.spectrum) is not None:
         shares = (spectrum.variances / spectrum.variances.sum()).sort(descending=True).values
         if (dimension := 1 / float(shares.square().sum())) < min(_FEW_DIRECTIONS, process.size / 2):
@@ -28,12 +29,11 @@ def caveat(process: Process) -> str | None:
                 "that of their noise. The theory leaves out the scatter that the choice of a "
                 "cluster causes, so single runs and their mean may leave it."
             )
-    return None
-
-
-def scatter_along_one_axis(times: np.ndarray, shares: np.ndarray) -> str | None:
-    """`shares` says, for each time, how much of a row's Q is scatter along single eigenvectors."""
-    for t in times[shares > _MUCH_SCATTER][:1]:
+    if found.chance is None:
+        return None
+    Q = found.states.Q
+    is_wide = found.chance[: len(Q)] > max(_MUCH_SCATTER, 2 / process.size**0.5) * Q
+    for t in times[is_wide.any(1)][:1]:
         return (
             f"By t = {t:g}, over {_MUCH_SCATTER:.0%} of a unit's Q is chance along single "
             "eigenvectors of the covariance. So the order parameters do not concentrate: runs "

@@ -46,17 +46,25 @@ def integrate(process: Process, start: Snapshot, times: np.ndarray, method: str)
 
 
 def integrate_early_part(
-    process: Process, start: Snapshot, times: np.ndarray, method: str
+    process: Process,
+    start: Snapshot,
+    times: np.ndarray,
+    method: str,
+    share: float = 1.0,
+    kind: type[ODE] | None = None,
 ) -> Trajectory:
     """As `integrate`, but for as many of the first times as it can. Its `note` says why not all.
 
-    With "auto" a wide student gets less work, so that it does not hold up a simulation.
+    With "auto" a wide student gets less work, so that it does not hold up a simulation. It has
+    the `share` of the cap on work, and solves another `kind` of ODE if one is given.
     """
-    solve = partial(_integrate, process, start, method=method, is_optional=method == "auto")
+    solve = partial(
+        _integrate, process, start, method=method, is_optional=method == "auto", kind=kind
+    )
     first: NoTheory | None = None
-    for share in (1.0, 0.25, 0.1):
+    for part in (1.0, 0.25, 0.1):
         try:
-            found = solve(times, share=share)
+            found = solve(times, share=share * part)
         except EndsEarly as error:
             first, times = first or error, times[times - times[0] <= (error.t - times[0]) / 2]
             if len(times) < 2:
@@ -75,6 +83,7 @@ def _integrate(
     method: str,
     is_optional: bool,
     share: float,
+    kind: type[ODE] | None = None,
 ) -> Trajectory:
     if reason := unsupported(process, method):
         raise NoTheory(reason)
@@ -83,7 +92,7 @@ def _integrate(
     parts = start.scatter, start.scalars
     if not (start.mean.isfinite().all() and all(np.isfinite(part).all() for part in parts)):
         return _already_diverged(process, start, times, used)
-    kind = ODE if process.inputs.spectrum is None else ModalODE
+    kind = kind or (ODE if process.inputs.spectrum is None else ModalODE)
     ode = kind(process, start, times, _budget(process, used, is_optional, share))
     work = sum(entry.work(law.problem) for law, entry in entries.items() if entry)
     ode.budget.require(_FEWEST_AVERAGES * work * (len(times) > 1))

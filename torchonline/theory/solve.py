@@ -23,6 +23,7 @@ from ..rules import Rule
 from .analysis.fluctuations import refuse_taken_names, spread_around
 from .analysis.system import why_no_analysis
 from .budget import NoTheory
+from .caveats import caveat
 from .methods import METHODS, integrate
 from .snapshot import Snapshot
 
@@ -81,8 +82,8 @@ def solve(
             trajectory = integrate(process, start, from_zero, method)
             values = measure(process, trajectory.states[-len(times) :])
             attributes = {"method": trajectory.method, "error_estimate": trajectory.error}
-            if trajectory.caveat is not None:
-                attributes["note"] = trajectory.caveat
+            if note := caveat(process, from_zero, trajectory):
+                attributes["note"] = note
             if fluctuations:
                 spread = spread_around(process, start, from_zero, trajectory, "alike")
                 values |= {name: x[-len(times) :] for name, x in spread.values.items()}

@@ -16,7 +16,6 @@ from .averages.base import Averages
 from .averages.probing import Visits
 from .batches import Batches
 from .budget import Budget
-from .caveats import caveat
 from .chart import Chart
 from .events import Events
 from .flow import Flow, one_at_a_time
@@ -46,7 +45,7 @@ class Trajectory:
     ways: tuple[int, ...] = (0,)  # for each lesson, how many ways of averaging did not suit it
     points: int = 0  # the size of any cloud of sample points
     note: str | None = None  # why it has states for the first times only; then `end` is not theirs
-    caveat: str | None = None  # why runs need not follow it
+    chance: np.ndarray | None = None  # [t, rows]: under a covariance, see `ModalChart.chance`
 
     def deviation(self, other: "Trajectory") -> np.ndarray:
         """How far the curves differ; 0 once either has diverged."""
@@ -83,8 +82,8 @@ class ODE:
     def _rows_on(self, chart: Any, start: State) -> Rows:
         return Rows(self.process, chart.fixed, start)
 
-    def _caveat(self, states: State) -> str | None:
-        return caveat(self.process)
+    def _chance(self, states: State) -> np.ndarray | None:
+        return None
 
     def _begin_on(self, chart: Any) -> None:
         self._chart, self._first = chart, self._twins.joined(chart.start)
@@ -107,7 +106,7 @@ class ODE:
         error = float(np.nan_to_num(values.get("eps_vote_error", 0.0)).max())
         judged = np.hstack([*curves.values()])
         found = Trajectory(states, path.diverged_at, end, judged, names, path.visits, error=error)
-        return replace(found, caveat=self._caveat(path.states))
+        return replace(found, chance=self._chance(path.states))
 
     def _has_diverged(self, t: float, state: State) -> bool:
         return bool(self._diverged(t, self.rows.seen(state)).any())

@@ -16,6 +16,7 @@ from ..engines.base import Start
 from ..theory.analysis.fluctuations import Origin, Spread, spread_around
 from ..theory.analysis.system import why_no_analysis
 from ..theory.budget import NoTheory
+from ..theory.caveats import caveat
 from ..theory.methods import integrate, integrate_early_part
 from ..theory.snapshot import Snapshot
 from ..theory.trajectory import Trajectory
@@ -92,8 +93,8 @@ class Prediction:
         if trajectory.note is not None:
             notes.append(f"No theory after t = {times[-1]:g}: {trajectory.note}.")
         shortfalls = [] if method == "auto" else notes.copy()
-        if trajectory.caveat is not None and trajectory.caveat not in (self.note or ""):
-            notes.append(trajectory.caveat)
+        if (note := caveat(process, times, trajectory)) and note not in (self.note or ""):
+            notes.append(note)
         with np.errstate(all="ignore"):
             values = measure(process, trajectory.states)
         latest, spread = _Latest(process, start, schedule, trajectory), Spread()

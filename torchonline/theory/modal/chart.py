@@ -14,11 +14,10 @@ from ...models.covariance import Levels
 from ...models.perceptron import independent_rows
 from ..averages.base import Averages, Moments
 from ..budget import Budget
-from ..distance import over
 from ..snapshot import Snapshot
 from .modes import Nodes, bin_ends, modes_of_rows
 
-_INSIDE, _LITTLE_VARIANCE, _FEW_AXES = 0.99, 0.02, 4.5
+_INSIDE, _LITTLE_VARIANCE = 0.99, 0.02
 COST_OF_A_PRODUCT = 0.02  # in a matrix product, against a number that a rule computes with
 
 
@@ -48,7 +47,7 @@ class ModalChart:
         shares = levels.counts / process.size * ~_is_along_teachers(levels, rows[:count])
         self._spreading = self._nodes.from_levels(shares[:, None, None])
         self._spreading *= self.node_variances[:, None, None]
-        self._is_single = self._nodes.shares * process.size < _FEW_AXES
+        self._axes_of_nodes = np.maximum(self._nodes.shares * process.size, 1)
 
     def split(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """The mean part as the inputs see it: along the teachers' span, and the rest."""
@@ -72,11 +71,13 @@ class ModalChart:
         response = self.node_variances[:, None, None] * response
         return Moments(drift * self.deviations, response, self._spreading * noise, g, shrinkage)
 
-    def share_of_single_axes(self, states: State) -> np.ndarray:
-        """The largest share of a row's Q that is scatter along one of a few axes."""
+    def chance(self, states: State) -> np.ndarray:
+        """`[t, rows]`: the standard deviation of the scatter's part of Q between runs, over √2.
+
+        It is that whole part if one axis holds it, and 1/√n of it if n axes share it.
+        """
         spreads = states.scatter.diagonal(0, -2, -1) * self.node_variances[:, None]
-        largest = spreads[..., self._is_single, :].max(-2, initial=0)
-        return over(largest, self.seen(states).Q).max(-1)
+        return np.sqrt(np.einsum("tni,n->ti", spreads**2, 1 / self._axes_of_nodes))
 
     def read(self, states: State) -> tuple[State, Snapshot]:
         """The states `[t, ...]` as the inputs see them, and the last one in N dimensions."""

@@ -11,7 +11,6 @@ from ...dynamics.process import Process
 from ...dynamics.state import State
 from ..averages.base import Averages, Moments
 from ..budget import Budget
-from ..caveats import scatter_along_one_axis
 from ..flow import rates_of_rows, receivers
 from ..snapshot import Snapshot
 from ..trajectory import ODE, Trajectory
@@ -47,9 +46,8 @@ class ModalODE(ODE):
     def _rows_on(self, chart: Any, start: State) -> ModalRows:
         return ModalRows(self.process, chart, start)
 
-    def _caveat(self, states: State) -> str | None:
-        shares = self._chart.share_of_single_axes(states)
-        return super()._caveat(states) or scatter_along_one_axis(self.times, shares)
+    def _chance(self, states: State) -> np.ndarray:
+        return self._chart.chance(states)
 
     def solve(self, pushes: Averages, accuracy: Accuracy, is_check: bool) -> Trajectory:
         accuracy = accuracy._replace(rounding=max(accuracy.rounding, _ROUNDING))
