@@ -69,7 +69,6 @@ def test_an_unknown_operation_that_does_not_matter_still_compiles():
     [
         lambda s: s.target * (s.field * 1000).half().double().sin(),
         lambda s: s.target * 3 ** (s.field.clamp(-2, 2)).long(),
-        lambda s: s.target * ((1000 * s.t).long() * 1103515245 % 2),
     ],
 )
 def test_what_float64_cannot_copy_is_not_compiled(formula):

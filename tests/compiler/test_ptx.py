@@ -46,7 +46,9 @@ def test_every_primitive_assembles_for_an_old_and_a_new_card(card):
     def kernel(code: Code, numbers: Array):
         counts = {"where": 3} | dict.fromkeys(TAKE_TWO.split(), 2)
         for place, (name, function) in enumerate(primitives.PRIMITIVES.items()):
-            numbers[3 + place] = function(*(numbers[j] for j in range(counts.get(name, 1))))
+            numbers[3 + place] = function(
+                *(numbers[j] for j in range(counts.get(name.removeprefix("int_"), 1)))
+            )
 
     ptx = cuda.to_ptx(kernel, unrolls=False)
     assert ".extern" not in ptx and assembled(ptx, card) > 0

@@ -1,6 +1,7 @@
 """What the theory reads from a rule's trace, and the search for the roots of its margins."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def test_an_unknown_threshold_is_reported():
     assert analysed(rule).unread == "aten.sort"
 
 
-@pytest.mark.parametrize("name", sorted(PRIMITIVES))
+@pytest.mark.parametrize("name", [x for x in PRIMITIVES if not re.match("int_|.*_bits", x)])
 def test_numpy_computes_every_primitive_as_torch_does(name):
     renamed = {"truediv": "div", "fabs": "abs", "rint": "round", "copy": "clone"}
     special = {"single": lambda a: a.float(), "where": lambda a, b, c: torch.where(a != 0, b, c)}

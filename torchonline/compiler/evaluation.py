@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,13 @@ def _function(primitive: str) -> Callable:
         return lambda x: special(torch.from_numpy(x)).numpy()
     if primitive == "single":
         return lambda x: x.astype(np.float32)
+    if primitive == "to_bits":
+        return lambda x: np.where(abs(x) < 2.0**63, x, -(2.0**63)).astype(np.int64).view(float)
+    if primitive == "from_bits":
+        return lambda x: x.view(np.int64)
+    if primitive == "int_truediv":
+        return lambda a, b: np.where(b == 0, -(2**63), (a - np.fmod(a, b)) // b)
+    primitive = primitive.removeprefix("int_")
     return getattr(np, _RENAMED.get(primitive, primitive))
 
 
@@ -28,10 +36,14 @@ def evaluate(instructions: Sequence[Instruction], slots: np.ndarray) -> None:
     with np.errstate(all="ignore"):
         for step in instructions:
             operands = [x if isinstance(x, float) else slots[x] for x in step.operands]
+            if on_bits := str(step.primitive).startswith("int_"):
+                operands = [np.asarray(x).view(np.int64) for x in operands]
             if step.primitive is None:
-                result = np.nan if step.replay is None else step.replay(*operands)
+                result: Any = np.nan if step.replay is None else step.replay(*operands)
             elif step.is_fold:
                 result = _function(step.primitive).reduce(operands[0], 1)  # type: ignore[attr-defined]
             else:
                 result = _function(step.primitive)(*operands)
+            if on_bits and result.dtype == np.int64:
+                result = result.view(float)
             slots[step.results.start : step.results.stop] = result

@@ -7,6 +7,7 @@ returns None for arguments that it does not cover.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from .symbols import Symbol, primitive
@@ -38,24 +39,21 @@ def _add(self: Symbol, other: Symbol, alpha: Symbol, dtype: torch.dtype) -> Symb
     return _or(self, other) if dtype == torch.bool else self + _scaled(alpha, other)
 
 
-def _mul(self: Symbol, other: Symbol, dtype: torch.dtype) -> Symbol:
-    if dtype != torch.int32:
-        return self * other
-    high = floor(other / 2.0**16)  # the whole product would not be exact in float64
-    return wrapped(self * high, dtype) * 2.0**16 + self * (other - high * 2.0**16)
-
-
-def _div(self: Symbol, other: Symbol, rounding_mode: str | None = None) -> Symbol:
+def _div(
+    self: Symbol, other: Symbol, dtype: torch.dtype, rounding_mode: str | None = None
+) -> Symbol:
     if rounding_mode == "floor":
         return _floor_divide(self, other)
-    return trunc(self / other) if rounding_mode == "trunc" else self / other
+    if rounding_mode == "trunc":  # in float32, 1 / 0.1 is first rounded up to 10
+        return trunc(single(self / other) if dtype == torch.float32 else self / other)
+    return self / other
 
 
 def _has_other_sign(rest: Symbol, divisor: Symbol) -> Symbol:
     return (rest != 0.0) * ((rest < 0.0) != (divisor < 0.0))
 
 
-def _remainder(self: Symbol, other: Symbol) -> Symbol:
+def remainder(self: Symbol, other: Symbol) -> Symbol:
     """With the divisor's sign. a − b floor(a/b) would dip below 0, as at 0.5 % 0.1."""
     rest = fmod(self, other)
     return where(_has_other_sign(rest, other), rest + other, rest)
@@ -69,8 +67,8 @@ def _floor_divide(self: Symbol, other: Symbol) -> Symbol:
 
 def _pow(self: Symbol, exponent: Symbol, dtype: torch.dtype) -> Symbol | None:
     times = exponent.literal
-    if not dtype.is_floating_point:  # torch makes most negative powers 0, and wraps large ones
-        return _mul(self, self, dtype) if times == 2 else _integer_power(self, exponent, dtype)
+    if not dtype.is_floating_point:
+        return _integer_power(self, exponent)
     special: dict[Any, Callable[[], Symbol]] = {
         1: lambda: self,
         2: lambda: self * self,
@@ -84,18 +82,19 @@ def _pow(self: Symbol, exponent: Symbol, dtype: torch.dtype) -> Symbol | None:
     return special[times]() if times in special else power(self, exponent)
 
 
-def _integer_power(base: Symbol, exponent: Symbol, dtype: torch.dtype) -> Symbol | None:
+def _integer_power(base: Symbol, exponent: Symbol) -> Symbol | None:
+    """torch makes most negative powers 0, and wraps large ones."""
     if base.literal in (1, -1):
-        return power(base, exponent)
+        return where(fmod(exponent, 2.0) == 0.0, 1.0, base)
     if base.literal == 2:
-        return where((exponent >= 0.0) * (exponent < 64.0), power(base, exponent), 0.0)
-    if exponent.literal in (1, 3):
-        return (
-            base
-            if exponent.literal == 1
-            else _mul(wrapped(_mul(base, base, dtype), dtype), base, dtype)
-        )
-    return None
+        beyond = where(exponent == 63.0, -(2**63), 0.0)
+        return where((exponent >= 0.0) * (exponent < 63.0), power(base, exponent), beyond)
+    if exponent.literal is None:
+        return None
+    result = base.build.constant(np.ones(base.slots.shape))
+    for digit in f"{int(exponent.literal):b}":
+        result = result * result * base if digit == "1" else result * result
+    return result
 
 
 def _clamp(self: Symbol, min: Symbol | None, max: Symbol | None) -> Symbol:
@@ -104,7 +103,9 @@ def _clamp(self: Symbol, min: Symbol | None, max: Symbol | None) -> Symbol:
 
 
 def _nan_to_num(self: Symbol, nan: Any, posinf: Any, neginf: Any, dtype: torch.dtype) -> Symbol:
-    largest = torch.finfo(dtype).max if dtype.is_floating_point else 0.0
+    if not dtype.is_floating_point:
+        return self
+    largest = torch.finfo(dtype).max
     finite = where(self == _INF, largest if posinf is None else posinf, self)
     finite = where(self == -_INF, -largest if neginf is None else neginf, finite)
     return where(self != self, 0.0 if nan is None else nan, finite)
@@ -172,10 +173,10 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "add": _add,
     "sub": lambda self, other, alpha: self - _scaled(alpha, other),
     "rsub": lambda self, other, alpha: other - _scaled(alpha, self),
-    "mul": _mul,
+    "mul": lambda self, other: self * other,
     "div": _div,
     "floor_divide": _floor_divide,
-    "remainder": _remainder,
+    "remainder": remainder,
     "pow": _pow,
     "neg": lambda self: -self,
     "abs": lambda self: abs(self),
@@ -252,23 +253,3 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     ),
     "log_sigmoid_backward": lambda grad_output, self: grad_output / (1.0 + exp(self)),
 }
-
-
-def wrapped(value: Symbol, dtype: torch.dtype) -> Symbol:
-    """A whole number as an integer `dtype` holds it."""
-    period = 2.0 ** torch.iinfo(dtype).bits
-    return value - period * floor(value / period + 0.5 * dtype.is_signed) + 0.0  # no −0
-
-
-def cast(value: Symbol, source: torch.dtype, dtype: torch.dtype) -> Symbol:
-    """Every slot is a float64, so a cast changes it to what `dtype` would hold."""
-    if dtype in (source, torch.float64) or source == torch.bool:
-        return value
-    if dtype == torch.bool:
-        return value != 0.0
-    if dtype == torch.float32:
-        return single(value)
-    if source.is_floating_point:  # out of range, and for NaN, as an x86 processor does it
-        limit = 2.0**63 if dtype in (torch.int64, torch.uint8) else 2.0**31
-        value = where(abs(value) < limit, trunc(value), -limit)
-    return wrapped(value, dtype)

@@ -10,7 +10,19 @@ import numpy as np
 import torch
 
 from .code import Array, Code, Index
-from .lanes import F32, F64, I64, Lanes, constant, fma, intrinsic, library, side_by_side, where
+from .lanes import (
+    F32,
+    F64,
+    I64,
+    Lanes,
+    constant,
+    fma,
+    intrinsic,
+    library,
+    matched,
+    side_by_side,
+    where,
+)
 from .program import Instruction, Program
 
 # P in erfc(x) = (1 + x P(x))⁻³², by least squares on 0 ≤ x ≤ 6. It gives erf to a relative 10⁻¹⁵.
@@ -101,8 +113,29 @@ def log_ndtr(x: Lanes) -> Lanes:
     return where(x < 0.0, library("log", tail) + exponent, library("log1p", -tail * exp(exponent)))
 
 
+def _to_bits(x: Lanes) -> Lanes:
+    return where(fabs(x) < 2.0**63, x, -(2.0**63)).to(I64).bits_as(F64)
+
+
+def _on_bits(function: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Lanes]:
+    """For slots that hold the bits of an int64."""
+
+    def apply(a: Lanes, b: Lanes) -> Lanes:
+        result = function(*matched(a.bits_as(I64), b.bits_as(I64)))
+        return result.bits_as(F64) if result.kind == I64 else result
+
+    return apply
+
+
+def _quotient(a: Lanes, b: Lanes) -> Lanes:
+    """Rounded towards 0. The processor must see neither 0 nor −1: either can end the process."""
+    divided = a.like(f"sdiv {a}, {where((b == 0) + (b == -1), 1, b).name}")
+    return where(b == 0, -(2**63), where(b == -1, -a, divided))
+
+
 _SERIES = (exp, tanh, erf, erfc, erfcx, log_ndtr)
 _OPERATORS = "add sub mul truediv neg lt le eq ne"
+_ALSO_ON_BITS = "add sub mul lt le eq ne maximum minimum"
 _INTRINSICS = "sqrt fabs floor ceil trunc rint copysign"
 _FROM_LIBRARY = "exp2 expm1 log log1p log2 log10 pow fmod hypot"
 _FROM_LIBRARY += " sin cos tan asin acos atan atan2 sinh cosh atanh"
@@ -117,7 +150,11 @@ PRIMITIVES: dict[str, Callable[..., Lanes]] = {
     "minimum": lambda a, b: where(a < b, a, where(a != a, a, b)),
     "single": lambda x: x.to(F32).to(F64),  # rounded to float32
     "copy": lambda x: x,
+    "to_bits": _to_bits,
+    "from_bits": lambda x: x.bits_as(I64).to(F64),
+    "int_truediv": _on_bits(_quotient),
 }
+PRIMITIVES |= {f"int_{name}": _on_bits(PRIMITIVES[name]) for name in _ALSO_ON_BITS.split()}
 
 
 class Registers(dict[int, Any]):

@@ -1,11 +1,14 @@
 """Arrays of slots with NumPy's arithmetic. Computing with them writes a program."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .program import Frame, Instruction, Program
+
+if TYPE_CHECKING:
+    from .integers import Integers
 
 
 def primitive(name: str) -> Callable[..., "Symbol"]:
@@ -24,7 +27,9 @@ def _reflected(name: str) -> Callable[..., "Symbol"]:
 class Symbol:
     """A tensor, as the slot that holds each of its elements. Truth values are 0 and 1."""
 
-    def __init__(self, build: "Builder", slots: np.ndarray, literal: float | None = None) -> None:
+    def __init__(
+        self, build: "Builder | Integers", slots: np.ndarray, literal: float | None = None
+    ) -> None:
         self.build, self.slots = build, slots
         self.literal = literal  # the value of a Python number, for choosing a formula
 

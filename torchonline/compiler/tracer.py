@@ -23,7 +23,8 @@ from .._support.torch_internals import (
 )
 from ..dynamics.law import Law
 from ..dynamics.process import Process
-from .operations import OPERATIONS, cast, where
+from .integers import Integers, is_integer
+from .operations import OPERATIONS, where
 from .program import CannotCompile, Frame, Program, consecutive
 from .reductions import look_up, reduce
 from .symbols import Builder, Symbol
@@ -39,8 +40,6 @@ _SHAPE_ONLY = {"zero", "new_empty_strided"} | {
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _DTYPES = {torch.float64, torch.float32, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
-# Of an integer constant. Larger ones, as in a hash, soon give more digits than a float64 holds.
-_LARGEST_INTEGER, _LARGEST_FACTOR = 2**32, 2**20
 
 _programs: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
@@ -97,6 +96,7 @@ class _Tracer(DispatchMode):
     def __init__(self, build: Builder, batch: int) -> None:
         super().__init__()
         self.build, self._batch = build, batch
+        self._integers = Integers(build)
         self._shadows: dict[int, np.ndarray] = {}
         self._keep_alive: list[Tensor] = []  # so that no storage's address is used twice
 
@@ -108,12 +108,23 @@ class _Tracer(DispatchMode):
             return Symbol(self.build, self._shadow(value).copy())
         if not isinstance(value, Tensor):
             return self.build.constant(float(value))
-        numbers = value.detach().cpu().double().numpy()
+        is_whole = is_integer(value.dtype)
+        numbers = value.detach().to("cpu", torch.int64 if is_whole else torch.float64).numpy()
+        constant = self._integers.constant if is_whole else self.build.constant
         if numbers.size % self._batch:
-            return self.build.constant(numbers)
+            return Symbol(self.build, constant(numbers).slots)
         # It was made in a signal's shape, so its rows must share their slots as a signal's do.
         distinct, places = np.unique(numbers.ravel().view(np.int64), return_inverse=True)
-        return self.build.constant(distinct.view(np.float64))[places.reshape(numbers.shape)]
+        slots = constant(distinct.view(numbers.dtype)).slots
+        return Symbol(self.build, slots[places.reshape(numbers.shape)])
+
+    def symbol_in(self, dtype: torch.dtype, value: Any) -> Symbol:
+        """A tensor or a number as `dtype` holds it. Computing with integers is then exact."""
+        if isinstance(value, Tensor):
+            return self._integers.cast(self.symbol(value), value.dtype, dtype)
+        if is_integer(dtype):
+            return self._integers.constant(torch.tensor(value, device="cpu").to(dtype).item())
+        return self.symbol(np.float32(value) if dtype == torch.float32 else value)
 
     def assign(self, value: Tensor, slots: np.ndarray) -> None:
         if not value.numel():
@@ -172,13 +183,22 @@ class _Tracer(DispatchMode):
         """The operation's first results, as far as they are known."""
         if dtype not in _DTYPES:
             self.build.source += f" in {dtype}"
-            return [self._replayed(func, given)] if name == "_to_copy" else []
+            return [self._replayed(func, given, dtype)] if name == "_to_copy" else []
         if name in _COPIES:
-            value = given[_COPIES[name]]
-            return [cast(self.symbol(value), getattr(value, "dtype", torch.float64), dtype)]
+            return [self.symbol_in(dtype, given[_COPIES[name]])]
+        source = given.get("dtype") or getattr(given.get("self"), "dtype", dtype)
+
+        def symbol(value: Any) -> Symbol:
+            """`self` is converted if a dtype is given. With integers, every operand is one."""
+            if is_integer(source):
+                return self.symbol_in(source if value is given.get("self") else torch.int64, value)
+            return (
+                self.symbol_in(source, value) if value is given.get("self") else self.symbol(value)
+            )
+
         is_computed = any(map(self.is_traced, given.get("indices") or [given.get("index")]))
         if name == "scatter" or (name in ("index", "gather") and is_computed):
-            return look_up(name, given, self.symbol)
+            return look_up(name, given, symbol)
         if name in _MOVES:
             return self._move(func, given)
         if name in ("max", "min") and "other" in given:
@@ -186,47 +206,47 @@ class _Tracer(DispatchMode):
         if name in OPERATIONS and (result := self._elementwise(name, given, dtype)) is not None:
             return [result]
         if torch.Tag.pointwise in func.tags and not writes_in_place(func):
-            return [self._replayed(func, given)]
-        results = reduce(name, given, self.symbol)
-        return [_held_in(dtype, result) for result in results[:1]] + results[1:]
+            return [self._replayed(func, given, dtype)]
+        results = reduce(name, given, symbol)
+        return [self._held_in(dtype, result) for result in results[:1]] + results[1:]
 
     def _elementwise(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Symbol | None:
-        working = (
-            torch.result_type(given["self"], given["other"]) if name in _COMPARISONS else dtype
-        )
-        is_whole = not working.is_floating_point and working != torch.bool
+        working = dtype
+        if name in _COMPARISONS or (is_integer(dtype) and "other" in given):
+            working = torch.result_type(given["self"], given["other"])
 
         def operand(value: Any) -> Any:
             if not isinstance(value, Tensor | int | float):
                 return value
-            if isinstance(value, Tensor):  # an in-place operation computes in the wider dtype
-                is_narrowed = working == torch.float32 and not (
-                    value.is_floating_point() and value.ndim
-                )
-                return cast(
-                    self.symbol(value), value.dtype, working if is_narrowed else value.dtype
-                )
-            return self.symbol(np.float32(value) if working == torch.float32 else value)
+            # An in-place operation computes in the wider dtype.
+            is_kept = isinstance(value, Tensor) and value.is_floating_point() and value.ndim
+            if working == torch.bool or (is_kept and working.is_floating_point):
+                return self.symbol(value)
+            return self.symbol_in(working, value)
 
-        constants = (
-            v for v in given.values() if isinstance(v, Tensor | int) and not self.is_traced(v)
-        )
-        largest = _LARGEST_FACTOR if name == "mul" else _LARGEST_INTEGER
-        if is_whole and any((torch.as_tensor(v).double().abs() > largest).any() for v in constants):
-            return None
         operation = OPERATIONS[name]
         names = operation.__code__.co_varnames[: operation.__code__.co_argcount]
         available = given | {"dtype": dtype}
         result = operation(**{key: operand(available[key]) for key in names if key in available})
-        return None if result is None else _held_in(dtype, result)
+        return None if result is None else self._held_in(dtype, result)
 
-    def _replayed(self, func: Any, given: dict[str, Any]) -> Symbol:
+    def _held_in(self, dtype: torch.dtype, result: Symbol) -> Symbol:
+        """Rounded or wrapped as `dtype` would."""
+        exact = torch.int64 if is_integer(dtype) else torch.float64
+        return result if dtype == torch.bool else self._integers.cast(result, exact, dtype)
+
+    def _replayed(self, func: Any, given: dict[str, Any], dtype: torch.dtype) -> Symbol:
         """An elementwise operation that cannot be compiled, but torch can do for the theory."""
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         replay = _replay(
             func, given | dict.fromkeys(tensors), {k: v.dtype for k, v in tensors.items()}
         )
-        return self.build.apply(None, *map(self.symbol, tensors.values()), replay=replay)
+        operands = (
+            self._integers.bits(self.symbol(x)) if x.dtype == torch.int64 else self.symbol(x)
+            for x in tensors.values()
+        )
+        result = self.build.apply(None, *operands, replay=replay)
+        return self._integers.from_bits(result) if dtype == torch.int64 else result
 
     def _move(self, func: Any, given: dict[str, Any]) -> list[Symbol]:
         others = {key: value for key, value in given.items() if key not in _MOVED_ARGUMENTS}
@@ -260,23 +280,22 @@ class _Tracer(DispatchMode):
         if name == "index_put":
             leading = next(axis for axis, index in enumerate(indices) if index is not None)
             after = target.ndim - leading - masks[0].ndim
-            new = where(self.symbol(masks[0])[(..., *[None] * after)], new, old)
+            mask = self.symbol_in(target.dtype, masks[0])  # its arithmetic is that of the result
+            new = where(mask[(..., *[None] * after)], new, old)
         self.assign(result := func(*widened.values()), new.slots)
         return result
 
 
-def _held_in(dtype: torch.dtype, result: Symbol) -> Symbol:
-    """Rounded or wrapped as `dtype` would."""
-    exact = torch.float64 if dtype.is_floating_point else torch.uint64
-    return result if dtype == torch.bool else cast(result, exact, dtype)
-
-
 def _replay(func: Any, others: dict[str, Any], dtypes: dict[str, torch.dtype]) -> Callable:
+    """`func` on slots. An int64 comes and goes as its bits."""
+
     def replay(*values: np.ndarray) -> np.ndarray:
-        pairs = zip(dtypes.items(), values, strict=True)
-        tensors = {
-            key: torch.tensor(value, device="cpu").to(dtype) for (key, dtype), value in pairs
-        }
-        return func(**others | tensors).double().cpu().numpy()
+        tensors = {}
+        for (key, dtype), value in zip(dtypes.items(), values, strict=True):
+            tensor = torch.tensor(value, device="cpu")
+            tensors[key] = tensor.view(dtype) if dtype == torch.int64 else tensor.to(dtype)
+        result = func(**others | tensors).cpu()
+        is_bits = result.dtype == torch.int64
+        return (result.view(torch.float64) if is_bits else result.double()).numpy()
 
     return replay
