@@ -78,17 +78,16 @@ class Panel:
         label: str,
         result: to.Result,
         variable: str = "eps_g",
-        factor: float = 1.0,
         **where: Any,
     ) -> None:
         """A run against time. `where` selects from the variable's other dimensions."""
-        measured = factor * self._visible(result.simulation[variable].sel(where))
+        measured = self._visible(result.simulation[variable].sel(where))
         stride = max(1, round(len(measured.t) / _MARKERS_PER_CURVE))
         shown = measured.transpose("t", "replica")[::stride]
         self.simulation(label, shown.t, shown)
         if result.theory is not None:
             predicted = result.theory["eps_g" if variable == "eps_test" else variable]
-            predicted = factor * self._visible(predicted.sel(where))
+            predicted = self._visible(predicted.sel(where))
             self.theory(label, predicted.t, predicted)
 
     def _visible(self, values: xr.DataArray) -> xr.DataArray:

@@ -48,7 +48,7 @@ class TestMovingTeacher:
             y * (y * y - moving_teacher.THRESHOLD**2) * (cosine * y + (1 - cosine**2) ** 0.5 * z)
             < 0
         )
-        chance = theory.eps_g.sel(learner="student").item() / 2
+        chance = theory.eps_g.sel(learner="student").item()
         assert chance == pytest.approx(wrong.mean(), abs=4 * wrong.std() / 1000)
 
 

@@ -5,7 +5,6 @@ teacher", and for sign learners after Urakami, Miyoshi and Okada.
 """
 
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +39,7 @@ def non_monotonic(eta: float, t_max: float, device: Any = None, **options: Any) 
     truth = to.Teacher(N, activation=reversed_wedge, orthonormal=True, device=device)
     rules = {"moving teacher": to.PerceptronRule(SIGN_ETA), "student": to.PerceptronRule(eta)}
     learners = {name: to.Student(N, device=device).initialize(truth) for name in rules}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*twice the chance")  # the figure halves eps_g
-        return to.Trainer(learners, truth, rules, learns_from=TUTORS, **options).fit(t_max)
+    return to.Trainer(learners, truth, rules, learns_from=TUTORS, **options).fit(t_max)
 
 
 def draw(figure: Figure) -> None:
@@ -55,11 +52,11 @@ def draw(figure: Figure) -> None:
         options = {"device": figure.device, "replicas": 16}
         linears = linear(linear_eta, log_dir=figure.folder / f"linear-{linear_eta}", **options)
         signs = non_monotonic(sign_eta, 200, log_dir=figure.folder / f"sign-{sign_eta}", **options)
-        runs = (left, linears.fit(20), linear_eta, 1.0), (right, signs, sign_eta, 0.5)
-        for panel, result, eta, factor in runs:
+        runs = (left, linears.fit(20), linear_eta), (right, signs, sign_eta)
+        for panel, result, eta in runs:
             if place == 0:
-                panel.curve("moving teacher", result, factor=factor, learner="moving teacher")
-            panel.curve(rf"student, $\eta$ = {eta:g}", result, factor=factor, learner="student")
+                panel.curve("moving teacher", result, learner="moving teacher")
+            panel.curve(rf"student, $\eta$ = {eta:g}", result, learner="student")
 
 
 if __name__ == "__main__":

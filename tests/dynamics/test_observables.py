@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from problems import assert_mean, fit, single
 from scipy import special
 
 import torchonline as to
-from torchonline._support.gaussian import correlations
 from torchonline.dynamics.description import describe
 from torchonline.dynamics.observables import against_truth
 from torchonline.dynamics.state import State
@@ -53,13 +53,18 @@ def test_several_outputs_against_sampled_inputs(ours, theirs):
     st.sampled_from([0, 0.3, 4]),
     st.floats(-0.999, 0.999),
 )
-def test_closed_forms_equal_quadrature(g, h, uu, cosine):
-    moments = np.array([uu]), np.array([1.3]), np.array([cosine * (1.3 * uu) ** 0.5])
-    on_arrays = [
-        lambda u, name=name: activate(name, torch.from_numpy(u)).numpy() for name in (g, h)
-    ]
-    expected = correlations.quadrature(*on_arrays, *moments)
-    assert correlations.closed_form(g, h, *moments) == pytest.approx(expected, abs=1e-7)
+def test_closed_forms_equal_quadrature(g, h, Q, cosine):
+    def error(spelt):
+        teacher = to.Teacher(3, activation=spelt(h), dtype=torch.float64)
+        student = to.Student(3, activation=spelt(g), dtype=torch.float64)
+        problem = describe(student.initialize(teacher, cosine, Q), teacher)
+        state = State(*problem.span.split(student.weight.detach()[None]), np.empty((1, 0)))
+        return against_truth(problem, state, problem.teacher_coordinates)["eps_g"]
+
+    seed = torch.get_rng_state()
+    expected = error(str)
+    torch.set_rng_state(seed)
+    assert error(lambda name: partial(activate, name)) == pytest.approx(expected, rel=1e-8)
 
 
 def test_overlaps_equal_plain_dot_products():
@@ -116,31 +121,12 @@ def test_a_jump_away_from_zero(cosine):
 
 @pytest.mark.parametrize(
     "activation",
-    [torch.nn.Hardtanh(), torch.nn.PReLU(), torch.nn.Softshrink(0.3), lambda u: to.sgn(u**3 - u)],
+    [torch.nn.Hardtanh(), torch.nn.PReLU(), torch.nn.Softshrink(0.3), lambda u: (u**3 > u) * 1.0],
 )
 @pytest.mark.parametrize(("cosine", "Q"), [(0.5, 2), (0.9999, 1), (0, 0)])
-@pytest.mark.filterwarnings("ignore:An activation given as a function answers only")
 def test_kinks_anywhere_against_sampled_inputs(activation, cosine, Q):
     student, teacher = single(2, activation=activation)
     student.initialize(teacher, cosine, Q)
     x = torch.randn(1_000_000, 2)
     errors = 0.5 * (teacher(x) - student(x)).detach().double().square()[:, 0]
     assert_mean(errors, at_start(student, teacher).eps_g, floor=1e-9)
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs", "fix"),
-    [
-        (torch.sign, torch.sign, "activation='sign'"),
-        ("sign", torch.sign, "activation='sign'"),
-        (lambda u: 2.0 * (u > 0) - 1, "sign", "activation='sign'"),
-        ("sign", lambda u: to.sgn(u**3 - u), "Halve it"),
-    ],
-)
-def test_a_classifier_that_is_measured_as_a_regressor_warns_once(ours, theirs, fix):
-    student, teacher = to.Student(9, activation=ours), to.Teacher(9, activation=theirs)
-    with pytest.warns(UserWarning, match=f"twice the chance of disagreeing. .*{fix}") as caught:
-        error = at_start(student, teacher).eps_g
-    x = torch.randn(100_000, 9)
-    assert_mean((student(x) != teacher(x)).double()[:, 0], error / 2)
-    assert len(caught) == 1

@@ -15,7 +15,7 @@ from .description import Task, describe, starting_scalars, starting_weight
 from .law import Law
 from .learner import Learner, Lesson
 from .measures import sample_overlaps
-from .problem import Network, Problem
+from .problem import Network, Problem, takes_majority
 from .process import Process
 from .span import factorised
 from .variables import check_label, student_key
@@ -88,6 +88,9 @@ def check(given: Arrangement, past: Past = Past()) -> Process:  # noqa: B008
         lessons = _lessons(
             index, problem, [(i, problems[i]) for i in tutors[index]], rule, weight, past
         )
+        is_readout_free = past.readouts_differ or any(x.law.moves_scalars for x in lessons)
+        if is_readout_free and problem.student.is_classifier and student.readout is not None:
+            problem = replace(problem, student=replace(problem.student, is_classifier=False))
         learners.append(Learner(name, rules[index], problem, lessons, beta or 0.0, rate))
 
     process = Process(
@@ -204,8 +207,8 @@ def _voters(vote: Any, learners: list[Learner]) -> tuple[int, ...]:
             "vote has no formula for the errors on Clusters, whose fields have a mean. Leave vote "
             "out, or make the voters the units of one student with readout='mean'."
         )
-    are_signs = [learners[i].problem.student.sign_outputs for i in voters]
-    if any(are_signs) and not (all(are_signs) and problem.teacher.sign_outputs):
+    networks = [learners[i].problem.student for i in voters]
+    if any(x.sign_outputs for x in networks) and not takes_majority(networks, problem.teacher):
         raise ValueError(
             "vote takes the majority where the voters and the teacher all have sign outputs, and "
             "the mean where no voter has; it cannot mix the two."

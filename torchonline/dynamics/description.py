@@ -1,27 +1,32 @@
 """Checks that the user's modules fit together, and freezes them into a `Problem`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._support import arguments
+from .._support.seeds import seeded_globals
 from .._support.torch_internals import has_forward_hooks
 from ..models import Clusters, EnsembleTeachers, Student, Teacher
 from ..models.activations import (
     check_activation,
     in_float64,
 )
+from ..models.curves import Curve, is_classifier
 from ..models.ensemble import ORDERS
-from ..models.inputs import describe_clusters, describe_inputs
+from ..models.inputs import InputLaw, describe_clusters, describe_inputs
 from ..models.perceptron import Perceptron, check_weight_shape
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
+from ..models.value_sets import SIGNS, trace_values
 from .problem import Network, Problem
 from .variables import check_label
 
 Task = Teacher | EnsembleTeachers | Clusters  # what gives the labels
 _LARGEST_WEIGHT = 1e140
+_PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
 
 def describe(
@@ -54,7 +59,6 @@ def describe(
 
     rows = [_rows("teacher", truth)]
     shown = _network("teacher", truth, teacher)
-    _check_outputs("teacher", shown, label, learner)
     custom = truth if _own_behaviour(truth, Teacher) else None
     members, order = 0, "cyclic"
     if isinstance(teacher, EnsembleTeachers):
@@ -64,7 +68,13 @@ def describe(
         refuse_drift("teacher.truth", truth)
         rows.append(_rows("teacher", teacher))
         members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
-    if custom is not None and shown.sign_outputs and shown.noise_var:
+    if custom is None:
+        _check_signs("teacher", shown, label, learner)
+    else:
+        shown = _as_it_answers(shown, custom, law)
+    check_flip_prob("teacher.flip_prob", shown.flip_prob, truth, shown.is_classifier)
+    _check_outputs("teacher", shown, label, learner)
+    if custom is not None and shown.has_field_noise and shown.noise_var:
         raise ValueError(
             f"teacher.noise_var={shown.noise_var} is noise on a sign unit's field, which cannot be "
             "reached inside a teacher with its own methods or hooks; use flip_prob."
@@ -87,13 +97,15 @@ def describe(
             )
         rows.append(_rows(title, other))
         watched[name] = (_network(title, other, other), slice(start, start + other.units))
+        check_flip_prob(f"{title}.flip_prob", other.flip_prob, other)
         _check_outputs(title, watched[name][0], label, learner)
+        _check_signs(title, watched[name][0], label, learner)
     if watched and not law.gaussian_fields:
         raise ValueError(
             "watch records eps_g, which is defined for Gaussian or 'binary' inputs only; "
             f"got {law.kind} inputs. Leave watch out, and measure in a later step."
         )
-    problem = Problem(
+    return Problem(
         student=learner,
         spherical=bool(student.spherical),
         teacher=shown,
@@ -109,10 +121,25 @@ def describe(
         drift=drift,
         moving_tensors=_moving_tensors(student, label),
     )
-    if custom is not None:
-        trial = law.sample(shown.outputs + 2, torch.Generator(weight.device).manual_seed(0))
-        arguments.finite_tensor("What teacher(x) returned", problem.custom_labels(trial))
-    return problem
+
+
+def _as_it_answers(network: Network, teacher: Teacher, law: InputLaw) -> Network:
+    """With the number and the kind of outputs that the teacher's own code gives."""
+    count = next(prime for prime in _PRIMES if teacher.weight.numel() % prime)
+    x = law.sample(count, torch.Generator(law.device).manual_seed(0)).to(teacher.weight.dtype)
+    with seeded_globals(0):
+        labels, values, _ = trace_values(teacher, x)
+    if not isinstance(labels, Tensor) or labels.ndim != 2 or len(labels) != count:
+        raise ValueError(
+            "teacher(x) must return a tensor of the shape [count, outputs], got "
+            f"{tuple(labels.shape) if isinstance(labels, Tensor) else type(labels)} for "
+            f"count={count}."
+        )
+    arguments.finite_tensor("What teacher(x) returned", labels)
+    # Without a proof its activation may vouch for it, since each label that is counted is checked.
+    is_declared = network.is_classifier and bool((labels.abs() == 1).all())
+    is_proved = values is not None and values <= SIGNS
+    return replace(network, outputs=labels.shape[1], is_classifier=is_proved or is_declared)
 
 
 def _on_clusters(
@@ -171,7 +198,12 @@ def _labeller(labels: Tensor, student: Network, label: str) -> Network:
             f"{labels[labels.abs() != 1][0]:g}. Labels are targets, never class numbers: for 0 "
             "and 1, pass 2 * labels - 1."
         )
-    return Network(outputs, "sign" if are_signs else "linear", None, 0.0, 0.0, labels.device)
+    name, device = "sign" if are_signs else "linear", labels.device
+    network = Network(
+        outputs, name, None, 0.0, 0.0, device, Curve(name, device), outputs, are_signs
+    )
+    _check_signs("The clusters", network, label, student)
+    return network
 
 
 def _learner(student: Student, label: str, teacher_weights: int) -> tuple[Network, torch.dtype]:
@@ -233,17 +265,19 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
                 f"{name}.readout must have one number for each of the {shape.units} units, "
                 f"got shape {tuple(readout.shape)}."
             )
+    device = shape.weight.device
+    activation = in_float64(check_activation(f"{name}.activation", shape.activation, device))
+    curve = Curve(activation, device)
     return Network(
         units=shape.units,
-        device=shape.weight.device,
-        activation=in_float64(
-            check_activation(f"{name}.activation", shape.activation, shape.weight.device)
-        ),
-        readout=None
-        if readout is None
-        else readout.detach().to(shape.weight.device, torch.float64, copy=True),
+        device=device,
+        activation=activation,
+        readout=None if readout is None else readout.detach().to(device, torch.float64, copy=True),
         noise_var=arguments.number(f"{name}.noise_var", noise.noise_var, 0),
-        flip_prob=check_flip_prob(f"{name}.flip_prob", getattr(noise, "flip_prob", 0.0), shape),
+        flip_prob=arguments.number(f"{name}.flip_prob", getattr(noise, "flip_prob", 0.0), 0, 1),
+        curve=curve,
+        outputs=shape.units if readout is None else 1,
+        is_classifier=is_classifier(curve, readout),
     )
 
 
@@ -290,6 +324,20 @@ def _check_outputs(name: str, teacher: Network, label: str, student: Network) ->
             f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the {label} has "
             f"{student.outputs} (units={student.units}); give both the same units, or a readout."
         )
+
+
+def _check_signs(name: str, teacher: Network, label: str, student: Network) -> None:
+    """Refuse a pair of which it is not known whether they are classifiers."""
+    networks = {name: teacher, label: student}
+    if all(
+        x.is_classifier or (x.gain and x.curve.may_give_signs(x.gain)) for x in networks.values()
+    ):
+        for whose in (whose for whose, x in networks.items() if not x.is_classifier):
+            raise ValueError(
+                f"{whose}.activation seems to answer only ±1, but its torch operations do not "
+                "prove that, so its error could be off by a factor of 2. Write it with "
+                "torchonline.sgn, or as torch.where(condition, 1.0, -1.0), and without NumPy."
+            )
 
 
 def _watched_teachers(watch: Any) -> Mapping[str, Teacher]:

@@ -81,10 +81,10 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
 
     def noisy(network: Network, field: Tensor, purpose: str, label: Tensor | None = None) -> Tensor:
         deviation = network.noise_var**0.5
-        if deviation and network.sign_outputs:
+        if deviation and network.has_field_noise:
             field = field + deviation * dealer.deal("normal", network.units, purpose)
         answer = network.respond(field) if label is None else label
-        if deviation and not network.sign_outputs:
+        if deviation and not network.has_field_noise:
             answer = answer + deviation * dealer.deal("normal", network.outputs, purpose)
         if network.flip_prob:
             flipped = dealer.deal("uniform", network.outputs, purpose) < network.flip_prob

@@ -60,7 +60,7 @@ class Learner:
     @cached_property
     def needs_direction(self) -> bool:
         """Whether its activation jumps at 0, so that even a vanishing unit's direction matters."""
-        return bool(np.ptp(self.problem.student.on_arrays(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
+        return bool(np.ptp(self.problem.student.curve(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
 
     def passing(self, ends: Any, batch_size: int, in_limit: bool = False) -> dict[Role, Passing]:
         """Without the shrinkage. `ends` is 1 at a batch's last example, and otherwise 0."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._support.gaussian import correlations
 from .cluster_error import cluster_error
+from .curve_error import Term, chance_of_mistake, square_of_sum, with_teacher
 from .problem import Network, Problem
 from .state import State, dot, gram, squares
 
@@ -42,7 +43,7 @@ def against_truth(problem: Problem, state: State, teachers: np.ndarray) -> Value
 
 def error_on_task(problem: Problem, state: State, truth: np.ndarray) -> np.ndarray:
     if (mixture := problem.inputs.mixture) is not None:
-        return cluster_error(problem.student, state, mixture, truth)
+        return cluster_error(problem.student, state, mixture, truth, problem.classifies)
     return generalisation_error(problem.student, state, problem.teacher, truth)
 
 
@@ -69,8 +70,11 @@ def _cosine(overlap: np.ndarray, Q: np.ndarray, teacher: np.ndarray) -> np.ndarr
 def generalisation_error(
     student: Network, state: State, teacher: Network, rows: np.ndarray
 ) -> np.ndarray:
-    if student.sign_outputs and teacher.sign_outputs:
-        return _disagreement(state, rows)
+    classifies = student.is_classifier and teacher.is_classifier
+    if classifies and (polarity := student.polarity * teacher.polarity):
+        own = student.answering_units
+        rows = np.ascontiguousarray(polarity * rows[..., teacher.answering_units, :])
+        return _disagreement(state.part(slice(own[0], own[-1] + 1), slice(0)), rows)
     is_linear = student.activation == teacher.activation == "linear"
     if is_linear and student.readout is None and teacher.readout is None:
         return 0.5 * (squares(state.coordinates - rows) + state.spread).sum(-1)
@@ -79,9 +83,11 @@ def generalisation_error(
         gap = np.einsum("...oi,...id->...od", ours, state.coordinates) - gram(theirs, rows.mT)
         outside = (state.scatter * gram(ours.mT, ours.mT)).sum(-1).sum(-1)
         return 0.5 * (squares(gap).sum(-1) + np.maximum(outside, 0))
-    return mean_output_error(
-        [(student, np.arange(student.units), state.scalars)], state, teacher, rows
-    )
+    alone = [(student, np.arange(student.units), state.scalars)]
+    error = mean_output_error(alone, state, teacher, rows)
+    if classifies:
+        return chance_of_mistake(error, (student, 0.0, state.Q), (teacher, 0.0, squares(rows)))
+    return error
 
 
 def mean_output_error(
@@ -91,6 +97,14 @@ def mean_output_error(
     rows: np.ndarray,
 ) -> np.ndarray:
     """Of the mean of these students' outputs. Each comes with its rows in `state` and its θ."""
+    if any(callable(network.activation) for network in (teacher, *(x[0] for x in students))):
+        terms = [
+            Term(network, own, output_matrix(network, scalars).sum(-2) / len(students))
+            for network, own, scalars in students
+        ]
+        true_rows = state.coordinates.shape[-2] + np.arange(teacher.units)
+        terms.append(Term(teacher, true_rows, -output_matrix(teacher).sum(-2)))
+        return 0.5 * square_of_sum(terms, with_teacher(state, rows))
     Q, products, overlaps = state.Q, state.gram, gram(state.coordinates, rows)
     true = (teacher, output_matrix(teacher), squares(rows))
     sides = [
@@ -131,11 +145,5 @@ def _output_product(first: _Side, second: _Side, ab: np.ndarray) -> np.ndarray:
     moments = [np.ascontiguousarray(part) for part in (aa[..., i], bb[..., j], ab[..., i, j])]
     if first is second:  # a rounding error in a cosine of 1 would grow to its square root
         moments[2] = np.where(i == j, moments[0], moments[2])
-    if isinstance(a.activation, str) and isinstance(b.activation, str):
-        products = correlations.closed_form(a.activation, b.activation, *moments)
-    elif np.allclose([*a.breakpoints, *b.breakpoints], 0, atol=1e-5):
-        products = correlations.quadrature(a.on_arrays, b.on_arrays, *moments)
-    else:
-        pieces = (a.on_arrays, a.breakpoints, b.on_arrays, b.breakpoints)
-        products = correlations.piecewise_quadrature(*pieces, *moments)
+    products = correlations.closed_form(str(a.activation), str(b.activation), *moments)
     return np.ascontiguousarray(products * weights).sum(-1)

@@ -1,6 +1,6 @@
 """A learning problem, frozen. Engines and theory read this in place of the modules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,19 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.gaussian.breakpoints import find_breakpoints
 from .._support.seeds import seeded_globals
 from ..models import Teacher
 from ..models.activations import (
     Activation,
-    activate,
     activation_slope,
 )
+from ..models.curves import Curve, lone_weight
 from ..models.inputs import InputLaw
 from ..models.perceptron import respond
 from .span import Span
-
-FIELDS_TRIED = np.linspace(-6.01, 6.02, 600)  # without 0, where torch.sign is neither +1 nor −1
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +30,35 @@ class Network:
     noise_var: float
     flip_prob: float
     device: torch.device
-
-    @property
-    def outputs(self) -> int:
-        return self.units if self.readout is None else 1
+    curve: Curve  # the activation
+    outputs: int
+    is_classifier: bool  # whether every output is ±1 throughout the fit
 
     @property
     def sign_outputs(self) -> bool:
+        """Whether each output is `sgn` of its field, as closed forms and angles may assume."""
         return self.activation == "sign" and self.readout is None
+
+    @property
+    def has_field_noise(self) -> bool:
+        """Whether `noise_var` is added to the fields, and not to the outputs."""
+        return self.readout is None and self.is_classifier
+
+    @property
+    def answering_units(self) -> np.ndarray:
+        """The unit behind each output of a classifier."""
+        readout = np.ones(self.units) if self.readout is None else self.readout.cpu().numpy()
+        return np.flatnonzero(readout)
+
+    @property
+    def gain(self) -> float:
+        """A classifier's outputs over the activations of its answering units."""
+        return lone_weight(self.readout)
+
+    @property
+    def polarity(self) -> float:
+        """±1 for a classifier that answers ± the sign of a field, and otherwise 0."""
+        return self.gain * self.curve.height_of_step if self.is_classifier else 0.0
 
     def with_scalars(self, scalars: Tensor) -> "Network":
         """The student whose θ, `[..., count]`, is given. θ is its readout, if it has one."""
@@ -50,27 +68,24 @@ class Network:
         """Whether the two would answer alike, given the same weights and readout."""
         if self.units != other.units or (self.readout is None) != (other.readout is None):
             return False
-        if isinstance(self.activation, str) or isinstance(other.activation, str):
-            return self.activation == other.activation
-        return np.array_equal(self.on_arrays(FIELDS_TRIED), other.on_arrays(FIELDS_TRIED))
+        # The mean of two classifiers with other readouts would be no classifier.
+        ours, theirs = (
+            (x.gain, *x.answering_units) if x.is_classifier else None for x in (self, other)
+        )
+        return ours == theirs and self.curve.is_same(other.curve)
 
     def respond(self, field: Tensor) -> Tensor:
         readout = None if self.readout is None else self.readout.to(field)
         return respond(self.activation, readout, field)
 
-    def on_arrays(self, field: np.ndarray) -> np.ndarray:
-        """The activation, computed where its parameters are, if it has any."""
-        fields = torch.from_numpy(field).to(self.device)
-        return activate(self.activation, fields).detach().cpu().double().numpy()
-
-    @cached_property
-    def breakpoints(self) -> np.ndarray:
-        """The fields at which the activation has a kink or a jump."""
-        return find_breakpoints(self.on_arrays)
-
     def slope(self, field: Tensor) -> Tensor:
         slope = activation_slope(self.activation, field)
         return slope if self.readout is None else slope * self.readout.to(field)
+
+
+def takes_majority(voters: Sequence[Network], teacher: Network) -> bool:
+    """Whether a vote is the majority of the voters' outputs. Otherwise it is their mean."""
+    return all(network.is_classifier for network in (teacher, *voters))
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +132,11 @@ class Problem:
     @property
     def device(self) -> torch.device:
         return self.teacher_rows.device
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the student's error is the chance of disagreeing with the teacher."""
+        return self.student.is_classifier and self.teacher.is_classifier
 
     @property
     def paired(self) -> bool:

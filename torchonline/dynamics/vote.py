@@ -49,11 +49,11 @@ def majority_error(
         is_finite = np.isfinite(gram).all((1, 2))
         if is_finite.any():
             places = places[is_finite]
-            chances[places], errors[places] = _of_any_number(_correlations(gram[is_finite]))
+            chances[places], errors[places] = _of_any_number(correlations(gram[is_finite]))
     return chances.reshape(shape), (errors + _ROUNDING_ERROR).reshape(shape)
 
 
-def _correlations(gram: np.ndarray) -> np.ndarray:
+def correlations(gram: np.ndarray) -> np.ndarray:
     """Zero rows all answer +1. Since x and −x are as likely, they act as one independent field."""
     lengths = np.sqrt(np.maximum(gram.diagonal(0, 1, 2), 0))
     is_zero = lengths == 0
@@ -79,7 +79,7 @@ def _of_any_number(cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.clip(chances, np.maximum(2 * alone - 1, 0), np.minimum(2 * alone, 1)), error
 
 
-def _root(cosines: np.ndarray) -> np.ndarray:
+def root(cosines: np.ndarray) -> np.ndarray:
     """The symmetric square root: a vector for each field, of which no two are quite parallel."""
     variances, axes = np.linalg.eigh(cosines)
     return (axes * np.sqrt(np.maximum(variances, _LEAST_VARIANCE))[..., None, :]) @ axes.mT
@@ -100,7 +100,7 @@ def _of_three(cosines: np.ndarray) -> np.ndarray:
     """
     u = _STEP * (np.arange(_NODES) + 0.5)
     s2, rest = np.tanh(u) ** 2, np.cosh(u) ** -2.0  # s² and 1 − s², which is also ds/du
-    rows, total = _root(cosines), np.zeros(len(cosines))
+    rows, total = root(cosines), np.zeros(len(cosines))
     for order in ([1, 2, 3, 0], [2, 3, 1, 0], [3, 1, 2, 0]):
         # Axis 0 is along voter i, and the other two voters reach into axes 1 and 2.
         triangle = np.asarray(np.linalg.qr(rows[:, order].mT, mode="r"))
@@ -129,19 +129,26 @@ def _of_many(cosines: np.ndarray) -> tuple[float, float]:
     alike[0] = alike[:, 0] = rho
     np.fill_diagonal(alike, 1)
 
-    points, ranked = _points(voters)
-    sampled = _along_diagonal(_root(cosines), points)
+    points, ranked = sobol_points(voters)
+    sampled = _along_diagonal(root(cosines), points)
     # Among voters that are alike, the middle ones decide.
-    control = _along_diagonal(_root(alike)[[0, (voters + 1) // 2, voters // 2 + 1]], ranked)
+    control = _along_diagonal(root(alike)[[0, (voters + 1) // 2, voters // 2 + 1]], ranked)
     centred, tiny = control - control.mean(), _LEAST_VARIANCE**2
     share = ((centred * (sampled - sampled.mean())).sum() + tiny) / ((centred**2).sum() + tiny)
     sampled -= np.clip(share, 0, 1) * (control - _of_alike(voters, rho, mutual))
 
-    means = sampled.reshape(_SCRAMBLES, -1).mean(-1)
-    scatter = means.std(ddof=1) / _SCRAMBLES**0.5
-    # The scatter does not show a region so small that no point fell into it.
     angles = np.arccos(cosines)
     missed = min(angles[0].max() / np.pi / len(points), abs(angles - np.arccos(alike)).max())
+    return sampled_mean(sampled, missed)
+
+
+def sampled_mean(sampled: np.ndarray, missed: float) -> tuple[float, float]:
+    """The mean over `sobol_points`, and its error.
+
+    `missed` allows for a region so small that no point fell into it, which no scatter shows.
+    """
+    means = sampled.reshape(_SCRAMBLES, -1).mean(-1)
+    scatter = means.std(ddof=1) / _SCRAMBLES**0.5
     return means.mean(), _STANDARD_ERRORS * (scatter + missed)
 
 
@@ -167,7 +174,7 @@ def _along_diagonal(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _points(voters: int) -> tuple[np.ndarray, np.ndarray]:
+def sobol_points(voters: int) -> tuple[np.ndarray, np.ndarray]:
     """Normal points across the diagonal, and the same with the voters' coordinates in order."""
     engines = (torch.quasirandom.SobolEngine(voters, True, seed) for seed in range(_SCRAMBLES))
     uniform = torch.cat([engine.draw(_POINTS, dtype=torch.float32) for engine in engines])

@@ -1,10 +1,15 @@
 """The errors of several learners together: of their vote, and of their mean weights."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from .curve_error import with_teacher
 from .observables import Values, generalisation_error, mean_output_error
+from .problem import Network, takes_majority
 from .process import Process
-from .state import State, dot, squares
+from .state import State
+from .step_vote import step_majority_error
 from .vote import MOST_EXACT, majority_error
 
 
@@ -13,8 +18,8 @@ def voters_errors(process: Process, state: State, truth: np.ndarray) -> Values:
     rows = [np.r_[process.rows_of(index)] for index in process.voters]
     readouts = [state.scalars[..., process.scalars_of(index)] for index in process.voters]
     teacher, first = process.problem.teacher, networks[0]
-    if first.sign_outputs:
-        values = _of_majority(state, np.array(rows), truth)
+    if takes_majority(networks, teacher):
+        values = _of_majority(networks, rows, state, teacher, truth)
     else:
         voters = list(zip(networks, rows, readouts, strict=True))
         values = {"eps_vote": mean_output_error(voters, state, teacher, truth)}
@@ -26,12 +31,33 @@ def voters_errors(process: Process, state: State, truth: np.ndarray) -> Values:
     return values
 
 
-def _of_majority(state: State, rows: np.ndarray, truth: np.ndarray) -> Values:
-    """`rows` is `[voters, outputs]`."""
-    own = rows.T
-    products = state.gram[..., own[:, :, None], own[:, None, :]]
-    overlaps = dot(state.coordinates[..., own, :], truth[..., None, :])
-    lengths = np.broadcast_to(squares(truth), overlaps.shape[:-1])
-    parts = majority_error(products, lengths, overlaps)
+def _of_majority(
+    voters: list[Network], rows: list[np.ndarray], state: State, teacher: Network, truth: np.ndarray
+) -> Values:
+    """`rows` has each voter's rows in `state`."""
+    if len(voters) <= 2:  # to toss a coin at a tie is to ask one of them at random
+        errors = [
+            generalisation_error(x, _alone(x, state, own), teacher, truth)
+            for x, own in zip(voters, rows, strict=True)
+        ]
+        return {"eps_vote": sum(errors[1:], errors[0]) / len(errors)}
+    networks = [teacher, *voters]
+    rows = [state.coordinates.shape[-2] + np.arange(teacher.units), *rows]
+    own = np.array([x[n.answering_units] for n, x in zip(networks, rows, strict=True)]).T
+    products = with_teacher(state, truth).gram[..., own[:, :, None], own[:, None, :]]
+    are_signs = (polarities := np.array([network.polarity for network in networks])).all()
+    if are_signs:
+        gram = products * np.outer(polarities, polarities)
+        parts = majority_error(gram[..., 1:, 1:], gram[..., 0, 0], gram[..., 0, 1:])
+    else:
+        parts = tuple(step_majority_error(networks, products))
     chance, error = (np.ascontiguousarray(part).mean(-1) for part in parts)
-    return {"eps_vote": chance} | ({"eps_vote_error": error} if len(rows) > MOST_EXACT else {})
+    is_exact = are_signs and len(voters) <= MOST_EXACT
+    return {"eps_vote": chance} | ({} if is_exact else {"eps_vote_error": error})
+
+
+def _alone(classifier: Network, state: State, rows: np.ndarray) -> State:
+    """A classifier's part of the state. Its readout is fixed."""
+    readout = np.empty(0) if classifier.readout is None else classifier.readout.cpu().numpy()
+    scalars = np.broadcast_to(readout, (*state.scalars.shape[:-1], len(readout)))
+    return replace(state.part(slice(rows[0], rows[-1] + 1), slice(0)), scalars=scalars)

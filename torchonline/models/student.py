@@ -53,7 +53,8 @@ class Student(Perceptron):
         activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
         readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
             It stays fixed unless the rule has a `readout_change`.
-        noise_var: variance of the Gaussian noise on a real-valued output or a sign unit's field.
+        noise_var: variance of the Gaussian noise on the output, or on the field of a unit that
+            answers ±1 and has no readout.
         spherical: rescale each row after every example to the length that it started with,
             which is 1 unless you change the weights.
 

@@ -6,16 +6,21 @@ import torch
 
 from .._support import arguments
 from .._support.threads import one_torch_thread
-from .activations import Activation
+from .activations import Activation, in_float64
+from .curves import Curve, is_classifier
 from .perceptron import Perceptron, orthonormal_rows, standard_normal
 
 
-def check_flip_prob(name: str, value: Any, network: Perceptron) -> float:
+def check_flip_prob(name: str, value: Any, network: Perceptron, may_flip: bool = False) -> float:
+    """`may_flip` is for a network whose own methods decide what it answers."""
     probability = arguments.number(name, value, 0, 1)
-    if probability and (network.activation != "sign" or network.readout is not None):
+    if not probability or may_flip:
+        return probability
+    curve = Curve(in_float64(network.activation), network.weight.device)
+    if not is_classifier(curve, network.readout):
         raise ValueError(
-            f"{name}={value!r} flips sign labels, but this teacher's output is real-valued; "
-            "use noise_var instead."
+            f"{name}={value!r} flips sign labels, but this teacher's output is real-valued, as far "
+            "as its torch operations show; use noise_var instead."
         )
     return probability
 
@@ -49,8 +54,9 @@ class Teacher(Perceptron):
     Args:
         activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
         readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
-        noise_var: variance of the Gaussian noise on a real-valued label, or on a sign unit's field.
-        flip_prob: the chance that a sign label is flipped.
+        noise_var: variance of the Gaussian noise on the label, or on the field of a unit that
+            answers ±1 and has no readout.
+        flip_prob: the chance that a label of ±1 is flipped.
         drift: δ. After each example the rows turn a little in random directions, so that their
             cosine with their start is exp(−δt). A fit leaves replica 0's rows in `weight`.
         orthonormal: make the rows exactly orthonormal.
@@ -78,7 +84,6 @@ class Teacher(Perceptron):
     ) -> None:
         super().__init__()
         weight = self._set_up(in_features, units, activation, readout, noise_var, device, dtype)
-        self.flip_prob = check_flip_prob("flip_prob", flip_prob, self)
         units, n = weight.shape
         if not arguments.flag("orthonormal", orthonormal):
             rows = standard_normal((units, n), generator) / n**0.5
@@ -87,4 +92,6 @@ class Teacher(Perceptron):
         else:
             raise ValueError(f"orthonormal=True needs units ≤ in_features, got {units} and {n}.")
         self.register_buffer("weight", weight.copy_(rows))
+        # A subclass may not be ready to be called yet, so a trainer checks what it answers.
+        self.flip_prob = check_flip_prob("flip_prob", flip_prob, self, type(self) is not Teacher)
         self.drift = check_drift("drift", drift, self)

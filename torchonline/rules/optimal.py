@@ -27,9 +27,10 @@ class Channel:
             raise TypeError(f"teacher must be a Teacher or EnsembleTeachers, got {teacher!r}.")
         if truth.activation != "sign" or truth.units != 1 or truth.readout is not None:
             raise ValueError(
-                "OptimalRule is the best rule for one sign unit without a readout, but the teacher "
-                f"has units={truth.units} and activation={truth.activation!r}. For other models, "
-                "see theory.optimal_schedule."
+                "OptimalRule's formula is for one sign unit: activation='sign', which jumps at 0 "
+                f"only, and no readout. The teacher has units={truth.units}, activation="
+                f"{truth.activation!r} and {'no' if truth.readout is None else 'a'} readout. For "
+                "other models, see theory.optimal_schedule."
             )
         rows = torch.cat([truth.weight, teacher.weight.flatten(0, -2)]).detach().cpu().double()
         lengths = rows.norm(dim=1)

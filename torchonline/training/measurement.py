@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
+from .._support.messages import warn
 from .._support.seeds import keyed_generator, next_seed
+from ..dynamics.binary import unknown_errors
 from ..dynamics.measures import beside_teachers, by_learner, learner_state
 from ..dynamics.observables import Values
 from ..dynamics.problem import Problem
@@ -18,6 +20,10 @@ from ..engines.base import Engine
 
 _NUMBERS_AT_ONCE = 2**18
 _MOST_TEST_INPUTS = 10**9
+_UNPROVED = (
+    "the teacher's torch operations do not show whether it answers only ±1. If it does, end its "
+    "code with torchonline.sgn; if not, give it activation='linear'."
+)
 
 
 def check_test_size(test_size: Any) -> int:
@@ -47,10 +53,27 @@ def with_counted_errors(
     engine: Engine, state: State, stops: list[int], test_size: int, values: Values
 ) -> Values:
     """The `values` of `state`, which are `[stop, replica, ...]`, and those that take inputs."""
+    if engine.process.inputs.kind == "binary" and "eps_g" in values:
+        _blank_unknown_errors(engine, values)
     if test_size:
         each = [counted_errors(engine, state[i], stop, test_size) for i, stop in enumerate(stops)]
         values = values | {name: np.stack([x[name] for x in each]) for name in each[0]}
     return values
+
+
+def _blank_unknown_errors(engine: Engine, values: Values) -> None:
+    """In all replicas, since a mean over the others would mislead."""
+    rows = engine.population(engine.start.replicas).weight
+    causes: dict[str, dict[str, None]] = {}
+    for name, index, cause in unknown_errors(engine.process, rows):
+        if name in values:
+            np.moveaxis(values[name], (0, 1), (-2, -1))[index] = np.nan
+            causes.setdefault(cause, {})[name] = None
+    for cause, names in causes.items():
+        warn(
+            f"The result has NaN for {', '.join(names)} where {cause}. A Trainer's test_size "
+            "counts the error on binary inputs, as eps_test."
+        )
 
 
 def counted_errors(engine: Engine, state: State, example: int, size: int) -> Values:
@@ -70,16 +93,23 @@ def counted_errors(engine: Engine, state: State, example: int, size: int) -> Val
             trials = _on_inputs(process, rows, index, size, generator)
         total, count = torch.zeros(replicas, dtype=torch.float64, device=problem.device), 0
         student = problem.student.with_scalars(torch.from_numpy(own.scalars).to(total)[:, None])
+        may_be_other = problem.custom_teacher is not None and student.is_classifier
+        are_signs = True
         for labels, fields in trials:
+            if may_be_other:
+                are_signs &= bool(((labels.abs() == 1) | (labels == 0) & problem.classifies).all())
             total += _errors(problem, student.respond(fields), labels).sum(1)
             count += fields.shape[1]
+        if may_be_other and are_signs != problem.classifies:
+            warn(f"{name} is NaN where it could be off by a factor of 2: {_UNPROVED}")
+            total.fill_(torch.nan)
         each.append({name: total.cpu().numpy() / count})
     return by_learner(process, each, 1)
 
 
 def _errors(problem: Problem, answers: Tensor, labels: Tensor) -> Tensor:
     """`[replica, input]`. A classifier that answers 0, as torch.sign can, tosses a coin."""
-    if problem.student.sign_outputs and problem.teacher.sign_outputs:
+    if problem.classifies:
         return 0.5 * (1 - answers * labels).mean(-1)
     return 0.5 * (answers - labels).square().sum(-1)
 

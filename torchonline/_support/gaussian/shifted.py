@@ -5,12 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .adaptive import normal_density
-from .correlations import Function, normal_rule, piecewise_quadrature, ratio
+from .correlations import ratio
 
 _FAR = 40.0  # standard deviations, beyond which float64 sees no tail
-_NODES_AT_ONCE = 2**20
-# Where a smooth activation bends. A wide field would pass over that within one panel.
-_BENDS, _FINE_BENDS = np.array([-6.0, 0, 6]), np.array([-16, -6, -2, -0.5, 0, 0.5, 2, 6, 16])
 
 
 class Field(NamedTuple):
@@ -63,23 +60,3 @@ def closed_product(name: str, u: Field, v: Field, covariance: np.ndarray) -> np.
         + v.mean * u_spread * normal_density(h) * ndtr(k_given_h)
         + u_spread * v_spread * corner
     )
-
-
-def numeric_powers(g: Function, breaks: np.ndarray, u: Field) -> np.ndarray:
-    """⟨g⟩ and ⟨g²⟩, for a function with kinks or jumps at `breaks`."""
-    mean, deviation = u.mean.reshape(-1, 1), np.sqrt(u.variance).reshape(-1, 1)
-    breaks, result = np.union1d(breaks, _FINE_BENDS), np.empty((2, len(mean)))
-    batch = _NODES_AT_ONCE // (12 * (4 + len(breaks)))
-    for part in (slice(start, start + batch) for start in range(0, len(mean), batch)):
-        z, weights = normal_rule(ratio(breaks - mean[part], deviation[part]))
-        values = g(mean[part] + deviation[part] * z)
-        result[:, part] = (values * weights).sum(-1), (values * values * weights).sum(-1)
-    return result.reshape(2, *u.mean.shape)
-
-
-def numeric_product(
-    g: Function, breaks: np.ndarray, u: Field, v: Field, covariance: np.ndarray
-) -> np.ndarray:
-    breaks = np.union1d(breaks.round(12), _BENDS)
-    moments = u.variance, v.variance, covariance
-    return piecewise_quadrature(g, breaks, g, breaks, *moments, means=(u.mean, v.mean))

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ...models import Student
 from ...models.activations import activation_slope
 from ...models.student import expects_trained_readout
@@ -21,13 +19,11 @@ from ...rules import (
 from ...rules.wrappers import Wrapper
 from ..law import Law
 from ..learner import Learner
-from ..problem import FIELDS_TRIED, Network, Problem
 
 
 def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
     law = learner.law
     yield from _missing_slope(law)
-    yield from mismeasured_classifiers(learner.problem)
     if law.moves_scalars:
         return
     rule: Any = law.rule
@@ -71,30 +67,3 @@ def _missing_slope(law: Law) -> Iterator[str]:
         )
     elif "slope" in law.reads:
         yield f"{type(rule).__name__} reads s.slope, which is 0 for sign units and steps. {fix}"
-
-
-def mismeasured_classifiers(problem: Problem) -> Iterator[str]:
-    """Only "sign" on both sides makes the error a chance of disagreeing."""
-    teachers = [problem.teacher, *(network for network, _ in problem.watched.values())]
-    classifiers = [network for network in teachers if _is_classifier(network)]
-    if not classifiers or not _is_classifier(problem.student):
-        return
-    own = [network for network in (problem.student, *classifiers) if callable(network.activation)]
-    if own:
-        are_signs = all(
-            (network.on_arrays(FIELDS_TRIED) == np.sign(FIELDS_TRIED)).all() for network in own
-        )
-        fix = (
-            "Pass activation='sign' to measure that chance." if are_signs else "Halve it for that."
-        )
-        yield (
-            "An activation given as a function answers only ±1, but its error is measured as a "
-            "regression's, ½ (teacher − student)². For each output that is twice the chance of "
-            f"disagreeing. {fix}"
-        )
-
-
-def _is_classifier(network: Network) -> bool:
-    if isinstance(network.activation, str):
-        return network.sign_outputs
-    return network.readout is None and set(network.on_arrays(FIELDS_TRIED).tolist()) == {-1.0, 1.0}

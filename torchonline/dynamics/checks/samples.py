@@ -46,6 +46,10 @@ def sample_example(
         example = replace(example, scalars=spread * draw(torch.randn, units))
     if problem.has_tutor and problem.teacher.readout is not None:
         example = replace(example, fixed_scalars=spread * draw(torch.randn, problem.teacher.units))
+    teacher = problem.teacher
+    if teacher.outputs != (teacher.units if teacher.readout is None else 1):
+        # Its own code gives other outputs than its activation and readout would.
+        example = replace(example, label=draw(torch.randn, teacher.outputs).sign())
     return example
 
 

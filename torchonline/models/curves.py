@@ -1,0 +1,199 @@
+"""An activation as a function of one variable: its values, its mesh, and whether it is ±1."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._support.gaussian.adaptive import Unresolved
+from .._support.gaussian.mesh import CORE, Margin, Mesh, make_mesh
+from .._support.torch_internals import DispatchMode, named_arguments
+from .activations import Activation, activate
+from .value_sets import SIGNS, Traced, operation_name, trace_values
+
+_BATCH = 211
+# Torch's vector loops round otherwise than their scalar tails. A multiple of this has no tail.
+_WHOLE_VECTORS = 64
+_EVERYWHERE = 2.0**64
+_BENDS = (
+    0.0,
+    1.0,
+    3.0,
+    16.0,
+)  # with either sign, where the usual functions kink, turn or level off
+_STRAIGHT_NAMES = (
+    "add sub rsub mul neg sum mean clone copy _to_copy where masked_fill fill cat stack"
+)
+_STRAIGHT = _STRAIGHT_NAMES.split()
+_MOST_REMEMBERED = 64
+
+# A mesh takes milliseconds, and each point of a sweep describes its modules anew.
+_remembered: dict[tuple[Any, float], Mesh | str] = {}
+
+
+class Curve:
+    def __init__(self, activation: Activation, device: torch.device) -> None:
+        self._activation, self._device = activation, device
+        self._meshes: dict[float, Mesh | str] = {}  # or the cause that there is none
+
+    def __call__(self, fields: np.ndarray) -> np.ndarray:
+        """Computed where the activation's parameters are, if it has any."""
+        flat = np.zeros(fields.size + -fields.size % _WHOLE_VECTORS)
+        flat[: fields.size] = fields.ravel()
+        values = self._apply(torch.from_numpy(flat).to(self._device))
+        return values.detach().cpu().double().numpy()[: fields.size].reshape(fields.shape)
+
+    def _apply(self, fields: Tensor) -> Tensor:
+        """With the axes of a batch of units, which is what an activation is written for."""
+        return activate(self._activation, fields[:, None])[:, 0]
+
+    def _trace(self) -> Traced:
+        fields = torch.linspace(-6.01, 6.02, _BATCH, dtype=torch.float64, device=self._device)
+        with torch.no_grad():
+            return trace_values(self._apply, fields)
+
+    @cached_property
+    def _traced(self) -> Traced:
+        return self._trace()
+
+    def is_same(self, other: "Curve") -> bool:
+        """Whether the two are known to be one function."""
+        if isinstance(self._activation, str) or self._activation is other._activation:
+            return self._activation == other._activation
+        signature = self._traced.signature
+        return signature is not None and signature == other._traced.signature
+
+    def mesh(self, reach: float) -> Mesh:
+        """Of the fields within ±`reach`. Raises `Unresolved` if there is none."""
+        if reach not in self._meshes:
+            signature = self._trace().signature  # now, since the user may have changed the function
+            if (found := _remembered.get((signature, reach))) is None:
+                found = self._new_mesh(reach, signature is None)
+            if signature is not None:
+                if len(_remembered) >= _MOST_REMEMBERED:
+                    _remembered.clear()
+                _remembered[signature, reach] = found
+            self._meshes[reach] = found
+        if isinstance(mesh := self._meshes[reach], str):
+            raise Unresolved(mesh)
+        return mesh
+
+    def _new_mesh(self, reach: float, is_untraced: bool) -> Mesh | str:
+        tried = self._margins(np.linspace(-2.1, 2.2, 7))
+        is_blind = is_untraced or any(np.isnan(margin.values).all() for margin in tried)
+        try:
+            return make_mesh(self, self._margins, reach, is_blind)
+        except Unresolved as error:
+            return str(error)
+
+    def _margins(self, fields: np.ndarray) -> list[Margin]:
+        # With a length that no other axis has, so that a margin's axis of fields can be told.
+        padded = np.pad(fields, (0, _BATCH + -len(fields) % _BATCH), "edge")
+        given = torch.from_numpy(padded).to(self._device)
+        with torch.no_grad(), _MarginReader(len(padded)) as reader:
+            self._apply(given)
+        return [Margin(values[:, : len(fields)], levels) for values, levels in reader.margins]
+
+    def _mesh_or_none(self, reach: float) -> Mesh | None:
+        try:
+            return self.mesh(reach)
+        except Unresolved:
+            return None
+
+    def _seems_to_give(self, gain: float) -> bool:
+        return set((gain * self._traced.answer).tolist()) <= SIGNS
+
+    def gives_signs(self, gain: float = 1.0) -> bool:
+        """Whether the trace proves that `gain` times its value is ±1, but at single points."""
+        if isinstance(self._activation, str):
+            return self._activation == "sign" and abs(gain) == 1
+        values = self._traced.values
+        if values is None or not self._seems_to_give(gain):
+            return False
+        if {gain * value for value in values} <= SIGNS:
+            return True
+        # With few values it is constant between its jumps, which the trace locates too.
+        mesh = self._mesh_or_none(_EVERYWHERE) if self._traced.signature else None
+        return mesh is not None and set((gain * mesh.values).tolist()) <= SIGNS
+
+    def may_give_signs(self, gain: float = 1.0) -> bool:
+        """Whether no range of fields was found on which `gain` times its value is not ±1."""
+        if isinstance(self._activation, str):
+            return self.gives_signs(gain)
+        if not self._seems_to_give(gain):
+            return False
+        mesh = self._mesh_or_none(CORE)
+        return mesh is None or (not mesh.degree and set((gain * mesh.values).tolist()) <= SIGNS)
+
+    @cached_property
+    def height_of_step(self) -> float:
+        """h if it is h sgn(field), whatever it gives at 0, and otherwise 0."""
+        if isinstance(self._activation, str):
+            return float(self._activation == "sign")
+        is_step = self._traced.values is not None and self._traced.signature is not None
+        for reach in (CORE, _EVERYWHERE):
+            mesh = self._mesh_or_none(reach) if is_step else None
+            if mesh is None or mesh.edges[1:-1].tolist() != [0] or mesh.values.sum():
+                return 0.0
+        return float(mesh.values[1])  # type: ignore[union-attr]
+
+
+def lone_weight(readout: Tensor | None) -> float:
+    """The factor between an output and the one unit that makes it, or 0 if several units do."""
+    if readout is None:
+        return 1.0
+    return float(readout.sum()) if int(readout.count_nonzero()) == 1 else 0.0
+
+
+def is_classifier(curve: Curve, readout: Tensor | None) -> bool:
+    """Whether a network is proved to answer only ±1."""
+    return bool(gain := lone_weight(readout)) and curve.gives_signs(gain)
+
+
+class _MarginReader(DispatchMode):
+    """Lists the margins of each operation, for `count` fields."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
+        self.margins: list[Margin] = []
+
+    def _add(self, values: Tensor, levels: Any = None) -> None:
+        """What has no axis of fields, such as the result of a mask, is listed as NaN."""
+        columns = np.full((1, self._count), np.nan)
+        if self._count in values.shape:
+            rows = values.detach().cpu().double().movedim(values.shape.index(self._count), -1)
+            columns = rows.numpy().reshape(-1, self._count).copy()
+        self.margins.append(Margin(columns, levels))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, given = operation_name(func), named_arguments(func, args, kwargs or {})
+        tensors = [x for x in given.values() if isinstance(x, Tensor) and x.is_floating_point()]
+        is_search = name in ("bucketize", "searchsorted")
+        is_pointwise = torch.Tag.pointwise in func.tags or name in ("hardswish", "floor_divide")
+        varying = [x for x in tensors if self._count in x.shape]
+        if name == "index" and any(x is not None and x.dtype == torch.bool for x in args[1]):
+            self._add(torch.empty(0))
+        elif not varying or func.is_view or name.endswith("_like") or name.startswith("new_"):
+            pass
+        elif name in ("floor", "ceil", "trunc", "frac"):
+            self._add(varying[0])
+        elif name == "round":
+            self._add(varying[0] * 10.0 ** (given.get("decimals") or 0) + 0.5)
+        elif name in ("remainder", "fmod", "floor_divide") or given.get("rounding_mode"):
+            self._add(given["self"] / given["other"])
+        elif name == "_to_copy" and not (given["dtype"] or torch.float64).is_floating_point:
+            self._add(varying[0], np.zeros(1) if given["dtype"] == torch.bool else None)
+        elif name not in _STRAIGHT and not (name == "div" and varying[-1] is not given["other"]):
+            numbers = [x for x in given.values() if isinstance(x, int | float)]
+            for x in tensors:
+                if self._count not in x.shape and (is_pointwise or is_search or x.numel() == 1):
+                    numbers += x.flatten().tolist()
+            sizes = np.array([*_BENDS, *numbers], float)
+            for x in varying:
+                self._add(x, np.unique(np.r_[sizes, -sizes]))
+            for x in varying[1:] if is_pointwise else ():
+                self._add(varying[0] - x, np.zeros(1))
+        return func(*args, **kwargs or {})
