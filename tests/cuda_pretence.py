@@ -1,7 +1,8 @@
 """A pretended GPU, on which a whole fit runs with real numbers.
 
 Its tensors are CPU tensors that say they are on cuda:0, and that refuse what CUDA's refuse: mixed
-devices, `.numpy()` and a host generator. It checks placement, and nothing about real hardware.
+devices, `.numpy()` and a host generator. They divide by a number as CUDA's do. It checks
+placement and that arithmetic, and nothing else about real hardware.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from torchonline._support.torch_internals import DispatchMode
@@ -62,6 +64,13 @@ def _move(tensor, *args, device=None, dtype=None, copy=False, **_):
     return _placed(tensor.to(dtype or tensor.dtype, copy=copy or on_gpu != _on_gpu(tensor)), on_gpu)
 
 
+def _divides_by_a_number(args, kwargs):
+    """CUDA's kernel then multiplies by the reciprocal. A trace sees the division above it."""
+    is_traced = type(_get_current_dispatch_mode()).__module__.startswith("torchonline.compiler")
+    is_number = isinstance(args[1], int | float) and args[1] != 0
+    return is_number and args[0].is_floating_point() and not kwargs and not is_traced
+
+
 class _Placement(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -83,6 +92,8 @@ class _Placement(TorchFunctionMode):
             on_gpu, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
         elif on_gpu and any(part.ndim and not _on_gpu(part) for part in tensors):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
+        if on_gpu and name in ("div", "__truediv__") and _divides_by_a_number(args, kwargs):
+            func, args = torch.mul, (args[0], 1 / args[1])
         generator = kwargs.get("generator")
         if generator is not None and getattr(generator, "on_gpu", False) != on_gpu:
             raise RuntimeError(f"The generator is on another device, in {name}")

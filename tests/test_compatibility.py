@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import stored_runs
 import torch
 from problems import Margin, RunningBaseline, every_pair
 
@@ -143,3 +144,37 @@ def test_pickles_of_the_first_release_load_and_train(old_random_numbers):
     result = trainer.fit(1, times=3)
     np.testing.assert_allclose(result.simulation.Q, stored["result"].simulation.Q, rtol=1e-4)
     np.testing.assert_allclose(result.theory.eps_g, stored["result"].theory.eps_g, rtol=1e-3)
+
+
+def resumed(case, version, folder):
+    """The stored points as `[replica, t, ...]`, and the whole run."""
+    source = FIXTURES / version / f"{case.__name__}.pt"
+    shutil.copy(source, folder / "checkpoint.pt")
+    points = {k: v.transpose(0, 1).numpy() for k, v in torch.load(source)["values"].items()}
+    return points, stored_runs.run(case, folder).simulation
+
+
+def test_old_errors_go_on_under_their_present_name_and_meaning(tmp_path_factory, without_pictures):
+    stored, ours = resumed(stored_runs.classifier, "fit-v2", tmp_path_factory.mktemp("run"))
+    np.testing.assert_allclose(ours.eps_g, np.arccos(ours.R_J) / np.pi, rtol=1e-6)
+    assert np.array_equal(ours.R_J[:, :3], stored["R_J"])
+    stored, ours = resumed(stored_runs.data, "fit-v2", tmp_path_factory.mktemp("run"))
+    assert np.array_equal(ours.eps_train[:, :3], stored["eps_test"]) and "eps_test" not in ours
+
+
+@pytest.mark.filterwarnings("ignore:The student's length is beyond")
+@pytest.mark.parametrize("version", ["fit-v2", "fit-v3"])
+def test_a_held_row_keeps_its_direction_and_any_known_length(version, tmp_path, without_pictures):
+    stored, ours = resumed(stored_runs.held, version, tmp_path)
+    assert np.array_equal(ours.Q[:, :3], stored["Q"])
+    np.testing.assert_allclose(ours.R_J, 0.6, rtol=1e-6)
+    lengths = 0.5 ** np.array([720, 960]) * (np.nan if version == "fit-v2" else 1)
+    np.testing.assert_allclose(ours.l[0, 3:], lengths, rtol=1e-6)
+
+
+@pytest.mark.parametrize("version", ["fit-v2", "fit-v3"])
+def test_learners_that_were_stored_as_diverged_stay_so(version, tmp_path, without_pictures):
+    with pytest.warns(to.DivergenceWarning):
+        stored, ours = resumed(stored_runs.diverged, version, tmp_path)
+    assert np.array_equal(ours.eps_g[:, :3], stored["eps_g"], equal_nan=True)
+    assert ours.eps_g[:, -1].notnull().values.tolist() == [[False, version == "fit-v3"]] * 2

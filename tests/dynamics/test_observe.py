@@ -135,7 +135,9 @@ def test_anything_but_a_dict_of_named_functions_is_refused(observe):
 
 def test_marks_tell_functions_apart_whatever_the_start():
     def marks(threshold):
-        return observable_marks({"m": lambda o: first(o) + (first(o) > threshold)}, overlaps())
+        observe = {"m": lambda o: first(o) + (first(o) > threshold)}
+        answers, (recording,) = observable_marks(observe, overlaps())
+        return answers, recording.own_numbers
 
     assert torch.equal(marks(0.1)[0], marks(0.1)[0]) and marks(0.1)[1] == marks(0.1)[1]
     assert not torch.equal(marks(0.1)[0], marks(0.5)[0])

@@ -46,7 +46,11 @@ def test_blocks_of_members_give_the_law_of_plain_weights(count, n, Q, monkeypatc
     truth = to.Teacher(n, orthonormal=True, dtype=torch.float64)
     teachers = to.EnsembleTeachers(truth, count, np.linspace(0.2, 0.9, count))
     student = to.Student(n, dtype=torch.float64).initialize(teachers, Q=Q)
-    replicas, stops, generator = 6000, [4, 10, count + 7, 2 * count], np.random.default_rng(0)
+    replicas, stops, generator = (
+        6000,
+        [4, 10, count + 6, count + 7, 2 * count],
+        np.random.default_rng(0),
+    )
     weight, members, plain = np.tile(rows(student), (replicas, 1)), rows(teachers)[:, 0], []
     for example in range(stops[-1]):
         x = generator.standard_normal((replicas, n))
@@ -66,8 +70,22 @@ def test_blocks_of_members_give_the_law_of_plain_weights(count, n, Q, monkeypatc
     for first, second in pairs:
         for index in range(len(stops)):
             assert_same_law(first[:, index], second[:, index])
-        assert_same_mean(*((x[:, 3] - x[:, 1]) ** 2 for x in (first, second)))
-    assert_same_mean(*(np.diff(x) ** 2 for x in pairs[0]))
+        assert_same_mean(*((x[:, 4] - x[:, 1]) ** 2 for x in (first, second)))
+        assert_same_mean(*(np.diff(x) ** 2 for x in (first, second)))  # also inside one block
+
+
+def test_fits_that_share_a_block_of_members_move_independently():
+    """One Hebbian example moves the overlap with a member that is not shown by σ y/N."""
+    student, teachers = ensemble(100, 40)
+    trainer = to.Trainer(student, teachers, to.Hebbian(1.0), replicas=3000, seed=1, theory=None)
+    for stop in (0.02, 0.04, 0.06):
+        ours = trainer.fit(stop, times=[stop - 0.01, stop]).simulation
+    assert plan_of(trainer).members
+    overlaps = (ours.R_BJ * ours.l).values[..., -1]
+    steps = 100 * np.diff(overlaps)
+    mean = 0.49 * (2 / np.pi) ** 0.5
+    assert_mean(steps**2, 1)
+    assert_mean(steps[:, 1:] * steps[:, :-1], mean**2)
 
 
 def test_tiny_errors_keep_their_digits_among_many_members():

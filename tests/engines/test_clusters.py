@@ -53,7 +53,7 @@ def test_two_relu_layers_in_batches_meet_plain_weights_across_a_change_of_task(e
 
 
 def _error_at_rest(student, clusters):
-    result = fit((student, clusters), to.Hebbian(0), 1e-9, [0], backend="torch")
+    result = fit((student, clusters), to.Hebbian(0), 0, [0], backend="torch")
     return float(result.simulation.eps_g[0, 0])
 
 

@@ -232,3 +232,20 @@ def test_the_benchmark_says_in_one_line_that_there_is_no_gpu(monkeypatch, capsys
     script = Path(__file__).parents[2] / "experiments" / "benchmarks" / "gpu_speed.py"
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out == "No CUDA device: the GPU benchmark did not run.\n"
+
+
+@pytest.mark.parametrize("size", [49, 98])
+def test_a_gpus_division_misses_no_batch_and_no_time(size):
+    """On a GPU, size / size is less than 1 for these sizes."""
+
+    def moves(rule, **options):
+        student, teacher = (kind(size, device=GPU) for kind in (to.Student, to.Teacher))
+        trainer = to.Trainer(student, teacher, rule, seed=1, theory=None, **options)
+        Q = trainer.fit(2 + 1 / size, times=[0, 1, 1 + 1 / size, 2, 2 + 1 / size]).simulation.Q
+        return (abs(Q.diff("t")[0]) > 1e-12).values.tolist()
+
+    with pretended_gpu():
+        assert float((torch.tensor([size], dtype=torch.float64, device=GPU) / size).cpu()) < 1
+        assert moves(to.Hebbian(1.0), batch_size=size) == [True, False, True, False]
+        at_whole_times = Written(lambda s: s.target * ((s.t == 1) | (s.t == 2)))
+        assert moves(at_whole_times) == [False, True, False, True]

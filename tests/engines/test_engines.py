@@ -133,6 +133,7 @@ def test_written_back_weights_have_the_law_of_plain_weights(two_tasks, engine, b
 
 
 @every_pair
+@pytest.mark.filterwarnings("ignore:No update takes place")
 def test_every_replica_remembers_an_earlier_teacher(two_tasks, engine, backend):
     student, first, second, _, plain = two_tasks
     options = {"replicas": 4000, "engine": engine, "backend": backend, "theory": None, "seed": 1}

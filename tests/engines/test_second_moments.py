@@ -18,6 +18,7 @@ def test_the_mean_error_is_that_of_the_recursion(name, engine, backend):
 
 
 @every_pair
+@pytest.mark.filterwarnings("ignore:No update takes place")
 def test_short_fits_carry_on_the_batch_the_velocity_the_average_and_the_teacher(engine, backend):
     modules, options = CASES["all"].modules()
     options |= {"engine": engine, "backend": backend, "replicas": 4000, "seed": 2, "theory": None}

@@ -30,12 +30,7 @@ class TestLaterFits:
         assert np.allclose(second.theory.eps_g, whole.eps_g, atol=1e-8)
         assert_mean(second.simulation.eps_g, whole.eps_g)
 
-    def test_a_fit_to_the_same_time_changes_nothing(self):
-        trainer = trainer_for(single())
-        first, weight = trainer.fit(1), trainer.student.weight.clone()
-        assert trainer.fit(1).simulation.identical(first.simulation)
-        assert torch.allclose(trainer.student.weight, weight, atol=1e-7)
-
+    @pytest.mark.filterwarnings("ignore:No update takes place")
     def test_a_changed_student_restarts_every_replica(self):
         student, teacher = single()
         trainer = trainer_for((student, teacher), replicas=4)
@@ -54,6 +49,7 @@ class TestLaterFits:
         assert abs(errors[1] - errors[2]) > 1e-6
 
     @pytest.mark.parametrize("change", ["rule", "teacher", "in place", "dtype"])
+    @pytest.mark.filterwarnings("ignore:No update takes place")
     def test_each_replica_keeps_its_student(self, change):
         trainer = trainer_for(single(), replicas=4)
         trainer.fit(1)

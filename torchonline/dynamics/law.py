@@ -61,7 +61,7 @@ class Law:
     sample_memory: Any
     sample_update: Update  # the answer to them
     recording: Recording  # of the calls behind that answer
-    source_numbers: list[tuple[float, float]]  # in the user's code for inputs and labels
+    sources: tuple[Recording, ...]  # of the user's code for inputs and labels
 
     def __call__(self, example: Example, memory: Any = None) -> Update:
         """`example` has one batch axis. `change` and `scalar_change` come in the fields' dtype."""

@@ -58,8 +58,6 @@ class Block(NamedTuple):
     rows: range
     sources: tuple[int, ...] = ()  # the first rows of the blocks that it takes a share of
     is_spherical: bool = False  # rescaled to its starting lengths after every example
-    # The first rows of the blocks that are scaled up with it, should it shrink below LEAST_Q.
-    held: tuple[int, ...] = ()
 
 
 class Overlaps(NamedTuple):

@@ -31,8 +31,8 @@ def measure(process: Process, state: State) -> Values:
     A learner that is not finite is NaN, and so is every variable that includes it.
     """
     if process.names and (is_gone := ~np.isfinite(largest_squares(process, state))).any():
-        values = _at_any_scale(process, with_learners_at(process, state, is_gone, 0.0))
-        values = without_learners(process, values, is_gone)
+        state = with_learners_at(process, state, is_gone, 0.0)
+        values = without_learners(process, _at_any_scale(process, state), is_gone)
         return values | _observed_beside(process, state, is_gone)
     return _at_any_scale(process, state)
 
@@ -80,7 +80,18 @@ def _at_any_scale(process: Process, state: State) -> Values:
     held, scales = _measured(process, state), np.exp(exponents)
     real = _measured(process, scaled(state, scales))
     values = _measured(process, as_answering(process, state))
-    values |= {name: real[name] for name in (*_OF_LENGTHS, *process.observables) if name in real}
+    values |= {name: real[name] for name in _OF_LENGTHS if name in real}
+    if process.observables:
+        shorter = np.where(exponents == 0, 1, np.geomspace(1e-3, 1e-9, exponents.shape[-1]))
+        others = _measured(process, scaled(state, shorter))
+        underflows = ((scales**2 * state.Q < 1e-290) & (exponents != 0)).any(-1)
+        has_no_direction = np.isneginf(exponents).any(-1)
+        for name in process.observables:
+            values[name] = np.where(
+                underflows,
+                _past_underflow(real[name], held[name], others[name], has_no_direction),
+                real[name],
+            )
     own = [process.rows_of(index) for index in range(len(process.learners))]
     lengths = scales * np.sqrt(state.Q)  # float64 holds them long after their squares
     each = [{"l": lengths[..., rows].mean(-1)} for rows in own]
@@ -94,15 +105,37 @@ def _at_any_scale(process: Process, state: State) -> Values:
     return values | without_learners(process, directions, has_vanished)
 
 
+def _past_underflow(
+    real: np.ndarray, held: np.ndarray, shorter: np.ndarray, has_no_direction: Any
+) -> np.ndarray:
+    """An observable whose Q underflows. One that no length changes is that of the held rows."""
+    is_of_directions, is_finite = np.isclose(held, shorter, 1e-9, 0), np.isfinite(real)
+    is_known = np.where(is_finite, np.isclose(held, real, 1e-9, 0), ~has_no_direction)
+    return np.where(
+        is_of_directions, np.where(is_known, held, np.nan), np.where(is_finite, real, np.nan)
+    )
+
+
 def _observed_beside(process: Process, state: State, is_gone: np.ndarray) -> Values:
     """The observables, where they are the same whatever the learners that are gone may hold."""
     if not process.observables:
         return {}
-    trials = []
-    for value in (0.0, 0.7, 1e30, -1e30):
-        tried = with_learners_at(process, state, is_gone, value)
-        tried = tried if tried.exponents is None else scaled(tried, np.exp(tried.exponents))
-        trials.append(_observed(process, *beside_teachers(process, tried)))
+    state = state if state.exponents is None else scaled(state, np.exp(state.exponents))
+    known = _overlaps(process, *beside_teachers(process, state))
+    units = torch.from_numpy(is_gone[..., process.row_owners[process.student_rows]])
+    readout = vars(known)["readout"]
+    trials = [
+        observe.observed(
+            process.observables,
+            observe.Overlaps(
+                known.R.masked_fill(units[..., None], value),
+                known.Q.masked_fill(units[..., None] | units[..., None, :], value),
+                known.T,
+                readout.masked_fill(units[..., : readout.shape[-1]], value),
+            ),
+        )
+        for value in (0.0, 0.7, 1e30, -1e30)
+    ]
     return {
         name: np.where(np.all([x[name] == value for x in trials], 0), value, np.nan)
         for name, value in trials[0].items()
@@ -139,13 +172,8 @@ def _measured(process: Process, state: State) -> Values:
     if process.voters:
         values |= voters_errors(process, aligned, truth)
     if process.observables:
-        values |= _observed(process, aligned, teachers)
+        values |= observe.observed(process.observables, _overlaps(process, aligned, teachers))
     return values
-
-
-def _observed(process: Process, state: State, teachers: np.ndarray) -> Values:
-    truth = teachers[..., process.problem.truth_rows, :]
-    return observe.observed(process.observables, _overlaps(process, state, truth))
 
 
 def beside_teachers(process: Process, state: State) -> tuple[State, np.ndarray]:
@@ -207,7 +235,8 @@ def _cosines(process: Process, state: State) -> np.ndarray:
     return between
 
 
-def _overlaps(process: Process, state: State, truth: np.ndarray) -> observe.Overlaps:
+def _overlaps(process: Process, state: State, teachers: np.ndarray) -> observe.Overlaps:
+    truth = teachers[..., process.problem.truth_rows, :]
     students = state.part(process.student_rows, process.readouts)
     T = gram(truth, truth)
     T = np.broadcast_to(T, (*state.scalars.shape[:-1], *T.shape[-2:]))

@@ -13,7 +13,7 @@ from .._support.torch_internals import write_count
 from ..rules.signals import RuleError
 from .checks import guards, stale
 from .observables import Values
-from .recording import Recorder
+from .recording import Recorder, Recording
 from .variables import THEORY_SUFFIX, VARIABLES, is_built_in
 
 _BATCH = 37
@@ -89,20 +89,20 @@ def observed(functions: Mapping[str, Observable], overlaps: Overlaps) -> Values:
 
 def observable_marks(
     functions: Mapping[str, Observable], sample: Overlaps
-) -> tuple[Tensor, list[tuple[float, float]]]:
-    """The answers to made-up overlaps, `[functions, batch]`, and the numbers that they read.
+) -> tuple[Tensor, list[Recording]]:
+    """The answers to made-up overlaps, `[functions, batch]`, and the calls behind them.
 
     Only the shapes of `sample` count. The answers have passed through asinh, so that large ones
     do not hide a change in the others.
     """
     with plain_torch():
         answers = torch.empty(len(functions), _BATCH, dtype=torch.float64, device="cpu")
-        numbers = []
+        recordings = []
         for row, function in zip(answers, functions.values(), strict=True):
-            recorder, answer = _recorded(function, sample)
-            numbers += recorder.finish(answer).own_numbers
+            recorder, answer, overlaps = _recorded(function, sample)
+            recordings.append(recorder.finish(answer, {f"o.{k}": v for k, v in overlaps.items()}))
             row.copy_(answer.double().asinh())
-    return answers, numbers
+    return answers, recordings
 
 
 def stale_reads(
@@ -170,10 +170,10 @@ def _made_up(sample: Overlaps) -> Overlaps:
     return Overlaps(*map(torch.from_numpy, parts))
 
 
-def _recorded(function: Observable, sample: Overlaps) -> tuple[Recorder, Tensor]:
+def _recorded(function: Observable, sample: Overlaps) -> tuple[Recorder, Tensor, dict[str, Tensor]]:
     overlaps = _made_up(sample)
     with Recorder(vars(overlaps)) as recorder:
-        return recorder, function(overlaps)
+        return recorder, function(overlaps), vars(overlaps)
 
 
 def _check(who: str, function: Observable, sample: Overlaps) -> None:

@@ -102,9 +102,7 @@ class Process:
             own.pop(Role.TEACHER, None)
             block = Block(rows, tuple(own[kind] for kind in SOURCES.get(role, ()) if kind in own))
             if role is Role.STUDENT:
-                is_spherical = self.learners[index].problem.spherical
-                held = () if is_spherical else tuple(own.values())
-                block = block._replace(is_spherical=is_spherical, held=held)
+                block = block._replace(is_spherical=self.learners[index].problem.spherical)
                 overlaps += self._overlaps(index)
             blocks.append(block)
         return Shape(tuple(blocks), tuple(overlaps), places.get(TEACHER, range(0)))

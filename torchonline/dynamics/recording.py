@@ -6,8 +6,9 @@ in every version of torch, and it needs no operation to be known to the compiler
 
 import hashlib
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,8 +33,18 @@ class Recording:
     """Two equal `calls` are the same computation. Each number comes with its tolerance."""
 
     calls: tuple[str, ...]
+    # The calls without their numbers, which another machine may round otherwise.
+    own_formula: tuple[str, ...]  # of users' code alone, so that the library may change
+    whole_formula: tuple[str, ...]
     own_numbers: list[tuple[float, float]]  # that users' code passed to torch itself
     library_numbers: list[tuple[float, float]]  # that built-in rules and torch's classes passed
+
+
+class _Step(NamedTuple):
+    name: str
+    arguments: list[Any]
+    result: Any
+    is_own: bool
 
 
 class Recorder(TorchFunctionMode):
@@ -42,6 +53,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, given: Any = ()) -> None:
         super().__init__()
         self._calls: list[str] = []
+        self._steps: list[_Step] = []
         self._own: list[Any] = []  # numbers, tensors and arrays
         self._library: list[Any] = []
         self._made: dict[int, tuple[int, Tensor]] = {}  # holding them keeps their ids unique
@@ -53,13 +65,15 @@ class Recorder(TorchFunctionMode):
             if isinstance(part, Tensor):
                 self._made.setdefault(id(part), (len(self._made), part))
 
-    def finish(self, answer: Any) -> Recording:
-        """Call it after leaving the mode."""
+    def finish(self, answer: Any, names: Mapping[str, Any] | None = None) -> Recording:
+        """Call it after leaving the mode. `names` has what users' code was given to read."""
         calls = (*self._calls, self._described(answer, self._own), *map(_digest, self._outside))
         own, library = (
             [x for v in part for x in numbers_of(v)] for part in (self._own, self._library)
         )
-        return Recording(calls, own, library)
+        steps = [step for step in self._steps if step.is_own], self._steps
+        own_formula, whole_formula = (_formula(x, answer, names or {}) for x in steps)
+        return Recording(calls, own_formula, whole_formula, own, library)
 
     def has_read(self, tensor: Tensor, others: list[np.ndarray]) -> bool:
         """Whether any value from outside, or one of `others`, lies in the memory of `tensor`."""
@@ -79,6 +93,7 @@ class Recorder(TorchFunctionMode):
         caller, numbers = _calling_module(), self._own
         if caller.startswith(("torch.", "torchonline.")):
             numbers = [] if caller.startswith(_SIGNAL_MODULES) else self._library
+        self._steps.append(_Step(name, [*args, *kwargs.items()], result, numbers is self._own))
         self._calls.append(name + self._described((args, kwargs), numbers))
         self.follow(result)
         return result
@@ -112,6 +127,28 @@ class Recorder(TorchFunctionMode):
             numbers.append(value)
         is_plain = isinstance(value, int | float | str | torch.dtype | torch.device)
         return repr(value) if is_plain else type(value).__name__
+
+
+def _formula(steps: list[_Step], answer: Any, names: Mapping[str, Any]) -> tuple[str, ...]:
+    """A line such as "lt(#0, _)" for each step. Numbers and other tensors are written as "_"."""
+    known = {id(value): name for name, value in names.items() if isinstance(value, Tensor)}
+
+    def words(value: Any) -> str:
+        if isinstance(value, slice):
+            value = value.start, value.stop, value.step
+        if isinstance(value, list | tuple):
+            return f"({', '.join(map(words, value))})"
+        if isinstance(value, str | bool | torch.dtype | None):
+            return str(value)
+        return known.get(id(_unwrapped(value)), "_")
+
+    lines = []
+    for number, step in enumerate(steps):
+        lines.append(step.name.strip("_") + words(step.arguments))
+        for place, part in enumerate(tree_leaves(step.result)):
+            if isinstance(part, Tensor):
+                known[id(_unwrapped(part))] = f"#{number}" + f".{place}" * bool(place)
+    return (*lines, *(f"return({known[id(x)]})" for x in tree_leaves(answer) if id(x) in known))
 
 
 def _unwrapped(value: Any) -> Any:

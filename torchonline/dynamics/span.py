@@ -13,13 +13,16 @@ class Span:
 
     It is unpivoted float64 Householder QR without a rank threshold, so equal and zero rows need
     no special case. Leading axes of `rows`, `[..., count, N]`, are a batch of spans.
+    A row that is not finite counts as zero, and has NaN for its coordinates.
     """
 
     def __init__(self, rows: Tensor) -> None:
-        self._reflectors, self._scales = torch.geqrf(rows.double().mT)
+        is_finite = rows.sum(-1, keepdim=True).isfinite()
+        self._reflectors, self._scales = torch.geqrf(torch.where(is_finite, rows, 0).double().mT)
         self.size, self.dimensions = min(rows.shape[-2:]), rows.shape[-1]
         # Lower triangular: row i uses the first i + 1 basis vectors only.
-        self.coordinates = self._reflectors[..., : self.size, :].triu().mT.contiguous()
+        triangle = self._reflectors[..., : self.size, :].triu().mT
+        self.coordinates = torch.where(is_finite, triangle, torch.nan).contiguous()
 
     def first(self, count: int) -> "Span":
         """The first spans of a batch. A batch of one serves any number of rows."""

@@ -26,6 +26,10 @@ class Handover(NamedTuple):
         added = self.added_scalars.to(old).expand(len(old), -1)
         return torch.cat([old, added], 1)[:, self.scalar_sources]
 
+    def exponents(self, old: Tensor) -> Tensor:
+        """Those of the rows, `[replicas, rows]`. An added row is as it seems."""
+        return torch.nn.functional.pad(old, (0, len(self.added)))[:, self.sources]
+
 
 def starting_readouts(process: Process) -> Tensor:
     """The students' own, one after another."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from .._support.threads import plain_torch
 from .._support.torch_internals import tree_map_only
+from ..dynamics.layout import Role, of_role
 from ..dynamics.process import Process
 from ..dynamics.state import State
+from . import holding
 from .population import Key, Population
-
-HOLD_EVERY = 64  # examples between two looks for a row that has shrunk below LEAST_Q
+from .ties import Ties
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Start:
     example: int  # the number of the first example
     origin: int  # the number of the example at t = 0
     threads: int = 1
+    exponents: Tensor | None = None  # [replicas, rows], of rows that an earlier fit has held
 
     @property
     def key(self) -> Key:
@@ -42,6 +44,7 @@ class Snapshot(NamedTuple):
     rows: Tensor  # in the engine's form
     scalars: Tensor
     memory: Any
+    exponents: Tensor  # see `holding.py`
     # Some engines learn in blocks of examples, and cut one short only to show it. They go on from
     # the block's start: this example number and state.
     block_start: "tuple[int, Snapshot] | None" = None
@@ -122,6 +125,11 @@ class Engine(ABC):
     def __init__(self, process: Process, start: Start) -> None:
         self.process, self.start, self.form = process, start, type(self).make_form(process, start)
         self.example = start.example  # the number of the next example
+        self.holding = holding.holding_for(process)
+        roles = Role.STUDENT, Role.BATCH, Role.VELOCITY, Role.AVERAGE
+        kinds = [of_role(process.row_places, role) for role in roles]
+        self.ties = Ties(start.rows.weight, process.fixed_rows, kinds)
+        self.ties.restore(self.form.starting_rows, self.form.fixed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code cannot be copied, so a copy is a new engine that is restored."""
@@ -147,12 +155,7 @@ class Engine(ABC):
 
     @abstractmethod
     def restore(self, example: int, snapshot: Snapshot) -> None:
-        """Go on from an engine with the same `start`. Rows and scalars may be one for all."""
-
-    @property
-    @abstractmethod
-    def has_held_a_length(self) -> bool:
-        """Whether a row has been scaled up to LEAST_Q."""
+        """Go on from an engine with the same `start`. All but the memory may be one for all."""
 
     @property
     def starting_lengths(self) -> Tensor:
@@ -160,8 +163,19 @@ class Engine(ABC):
         return self.form.starting_rows.norm(dim=-1)
 
     def _begin(self) -> None:
-        start = self.start
-        self.restore(start.example, Snapshot(self.form.starting_rows, start.scalars, start.memory))
+        start, form = self.start, self.form
+        rows, exponents = holding.at_start(
+            self.holding, form.starting_rows, start.exponents, form.seen
+        )
+        self.restore(start.example, Snapshot(rows, start.scalars, start.memory, exponents))
+
+    def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
+        """Rows that were stored with this `Form.basis`."""
+        if (turned := self.form.from_basis(rows, basis)) is not rows:
+            turned = turned.to(self.process.device)
+            if not torch.equal(turned.cpu(), rows):
+                self.ties.restore(turned, self.form.fixed)
+        return turned
 
     def train(self, stop: int) -> None:
         """`advance` with nothing to record. It waits for the work, so that it can be timed."""
@@ -178,14 +192,29 @@ class Engine(ABC):
 
     def _state_of(self, snapshot: Snapshot) -> State:
         memory = None if self.process.memory_shape is None else snapshot.memory.cpu().numpy().copy()
-        return State(*self.form.split(snapshot.rows), snapshot.scalars.cpu().numpy().copy(), memory)
+        state = State(
+            *self.form.split(snapshot.rows), snapshot.scalars.cpu().numpy().copy(), memory
+        )
+        with np.errstate(all="ignore"):
+            exponents = holding.for_state(self.holding, snapshot.exponents, state.Q)
+        return replace(state, exponents=exponents)
 
     def snapshot(self) -> Snapshot:
         return copied(self._view())
 
     def population(self, count: int) -> Population:
-        """The first `count` replicas' rows."""
-        return self.form.population(self._view().rows[:count], self.example)
+        """The first `count` replicas' rows, as they are held."""
+        population = self.form.population(self._view().rows[:count], self.example)
+        self.ties.restore(population.weight, self.process.fixed_rows)
+        return population
+
+    def squared_lengths(self) -> np.ndarray:
+        """`[replicas, rows]`: Euclidean, of the rows as they are held."""
+        return self._view().rows.square().sum(-1).cpu().numpy()
+
+    def exponents(self) -> Tensor:
+        """For the `Start` of a later fit."""
+        return holding.passed_on(self.holding, self._view().exponents)
 
     def scalars(self) -> Tensor:
         return copied(self._view().scalars)

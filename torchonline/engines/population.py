@@ -15,6 +15,7 @@ from torch import Tensor
 from .._support.seeds import stream_key
 from ..dynamics.span import Span, factorised
 from ..dynamics.starting import Handover
+from .ties import Ties
 
 _NEGLIGIBLE = 1e-11  # the part of a direction outside a span, where it counts as inside
 
@@ -105,7 +106,7 @@ class Population(NamedTuple):
         return torch.cat([self.weight, self.others.weights((*key, "weights"))])
 
     def without(self, dead: Tensor) -> "Population":
-        """With NaN for these replicas. It writes in place."""
+        """With NaN for these rows, `[replicas, rows]`. It writes in place."""
         self.weight[dead[: len(self.weight)]] = torch.nan
         if self.others is not None:
             self.others.coordinates[dead[len(self.weight) :]] = torch.nan
@@ -128,6 +129,8 @@ def random_starts(learners: list[Tensor], replicas: int, key: Key) -> Population
         return torch.cat([L @ factorised(part[:, :size])[1] for L, part in own], 1)
 
     first = turned(gaussian_rows(like, 1, rows, size, 0, (*key, "first")))
+    for weight, own in zip(learners, first.split([len(x) for x in learners], 1), strict=True):
+        Ties(weight[None], like[:0], [slice(None)]).restore(own, like[:0])
     if replicas == 1:
         return Population(first)
     others = turned(gaussian_rows(like, replicas - 1, rows, 0, size, (*key, "others")))

@@ -36,21 +36,27 @@ def begin(
     replicas, seed = options.replicas, _stream_seed(process, beginning, previous)
     running, key = previous if weight is None else None, (seed, "students", example)
     handover = hand_over(process, running.process if running else None, teacher, readouts)
+    units = [learner.units for learner in process.learners]
     if running is None:
         assert weight is not None
         students, snapshot = first_students(starts, process, weight, replicas, key)
-        scalars, dead = weight.new_empty(1, 0), np.zeros(replicas, bool)
-        largest = float(process.inputs.seen(students.weight).square().sum(-1).max())
+        scalars, exponents = weight.new_empty(1, 0), None
+        dead = np.zeros((replicas, len(process.learners)), bool)
+        Q = process.inputs.seen(students.weight).square().sum(-1).amax(0)
+        largest = np.array([float(own.max()) for own in Q.split(units)])
     else:
         students, snapshot = running.population(replicas).to(process.device), None
-        scalars, dead = running.fit.engine.scalars().to(process.device), running.fit.is_dead
+        scalars = running.fit.engine.scalars().to(process.device)
+        exponents = handover.exponents(running.fit.engine.exponents().to(process.device))
+        dead = running.fit.is_dead @ process.depends_on.T  # a pupil may be new
         largest = running.fit.largest_start  # or many short fits would let the bound creep up
     if readouts is not None:
-        largest = max([largest, *readouts.square().tolist()])
+        squares, largest = readouts.square().cpu().numpy(), largest.copy()
+        np.fmax.at(largest, process.scalar_owners[process.readouts], squares)
 
     origin = example - round(schedule.now * process.size)
     rows, scalars = students.handed_over(handover, key), handover.scalars(scalars)
-    start = Start(rows, scalars, None, replicas, seed, example, origin, threads)
+    start = Start(rows, scalars, None, replicas, seed, example, origin, threads, exponents)
     start = replace(start, memory=_memory(process, start, running))
     same_rule = previous is not None and previous.settings[-1]["rule"] == rule_in_words(process)
     was_warned = same_rule and previous is not None and previous.fit.engine.backend == "torch"
@@ -112,4 +118,5 @@ def _settings(
         "backend": engine.backend,
         "theory": options.theory,
         "test_size": options.test_size,
+        "fluctuations": options.fluctuations,
     }

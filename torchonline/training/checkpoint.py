@@ -18,9 +18,10 @@ from torch import Tensor
 from .._support.files import write_atomically
 from .._support.fingerprints import same_fingerprint
 from .._support.version import __version__
+from .old_formats import upgraded
 from .settings import changed_number, changed_settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FIX = "Repeat the original settings, or start another run with resume=False or a new log_dir."
 
 
@@ -42,14 +43,14 @@ class Checkpoint:
     basis: list[Tensor] | None  # what that form's coordinates refer to; None in format 1
     scalars: Tensor
     rule_state: Any
-    has_held_a_length: bool
-    diverged_at: Tensor  # for each replica; NaN where it has not
+    exponents: Tensor | None  # of the rows; None before format 3
+    diverged_at: Tensor  # [replicas, learners]; NaN where it has not
     times: Tensor
     values: dict[str, Tensor]
     # As `first_weight` and `written_back`, for a teacher that drifts.
     first_teacher: Tensor | None = None
     teacher_written_back: Tensor | None = None
-    # Where it lies inside an engine's block: the example, rows, scalars and state at its start.
+    # Where it lies inside an engine's block: the example at its start, and a `Snapshot`'s parts.
     block_start: list[Any] | None = None
 
 
@@ -75,7 +76,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         version = stored.pop("format_version")
         if version <= FORMAT_VERSION:
             del stored["torchonline"]
-            return Checkpoint(**(_from_format_1(stored) if version == 1 else stored))
+            return Checkpoint(**upgraded(stored, version))
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"Cannot resume: {path} is damaged, or holds more than tensors and plain values."
@@ -89,20 +90,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
         f"Cannot resume: {path} has the format version {version}, which is newer than this "
         f"torchonline ({__version__}, format {FORMAT_VERSION}) reads. Upgrade torchonline."
     )
-
-
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Its readout was fixed, so every replica has that of the settings at every point."""
-    readout, values = stored["settings"]["student.readout"], stored["values"]
-    scalars = torch.tensor([readout or []], dtype=torch.float64, device="cpu")
-    if readout is not None and values:
-        values["readout"] = scalars + 0 * values["Q"][..., None]
-    return stored | {
-        "rule_numbers": None,
-        "basis": None,
-        "scalars": scalars,
-        "has_held_a_length": False,
-    }
 
 
 class OtherFit(ValueError):
@@ -127,7 +114,7 @@ def check_same_fit(
     """Raise unless this is the saved fit, or (if `may_extend`) that fit with a later `t_max`."""
     extends = may_extend and settings["t_max"] > saved.settings["t_max"]
     # The fingerprint of the weights covers the measured cosines, with a tolerance.
-    free = {"theory", "teacher.cosine", "teacher.mutual_cosine"}
+    free = {"theory", "fluctuations", "teacher.cosine", "teacher.mutual_cosine"}
     free |= {"t_max", "times"} if extends else set()
     if differences := changed_settings(saved.settings, settings, free):
         raise refusal(path, "it has other settings: " + "; ".join(differences))

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from ..dynamics.divergence import divergence_test
-from ..dynamics.measures import by_learner, measure
+from ..dynamics.measures import as_answering, measure, with_learners_at, without_learners
 from ..dynamics.observables import Values
 from ..dynamics.process import Process
 from ..dynamics.state import State
@@ -17,7 +17,6 @@ from .schedule import Pace, Schedule
 
 _NUMBERS_IN_CHUNK = 2**21
 MOST_STATE_NUMBERS = 2**24
-_UNDERFLOWS = 1e-285
 
 
 def recorded_memory(process: Process, replicas: int, points: int) -> int:
@@ -32,17 +31,17 @@ class Fit:
         engine: Engine,
         schedule: Schedule,
         test_size: int,
-        largest_start: float,
+        largest_start: np.ndarray,
         dead: np.ndarray,
     ) -> None:
         self.engine, self.schedule, self.process = engine, schedule, engine.process
         self.t = schedule.now
-        self.diverged_at = np.where(dead, -np.inf, np.nan)  # for each replica
+        self.diverged_at = np.where(dead, -np.inf, np.nan)  # [replicas, learners]
         self._test_size = test_size
-        self.largest_start = largest_start  # a `largest_square`
+        self.largest_start = largest_start  # the learners' `largest_squares`
         self.records_memory = bool(recorded_memory(self.process, len(dead), len(schedule.times)))
         self._plan(schedule.times)
-        self._count, self._had_held = 0, False
+        self._count = 0
         self._values: Values = {}
 
     def _plan(self, times: np.ndarray) -> None:
@@ -66,32 +65,31 @@ class Fit:
 
     @property
     def is_dead(self) -> np.ndarray:
-        """For each replica, whether it has diverged."""
+        """For each replica and learner, whether it has diverged or lost its direction."""
         return ~np.isnan(self.diverged_at)
 
-    @property
-    def has_held_a_length(self) -> bool:
-        return self._had_held or self.engine.has_held_a_length
+    def state_now(self) -> State:
+        """Over the replicas."""
+        return self.engine.advance([self.engine.example])[0]
 
-    @property
-    def has_lost_a_direction(self) -> bool:
-        """Whether a row fell so fast that it passed LEAST_Q, and underflowed, between two looks."""
-        if not self._count:
-            return False
-        lengths = self._values["Q_matrix"][: self._count].diagonal(0, -2, -1)
-        process, form = self.process, self.engine.form
-        first = form.seen(form.starting_rows).norm(dim=-1).cpu().numpy()
-        each = [{"l": first[:, process.rows_of(i)]} for i in range(len(process.learners))]
-        had_one = by_learner(process, each, 1)["l"] > 0
-        return bool(((lengths < _UNDERFLOWS) & had_one).any())
+    def vanished(self, state: State) -> np.ndarray:
+        """`[..., learners]`: whether a unit has shrunk until float64 lost its direction."""
+        assert state.exponents is not None
+        rows = map(self.process.rows_of, range(len(self.process.learners)))
+        return np.stack([np.isneginf(state.exponents[..., own]).any(-1) for own in rows], -1)
 
-    def restore(self, recorded: History, t: float, diverged_at: np.ndarray, had_held: bool) -> None:
+    def without_answers(self, state: State) -> np.ndarray:
+        """The learners whose answers a `vanished` unit leaves unknown, and their pupils."""
+        needs_direction = np.array([x.needs_direction for x in self.process.learners])
+        return (self.vanished(state) & needs_direction) @ self.process.depends_on.T
+
+    def restore(self, recorded: History, t: float, diverged_at: np.ndarray) -> None:
         """Go on after `recorded`. The engine is restored apart."""
         ahead = self._times[self._times > recorded.times[-1]] if len(recorded) else self._times
         self._plan(
             np.concatenate([recorded.times, ahead[self._example_at(ahead) >= self.engine.example]])
         )
-        self.t, self.diverged_at, self._had_held = t, diverged_at.copy(), had_held
+        self.t, self.diverged_at = t, diverged_at.copy()
         self._record(recorded.values, len(recorded))
 
     def pace(self, point_by_point: bool) -> Pace:
@@ -100,9 +98,7 @@ class Fit:
         if self.engine.name == "overlap" and process.inputs.spectrum is not None:
             each += self.engine.form.starting_rows[0].numel()  # it records every eigenspace
         numbers = self.engine.start.replicas * each
-        one_by_one = point_by_point or (
-            self._test_size and measurement.needs_weights(process.problem)
-        )
+        one_by_one = point_by_point or measurement.reads_weights(process.problem, self._test_size)
         return Pace(1 if one_by_one else max(1, _NUMBERS_IN_CHUNK // numbers))
 
     def advance(self, pace: Pace) -> History:
@@ -133,28 +129,26 @@ class Fit:
         return {name: value[0] for name, value in values.items()}
 
     def _note_divergence(self, state: State, times: np.ndarray) -> np.ndarray:
-        """Which replicas have diverged by each of the times."""
-        test = divergence_test(self.process, np.array(self.largest_start))
+        """Which learners are dead by each of the times, `[time, replica, learner]`."""
+        has_diverged = divergence_test(self.process, self.largest_start)
         with np.errstate(all="ignore"):
-            is_past = test(times[:, None], state).any(-1)
+            is_past = has_diverged(times[:, None], state) | self.without_answers(state)
         first = np.where(is_past.any(0), times[is_past.argmax(0)], np.nan)
         self.diverged_at = np.fmin(self.diverged_at, first)
-        return times[:, None] >= self.diverged_at
+        return times[:, None, None] >= self.diverged_at
 
     def _observe(self, state: State, times: np.ndarray, stops: list[int]) -> Values:
-        dead = self._note_divergence(state, times)
+        process, dead = self.process, self._note_divergence(state, times)
+        if is_any_dead := dead.any():
+            state = with_learners_at(process, state, dead, np.nan)
         with np.errstate(all="ignore"):
-            values = measure(self.process, state)
+            values, state = measure(process, state), as_answering(process, state)
         if not self.records_memory:
             values.pop("rule_state", None)
-        if self._test_size:
-            values["eps_test"] = np.stack([
-                measurement.measure_error(self.engine, state[index], stop, self._test_size)
-                for index, stop in enumerate(stops)
-            ])  # fmt: skip
-        for value in values.values():
-            value[dead] = np.nan
-        return values
+        if is_any_dead:
+            state = with_learners_at(process, state, dead, 0.0)
+        values = measurement.with_counted_errors(self.engine, state, stops, self._test_size, values)
+        return without_learners(process, values, dead) if is_any_dead else values
 
     def _record(self, values: Values, count: int) -> None:
         for name, value in values.items():

@@ -45,10 +45,6 @@ def reads_weights(problem: Problem, test_size: int) -> bool:
     return problem.inputs.kind == "binary" or (test_size > 0 and needs_weights(problem))
 
 
-def measure_error(engine: Engine, state: State, example: int, size: int) -> np.ndarray:
-    return next(iter(counted_errors(engine, state, example, size).values()))
-
-
 def with_counted_errors(
     engine: Engine, state: State, stops: list[int], test_size: int, values: Values
 ) -> Values:

@@ -39,25 +39,30 @@ class Left(NamedTuple):
 
 
 def write_back(
-    given: Arrangement, process: Process, rows: Tensor, scalars: Tensor, example: int
+    given: Arrangement,
+    process: Process,
+    rows: Tensor,
+    exponents: Tensor,
+    scalars: Tensor,
+    example: int,
 ) -> Left:
-    """`rows` and `scalars` are one replica's. If it has diverged, the teacher stays as it was."""
+    """The tensors are one replica's. Row i is exp(`exponents[i]`) times `rows[i]`."""
     students, rescaled, teacher = list(given.students.values()), None, None
     for index, student in enumerate(students):
         own, dtype = rows[process.rows_of(index)], student.weight.dtype
-        is_rescaled = out_of_range(own, dtype)[:, None]
+        real = own * exponents[process.rows_of(index), None].nan_to_num(-torch.inf, 0, 0).exp()
         typical = own.abs().mean(-1, keepdim=True)
+        is_rescaled = (out_of_range(real, dtype) | (~real.any(-1) & own.any(-1)))[:, None]
         _write(
             student.weight,
-            torch.where(is_rescaled, own * (typical.clamp(1e-15, 1e15) / typical), own),
+            torch.where(is_rescaled, own * (typical.clamp(1e-15, 1e15) / typical), real),
         )
         _write(student.examples_seen, torch.tensor(example))
         if process.learners[index].trains_readout:
             _write_readout(student, scalars[process.scalars_of(index)] + 0 * own[:, 0])
         rescaled = dtype if is_rescaled.any() else rescaled
     if process.teacher_factor is not None:
-        if rows.isfinite().all():
-            _write(given.drifting_weight, process.teacher_factor @ rows[process.teacher_rows])
+        _write(given.drifting_weight, process.teacher_factor @ rows[process.teacher_rows])
         teacher = given.drifting_weight.detach().clone()
     readouts = (x.readout if x.readout is None else x.readout.detach().clone() for x in students)
     weights = (student.weight.detach().clone() for student in students)

@@ -13,7 +13,7 @@ from ..dynamics import arrangement
 from ..dynamics.arrangement import Arrangement, Past
 from ..dynamics.process import Process
 from ..dynamics.starting import starting_readouts, starting_teacher
-from . import resuming
+from . import refusals, resuming
 from .beginning import begin
 from .feasibility import check_feasible
 from .fit import Fit
@@ -47,7 +47,10 @@ def prepare(
     past, keeps_scalars = _past(setup, previous)
     is_checked, now = setup.is_checked and previous is None, past.t
     process = setup.last_checked if is_checked else arrangement.check(given, past)
-    _refuse_other_frame(setup, process, previous)
+    if previous is None:
+        _refuse_other_shapes(setup, process)
+    else:
+        refusals.refuse_other_frame(setup.last_checked, process)
     if (
         previous is not None
         and keeps_scalars
@@ -57,8 +60,13 @@ def prepare(
 
     has_point_now = previous is not None and previous.history.ends_at(now)
     schedule = make_schedule(now, t_max, times, process.size, has_point_now)
-    if previous is not None and keeps_scalars and schedule.t_max == now and not len(schedule.times):
-        return previous  # a cell that is run again: there is nothing to do, or to store
+    if previous is not None and schedule.t_max == now:
+        if not (keeps_scalars and _is_same_problem(process, past, previous)):
+            raise refusals.nothing_to_train(now)
+        if not len(schedule.times):
+            return previous  # a cell that is run again: there is nothing to do, or to store
+    if previous is not None and past.runs_on and refusals.has_hidden_direction(previous):
+        raise ValueError(f"A later fit cannot go on from the last. {refusals.HIDDEN_DIRECTION}")
     starts = setup.starts if previous is None else "shared"  # or an edit would undo the training
     has_weights = previous.has_weights if previous and past.runs_on else isinstance(starts, Tensor)
     start_apart = past.runs_on or has_weights or starts == "random"
@@ -79,6 +87,7 @@ def prepare(
         index = previous.index + 1 if previous else 0
         stage = resuming.resumed(log, index, start, beginning, setup.seed_was_drawn)
     stage = stage or start(beginning)
+    refusals.refuse_teacher_of_one_replica(stage)
     _add_theory(stage, previous, setup)
     return stage
 
@@ -98,20 +107,10 @@ def _past(setup: Setup, previous: Stage | None) -> tuple[Past, bool]:
     ), keeps_scalars
 
 
-def _refuse_other_frame(setup: Setup, process: Process, previous: Stage | None) -> None:
+def _refuse_other_shapes(setup: Setup, process: Process) -> None:
     before = setup.last_checked
-    if previous is not None and before.size != process.size:
-        raise ValueError(
-            f"The trainer's clock counts in units of in_features={before.size}, "
-            f"and the modules now have {process.size}; make a new Trainer."
-        )
-    if previous is not None and before.names != process.names:
-        raise ValueError(
-            f"The trainer's result is over the learners {before.names}, and they are now "
-            f"{process.names}; make a new Trainer."
-        )
     shapes = [[(x.name, x.units, own.size) for x in own.learners] for own in (before, process)]
-    if previous is None and isinstance(setup.starts, Tensor) and shapes[0] != shapes[1]:
+    if isinstance(setup.starts, Tensor) and shapes[0] != shapes[1]:
         raise ValueError("The student no longer has the shape of starts; make a new Trainer.")
 
 
@@ -121,15 +120,18 @@ def _repeats_interrupted(
     schedule = previous.fit.schedule
     if not previous.was_interrupted or not np.array_equal(t_max, schedule.t_max):
         return False
-    if process.teacher_factor is not None and not past.keeps_teacher:
-        return False
     try:
         asked = make_schedule(schedule.now, t_max, times, process.size, False).times
     except ValueError:
         return False
     asked, planned = (part[part > schedule.now] for part in (asked, schedule.times))
     same_times = asked.shape == planned.shape and np.allclose(asked, planned, 1e-12, 0)
-    return same_times and resuming.is_same_problem(process, previous)
+    return same_times and _is_same_problem(process, past, previous)
+
+
+def _is_same_problem(process: Process, past: Past, previous: Stage) -> bool:
+    keeps_teacher = process.teacher_factor is None or past.keeps_teacher
+    return keeps_teacher and resuming.is_same_problem(process, previous)
 
 
 def _taken_up(process: Process, options: Options, interrupted: Stage) -> Stage:
@@ -138,7 +140,7 @@ def _taken_up(process: Process, options: Options, interrupted: Stage) -> Stage:
     engine = type(old.engine)(process, old.engine.start)
     engine.restore(old.engine.example, old.engine.snapshot())
     fit = Fit(engine, old.schedule, options.test_size, old.largest_start, old.diverged_at < 0)
-    fit.restore(old.history, old.t, old.diverged_at, old.has_held_a_length)
+    fit.restore(old.history, old.t, old.diverged_at)
     return replace(interrupted, fit=fit)
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from .._support.fingerprints import fingerprint, same_fingerprint
 from .._support.messages import warn
 from .._support.torch_internals import tree_map_only
-from ..dynamics.measures import measure
 from ..dynamics.process import Process
 from ..dynamics.variables import student_key
 from ..engines.base import Snapshot
+from . import old_formats
 from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
 from .history import History
 from .modules import Left
@@ -48,8 +48,8 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
         basis=fit.engine.form.basis(snapshot.rows),
         scalars=snapshot.scalars,
         rule_state=snapshot.memory,
-        block_start=None if earlier is None else [earlier[0], *earlier[1][:3]],
-        has_held_a_length=fit.has_held_a_length,
+        block_start=None if earlier is None else [earlier[0], *earlier[1][:4]],
+        exponents=snapshot.exponents,
         diverged_at=torch.tensor(fit.diverged_at),
         times=torch.tensor(history.times),
         values={name: torch.tensor(value) for name, value in history.values.items()},
@@ -145,43 +145,26 @@ def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> N
     def placed(part: Tensor) -> Tensor:  # an optimiser keeps its step count on the host
         return part.to(fit.process.device) if part.ndim else part
 
-    def ours(rows: Tensor, *rest: Any) -> Snapshot:
+    def ours(rows: Tensor, scalars: Tensor, memory: Any, exponents: Any = None) -> Snapshot:
         if saved.basis is not None:
-            rows = fit.engine.form.from_basis(rows, saved.basis)
-        return Snapshot(*tree_map_only(Tensor, placed, (rows, *rest)))
+            rows = fit.engine.from_basis(rows, saved.basis)
+        if exponents is None:
+            rows, exponents = old_formats.with_unstored_exponents(fit.engine, placed(rows))
+        return Snapshot(*tree_map_only(Tensor, placed, (rows, scalars, memory, exponents)))
 
-    snapshot = ours(saved.students, saved.scalars, saved.rule_state)
+    snapshot = ours(saved.students, saved.scalars, saved.rule_state, saved.exponents)
     if saved.block_start is not None:
         example, *parts = saved.block_start
         snapshot = snapshot._replace(block_start=(example, ours(*parts)))
     fit.engine.restore(saved.example, snapshot)
-    recorded = History(saved.times.numpy(), {name: v.numpy() for name, v in saved.values.items()})
-    fit.restore(recorded, saved.t, saved.diverged_at.numpy(), saved.has_held_a_length)
+    values = {name: value.numpy() for name, value in saved.values.items()}
+    if saved.exponents is None:
+        values = old_formats.with_present_errors(fit.process, values)
+    recorded = History(saved.times.numpy(), values)
+    fit.restore(recorded, saved.t, saved.diverged_at.numpy())
     stage.was_stopped = saved.was_stopped
     if saved.basis is None and fit.engine.form.is_left_to_rounding():
-        _check_unstored_basis(stage, path, recorded)
-
-
-def _check_unstored_basis(stage: Stage, path: Path, recorded: History) -> None:
-    """Format 1 stored no basis. If it ends at a point, that point shows whether ours fits."""
-    fit = stage.fit
-    cause = (
-        "of format 1, which did not store its basis, and two of its teachers depend on each other"
-    )
-    if not len(recorded) or recorded.times[-1] != fit.t:
-        warn(
-            f"{path} is {cause}. It goes on correctly only under the build of torch that wrote it."
-        )
-        return
-    with np.errstate(all="ignore"):
-        values = measure(fit.process, fit.engine.advance([fit.engine.example])[0])
-    for name in values.keys() & recorded.values.keys():
-        stored = recorded.values[name][-1]
-        if not (np.isclose(values[name], stored, rtol=1e-4, atol=1e-6) | np.isnan(stored)).all():
-            raise ValueError(
-                f"Cannot resume: {path} is {cause}. This build of torch finds another basis; "
-                "finish the run under the one that wrote it."
-            )
+        old_formats.check_unstored_basis(fit, path, recorded)
 
 
 def is_same_problem(process: Process, stage: Stage) -> bool:

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import inspect
 import math
+import zlib
 from collections.abc import Container
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from ..dynamics.measures import sample_overlaps
 from ..dynamics.observe import observable_marks
 from ..dynamics.problem import Network, Problem
 from ..dynamics.process import Process
-from ..dynamics.recording import numbers_of
+from ..dynamics.recording import Recording, numbers_of
 from ..models.activations import activate
 from ..rules.base import ADDED_LATER
 from .starts import Starts
@@ -175,23 +177,27 @@ def _answers_over_time(law: Law) -> Tensor:
     return _answers(law, Example(**signals | {"t": t[:, None]}), memory).tanh()
 
 
-def _observable_marks(process: Process) -> tuple[Tensor, list[tuple[float, float]]]:
+def _observable_marks(process: Process) -> tuple[Tensor, list[Recording]]:
     return observable_marks(process.observables, sample_overlaps(process))
 
 
 def rule_numbers(process: Process) -> dict[str, Any]:
-    """Every number in the rules and the user's other code, with its tolerance, as JSON can hold."""
-    own, library = [], []
+    """Every number and torch call in the rules and the user's other code, as JSON can hold them."""
+    own, library, recordings = [], [], []
     for law in process.laws:
-        own += law.recording.own_numbers + law.source_numbers
+        recordings += [law.recording, *law.sources]
+        own += [x for part in (law.recording, *law.sources) for x in part.own_numbers]
         library += law.recording.library_numbers
         if law.memory_shape is not None:
             own += numbers_of(initial_memory(law.rule, law.sample.field[:1, :, None]))
-    if process.observables:
-        own += _observable_marks(process)[1]
+    for recording in _observable_marks(process)[1] if process.observables else ():
+        recordings.append(recording)
+        own += recording.own_numbers
     return {
         "own": [list(pair) for pair in own],
         "library": [list(pair) for pair in library],
+        "formula": [line for part in recordings for line in part.own_formula],
+        "whole formula": zlib.crc32(repr([part.whole_formula for part in recordings]).encode()),
         "versions": f"torchonline {__version__}, torch {torch.__version__}",
     }
 
@@ -200,7 +206,7 @@ def changed_number(before: dict[str, Any] | None, now: dict[str, Any]) -> str | 
     """The difference between two `rule_numbers`, in words. Format 1 stored none.
 
     Another version of torchonline or torch may write a formula otherwise, so across versions only
-    the user's own numbers count.
+    the user's own numbers and calls count.
     """
     if before is None:
         return None
@@ -211,6 +217,17 @@ def changed_number(before: dict[str, Any] | None, now: dict[str, Any]) -> str | 
             is_near = math.isfinite(old) and abs(old - new) <= tolerance
             if not is_near and repr(old) != repr(new):
                 return f"a number that your code reads was {old!r} and is now {new!r}"
+    return _changed_formula(before, now) if "formula" in before else None  # format 2 stored none
+
+
+def _changed_formula(before: dict[str, Any], now: dict[str, Any]) -> str | None:
+    is_same_torch = before["versions"].split()[-1] == now["versions"].split()[-1]
+    for old, new in zip_longest(before["formula"], now["formula"], fillvalue="nothing more"):
+        # Another torch may have another name for a call, so then only the arguments count.
+        if old != new and (is_same_torch or old.partition("(")[2] != new.partition("(")[2]):
+            return f"where your code called {old}, it now calls {new}"
+    if before["versions"] == now["versions"] and before["whole formula"] != now["whole formula"]:
+        return "your code now makes other calls to torch"
     return None
 
 

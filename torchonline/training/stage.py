@@ -1,14 +1,17 @@
 """What a trainer keeps from one fit to the next."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..dynamics.arrangement import Arrangement
 from ..dynamics.process import Process
 from ..dynamics.starting import Handover
+from ..dynamics.state import State
 from ..engines.population import Population
 from ..theory.snapshot import Snapshot
 from .callbacks import Callback
@@ -68,6 +71,11 @@ class Stage:
     def process(self) -> Process:
         return self.fit.process
 
+    @cached_property
+    def last_state(self) -> State:
+        """Read it only once the fit has ended."""
+        return self.fit.state_now()
+
     @property
     def history(self) -> History:
         return self.earlier + self.fit.history
@@ -95,9 +103,12 @@ class Stage:
     def write_back(self, given: Arrangement) -> None:
         """Leave replica 0 in the modules."""
         engine, rows = self.fit.engine, self.population(1).weight[0]
-        self.left = write_back(given, self.process, rows, engine.scalars()[0], engine.example)
+        scalars, exponents = engine.scalars()[0], engine.exponents()[0]
+        self.left = write_back(given, self.process, rows, exponents, scalars, engine.example)
 
     def population(self, count: int) -> Population:
-        """The first replicas' rows; NaN for those that diverged."""
-        dead = torch.from_numpy(self.fit.is_dead[:count]).to(self.process.device)
-        return self.fit.engine.population(count).without(dead)
+        """The first replicas' rows; NaN for those of learners that diverged."""
+        dead = np.pad(self.fit.is_dead[:count], ((0, 0), (0, 1)))[:, self.process.row_owners]
+        return self.fit.engine.population(count).without(
+            torch.from_numpy(dead).to(self.process.device)
+        )

@@ -59,9 +59,10 @@ def _watched(process: Process, given: Arrangement, trainer: Any) -> Iterator[tup
         for axis in (0, 1):  # sums, since a copy may be too large to keep
             yield f"the inputs (along axis {axis})", torch.as_tensor(data.sum(axis))
     if process.observables:
-        answers, numbers = observable_marks(process.observables, sample_overlaps(process))
+        answers, recordings = observable_marks(process.observables, sample_overlaps(process))
         yield "a function in observe", answers
-        yield "a number that a function in observe reads", repr(numbers)
+        yield "a number that a function in observe reads", repr([x.own_numbers for x in recordings])
+        yield "the formula of a function in observe", [x.whole_formula for x in recordings]
 
 
 def _identities(value: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """The public face of training."""
 
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -33,7 +34,7 @@ from .feasibility import check_feasible
 from .history import History
 from .loop import Control, Loop
 from .measurement import check_test_size
-from .notices import teachers_of_one_replica, warn_of_divergence, what_was_lost
+from .notices import warn_of_divergence, warn_of_no_update, what_was_lost
 from .preparation import Setup, prepare
 from .run_log import RunLog
 from .stage import Options, Stage
@@ -61,7 +62,8 @@ class Trainer:
         theory: "analytic", "numeric", "auto" (which never blocks training) or None.
         inputs: "gaussian", `GaussianInputs`, "binary" (±1), a `[P, N]` tensor or array that is
             sampled with replacement, or a function `(count, generator) -> [count, N]`.
-        test_size: measure `eps_test` on this many fresh inputs at each point.
+        test_size: measure `eps_test` on this many fresh inputs at each point; on data,
+            `eps_train` on at most this many of its rows.
         watch: other teachers, by name, against which to record `eps_watch`.
         starts: for the first fit. "shared" starts every replica from the student, "random" turns it
             by a random rotation for each, and a `[replicas, units, N]` tensor gives the weights.
@@ -148,12 +150,9 @@ class Trainer:
         self._result: Result | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Programs that are older than these arguments may keep their own values under the names.
-        if name in ("starts", "observe", "batch_size", "learns_from", "vote", "fluctuations"):
-            if type(self) is Trainer:
-                warn(f"Setting trainer.{name} has no effect on training; pass it as an argument.")
-        elif name in (*Options.__annotations__, "seed", "inputs", "watch", "log_dir", "resume"):
-            raise AttributeError(f"{name} is fixed for a trainer's life; pass it to a new Trainer.")
+        if name in _FIXED:
+            place = "to fit" if name == "learns_from" else "to a new Trainer"
+            raise AttributeError(f"trainer.{name} is fixed, and cannot be set; pass it {place}.")
         super().__setattr__(name, value)
 
     @property
@@ -231,6 +230,9 @@ class Trainer:
         return self._result
 
 
+_FIXED = inspect.signature(Trainer).parameters.keys() - {"student", "teacher", "rule"}
+
+
 def _dataset(
     history: History, names: Sequence[Sequence[str]], attributes: dict[str, Any]
 ) -> xr.Dataset:
@@ -260,10 +262,15 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
         log, commit = setup.log, partial(trainer._commit, setup)
         stage = prepare(setup, t_max, times, trainer._stage, setup.control.threads or threads, held)
         trainer._advise(stage.process, setup.given)
-        for message in (*teachers_of_one_replica(stage), *stage.prediction.shortfalls):
+        for message in stage.prediction.shortfalls:
             trainer._warn_once(message)
         if stage is trainer._stage:
+            warn(
+                f"No update takes place in this fit: the trainer's clock already reads "
+                f"t_max={trainer.t:g}, which is the time to stop at, not a duration."
+            )
             return commit(stage)
+        warn_of_no_update(stage)
         try:
             if stage.is_replay:
                 return commit(stage)

@@ -139,7 +139,7 @@ class _Inspection:
             sample_memory=state,
             sample_update=update,
             recording=recording,
-            source_numbers=[x for part in sources.values() for x in part.finish(()).own_numbers],
+            sources=tuple(part.finish(()) for part in sources.values()),
         )
 
     def record(self, example: Example, state: Any) -> tuple[Recording, Update, Recorder]:
@@ -148,7 +148,8 @@ class _Inspection:
         signals = build_signals(self.problem, example, Dealer(example))
         with self.matching(example), recorder:
             update = ask(self.rule, example, signals, state)
-        return recorder.finish(update), update, recorder
+        names = {f"s.{name}": value for name, value in vars(signals).items()} | {"state": state}
+        return recorder.finish(update, names), update, recorder
 
     def matching(self, example: Example) -> AbstractContextManager:
         return MatchSignals(example.field) if self.needs_matching else nullcontext()

@@ -8,11 +8,10 @@ import torch
 
 from ...compiler import CannotCompile, Program, cpu, primitives
 from ...compiler.code import Array, Code
-from ...compiler.lanes import F64, Lanes, fma, sqrt, where
+from ...compiler.lanes import F64, Lanes, fma
 from ...compiler.primitives import Slots
 from ...compiler.tracer import given_parts
 from ...dynamics.process import Process
-from ...dynamics.state import LEAST_Q
 from .plan import Plan
 
 KERNELS_KEPT = 256
@@ -48,13 +47,6 @@ def answer(
         state[at.scalars.start + j] = fma(g, 1.0 / size, state[at.scalars.start + j])
     for j in code.loop(len(frame.memory)):
         state[at.memory.start + j] = slots[frame.next_memory.start + j]
-
-
-def holding_factor(plan: Plan, state: Array, Q: Lanes) -> Lanes:
-    """What takes a row that has shrunk below LEAST_Q back up to it, and otherwise 1."""
-    is_short, flag = (Q < LEAST_Q) * (Q > 0.0), plan.layout.has_held.start
-    state[flag] = where(is_short, 1.0, state[flag])
-    return where(is_short, sqrt(LEAST_Q / Q), 1.0)
 
 
 def answer_samples(code: Code, program: Program, samples: Array, count: Lanes) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from ...compiler.code import Array, Code, Index
 from ...compiler.lanes import F64, I64, Lanes, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
-from .overlap_step import TINY, OverlapStep
+from .overlap_step import HUGE, OverlapStep, can_lead
 from .plan import Plan
 
 _LONGEST_UNROLLED_FOLD = 16  # columns
@@ -54,7 +54,7 @@ class AppendingStep(OverlapStep):
                 for j in code.rolled(plan.row_length, plan.input_length):
                     self._rows(i)[j] = 0.0
 
-    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes], Array]) -> None:
+    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes, int], Array]) -> None:
         code, plan = self.code, self.plan
         with code.when((plan.block_start(example + 1) > example) + (example + 1 == end)):
             self._fold()
@@ -104,14 +104,17 @@ class AppendingStep(OverlapStep):
             for p in code.rolled(0, plan.rows):
                 pivot = self._rows(p) + basis
                 square = self._dot(pivot, 0, pivot, 0, length)
-                # P starts at 0, hence the guard.
-                inverse = where(square < TINY, 0.0, 1.0 / square)
-                root = sqrt(square)
+                leads, root = can_lead(square), sqrt(square)
+                if len(plan.holding.holds) > 1:  # or a NaN would reach the other learners
+                    with code.when((where(square < HUGE, 0.0, 1.0) > 0.0).any()):
+                        for j in code.rolled(0, length):
+                            pivot[j] = where(leads, pivot[j], 0.0)
                 for i, count in self._groups(p + 1):
                     rows = self._rows(i, count) + basis
-                    is_later = numbers.of(I64, rows.width, self.state.width)[i] > p
-                    share = where(is_later, self._dot(rows, 0, pivot, 0, length) * inverse, 0.0)
-                    rows[length + p] = where(is_later, share * root, 0.0)
+                    follows = where(leads, numbers.of(I64, rows.width, self.state.width)[i], 0) > p
+                    # A true quotient is exactly 1 for a row that equals the pivot.
+                    share = where(follows, self._dot(rows, 0, pivot, 0, length) / square, 0.0)
+                    rows[length + p] = where(follows, share * root, 0.0)
                     for j in code.loop(length):
                         rows[j] = fma(-share, pivot[j], rows[j])
                 pivot[length + p] = root

@@ -52,26 +52,24 @@ class CompiledEngine(Engine):
 
     def restore(self, example: int, snapshot: Snapshot) -> None:
         self.example = example
-        for place, part in zip(self._layout[:3], snapshot[:3], strict=True):
+        for place, part in zip(self._layout[:4], snapshot[:4], strict=True):
             if place:
                 self._write(place, part.flatten(1))
 
     def _view(self) -> Snapshot:
-        return self._unpacked(self._read(range(self._layout.memory.stop)))
+        return self._unpacked(self._read(range(self._layout.exponents.stop)))
 
     def _unpacked(self, numbers: Tensor) -> Snapshot:
         """From the first numbers of each replica, on the last axis."""
-        rows, scalars, memory = (numbers[..., at.start : at.stop] for at in self._layout[:3])
+        parts = (numbers[..., at.start : at.stop] for at in self._layout[:4])
+        rows, scalars, memory, exponents = parts
         shape = self.process.memory_shape
         return Snapshot(
             rows.unflatten(-1, (self._plan.rows, self._plan.row_length)),
             scalars,
             None if shape is None else memory.unflatten(-1, shape),
+            exponents,
         )
-
-    @property
-    def has_held_a_length(self) -> bool:
-        return bool(self._read(self._layout.has_held).any())
 
 
 class Batch:

@@ -2,7 +2,8 @@
 
 A block of examples shows only a few members. So it is learnt in the span U of those and the truth,
 with one more coordinate for the rest r of the student, and a new P. The direction of that P is
-uniformly random among all others, and is drawn once, at the block's end. The law stays exact.
+uniformly random among all others, and is drawn once, at the block's end. For a point inside a
+block it is turned back from there, example by example. So all points have their joint law.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from ...compiler.code import Array, Code, Index, smaller
 from ...compiler.lanes import F64, Lanes, constant, fma, sqrt, where
-from .overlap_step import TINY, Draws, OverlapStep
+from ...compiler.program import consecutive
+from .overlap_step import TINY, Draws, OverlapStep, can_lead
 from .plan import Plan
 
 _AT_ONCE = 6  # directions, so that their sums stay in registers
@@ -36,8 +38,14 @@ class MemberStep(OverlapStep):
     ) -> None:
         super().__init__(code, plan.within_block, state, table, constants, size)
         self._whole, self._span = plan, plan.within_block.span
-        self._small = state + plan.layout.work.start  # [U's coordinates | along r | P]
-        self._rest = self._small + self.plan.row_length  # r, as [C | P], and then 1/|r|
+        self._outside = 2 * Draws.aside(plan).pairs  # the place of a random vector's χ²
+        small, rest, turns, saved = (
+            state + (plan.layout.work.start + part.start) for part in consecutive(plan.member_work)
+        )
+        self._small = small  # [U's coordinates | along r | P]
+        self._rest = rest  # r, as [C | P], and then 1/|r|
+        self._turns = turns  # for each example, P's parts along its old direction and across it
+        self._saved = saved  # the state at a point inside the block
 
     def _row(self, i: Index) -> tuple[Array, Index]:
         return self._small, self.plan.row_length
@@ -51,13 +59,78 @@ class MemberStep(OverlapStep):
         self.fixed = self._table + self._block * (self._span * (self._span + whole.basis))
         # The teachers' coordinates are a triangle, so U is 0 beyond these.
         self._used = smaller(whole.views.first + (self._block + 1) * whole.members, whole.basis)
+        self._turn = self._turns + 2 * self._view(example, None)
         with self.code.when((whole.block_start(example) == example) + (example == begin)):
             self._enter()
 
-    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes], Array]) -> None:
+    def _lengthen(self, P: Array, along: Lanes, across_squared: Lanes) -> None:
+        self._turn[0], self._turn[1] = along, across_squared
+        super()._lengthen(P, along, across_squared)
+
+    def reach(self, end: Lanes) -> Lanes:
         whole, count = self._whole, self._whole.views.count
-        with self.code.when((whole.block_start(example + 1) > example) + (example + 1 == end)):
-            self._leave(aside(example // count * -(-count // whole.members) + self._block))
+        first = whole.block_start(end - 1)
+        return first + smaller(count - first % count, whole.members)
+
+    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes, int], Array]) -> None:
+        code, whole, count = self.code, self._whole, self._whole.views.count
+        with code.when(example + 1 == end):
+            for place, saved in self._places_to_save():
+                saved[0] = place[0]
+        with code.when(whole.block_start(example + 1) > example):
+            block = example // count * -(-count // whole.members) + self._block
+            z = aside(block, 0)
+            with code.when(example >= end), code.unrolling(False):
+                for place, saved in self._places_to_save():
+                    place[0] = saved[0]
+                self._make_direction(z)
+                for back in code.rolled(0, example + 1 - end):
+                    self._turn_back(z, aside(block * whole.members + back, 1), back)
+            self._leave(z)
+
+    def _places_to_save(self) -> Iterator[tuple[Array, Array]]:
+        layout, length = self._whole.layout, self.plan.row_length
+        for j in self.code.rolled(0, length):
+            yield self._small + j, self._saved + j
+        for j in self.code.rolled(0, layout.exponents.stop - layout.scalars.start):
+            yield self.state + (layout.scalars.start + j), self._saved + (length + j)
+
+    def _make_direction(self, z: Array, other: Array | None = None) -> None:
+        """Make the random vector `z` a unit vector, orthogonal to U, r and the `other` direction.
+
+        Past the row's coordinates it has one along the other's rest, and one across that.
+        """
+        rest, last = self._rest, self._whole.basis
+        inside = self._in_span(z)
+        share = self._dot(rest, 0, z, 0, last + 1) * rest[last + 1] * rest[last + 1]
+        self._add_span(z, lambda j: fma(-share, rest[j], z[j]), [-x for x in inside])
+        z[last] = fma(-share, rest[last], z[last])
+        z[last + 2], z[self._outside] = sqrt(z[self._outside]), 0.0
+        if other is None:
+            self._join_outside(z, z[last + 2])
+        else:
+            share = self._dot(other, 0, z, 0, last + 2)
+            for j in self.code.rolled(0, last + 2):
+                z[j] = fma(-share, other[j], z[j])
+        inverse = 1.0 / sqrt(self._dot(z, 0, z, 0, last + 3))
+        for j in self.code.rolled(0, last + 3):
+            z[j] *= inverse
+
+    def _join_outside(self, z: Array, across: Lanes) -> None:
+        last = self._whole.basis
+        z[last + 1], z[last + 2] = sqrt(fma(z[last + 1], z[last + 1], across * across)), 0.0
+
+    def _turn_back(self, direction: Array, z: Array, back: Lanes) -> None:
+        """Make P's `direction` that before the example which lies `back` from the block's last."""
+        along, across_squared = (self._turn[k - 2 * back] for k in (0, 1))
+        # A replica that diverges later in the block is still sound at this point.
+        is_sound = can_lead(square := fma(along, along, across_squared))
+        cosine = where(is_sound, along / sqrt(square), 1.0)
+        sine = where(is_sound, sqrt(across_squared / square), 0.0)
+        self._make_direction(z, direction)
+        for j in self.code.rolled(0, self._whole.basis + 2):
+            direction[j] = fma(cosine, direction[j], sine * z[j])
+        self._join_outside(direction, sine * z[self._whole.basis + 2])
 
     def _direction(self, k: int, j: Lanes) -> Lanes:
         return (self.fixed + j * self._span)[self._span**2 + k]
@@ -106,7 +179,7 @@ class MemberStep(OverlapStep):
     def _leave(self, z: Array) -> None:
         """P turns along what U and r leave of the random vector `z`."""
         row, small, rest, last = self.state, self._small, self._rest, self._whole.basis
-        outside, inverse = z[2 * Draws.aside(self._whole).pairs], rest[last + 1]
+        outside, inverse = fma(z[last + 1], z[last + 1], z[self._outside]), rest[last + 1]
         with self.code.unrolling(False):
             inside = self._in_span(z)
             along = self._dot(rest, 0, z, 0, last + 1) * inverse

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
+from ..._support.seeds import stream_key
 from ...compiler import cpu
 from ...compiler.code import Array, Code, Variable
 from ...compiler.lanes import F64, I64, Lanes, where
@@ -49,7 +50,9 @@ class CompiledOverlap(CpuEngine):
             else overlap_table(process, self.form)
         )
         self._table, self._draw = table.numpy(), draw_kernel()
-        streams = replica_streams(start.seed, self.name, start.replicas)
+        # Two fits that share a block of members must not share its random directions.
+        seed = stream_key(start.seed, start.example) if plan.members else start.seed
+        streams = replica_streams(seed, self.name, start.replicas)
         self._kernels = {batch: _overlap_kernel(self._plan, batch.width) for batch in self._batches}
         self._streams = {batch: block_streams(batch.in_lanes(streams)) for batch in self._batches}
         self._begin()
@@ -78,7 +81,7 @@ class CompiledOverlap(CpuEngine):
 
     def _record(self, stops: Sequence[int]) -> dict[Batch, np.ndarray]:
         """Each batch's snapshots at the stops, `[stop, group, number, lane]`."""
-        ends, length = np.array(stops, np.int64), self._layout.memory.stop
+        ends, length = np.array(stops, np.int64), self._layout.exponents.stop
         records = {b: np.empty((len(stops), b.groups, length, b.width)) for b in self._batches}
 
         def train(batch: Batch) -> None:
@@ -119,7 +122,7 @@ def _aside_place(plan: Plan, aside: int) -> int:
 
 @lru_cache(KERNELS_KEPT)
 def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
-    inner, length, recorded = plan.within_block, plan.layout[-1].stop, plan.layout.memory.stop
+    inner, length, recorded = plan.within_block, plan.layout[-1].stop, plan.layout.exponents.stop
     kind = MemberStep if plan.members else AppendingStep if plan.appended else OverlapStep
 
     def train(
@@ -150,10 +153,10 @@ def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
                 for k in range(asides(plan))
             ]
 
-            def aside(number: Lanes, k: int = 0) -> Array:
+            def aside(number: Lanes, k: int) -> Array:
                 return others[k].numbers(aside_example(number, k))
 
-            for example in code.loop(begin, end):
+            for example in code.loop(begin, step.reach(end)):
                 step.before(example, begin)
                 step(inputs.numbers(example), partial(aside, example), example, origin)
                 step.after(example, end, aside)

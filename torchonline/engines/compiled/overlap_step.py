@@ -1,18 +1,23 @@
 """One example for the overlap engine, on any device. `reduced.py` describes the rows [C | P]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ...compiler.code import Array, Code, Index
 from ...compiler.lanes import F64, I64, Lanes, constant, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
-from ..base import HOLD_EVERY
-from .answer import answer, holding_factor
+from .answer import answer
+from .lengths import hold_lengths
 from .overlap_drift import Drift
 from .plan import Plan
 from .structure import Cluster, fixed_rows_in, freedom
 
-TINY = 1e-290
+TINY, HUGE = 1e-290, 1e290
+
+
+def can_lead(square: Lanes) -> Lanes:
+    """Whether later rows may be turned by a row of this squared length: not zero, not diverged."""
+    return where(square < HUGE, square, 0.0) >= TINY
 
 
 class Draws(NamedTuple):
@@ -30,9 +35,8 @@ class Draws(NamedTuple):
     @staticmethod
     def aside(plan: Plan) -> "Draws":
         """For each of the `asides`."""
-        if not (plan.shape.drifting or plan.members):
-            return Draws(1, 0)
-        return Draws((plan.row_length + max(1, len(plan.shape.drifting)) + 1) // 2, 0)
+        more = 2 if plan.members else len(plan.shape.drifting)
+        return Draws((plan.row_length + more + 1) // 2 if more else 1, 0)
 
     @property
     def total(self) -> int:
@@ -42,14 +46,16 @@ class Draws(NamedTuple):
 def asides(plan: Plan) -> int:
     """How many further draws an example takes: one for each drifting row, or for each later P.
 
-    A block of members takes one too.
+    Members take one for each block, and one for each example after a point inside a block.
     """
-    return len(plan.shape.drifting) or plan.factors - 1 or int(plan.members > 0)
+    return len(plan.shape.drifting) or plan.factors - 1 or 2 * (plan.members > 0)
 
 
 def aside_freedom(plan: Plan, table: Array, size: Lanes, aside: int) -> Lanes:
     if plan.shape.drifting:
         return size - (plan.row_length + len(plan.shape.drifting) - 1)
+    if plan.members:
+        return size - (plan.row_length + 1)
     return freedom(plan, table, size, aside + 1)
 
 
@@ -87,8 +93,12 @@ class OverlapStep:
     def before(self, example: Lanes, begin: Lanes) -> None:
         """For steps that learn in blocks: before each example of a run from `begin`."""
 
-    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes], Array]) -> None:
-        """After each. At the `end`, `state` has the rows again. `aside(n)` draws for block n."""
+    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes, int], Array]) -> None:
+        """After each. At last `state` has the rows at the `end`. `aside(n, k)` is draw n of k."""
+
+    def reach(self, end: Lanes) -> Lanes:
+        """How far a run has to go in order to know the state at the `end`."""
+        return end
 
     def __call__(
         self, z: Slots, aside: Callable[[int], Slots], example: Lanes, origin: Lanes
@@ -108,13 +118,8 @@ class OverlapStep:
             drift.turn(slots[plan.program.frame.shares[-1]])
 
     def _hold_lengths(self, example: Lanes) -> None:
-        code, plan = self.code, self.plan
-        for block in (block for block in plan.shape.blocks if block.held):
-            with code.when(example % HOLD_EVERY == 0):
-                for i in code.loop(len(block.rows)):
-                    factor = holding_factor(plan, self.state, self._square(block.rows.start + i))
-                    for first in block.held:
-                        self._scale(first + i, factor)
+        with self.code.when(example % self.plan.holding.period == 0):
+            hold_lengths(self.code, self.plan, self.state, self._square, self._Q, self._scale)
 
     def _scratch(self, place: range, constants: Array | None = None) -> Slots:
         return (
@@ -147,6 +152,10 @@ class OverlapStep:
     def _square(self, i: Index) -> Lanes:
         row, count = self._row(i)
         return self._dot(row, 0, row, 0, count)
+
+    def _Q(self, i: Index) -> Lanes:
+        row, count = self._row(i)
+        return self._covariance(i, row, 0, count)
 
     def _covariance(self, i: Index, other: Slots, first: Index, count: Index) -> Lanes:
         """Of the fields of row i and of another row."""
@@ -191,8 +200,7 @@ class OverlapStep:
             slots[frame.fixed_field.start + i] = field
         self._show_fields(slots, z)
         for i in code.loop(plan.rows * ("Q" in plan.reads)):
-            row, length = self._row(i)
-            slots[frame.Q.start + i] = self._covariance(i, row, 0, length)
+            slots[frame.Q.start + i] = self._Q(i)
         column = frame.R.start
         for moving, other, length in plan.shape.overlaps:
             for i in code.loop(length):
@@ -249,10 +257,13 @@ class OverlapStep:
                 square *= self._table[first] * self._table[first]
             if plan.rows == 1:
                 row, step = self._row(0)[0], slots[frame.change.start] * self._inverse_size
-                along = fma(step, z[first], row[first])
-                row[first] = sqrt(fma(along, along, step * step * square))
+                self._lengthen(row + first, fma(step, z[first], row[first]), step * step * square)
             else:
                 self._update_factor(slots, z, first, square)
+
+    def _lengthen(self, P: Array, along: Lanes, across_squared: Lanes) -> None:
+        """A lone row's P, from its parts along its old direction and across it."""
+        P[0] = sqrt(fma(along, along, across_squared))
 
     def _update_factor(self, slots: Slots, z: Slots, first: int, square: Lanes) -> None:
         """Make P a triangular factor of [P + f z'ᵀ/N, f c/N], by two sweeps of Givens rotations.
@@ -262,20 +273,20 @@ class OverlapStep:
         code, plan, state = self.code, self.plan, self.state
         spare = self._scratch(plan.layout.spare)
 
-        def rotate(j: Index, cosine: Lanes, sine: Lanes) -> None:
-            """Turn column j of P against the spare column."""
-            for i in code.loop(j, plan.rows):
-                place = i * plan.row_length + first + j
-                kept, other = state[place], spare[i]
-                state[place] = fma(cosine, kept, sine * other)
-                spare[i] = fma(cosine, other, -sine * kept)
+        def pairs(j: Index) -> Iterator[tuple[Index, Index]]:
+            """Each row that has an entry in column j of P, and that entry's place."""
+            return ((i, i * plan.row_length + first + j) for i in code.loop(j, plan.rows))
 
         def turn(back: Index, square: Lanes, length: Lanes) -> list[Lanes]:
             j = plan.rows - 1 - back
             square = fma(z[first + j], z[first + j], square)
             longer = sqrt(square)
             inverse = 1.0 / longer
-            rotate(j, length * inverse, -z[first + j] * inverse)
+            cosine, sine = length * inverse, -z[first + j] * inverse
+            for i, place in pairs(j):
+                kept, other = state[place], spare[i]
+                state[place] = fma(cosine, kept, sine * other)
+                spare[i] = fma(cosine, other, -sine * kept)
             return [square, longer]
 
         for i in code.loop(plan.rows):
@@ -286,10 +297,15 @@ class OverlapStep:
         for i in code.loop(plan.rows):
             f = slots[plan.program.frame.change.start + i]
             spare[i] = fma(f, length * self._inverse_size, spare[i])
-        # Fold the spare column back into P. P starts at 0, hence the guard.
+        # Fold the spare column back into P.
         for j in code.loop(plan.rows):
-            kept, other = state[j * plan.row_length + first + j], spare[j]
-            square = fma(kept, kept, other * other)
-            is_zero = square < TINY
-            inverse = 1.0 / sqrt(where(is_zero, 1.0, square))
-            rotate(j, where(is_zero, 1.0, kept * inverse), where(is_zero, 0.0, other * inverse))
+            a, b = state[j * plan.row_length + first + j], spare[j]
+            leads = can_lead(square := fma(a, a, b * b))
+            a, b = where(leads, a, 1.0), where(leads, b, 0.0)
+            inverse = 1.0 / sqrt(where(leads, square, 1.0))
+            cosine, sine = a * inverse, b * inverse
+            for i, place in pairs(j):
+                kept, other = state[place], spare[i]
+                state[place] = fma(cosine, kept, sine * other)
+                # In this form exactly nothing is left of a row that equals row j.
+                spare[i] = (a * other - b * kept) * inverse

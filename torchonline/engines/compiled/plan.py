@@ -13,6 +13,7 @@ from ...compiler.program import consecutive
 from ...dynamics.law import Law, Views
 from ...dynamics.layout import Shape
 from ...dynamics.process import Process
+from ..holding import Holding, holding_for
 from ..reduced import basis_size, factor_freedoms
 
 _LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to compile
@@ -23,17 +24,17 @@ _MANY_MEMBERS, _MEMBERS_IN_BLOCK = 40, 10
 
 
 class Layout(NamedTuple):
-    """Where one replica keeps what. A `Snapshot` is the first three."""
+    """Where one replica keeps what. A `Snapshot` is the first four."""
 
     rows: range  # [C | P], row by row; the weights engine keeps its rows elsewhere
     scalars: range
     memory: range
+    exponents: range
     radii: range  # the lengths that spherical rows keep
-    has_held: range
     slots: range  # the program's, unless they are in registers
     spare: range  # one more column of P, likewise
     turns: range  # room for the drifting rows' new directions, likewise
-    block_start: range  # the first three as they were there, if it learns in blocks
+    block_start: range  # the first four as they were there, if it learns in blocks
     work: range  # the rows in the form that they have during a block
 
 
@@ -42,6 +43,7 @@ class Plan:
     program: Program
     views: Views
     shape: Shape
+    holding: Holding
     reads: frozenset[str]  # of t, counts and Q
     inputs: str  # their kind
     span: int  # the number of a fixed row's coordinates; 0 for the weights engine
@@ -102,14 +104,21 @@ class Plan:
     @cached_property
     def layout(self) -> Layout:
         frame = self.program.frame
-        sizes = [self.rows * self.row_length, len(frame.scalars), len(frame.memory)]
-        sizes += [self.rows * self.shape.is_spherical, 1, len(self.program.constants), self.rows]
+        sizes = [self.rows * self.row_length, len(frame.scalars), len(frame.memory), self.rows]
+        sizes += [self.rows * self.shape.is_spherical, len(self.program.constants), self.rows]
         drifting = len(self.shape.drifting) * bool(self.basis)
         sizes.append(drifting * (self.row_length + drifting))
-        sizes.append(sum(sizes[:3]) * bool(self.appended or self.members))
+        sizes.append(sum(sizes[:4]) * bool(self.appended or self.members))
         work = self.rows * (self.input_length + self.rows) * bool(self.appended)
-        sizes.append(self.row_length + self.members + 4 if self.members else work)
+        sizes.append(sum(self.member_work) if self.members else work)
         return Layout(*consecutive(sizes))
+
+    @property
+    def member_work(self) -> list[int]:
+        """The lengths of the parts of a `MemberStep`'s work space."""
+        frame, small = self.program.frame, self.members + 3
+        others = len(frame.scalars) + len(frame.memory) + self.rows
+        return [small, self.row_length + 1, 2 * self.members, small + others]
 
 
 def compilable_program(process: Law | Process) -> Program:
@@ -126,7 +135,8 @@ def make_plan(process: Process, reduced: bool) -> Plan:
         span = basis if kind == "covariance" else process.span.size
         sizes = span, basis, len(factor_freedoms(process))
     reads = process.reads & {"t", "counts", "Q"}
-    return Plan(compilable_program(process), process.views, process.shape, reads, kind, *sizes)
+    program, holding = compilable_program(process), holding_for(process)
+    return Plan(program, process.views, process.shape, holding, reads, kind, *sizes)
 
 
 def in_blocks(plan: Plan, size: int) -> Plan:
@@ -137,6 +147,7 @@ def in_blocks(plan: Plan, size: int) -> Plan:
         and plan.rows == views.width == 1
         and views.count >= _MANY_MEMBERS
         and not views.is_random
+        and size > plan.row_length + 1
     ):
         return replace(plan, members=_MEMBERS_IN_BLOCK)
     if 1 < plan.rows <= _MOST_APPENDING and plan.inputs != "covariance" and not plan.shape.drifting:

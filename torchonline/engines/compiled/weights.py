@@ -4,21 +4,22 @@ Reading rows from the cache takes longer than the arithmetic, so an example's up
 next input, and one pass over a row updates it and takes its field, and those of other rows too.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 
 import numpy as np
 import torch
 
 from ...compiler import cpu
-from ...compiler.code import Array, Code, Variable
+from ...compiler.code import Array, Code, Index, Variable
 from ...compiler.lanes import F64, I64, Lanes, constant, sqrt
 from ...compiler.primitives import Registers
 from ...dynamics.layout import Block
 from ...dynamics.process import Process
-from ..base import HOLD_EVERY, Snapshot, Start
-from .answer import KERNELS_KEPT, answer, holding_factor
+from ..base import Snapshot, Start
+from .answer import KERNELS_KEPT, answer
 from .engine import Batch, CpuEngine
+from .lengths import hold_lengths
 from .passes import combine, dot, fill, products, weighted_dot
 from .plan import Plan
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
@@ -162,15 +163,15 @@ class _Replica:
                 kept.value = moves.value = 1
         return (kept.value, step), moves.value
 
-    def hold_lengths(self, x: Array) -> None:
-        code = self.code
-        for block in (block for block in self.plan.shape.blocks if block.held):
-            for k in code.rolled(0, len(block.rows)):
-                row = self.weight + (block.rows.start + k) * self.size
-                Q = dot(row, row, self.size)
-                with code.when((factor := holding_factor(self.plan, self.state, Q)) != 1.0):
-                    for first in block.held:
-                        self._scale(first + k, factor, x)
+    def hold_lengths(self, source: Source, x: Array) -> None:
+        def square(i: Index) -> Lanes:
+            return dot(row := self.weight + i * self.size, row, self.size)
+
+        def Q(i: Index) -> Lanes:
+            return self._covariance(source, row := self.weight + i * self.size, row)
+
+        with self.code.unrolling(False):
+            hold_lengths(self.code, self.plan, self.state, square, Q, partial(self._scale, x=x))
 
     def drift(self, source: Source, key: Lanes) -> None:
         """Turn the orthonormal last rows towards new ones, which are orthogonal to them all."""
@@ -188,7 +189,7 @@ class _Replica:
         for a in code.rolled(0, len(rows)):
             combine(old + a * size, 1.0 - loss, sqrt(loss * (2.0 - loss)), new + a * size, size)
 
-    def _scale(self, i: Lanes, factor: Lanes, x: Array) -> None:
+    def _scale(self, i: Index, factor: Lanes, x: Array) -> None:
         (field,) = products([self.weight + i * self.size], x, self.size, [(factor, 0.0)])
         self.slots[self.frame.field.start + i] = field
 
@@ -287,8 +288,8 @@ def _weights_kernel(plan: Plan) -> cpu.Kernel:
                 x = replica.draw(source, key, example & 1)
                 shown = replica.shown_rows(key, example)
                 replica.catch_up(example > first, Array.at(last.value, kind), x, shown)
-                with code.when(example % HOLD_EVERY == 0):
-                    replica.hold_lengths(x)
+                with code.when(example % plan.holding.period == 0):
+                    replica.hold_lengths(source, x)
                 replica.show(source, key)
                 replica.ask(example, origin)
                 if plan.shape.drifting:

@@ -62,7 +62,7 @@ class TorchOverlap(TorchEngine):
         else:
             fields = (shown * inside.mT[:, :, None]).sum(-1)
         # For the whole block, since a step is short.
-        feed = {f"c{k}": square.sqrt_() / process.size for k, square in enumerate(squares)}
+        feed = {f"c{k}": square.sqrt_() / self._size for k, square in enumerate(squares)}
         feed |= {"z": z, "fixed_field": fields}
         if count := len(process.shape.drifting):
             width, like = z.shape[1], z.new_empty(length, self.start.replicas, count)
@@ -103,7 +103,7 @@ class TorchOverlap(TorchEngine):
             for k, P in factors:
                 P.hypot_(f * feed[f"c{k}"])
         else:
-            g = f / size
+            g = f / self._size
             self._table[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
             for k, P in factors:
                 _update_factor(P, g, z[self._columns[k]], feed[f"c{k}"] * size)
@@ -149,7 +149,8 @@ def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:
     for pair, cosine, sine in reversed(list(zip(columns, cosines, sines, strict=True))):
         rotate(pair, cosine, sine)
     spare.addcmul_(g, lengths[0])
-    # Fold the spare column back into P. P starts at 0, where 0/0 must mean no turn.
+    # Fold the spare column back into P. A row that is zero or has diverged must turn no other, so
+    # for both the quotients are made NaN, which then means no turn.
     for pair, kept, other in zip(columns, P.diagonal().T, spare, strict=True):
-        length = torch.hypot(kept, other)
+        length = torch.hypot(kept, other).nan_to_num_(torch.nan, torch.nan)
         rotate(pair, (kept / length).nan_to_num_(1.0), (other / length).nan_to_num_(0.0))

@@ -11,8 +11,8 @@ from ..._support.seeds import keyed_generator
 from ...dynamics.example import Example, Update
 from ...dynamics.layout import as_slice
 from ...dynamics.process import Process
-from ...dynamics.state import LEAST_Q
-from ..base import HOLD_EVERY, Engine, Snapshot, Start, copied
+from .. import holding
+from ..base import Engine, Snapshot, Start, copied
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -30,8 +30,13 @@ class TorchEngine(Engine):
         self._scalars = radii.new_empty(process.scalars, start.replicas).T  # as fields lie
         self._spherical = [as_slice(b.rows) for b in process.shape.blocks if b.is_spherical]
         self._memory: Any = None
+        # By a Python number a GPU would divide through its reciprocal, and so miss exact times.
+        self._size = radii.new_full((), process.size)
         self._seen_fixed = self.form.seen(self.form.fixed)
-        self._has_held = radii.new_zeros((), dtype=torch.bool)
+        self._exponents = radii.new_empty(start.replicas, process.rows)
+        self._look_every = self.holding.period
+        if self.ties:
+            self._look_every = min(self._look_every, GRAPH_LENGTH)
         noise = process.noise
         numbers_per_input *= 1 + len(process.shape.drifting)
         numbers = start.replicas * (numbers_per_input + noise.normals + noise.uniforms)
@@ -114,21 +119,26 @@ class TorchEngine(Engine):
         """1 − λ/N, shaped to scale `_rows`."""
         if not isinstance(update.shrinkage, Tensor):
             return 1 - update.shrinkage / self.process.size
-        return (1 - update.shrinkage.to(update.change) / self.process.size).unsqueeze(-1)
+        return (1 - update.shrinkage.to(update.change) / self._size).unsqueeze(-1)
 
     def _hold_lengths(self) -> None:
-        for block in self.process.shape.blocks:
-            if block.held:
-                Q = self._squares(as_slice(block.rows))
-                is_short = (Q < LEAST_Q) & (Q > 0)
-                factor = torch.where(is_short, (LEAST_Q / Q).sqrt(), 1.0)
-                for first in block.held:
-                    self._rows()[:, first : first + len(block.rows)].mul_(factor)
-                self._has_held |= is_short.any()
-
-    @property
-    def has_held_a_length(self) -> bool:
-        return bool(self._has_held)
+        rows, exponents = self._rows(), self._exponents
+        for hold in self.holding.holds:
+            own = as_slice(hold.rows)
+            Q = self.form.seen(rows[:, own]).square().sum(-1)
+            exponents[:, own] = holding.marked(holding.TENSORS, exponents[:, own], Q)
+            if not hold.is_scaled:
+                continue
+            groups = [[holding.units(hold, x) for x in firsts] for firsts in holding.groups(hold)]
+            answers = holding.rescaled(
+                holding.TENSORS,
+                [exponents[:, parts[0]] for parts in groups],
+                [self._squares(parts[0])[..., 0] for parts in groups],
+            )
+            for parts, (factor, exponent) in zip(groups, answers, strict=True):
+                exponents[:, parts[0]] = exponent
+                for part in parts:
+                    rows[:, part].mul_(factor[..., None])
 
     def _graphable(self) -> bool:
         """Python with effects of its own, and copies from the host, cannot be replayed."""
@@ -145,10 +155,12 @@ class TorchEngine(Engine):
             index, offset = divmod(done, self._block_length)
             if self._block[0] != index:
                 self._block = (index, self._draw_block(index))
-            if done % HOLD_EVERY == 0:
+            if done % self._look_every == 0:
                 self._hold_lengths()
+                self.ties.restore(self._rows(), self.form.fixed)
+                self.ties.restore_scalars(self._scalars)
             count = min(stop - self.example, self._block_length - offset)
-            count = min(count, HOLD_EVERY - done % HOLD_EVERY)
+            count = min(count, self._look_every - done % self._look_every)
             # Graphs start at fixed places, so that an example has one alignment in memory
             # wherever the run pauses: cuBLAS chooses its order of summation by that.
             if self._graph is not None and offset % GRAPH_LENGTH:
@@ -187,7 +199,7 @@ class TorchEngine(Engine):
                 "fixed_field": mixture.labels[view]
             }
         if "t" in process.reads:
-            t = (examples - start.origin).double() / process.size
+            t = (examples - start.origin).double() / self._size
             feed["t"] = t[..., None].expand(*shape, 1)
         if "counts" in process.reads:
             counts = torch.stack([examples, examples - start.origin], -1)
@@ -199,9 +211,10 @@ class TorchEngine(Engine):
         return feed
 
     def _view(self) -> Snapshot:
-        return Snapshot(self._rows(), self._scalars, self._memory)
+        return Snapshot(self._rows(), self._scalars, self._memory, self._exponents)
 
     def restore(self, example: int, snapshot: Snapshot) -> None:
         self.example, self._memory = example, copied(snapshot.memory)
         self._rows().copy_(snapshot.rows)
         self._scalars.copy_(snapshot.scalars)
+        self._exponents.copy_(snapshot.exponents)

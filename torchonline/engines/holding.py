@@ -1,0 +1,179 @@
+"""Rows that shrink without end, as AdaTron's do under noisy labels, would underflow.
+
+If the trace proves that a unit learns alike at every scale, the engines hold its row at a length
+that float64 can compute with, and count what they have added in an exponent: the true row is
+exp(exponent) times the held one. Any other row shrinks as it is, and is marked once it is lost.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compiler import CannotCompile, Program, trace
+from ..compiler.degrees import degrees, has_degree
+from ..dynamics.layout import Role
+from ..dynamics.process import Process
+
+HELD_Q = 1e-40
+_GAP = math.log(1e-20)  # a student that is this much shorter than its average no longer moves it
+_LOST_Q = 1e-280
+# Two exponents are marks: of a row that has been zero so far, and of one that has underflowed.
+_ZERO, _LOST = -math.inf, math.inf
+
+
+class Hold(NamedTuple):
+    """One learner's units. Other rows are named by their first, and there are as many."""
+
+    rows: range
+    together: tuple[int, ...]  # the rows that share its exponent: its own, a velocity and a batch
+    average: int | None
+    is_scaled: bool
+    needs_direction: bool
+
+
+class Holding(NamedTuple):
+    holds: tuple[Hold, ...]
+    period: int  # examples between two looks at the lengths
+
+
+class Maths(NamedTuple):
+    """The functions for one kind of value: tensors, or a kernel's lanes."""
+
+    where: Callable[..., Any]
+    log: Callable[..., Any]
+    exp: Callable[..., Any]
+
+
+TENSORS = Maths(torch.where, torch.log, torch.exp)
+_known: WeakKeyDictionary[Process, Holding] = WeakKeyDictionary()
+
+
+def holding_for(process: Process) -> Holding:
+    if process not in _known:
+        holds = tuple(_hold(process, index) for index in range(len(process.learners)))
+        kept = (
+            1 - torch.as_tensor(learner.law.sample_update.shrinkage) / process.size
+            for learner, hold in zip(process.learners, holds, strict=True)
+            if hold.is_scaled
+        )
+        # Such a shrinkage could take a row from HELD_Q to nothing between two rare looks.
+        _known[process] = Holding(holds, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
+    return _known[process]
+
+
+def _hold(process: Process, index: int) -> Hold:
+    firsts = {role: at.start for (role, i), at in process.row_places.items() if i == index}
+    roles = Role.STUDENT, Role.VELOCITY, Role.BATCH
+    rows = process.row_places[Role.STUDENT, index]
+    together = tuple(firsts[role] for role in roles if role in firsts)
+    is_scaled = not any(x.is_spherical and x.rows == rows for x in process.shape.blocks)
+    try:
+        is_scaled = is_scaled and all(
+            _is_scale_free(process, trace(process), [first + k for first in together])
+            for k in range(len(rows))
+        )
+    except CannotCompile:
+        is_scaled = False
+    needs_direction = process.learners[index].needs_direction
+    return Hold(rows, together, firsts.get(Role.AVERAGE), is_scaled, needs_direction)
+
+
+def _is_scale_free(process: Process, program: Program, rows: list[int]) -> bool:
+    """Whether scaling these rows scales their f alike, and changes nothing else."""
+    frame = program.frame
+    with_overlap = [run.first + i for run in process.shape.overlaps for i in range(run.length)]
+    given = {frame.field[i]: 1 for i in rows} | {frame.Q[i]: 2 for i in rows}
+    given |= {frame.R[column]: 1 for column, i in enumerate(with_overlap) if i in rows}
+    wanted = np.zeros(frame[-1].stop - frame.change.start)
+    wanted[rows] = 1
+    return has_degree(degrees(program, given)[frame.change.start : frame[-1].stop], wanted)
+
+
+def marked(maths: Maths, exponent: Any, Q: Any) -> Any:
+    """A student row's exponent after a look at its Q, as the inputs see it."""
+    is_zero = exponent == _ZERO
+    return maths.where(
+        Q < _LOST_Q, maths.where(is_zero, _ZERO, _LOST), maths.where(is_zero, 0.0, exponent)
+    )
+
+
+def rescaled(maths: Maths, exponents: list[Any], squares: list[Any]) -> list[tuple[Any, Any]]:
+    """For a student row and then any average: the factor to apply, and the new exponent."""
+    where, held = maths.where, math.log(HELD_Q) / 2
+    known = [where(x != x, 10 * held, x) for x in exponents]  # an unknown length stays held
+    logs = [x + 0.5 * maths.log(Q) for x, Q in zip(known, squares, strict=True)]
+    shared = where(logs[0] > logs[-1], logs[0], logs[-1]) - held
+    shared = where(shared < 0.0, shared, 0.0)
+    alone = logs[0] - (held + _GAP)
+    wanted = [where(alone < shared, alone, shared), shared]
+    is_live = (known[0] > _ZERO) * (known[0] < _LOST)
+    return [
+        (where(is_live, maths.exp(old - new), 1.0), where(is_live * (x == x), new, x))
+        for x, old, new in zip(exponents, known, wanted, strict=False)
+    ]
+
+
+def groups(hold: Hold) -> list[tuple[int, ...]]:
+    """The first rows that each answer of `rescaled` is for. The first of each has the exponent."""
+    return [hold.together] if hold.average is None else [hold.together, (hold.average,)]
+
+
+def units(hold: Hold, first: int) -> slice:
+    return slice(first, first + len(hold.rows))
+
+
+def at_start(
+    holding: Holding, rows: Tensor, exponents: Tensor | None, seen: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The rows and exponents to begin with, given those that an earlier fit has `passed_on`."""
+    if exponents is None:
+        exponents = rows.new_full(rows.shape[:2], _ZERO)
+    is_zero, exponents = exponents == _ZERO, exponents.nan_to_num(torch.nan, 0, 0)
+    if exponents.any():
+        rows = rows.expand(len(exponents), -1, -1).clone()
+        for own, sharing in _unscaled(holding):
+            # A row that would underflow stays just above that, so that it keeps its direction.
+            least = (1e5 * _LOST_Q**0.5 / rows[:, own].norm(dim=-1)).log().clamp(max=0)
+            factor, exponents[:, own] = exponents[:, own].fmax(least).exp(), 0
+            for part in sharing:
+                rows[:, part] *= factor[..., None]
+    Q = seen(rows).square().sum(-1)
+    for own in (units(hold, hold.rows.start) for hold in holding.holds):
+        before = torch.where(is_zero[:, own], _ZERO, exponents[:, own])
+        exponents[:, own] = marked(TENSORS, before, Q[:, own])
+    return rows, exponents
+
+
+def _unscaled(holding: Holding) -> Iterator[tuple[slice, list[slice]]]:
+    for hold in holding.holds:
+        for firsts in () if hold.is_scaled else groups(hold):
+            yield units(hold, firsts[0]), [units(hold, first) for first in firsts]
+
+
+def passed_on(holding: Holding, exponents: Tensor) -> Tensor:
+    """With an exponent of its own for every row."""
+    exponents = exponents.clone()
+    for hold in holding.holds:
+        for first in hold.together[1:]:
+            exponents[:, units(hold, first)] = exponents[:, units(hold, hold.rows.start)]
+    return exponents
+
+
+def for_state(holding: Holding, exponents: Tensor, Q: np.ndarray) -> np.ndarray:
+    """The exponents as a `State` has them, with −inf for a row that has vanished."""
+    found = exponents.cpu().numpy().copy()
+    if not found.any() and not (Q < _LOST_Q).any():
+        return found
+    for hold in holding.holds:
+        own = found[..., units(hold, hold.rows.start)]
+        is_short = Q[..., units(hold, hold.rows.start)] < _LOST_Q
+        # A row that has grown again is right, unless its scale or its answers meanwhile were not.
+        stays_lost = (own == _LOST) & (hold.is_scaled or hold.needs_direction)
+        has_vanished = stays_lost | (is_short & (own != _ZERO))
+        own[...] = np.where(has_vanished, -np.inf, np.where(np.isinf(own), 0.0, own))
+    return found

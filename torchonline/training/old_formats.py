@@ -1,0 +1,101 @@
+"""Brings checkpoints of formats 1 and 2 up to date."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..dynamics.measures import measure
+from ..dynamics.observables import Values
+from ..dynamics.problem import Network, takes_majority
+from ..dynamics.process import Process
+from ..engines import holding
+from ..engines.base import Engine
+from .fit import Fit
+from .history import History
+
+
+def upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """The fields of a `Checkpoint`. The rest of this module does what needs the fit itself."""
+    for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+        stored = migrate(stored)
+    return stored
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Its readout was fixed, so every replica has that of the settings at every point."""
+    readout, values = stored["settings"]["student.readout"], stored["values"]
+    scalars = torch.tensor([readout or []], dtype=torch.float64, device="cpu")
+    if readout is not None and values:
+        values["readout"] = scalars + 0 * values["Q"][..., None]
+    return stored | {
+        "rule_numbers": None,
+        "basis": None,
+        "scalars": scalars,
+        "has_held_a_length": False,
+    }
+
+
+def _from_format_2(stored: dict[str, Any]) -> dict[str, Any]:
+    """A replica diverged as a whole, and its error on data was called eps_test."""
+    learners, values = len(stored["settings"].get("learners", [None])), stored["values"]
+    if stored["settings"]["inputs"] == "data" and "eps_test" in values:
+        values["eps_train"] = values.pop("eps_test")
+    del stored["has_held_a_length"]
+    diverged_at = stored["diverged_at"][:, None].expand(-1, learners)
+    return stored | {"exponents": None, "diverged_at": diverged_at}
+
+
+def with_present_errors(process: Process, values: Values) -> Values:
+    """Points over `[t, replica]` from when only activation="sign" made a classifier."""
+    problem = process.problem
+    students = [learner.problem.student for learner in process.learners]
+    watched = [network for network, _ in problem.watched.values()]
+    own = np.array([_error_factor(x, problem.teacher) for x in students])
+    factors: dict[str, Any] = dict.fromkeys(("eps_g", "eps_average", "eps_test", "eps_train"), own)
+    factors["eps_watch"] = np.array([[_error_factor(x, y) for y in watched] for x in students])
+    if voters := [students[index] for index in process.voters]:
+        was_majority = voters[0].sign_outputs
+        factors["eps_mean"] = own[process.voters[0]]
+        factors["eps_vote"] = (
+            1 if was_majority == takes_majority(voters, problem.teacher) else np.nan
+        )
+    return values | {name: values[name] * x for name, x in factors.items() if name in values}
+
+
+def _error_factor(student: Network, teacher: Network) -> float:
+    was_chance = student.sign_outputs and teacher.sign_outputs
+    if was_chance == (student.is_classifier and teacher.is_classifier):
+        return 1.0
+    return np.nan if was_chance else 0.5 / student.outputs
+
+
+def with_unstored_exponents(engine: Engine, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Formats 1 and 2 held a short row near Q = 10⁻²⁰⁰, and did not keep its true length."""
+    Q = rows.square().sum(-1)
+    exponents = torch.where(Q == 0, -torch.inf, torch.where(Q < 1e-180, torch.nan, 0.0)).to(Q)
+    return holding.at_start(engine.holding, rows, exponents, engine.form.seen)
+
+
+def check_unstored_basis(fit: Fit, path: Path, recorded: History) -> None:
+    """Format 1 stored no basis. If it ends at a point, that point shows whether ours fits."""
+    cause = (
+        "of format 1, which did not store its basis, and two of its teachers depend on each other"
+    )
+    if not len(recorded) or recorded.times[-1] != fit.t:
+        raise ValueError(
+            f"Cannot resume: {path} is {cause}. It ends between two points, so nothing shows "
+            "whether this build of torch finds the same basis. Resume it once with torchonline "
+            "0.2 and the build that wrote it, which stores the basis."
+        )
+    with np.errstate(all="ignore"):
+        values = measure(fit.process, fit.state_now())
+    for name in values.keys() & recorded.values.keys():
+        stored = recorded.values[name][-1]
+        if not (np.isclose(values[name], stored, rtol=1e-4, atol=1e-6) | np.isnan(stored)).all():
+            raise ValueError(
+                f"Cannot resume: {path} is {cause}. This build of torch finds another basis; "
+                "finish the run under the one that wrote it."
+            )
