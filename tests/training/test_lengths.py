@@ -108,6 +108,15 @@ def test_a_row_that_cannot_be_held_is_right_until_it_is_nan(activation, engine, 
     np.testing.assert_allclose(end.eps_g, np.nan if activation == "sign" else 0.5)
 
 
+def test_a_row_that_creeps_out_of_zero_is_nan_until_it_can_be_measured():
+    student, teacher = single(50)
+    rule = to.Scheduled(to.Hebbian(1.0), lambda t: torch.exp(-((t - 30) ** 2)))
+    with pytest.warns(UserWarning, match="at first too short"):
+        result = fit((student.initialize(teacher, Q=0), teacher), rule, 40, [0, 8, 40])
+    first, creeping, last = result.simulation.eps_g.values[0]
+    assert first == 0.5 and np.isnan(creeping) and 0.1 < last < 0.4
+
+
 def test_a_direction_that_a_singular_matrix_hides_stops_a_later_fit():
     mixing = torch.randn(10, 3, dtype=torch.float64)
     inputs = to.GaussianInputs(mixing @ mixing.T / mixing.square().sum() * 10)

@@ -65,6 +65,13 @@ def without_learners(process: Process, values: Values, chosen: np.ndarray) -> Va
     return {k: np.where(with_axes(mask(k), v.ndim), np.nan, v) for k, v in values.items()}
 
 
+def with_exponent(process: Process, state: State, exponent: float) -> np.ndarray:
+    """`[..., learners]`: whether one of a learner's units has this exponent."""
+    assert state.exponents is not None
+    rows = map(process.rows_of, range(len(process.learners)))
+    return np.stack([(state.exponents[..., own] == exponent).any(-1) for own in rows], -1)
+
+
 def as_answering(process: Process, state: State) -> State:
     """The state without exponents in which each learner gives the answers that it really gives."""
     if state.exponents is None or not state.exponents.any():
@@ -100,9 +107,8 @@ def _at_any_scale(process: Process, state: State) -> Values:
         rows, relative = np.array([np.r_[own[i]] for i in process.voters]), np.zeros_like(scales)
         relative[..., rows] = exponents[..., rows] - exponents[..., rows].max(-2, keepdims=True)
         values["eps_mean"] = _measured(process, scaled(state, np.exp(relative)))["eps_mean"]
-    has_vanished = np.stack([np.isneginf(exponents[..., rows]).any(-1) for rows in own], -1)
     directions = {name: held[name] for name in _OF_DIRECTIONS if name in held}
-    return values | without_learners(process, directions, has_vanished)
+    return values | without_learners(process, directions, with_exponent(process, state, -np.inf))
 
 
 def _past_underflow(

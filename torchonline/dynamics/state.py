@@ -21,7 +21,8 @@ class State:
     scalars: np.ndarray  # [..., count]: θ
     memory: np.ndarray | None = None  # [..., any shape]: a StatefulRule's state
     # [..., rows]: a row that is very short is really exp(exponent) times the row that is held here.
-    # With −inf it has vanished and its direction is lost, and with NaN its length is unknown.
+    # With −inf it has vanished and its direction is lost, and with NaN its length is unknown. An
+    # engine gives +inf to a row that has left zero, but is still too short to be measured.
     exponents: np.ndarray | None = None
 
     @property

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -196,8 +196,7 @@ class Engine(ABC):
             *self.form.split(snapshot.rows), snapshot.scalars.cpu().numpy().copy(), memory
         )
         with np.errstate(all="ignore"):
-            exponents = holding.for_state(self.holding, snapshot.exponents, state.Q)
-        return replace(state, exponents=exponents)
+            return holding.with_exponents(self.holding, state, snapshot.exponents)
 
     def snapshot(self) -> Snapshot:
         return copied(self._view())

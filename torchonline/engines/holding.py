@@ -7,6 +7,7 @@ exp(exponent) times the held one. Any other row shrinks as it is, and is marked 
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from ..compiler import CannotCompile, Program, trace
 from ..compiler.degrees import degrees, has_degree
 from ..dynamics.layout import Role
 from ..dynamics.process import Process
+from ..dynamics.state import State
 
 HELD_Q = 1e-40
 _GAP = math.log(1e-20)  # a student that is this much shorter than its average no longer moves it
@@ -164,16 +166,16 @@ def passed_on(holding: Holding, exponents: Tensor) -> Tensor:
     return exponents
 
 
-def for_state(holding: Holding, exponents: Tensor, Q: np.ndarray) -> np.ndarray:
-    """The exponents as a `State` has them, with −inf for a row that has vanished."""
-    found = exponents.cpu().numpy().copy()
-    if not found.any() and not (Q < _LOST_Q).any():
-        return found
-    for hold in holding.holds:
-        own = found[..., units(hold, hold.rows.start)]
-        is_short = Q[..., units(hold, hold.rows.start)] < _LOST_Q
+def with_exponents(holding: Holding, state: State, exponents: Tensor) -> State:
+    """The marks become those of a `State`, which knows of rows that vanished since a look."""
+    found, is_short = exponents.cpu().numpy().copy(), state.Q < _LOST_Q
+    for hold in holding.holds if found.any() or is_short.any() else ():
+        rows = units(hold, hold.rows.start)
+        own, was_zero = found[..., rows], found[..., rows] == _ZERO
         # A row that has grown again is right, unless its scale or its answers meanwhile were not.
         stays_lost = (own == _LOST) & (hold.is_scaled or hold.needs_direction)
-        has_vanished = stays_lost | (is_short & (own != _ZERO))
-        own[...] = np.where(has_vanished, -np.inf, np.where(np.isinf(own), 0.0, own))
-    return found
+        is_zero = was_zero & ~state.coordinates[..., rows, :].any(-1) & (state.Q[..., rows] == 0)
+        unknown = np.where(was_zero & hold.needs_direction, np.inf, -np.inf)
+        is_unknown = stays_lost | (is_short[..., rows] & ~is_zero)
+        own[...] = np.where(is_unknown, unknown, np.where(np.isinf(own), 0.0, own))
+    return replace(state, exponents=found)

@@ -6,7 +6,13 @@ import time
 import numpy as np
 
 from ..dynamics.divergence import divergence_test
-from ..dynamics.measures import as_answering, measure, with_learners_at, without_learners
+from ..dynamics.measures import (
+    as_answering,
+    measure,
+    with_exponent,
+    with_learners_at,
+    without_learners,
+)
 from ..dynamics.observables import Values
 from ..dynamics.process import Process
 from ..dynamics.state import State
@@ -41,7 +47,7 @@ class Fit:
         self.largest_start = largest_start  # the learners' `largest_squares`
         self.records_memory = bool(recorded_memory(self.process, len(dead), len(schedule.times)))
         self._plan(schedule.times)
-        self._count = 0
+        self._count, self.has_missed_a_point = 0, False
         self._values: Values = {}
 
     def _plan(self, times: np.ndarray) -> None:
@@ -74,9 +80,7 @@ class Fit:
 
     def vanished(self, state: State) -> np.ndarray:
         """`[..., learners]`: whether a unit has shrunk until float64 lost its direction."""
-        assert state.exponents is not None
-        rows = map(self.process.rows_of, range(len(self.process.learners)))
-        return np.stack([np.isneginf(state.exponents[..., own]).any(-1) for own in rows], -1)
+        return with_exponent(self.process, state, -np.inf)
 
     def without_answers(self, state: State) -> np.ndarray:
         """The learners whose answers a `vanished` unit leaves unknown, and their pupils."""
@@ -139,6 +143,8 @@ class Fit:
 
     def _observe(self, state: State, times: np.ndarray, stops: list[int]) -> Values:
         process, dead = self.process, self._note_divergence(state, times)
+        if (is_too_short := with_exponent(process, state, np.inf)).any():
+            self.has_missed_a_point, dead = True, dead | is_too_short @ process.depends_on.T
         if is_any_dead := dead.any():
             state = with_learners_at(process, state, dead, np.nan)
         with np.errstate(all="ignore"):

@@ -40,6 +40,11 @@ def what_was_lost(stage: Stage) -> Iterator[str]:
             "NaN from then on. If its activation jumps at 0, as a sign does, so is every value of "
             "that learner and its pupils. Lower the shrinkage, or stop earlier."
         )
+    if stage.fit.has_missed_a_point:
+        yield (
+            "A unit that started from zero was at first too short for float64 to hold its "
+            "direction, so its learner is NaN at those points."
+        )
     if has_hidden_direction(stage):
         yield f"{HIDDEN_DIRECTION} This fit is not affected, but no later one can go on from it."
     if stage.left.rescaled is not None:
