@@ -29,7 +29,7 @@ figures: .venv/installed
 extras: .venv/installed-experiments
 	$(BIN)/python -m experiments.all_figures --extras
 
-bench: .venv/installed-benchmarks
+bench: .venv/installed
 	$(BIN)/python -m experiments.benchmarks
 
 # Compiles the fused kernel for a GPU, which takes NVIDIA's assembler but no device.

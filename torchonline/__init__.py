@@ -1,7 +1,7 @@
 """On-line learning in PyTorch: write a rule once, get its simulation and its theory."""
 
 from . import theory
-from ._support.moved import keep_old_paths as _keep_old_paths
+from ._support.old_pickles import keep_old_pickles as _keep_old_pickles
 from ._support.version import __version__
 from .dynamics.divergence import DivergenceWarning
 from .models import Clusters, EnsembleTeachers, GaussianInputs, Student, Teacher, sgn
@@ -30,7 +30,7 @@ from .training.callbacks import Callback
 from .training.rule_report import check_rule
 from .training.trainer import Trainer
 
-_keep_old_paths()
+_keep_old_pickles()
 
 __all__ = [
     "DNP",

@@ -15,8 +15,7 @@ PARTS = (
     "analysis",
     "structured",
     "sweep_scaling",
-    "overheads",
-    "against_release",
+    "two_cores",
 )
 
 if __name__ == "__main__":
