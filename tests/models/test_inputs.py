@@ -11,6 +11,7 @@ import torchonline as to
 
 
 @every_backend
+@pytest.mark.filterwarnings("ignore:The result has NaN for eps_g")
 def test_binary_inputs_are_independent_signs(backend):
     n = 37
     student, teacher = single(n, dtype=torch.float64)
@@ -30,8 +31,7 @@ def test_binary_inputs_keep_the_gaussian_theory(backend):
     result = fit(single(500), to.PerceptronRule(1.0), 3, [1, 3], backend=backend, **options)
     assert result.engine == "weights"
     assert_mean(result.simulation.eps_g, result.theory.eps_g)
-    gap = (result.simulation.eps_test - result.simulation.eps_g).mean("replica")
-    assert np.abs(gap).max() < 4 * (0.25 / 500) ** 0.5  # the replicas share their test inputs
+    assert_mean(result.simulation.eps_test - result.simulation.eps_g, 0)
 
 
 @every_backend

@@ -15,7 +15,7 @@ from ..models.activations import (
     check_activation,
     in_float64,
 )
-from ..models.curves import Curve, is_classifier
+from ..models.curves import Curve, are_signs, is_classifier
 from ..models.ensemble import ORDERS
 from ..models.inputs import InputLaw, describe_clusters, describe_inputs
 from ..models.perceptron import Perceptron, check_weight_shape
@@ -137,7 +137,7 @@ def _as_it_answers(network: Network, teacher: Teacher, law: InputLaw) -> Network
         )
     arguments.finite_tensor("What teacher(x) returned", labels)
     # Without a proof its activation may vouch for it, since each label that is counted is checked.
-    is_declared = network.is_classifier and bool((labels.abs() == 1).all())
+    is_declared = network.is_classifier and are_signs(labels)
     is_proved = values is not None and values <= SIGNS
     return replace(network, outputs=labels.shape[1], is_classifier=is_proved or is_declared)
 
@@ -185,22 +185,22 @@ def _on_clusters(
 
 def _labeller(labels: Tensor, student: Network, label: str) -> Network:
     """A network whose outputs are of the kind of the clusters' `labels`."""
-    outputs, are_signs = labels.shape[1], bool((labels.abs() == 1).all())
+    outputs, has_signs = labels.shape[1], bool((labels.abs() == 1).all())
     if outputs != student.outputs:
         raise ValueError(
             f"The clusters' labels have {outputs} outputs, but the {label} has {student.outputs} "
             f"(units={student.units}). Labels are targets, never class numbers: give them the "
             f"shape [clusters, {student.outputs}], or give the {label} other units or a readout."
         )
-    if student.sign_outputs and not are_signs:
+    if student.sign_outputs and not has_signs:
         raise ValueError(
             f"The {label} has sign outputs, so the clusters' labels must be +1 or −1; got "
             f"{labels[labels.abs() != 1][0]:g}. Labels are targets, never class numbers: for 0 "
             "and 1, pass 2 * labels - 1."
         )
-    name, device = "sign" if are_signs else "linear", labels.device
+    name, device = "sign" if has_signs else "linear", labels.device
     network = Network(
-        outputs, name, None, 0.0, 0.0, device, Curve(name, device), outputs, are_signs
+        outputs, name, None, 0.0, 0.0, device, Curve(name, device), outputs, has_signs
     )
     _check_signs("The clusters", network, label, student)
     return network

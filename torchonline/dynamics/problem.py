@@ -56,9 +56,9 @@ class Network:
         return lone_weight(self.readout)
 
     @property
-    def polarity(self) -> float:
+    def polarity(self) -> int:
         """±1 for a classifier that answers ± the sign of a field, and otherwise 0."""
-        return self.gain * self.curve.height_of_step if self.is_classifier else 0.0
+        return round(self.gain * self.curve.height_of_step) if self.is_classifier else 0
 
     def with_scalars(self, scalars: Tensor) -> "Network":
         """The student whose θ, `[..., count]`, is given. θ is its readout, if it has one."""

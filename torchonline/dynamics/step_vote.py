@@ -39,7 +39,7 @@ def _of_one_state(networks: Sequence[Network], gram: np.ndarray) -> tuple[float,
     # Along each line: the answers at its start, and where and by how much they change.
     crossings, changes, first = [], [], np.zeros(2)
     for k, (network, (places, values)) in enumerate(zip(networks, steps, strict=True)):
-        side = network.gain * np.array([k == 0, k > 0])
+        side, values = np.array([k == 0, k > 0]), (network.gain * values).round()
         crossings.append((places - (points @ rows[k])[:, None]) / slopes[k])
         changes.append(np.outer(side, np.diff(values) * np.sign(slopes[k])))
         first += side * values[0 if slopes[k] > 0 else -1]

@@ -16,7 +16,7 @@ from .value_sets import SIGNS, Traced, operation_name, trace_values
 _BATCH = 211
 # Torch's vector loops round otherwise than their scalar tails. A multiple of this has no tail.
 _WHOLE_VECTORS = 64
-_EVERYWHERE = 2.0**64
+_ROUNDING = 1e-6  # of float32
 _BENDS = (
     0.0,
     1.0,
@@ -102,42 +102,52 @@ class Curve:
         except Unresolved:
             return None
 
-    def _seems_to_give(self, gain: float) -> bool:
-        return set((gain * self._traced.answer).tolist()) <= SIGNS
-
     def gives_signs(self, gain: float = 1.0) -> bool:
         """Whether the trace proves that `gain` times its value is ±1, but at single points."""
         if isinstance(self._activation, str):
             return self._activation == "sign" and abs(gain) == 1
-        values = self._traced.values
-        if values is None or not self._seems_to_give(gain):
+        answer, values, signature = self._traced
+        if not are_signs(gain * answer):
             return False
-        if {gain * value for value in values} <= SIGNS:
+        if values is not None and {gain * value for value in values} <= SIGNS:
             return True
-        # With few values it is constant between its jumps, which the trace locates too.
-        mesh = self._mesh_or_none(_EVERYWHERE) if self._traced.signature else None
-        return mesh is not None and set((gain * mesh.values).tolist()) <= SIGNS
+        # Between the cuts that the trace gives it is analytic, so there a flat fit is a proof.
+        mesh = None if signature is None else self._mesh_or_none(self._widest_reach)
+        return mesh is not None and not mesh.degree and are_signs(gain * mesh.values)
 
     def may_give_signs(self, gain: float = 1.0) -> bool:
         """Whether no range of fields was found on which `gain` times its value is not ±1."""
         if isinstance(self._activation, str):
             return self.gives_signs(gain)
-        if not self._seems_to_give(gain):
+        if not are_signs(gain * self._traced.answer):
             return False
         mesh = self._mesh_or_none(CORE)
-        return mesh is None or (not mesh.degree and set((gain * mesh.values).tolist()) <= SIGNS)
+        return mesh is None or (not mesh.degree and are_signs(gain * mesh.values))
+
+    @property
+    def _widest_reach(self) -> float:
+        """A straight-through sign, u + (sgn(u) − u), loses its digits in a huge field."""
+        return 2.0**24 if self._traced.values is None else 2.0**64
 
     @cached_property
     def height_of_step(self) -> float:
         """h if it is h sgn(field), whatever it gives at 0, and otherwise 0."""
         if isinstance(self._activation, str):
             return float(self._activation == "sign")
-        is_step = self._traced.values is not None and self._traced.signature is not None
-        for reach in (CORE, _EVERYWHERE):
-            mesh = self._mesh_or_none(reach) if is_step else None
-            if mesh is None or mesh.edges[1:-1].tolist() != [0] or mesh.values.sum():
+        height = 0.0
+        for reach in () if self._traced.signature is None else (CORE, self._widest_reach):
+            mesh = self._mesh_or_none(reach)
+            if mesh is None or mesh.degree or mesh.edges[1:-1].tolist() != [0]:
                 return 0.0
-        return float(mesh.values[1])  # type: ignore[union-attr]
+            height = height or float(mesh.values[1])
+            if not np.allclose(mesh.values, [-height, height], _ROUNDING, 0):
+                return 0.0
+        return height
+
+
+def are_signs(values: Any) -> bool:
+    """Whether all of a tensor or an array is ±1, but for rounding."""
+    return bool((abs(abs(values) - 1) < _ROUNDING).all())
 
 
 def lone_weight(readout: Tensor | None) -> float:

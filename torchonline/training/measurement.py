@@ -17,6 +17,7 @@ from ..dynamics.problem import Problem
 from ..dynamics.process import Process
 from ..dynamics.state import State, gram
 from ..engines.base import Engine
+from ..models.curves import are_signs
 
 _NUMBERS_AT_ONCE = 2**18
 _MOST_TEST_INPUTS = 10**9
@@ -49,7 +50,7 @@ def with_counted_errors(
     engine: Engine, state: State, stops: list[int], test_size: int, values: Values
 ) -> Values:
     """The `values` of `state`, which are `[stop, replica, ...]`, and those that take inputs."""
-    if engine.process.inputs.kind == "binary" and "eps_g" in values:
+    if engine.process.inputs.kind == "binary":
         _blank_unknown_errors(engine, values)
     if test_size:
         each = [counted_errors(engine, state[i], stop, test_size) for i, stop in enumerate(stops)]
@@ -90,13 +91,13 @@ def counted_errors(engine: Engine, state: State, example: int, size: int) -> Val
         total, count = torch.zeros(replicas, dtype=torch.float64, device=problem.device), 0
         student = problem.student.with_scalars(torch.from_numpy(own.scalars).to(total)[:, None])
         may_be_other = problem.custom_teacher is not None and student.is_classifier
-        are_signs = True
+        has_signs = True
         for labels, fields in trials:
             if may_be_other:
-                are_signs &= bool(((labels.abs() == 1) | (labels == 0) & problem.classifies).all())
+                has_signs &= are_signs(labels[labels != 0] if problem.classifies else labels)
             total += _errors(problem, student.respond(fields), labels).sum(1)
             count += fields.shape[1]
-        if may_be_other and are_signs != problem.classifies:
+        if may_be_other and has_signs != problem.classifies:
             warn(f"{name} is NaN where it could be off by a factor of 2: {_UNPROVED}")
             total.fill_(torch.nan)
         each.append({name: total.cpu().numpy() / count})

@@ -72,7 +72,7 @@ def make_mesh(
             edges = _cut_at_levels(partial(_margin_values, margins, stage), levels, edges)
         fit, edges, _ = _resolved(lambda x: function(x)[None], edges)
         edges = _merged(fit, edges)
-        _refuse_poles(fit, edges)
+        _refuse_poles(function, fit, edges)
         return _described(fit, _with_jumps_located(function, edges, 100 * fit.rounding))
 
 
@@ -213,12 +213,15 @@ def _merged(fit: _Fit, edges: np.ndarray) -> np.ndarray:
     return edges
 
 
-def _refuse_poles(fit: _Fit, edges: np.ndarray) -> None:
-    heights, widths = abs(fit(edges[:-1], edges[1:]).values[0]).max(-1), np.diff(edges)
-    is_tiny = _is_sliver(edges[:-1], edges[1:], 1e4 * fit.rounding)
-    beside = max(np.nanmin(heights[~is_tiny], initial=np.inf), 1)
-    if (is_tiny & (heights**2 * widths > 1e-4 * beside**2) & (heights > 1e3 * beside)).any():
-        raise Unresolved("it has a pole there")
+def _refuse_poles(function: Function, fit: _Fit, edges: np.ndarray) -> None:
+    """A pole leaves tiny panels that tower over their surroundings, and still hold some mass."""
+    is_tiny = _is_sliver(edges[:-1], edges[1:], 100 * fit.rounding)
+    if is_tiny.any():
+        low, high = edges[:-1][is_tiny], edges[1:][is_tiny]
+        heights = abs(fit(low, high).values[0]).max(-1)
+        around = abs(function(low + np.outer([-1e-3, 1e-3], abs(low) + 1e-8))).max(0)
+        if ((heights > 100 * around) & (heights**2 * (high - low) > 1e-4 * fit.size**2)).any():
+            raise Unresolved("it has a pole there")
 
 
 def _with_jumps_located(function: Function, edges: np.ndarray, share: float) -> np.ndarray:

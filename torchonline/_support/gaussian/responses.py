@@ -237,12 +237,10 @@ def _legendre(owners: np.ndarray, low: np.ndarray, high: np.ndarray) -> _Rule:
     return _Rule(owners, z, half * weights * normal_density(z))
 
 
-def _exact(owners: np.ndarray, low: np.ndarray, high: np.ndarray, degree: int) -> _Rule:
-    """For a function that is constant or straight on each panel: one or two nodes there."""
+def _two_nodes(owners: np.ndarray, low: np.ndarray, high: np.ndarray) -> _Rule:
+    """Exact for a function that is straight on each panel, and for its square."""
     side, middle, width = np.where(low > 0, -1.0, 1.0), (low + high) / 2, high - low
     mass = abs(scipy.special.ndtr(side * high) - scipy.special.ndtr(side * low))
-    if not degree:
-        return _Rule(owners, middle[:, None], mass[:, None])
     at_low, at_high = normal_density(low) / mass, normal_density(high) / mass
     mean, is_narrow = at_low - at_high, width < 3e-3  # where these differences lose their digits
     variance = np.where(is_narrow, width**2 / 12, 1 + low * at_low - high * at_high - mean**2)
@@ -287,6 +285,8 @@ class _Split(NamedTuple):
     def given(self, entries: np.ndarray, x: np.ndarray, span: float) -> np.ndarray:
         """The mean and the variance over y."""
         centres, own = self.centres[entries] + self.shared[entries] * x, self.own[entries]
+        if not self.mesh.degree:
+            return self._of_steps(centres, own, span)
         found = np.empty((2, len(x)))
         for part, rule in self._rules(centres, own, span):
             at = part[rule.owners, None]
@@ -295,6 +295,23 @@ class _Split(NamedTuple):
             values -= origin[rule.owners, None]
             shift = rule.mean(values, len(part))
             found[:, part] = origin + shift, rule.mean(values * values, len(part)) - shift**2
+        return found
+
+    def _of_steps(self, centres: np.ndarray, own: np.ndarray, span: float) -> np.ndarray:
+        """The same, from the chance that y takes the field past each jump."""
+        jumps, values = self.mesh.edges[1:-1], self.mesh.values
+        first, here, last = (np.searchsorted(jumps, centres + k * span * own) for k in (-1, 0, 1))
+        origins = np.where(own > 0, values[here], self.curve(centres))
+        found, heights, sums = np.empty((2, len(own))), np.diff(values), values[1:] + values[:-1]
+        for part in _parts((last - first + 1) / 16):
+            owners, k = ragged(last[part] - first[part])
+            at = part[owners]
+            k += first[at]
+            margins = (jumps[k] - centres[at]) / own[at]
+            changes = heights[k] * np.copysign(scipy.special.ndtr(-abs(margins)), margins)
+            shift = np.bincount(owners, changes, len(part))
+            square = np.bincount(owners, changes * (sums[k] - 2 * origins[at]), len(part))
+            found[:, part] = origins[part] + shift, square - shift**2
         return found
 
     def _rules(
@@ -313,7 +330,19 @@ class _Split(NamedTuple):
         counts = _edges_within(mesh, centres[rest], span * own[rest])[1] + len(cuts) - 1
         for part in (rest[k] for k in _parts(counts / (1 if mesh.degree > 1 else 8))):
             pieces = _pieces(mesh, centres[part], own[part], cuts)
-            yield part, _legendre(*pieces) if mesh.degree > 1 else _exact(*pieces, mesh.degree)
+            yield part, _legendre(*pieces) if mesh.degree > 1 else _two_nodes(*pieces)
+
+
+def _evenly_where_cheaper(rule: _Rule, spacings: np.ndarray, span: float) -> _Rule:
+    """The mean over y is smooth whatever the curve is, so evenly spaced nodes are exact too."""
+    width = rule.nodes.shape[1]
+    rows = np.ceil(2 * span / spacings / width)
+    is_even = rows < np.bincount(rule.owners)
+    owners, within = ragged(np.where(is_even, rows, 0).astype(int))
+    spacing = (2 * span / width / rows)[owners, None]
+    x = spacing * (width * within[:, None] + np.arange(width) + 0.5) - span
+    even, is_kept = _Rule(owners, x, spacing * normal_density(x)), ~is_even[rule.owners]
+    return _Rule(*(np.concatenate([a[is_kept], b]) for a, b in zip(rule, even, strict=True)))
 
 
 def _by_quadrature(pair: list[_Split], span: float) -> np.ndarray:
@@ -330,6 +359,7 @@ def _by_quadrature(pair: list[_Split], span: float) -> np.ndarray:
         owners, places = owners[order], places[order].clip(-span, span)
         is_panel = places[1:] > places[:-1]  # which is never so from one owner to the next
         rule = _legendre(owners[1:][is_panel], places[:-1][is_panel], places[1:][is_panel])
+        rule = _evenly_where_cheaper(rule, np.minimum(0.15 * steps[part], 0.5), span)
         entries = np.repeat(part[rule.owners], rule.nodes.shape[1])
         (g, g_variance), (h, h_variance) = (
             x.given(entries, rule.nodes.ravel(), span) for x in pair
