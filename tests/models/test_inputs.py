@@ -45,8 +45,7 @@ def test_data_is_sampled_uniformly_with_replacement(backend):
     seen = result.simulation.R.values[:, 1].round()
     for overlap, ways in {1: 1, 4: 1, 16: 1, 5: 2, 17: 2, 20: 2}.items():
         assert_mean(seen == overlap, ways / 9)
-    errors = np.array([0.5, 2, 8])
-    assert abs(result.simulation.eps_test[0, 0] - errors.mean()) < 4 * errors.std() / 3000**0.5
+    assert np.allclose(result.simulation.eps_train[:, 0], np.mean([0.5, 2, 8]))
     assert "eps_g" not in result.simulation and result.theory is None
     assert "data set" in result.theory_note
 

@@ -150,10 +150,10 @@ class TestPlot:
         drawn = [bars[0].get_ydata() for bars in trained.plot("readout").containers]
         assert np.array_equal(np.array(drawn, float).T, trained.simulation.readout[0])
 
-    def test_without_eps_g_it_draws_eps_test_or_asks_for_it(self, result):
+    def test_without_eps_g_it_draws_the_counted_error_or_asks_for_it(self, result):
         data = torch.randn(20, 100)
         tested = fit(single(), to.Hebbian(1.0), inputs=data, test_size=10)
         drawn = tested.plot().containers[0][0].get_ydata().astype(float)
-        assert np.array_equal(drawn, tested.simulation.eps_test[0])
+        assert np.array_equal(drawn, tested.simulation.eps_train[0])
         with pytest.raises(ValueError, match="set the Trainer's test_size"):
             fit(single(), to.Hebbian(1.0), inputs=data).plot()
