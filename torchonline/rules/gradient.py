@@ -1,6 +1,5 @@
 """Descent on the squared error E = ½ |target − output|²."""
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
+from . import optimizers
 from .base import ADDED_LATER, WeightRule, check_parameter
 from .sign_rules import RuleWithRate
 from .signals import Signals
@@ -37,7 +37,8 @@ class GradientRule(RuleWithRate):
 class TorchOptimizer(WeightRule):
     """An elementwise `torch.optim` optimiser on E, as in `TorchOptimizer(Adam, lr=1e-3)`.
 
-    `lr` is torch's own, so SGD with `lr = eta / N` is `GradientRule(eta)`.
+    `lr` is torch's own, so SGD with `lr = eta / N` is `GradientRule(eta)`. What the optimiser
+    keeps from step to step, wherever it does, is the rule's state.
     """
 
     optimizer: type[torch.optim.Optimizer]
@@ -59,14 +60,6 @@ class TorchOptimizer(WeightRule):
         object.__setattr__(self, "options", options)
 
     def update(self, weight: Tensor, x: Tensor, s: Signals, state: Any) -> tuple[Tensor, Any]:
-        # One parameter holds every replica; an elementwise optimiser cannot mix them.
-        parameter = weight.clone()
-        parameter.grad = ((s.output - s.target) * s.slope).unsqueeze(-1) * x.unsqueeze(-2)
-        optimizer = self.optimizer([parameter], **self.options)
-        if state is not None:
-            optimizer.state[parameter] = {
-                name: value.clone() if isinstance(value, Tensor) else copy.copy(value)
-                for name, value in state.items()
-            }
-        optimizer.step()
-        return parameter - weight, dict(optimizer.state[parameter])
+        gradient = ((s.output - s.target) * s.slope).unsqueeze(-1) * x.unsqueeze(-2)
+        moved, state = optimizers.step(self.optimizer, self.options, weight, gradient, state)
+        return moved - weight, state
