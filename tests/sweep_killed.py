@@ -51,11 +51,11 @@ def killed_at(moment, folder):
 
 
 def terminated_halfway(folder):
-    cancelled, fit_with = [], task.fit_with
+    cancelled, steered = [], task.steered
 
-    def noting_the_event(trainer, setup, *arguments):
+    def noting_the_event(trainer, setup):
         cancelled.append(setup.control.cancelled)
-        return fit_with(trainer, setup, *arguments)
+        return steered(trainer, setup)
 
     def make(eta, count):
         def terminate(event):
@@ -65,7 +65,7 @@ def terminated_halfway(folder):
 
         return build(eta, count, callbacks=[AtEachPoint(terminate)])
 
-    task.fit_with = noting_the_event
+    task.steered = noting_the_event
     torch.set_num_threads(1)
     to.sweep(make, GRID, t_max=3, times=7, log_dir=folder)
 
@@ -77,7 +77,7 @@ if __name__ == "__main__":
     run(root / "unbroken")
     codes = []
     while 0 not in codes and len(codes) < 100:
-        moment = moments.randrange(70)
+        moment = moments.randrange(100)
         codes.append(in_a_fork(lambda: killed_at(moment, root / "killed")))  # noqa: B023
     terminated = in_a_fork(lambda: terminated_halfway(root / "terminated"))
     print(json.dumps({"killed": codes, "terminated": terminated}))

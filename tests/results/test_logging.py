@@ -2,6 +2,7 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pytest
 import torch
 from problems import (
     StopAt,
@@ -96,10 +97,9 @@ def test_an_earlier_run_is_never_touched(tmp_path, without_pictures):
     ]
     trainers[0].fit(1, times=2)
     before = snapshot(tmp_path / "first")
-    assert [trainer.fit(1, times=2).log_dir.name for trainer in trainers[1:]] == [
-        "first-2",
-        "first-3",
-    ]
+    for trainer, name in zip(trainers[1:], ("first-2", "first-3"), strict=True):
+        with pytest.warns(UserWarning, match=f"is taken, so this run is in .*{name}"):
+            assert trainer.fit(1, times=2).log_dir == tmp_path / name
     assert snapshot(tmp_path / "first") == before
 
 

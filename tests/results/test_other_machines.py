@@ -6,11 +6,12 @@ from pathlib import Path
 
 import matplotlib
 import pytest
-from problems import fit, run_python, single, trainer_for
+import torch
+from problems import fit, run_python, single, snapshot, trainer_for
 from sweep_cases import SHORT, bare
 
 import torchonline as to
-from torchonline.results.folder import claimed
+from torchonline.results.folder import RUN, claimed
 
 GRID = {"eta": [0.2, 0.5]}
 
@@ -60,13 +61,39 @@ def test_a_file_system_without_locks(number, tmp_path, monkeypatch, without_pict
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
-    with claimed(tmp_path / "a"):  # by a process that has written nothing yet
-        assert fit(single(), to.Hebbian(1.0), log_dir=tmp_path / "a").log_dir.name == "a-2"
-    assert to.sweep(bare, GRID, log_dir=tmp_path / "a", **SHORT).log_dir.name == "a"
-    with pytest.warns(UserWarning, match="has no locks.*another disk") as caught:
-        result = to.sweep(bare, GRID, log_dir=tmp_path / "b", resume=True, **SHORT)
-    assert len(caught) == 1 and str(tmp_path / "b") in str(caught[0].message)
-    assert (result.failure == "").all()
+    # Claimed by a process that has written nothing yet.
+    with claimed(tmp_path / "a", RUN), pytest.warns(UserWarning, match="is in .*a-2"):
+        fit(single(), to.Hebbian(1.0), log_dir=tmp_path / "a")
+    for resume in (False, True):
+        result = to.sweep(bare, GRID, log_dir=tmp_path / "a", resume=resume, **SHORT)
+        assert result.log_dir.name == "a" and (result.failure == "").all()
+
+
+@pytest.mark.parametrize("kind", ["run", "sweep"])
+def test_without_locks_the_earlier_of_two_processes_gives_way(
+    kind, tmp_path, monkeypatch, without_pictures
+):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def train(t_max, callbacks):
+        torch.manual_seed(0)
+        folder = {"log_dir": tmp_path, "resume": True}
+        if kind == "run":
+            return bare(callbacks=callbacks, **folder).fit(t_max, times=3)
+        return to.sweep(lambda eta: bare(eta, callbacks=callbacks), {"eta": [1]}, **folder, **SHORT)
+
+    class StartsAnother(to.Callback):
+        def on_start(self, event):
+            later.append(train(2, []))
+            later.append(snapshot(tmp_path))
+
+    later = []
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with pytest.raises(BlockingIOError, match="Another process has begun"):
+        train(1, [StartsAnother()])
+    assert to.load(tmp_path).simulation.identical(later[0].simulation)
+    assert snapshot(tmp_path) == later[1]
 
 
 @pytest.mark.parametrize(("held_for", "survives"), [(0.5, True), (8, True), (1e9, False)])

@@ -25,7 +25,7 @@ class TestResultFile:
         loaded = to.load(str(tmp_path / "new folder" / "r.nc"))
         assert loaded.simulation.identical(result.simulation)
         assert loaded.theory is None if theory is None else loaded.theory.identical(result.theory)
-        for name in ("theory_note", "engine", "backend", "seed", "log_dir", "settings"):
+        for name in ("theory_note", "engine", "backend", "seed", "settings"):
             assert getattr(loaded, name) == getattr(result, name)
         with xr.open_dataset(tmp_path / "new folder" / "r.nc", group="simulation") as plain:
             assert plain.eps_g.equals(result.simulation.eps_g)
@@ -79,13 +79,6 @@ class TestResultFile:
         path.write_bytes(damaged)
         with h5py.File(path) as file, pytest.raises(OSError, match="filter returned failure"):
             file["simulation"][name][:]
-
-    def test_another_formats_suffix_warns_and_loses_nothing(self, tmp_path):
-        result = fit(single(), to.Hebbian(1.0))
-        result.save(tmp_path / "eta=0.5")
-        with pytest.warns(UserWarning, match=r"netCDF.*to_dataframe\(\)\.to_csv"):
-            result.save(tmp_path / "x.CSV")
-        assert to.load(tmp_path / "x.CSV").simulation.identical(result.simulation)
 
 
 class TestTable:

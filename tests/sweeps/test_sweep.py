@@ -13,6 +13,7 @@ import torch
 from sweep_cases import SHORT, AtEachPoint, N, alone, assert_same, bare, build
 
 import torchonline as to
+from torchonline.sweeps import task
 from torchonline.sweeps.grid import Grid
 
 
@@ -291,18 +292,20 @@ def test_a_student_that_points_share_is_refused(shared):
 
 
 def test_a_shared_teacher_is_taken_as_each_build_left_it(monkeypatch):
-    teacher, fit = to.Teacher(N), to.Trainer.fit
+    teacher, steered, fits = to.Teacher(N), task.steered, []
 
     def make(flip_prob):
         teacher.flip_prob = flip_prob
         return to.Trainer(to.Student(N), teacher, to.PerceptronRule(1), replicas=4, theory=None)
 
-    def fit_after_another_build(self, *args, **kwargs):
+    def after_another_build(trainer, setup):
         teacher.flip_prob = 0.4
-        return fit(self, *args, **kwargs)
+        fits.append(trainer)
+        return steered(trainer, setup)
 
-    monkeypatch.setattr(to.Trainer, "fit", fit_after_another_build)
+    monkeypatch.setattr(task, "steered", after_another_build)
     assert to.sweep(make, {"flip_prob": [0.1]}, **SHORT).settings[0]["teacher.flip_prob"] == 0.1
+    assert len(fits) == 1
 
 
 def test_a_rule_whose_variable_changes_under_it_is_refused():

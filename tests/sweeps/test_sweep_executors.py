@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -72,18 +73,19 @@ def test_same_numbers_from_a_script_in_processes_and_on_dask_with_a_worker_kille
 
 @pytest.mark.parametrize(("points", "shares"), [(1, [4]), (3, [1, 1, 2]), (6, [1] * 6)])
 def test_the_threads_are_shared_out_among_the_points(points, shares, threads, monkeypatch):
-    used, workers, fit = [], set(), task.fit_with
+    used, workers, steered = [], set(), task.steered
     together = threading.Barrier(min(points, 4), timeout=60)
 
-    def watched_fit(trainer, *arguments):
+    @contextmanager
+    def watched(trainer, setup):
         if threading.get_ident() not in workers:
             workers.add(threading.get_ident())
             together.wait()
-        result = fit(trainer, *arguments)
+        with steered(trainer, setup):
+            yield
         used.append(trainer._stage.fit.engine.start.threads)
-        return result
 
-    monkeypatch.setattr(task, "fit_with", watched_fit)
+    monkeypatch.setattr(task, "steered", watched)
     threads(4)
     to.sweep(bare, {"eta": range(1, points + 1)}, **SHORT)
     assert sorted(used) == shares and len(workers) == min(points, 4)

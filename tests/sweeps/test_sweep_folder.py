@@ -70,17 +70,17 @@ class Watched:
 @pytest.fixture
 def press_ctrl_c(monkeypatch):
     """An action that returns once the sweep has cancelled the running point."""
-    controls, fit_with = [], task.fit_with
+    controls, steered = [], task.steered
 
-    def noting_the_control(trainer, setup, *arguments):
+    def noting_the_control(trainer, setup):
         controls.append(setup.control)
-        return fit_with(trainer, setup, *arguments)
+        return steered(trainer, setup)
 
     def press():
         os.kill(os.getpid(), signal.SIGINT)
         assert controls[-1].cancelled.wait(60)
 
-    monkeypatch.setattr(task, "fit_with", noting_the_control)
+    monkeypatch.setattr(task, "steered", noting_the_control)
     return press
 
 
@@ -309,17 +309,14 @@ def test_resume_refuses_a_damaged_or_newer_file(name, alter, words, interrupted)
     assert contents(interrupted.log_dir) == before
 
 
-def test_a_folder_that_is_taken_or_busy_is_never_mixed(tmp_path):
+def test_a_folder_that_is_busy_is_never_mixed(tmp_path):
     folder, grid = tmp_path / "s", {"eta": [1]}
     with locked(folder):
         with pytest.raises(BlockingIOError, match="Another process"):
             to.sweep(bare, grid, log_dir=folder, resume=True, **SHORT)
-        assert to.sweep(bare, grid, log_dir=folder, **SHORT).log_dir.name == "s-2"
-    (folder / "notes.txt").write_text("mine")
-    with pytest.raises(ValueError, match="holds other files"):
-        to.sweep(bare, grid, log_dir=folder, resume=True, **SHORT)
-    assert to.sweep(bare, grid, log_dir=folder, **SHORT).log_dir.name == "s-3"
-    assert [path.name for path in contents(folder)] == ["notes.txt"]
+        with pytest.warns(UserWarning, match="is taken, so this sweep is in .*s-2"):
+            assert to.sweep(bare, grid, log_dir=folder, **SHORT).log_dir.name == "s-2"
+    assert not contents(folder)
 
 
 def test_a_running_sweep_holds_its_folder(tmp_path):

@@ -216,7 +216,8 @@ def test_two_trainers_never_mix_their_runs(tmp_path):
 
     class StartsAnother(to.Callback):
         def on_start(self, event):
-            started.append(trainer_in(tmp_path / "run", resume=False).fit(1).log_dir.name)
+            with pytest.warns(UserWarning, match="is taken"):
+                started.append(trainer_in(tmp_path / "run", resume=False).fit(1).log_dir.name)
 
     first = trainer_in(tmp_path / "run", resume=False, callbacks=[StartsAnother()])
     first.fit(1)

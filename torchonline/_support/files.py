@@ -1,10 +1,13 @@
 """Writing a file so that a crash or a full disk leaves the old one."""
 
 import os
+import stat
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _PAUSES = [0.05] * 10 + [0.5] * 19  # ten seconds in all
 
@@ -21,13 +24,15 @@ def patiently(change: Callable[[], object]) -> None:
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """A link stays a link, and a file keeps its permissions."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        with _opened_like(partial, target) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        patiently(lambda: partial.replace(path))
+        patiently(lambda: partial.replace(target))
     except OSError as error:
         raise OSError(
             error.errno,
@@ -37,9 +42,23 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _opened_like(new: Path, old: Path) -> BinaryIO:
+    """Nobody who may not read `old` can open `new`, not even for a moment."""
+    if not old.exists():
+        return new.open("wb")
+    status = old.stat()
+    file = open(new, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    for owner in (-1, status.st_uid):  # only root may give a file away
+        with suppress(OSError, AttributeError):  # Windows has no owners
+            os.chown(new, owner, status.st_gid)
+    with suppress(OSError):  # some file systems have no modes
+        new.chmod(stat.S_IMODE(status.st_mode))
+    return file
+
+
 def remove_partial_files(folder: Path) -> None:
     """Delete the unfinished files of killed writers. The caller must own the folder."""
-    for path in folder.glob(".*.partial"):
+    for path in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
         path.unlink(missing_ok=True)
 
 

@@ -1,6 +1,7 @@
 """Both papers' headline experiments."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def run_demo(log_dir: Path, device: torch.device) -> None:
             student, teacher, rule, replicas=_REPLICAS, seed=seed, log_dir=log_dir / name,
             theory="analytic",
         )  # fmt: skip
-        result = trainer.fit(_T_MAX)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The log_dir .* is taken")  # the table names the run
+            result = trainer.fit(_T_MAX)
         assert result.theory is not None and result.log_dir is not None
         measured, predicted = result.simulation.eps_g.values[:, 1:], result.theory.eps_g.values[1:]
         gap = np.abs(measured.mean(0) - predicted)

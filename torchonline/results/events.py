@@ -17,7 +17,9 @@ from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from .._support.files import append_bytes
+from .._support.paths import texts_without_folders
 from .charts import Curves
+from .own_files import event_files
 
 STEPS_PER_TIME = 1000
 
@@ -33,11 +35,11 @@ def first_tags(path: Path) -> list[str]:
 
 
 class EventFile:
-    """Starts the run in `folder` afresh: its earlier event files are emptied."""
+    """Starts the run in `folder` afresh: the library's earlier event files there are emptied."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = list(folder.glob("events.out.tfevents.*"))
+        earlier = event_files(folder)
         # TensorBoard reads files in the order of their names.
         seconds, fraction = divmod(time.time_ns(), 10**9)
         self._path = folder / f"events.out.tfevents.{seconds}.{fraction:09d}.{uuid.uuid4().hex[:8]}"
@@ -46,7 +48,9 @@ class EventFile:
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self.write([{"file_version": "brain.Event:2"}, {"step": 0, "session_log": start}])
         for path in earlier:  # a plain TensorBoard would stop at a file that has been deleted
-            if path.stat().st_size:
+            if (status := path.stat()).st_size:
+                if status.st_nlink > 1:  # a backup shares its bytes
+                    path.unlink()
                 path.write_bytes(b"")
 
     def write(self, events: Iterable[Mapping[str, Any]]) -> None:
@@ -84,7 +88,7 @@ class EventFile:
         # An indented block, with JSON's escapes for line breaks, is never read as Markdown or HTML.
         lines = (
             f"    {key} = {json.dumps(value, ensure_ascii=False)}"
-            for key, value in settings.items()
+            for key, value in texts_without_folders(settings).items()
         )
         text = summary_pb2.Summary.Value(
             tag="settings",

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from .._support.files import write_atomically
 from .._support.messages import warn
+from . import own_files
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DPI = 110
+_DPI = 110  # `own_files` knows the picture by it
 _QUICKLY = {"compress_level": 3}
 
 
@@ -29,12 +30,14 @@ def write_picture(
 
         with matplotlib.rc_context({"text.usetex": False}):  # LaTeX may not be installed
             draw().savefig(png, format="png", dpi=_DPI, pil_kwargs=_QUICKLY, **options)
-        write_atomically(path, png.getbuffer())
         show(png.getvalue())
+        if own_files.may_write(path, own_files.PICTURE):
+            write_atomically(path, png.getbuffer())
+            return
+        cause, fix = "it is a file of yours", "Rename that file."
     except Exception as error:  # the user's Matplotlib settings can make it fail in many ways
-        with suppress(OSError):
-            path.unlink()  # an earlier fit's picture would pass for this one's
-        warn(
-            f"Could not draw {path} ({type(error).__name__}: {error}). The result is complete and "
-            "saved. If Matplotlib is the cause, check MPLBACKEND and your matplotlibrc."
-        )
+        with suppress(OSError):  # an earlier fit's picture would pass for this one's
+            own_files.delete(path, own_files.PICTURE)
+        cause = f"{type(error).__name__}: {error}"
+        fix = "If Matplotlib is the cause, check MPLBACKEND and your matplotlibrc."
+    warn(f"Could not draw {path} ({cause}). The result is complete and saved. {fix}")

@@ -11,10 +11,10 @@ import numpy as np
 import xarray as xr
 
 from .._support.files import write_atomically
-from .._support.messages import warn
+from .._support.paths import texts_without_folders, without_folders
 from .._support.version import __version__
 from ..dynamics.variables import SPREAD_SUFFIX, THEORY_SUFFIX, free_name
-from . import netcdf, plotting
+from . import netcdf, own_files, plotting
 from .deferred import deferrable
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _PER_POINT = ("theory_note", "engine", "backend", "failure")
 _OTHER_FORMATS = re.compile(
-    r"\.(csv|tsv|txt|dat|json|xlsx?|parquet|feather|np[yz]|mat|pth?|pkl|pickle|png|pdf|svg|gz|zip)"
+    r"\.(csv|tsv|txt|dat|jsonl?|ya?ml|toml|xml|xlsx?|ods|parquet|feather|arrow|zarr|np[yz]|mat|pth?"
+    r"|ckpt|safetensors|pkl|pickle|png|jpe?g|gif|pdf|svg|eps|html?|md|tex|py|ipynb|gz|zip|tar)"
 )
 
 
@@ -37,7 +38,8 @@ class Result:
         simulation: the order parameters over `replica` and `t`.
         theory: the same over `t`, or None.
         theory_note: why there is no theory, for all of the run or a part; otherwise None.
-        engine, backend, seed, log_dir: what was used; after several fits, by the last.
+        engine, backend, seed, log_dir: what was used; after several fits, by the last. The
+            `log_dir` of a loaded result is the folder where its file was found.
         settings: one dict for each fit.
     """
 
@@ -100,7 +102,20 @@ class Result:
         return xr.Dataset(columns).to_dataframe(rows).reset_index()
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write netCDF, with the groups "simulation" and "theory". `load` reads it back."""
+        """Write netCDF, with the groups "simulation" and "theory". `load` reads it back.
+
+        It replaces an earlier result, but no other file.
+        """
+        target = Path(path).expanduser()
+        if _OTHER_FORMATS.fullmatch(target.suffix.lower()):
+            raise ValueError(
+                f"save writes only netCDF, but got the name {target.name}; name it *.nc. For a "
+                "table use result.to_dataframe().to_csv(path), and for a picture "
+                "result.plot().figure.savefig(path)."
+            )
+        own_files.refuse_other(target, own_files.RESULT, "a result")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(f"{target} is write-protected; save under another name.")
         header = {
             "format_version": FORMAT_VERSION,
             "torchonline": __version__,
@@ -109,24 +124,18 @@ class Result:
         groups = {"simulation": self.simulation}
         if self.theory is not None:
             groups["theory"] = self.theory
-        target = Path(path).expanduser()
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, netcdf.to_bytes(header, groups))
-        if _OTHER_FORMATS.fullmatch(target.suffix.lower()):
-            warn(
-                f"{target.name} was written as netCDF, the only format of save; name it *.nc. For "
-                "a table use result.to_dataframe().to_csv(path), and for a picture "
-                "result.plot().figure.savefig(path)."
-            )
 
     def _points(self) -> plotting.Points | None:
         return None
 
     def _details(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name)
-            for name in ("theory_note", "engine", "backend", "seed", "settings")
-        } | {"log_dir": None if self.log_dir is None else str(self.log_dir)}
+        names = ("theory_note", "engine", "backend", "seed")
+        return texts_without_folders({name: getattr(self, name) for name in names}) | {
+            "settings": [texts_without_folders(settings) for settings in self.settings],
+            "log_dir": None,  # format 1 has this key
+        }
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}: {size}" for name, size in self.simulation.sizes.items())
@@ -162,7 +171,10 @@ class SweepResult(Result):
         return plotting.Points(replicas, self.failure)
 
     def _details(self) -> dict[str, Any]:
-        tables = {name: getattr(self, name).values.tolist() for name in _PER_POINT}
+        each = np.frompyfunc(without_folders, 1, 1)
+        tables = {
+            name: np.asarray(each(getattr(self, name).values)).tolist() for name in _PER_POINT
+        }
         return super()._details() | tables | {"grid": self.failure.dims}
 
     def __repr__(self) -> str:
@@ -184,7 +196,7 @@ def load(path: str | os.PathLike) -> Result:
         tree = netcdf.from_bytes(content)
         version = int(tree.attrs["format_version"])
         if version <= FORMAT_VERSION:
-            return _from_tree(tree)
+            return _from_tree(tree, source.parent.resolve())
     except Exception as error:  # a damaged file fails in many ways
         raise ValueError(
             f"{source} is damaged, or is not a torchonline result: {error!r}"
@@ -195,9 +207,8 @@ def load(path: str | os.PathLike) -> Result:
     )
 
 
-def _from_tree(tree: xr.DataTree) -> Result:
-    details = json.loads(tree.attrs["run"])
-    log_dir = details.pop("log_dir")
+def _from_tree(tree: xr.DataTree, folder: Path) -> Result:
+    details = json.loads(tree.attrs["run"]) | {"log_dir": folder}
     simulation, keys = tree["simulation"].to_dataset(), details.pop("grid", None)
     if keys is not None:
         coordinates = {key: simulation[key] for key in keys}
@@ -206,6 +217,5 @@ def _from_tree(tree: xr.DataTree) -> Result:
     return (Result if keys is None else SweepResult)(
         simulation=simulation,
         theory=tree["theory"].to_dataset() if "theory" in tree else None,
-        log_dir=None if log_dir is None else Path(log_dir),
         **details,
     )

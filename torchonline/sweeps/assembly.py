@@ -41,10 +41,10 @@ def assemble(
         theory = _joined(grid, ordered, "theory", coordinates)
         theory.attrs = {
             "method": ", ".join(dict.fromkeys(part["method"] for part in theories)),
-            "error_estimate": max(part["error_estimate"] for part in theories),
+            "error_estimate": float(np.max([part["error_estimate"] for part in theories])),
         }
         if errors := [x["std_error_estimate"] for x in theories if "std_error_estimate" in x]:
-            theory.attrs["std_error_estimate"] = max(errors)
+            theory.attrs["std_error_estimate"] = float(np.max(errors))
     return SweepResult(
         simulation=simulation,
         theory=theory,

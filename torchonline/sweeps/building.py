@@ -44,10 +44,8 @@ def check_built(trainer: object) -> Trainer:
     return trainer
 
 
-def isolated(setup: Setup, process: Process) -> Setup:
-    """Refuse a student that another point trains, and copy teachers that a `build` may alter."""
-    given = setup.given
-    for weight in (student.weight for student in given.students.values()):
+def refuse_trained_students(setup: Setup) -> None:
+    for weight in (student.weight for student in setup.given.students.values()):
         if weight.data_ptr() in _trained:
             raise Misuse(
                 "build returned a student that another point has trained, so one curve would start "
@@ -55,6 +53,11 @@ def isolated(setup: Setup, process: Process) -> Setup:
                 "copy.deepcopy(student)."
             )
         _trained[weight.data_ptr()] = weight.untyped_storage()
+
+
+def isolated(setup: Setup, process: Process) -> Setup:
+    """With copies of the teachers, which another point's `build` may alter."""
+    given = setup.given
     # A copy of a teacher with hooks would cut them off from their owners.
     is_called = process.problem.custom_teacher is not None
     teacher = given.teacher if is_called else copy.deepcopy(given.teacher)

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from pathlib import Path
 
 from .._support.progress import Bar
+from ..results.folder import Signature
 from ..training.interrupts import deferred_signals
 from .grid import Point
 from .helpers import Helpers
@@ -29,7 +29,7 @@ class Dispatcher:
     """
 
     def __init__(
-        self, plan: Plan, executor: Executor | None, threads: int, folder: Path | None
+        self, plan: Plan, executor: Executor | None, threads: int, folder: Signature | None
     ) -> None:
         self._plan, self._executor, self._threads, self._folder = plan, executor, threads, folder
 
@@ -81,7 +81,7 @@ class Dispatcher:
             if self._executor is None:
                 task.control.threads = share + (point in favoured)
                 task.control.predict = helpers.predict
-                task.folder = None if self._folder is None else self._folder / point.name
+                task.folder = None if self._folder is None else (self._folder, point.name)
             return task
 
         if self._executor is None:

@@ -25,7 +25,7 @@ def identify(setup: Setup, process: Process, t: float) -> dict[str, Any]:
     """Plain values that JSON can hold."""
     words = describe_process(process, starting_readouts(process), setup.starts)
     settings = {k: v for k, v in words.items() if k not in _MEASURED}
-    for name in ("replicas", "engine", "backend", "theory", "test_size"):
+    for name in ("replicas", "engine", "backend", "theory", "test_size", "fluctuations"):
         settings[name] = getattr(setup.options, name)
     seen = max(int(student.examples_seen) for student in setup.given.students.values())
     settings |= {"t": t, "examples_seen": seen}
@@ -43,7 +43,8 @@ def identify(setup: Setup, process: Process, t: float) -> dict[str, Any]:
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """In words; empty if the two identities are of one trainer."""
-    changed = changed_settings(before["settings"], now["settings"]) or [
+    unknown = {"fluctuations"} - before["settings"].keys()  # to earlier releases
+    changed = changed_settings(before["settings"], now["settings"], unknown) or [
         f"{name} differ"
         for name, mark in before["fingerprints"].items()
         if not _same_mark(mark, now["fingerprints"].get(name))

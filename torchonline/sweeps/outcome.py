@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._support.paths import texts_without_folders, without_folders
 from ..dynamics.observables import Values
+from ..dynamics.variables import SPREAD_SUFFIX
 from ..training.stage import Stage
 
 
@@ -57,12 +59,24 @@ class Outcome:
         """Whether an error ended it. A point that diverged has its curves, and is finished."""
         return bool(self.traceback)
 
+    @property
+    def full_identity(self) -> dict[str, Any]:
+        """Earlier releases left out `fluctuations`. The theory shows it, unless that fell short."""
+        has_spread = f"Q{SPREAD_SUFFIX}" in self.theory
+        shown = {"fluctuations": has_spread} if has_spread or self._has_all_it_asked_for else {}
+        return self.identity | {"settings": shown | self.identity["settings"]}
+
+    @property
+    def _has_all_it_asked_for(self) -> bool:
+        return bool(self.theory) and "fluctuations" not in self.theory_note
+
     def to_bytes(self, header: dict[str, Any]) -> bytes:
         """NumPy's .npz. For a small point, netCDF would take longer than the training."""
         arrays: dict[str, Any] = {"t": self.times}
         for group in _GROUPS:
             arrays |= {f"{group}.{name}": array for name, array in getattr(self, group).items()}
-        details = header | {name: getattr(self, name) for name in _DETAILS}
+        details = header | texts_without_folders({name: getattr(self, name) for name in _DETAILS})
+        details["warnings"] = [without_folders(message) for message in self.warnings]
         details["arrays"] = list(arrays)  # no checksum covers the archive's own list
         buffer = io.BytesIO()
         np.savez(buffer, details=np.frombuffer(json.dumps(details).encode(), np.uint8), **arrays)

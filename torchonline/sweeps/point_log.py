@@ -3,12 +3,13 @@
 import json
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .._support.files import write_atomically
-from .._support.messages import collected_warnings
+from ..results import own_files
+from ..results.folder import Signature
 from ..training.checkpoint import Checkpoint, checkpoint_path, read_checkpoint
 from ..training.run_log import RunLog
 from .identity import differences
@@ -16,11 +17,20 @@ from .identity import differences
 IDENTITY_FILE = "started.json"
 
 
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Those under the library's names. A user may keep a copy of one beside them."""
+    later = (path for path in folder.glob("checkpoint-*.pt") if path.stem[11:].isdecimal())
+    return [*folder.glob("checkpoint.pt"), *later]
+
+
 class PointLog(RunLog):
     """Writes no first or last checkpoint, result or picture: they take longer than a small fit."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any], cancelled: threading.Event) -> None:
-        super().__init__(folder, resume=True)
+    def __init__(
+        self, sweep: Signature, name: str, identity: dict[str, Any], cancelled: threading.Event
+    ) -> None:
+        super().__init__(sweep.folder / name, resume=True)
+        self._signature, self._has_signed = sweep, True
         self._identity, self._cancelled = identity, cancelled
         self.has_begun = False
         self.write_error: OSError | None = None
@@ -35,18 +45,23 @@ class PointLog(RunLog):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            with self._writing(), collected_warnings():  # the sweep has warned of missing locks
-                stack.enter_context(super().held())
-            yield
+        """The sweep holds the folder for all of its points."""
+        with self._writing():
+            self.folder.mkdir(exist_ok=True)
+        self.has_begun = False
+        yield
+
+    def has_fit(self, index: int) -> bool:
+        """A later fit's checkpoint must not cut one short, whose end is not on disk."""
+        return False
 
     def saved(self, index: int) -> Checkpoint | None:
         path, identity = checkpoint_path(self.folder, index), self.folder / IDENTITY_FILE
-        if not path.exists():
-            return None
-        if identity.exists() and not differences(json.loads(identity.read_bytes()), self._identity):
-            return read_checkpoint(path)
-        path.unlink()  # of a point that failed, and whose build has since been changed
+        is_known = own_files.is_own(identity, own_files.IDENTITY)
+        if is_known and not differences(json.loads(identity.read_bytes()), self._identity):
+            return read_checkpoint(path) if own_files.is_own(path, own_files.CHECKPOINT) else None
+        for stale in checkpoints_in(self.folder):  # of a point that failed under another build
+            own_files.delete(stale, own_files.CHECKPOINT)
         return None
 
     def write_checkpoint(self, index: int, checkpoint: Checkpoint) -> None:
@@ -54,6 +69,8 @@ class PointLog(RunLog):
         has_ended = checkpoint.written_back is not None and not self._cancelled.is_set()
         if self.has_begun and not has_ended:
             with self._writing():
+                self._sign_or_check()
+                own_files.refuse_other(self.folder / IDENTITY_FILE, own_files.IDENTITY, "a file")
                 write_atomically(self.folder / IDENTITY_FILE, json.dumps(self._identity).encode())
                 super().write_checkpoint(index, checkpoint)
 

@@ -5,15 +5,17 @@ import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._support.files import patiently, write_atomically
+from .._support.files import remove_partial_files, write_atomically
+from .._support.paths import without_folders
 from .._support.version import __version__
 from ..dynamics.observables import Values
-from ..results import charts
+from ..results import charts, own_files
 from ..results import folder as folders
 from ..results.picture import write_picture
 from ..results.result import SweepResult
@@ -21,24 +23,30 @@ from ..training.checkpoint import read_checkpoint
 from ..training.schedule import with_stored_times
 from .grid import Grid, Point
 from .outcome import Outcome
-from .point_log import IDENTITY_FILE
+from .point_log import IDENTITY_FILE, checkpoints_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 _HEADER = {"format_version": FORMAT_VERSION, "torchonline": __version__}
-_SETTINGS_FILE, _POINT_FILE, _ERROR_FILE = "sweep.json", "point.npz", "error.txt"
+_SETTINGS_FILE, _POINT_FILE, _ERROR_FILE = folders.SWEEP.first_file, "point.npz", "error.txt"
 _MOST_CURVES_DRAWN = 30
+_DRAWN = ("eps_g", "eps_test", "eps_train", "Q")  # the first of these that it has
 
 
 @contextmanager
 def opened(
     wanted: Path, resume: bool, grid: Grid, t_max: float, times: np.ndarray, seed: int
 ) -> Iterator["Store"]:
-    """Own the folder for this sweep. One that holds anything else is refused or passed over."""
+    """Own a folder for this sweep."""
     settings = {"grid": grid.labels, "seed": seed, "t_max": t_max, "times": times.tolist()}
-    with (folders.locked if resume else folders.claimed)(wanted) as folder:
+    with (
+        folders.locked(folders.to_resume(wanted, folders.SWEEP))
+        if resume
+        else folders.claimed(wanted, folders.SWEEP)
+    ) as folder:
+        folders.announce(wanted, folder, folders.SWEEP)
         store, path = Store(folder, times), folder / _SETTINGS_FILE
         if path.exists():
             store.check_settings(settings)
@@ -57,6 +65,12 @@ class Store:
 
     def __init__(self, folder: Path, times: np.ndarray) -> None:
         self.folder, self.times = folder, times
+
+    @cached_property
+    def signature(self) -> folders.Signature:
+        """Written when it is first needed, since a sweep that is refused changes no file."""
+        remove_partial_files(self.folder)
+        return folders.Signature(self.folder)
 
     def refusal(self, cause: str) -> ValueError:
         return ValueError(
@@ -103,18 +117,19 @@ class Store:
         path = self.folder / point.name / IDENTITY_FILE
         if not path.exists():
             return None
-        for checkpoint in path.parent.glob("checkpoint*.pt"):
+        for checkpoint in checkpoints_in(path.parent):
             read_checkpoint(checkpoint)  # refuse a damaged one before anything is written
         with _reading(path, "Delete it to run that point again."):
             identity = json.loads(path.read_bytes())
             identity |= {name: dict(identity[name]) for name in ("settings", "fingerprints")}
         # A point that raised is not compared, since the user may have mended `build` for it.
-        return None if path.with_name(_ERROR_FILE).exists() else identity
+        return None if own_files.is_own(path.with_name(_ERROR_FILE), own_files.ERROR) else identity
 
     def keep(self, point: Point, outcome: Outcome, has_curves: bool) -> None:
         """The point's file comes last, so that a point which has one is complete."""
         from ..results.hparams import write_hparams
 
+        self.signature.check()
         folder = self.folder / point.name
         folder.mkdir(exist_ok=True)
         if not has_curves:
@@ -123,18 +138,23 @@ class Store:
         final = charts.final_values(_by_time(outcome), outcome.settings)
         write_hparams(folder, point.labels, status, outcome.times.max(initial=0), final)
         if outcome.raised:
-            write_atomically(folder / _ERROR_FILE, outcome.traceback.encode(errors="replace"))
+            if own_files.may_write(folder / _ERROR_FILE, own_files.ERROR):
+                text = f"This point raised an error.\n{without_folders(outcome.traceback)}"
+                write_atomically(folder / _ERROR_FILE, text.encode(errors="replace"))
             return
         write_atomically(folder / _POINT_FILE, outcome.to_bytes(_HEADER | {"point": point.place}))
-        for pattern in ("checkpoint*.pt", IDENTITY_FILE, _ERROR_FILE, ".*.partial"):
-            for path in folder.glob(pattern):
-                patiently(path.unlink)
+        for path in checkpoints_in(folder):
+            own_files.delete(path, own_files.CHECKPOINT)
+        own_files.delete(folder / IDENTITY_FILE, own_files.IDENTITY)
+        own_files.delete(folder / _ERROR_FILE, own_files.ERROR)
+        remove_partial_files(folder)
 
     def write_result(self, result: SweepResult) -> None:
         from ..results.events import EventFile
 
+        self.signature.check()
         result.save(self.folder / "result.nc")
-        variable = next((v for v in ("eps_g", "eps_test", "Q") if v in result.simulation), None)
+        variable = next((v for v in _DRAWN if v in result.simulation), None)
         curves = sum(len(settings.get("learners", ())) or 1 for settings in result.settings)
         if variable is not None and curves <= _MOST_CURVES_DRAWN:
             write_picture(

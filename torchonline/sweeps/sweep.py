@@ -52,7 +52,7 @@ def sweep(
         grid: a list of values for each of `build`'s arguments.
         seed: seeds the global generators before each `build`.
         log_dir: the folder for a TensorBoard run of each point, the finished points and
-            `result.nc`. If it is taken, the next free name is used.
+            `result.nc`. If it is taken, a warning names the folder that is used instead.
         executor: any `concurrent.futures.Executor`, such as Dask's `client.get_executor()`.
             None shares out `torch.get_num_threads()` threads of this process, and on Linux
             sends long theories to as many helper processes.
@@ -88,13 +88,14 @@ def sweep(
                 opened(folder, resume, points, plan.t_max, schedule.times, plan.seed)
             )
             folder = store.folder
-        dispatcher = Dispatcher(plan, executor, threads, folder)
         try:
             if store is not None and resume:
-                outcomes |= _finished_points(store, points, dispatcher)
+                outcomes |= _finished_points(
+                    store, points, Dispatcher(plan, executor, threads, None)
+                )
                 stored = np.concatenate([store.times, *(o.times for o in outcomes.values())])
                 plan = replace(plan, times=ResumedTimes(times, np.unique(stored)))
-                dispatcher = Dispatcher(plan, executor, threads, folder)
+            dispatcher = Dispatcher(plan, executor, threads, store.signature if store else None)
             dispatcher.run([p for p in points.points if p not in outcomes], receive, trains=True)
         except Misuse as error:
             raise ValueError(*error.args) from None
@@ -146,7 +147,7 @@ def _finished_points(store: Store, grid: Grid, dispatcher: Dispatcher) -> dict[P
     finished, identities = {}, {}
     for point in grid.points:
         if (outcome := store.finished(point)) is not None:
-            finished[point], identities[point] = outcome, outcome.identity
+            finished[point], identities[point] = outcome, outcome.full_identity
         elif (identity := store.started(point)) is not None:
             identities[point] = identity
 

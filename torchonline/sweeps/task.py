@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -19,9 +18,12 @@ from .._support.version import __version__
 from ..dynamics import arrangement
 from ..dynamics.arrangement import Past
 from ..dynamics.divergence import DivergenceWarning
+from ..results.folder import Signature
 from ..training.loop import Control
-from ..training.trainer import Trainer, fit_with, setup_of, stage_of
-from . import building
+from ..training.preparation import Setup
+from ..training.schedule import ResumedTimes
+from ..training.trainer import Trainer, setup_of, stage_of, steered
+from . import building, own_fit
 from .identity import changed_since, identify
 from .outcome import Misuse, Outcome
 from .point_log import PointLog
@@ -49,7 +51,7 @@ class Task:
     def __init__(self, plan: Plan, arguments: dict[str, Any], trains: bool) -> None:
         self._plan, self._arguments, self._trains = plan, arguments, trains
         self.control = Control(threads=1)
-        self.folder: Path | None = None
+        self.folder: tuple[Signature, str] | None = None  # the sweep's, and the point's name in it
         self.log: PointLog | None = None
         self.thread: int | None = None  # while it runs in this process
         self.parcel: Parcel | None = None
@@ -90,16 +92,19 @@ class Task:
                 setup = setup_of(trainer)
                 process = arrangement.check(setup.given, Past(setup.last_checked, trainer.t))
                 identity = identify(setup, process, trainer.t)
-                if not self._trains:
-                    return Outcome(identity=identity)
-                setup = building.isolated(setup, process)
-                setup = setup._replace(last_checked=process, is_checked=True)
+            if has_own_fit := own_fit.has_own_fit(trainer):
+                identity["settings"] |= own_fit.describe_fit(trainer)
+            if not self._trains:
+                return Outcome(identity=identity)
+            building.refuse_trained_students(setup)
+            setup = self._as_a_point(setup._replace(last_checked=process), identity)
+            if has_own_fit:
+                return replace(self._fit_in_turn(trainer, setup), identity=identity)
+            with plain_torch():
+                setup = building.isolated(setup, process)._replace(is_checked=True)
 
-        if self.folder is not None:
-            self.log = PointLog(self.folder, identity, self.control.cancelled)
-        options = replace(setup.options, progress=False)
-        setup = setup._replace(control=self.control, log=self.log, options=options)
-        fit_with(trainer, setup, plan.t_max, plan.times)
+        with steered(trainer, setup):
+            trainer.fit(plan.t_max, times=plan.times)
         outcome = Outcome.of_stage(stage_of(trainer))
 
         with GLOBAL_GENERATORS, plain_torch():
@@ -111,6 +116,27 @@ class Task:
                 )
         outcome.identity = identity
         return outcome
+
+    def _as_a_point(self, setup: Setup, identity: dict[str, Any]) -> Setup:
+        if self.folder is not None:
+            self.log = PointLog(*self.folder, identity, self.control.cancelled)
+        options = replace(setup.options, progress=False)
+        return setup._replace(control=self.control, log=self.log, options=options)
+
+    def _fit_in_turn(self, trainer: Trainer, setup: Setup) -> Outcome:
+        """Like `build`, a user's own `fit` may draw random numbers, and change what points share.
+
+        So it runs right after its `build`, while no other can.
+        """
+        plan = self._plan
+        times = plan.times.given if isinstance(plan.times, ResumedTimes) else plan.times
+        with (
+            nullcontext() if plan.device.type == "cpu" else plan.device,
+            own_fit.weights_put_back(trainer.teacher),
+            steered(trainer, setup),
+        ):
+            result = trainer.fit(plan.t_max, times=times)
+        return own_fit.outcome_of(trainer.result if result is None else result)
 
 
 class FolderFailed(Exception):

@@ -1,6 +1,6 @@
 """Recorded points, over any number of fits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,6 +35,11 @@ class History:
 
     def ends_at(self, t: float) -> bool:
         return [piece.times[-1] for piece in self._pieces if len(piece)][-1:] == [t]
+
+    def within(self, shapes: Mapping[str, tuple[int, ...]]) -> "History":
+        """Undoes the padding of `+`: only these variables, with these shapes at each time."""
+        kept = (name for name in shapes if name in self.values)
+        return History(self.times, {x: self.values[x][:, *map(slice, shapes[x])] for x in kept})
 
     def without(self, name: str) -> "History":
         return History(self.times, {key: v for key, v in self.values.items() if key != name})

@@ -75,12 +75,7 @@ class Loop:
         stage = self._stage
         if self._log is not None:
             self._log.write_checkpoint(stage.index, take_checkpoint(stage, has_ended=False))
-            self._log.begin(
-                stage.shown(stage.history),
-                stage.shown(stage.prediction.history),
-                len(stage.earlier),
-                stage.settings,
-            )
+            self._log.begin(stage)
 
     def _train(self, signals: list[int]) -> bool:
         """False if it was interrupted."""
@@ -128,6 +123,8 @@ class Loop:
             is_same = is_unchanged(stage.process)
             stage.prediction = stage.prediction.ended_at(self._fit.t, is_same)
         result = self._commit(stage)
+        if self._log is not None:
+            self._log.note(stage)
         if self._log is not None and keep_on_disk:
             self._log.write_checkpoint(
                 self._stage.index, take_checkpoint(self._stage, has_ended=True)

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -256,8 +256,21 @@ def setup_of(trainer: Trainer) -> Setup:
     return setup._replace(given=given)
 
 
+@contextmanager
+def steered(trainer: Trainer, setup: Setup) -> Iterator[None]:
+    """For a while, `trainer.fit` uses this changed `setup_of(trainer)`, as a sweep's points do."""
+    own = trainer._setup
+    trainer._setup, trainer.teacher = setup, setup.given.teacher
+    try:
+        yield
+    finally:
+        trainer._setup = trainer._setup._replace(
+            options=own.options, log=own.log, control=own.control, is_checked=False
+        )
+
+
 def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
-    """`trainer.fit` with a changed `setup_of(trainer)`, as a sweep needs for its points."""
+    """The work of `trainer.fit`, whose teacher and rule are in `setup`."""
     with plain_torch() as threads, ExitStack() as held:
         log, commit = setup.log, partial(trainer._commit, setup)
         stage = prepare(setup, t_max, times, trainer._stage, setup.control.threads or threads, held)
@@ -273,6 +286,8 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
         warn_of_no_update(stage)
         try:
             if stage.is_replay:
+                assert log is not None
+                log.note(stage)
                 return commit(stage)
             # Not before now, so that bad input makes no folder.
             if log is not None and not log.is_held:
