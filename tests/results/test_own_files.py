@@ -156,11 +156,12 @@ def test_no_file_holds_a_folder_of_this_machine(tmp_path):
     def build(eta):
         if eta == 2:
             (private / "missing.npy").read_bytes()
-        return to.Trainer(to.Student(30), to.Teacher(30), FromFile("f.npy"), theory=None)
+        return to.Trainer(to.Student(30), to.Teacher(30), FromFile(f"{private}/f.npy"), theory=None)
 
-    results = [run(private / "run")]
+    rule = build(1).rule
+    to.Trainer(to.Student(30), to.Teacher(30), rule, theory=None, log_dir=private / "run").fit(1)
     with pytest.warns(RuntimeWarning, match="my secret"):  # on the screen it helps
-        results.append(sweep(private / "sweep", build=build))
+        sweep(private / "sweep", build=build)
     for content in snapshot(private).values():
         assert b"secret" not in content and str(Path(to.__file__).parent).encode() not in content
     with pytest.warns(RuntimeWarning):

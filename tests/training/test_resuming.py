@@ -88,7 +88,7 @@ def test_kill_9_at_random_moments(tmp_path):
             time.sleep(chance.uniform(0, 0.01))
             process.kill()
     saved = torch.load(tmp_path / "run" / "checkpoint-2.pt", weights_only=True)
-    assert saved["format_version"] == 2 and saved["t"] > 1000
+    assert saved["format_version"] == 3 and saved["t"] > 1000
     result, resumed_student = resumable_script.run(tmp_path / "run")
     assert_same_run(result, expected)
     assert torch.equal(student.weight, resumed_student.weight)
@@ -187,7 +187,7 @@ def flip_a_bit(path):
         (lambda path: path.write_bytes(path.read_bytes()[:900]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (flip_a_bit, "damaged.*checksum"),
-        (lambda path: torch.save({"format_version": 3}, path), "format version 3, which is newer"),
+        (lambda path: torch.save({"format_version": 4}, path), "format version 4, which is newer"),
         (lambda path: torch.save({"format_version": Path()}, path), "more than tensors"),
         (Path.unlink, "no checkpoint"),
     ],
@@ -269,6 +269,7 @@ def test_a_call_that_failed_goes_on_from_its_own_checkpoint(resume, tmp_path, mo
     assert len(blocks) < 4  # all of the run takes 4
 
 
+@pytest.mark.filterwarnings("ignore:No update takes place")
 def test_a_cell_that_was_run_twice_is_no_obstacle(tmp_path):
     first, again = trainer_in(tmp_path), trainer_in(tmp_path)
     expected = [first.fit(t_max) for t_max in (2, 2, 4)][-1]

@@ -11,7 +11,6 @@ import numpy as np
 
 from .._support.paths import texts_without_folders, without_folders
 from ..dynamics.observables import Values
-from ..dynamics.variables import SPREAD_SUFFIX
 from ..training.stage import Stage
 
 
@@ -31,6 +30,8 @@ class Outcome:
     failure: str = ""  # the error, or how it diverged
     traceback: str = ""  # of the error
     warnings: list[str] = field(default_factory=list)
+    is_of_format_1: bool = False  # read from such a file; see `old_points.py`
+    error_factors: Values = field(default_factory=dict)  # for that, of a point that is only built
 
     @classmethod
     def of_stage(cls, stage: Stage) -> Self:
@@ -59,17 +60,6 @@ class Outcome:
         """Whether an error ended it. A point that diverged has its curves, and is finished."""
         return bool(self.traceback)
 
-    @property
-    def full_identity(self) -> dict[str, Any]:
-        """Earlier releases left out `fluctuations`. The theory shows it, unless that fell short."""
-        has_spread = f"Q{SPREAD_SUFFIX}" in self.theory
-        shown = {"fluctuations": has_spread} if has_spread or self._has_all_it_asked_for else {}
-        return self.identity | {"settings": shown | self.identity["settings"]}
-
-    @property
-    def _has_all_it_asked_for(self) -> bool:
-        return bool(self.theory) and "fluctuations" not in self.theory_note
-
     def to_bytes(self, header: dict[str, Any]) -> bytes:
         """NumPy's .npz. For a small point, netCDF would take longer than the training."""
         arrays: dict[str, Any] = {"t": self.times}
@@ -85,6 +75,7 @@ class Outcome:
     @classmethod
     def from_arrays(cls, stored: dict[str, np.ndarray], details: dict[str, Any]) -> Self:
         outcome = cls(stored["t"], **{name: details[name] for name in _DETAILS})
+        outcome.is_of_format_1 = details["format_version"] == 1
         for key in details["arrays"]:
             group, _, name = key.partition(".")
             if group in _GROUPS:
@@ -93,4 +84,5 @@ class Outcome:
 
 
 _GROUPS = ("simulation", "theory")
-_DETAILS = [part.name for part in fields(Outcome) if part.name not in ("times", *_GROUPS)]
+_NO_DETAILS = ("times", *_GROUPS, "is_of_format_1", "error_factors")
+_DETAILS = [part.name for part in fields(Outcome) if part.name not in _NO_DETAILS]

@@ -28,7 +28,7 @@ from .point_log import IDENTITY_FILE, checkpoints_in
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = {"format_version": FORMAT_VERSION, "torchonline": __version__}
 _SETTINGS_FILE, _POINT_FILE, _ERROR_FILE = folders.SWEEP.first_file, "point.npz", "error.txt"
 _MOST_CURVES_DRAWN = 30

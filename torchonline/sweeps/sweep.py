@@ -18,7 +18,7 @@ from ..results.folder import check_log_dir
 from ..results.result import SweepResult
 from ..training.schedule import ResumedTimes, make_schedule
 from ..training.trainer import Trainer
-from . import report
+from . import old_points, report
 from .assembly import assemble
 from .dispatch import Dispatcher
 from .grid import Grid, Point
@@ -144,10 +144,10 @@ def _start_workers(executor: Any) -> None:
 
 def _finished_points(store: Store, grid: Grid, dispatcher: Dispatcher) -> dict[Point, Outcome]:
     """The points that the folder holds. Raises unless `build` still makes the same trainers."""
-    finished, identities = {}, {}
+    finished, identities, changed = {}, {}, {}
     for point in grid.points:
         if (outcome := store.finished(point)) is not None:
-            finished[point], identities[point] = outcome, outcome.full_identity
+            finished[point], identities[point] = outcome, old_points.identity_of(outcome)
         elif (identity := store.started(point)) is not None:
             identities[point] = identity
 
@@ -161,6 +161,10 @@ def _finished_points(store: Store, grid: Grid, dispatcher: Dispatcher) -> dict[P
                 f"it has other settings: build has changed at {point.name}, where "
                 + "; ".join(changes)
             )
+        if point in finished and (new := old_points.upgraded(finished[point], rebuilt)):
+            changed[point] = new
 
     dispatcher.run(list(identities), compare, trains=False)
-    return finished
+    for point, outcome in changed.items():
+        store.keep(point, outcome, has_curves=False)
+    return finished | changed

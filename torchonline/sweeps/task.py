@@ -23,7 +23,7 @@ from ..training.loop import Control
 from ..training.preparation import Setup
 from ..training.schedule import ResumedTimes
 from ..training.trainer import Trainer, setup_of, stage_of, steered
-from . import building, own_fit
+from . import building, old_points, own_fit
 from .identity import changed_since, identify
 from .outcome import Misuse, Outcome
 from .point_log import PointLog
@@ -95,7 +95,7 @@ class Task:
             if has_own_fit := own_fit.has_own_fit(trainer):
                 identity["settings"] |= own_fit.describe_fit(trainer)
             if not self._trains:
-                return Outcome(identity=identity)
+                return Outcome(identity=identity, error_factors=old_points.error_factors(process))
             building.refuse_trained_students(setup)
             setup = self._as_a_point(setup._replace(last_checked=process), identity)
             if has_own_fit:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._support.fingerprints import fingerprint
+from .._support.paths import texts_without_folders, without_folders
 from .._support.torch_internals import tree_leaves, tree_map_only
 from .._support.version import __version__
 from ..dynamics.checks.samples import with_own_scalars
@@ -61,9 +62,10 @@ def in_words(value: Any, depth: int = 0) -> str:
 
 def _network(name: str, network: Network) -> dict[str, Any]:
     activation = network.activation
+    words = activation if isinstance(activation, str) else without_folders(in_words(activation))
     return {
         f"{name}.units": network.units,
-        f"{name}.activation": activation if isinstance(activation, str) else in_words(activation),
+        f"{name}.activation": words,
         f"{name}.readout": None if network.readout is None else network.readout.tolist(),
         f"{name}.noise_var": network.noise_var,
     }
@@ -71,8 +73,9 @@ def _network(name: str, network: Network) -> dict[str, Any]:
 
 def rule_in_words(process: Process) -> str:
     if not process.names:
-        return in_words(process.learners[0].rule)
-    return ", ".join(f"{learner.name!r}: {in_words(learner.rule)}" for learner in process.learners)
+        return without_folders(in_words(process.learners[0].rule))
+    each = (f"{learner.name!r}: {in_words(learner.rule)}" for learner in process.learners)
+    return without_folders(", ".join(each))
 
 
 def describe_process(process: Process, scalars: Tensor, starts: Starts) -> dict[str, Any]:
@@ -132,6 +135,7 @@ def changed_settings(
     before: dict[str, Any], now: dict[str, Any], free: Container[str] = ()
 ) -> list[str]:
     """In words."""
+    before = texts_without_folders(before)  # earlier releases stored them
     return [
         f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
         for name in before | now

@@ -75,7 +75,7 @@ class Trainer:
         fluctuations: adds `eps_g_std`, `R_std` and so on to the theory: one run's standard
             deviation at this N.
         log_dir: the folder for TensorBoard, `result.nc`, `curves.png` and checkpoints. If it is
-            taken, the next free name is used.
+            taken, a warning names the folder that is used instead.
         resume: go on from the checkpoints in `log_dir`, if there are any.
         progress: show a progress bar; None shows it on long runs in a terminal or a notebook.
     """
