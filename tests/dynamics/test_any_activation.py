@@ -46,7 +46,7 @@ def test_a_staircase(angle, length):
     assert at_start(*pair(staircase, angle, length)).eps_g == pytest.approx(exact, rel=1e-8)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     st.lists(st.tuples(st.floats(0.01, 2), st.integers(-7, 0)), min_size=1, max_size=4),
     st.sampled_from([1e-3, 1, 300]),

@@ -173,6 +173,7 @@ class Own(to.Teacher):
         lambda y: to.sgn(y).prod(-1, keepdim=True),
         lambda y: torch.sign(torch.sign(y).sum(-1, keepdim=True)),
         lambda y: torch.sign(y[:, :1] * y[:, 1:2]),
+        lambda y: torch.sign(y.relu().sum(-1, keepdim=True) - 1),
         lambda y: y[:, :1],
     ],
 )
@@ -191,5 +192,7 @@ def test_a_teachers_own_signs_take_flips_and_hidden_ones_are_not_counted_double(
     with pytest.raises(ValueError, match="use noise_var"):
         to.Trainer(to.Student(20, 3), Own(torch.tanh, activation="linear", flip_prob=0.1), STILL)
     hidden = Own(lambda y: torch.from_numpy(np.sign(y.numpy())), activation="linear")
-    with pytest.warns(UserWarning, match="factor of 2"):
-        assert at_start(to.Student(20, 3), hidden, test_size=50).eps_test.isnull().all()
+    with_dead_zone = Own(lambda y: y.sign() * (y.abs() > 0.004))
+    for teacher in (hidden, with_dead_zone):
+        with pytest.warns(UserWarning, match="factor of 2"):
+            assert at_start(to.Student(20, 3), teacher, test_size=20_000).eps_test.isnull().all()

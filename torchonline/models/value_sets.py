@@ -46,8 +46,8 @@ def trace_values(function: Callable[[Tensor], Any], given: Tensor) -> Traced:
     if not isinstance(answer, Tensor):
         return Traced(answer, None, None)
     facts, seen = tracer.facts(answer), answer.detach().cpu().double().flatten().tolist()
-    # The answers show a function that is 0 everywhere, or that wrote to its tensors through NumPy.
-    is_true = not tracer.has_branched and facts.values is not None and facts.values >= set(seen)
+    # The answers show a function that wrote to its tensors through NumPy. A tie gives 0.
+    is_true = not tracer.has_branched and (facts.values or set()) >= set(seen) - {0}
     signature = (*tracer.calls, facts.name, repr(seen))
     is_lost = tracer.has_branched or tracer.has_left_torch
     return Traced(answer, facts.values if is_true else None, None if is_lost else signature)

@@ -91,12 +91,15 @@ def counted_errors(engine: Engine, state: State, example: int, size: int) -> Val
         total, count = torch.zeros(replicas, dtype=torch.float64, device=problem.device), 0
         student = problem.student.with_scalars(torch.from_numpy(own.scalars).to(total)[:, None])
         may_be_other = problem.custom_teacher is not None and student.is_classifier
-        has_signs = True
+        has_signs, ties = True, 0.0
         for labels, fields in trials:
             if may_be_other:
                 has_signs &= are_signs(labels[labels != 0] if problem.classifies else labels)
+                ties += float((labels == 0).sum(1).double().mean())
             total += _errors(problem, student.respond(fields), labels).sum(1)
             count += fields.shape[1]
+        # On continuous inputs only rounding makes a tie, so many zeros are a third answer.
+        has_signs &= not (problem.inputs.is_gaussian and ties > 1e-3 * count)
         if may_be_other and has_signs != problem.classifies:
             warn(f"{name} is NaN where it could be off by a factor of 2: {_UNPROVED}")
             total.fill_(torch.nan)

@@ -1,0 +1,141 @@
+"""⟨(g(u) − h(v))²⟩ by quadrature, for fields too nearly parallel for a series to converge."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import scipy  # which loads scipy.special only when that is used
+
+from .adaptive import normal_density
+from .cubature import gauss_hermite
+from .mesh import Mesh, ragged
+from .nodes import (
+    LEAST_SPAN,
+    Curve,
+    Quadrature,
+    chunks,
+    cut_panels,
+    edges_within,
+    legendre_nodes,
+    two_nodes,
+)
+
+_SMOOTH, _VERY_SMOOTH = 5, 30  # a mesh's room in standard deviations, for 32 and for 10 nodes
+
+
+class Split(NamedTuple):
+    """Fields `centres` + `shared` x + `own` y, where only the normal x is common to a pair."""
+
+    curve: Curve
+    mesh: Mesh
+    centres: np.ndarray
+    shared: np.ndarray
+    own: np.ndarray
+
+    def edges(self, part: np.ndarray | slice, span: float) -> tuple[np.ndarray, ...]:
+        radii = span * (abs(self.shared[part]) + self.own[part])
+        return edges_within(self.mesh, self.centres[part], radii * (self.shared[part] != 0))
+
+    def cuts(self, part: np.ndarray, steps: np.ndarray, span: float) -> tuple[np.ndarray, ...]:
+        """Owners and places in x. The mean over y rounds a sharp edge off over a few `steps`."""
+        first, counts = self.edges(part, span)
+        owners, within = ragged(counts)
+        k, entry = first[owners] + within, part[owners]
+        places = (self.mesh.edges[k] - self.centres[entry]) / self.shared[entry]
+        is_sharp = self.mesh.rooms[k] < _SMOOTH * self.own[entry]
+        # On a lattice, so that edges which lie close together share their cuts.
+        step = steps[owners[is_sharp], None]
+        around = (np.floor(places[is_sharp, None] / step) + np.arange(-2, 4)) * step
+        owners = np.r_[owners[~is_sharp], np.repeat(owners[is_sharp], around.shape[1])]
+        return owners, np.r_[places[~is_sharp], around.ravel()]
+
+    def given(self, entries: np.ndarray, x: np.ndarray, span: float) -> np.ndarray:
+        """The mean and the variance over y."""
+        centres, own = self.centres[entries] + self.shared[entries] * x, self.own[entries]
+        if not self.mesh.degree:
+            return self._of_steps(centres, own, span)
+        found = np.empty((2, len(x)))
+        for part, rule in self._rules(centres, own, span):
+            at = part[rule.owners, None]
+            values = self.curve(centres[at] + own[at] * rule.nodes)
+            origin = self.curve(centres[part])  # so that a small variance keeps its digits
+            values -= origin[rule.owners, None]
+            shift = rule.mean(values, len(part))
+            found[:, part] = origin + shift, rule.mean(values * values, len(part)) - shift**2
+        return found
+
+    def _of_steps(self, centres: np.ndarray, own: np.ndarray, span: float) -> np.ndarray:
+        """The same, from the chance that y takes the field past each jump."""
+        jumps, values = self.mesh.edges[1:-1], self.mesh.values
+        first, here, last = (np.searchsorted(jumps, centres + k * span * own) for k in (-1, 0, 1))
+        origins = np.where(own > 0, values[here], self.curve(centres))
+        found, heights, sums = np.empty((2, len(own))), np.diff(values), values[1:] + values[:-1]
+        for part in chunks((last - first + 1) / 16):
+            owners, k = ragged(last[part] - first[part])
+            at = part[owners]
+            k += first[at]
+            margins = (jumps[k] - centres[at]) / own[at]
+            changes = heights[k] * np.copysign(scipy.special.ndtr(-abs(margins)), margins)
+            shift = np.bincount(owners, changes, len(part))
+            square = np.bincount(owners, changes * (sums[k] - 2 * origins[at]), len(part))
+            found[:, part] = origins[part] + shift, square - shift**2
+        return found
+
+    def _rules(
+        self, centres: np.ndarray, own: np.ndarray, span: float
+    ) -> Iterator[tuple[np.ndarray, Quadrature]]:
+        mesh, rest, cuts = self.mesh, np.arange(len(own)), np.array([-span, span])
+        if mesh.degree > 1:
+            room, cuts = mesh.room(centres) * (LEAST_SPAN / span), _bulk_cuts(span)
+            orders = np.select([room >= _VERY_SMOOTH * own, room >= _SMOOTH * own], [10, 32], 0)
+            for order in (10, 32):
+                places = rest[orders == order]
+                for part in (places[k] for k in chunks(np.full(len(places), order / 16))):
+                    rule = (np.broadcast_to(x, (len(part), order)) for x in gauss_hermite(order))
+                    yield part, Quadrature(np.arange(len(part)), *rule)
+            rest = rest[orders == 0]
+        counts = edges_within(mesh, centres[rest], span * own[rest])[1] + len(cuts) - 1
+        for part in (rest[k] for k in chunks(counts / (1 if mesh.degree > 1 else 8))):
+            pieces = cut_panels(mesh, centres[part], own[part], cuts)
+            yield part, legendre_nodes(*pieces) if mesh.degree > 1 else two_nodes(*pieces)
+
+
+def gaps_by_quadrature(pair: list[Split], span: float) -> np.ndarray:
+    """Given x the two are independent, so the gap is a sum of squares and keeps its digits."""
+    ratios = [np.nan_to_num(side.own / abs(side.shared), posinf=span) for side in pair]
+    steps, bulk = (4 * np.maximum(*ratios)).clip(1e-100, 4 * span), _bulk_cuts(span)
+    counts = sum(side.edges(slice(None), span)[1] for side in pair)
+    gaps = np.empty(len(steps))
+    for part in chunks(np.minimum(6 * counts, counts + 2 * span / steps) + len(bulk)):
+        cuts = [side.cuts(part, steps[part], span) for side in pair]
+        cuts.append((np.repeat(np.arange(len(part)), len(bulk)), np.tile(bulk, len(part))))
+        owners, places = map(np.concatenate, zip(*cuts, strict=True))
+        order = np.lexsort((places, owners))
+        owners, places = owners[order], places[order].clip(-span, span)
+        is_panel = places[1:] > places[:-1]  # which is never so from one owner to the next
+        rule = legendre_nodes(owners[1:][is_panel], places[:-1][is_panel], places[1:][is_panel])
+        rule = _evenly_where_cheaper(rule, np.minimum(0.15 * steps[part], 0.5), span)
+        entries = np.repeat(part[rule.owners], rule.nodes.shape[1])
+        (g, g_variance), (h, h_variance) = (
+            x.given(entries, rule.nodes.ravel(), span) for x in pair
+        )
+        squares = (g - h) ** 2 + np.maximum(g_variance + h_variance, 0)
+        gaps[part] = rule.mean(squares.reshape(rule.nodes.shape), len(part))
+    return gaps
+
+
+def _bulk_cuts(span: float) -> np.ndarray:
+    upper = np.r_[4.25, np.arange(8.5, span + 1, 2)]
+    return np.r_[-upper[::-1], 0, upper]
+
+
+def _evenly_where_cheaper(rule: Quadrature, spacings: np.ndarray, span: float) -> Quadrature:
+    """The mean over y is smooth whatever the curve is, so evenly spaced nodes are exact too."""
+    width = rule.nodes.shape[1]
+    rows = np.ceil(2 * span / spacings / width)
+    is_even = rows < np.bincount(rule.owners)
+    owners, within = ragged(np.where(is_even, rows, 0).astype(int))
+    spacing = (2 * span / width / rows)[owners, None]
+    x = spacing * (width * within[:, None] + np.arange(width) + 0.5) - span
+    even, is_kept = Quadrature(owners, x, spacing * normal_density(x)), ~is_even[rule.owners]
+    return Quadrature(*(np.concatenate([a[is_kept], b]) for a, b in zip(rule, even, strict=True)))
