@@ -90,6 +90,7 @@ def test_errors_that_lie_in_the_tails():
     assert at_start(*pair(torch.exp, 0.1, 5)).eps_g == pytest.approx(exact, rel=1e-8)
     rare = at_start(*pair(lambda u: (u > 10).double(), 0.1)).eps_g
     assert rare == pytest.approx(2 * special.owens_t(10, np.tan(0.05)), rel=1e-8, abs=0)
+    assert at_start(*pair(lambda u: (u > 37).double(), 0.1)).eps_g < 1e-290
 
 
 def test_a_student_that_computes_in_numpy():

@@ -97,7 +97,7 @@ def unknown(cause: str) -> float:
     return np.nan
 
 
-def _reach(centres: np.ndarray, deviations: np.ndarray, spans: np.ndarray) -> np.ndarray:
+def _reach(centres: np.ndarray, deviations: np.ndarray, spans: np.ndarray | float) -> np.ndarray:
     """Of the mesh that these fields need: a power of 2, of which few are used for huge fields."""
     bits = np.log2(np.maximum(abs(centres) + 1.5 * spans * deviations, CORE))
     steps = np.select([bits < 12, bits < 64], [1, 4], 64)
@@ -133,7 +133,7 @@ def _expanded(curve: Curve, centres: np.ndarray, deviations: np.ndarray) -> np.n
         values = curve(centres[part, None] + deviations[part, None] * _PROBES)
         table[part, 1] = origin = values[:, len(_PROBES) // 2]
         sizes = np.nan_to_num(abs(values - origin[:, None]), posinf=0) * np.exp(-(_PROBES**2) / 4)
-        matters = sizes > 3e-6 * sizes.max(1, keepdims=True)
+        matters = sizes > np.maximum(3e-6 * sizes.max(1, keepdims=True), 1e-120)
         needed = np.searchsorted(_SPANS, (matters * abs(_PROBES)).max(1), "right")
         table[part, 0] = np.r_[_SPANS, np.nan][needed]
     known, causes = np.flatnonzero(np.isfinite(table[:, 0])), {}
