@@ -39,7 +39,9 @@ def trainer(inputs: Any, teacher: to.Teacher, **options: Any) -> to.Trainer:
     """From zero. A random start would already agree or disagree with the teacher on the digits,
     which vary in few directions."""
     student = to.Student(teacher.in_features, device=teacher.weight.device).initialize(teacher, Q=0)
-    return to.Trainer(student, teacher, RULE, inputs=inputs, **options)
+    # The runs are to be compared with the ODE, although they do not concentrate around it.
+    theory = "analytic" if isinstance(inputs, to.GaussianInputs) else "auto"
+    return to.Trainer(student, teacher, RULE, inputs=inputs, theory=theory, **options)
 
 
 def draw(figure: Figure) -> None:

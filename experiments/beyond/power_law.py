@@ -34,7 +34,9 @@ def train(alpha: float, n: int = N, device: Any = "cpu", **options: Any) -> to.R
     teacher.weight.copy_(torch.full((1, n), n**-0.5))
     student = to.Student(n, activation="linear", device=device).initialize(teacher, Q=0)
     inputs, times = to.GaussianInputs(variances(alpha, n)), EXAMPLES / n
-    trainer = to.Trainer(student, teacher, to.GradientRule(ETA), inputs=inputs, **options)
+    # The closed form is that of the ODE, and not of the mean at this N.
+    options |= {"inputs": inputs, "theory": "analytic"}
+    trainer = to.Trainer(student, teacher, to.GradientRule(ETA), **options)
     return trainer.fit(times[-1], times=times)
 
 

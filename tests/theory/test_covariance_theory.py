@@ -139,6 +139,7 @@ def test_it_runs_on_to_a_new_teacher_from_starts_that_scatter_unevenly():
     second = to.Teacher(120, activation="linear", **DOUBLE)
     starts = np.random.default_rng(0).standard_normal((3, 120)) * variances / 20
     options = {"inputs": to.GaussianInputs(variances), "replicas": 3, "starts": starts}
+    options["theory"] = "analytic"
     trainer = to.Trainer(student, first, to.GradientRule(0.5), backend="torch", **options)
     trainer.fit(1, times=2)
     theory = trainer.fit(2, times=2, teacher=second).theory
@@ -155,17 +156,22 @@ def test_a_teacher_that_was_made_from_the_student_ends_it_and_an_eigenvector_doe
     notes = []
     for rows in (lambda student: weights_of(student), lambda student: np.eye(1, 400)):
         student, teacher = single(400)
-        inputs = to.GaussianInputs(np.r_[100.0, 100, [0.2] * 398])
+        inputs = to.GaussianInputs(np.r_[3.0, 3, [0.2] * 398])
         trainer = to.Trainer(student, teacher, to.Hebbian(1), inputs=inputs, replicas=2, seed=1)
         trainer.fit(1, times=2)
         notes.append(trainer.fit(2, times=2, teacher=set_weights(to.Teacher(400), rows(student))))
-    assert ["made from the trained student" in x.theory_note for x in notes] == [True, False]
+    assert ["made from the trained student" in (x.theory_note or "") for x in notes] == [
+        True,
+        False,
+    ]
 
 
 def test_the_note_says_where_a_few_directions_hold_the_variance():
     def note(variances):
         inputs = to.GaussianInputs(variances)
-        trainer = to.Trainer(*single(1000), to.Hebbian(1), inputs=inputs, backend="torch")
+        trainer = to.Trainer(
+            *single(1000), to.Hebbian(1), inputs=inputs, backend="torch", theory="analytic"
+        )
         trainer.fit(0.01, times=2)
         result = trainer.fit(0.02, times=2)
         curve = solve(*single(1000), to.Hebbian(1), [1], inputs=inputs)
@@ -185,7 +191,7 @@ def test_a_spike_keeps_its_overlap_for_ever_or_the_note_says_that_it_may_not():
     curve = solve(student, spike, rule, [2000], inputs=inputs)
     assert curve.R.item() == pytest.approx(2 / 3**0.5, 2e-3) and "note" not in curve.attrs
     curve = solve(student, to.Teacher(500, activation="linear"), rule, [1, 100], inputs=inputs)
-    assert "By t = 100, over 5% of a unit's Q is chance" in curve.note
+    assert "By t = 100, much of a unit's Q is chance" in curve.note
 
 
 def test_a_steep_spectrum_is_followed_from_its_first_example():

@@ -1,42 +1,79 @@
-"""Inputs for which the theory has a curve, but a run need not follow it even at a large N."""
+"""Inputs for which the ODE has a solution, but a run need not follow it even at a large N."""
 
 import numpy as np
 
 from ..dynamics.process import Process
+from .distance import over
+from .modal.chart import spikes_of_teachers
+from .snapshot import Snapshot
 from .trajectory import Trajectory
 
 _FEW_DIRECTIONS = 50
-_MUCH_SCATTER = 0.05  # as a share of a row's Q
 _LONG_MEAN = 0.05  # as a share of the squared length of the noise
+# As a share of a row's Q. Up to the second, it is what the spectrum gives a random row anyway.
+_MUCH_CHANCE, _MOST_CHANCE = 0.15, 0.25
+_ALIGNED = 9  # a squared overlap, over that of a random start
 
 
 def caveat(process: Process, times: np.ndarray, found: Trajectory) -> str | None:
+    """The note that goes with the ODE's solution."""
+    cause = uneven_inputs(process)
+    for t in times[: len(found.states.Q)][is_length_chance(process, found)][:1]:
+        cause = cause or f"by t = {t:g}, much of a unit's Q is chance along a few eigenvectors"
+    if cause is None:
+        return None
+    return (
+        f"{cause[0].upper()}{cause[1:]}. So the order parameters do not concentrate: single runs "
+        "scatter widely around the ODE's solution, and their mean may leave it too."
+    )
+
+
+def uneven_inputs(process: Process) -> str | None:
     if (spectrum := process.inputs.spectrum) is not None:
         shares = (spectrum.variances / spectrum.variances.sum()).sort(descending=True).values
         if (dimension := 1 / float(shares.square().sum())) < min(_FEW_DIRECTIONS, process.size / 2):
             count = int((shares.cumsum(0) < 0.5).sum()) + 1
             return (
-                f"A few directions hold most of the inputs' variance: {count} of {process.size:,} "
-                f"hold half of it, and (tr Σ)²/tr Σ² is {dimension:.3g}. So the order parameters "
-                "do not concentrate: single runs scatter widely around the theory, and their mean "
-                "may leave it too."
+                f"a few directions hold most of the inputs' variance: {count} of {process.size:,} "
+                f"hold half of it, and (tr Σ)²/tr Σ² is {dimension:.3g}"
             )
     if (mixture := process.inputs.mixture) is not None:
         square = float(mixture.priors @ mixture.means.square().sum(1))
         if square > _LONG_MEAN * process.size * float(mixture.priors @ mixture.variances) > 0:
             return (
-                f"The clusters' means have the length {square**0.5:.3g}, which is not small beside "
-                "that of their noise. The theory leaves out the scatter that the choice of a "
-                "cluster causes, so single runs and their mean may leave it."
+                f"the clusters' means have the length {square**0.5:.3g}, which is not small beside "
+                "that of their noise"
             )
-    if found.chance is None:
-        return None
-    Q = found.states.Q
-    is_wide = found.chance[: len(Q)] > max(_MUCH_SCATTER, 2 / process.size**0.5) * Q
-    for t in times[is_wide.any(1)][:1]:
-        return (
-            f"By t = {t:g}, over {_MUCH_SCATTER:.0%} of a unit's Q is chance along single "
-            "eigenvectors of the covariance. So the order parameters do not concentrate: runs "
-            "differ in those directions, and their mean may leave the theory."
-        )
     return None
+
+
+def is_length_chance(process: Process, found: Trajectory) -> np.ndarray:
+    """For each time, whether much of a student's Q is chance along a few axes."""
+    spectrum = process.inputs.spectrum
+    random = 0 if spectrum is None else float(spectrum.variances.norm() / spectrum.variances.sum())
+    share = min(max(1.3 * random, _MUCH_CHANCE), _MOST_CHANCE)
+    return is_chance(process, found, found.states.Q, share)
+
+
+def is_chance(process: Process, found: Trajectory, squares: np.ndarray, share: float) -> np.ndarray:
+    """For each time, whether chance along a few axes moves a student's entry of `squares`,
+    `[t, rows]`, by more than the `share`, and by more than it would under white inputs."""
+    if found.chance is None:
+        return np.zeros(len(squares), bool)
+    shares = over(found.chance[: len(squares)], squares)[:, process.student_rows]
+    return np.asarray((shares > max(share, 2 / process.size**0.5)).any(1))
+
+
+def unaligned_spikes(process: Process, start: Snapshot) -> np.ndarray:
+    """For each level of the spectrum, whether the ODE leaves out the chance there, although a
+    student has no more than a chance overlap with it."""
+    spectrum = process.inputs.spectrum
+    assert spectrum is not None
+    levels, own = spectrum.levels, process.student_rows
+    if not (is_spike := spikes_of_teachers(process)).any():
+        return is_spike
+    squares = spectrum.to_axes(start.mean[own].to(process.device)).square().cpu().numpy()
+    along = np.stack([np.bincount(levels.of_axis, row) for row in squares]) / levels.counts
+    spread = start.scatter.diagonal(0, -2, -1)[..., own].reshape(-1, len(squares)).sum(0)
+    by_chance = (squares.sum(1) + spread)[:, None] / process.size
+    return is_spike & (along <= _ALIGNED * by_chance).any(0)

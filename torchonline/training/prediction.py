@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.measures import measure
 from ..dynamics.process import Process
 from ..dynamics.starting import Handover
 from ..dynamics.state import State
 from ..engines.base import Start
-from ..theory.analysis.fluctuations import Origin, Spread, spread_around
+from ..theory.analysis.fluctuations import Origin, Spread
 from ..theory.analysis.system import why_no_analysis
 from ..theory.budget import NoTheory
-from ..theory.caveats import caveat
-from ..theory.methods import integrate, integrate_early_part
+from ..theory.caveats import uneven_inputs
+from ..theory.runs.classes import classes_of
+from ..theory.runs.forecast import Scattered
+from ..theory.runs.mixing import Course, Mean, mean_of, spread_of
 from ..theory.snapshot import Snapshot
-from ..theory.trajectory import Trajectory
 from .history import History
 from .independence import evened, follows_examples, unknown_rows
 from .schedule import Schedule
@@ -29,11 +29,11 @@ class _Latest(NamedTuple):
     """The last fit, where the theory reached its end."""
 
     process: Process
-    start: Snapshot
+    method: str
     schedule: Schedule
-    trajectory: Trajectory
-    origin: Origin | None = None  # how its runs start, where it has fluctuations
-    covariance: np.ndarray | None = None  # of its runs at the end
+    mean: Mean
+    origins: list[Origin] | None = None  # how each course's runs start, where it has fluctuations
+    covariances: list[np.ndarray] | None = None  # of each course's runs at the end
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,7 @@ class Prediction:
     diverged_at: float | None = None  # in the latest fit
     _latest: _Latest | None = None
     _known_rows: Tensor | None = None  # fixed before the examples that the theory has followed
+    _runs_differ: bool = False  # whether replica 0 cannot stand for the others
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -70,12 +71,14 @@ class Prediction:
     ) -> "Prediction":
         """With one more fit. It starts from the `students`; without them the `replicas` run on."""
         since = f" from t = {schedule.now:g}" if schedule.now else ""
+        runs_differ = self._runs_differ and students is None
         try:
             if method is None:
                 raise NoTheory("theory=None turns it off")
-            start, known_rows = self._start(process, replicas, handover, students)
+            courses, known_rows = self._courses(process, method, replicas, handover, students)
+            runs_differ |= method == "auto" and (len(courses) > 1 or bool(uneven_inputs(process)))
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])
-            trajectory = integrate_early_part(process, start, times, method)
+            mean = mean_of(process, courses, times, method)
         except Exception as error:
             if method not in (None, "auto"):
                 raise
@@ -87,27 +90,27 @@ class Prediction:
                 shortfalls=(),
                 diverged_at=None,
                 _latest=None,
+                _runs_differ=runs_differ or isinstance(error, Scattered),
             )
+        trajectory, values = mean.whole.trajectory, mean.whole.values
         times = times[: len(trajectory.states.scalars)]
         notes = []
         if trajectory.note is not None:
             notes.append(f"No theory after t = {times[-1]:g}: {trajectory.note}.")
         shortfalls = [] if method == "auto" else notes.copy()
-        if (note := caveat(process, times, trajectory)) and note not in (self.note or ""):
-            notes.append(note)
-        with np.errstate(all="ignore"):
-            values = measure(process, trajectory.states)
-        latest, spread = _Latest(process, start, schedule, trajectory), Spread()
+        if (remark := mean.whole.remark) and remark not in (self.note or ""):
+            notes.append(remark)
+        latest, spread = _Latest(process, method, schedule, mean), Spread()
         if fluctuations:
             try:
-                origin = self._origin(process, replicas, handover, students)
-                spread = spread_around(process, start, times, trajectory, origin)
-                latest = latest._replace(origin=origin)
+                origins = self._origins(process, mean.courses, replicas, handover, students)
+                spread, covariances = spread_of(process, mean, times, origins)
+                latest = latest._replace(origins=origins, covariances=covariances)
             except Exception as error:
                 if method != "auto" and not isinstance(error, NoTheory):
                     raise
                 spread = Spread(note=f"No fluctuations{since}: {_cause(error)}.")
-            had_ended = self._latest is not None and self._latest.covariance is None
+            had_ended = self._latest is not None and self._latest.covariances is None
             if spread.note is not None and not (had_ended and students is None):
                 notes.append(spread.note)
                 shortfalls.append(spread.note)
@@ -124,21 +127,28 @@ class Prediction:
             note=" ".join(filter(None, [self.note, *notes])) or None,
             shortfalls=tuple(shortfalls),
             diverged_at=None if trajectory.diverged_at == schedule.now else trajectory.diverged_at,
-            _latest=None if trajectory.note else latest._replace(covariance=spread.last),
+            _latest=None if trajectory.note else latest,
             _known_rows=known_rows,
+            _runs_differ=runs_differ or mean.whole.is_scattered,
         )
 
-    def _origin(
-        self, process: Process, replicas: Start, handover: Handover, students: Snapshot | None
-    ) -> Origin:
+    def _origins(
+        self,
+        process: Process,
+        courses: list[Course],
+        replicas: Start,
+        handover: Handover,
+        students: Snapshot | None,
+    ) -> list[Origin]:
         if reason := why_no_analysis(process):
             raise NoTheory(reason)
         if students is not None:
-            if len(weight := replicas.rows.weight) > 1:
-                scalars = replicas.scalars.expand(len(weight), -1).cpu().numpy()
-                return State(*process.span.split(weight), scalars)
-            return "random" if students.scatter.any() else "alike"
-        if self._latest is None or self._latest.covariance is None:
+            if len(weight := replicas.rows.weight) == 1:
+                return ["random" if students.scatter.any() else "alike"]
+            scalars = replicas.scalars.expand(len(weight), -1).cpu().numpy()
+            states = State(*process.span.split(weight), scalars)
+            return [states[x.members] if len(x.members) > 1 else "alike" for x in courses]
+        if self._latest is None or self._latest.covariances is None:
             raise NoTheory("they did not reach the end of the fit before")
         before = self._latest.process
         is_same = (
@@ -152,30 +162,47 @@ class Prediction:
                 "they run on only while the teachers stay the same, as do Momentum, Averaged and "
                 "whether the readout is trained"
             )
-        return self._latest.covariance
+        return [*self._latest.covariances]
 
-    def _start(
-        self, process: Process, replicas: Start, handover: Handover, students: Snapshot | None
-    ) -> tuple[Snapshot, Tensor]:
+    def _courses(
+        self,
+        process: Process,
+        method: str,
+        replicas: Start,
+        handover: Handover,
+        students: Snapshot | None,
+    ) -> tuple[list[Course], Tensor]:
+        """Where the theory starts, and the rows that it takes as fixed beforehand."""
+        weight, everyone = replicas.rows.weight, np.arange(replicas.replicas)
         if students is not None:
-            start = students.handed_over(handover)
-            return start, torch.cat([process.fixed_rows, _nonzero(start.mean)])
-        weight = replicas.rows.weight
+            courses = [Course(everyone, students.handed_over(handover))]
+            if method == "auto" and len(weight) > 1:
+                courses = classes_of(process, weight, courses[0])
+            means = (_nonzero(course.start.mean) for course in courses if course.weight)
+            return courses, torch.cat([process.fixed_rows, *means])
         if self._latest is not None and self._known_rows is not None:
-            end, known = self._latest.trajectory.end, self._known_rows.to(weight)
+            courses, known = self._latest.mean.at_end(), self._known_rows.to(weight)
+            ends = [course.start for course in courses if course.weight]
             new = unknown_rows(torch.cat([process.fixed_rows, handover.added[1:]]), known)
-            foreseen = torch.cat([known, _nonzero(end.mean.to(weight))])
+            foreseen = torch.cat([known, *(_nonzero(end.mean.to(weight)) for end in ends)])
+            # Replica 0 is the one that a teacher can be made from, and is in the first course.
+            tried = weight if len(courses) == 1 else weight[:1]
             if not follows_examples(
-                *evened(process.inputs, end, new, foreseen, weight, process.student_rows)
+                *evened(process.inputs, ends[0], new, foreseen, tried, process.student_rows)
             ):
-                return end.handed_over(handover), torch.cat([known, new])
+                return [x.handed_over(handover) for x in courses], torch.cat([known, new])
             if replicas.replicas > 1:
                 raise NoTheory(
                     "a teacher was made from the trained student, and so is nearer to one replica "
                     "than to the others. Use replicas=1, or start a new Trainer from the student"
                 )
+        if self._runs_differ and replicas.replicas > 1:
+            raise NoTheory(
+                "the replicas differ, and the theory has not followed them so far. Use replicas=1, "
+                "or start a new Trainer from the student"
+            )
         measured = replace(Snapshot.of(weight[:1]), scalars=replicas.scalars[0].cpu().numpy())
-        return measured, torch.cat([process.fixed_rows, _nonzero(weight[0])])
+        return [Course(everyone, measured)], torch.cat([process.fixed_rows, _nonzero(weight[0])])
 
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])
@@ -184,16 +211,17 @@ class Prediction:
         """After a fit that stopped early. If its rule has since changed, that state is lost."""
         if self._latest is None or t >= self._latest.schedule.t_max:
             return self
-        process, start, schedule, trajectory, origin, _ = self._latest
+        process, method, schedule, mean, origins, _ = self._latest
         if is_same_rule:
             with suppress(NoTheory):
-                times, spread = np.unique([schedule.now, t]), Spread()
-                trajectory = integrate(process, start, times, trajectory.method)
-                if origin is not None:
-                    spread = spread_around(process, start, times, trajectory, origin)
-                schedule = replace(schedule, t_max=t)
-                latest = _Latest(process, start, schedule, trajectory, origin, spread.last)
-                return replace(self, _latest=latest)
+                times, covariances = np.unique([schedule.now, t]), None
+                mean = mean_of(process, mean.courses, times, method)
+                if mean.whole.trajectory.note is None:
+                    if origins is not None:
+                        _, covariances = spread_of(process, mean, times, origins)
+                    schedule = replace(schedule, t_max=t)
+                    latest = _Latest(process, method, schedule, mean, origins, covariances)
+                    return replace(self, _latest=latest)
         return replace(self, _latest=None)
 
 

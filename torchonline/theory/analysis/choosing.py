@@ -25,13 +25,18 @@ class Chooser:
         self._ways = list(itertools.islice(ways_for(system.pupil, method, is_fine), skipped, None))
 
     def __call__(self, job: Callable[[Way], Answer]) -> Answer:
-        while True:
-            try:
-                return job(self._ways[0])
-            except Unresolved as error:
-                if len(self._ways) == 1:
-                    raise NoTheory(f"the rule cannot be averaged, since {error}") from None
-                del self._ways[0]
+        return first_that_suits(self._ways, job)
+
+
+def first_that_suits(ways: list[Way], job: Callable[[Way], Answer]) -> Answer:
+    """The job's answer. Ways that do not suit it are taken off the list."""
+    while True:
+        try:
+            return job(ways[0])
+        except Unresolved as error:
+            if len(ways) == 1:
+                raise NoTheory(f"the rule cannot be averaged, since {error}") from None
+            del ways[0]
 
 
 def refuse_unseen(system: System, averages: Averages, visits: Visits, duration: float) -> None:

@@ -10,7 +10,6 @@ import torch
 from ...dynamics.process import Process
 from ...dynamics.span import directions_of
 from ...dynamics.state import State
-from ...models.covariance import Levels
 from ...models.perceptron import independent_rows
 from ..averages.base import Averages, Moments
 from ..budget import Budget
@@ -23,6 +22,8 @@ COST_OF_A_PRODUCT = 0.02  # in a matrix product, against a number that a rule co
 
 class ModalChart:
     """`degree` is the number of polynomials in each bin."""
+
+    feedback = 0.0  # a scatter S gains this times (λ response) S (λ response)ᵀ; see `FiniteChart`
 
     def __init__(self, process: Process, start: Snapshot, degree: int, budget: Budget) -> None:
         assert process.inputs.spectrum is not None
@@ -38,16 +39,20 @@ class ModalChart:
         self._modes, self._nodes = modes_of_rows(levels, spanning, degree), Nodes(levels, degree)
         self.variances, self.node_variances = self._modes.variances, self._nodes.variances
         self.deviations = np.sqrt(self.variances)
-        fixed, mean = np.split(self._modes.to_modes(rows), [count])
+        self._teachers, mean = np.split(self._modes.to_modes(rows), [count])
         self.start = State(mean, self._nodes.from_levels(start.scatter), start.scalars)
         self.fixed = process.problem.teacher_coordinates
         self.directions = directions_of(  # those of the teachers' span, as the inputs see them
-            torch.from_numpy(fixed * self.deviations), torch.from_numpy(self.fixed)
+            torch.from_numpy(self._teachers * self.deviations), torch.from_numpy(self.fixed)
         ).numpy()
-        shares = levels.counts / process.size * ~_is_along_teachers(levels, rows[:count])
+        shares = levels.counts / process.size * self._kept_noise(process, start)
         self._spreading = self._nodes.from_levels(shares[:, None, None])
         self._spreading *= self.node_variances[:, None, None]
         self._axes_of_nodes = np.maximum(self._nodes.shares * process.size, 1)
+
+    def _kept_noise(self, process: Process, start: Snapshot) -> np.ndarray:
+        """The share of each level's noise that becomes scatter."""
+        return ~spikes_of_teachers(process)
 
     def split(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """The mean part as the inputs see it: along the teachers' span, and the rest."""
@@ -87,13 +92,16 @@ class ModalChart:
         return self.seen(states), Snapshot(mean, scatter, states.scalars[-1].copy())
 
 
-def _is_along_teachers(levels: Levels, teachers: np.ndarray) -> np.ndarray:
+def spikes_of_teachers(process: Process) -> np.ndarray:
     """Which eigenspaces lie in the teachers' span, and hold little of the variance.
 
     Chance there is a fluctuation of R, which the theory leaves out as it does for white inputs. As
     scatter it would add up without end wherever the rule holds a spike's overlap steady.
     """
-    directions = independent_rows(torch.from_numpy(teachers)).numpy()
+    spectrum = process.inputs.spectrum
+    assert spectrum is not None
+    levels = spectrum.levels
+    directions = independent_rows(spectrum.to_axes(process.fixed_rows).cpu()).numpy()
     inside = np.bincount(levels.of_axis, np.square(directions).sum(0)) / levels.counts
     variances = levels.variances * levels.counts
     return (inside > _INSIDE) & (variances < _LITTLE_VARIANCE * variances.sum())

@@ -91,6 +91,24 @@ class Nodes:
     def to_levels(self, scatter: np.ndarray) -> np.ndarray:
         return (self._basis.from_modes(over(scatter.T, self._own_roots)) * self._roots).T
 
+    def weights_for(self, modes: Basis) -> np.ndarray:
+        """`[nodes, modes]`: how the nodes of a bin share what lies along one of its other modes.
+
+        They are Lagrange's polynomials, so that a polynomial in λ has the same sum over both.
+        """
+        from scipy.linalg import block_diag
+
+        def of_bins(basis: Basis) -> list[np.ndarray]:
+            return np.split(basis.variances, np.cumsum([len(x.vectors.T) for x in basis.bins])[:-1])
+
+        blocks = []
+        for own, others in zip(of_bins(self._basis), of_bins(modes), strict=True):
+            both = np.r_[own, others]
+            places = 2 * over(both - both.min(), np.ptp(both)) - 1
+            values = np.polynomial.chebyshev.chebvander(places, len(own) - 1).T
+            blocks.append(np.linalg.pinv(values[:, : len(own)], 1e-10) @ values[:, len(own) :])
+        return block_diag(*blocks)
+
 
 def _basis(
     groups: list[np.ndarray], degrees: np.ndarray, variances: np.ndarray, rows: np.ndarray

@@ -165,4 +165,8 @@ class ModalStepper(Stepper):
         pairs = identity[i, :, None] * identity[j, None]
         pairs = np.maximum(pairs, pairs.mT)
         stretched = of_nodes[:, None] @ (joining @ pairs @ joining.T) - taken @ pairs
+        if feedback := rows.chart.feedback:
+            pulls = rows.chart.node_variances[:, None, None, None] * by_variance @ joining
+            pulls = np.nan_to_num(pulls * scales / scales[:, None])
+            stretched += feedback / 2 * pulls @ pairs @ pulls.mT
         return Blocks(of_modes @ joining - taken, (stretched + stretched.mT)[..., i, j].mT)

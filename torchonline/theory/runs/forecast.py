@@ -1,0 +1,237 @@
+"""What a trainer's runs will do from one start: their mean where that can be had, or no curve.
+
+Where a few directions of the inputs matter, the ODE is solved again with an estimate of what it
+leaves out. The curve ends where the two part. For linear descent that estimate is exact, and is
+the curve.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...dynamics.measures import measure, teacher_coordinates
+from ...dynamics.observables import Values
+from ...dynamics.process import Process
+from ...dynamics.state import State
+from ..budget import NoTheory
+from ..caveats import caveat, is_chance, is_length_chance, unaligned_spikes, uneven_inputs
+from ..methods import integrate_early_part, unsupported
+from ..snapshot import Snapshot
+from ..trajectory import Trajectory
+from ..velocity import Rows
+from . import linear_clusters
+from .clusters import NoisierODE, errors_with_chance
+from .linear import is_descent_on, is_linear_descent, not_quadratic
+from .linear_clusters import AlongMeans
+from .modes import SLOW, AcrossODE, FiniteModalODE, first_examples, shares_in_teacher
+
+_MOST_GAP = 0.05  # of eps_g and Q
+# Chance along a few axes, as a share of the squared error or length. These were set by measuring
+# where the mean of runs is about 5% off, for rules, rates, power laws and spikes.
+_MOST_CHANCE_IN_ERROR, _MOST_CHANCE_IN_ROOTS = 0.3, 0.05
+_RARE = 1e-4  # a chance of a wrong label below which only its absolute change counts
+_STRONG_AXIS, _STRONG_MEAN = 0.005, 0.01  # shares of the inputs' variance that are worth a look
+_LOOKS = 24  # times
+_EXACT = (
+    "The theory is the mean of runs at this N, which differs from the ODE's solution because a few "
+    "directions of the inputs matter. Single runs scatter widely around it, and variables that are "
+    "not quadratic in the weights are NaN where their mean is not known."
+)
+
+
+class Scattered(NoTheory):
+    """The order parameters do not concentrate."""
+
+
+class Estimate(NamedTuple):
+    """Where the solutions with an estimate have ended."""
+
+    ends: tuple[Snapshot, ...]
+    means: Tensor | None = None  # of clusters
+    along_means: np.ndarray | None = None
+
+
+Carry = Estimate | AlongMeans | None  # what the next fit needs besides a `Snapshot`
+
+
+@dataclass(frozen=True)
+class Forecast:
+    trajectory: Trajectory  # with a `note` if it has the first times only
+    values: Values
+    remark: str | None = None
+    carry: Carry = None
+    is_scattered: bool = False  # whether that is why it ends
+
+    def until(self, count: int, cause: str, instead: str = "the ODE's solution") -> "Forecast":
+        """With this many times, after which the runs scatter."""
+        found = self.trajectory
+        note = f"{cause}; theory={found.method!r} gives {instead} all the same"
+        if count < 2:
+            raise Scattered(note)
+        found = replace(found, states=found.states[:count], diverged_at=None, note=note)
+        return Forecast(found, {k: v[:count] for k, v in self.values.items()}, is_scattered=True)
+
+
+def forecast(
+    process: Process, start: Snapshot, carry: Carry, times: np.ndarray, method: str, share: float
+) -> Forecast:
+    """As `integrate_early_part`. Only with "auto" is it more than the ODE's solution."""
+    if reason := unsupported(process, method):
+        raise NoTheory(reason)
+    is_alive = bool(start.mean.isfinite().any())
+    is_uneven = method == "auto" and is_alive and _has_strong_directions(process)
+    with np.errstate(all="ignore"):
+        if is_uneven and process.inputs.spectrum is not None and is_linear_descent(process):
+            start = carry.ends[0] if isinstance(carry, Estimate) else start
+            return _exact(process, *_linear_modes(process, start, times, share))
+        known = carry if isinstance(carry, AlongMeans) else None
+        if is_uneven and process.inputs.mixture and linear_clusters.suits(process, start, known):
+            return _exact(process, *linear_clusters.exact_moments(process, start, known, times))
+        trajectory = integrate_early_part(process, start, times, method, share)
+        found = Forecast(trajectory, measure(process, trajectory.states))
+        times = times[: len(trajectory.states.scalars)]
+        if method != "auto":
+            return replace(found, remark=caveat(process, times, trajectory))
+        estimate = carry if isinstance(carry, Estimate) else Estimate((start,))
+        if process.inputs.spectrum is not None and is_alive:
+            is_uneven |= carry is not None or bool(unaligned_spikes(process, start).any())
+            return _judged_on_modes(process, found, estimate if is_uneven else None, times, share)
+        return _judged_on_clusters(process, found, estimate, times, share) if is_uneven else found
+
+
+def _has_strong_directions(process: Process) -> bool:
+    if (spectrum := process.inputs.spectrum) is not None:
+        share = float(spectrum.variances.max() / spectrum.variances.sum())
+        return share > max(_STRONG_AXIS, 4 / process.size) or uneven_inputs(process) is not None
+    if (mixture := process.inputs.mixture) is None:
+        return False
+    means, (_, priors, variances) = teacher_coordinates(process), mixture.on_host()
+    spikes, noise = np.linalg.eigvalsh(means.T * priors @ means), priors @ variances
+    # Without a pull back, the scatter along a spike moves the fields as its square does.
+    size = process.size
+    return spikes.sum() > _STRONG_MEAN * size * noise or spikes @ spikes > 0.05 * size * noise**2
+
+
+def _linear_modes(
+    process: Process, start: Snapshot, times: np.ndarray, share: float
+) -> tuple[Trajectory, Values]:
+    if process.batch_size > 1:
+        found = integrate_early_part(process, start, times, "auto", share, FiniteModalODE)
+        return found, measure(process, found.states)
+    counts = np.rint(times * process.size).astype(np.int64)
+    first, count = first_examples(process, start, counts)
+    later, places = np.unique([count, *counts[counts > count]], return_inverse=True)
+    rest = integrate_early_part(
+        process, first.end, later / process.size, "auto", share, FiniteModalODE
+    )
+    places = places[1:][places[1:] < len(rest.states.scalars)]
+    early = first.states
+    if rest.states.exponents is not None:
+        early = replace(early, exponents=np.zeros_like(early.Q))
+    states = State.stack(
+        [*(early[i] for i in range(len(early.Q))), *(rest.states[i] for i in places)]
+    )
+    chance = None if rest.chance is None else np.concatenate([first.chance, rest.chance[places]])
+    values = measure(process, states)
+    error = rest.error + SLOW * np.nanmax(values["eps_g"][1:], initial=0)
+    return replace(rest, states=states, chance=chance, error=float(error)), values
+
+
+def _exact(process: Process, found: Trajectory, values: Values, carry: Carry = None) -> Forecast:
+    is_wide = is_chance(process, found, found.states.Q, _MOST_CHANCE_IN_ROOTS)
+    # An observable may be any function of the error.
+    is_error_wide = is_wide | is_chance(
+        process, found, _gaps(process, found.states) ** 2, _MOST_CHANCE_IN_ROOTS
+    )
+    for name in not_quadratic(process, values):
+        values[name] = values[name].copy()
+        values[name][is_error_wide if name in process.observables else is_wide] = np.nan
+    return Forecast(found, values, _EXACT, carry)
+
+
+def _gaps(process: Process, states: State) -> np.ndarray:
+    return Rows(process, teacher_coordinates(process), states[0]).gaps(states)
+
+
+def _judged_on_modes(
+    process: Process, found: Forecast, estimate: Estimate | None, times: np.ndarray, share: float
+) -> Forecast:
+    own = found.trajectory
+    is_off = is_length_chance(process, own)
+    # The mean of an angle is not the angle of the mean scatter. That of a square is.
+    if not is_descent_on(process, "linear", "erf", "relu"):
+        is_off |= is_chance(process, own, _gaps(process, own.states) ** 2, _MOST_CHANCE_IN_ERROR)
+    if estimate is not None:
+        kinds, ends = [FiniteModalODE, *[AcrossODE] * _has_narrow_teacher(process)], []
+        for kind, start in zip(kinds, [*estimate.ends, estimate.ends[0]], strict=False):
+            if (count := _leading(~is_off)) > 1:
+                other = integrate_early_part(process, start, times[:count], "auto", share, kind)
+                is_off |= _differ(process, found.values, measure(process, other.states))
+                ends.append(other.end)
+        found = replace(found, carry=Estimate(tuple(ends) or estimate.ends))
+    cause = "runs differ by chance along a few eigenvectors of the covariance"
+    return _unless(is_off, found, uneven_inputs(process) or cause)
+
+
+def _has_narrow_teacher(process: Process) -> bool:
+    """Whether much of the noise is along the teacher's own axes, and it matters where it is."""
+    assert process.inputs.spectrum is not None
+    variances, counts, _ = process.inputs.spectrum.levels
+    share = shares_in_teacher(process) @ (variances * counts) / (variances @ counts)
+    is_narrow = share > max(_MOST_GAP, 4 / process.size)
+    return bool(is_narrow) and not is_descent_on(process, "linear", "relu")
+
+
+def _judged_on_clusters(
+    process: Process, found: Forecast, estimate: Estimate, times: np.ndarray, share: float
+) -> Forecast:
+    first = 1 / process.size
+    looks = times[0] + np.geomspace(first, max(times[-1] - times[0], first), _LOOKS)[:-1]
+    looks = np.union1d(looks[looks < times[-1]], times)
+    other = integrate_early_part(process, estimate.ends[0], looks, "auto", share, NoisierODE)
+    looks = looks[: _leading(np.isfinite(other.states.Q).all(1))]
+    states, means = other.states[: len(looks)], process.fixed_rows
+    values, last = measure(process, states), None
+    is_same = estimate.means is not None and torch.equal(estimate.means.to(means), means)
+    if len(looks):
+        # The noisier ODE has this scatter too, but outside the means, where it forms more slowly.
+        own = process.student_rows
+        along_any = estimate.ends[0].scatter[own, own] / process.size
+        chance = estimate.along_means if is_same and estimate.along_means is not None else along_any
+        values["eps_g"], last = errors_with_chance(process, looks, states, chance)
+    at = np.flatnonzero(np.isin(looks, times))
+    is_off = _differ(process, found.values, {name: x[at] for name, x in values.items()})
+    cause = uneven_inputs(process) or "runs differ by chance along the clusters' means"
+    return _unless(is_off, replace(found, carry=Estimate((other.end,), means, last)), cause)
+
+
+def _differ(process: Process, values: Values, others: Values) -> np.ndarray:
+    """For each time. The `others` may have fewer."""
+    is_sign = any(learner.problem.student.sign_outputs for learner in process.learners)
+    rare = _RARE if is_sign and process.inputs.mixture is not None else 1e-12
+    return relative_gaps(values, others, rare) > _MOST_GAP
+
+
+def relative_gaps(values: Values, others: Values, least_error: float = 1e-12) -> np.ndarray:
+    """The largest of eps_g and Q at each time; infinite where only the `values` have a number."""
+    gaps = np.zeros(len(values["Q"]))
+    for name, floor in (("eps_g", least_error), ("Q", 1e-300)):
+        own, other = values[name].reshape(len(gaps), -1), np.full(values[name].shape, np.nan)
+        other[: len(others[name])] = others[name][: len(gaps)]
+        apart = np.nan_to_num(np.abs(other.reshape(own.shape) - own) / (own + floor), nan=np.inf)
+        gaps = np.maximum(gaps, np.where(np.isnan(own), 0, apart).max(1))
+    return gaps
+
+
+def _leading(is_true: np.ndarray) -> int:
+    return int(np.logical_and.accumulate(is_true).sum())
+
+
+def _unless(is_off: np.ndarray, found: Forecast, cause: str) -> Forecast:
+    if not is_off.any():
+        return found
+    cause += ", so the order parameters do not concentrate and the mean of the runs leaves the ODE"
+    return found.until(_leading(~is_off), cause)

@@ -1,0 +1,137 @@
+"""The modes of a covariance at a finite N.
+
+The ODE gives a mode of the variance λ the noise λ⟨f²⟩/N, as if f did not depend on the input along
+that mode. It does, through the fields. By Gaussian fourth moments, a linear rule with the slope A
+adds 2 (λ A w)²/N for the weight w there. For other rules that is the size of what is left out.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...dynamics.measures import measure
+from ...dynamics.process import Process
+from ...dynamics.state import State
+from ..averages.base import Averages, Moments
+from ..averages.between import CloudProducts, Gathering
+from ..averages.ways import FIRST_POINTS, Trial, ways_for
+from ..budget import WORK, Budget
+from ..caveats import unaligned_spikes
+from ..distance import over
+from ..flow import Pushes, one_at_a_time
+from ..modal.chart import ModalChart
+from ..modal.ode import ModalODE
+from ..pupil import pupils_of
+from ..snapshot import Snapshot
+from ..trajectory import Trajectory
+from .linear import is_linear_descent
+
+_DEGREE = 8  # of the bins. No check covers these examples, so it is higher than the ODE's.
+_WIDER, _MOST_VARIATION = 1.2, 100
+_BLOCK, _MOST_BLOCKS = 256, 16  # examples
+SLOW = 1e-3  # a change of ln ε_g in one example, below which the ODE takes over
+
+
+class FiniteChart(ModalChart):
+    def __init__(self, process: Process, start: Snapshot, degree: int, budget: Budget) -> None:
+        super().__init__(process, start, degree, budget)
+        # One half of the term is the square of the mean step. The map of batches has that already,
+        # and momentum spreads a step over many examples.
+        beta = min(learner.beta for learner in process.learners)
+        halves = 1 if process.batch_size > 1 else 2 / (1 + beta)
+        self.feedback = halves / process.size
+        self._to_nodes = self._nodes.weights_for(self._modes)
+        is_sign = any(learner.problem.student.sign_outputs for learner in process.learners)
+        self._has_slopes = not (is_sign or is_linear_descent(process))
+        # The members' differences feed back as a scatter does.
+        members = process.views.of(self._teachers)
+        apart = np.square(members - members.mean(0)).mean((0, 1))
+        self._members = (self._to_nodes @ apart)[:, None, None]
+
+    def _kept_noise(self, process: Process, start: Snapshot) -> np.ndarray:
+        kept = super()._kept_noise(process, start)
+        return kept | is_linear_descent(process) | unaligned_spikes(process, start)
+
+    def squares(self, rows: np.ndarray) -> np.ndarray:
+        """`[nodes, rows, rows]`: the Gram matrix of `[rows, modes]`, as a scatter."""
+        return np.einsum("nd,dij->nij", self._to_nodes, np.einsum("id,jd->dij", rows, rows))
+
+    def pushed(self, pushes: Averages, t: float, state: State) -> Moments:
+        moments = super().pushed(pushes, t, state)
+        steps = self.squares(moments.drift) + moments.response @ state.scatter @ moments.response.mT
+        if self._has_slopes:
+            steps += self._members * (moments.response @ moments.response.mT)
+            steps *= self._variation(pushes, t, self.seen(state))
+        # Nothing else would damp what rounding leaves unsymmetric.
+        return moments._replace(noise=moments.noise + self.feedback * (steps + steps.mT) / 2)
+
+    def _variation(self, pushes: Averages, t: float, seen: State) -> float:
+        """⟨A²⟩/⟨A⟩², from how the noise grows with the scatter. For a ReLU it is about 2."""
+        here, wider = (pushes(t, replace(seen, scatter=x * seen.scatter)) for x in (1, _WIDER))
+        expected = (_WIDER - 1) * np.trace(here.response @ seen.scatter @ here.response.T)
+        return float(
+            np.clip(over(np.trace(wider.noise - here.noise), expected), 1, _MOST_VARIATION)
+        )
+
+
+class FiniteModalODE(ModalODE):
+    _chart_type = FiniteChart
+
+
+class _AcrossChart(ModalChart):
+    """The averages take all scatter to be across the teacher. This leaves out what is along it."""
+
+    def _kept_noise(self, process: Process, start: Snapshot) -> np.ndarray:
+        return super()._kept_noise(process, start) * (1 - shares_in_teacher(process))
+
+
+class AcrossODE(ModalODE):
+    _chart_type = _AcrossChart
+
+
+def shares_in_teacher(process: Process) -> np.ndarray:
+    """For each level, the mean share of one of its axes in the variance of a teacher's field."""
+    spectrum, problem = process.inputs.spectrum, process.problem
+    assert spectrum is not None
+    rows = spectrum.to_axes(problem.teacher_rows[problem.truth_rows])
+    parts, levels = (rows.square() * spectrum.variances).cpu().numpy(), spectrum.levels
+    return np.bincount(levels.of_axis, over(parts, parts.sum(1)[:, None]).max(0)) / levels.counts
+
+
+def first_examples(process: Process, start: Snapshot, counts: np.ndarray) -> tuple[Trajectory, int]:
+    """Linear descent example by example, while one example still changes the error visibly.
+
+    `counts` are rising numbers of examples, from that of `start`. The trajectory has the states at
+    those that were reached. Its `end` is at the number that comes with it.
+    """
+    budget, size = Budget(WORK), process.size
+    chart = FiniteChart(process, start, _DEGREE, budget)
+    state, count, wanted = chart.start, int(counts[0]), set(counts.tolist())
+    pushes = _exact_pushes(process, chart.fixed, chart.seen(state), budget)
+    flow = one_at_a_time(process, lambda t, x: chart.pushed(pushes, t, x), process.rows)
+    found, error = {count: state}, measure(process, chart.seen(state))["eps_g"]
+    for _ in range(_MOST_BLOCKS):
+        for _ in range(min(_BLOCK, counts[-1] - count)):
+            rates = flow(count / size, state)
+            spreading = rates.scatter - chart.squares(rates.coordinates) / size
+            coordinates = state.coordinates + rates.coordinates / size
+            state, count = (
+                State(coordinates, state.scatter + spreading / size, state.scalars),
+                count + 1,
+            )
+            if count in wanted:
+                found[count] = state
+        before, error = error, measure(process, chart.seen(state))["eps_g"]
+        if count == counts[-1] or not (np.abs(np.log(error / before)) > SLOW * _BLOCK).any():
+            break
+    path = State.stack([*(found[n] for n in counts if n <= count), state])
+    states, end = chart.read(path)
+    return Trajectory(states[:-1], None, end, chance=chart.chance(path)[:-1]), count
+
+
+def _exact_pushes(process: Process, fixed: np.ndarray, start: State, budget: Budget) -> Pushes:
+    pupils, between = pupils_of(process, fixed, start, budget), None
+    averages = [next(ways_for(pupil, "auto")).build(Trial(FIRST_POINTS))[0] for pupil in pupils]
+    if len(process.learners) > 1:
+        between = CloudProducts(Gathering(process, pupils, fixed), count=FIRST_POINTS, seed=0)
+    return Pushes(process, pupils, averages, between)
