@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import brentq
 from theory_cases import Formula, committee, ensemble, margin_rule, own_adatron, own_gradient, pair
 
 import torchonline as to
@@ -102,6 +103,7 @@ def test_a_linear_unit_with_noise_decay_and_drift(eta, noise, decay, drift):
 def test_the_error_estimate_covers_the_distance_from_the_closed_form(gradient):
     point = fixed_point(*pair(1, "linear", noise_var=0.1), gradient(0.5))
     assert abs(point.eps_g.item() - 1 / 60) <= point.error_estimate < 1e-7
+    assert abs(point.eigenvalues - [-0.5, -0.75]).max() <= point.eigenvalue_error_estimate < 1e-9
 
 
 def test_long_searches_show_their_progress(capsys, monkeypatch):
@@ -187,7 +189,9 @@ def test_what_has_no_answer():
         "cease to matter": lambda: fixed_point(*pair(), to.Averaged(to.Hebbian(1), 1)),
         "not for a group": lambda: fixed_point({"a": pair()[0], "b": pair()[0]}, pair()[1], rule),
         "WeightRule": lambda: fixed_point(*modules, to.WeightPerturbation(0.1, 0.01)),
-        "stable all the way": lambda: stability_limit(*modules, to.GradientRule, 0.5, 1.5),
+        r"stable at all \d+ values that were tried": lambda: stability_limit(
+            *modules, to.GradientRule, 0.5, 1.5
+        ),
         r"reads s\.t,": lambda: stability_limit(*modules, lambda x: scheduled, 0.5, 1.5),
         "does not converge": lambda: stability_limit(
             *modules, lambda x: to.GradientRule(1 if x < 1.2 else 3), 1, 2
@@ -208,3 +212,43 @@ def test_a_start_on_an_unstable_state_is_announced():
     student, teacher = committee([[1.0]], [[1.0]], noise_var=0, kind="linear")
     with pytest.warns(UserWarning, match="stays at an unstable state"):
         assert not fixed_point(student, teacher, to.GradientRule(3)).stable
+
+
+@pytest.mark.parametrize(("slope", "centre"), [(0.0, 2.27), (0.3, 4.1)])
+def test_a_narrow_unstable_range_is_not_stepped_over(slope, centre):
+    """A linear unit is unstable where its rate passes 2, which is for 0.02 of this bracket of 6."""
+
+    def rate(x):
+        base = 1 + slope * (x - 1) / 1.7
+        return base + (2.03 - base) * math.exp(-(((x - centre) / 0.06) ** 2))
+
+    first = brentq(lambda x: rate(x) - 2, centre - 0.2, centre)
+    modules = pair(1, "linear", noise_var=0.1)
+    assert stability_limit(*modules, lambda x: to.GradientRule(rate(x)), 1, 7) == close(first)
+
+
+def test_stable_is_left_out_where_the_eigenvalues_do_not_decide_it():
+    on_teacher = committee([[1.0]], [[1.0]], noise_var=0, kind="linear")
+    pair_of_units = committee([[0.3, 0.2], [0.2, 0.3]], [[0.5], [0.5]], 0.05, "relu")
+    assert not fixed_point(*pair_of_units, to.GradientRule(0.1), after=300).stable
+    for modules, rule, after in (
+        (on_teacher, to.GradientRule(2 + 2e-7), 0),
+        (pair_of_units, own_gradient(0.1), 300),
+    ):
+        with pytest.warns(UserWarning, match="too near 0"):
+            assert "stable" not in fixed_point(*modules, rule, after=after).attrs
+
+
+def test_spare_units_that_creep_on_have_no_final_overlaps():
+    modules = committee(np.diag([1, 0.5]), [[0.3], [-0.4]], noise_var=0, kind="relu")
+    with pytest.warns(UserWarning, match="have not settled are NaN"):
+        point = fixed_point(*modules, to.GradientRule(0.5))
+    assert point.eps_g < 1e-12 and point.Q_matrix.isnull().all()
+
+
+@pytest.mark.parametrize("eta", [1e-3, 1e-5])
+def test_a_slow_perceptron_on_a_sphere_rests_beside_its_teacher(eta):
+    """Its angle rests where η²θ/π = 2ηθ²/√(2π), to the first order."""
+    point = fixed_point(*pair(student={"spherical": True}), to.PerceptronRule(eta))
+    expected = eta / math.sqrt(2 * math.pi) / math.pi
+    assert abs(point.eps_g - expected) <= point.error_estimate + eta * expected < 0.01 * expected

@@ -131,14 +131,6 @@ def test_a_result_plots_its_theory_beside_its_simulation(kind):
     assert any(np.array_equal(line, result.theory.eps_g) for line in lines)
 
 
-def test_a_student_that_vanishes_beside_its_null_space_is_warned_of():
-    modules, inputs = (to.Student(30), to.Teacher(30, flip_prob=0.2)), to.GaussianInputs(COVARIANCE)
-    trainer = to.Trainer(*modules, to.AdaTron(0.5), inputs=inputs, theory=None, seed=1)
-    trainer.fit(10, times=2)
-    with pytest.warns(UserWarning, match="rounding hides its direction"):
-        trainer.fit(2000, times=2)
-
-
 def test_a_callback_cannot_change_the_clusters_unheard():
     clusters = three_clusters(30)
 

@@ -34,6 +34,7 @@ Teachers = Teacher | EnsembleTeachers
 _MOST_KNOTS = 256
 _WORK_OF_A_SEARCH = 10 * WORK
 _MOST_UNSURE = 0.05  # of eps_g
+_ROUNDING = 1e-11  # of a Jacobian from differences
 
 
 @contextmanager
@@ -67,7 +68,8 @@ def fixed_point(
         The variables of `solve`, without `t`; Q is inf or 0 where a sign student's length grows or
         decays for ever. `eigenvalues` are the Jacobian's, the largest real part first, per unit of
         `attrs["time"]`. There are also `attrs["stable"]`, `attrs["error_estimate"]` for `eps_g`,
-        and `attrs["eigenvalue_error_estimate"]`.
+        and `attrs["eigenvalue_error_estimate"]`. `stable` is left out where the eigenvalues' errors
+        do not decide it, and overlaps that never settle are NaN; `attrs["note"]` then says so.
 
     Raises:
         NoTheory: a `ValueError` with the reason, if there is no such state or it is not found.
@@ -79,31 +81,41 @@ def fixed_point(
         found = search.in_the_end() if after == math.inf else search.near(after)
         if (check := polished(system, found.rest.state, 0.1, 1, found)) is None:
             raise NoTheory("the search does not converge with the rule's numeric averages")
-        values = found.values()
+        values, unsolved = found.values(), 2 * found.unsolved
         error = float(np.abs(values["eps_g"] - check.values()["eps_g"]).max())
         if error > _MOST_UNSURE * values["eps_g"].max() + 1e-6:
             raise NoTheory(f"the numeric averages leave its eps_g uncertain by {error:.2g}")
-        if after == math.inf and not found.rest.is_stable:
-            warn(
-                "The ODE stays at an unstable state, because it starts exactly on it or exactly "
-                "symmetric. A run will leave it; for the steady state, start from other weights."
-            )
     eigenvalues, power = found.rest.eigenvalues, found.power
-    apart = np.fmax(mismatch(eigenvalues, check.rest.eigenvalues), found.rest.errors)
-    if ((np.abs(eigenvalues.real) < apart) & ~found.rest.is_neutral).any():
-        warn(
-            "An eigenvalue's real part is smaller than its error, so attrs['stable'] may be wrong: "
-            "the rule's numeric averages are too rough."
+    # Two estimates with errors of one size may well be closer to each other than to the truth.
+    apart = 2 * np.fmax(mismatch(eigenvalues, check.rest.eigenvalues), found.rest.errors).max()
+    apart += _ROUNDING * np.abs(eigenvalues).max()
+    is_stable, notes = found.rest.verdict(apart), []
+    if is_stable is None:
+        notes.append(
+            "There is no attrs['stable'], because an eigenvalue is too near 0 to tell its sign."
         )
+    elif after == math.inf and not is_stable:
+        notes.append(
+            "The ODE stays at an unstable state, because it starts exactly on it or exactly "
+            "symmetric. A run will leave it; for the steady state, start from other weights."
+        )
+    if found.creeping is not None and any(np.isnan(x).any() for x in values.values()):
+        notes.append(
+            "The student makes no error in the end, but many states do that, and spare units "
+            "still move among them. The overlaps that have not settled are NaN."
+        )
+    for note in notes:
+        warn(note)
+    optional = {"stable": is_stable, "note": " ".join(notes) or None}
     return (
         to_dataset({k: v[None] for k, v in values.items()}, np.zeros(1), (), system.process.names)
         .isel(t=0, drop=True)
         .assign(eigenvalues=("mode", eigenvalues))
         .assign_attrs(
-            stable=found.rest.is_stable,
+            {name: value for name, value in optional.items() if value is not None},
             time={0: "t", 1: "t/l"}.get(power, f"t/l^{power:g}"),  # type: ignore[call-overload]
-            error_estimate=max(error, found.unsettled, 1e-12),
-            eigenvalue_error_estimate=float(apart.max()),
+            error_estimate=max(error, found.unsettled, unsolved, 1e-12),
+            eigenvalue_error_estimate=float(apart),
         )
     )
 
@@ -115,6 +127,10 @@ def stability_limit(
 
     For the largest stable learning rate, pass a rule's class: `rule_at=GradientRule`. The value is
     good to 0.01% or better. Past it, the student need not diverge: it may rest elsewhere.
+
+    It is the first such value that the search meets. Its steps are at most 1/32 of the bracket, and
+    shorter wherever the eigenvalues bend. A narrower unstable range is missed if the eigenvalues
+    on both sides show no sign of it.
 
     Raises:
         NoTheory: a `ValueError` with the reason, if there is no such value or it is not found.

@@ -19,9 +19,10 @@ from .system import System, central_differences, smooth_near
 Lens = tuple[Averages, Accuracy]
 
 NEUTRAL = 1e-6  # of the rule's own rate: an eigenvalue that counts as 0
+_NIL, _ROUGH = 1e-8, 1e-4  # of that rate: what a state's own error adds, and a large error
 _ITERATIONS = 40
 _LEAST_SCATTER = 1e-14  # over Q
-_ALL_BUT, _SMALL_ANGLE = 1e-5, 1e-3
+_ALL_BUT, _SMALL_ANGLE, _TINY_ANGLE = 1e-5, 1e-3, 1e-11
 # The slope at 0 of a s + b s^1.5 + c s², from its values at these s. Sign and ReLU units have such
 # terms on the boundary.
 _AHEAD = np.array([1.0, 4.0, 16.0])
@@ -35,6 +36,7 @@ class Rest(NamedTuple):
     rate: float  # how fast the rule acts here
     # For a sign student on its teacher, whose eigenvalues may all be 0: d ln θ/dt over the angle θ.
     escape: float | None = None
+    beyond: State | None = None  # after one more step, which an angle feels as its square root
 
     def with_modes(self, eigenvalues: np.ndarray) -> "Rest":
         values, errors = np.r_[self.eigenvalues, eigenvalues], np.r_[self.errors, 0 * eigenvalues]
@@ -53,6 +55,16 @@ class Rest(NamedTuple):
     @property
     def is_stable(self) -> bool:
         return self.instability(int(self.is_neutral.sum())) <= NEUTRAL * self.rate
+
+    def verdict(self, error: float) -> bool | None:
+        """Whether it is stable, if eigenvalues with this error tell; otherwise None."""
+        growth = self.eigenvalues.real
+        if (growth > max(error, NEUTRAL * self.rate)).any():
+            return False
+        # An eigenvalue counts as 0 only if it may be 0, and is known closely.
+        is_zero = np.abs(self.eigenvalues) <= error + _NIL * self.rate
+        is_zero &= error <= _ROUGH * self.rate
+        return self.is_stable if (is_zero | (growth < -error)).all() else None
 
 
 def mismatch(eigenvalues: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -112,10 +124,17 @@ def come_to_rest(system: System, lens: Lens, state: State, reach: float = np.inf
         is_falling = system.rows.is_angle.any() and change > 0.1 * _least_scatter(state, size)
         if (change < 1e-10 + roughness and not is_falling) or is_noise:
             found, other = map(np.linalg.eigvals, (A if is_fresh else jacobian(1), jacobian(2)))
-            if change < 1e-6 and not system.rows.is_angle.any():  # it matters to a tiny error
-                state = _tidied(system, system.unpack(y + scales * step))
+            beyond = _tidied(system, system.unpack(y + scales * step)) if change < 1e-6 else None
+            if beyond and not system.rows.is_angle.any():  # it matters to a tiny error
+                state = beyond
             escape = _escape(system, lens[0], state)
-            rest = Rest(state, found.astype(complex), mismatch(found, other), rate, escape)
+            if (
+                escape is not None
+                and not state.spread.any()
+                and _repels(system, lens[0], state, rate)
+            ):
+                return None  # differences are too long to see that, and give false eigenvalues
+            rest = Rest(state, found.astype(complex), mismatch(found, other), rate, escape, beyond)
             return rest.with_modes(np.empty(0))
         state = _tidied(system, system.unpack(y + scales * step / max(1, 2 * change)))
         is_stuck = change > 1e-6 and np.abs((system.pack(state) - y) / scales).max() < 1e-3 * change
@@ -207,14 +226,23 @@ def _on_teacher(system: System, averages: Averages, state: State, rate: float) -
     there = State(lengths[:, None] * truth, 0 * state.scatter, state.scalars)
     velocity = system.velocity(averages, 0.0, system.pack(there))
     is_still = np.abs(velocity / system.entry_sizes(lengths, lengths, state)).max() < 1e-12 * rate
-    return there if is_still else state
+    return there if is_still and not _repels(system, averages, there, rate) else state
+
+
+def _turning(system: System, averages: Averages, state: State, angle: float) -> float:
+    """d ln θ/dt at this angle from a student on its teacher."""
+    aside = system.rescaled(State(state.coordinates, np.diag(angle**2 * state.Q), state.scalars))
+    rates = system.rates(system.pupil.moments(averages, 0.0, aside), aside)
+    turning = over(rates.scatter.diagonal(), 2 * aside.spread) - growth(aside, rates, aside.Q)
+    return float(turning.max())
+
+
+def _repels(system: System, averages: Averages, state: State, rate: float) -> bool:
+    """Whether the noise wins very near the teacher, as that of a perceptron on a sphere does."""
+    return _turning(system, averages, state, _TINY_ANGLE) > rate
 
 
 def _escape(system: System, averages: Averages, state: State) -> float | None:
     if _teachers_direction(system, state) is None:
         return None
-    scatter = np.diag(_SMALL_ANGLE**2 * state.Q)
-    aside = system.rescaled(State(state.coordinates, scatter, state.scalars))
-    rates = system.rates(system.pupil.moments(averages, 0.0, aside), aside)
-    turning = over(rates.scatter.diagonal(), 2 * aside.spread) - growth(aside, rates, aside.Q)
-    return float(turning.max() / _SMALL_ANGLE)
+    return _turning(system, averages, state, _SMALL_ANGLE) / _SMALL_ANGLE

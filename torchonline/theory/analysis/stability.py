@@ -9,12 +9,14 @@ import numpy as np
 
 from ..._support.progress import Bar
 from ..budget import NoTheory
-from .rest import distance
+from .rest import NEUTRAL, distance
 from .steady import Search, Steady, polished, refuse_time
 from .system import System
 
 TOLERANCE = 1e-4  # relative
-_STEPS, _SHORTEST = 16, 2e-6
+_STEPS, _SHORTEST = 32, 2e-6
+_SURPRISE = 0.01  # of an eigenvalue: how far it may be from where the last three were heading
+_FINEST = 1 / 64  # of the longest step. One that short is taken even across a kink or a jump.
 _REACH = 0.6  # a steady state that is farther from the last one is of another branch
 _NEAR = 0.1  # and so may an unstable one be, beyond this
 _GENTLE = 0.05  # a rule's own rate
@@ -55,32 +57,50 @@ class Continuation:
 
     def limit(self) -> float:
         low, high = self._low, self._high
-        step, has_failed = (high - low) / _STEPS, False
+        step, has_failed = 4 * _FINEST * self._longest_step(), False
         with Bar(None, 1, bar_format="Following the steady state: {l_bar}{bar}| {elapsed}") as bar:
             while (last := self._passed[-1]).x != high:
                 bar.update((last.x - low) / (high - low))
-                if last.x * step > 0:  # a wide bracket must not leap over a whole unstable range
-                    step = min(step, 2 * last.x, key=abs)
+                step = min(step, longest := self._longest_step(), key=abs)
                 x = high if abs(step) * 1.01 >= abs(high - last.x) else last.x + step
                 found = self._near(x)
-                if found is not None and (self._instability(found) <= 0 or not found.rest.rate):
-                    self._passed.append(_Point(x, found))
-                    step = step if has_failed else min(2 * step, (high - low) / _STEPS, key=abs)
-                    has_failed = False
-                    continue
-                if (
-                    found
-                    and distance(found.system, last.steady.rest.state, found.rest.state) < _NEAR
-                ):
-                    with suppress(_Lost):
-                        return self._crossing(last, _Point(x, found))
+                if found and (step / longest <= _FINEST or self._is_foreseen(_Point(x, found))):
+                    if self._instability(found) <= 0 or not found.rest.rate:
+                        self._passed.append(_Point(x, found))
+                        step, has_failed = step if has_failed else 2 * step, False
+                        continue
+                    if distance(found.system, last.steady.rest.state, found.rest.state) < _NEAR:
+                        with suppress(_Lost):
+                            return self._crossing(last, _Point(x, found))
                 step, has_failed = (x - last.x) / 2, True
                 if abs(step) < _SHORTEST * self._scale(x):
                     return self._where_it_vanishes(x)
+        widest = np.abs(np.diff([point.x for point in self._passed])).max()
         raise NoTheory(
-            f"the steady state is stable all the way from low={low:g} to high={high:g}; try a "
-            "wider bracket"
+            f"the steady state is stable at all {len(self._passed)} values that were tried from "
+            f"low={low:g} to high={high:g}, which lie up to {widest:.2g} apart; try a wider "
+            "bracket, or a narrower one where an unstable range could hide between them"
         )
+
+    def _longest_step(self) -> float:
+        step, x = (self._high - self._low) / _STEPS, self._passed[-1].x
+        return min(step, 2 * x, key=abs) if x * step > 0 else step  # for a bracket of many decades
+
+    def _is_foreseen(self, point: _Point) -> bool:
+        """Whether the leading eigenvalue is where the last points were heading. If it is not,
+        it may have passed 0 on the way. The sum of all shows that sooner where it is flat."""
+        if len(earlier := self._passed[-3:]) < 2:
+            return True
+        *values, own = (
+            np.array([self._instability(steady), steady.rest.eigenvalues.real.sum()])
+            for _, steady in (*earlier, point)
+        )
+        places = np.array([x - point.x for x, _ in earlier]) / (earlier[-1].x - point.x)
+        expected = np.linalg.solve(np.vander(places), values)[-1]
+        rest = point.steady.rest
+        blur = NEUTRAL * rest.rate + 10 * rest.errors.sum()
+        allowed = _SURPRISE * np.fmax(np.abs(own), np.abs(values[-1])) + blur
+        return bool((np.abs(own - expected) <= allowed).all())
 
     def _crossing(self, before: _Point, after: _Point) -> float:
         from scipy.optimize import brentq

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from ..._support.messages import warn
 from ..._support.progress import Bar
 from ...dynamics.observables import Values
 from ...dynamics.state import State, scaled
@@ -21,6 +20,7 @@ _LEGS, _LONGER = 15, 4  # each leg ends that many times later than the one befor
 _ESCAPED = 1e12  # times the starting length
 _ENDLESS = 1e30  # a length that stands for infinity, and its inverse for 0
 _STILL = 3e-6  # a distance over one leg
+_SETTLED = 1e-3  # how far a variable may be from where the ODE was left
 _NO_ERROR = 1e-8
 _POINTS = 4 * FIRST_POINTS
 
@@ -32,6 +32,7 @@ class Steady:
     trend: int = 0  # 1 where the length is infinite, and −1 where it is 0
     power: float = 0.0  # then the eigenvalues are per unit of t/l^power
     unsettled: float = 0.0  # how far the ODE still moved, where that decides the place
+    creeping: State | None = None  # where the ODE was left, with spare units still moving
 
     def values(self) -> Values:
         values = self.system.chart.measured(State.stack([self.rest.state]))
@@ -42,7 +43,19 @@ class Steady:
             )
             for name, value in values.items():
                 values[name] = _limit(value, longer[name])
+        if self.creeping is not None:
+            for name, before in self.system.chart.measured(State.stack([self.creeping])).items():
+                is_settled = np.isclose(before, values[name], rtol=_SETTLED, atol=_SETTLED / 10)
+                values[name] = np.where(is_settled | (name == "eps_g"), values[name], np.nan)
         return {name: value[0] for name, value in values.items()}
+
+    @property
+    def unsolved(self) -> float:
+        """How far the step that Newton's method left out would move eps_g."""
+        if self.rest.beyond is None:
+            return 0.0
+        errors = self.system.chart.measured(State.stack([self.rest.state, self.rest.beyond]))
+        return float(np.ptp(errors["eps_g"]))
 
 
 def _limit(near: np.ndarray, far: np.ndarray) -> np.ndarray:
@@ -156,7 +169,7 @@ class Search:
                 if is_attracting or (max(moved, left) < _STILL and has_stayed):
                     return replace(found, unsettled=0.0 if is_attracting else moved)
             if self._has_no_error(state) and not system.rows.is_angle.any():
-                return self._with_spare_units(state, moved, end)
+                return self._with_spare_units(state, end)
             t, end = end, _LONGER * end
         ratios = np.sqrt(state.Q / np.where(earlier.Q > 0, earlier.Q, 1))[system.pupil.rows]
         trend = 1 if (ratios > 1.1).all() else -1 if (ratios < 1 / 1.1).all() else 0
@@ -173,19 +186,14 @@ class Search:
         errors = self._system.chart.measured(State.stack([self._system.start, state]))["eps_g"]
         return bool(errors[1] < _NO_ERROR * min(errors[0].item(), 1))
 
-    def _with_spare_units(self, state: State, moved: float, t: float) -> Steady:
+    def _with_spare_units(self, state: State, t: float) -> Steady:
         """The ODE creeps on among states without error, and has too few digits left to follow."""
         if (found := polished(self._system, state, 0.1)) is None:
             raise NoTheory(
                 f"the error is heading for 0, and below {_NO_ERROR:g} at t = {t:.4g}, but spare "
                 "units keep moving, and where they end cannot be solved for"
             )
-        if found.rest.is_neutral.any() and moved > _STILL:
-            warn(
-                "The student makes no error in the end, but many states do that. Its overlaps "
-                f"still moved by {moved:.1g} at t = {t:.4g}, so they are only that exact."
-            )
-        return found
+        return replace(found, creeping=state) if found.rest.is_neutral.any() else found
 
     def _without_length(self, state: State, trend: int, bar: Bar) -> Steady:
         system = self._system
