@@ -43,7 +43,7 @@ def test_digits_are_easier_than_gaussians_with_their_covariance_and_ever_more_so
     theory = gaussian.theory.eps_g
     # At N = 64 the Gaussian runs are near their theory, but need not be within its errors.
     assert (gaussian.simulation.eps_g / theory).mean() == pytest.approx(1, abs=0.1)
-    ratios = real.simulation.eps_test / theory
+    ratios = real.simulation.eps_train / theory
     early, late = ratios[:, :4].mean("t"), ratios[:, 4:].mean("t")
     assert in_standard_errors(1 - early) > 4 and in_standard_errors(early - late) > 4
 

@@ -63,10 +63,11 @@ def draw(figure: Figure) -> None:
             "log_dir": figure.folder / f"inputs{number}",
         }
         result = trainer(inputs, teacher, **options).fit(TIMES[-1], times=TIMES)
-        errors.curve(name, result, "eps_test")
+        counted = "eps_train" if name == "digits" else "eps_test"
+        errors.curve(name, result, counted)
         if result.theory is not None:  # the digits are compared with that of their covariance
             theory = result.theory.eps_g
-        ratios.simulation(name, TIMES[::2], (result.simulation.eps_test / theory).T[::2])
+        ratios.simulation(name, TIMES[::2], (result.simulation[counted] / theory).T[::2])
     ratios.guide("theory", TIMES, 1.0)
 
 

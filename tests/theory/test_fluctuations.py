@@ -217,3 +217,10 @@ def test_what_is_refused():
         runs(sign(), rule, fluctuations="yes")
     with pytest.raises(ValueError, match="another name"):
         runs(sign(), rule, observe=dict.fromkeys(("m", "m_std"), lambda o: o.R[..., 0, 0]))
+
+
+def test_those_of_too_many_units_end_at_once():
+    modules = (kind(200, 20, activation="erf", readout="sum") for kind in (to.Student, to.Teacher))
+    with pytest.warns(UserWarning, match="end at t = 0: following the covariance of 610 overlaps"):
+        curve = to.theory.solve(*modules, to.GradientRule(0.5), [0.4], fluctuations=True)
+    assert curve.eps_g.notnull().all() and curve.eps_g_std.isnull().all()

@@ -14,6 +14,7 @@ from ..dynamics.state import State
 from ..engines.base import Start
 from ..theory.analysis.fluctuations import Origin, Spread
 from ..theory.analysis.system import why_no_analysis
+from ..theory.binary import why_no_binary_theory
 from ..theory.budget import NoTheory
 from ..theory.caveats import uneven_inputs
 from ..theory.runs.classes import classes_of
@@ -75,6 +76,8 @@ class Prediction:
         try:
             if method is None:
                 raise NoTheory("theory=None turns it off")
+            if reason := why_no_binary_theory(process, replicas.rows.weight, fluctuations):
+                raise NoTheory(reason)
             courses, known_rows = self._courses(process, method, replicas, handover, students)
             runs_differ |= method == "auto" and (len(courses) > 1 or bool(uneven_inputs(process)))
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])

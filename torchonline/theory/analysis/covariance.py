@@ -12,7 +12,7 @@ _FIT = np.linalg.inv(legendre.legvander(_NODES, len(_NODES) - 1))
 _MIDDLE = len(_NODES) // 2
 _SUBSTEPS, _TERMS = 24, 6
 _TOLERANCE = 3e-3  # for a polynomial of a lower degree than the one that is used
-_SHORTEST = 1e-7
+_SHORTEST, _FIRST, _LONGER = 1e-7, 0.25, 4  # lengths of a panel, and the most that they grow by
 _NUMBERS_AT_ONCE = 2**19
 
 
@@ -29,6 +29,12 @@ class Panel(NamedTuple):
     shifts: np.ndarray  # [times, entries]: b, where db/dt = A b + bend(C)
 
 
+def fewest_calls(duration: float) -> int:
+    """Of the coefficients, if every panel is as long as it may be."""
+    count = math.log(1 + (_LONGER - 1) * duration / (1.2 * _FIRST), _LONGER)
+    return (len(_NODES) + 1) * math.ceil(count)
+
+
 def panels(
     coefficients: Callable[[float, bool], Coefficients],
     first: np.ndarray,
@@ -36,7 +42,7 @@ def panels(
     breaks: list[float],
 ) -> Iterator[Panel]:
     """From `first` at `times[0]`. `coefficients(t, is_check)` may jump at the `breaks`."""
-    last, length = Panel(times[:1], np.stack([first] * 2)[None], 0 * first[:1]), 0.25
+    last, length = Panel(times[:1], np.stack([first] * 2)[None], 0 * first[:1]), _FIRST
     for end in [*(x for x in breaks if times[0] < x < times[-1]), times[-1]]:
         while (t := last.times[-1]) < end:
             shortest = _SHORTEST + 1e-3 * (t - times[0])
@@ -44,7 +50,7 @@ def panels(
             stop = end if t + 1.2 * length >= end else t + length
             wanted = np.union1d(times[(times > t) & (times < stop)], [stop])
             found, excess = _panel(coefficients, last, wanted, length == shortest)
-            length = (stop - t) * np.clip(0.8 * (excess + 1e-9) ** -0.25, 0.2, 4)
+            length = (stop - t) * np.clip(0.8 * (excess + 1e-9) ** -0.25, 0.2, _LONGER)
             if found is not None:
                 yield (last := found)
 

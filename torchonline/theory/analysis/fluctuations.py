@@ -21,7 +21,7 @@ from ..distance import over
 from ..snapshot import Snapshot
 from ..trajectory import Trajectory
 from .choosing import Chooser
-from .covariance import Coefficients, panels
+from .covariance import Coefficients, fewest_calls, panels
 from .deviations import SHARE, deviations, is_too_wide, widest_axis
 from .increments import Increments, turning
 from .system import System, central_differences, smooth_near
@@ -85,9 +85,13 @@ def _refined(
 ) -> Spread:
     """Sample points are added until the error is small, as long as that is cheap."""
     pass_, size = _Pass(system, way, points, times[:count]), _FIRST_COUNT
+    budget = system.pupil.setting.budget
     while True:
+        before = budget.left
         spread, error = pass_.run(first, size, len(times))
         size *= 4
+        if budget.left < before - budget.left:  # another pass would not reach as far
+            return spread
         most = _LARGEST_CLOUD if error > _LIMIT else _CHEAP_CLOUD
         if error <= _AIM or size * system.pupil.sampler.width > most:
             return spread
@@ -167,6 +171,18 @@ class _Pass:
 
         return Coefficients(A, D, scales, bend)
 
+    def _end_if_too_costly(self) -> None:
+        """Each Jacobian takes two velocities for every entry."""
+        system, budget = self._system, self._system.pupil.setting.budget
+        before = budget.left
+        self._pushes(self._times[0], system.start)
+        calls = 2 * system.size * fewest_calls(self._end - self._times[0])
+        if calls * (before - budget.left) > budget.left:
+            raise _Ended(
+                f"following the covariance of {system.size:,} overlaps until t = {self._end:.4g} "
+                "would pass the cap on work; fewer units or a shorter time would need less"
+            )
+
     def run(self, first: np.ndarray, points: int, rows: int) -> tuple[Spread, float]:
         """With `rows` times in all. Also gives the largest error, that past the end included."""
         system, times = self._system, self._times
@@ -174,6 +190,7 @@ class _Pass:
         self._missed, worst, error, last, note = 0.0, 0.0, 0.0, first, None
         found, reached = [deviations(system, State.stack([system.start]), first[None])], times[0]
         try:
+            self._end_if_too_costly()
             until = np.union1d(times[times < self._end], [self._end])
             for at, both, shifts in panels(self._coefficients, first, until, self._breaks):
                 if not (np.isfinite(both).all() and np.isfinite(shifts).all()):
