@@ -58,10 +58,10 @@ def _as_integer(value: "np.ndarray | Kernel | int") -> int:
 
 @cache
 def processor() -> tuple[str, str]:
-    """The name and features to compile for. NUMBA_CPU_NAME is the variable's earlier name."""
+    """The name and features to compile for."""
     import llvmlite.binding as llvm
 
-    if name := os.environ.get("TORCHONLINE_CPU") or os.environ.get("NUMBA_CPU_NAME"):
+    if name := os.environ.get("TORCHONLINE_CPU"):
         return name, ""
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 

@@ -68,7 +68,7 @@ class Result:
 
         Args:
             variable: by default `eps_g`, with `eps_vote`, `eps_mean` and `eps_average` where they
-                exist; or `eps_test` where there is no `eps_g`.
+                exist; or `eps_test` or `eps_train` where there is no `eps_g`.
             label: names this result in the legend and gives it one colour, to compare it with
                 others on the same `ax`.
         """

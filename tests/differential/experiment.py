@@ -1,0 +1,207 @@
+"""One combination of features, run by the library and by the plain simulator."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import plain_simulator as plain
+import torch
+from features import MEMBERS
+
+import torchonline as to
+
+REPLICAS = 1500
+FACTORS = {None: None, "falling": lambda t: 1 / (1 + t), "step": lambda t: 1 - 0.7 * (t > 0.73)}
+TUTORS = {None: {}, "one": {"b": ["a"]}, "mutual": {"a": ["b"], "b": ["a"]}}
+TUTORS["in turn"] = {"c": ["a", "b"]}
+
+
+@dataclass(frozen=True)
+class Margin(to.Rule):
+    eta: float
+
+    def modulation(self, s):
+        return self.eta * s.target * (s.target * s.field <= 0.5 * s.Q.sqrt())
+
+
+@dataclass(frozen=True)
+class Mistake(to.Rule):
+    eta: float
+
+    def modulation(self, s):
+        return self.eta * (s.target - s.output) / 2
+
+
+@dataclass(frozen=True)
+class Cautious(to.StatefulRule):
+    """Hebbian, at a rate that follows the share of recent mistakes."""
+
+    eta: float
+
+    def initial_state(self, units):
+        return torch.ones(1)
+
+    def step(self, s, state):
+        mistakes = (s.target * s.field <= 0).double().mean(-1, keepdim=True)
+        return self.eta * s.target * state, 0.7 * state + 0.3 * mistakes
+
+
+RULES = {  # the library's for a plain one, and a rate that is stable at these sizes
+    "hebbian": (lambda r: to.Hebbian(r.eta), 0.8),
+    "perceptron": (lambda r: to.PerceptronRule(r.eta), 1.0),
+    "adatron": (lambda r: to.AdaTron(r.eta), 0.8),
+    "margin": (lambda r: Margin(r.eta), 1.0),
+    "mistake": (lambda r: Mistake(r.eta), 1.0),
+    "cautious": (lambda r: Cautious(r.eta), 1.0),
+    "gradient": (lambda r: to.GradientRule(r.eta, readout_eta=r.readout_eta), 0.3),
+    "snp": (lambda r: to.SNP(r.eta, 0.1), 0.1),
+    "dnp": (lambda r: to.DNP(r.eta, 0.1, gamma=2.0), 0.08),
+}
+
+
+def make_rule(c, scale):
+    """Here and below, the library's object and the plain one."""
+    make, eta = RULES[c.rule]
+    readout_eta = 0.25 * (c.readout == "trained")
+    twin = plain.Rule(
+        c.rule, scale * eta, readout_eta, c.decay, FACTORS[c.schedule], c.beta, c.average_rate
+    )
+    rule = make(twin)
+    for wrapper, argument in (
+        (to.WeightDecay, twin.decay),
+        (to.Momentum, twin.beta),
+        (to.Scheduled, twin.factor),
+        (to.Averaged, twin.average_rate),
+    ):
+        rule = wrapper(rule, argument) if argument else rule
+    return rule, twin
+
+
+def make_network(kind, c, rng, units, towards=0.0, **options):
+    """Its units have unequal lengths, and lean towards one another."""
+    weight = (rng.standard_normal((units, c.size)) + rng.normal(0, 0.5, c.size)) / c.size**0.5
+    weight += towards
+    weight *= rng.uniform(0.6, 1.3, (units, 1)) / np.linalg.norm(weight, axis=1, keepdims=True)
+    readout = rng.uniform(0.4, 1, units) if c.readout else None
+    activation = torch.tanh if c.activation == "tanh" else c.activation
+    module = kind(
+        c.size, units, activation=activation, readout=readout, dtype=torch.float64, **options
+    )
+    module.weight.data.copy_(torch.from_numpy(weight))
+    readout = None if readout is None else readout[None]
+    return module, plain.Network(weight[None], c.activation, readout, **options)
+
+
+def make_task(c, rng):
+    if c.task == "clusters":
+        labels = rng.choice([-1.0, 1.0], (3, 1 if c.readout else c.units))
+        labels[1] = -labels[0]
+        means = rng.standard_normal((3, c.size)) / c.size**0.5
+        twin = plain.Clusters(means, labels, np.array([5.0, 2, 1]), np.array([0.3, 1.2, 0.7]))
+        return to.Clusters(**vars(twin)), twin
+    noise = {"noise_var": c.teacher_noise, "flip_prob": c.flip_prob}
+    if c.task in ("teacher", "drifting"):
+        drift = 0.6 * (c.task == "drifting")
+        teacher, twin = make_network(to.Teacher, c, rng, c.units, drift=drift, **noise)
+        return teacher, plain.Teachers(twin)
+    truth, twin = make_network(to.Teacher, c, rng, c.units)
+    cosines = rng.uniform(0.3, 0.9, MEMBERS[c.task])
+    order = "random" if c.task == "shuffled" else "cyclic"
+    teachers = to.EnsembleTeachers(truth, len(cosines), cosines, order=order, **noise)
+    members = replace(twin, weight=teachers.weight.detach().numpy().copy(), **noise)
+    return teachers, plain.Teachers(twin, members, order == "random")
+
+
+def make_inputs(c, rng):
+    size, white = c.size, np.eye(c.size)
+    if c.inputs == "binary":
+        twin = plain.Inputs(
+            lambda rng, shape: rng.choice([-1.0, 1.0], (*shape, size)), white, False
+        )
+        return "binary", twin
+    if c.inputs == "data":
+        data = rng.uniform(-1, 1.5, (11, size))
+        return data, plain.Inputs(lambda rng, shape: rng.choice(data, shape), white, False)
+    root = {
+        "gaussian": white,
+        "two levels": np.diag(np.where(np.arange(size) % 3, 0.4, 2.0) ** 0.5),
+        "singular matrix": rng.standard_normal((size, size)) * (np.arange(size) > 0) / size**0.5,
+    }[c.inputs]
+    twin = plain.Inputs(lambda rng, shape: rng.standard_normal((*shape, size)) @ root.T, root)
+    return "gaussian" if c.inputs == "gaussian" else to.GaussianInputs(root @ root.T), twin
+
+
+def make_student(c, rng, index, task):
+    """With the starts of its plain replicas."""
+    units = c.units + (c.other_width and index == 0)
+    target = task.means if isinstance(task, plain.Clusters) else task.truth.weight[0]
+    options = {"noise_var": c.student_noise, "spherical": c.spherical}
+    student, twin = make_network(to.Student, c, rng, units, 0.3 * target[0], **options)
+    shape = (REPLICAS, units, c.size)
+    if c.starts == "random":
+        twin.weight = np.linalg.cholesky(twin.weight @ twin.weight.mT) @ plain.random_rows(
+            rng, shape
+        )
+    else:
+        twin.weight = twin.weight + rng.normal(0, 0.3 * (c.starts == "given") / c.size**0.5, shape)
+    if twin.readout is not None:
+        twin.readout = twin.readout.repeat(REPLICAS, 0)
+    return student, twin
+
+
+def run(c, seed):
+    """The library's result, and what the plain simulator measures at each of its times."""
+    torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
+    (teacher, task), (inputs, plain_inputs) = make_task(c, rng), make_inputs(c, rng)
+    watched, plain_watched = (
+        make_network(to.Teacher, c, rng, c.units) if c.watches else (None, None)
+    )
+    students, rules, learners = {}, {}, {}
+    for index, name in enumerate("abc"[: c.learners]):
+        students[name], twin = make_student(c, rng, index, task)
+        learners[name] = plain.Learner(twin, TUTORS[c.tutors].get(name, []))
+        rules[name], plain_rule = make_rule(c, 1 - 0.3 * index)
+        learners[name].take(plain_rule)
+    starts = {name: learner.student.weight.copy() for name, learner in learners.items()}
+
+    def each(by_name):
+        return by_name if c.learners > 1 else by_name["a"]
+
+    simulator = plain.Simulator(learners, task, plain_inputs, c.batch_size, REPLICAS, rng)
+    trainer = to.Trainer(
+        each(students),
+        teacher,
+        each(rules),
+        replicas=REPLICAS,
+        engine=c.engine,
+        backend=c.backend,
+        theory=None,
+        inputs=inputs,
+        test_size=16,
+        watch={"other": watched} if c.watches else None,
+        starts=each(starts) if c.starts == "given" else c.starts,
+        batch_size=c.batch_size,
+        learns_from=TUTORS[c.tutors] or None,
+        vote=list(students) if c.votes else None,
+    )
+    measured = []
+
+    def fit(*times, **changes):
+        for t in times:
+            while simulator.seen < round(t * c.size):
+                simulator.step()
+            measured.append(simulator.measure(c.votes, plain_watched))
+        return trainer.fit(times[-1], times=times, **changes)
+
+    result, changes = fit(0.55, 1.63), {}
+    if c.later_fit == "teacher":
+        changes["teacher"], simulator.task = make_task(c, rng)
+    if c.later_fit == "rule":
+        rule, plain_rule = make_rule(c, 0.5)
+        changes["rule"] = each({"a": rule})
+        learners["a"].take(plain_rule)
+    if c.later_fit == "no tutors":
+        changes["learns_from"] = {}
+        for learner in learners.values():
+            learner.tutors = []
+    return (fit(2.6, **changes) if c.later_fit else result), measured

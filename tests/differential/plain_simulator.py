@@ -1,0 +1,275 @@
+"""On-line learning in plain NumPy, written from the manual. It imports nothing from torchonline.
+
+Every replica holds real weight vectors and sees real inputs. The first axis is the replica's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.special import erf
+
+ACTIVATIONS = {  # each with its slope
+    "sign": (lambda u: np.where(u >= 0, 1.0, -1.0), np.zeros_like),
+    "linear": (lambda u: u, np.ones_like),
+    "erf": (lambda u: erf(u / 2**0.5), lambda u: (2 / np.pi) ** 0.5 * np.exp(-u * u / 2)),
+    "relu": (lambda u: np.maximum(u, 0), lambda u: 1.0 * (u >= 0)),
+    "tanh": (np.tanh, lambda u: 1 - np.tanh(u) ** 2),
+}
+
+
+@dataclass
+class Network:
+    weight: np.ndarray  # [replicas or 1, units, N]
+    activation: str
+    readout: np.ndarray | None = None  # [replicas or 1, units]
+    noise_var: float = 0.0
+    flip_prob: float = 0.0
+    spherical: bool = False
+    drift: float = 0.0
+
+    @property
+    def is_classifier(self):
+        return self.activation == "sign" and self.readout is None
+
+    def fields(self, x):
+        """`[replicas, inputs, units]`, for x of the shape `[replicas, inputs, N]`."""
+        return x @ self.weight.mT
+
+    def respond(self, fields):
+        hidden = ACTIVATIONS[self.activation][0](fields)
+        return hidden if self.readout is None else hidden @ self.readout[..., None]
+
+    def noisy(self, fields, rng):
+        if self.is_classifier:
+            answer = self.respond(fields + rng.normal(0, self.noise_var**0.5, fields.shape))
+            return np.where(rng.random(answer.shape) < self.flip_prob, -answer, answer)
+        answer = self.respond(fields)
+        return answer + rng.normal(0, self.noise_var**0.5, answer.shape)
+
+
+@dataclass
+class Teachers:
+    truth: Network
+    members: Network | None = None  # its first axis counts them
+    in_random_order: bool = False
+
+
+@dataclass
+class Clusters:
+    means: np.ndarray
+    labels: np.ndarray
+    priors: np.ndarray
+    variances: np.ndarray
+
+
+@dataclass
+class Inputs:
+    draw: Callable  # (rng, shape) -> x
+    root: np.ndarray  # A in Σ = A Aᵀ; R and Q are those of the rows W A
+    is_gaussian: bool = True
+
+
+@dataclass
+class Lesson:
+    """What a rule sees. Its arrays are `[replicas, 1, ...]`."""
+
+    student: Network
+    field: np.ndarray
+    output: np.ndarray
+    target: np.ndarray
+    Q: np.ndarray
+    state: np.ndarray  # a rule may write into it
+    rng: np.random.Generator
+
+
+def gradient(s):
+    slope = ACTIVATIONS[s.student.activation][1](s.field)
+    readout = 1 if s.student.readout is None else s.student.readout[:, None]
+    return (s.target - s.output) * slope * readout
+
+
+def node_perturbation(s, variance, gamma):
+    def error(fields):  # both trials share the output's noise
+        output = s.student.respond(fields) + s.output - s.student.respond(s.field)
+        return 0.5 * ((s.target - output) ** 2).sum(-1, keepdims=True)
+
+    xi, zeta = (s.rng.normal(0, v**0.5, s.field.shape) for v in (variance, gamma * variance))
+    return -(error(s.field + xi) - error(s.field + zeta)) * xi / variance
+
+
+def cautious(s):
+    f = s.target * s.state
+    s.state[:] = 0.7 * s.state + 0.3 * (s.target * s.field <= 0).mean(-1, keepdims=True)
+    return f
+
+
+MODULATIONS = {  # f for η = 1
+    "hebbian": lambda s: s.target,
+    "perceptron": lambda s: s.target * (s.target * s.field <= 0),
+    "adatron": lambda s: -s.field * (s.target * s.field <= 0),
+    "margin": lambda s: s.target * (s.target * s.field <= 0.5 * np.sqrt(s.Q)),
+    "mistake": lambda s: (s.target - s.output) / 2,
+    "cautious": cautious,
+    "gradient": gradient,
+    "snp": lambda s: node_perturbation(s, 0.1, 0.0),
+    "dnp": lambda s: node_perturbation(s, 0.1, 2.0),
+}
+
+
+@dataclass
+class Rule:
+    name: str
+    eta: float
+    readout_eta: float = 0.0
+    decay: float = 0.0
+    factor: Callable | None = None  # of time
+    beta: float = 0.0
+    average_rate: float = 0.0
+
+
+@dataclass
+class Learner:
+    student: Network
+    tutors: list[str] = field(default_factory=list)
+
+    def __post_init__(self):
+        self.lengths = np.linalg.norm(self.student.weight, axis=-1, keepdims=True)
+        self.change = self.readout_change = self.shrinkage = 0.0  # the sums over a batch
+
+    def take(self, rule):
+        """A new rule starts its state, velocity and average afresh."""
+        self.rule, self.velocity, self.average = rule, 0.0, self.student.weight.copy()
+        self.state = np.ones((len(self.average), 1, 1))
+
+    def gather(self, s, x, t):
+        rule, size = self.rule, x.shape[-1]
+        scale = (1 if rule.factor is None else rule.factor(t)) / size
+        self.change += scale * rule.eta * MODULATIONS[rule.name](s).mT * x
+        self.shrinkage += rule.decay / size
+        if rule.readout_eta:
+            g = (s.target - s.output) * ACTIVATIONS[self.student.activation][0](s.field)
+            self.readout_change += scale * rule.readout_eta * g[:, 0]
+
+    def end_batch(self, examples):
+        student, rule = self.student, self.rule
+        share = 1 - (1 - rule.average_rate / student.weight.shape[-1]) ** examples
+        self.average += share * (student.weight - self.average)
+        self.velocity = rule.beta * self.velocity + self.change
+        student.weight = (1 - self.shrinkage) * student.weight + (1 - rule.beta) * self.velocity
+        if student.spherical:
+            student.weight *= self.lengths / np.linalg.norm(student.weight, axis=-1, keepdims=True)
+        if student.readout is not None:
+            student.readout = student.readout + self.readout_change
+        self.change = self.readout_change = self.shrinkage = 0.0
+
+
+def random_rows(rng, shape, beside=None):
+    """Uniformly random orthonormal rows, `[replicas, count, N]`, orthogonal to those `beside`."""
+    rows = rng.standard_normal(shape)
+    if beside is not None:
+        rows = np.concatenate([np.broadcast_to(beside, shape), rows], 1)
+    q, r = np.linalg.qr(rows.mT)
+    return (q * np.sign(r.diagonal(0, 1, 2))[:, None]).mT[:, -shape[1] :]
+
+
+def cosine(a, b):
+    return ((a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)).mean(-1)
+
+
+@dataclass
+class Simulator:
+    learners: dict[str, Learner]
+    task: Teachers | Clusters
+    inputs: Inputs
+    batch_size: int
+    replicas: int
+    rng: np.random.Generator
+    seen: int = 0
+
+    def examples(self, count):
+        """Inputs `[replicas, count, N]`, and their labels without noise."""
+        task, x = self.task, self.inputs.draw(self.rng, (self.replicas, count))
+        if isinstance(task, Teachers):
+            return x, task.truth.respond(task.truth.fields(x))
+        c = self.rng.choice(len(task.means), x.shape[:2], p=task.priors / task.priors.sum())
+        return task.means[c] + np.sqrt(task.variances[c])[..., None] * x, task.labels[c]
+
+    def shown_teacher(self):
+        members = self.task.members
+        if members is None:
+            return self.task.truth
+        turn = [self.seen % len(members.weight)]
+        if self.task.in_random_order:
+            turn = self.rng.integers(len(members.weight), size=self.replicas)
+        return replace(members, weight=members.weight[turn])
+
+    def step(self):
+        (x, label), rng = self.examples(1), self.rng
+        if isinstance(self.task, Teachers):
+            teacher = self.shown_teacher()
+            label = teacher.noisy(teacher.fields(x), rng)
+        students = {name: learner.student for name, learner in self.learners.items()}
+        outputs = {name: net.noisy(net.fields(x), rng) for name, net in students.items()}
+        for name, learner in self.learners.items():
+            net, tutors = learner.student, learner.tutors
+            target = outputs[tutors[self.seen % len(tutors)]] if tutors else label
+            Q = ((net.weight @ self.inputs.root) ** 2).sum(-1)[:, None]
+            lesson = Lesson(net, net.fields(x), outputs[name], target, Q, learner.state, rng)
+            learner.gather(lesson, x, self.seen / x.shape[-1])
+        self.seen += 1
+        for learner in self.learners.values() if self.seen % self.batch_size == 0 else ():
+            learner.end_batch(self.batch_size)
+        if isinstance(self.task, Teachers) and (truth := self.task.truth).drift:
+            B, c = truth.weight, 1 - truth.drift / x.shape[-1]
+            turn = random_rows(rng, (self.replicas, *B.shape[1:]), B)
+            truth.weight = c * B + np.sqrt(1 - c * c) * np.linalg.cholesky(B @ B.mT) @ turn
+
+    def measure(self, votes, watched, count=16):
+        """{(variable, learner): [replicas, ...]}. Errors are counted on `count` new inputs."""
+        (x, label), task, root = self.examples(count), self.task, self.inputs.root
+        has_teacher = isinstance(task, Teachers)
+        rows = (task.truth.weight if has_teacher else task.means) @ root
+
+        def answer(net):
+            return net.respond(net.fields(x))
+
+        def error(net, output, label=label):
+            if net.is_classifier:
+                return ((1 - output * label) / 2).mean((1, 2))
+            return 0.5 * ((output - label) ** 2).sum(2).mean(1)
+
+        found = {}
+        for name, learner in self.learners.items():
+            net, w = learner.student, learner.student.weight @ root
+            own = {
+                "R_matrix": w @ rows.mT,
+                "Q_matrix": w @ w.mT,
+                "counted": error(net, answer(net)),
+            }
+            if learner.rule.readout_eta:
+                own["readout"] = net.readout
+            if learner.rule.name == "cautious":
+                own["rule_state"] = learner.state[:, 0].copy()
+            if has_teacher and w.shape[1] == rows.shape[1]:
+                own["R_J"] = cosine(w, rows)
+                if task.members is not None:
+                    own["R_BJ"] = cosine(w[:, None], task.members.weight @ root)
+            if self.inputs.is_gaussian:
+                own["eps_g"] = own["counted"]
+                if learner.rule.average_rate:
+                    own["eps_average"] = error(net, answer(replace(net, weight=learner.average)))
+            if watched is not None:
+                own["eps_watch"] = error(net, answer(net), answer(watched))[:, None]
+            found |= {(variable, name): value for variable, value in own.items()}
+
+        nets = [learner.student for learner in self.learners.values()]
+        if len(nets) > 1 and len({net.weight.shape for net in nets}) == 1:
+            w = np.stack([net.weight @ root for net in nets], 1)
+            found["cosine_between", None] = cosine(w[:, :, None], w[:, None])
+        if votes:
+            mean = np.mean([answer(net) for net in nets], 0)
+            found["eps_vote", None] = error(
+                nets[0], np.sign(mean) if nets[0].is_classifier else mean
+            )
+        return found

@@ -1,0 +1,56 @@
+"""Random combinations of features have the statistics of a plain NumPy simulator.
+
+N is small, so that a slip of order 1/N shows. For a longer search, raise COUNT.
+"""
+
+import experiment
+import numpy as np
+import pytest
+from features import OPTIONS, combinations
+from scipy.stats import norm
+
+COUNT = 28
+COMBINATIONS = list(combinations(COUNT))
+# The chance that a correct library fails anywhere here, for new random numbers. It is that of one
+# comparison with a tolerance of 4 standard errors.
+FALSE_ALARM = 2 * norm.sf(4)
+
+
+def test_every_option_is_drawn():
+    wanted = {(feature, option) for feature, options, _ in OPTIONS for option in options}
+    assert not wanted - {pair for c in COMBINATIONS for pair in vars(c).items()}
+
+
+def gaps(ours, theirs):
+    """Between the means of two samples, in standard errors. The floor is for rounding."""
+    error = np.sqrt((ours.var(0) + theirs.var(0)) / len(ours))
+    return np.ravel(abs(ours.mean(0) - theirs.mean(0)) / (error + 1e-9))
+
+
+def comparisons(c, simulation, measured):
+    """What is compared, and the gap of each of its entries."""
+    for index, point in enumerate(measured):
+        for (variable, learner), plain in point.items():
+            if variable == "counted":
+                variable = "eps_train" if c.inputs == "data" else "eps_test"
+            found = simulation[variable].isel(t=index)
+            found = found.sel(learner=learner) if learner and c.learners > 1 else found
+            found = found.values[tuple(map(slice, plain.shape))]  # without a wider one's padding
+            name = f"{variable} of {learner} at t = {simulation.t[index]:g}"
+            assert found.shape == plain.shape, name
+            yield f"the mean {name}: {found.mean(0)} for {plain.mean(0)}", gaps(found, plain)
+            if not variable.startswith("eps"):  # a counted error has its inputs' scatter too
+                centre = (found.mean(0) + plain.mean(0)) / 2
+                yield f"the scatter in {name}", gaps(abs(found - centre), abs(plain - centre))
+
+
+@pytest.mark.filterwarnings("ignore:The result has NaN for eps_g.*binary inputs")
+@pytest.mark.parametrize("number", range(COUNT))
+def test_the_library_agrees_with_the_plain_simulator(number):
+    c = COMBINATIONS[number]
+    result, measured = experiment.run(c, seed=number)
+    assert (result.engine, result.backend) == (c.engine, c.backend)
+    found = dict(comparisons(c, result.simulation, measured))
+    bound = norm.isf(FALSE_ALARM / 2 / COUNT / sum(map(len, found.values())))
+    beyond = [f"{name} ({gap.max():.1f})" for name, gap in found.items() if not gap.max() < bound]
+    assert not beyond, f"More than {bound:.1f} standard errors for {c}:\n" + "\n".join(beyond)
