@@ -23,11 +23,12 @@ def of_one(function):
 
 OF_ONE = "sqrt exp exp2 expm1 log log1p log2 log10 floor ceil trunc round erf erfc sin cos tan asin"
 OF_ONE += " acos atan sinh cosh tanh atanh neg abs reciprocal rsqrt sign sigmoid relu isnan square"
-OF_ONE += " isinf isfinite"
+OF_ONE += " isinf isfinite signbit frac"
 OF_TWO = "add sub mul div atan2 hypot floor_divide copysign maximum minimum pow"
-OF_TWO += " logaddexp heaviside lt le eq ne logical_and logical_or logical_xor"
+OF_TWO += " logaddexp heaviside lt le eq ne logical_and logical_or logical_xor fmax fmin"
 ACTIVATIONS = [F.leaky_relu, F.hardtanh, F.elu, F.softplus, F.logsigmoid, special.erfcx]
-ACTIVATIONS += [special.ndtr, special.log_ndtr]
+ACTIVATIONS += [special.ndtr, special.log_ndtr, F.celu, F.hardshrink, F.softshrink, F.hardswish]
+STEPS = torch.tensor([-1, 0, 0.5, 3], dtype=torch.float64)
 CASES = {
     **{name: of_one(getattr(torch, name)) for name in OF_ONE.split()},
     **{name: getattr(torch, name) for name in OF_TWO.split()},
@@ -65,6 +66,14 @@ CASES = {
     "amax": lambda u, v: keep(u.amax(-1)),
     "argmin": lambda u, v: keep(u.argmin(-1)),
     "cumsum": lambda u, v: u.cumsum(-1),
+    "sort": lambda u, v: u.sort(-1).values + u.sort(dim=-1, descending=True, stable=True).indices,
+    "kthvalue": lambda u, v: keep(u.kthvalue(2).values) + u.topk(2).values[:, 1:],
+    "median": lambda u, v: keep(u.median(-1).values),
+    "cummax": lambda u, v: u.cummax(-1).values + u.cummin(-1).indices,
+    "bucketize": lambda u, v: torch.bucketize(u, STEPS) + 9 * torch.bucketize(u, STEPS, right=True),
+    "decimals": lambda u, v: u.clamp(-1e9, 1e9).round(decimals=-1),
+    "scatter": lambda u, v: v.scatter(-1, u.argsort(dim=-1, stable=True)[:, :2], 7.0),
+    "scatter_add": lambda u, v: v.scatter_add(-1, (u > 0).long(), u),
     "norm": lambda u, v: keep(u.norm(dim=-1)),
 }
 

@@ -121,6 +121,14 @@ def _logaddexp(self: Symbol, other: Symbol) -> Symbol:
     return maximum(self, other) + log1p(exp(-gap))
 
 
+def _round(self: Symbol, decimals: Symbol | None) -> Symbol:
+    rint, digits = primitive("rint"), 0 if decimals is None else decimals.literal or 0
+    if not digits:
+        return rint(self)
+    scale = 10.0 ** abs(digits)
+    return rint(self * scale) / scale if digits > 0 else rint(self / scale) * scale
+
+
 def _sign(self: Symbol) -> Symbol:
     return where(self < 0.0, -1.0, self > 0.0)
 
@@ -184,7 +192,7 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "rsqrt": lambda self: 1.0 / sqrt(self),
     "sign": _sign,
     "sgn": _sign,
-    "round": lambda self, decimals=None: primitive("rint")(self) if decimals is None else None,
+    "round": lambda self, decimals=None: _round(self, decimals),
     "addcmul": lambda self, tensor1, tensor2, value: self + value * tensor1 * tensor2,
     "addcdiv": lambda self, tensor1, tensor2, value: self + value * tensor1 / tensor2,
     "lerp": _lerp,
@@ -205,6 +213,10 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "masked_fill": lambda self, mask, value: where(mask, value, self),
     "heaviside": lambda self, values: where(self == 0.0, values, self > 0.0),
     "threshold": lambda self, threshold, value: where(self <= threshold, value, self),
+    "fmax": lambda self, other: where((self < other) + (self != self), other, self),
+    "fmin": lambda self, other: where((other < self) + (self != self), other, self),
+    "signbit": lambda self: copysign(1.0, self) < 0.0,
+    "frac": lambda self: self - trunc(self),
     "clamp": _clamp,
     "clamp_min": lambda self, min: maximum(self, min),
     "clamp_max": lambda self, max: minimum(self, max),
@@ -224,6 +236,12 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "elu": lambda self, alpha, scale, input_scale: (
         scale * where(self > 0.0, self, alpha * expm1(input_scale * self))
     ),
+    "celu": lambda self, alpha: where(self > 0.0, self, alpha * expm1(self / alpha)),
+    "_prelu_kernel": lambda self, weight: where(self > 0.0, self, weight * self),
+    "hardshrink": lambda self, lambd: where(abs(self) <= lambd, 0.0, self),
+    "softshrink": lambda self, lambd: where(abs(self) <= lambd, 0.0, self - copysign(lambd, self)),
+    "hardsigmoid": lambda self: minimum(maximum(self + 3.0, 0.0), 6.0) / 6.0,
+    "hardswish": lambda self: self * minimum(maximum(self + 3.0, 0.0), 6.0) / 6.0,
     "sigmoid": _sigmoid,
     "silu": lambda self: self * _sigmoid(self),
     "gelu": lambda self, approximate: self * _normal_cdf(self) if approximate == "none" else None,
@@ -242,6 +260,16 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     ),
     "leaky_relu_backward": lambda grad_output, self, negative_slope: (
         grad_output * where(self > 0.0, 1.0, negative_slope)
+    ),
+    "hardshrink_backward": lambda grad_out, self, lambd: where(abs(self) <= lambd, 0.0, grad_out),
+    "softshrink_backward": lambda grad_output, self, lambd: where(
+        abs(self) <= lambd, 0.0, grad_output
+    ),
+    "hardsigmoid_backward": lambda grad_output, self: where(
+        abs(self) < 3.0, grad_output / 6.0, 0.0
+    ),
+    "hardswish_backward": lambda grad_output, self: where(
+        self <= -3.0, 0.0, where(self < 3.0, grad_output * (self / 3.0 + 0.5), grad_output)
     ),
     "elu_backward": _elu_backward,
     "silu_backward": lambda grad_output, self: (

@@ -1,13 +1,13 @@
 """ATen's reductions, norms, products and computed indices, in terms of primitives."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .operations import exp, log, power, sqrt, where
-from .symbols import Symbol
+from .ordering import order
+from .symbols import Symbol, Symbols
 
 _FOLDS = {"sum": "add", "prod": "mul"} | {
     name: name[-3:] + "imum" for name in ("max", "min", "amax", "amin")
@@ -16,8 +16,6 @@ _COUNTS = {"count_nonzero": "add", "any": "maximum", "all": "minimum"}
 _ALONG_AXIS = ("_softmax", "_log_softmax", "cumsum")
 _OTHERS = ("mean", "var", "std", "logsumexp", "linalg_vector_norm", "argmax", "argmin")
 _PRODUCTS = {"mm": "mat2", "bmm": "mat2", "mv": "vec"}
-
-Symbols = Callable[[Any], Symbol]  # of a tensor or a number
 
 
 def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
@@ -33,8 +31,10 @@ def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
     if name in _ALONG_AXIS:
         x = symbol(given["self"]).moved(given["dim"], -1)
         return [_along_last_axis(name, x).moved(-1, given["dim"])]
+    if name == "aminmax":
+        return [*reduce("amin", given, symbol), *reduce("amax", given, symbol)]
     if name not in (*_FOLDS, *_COUNTS, *_OTHERS):
-        return []
+        return order(name, given, symbol)
     x, axes = symbol(given["self"]), given.get("dim")
     axes = range(x.slots.ndim) if axes is None or axes == [] else np.atleast_1d(axes).tolist()
     slots = x.moved(axes, range(-len(axes), 0)).slots
@@ -45,20 +45,25 @@ def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
 
 def look_up(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
     """Reading or writing at an index that is computed, by comparing it with every position."""
-    table = symbol(given["self"])
-    if name == "index" and table.slots.ndim == 1:
-        options, index = table, symbol(given["indices"][0])
-    elif name in ("gather", "scatter") and given["dim"] in (-1, table.slots.ndim - 1):
+    table, axis = symbol(given["self"]), given.get("dim", -1)
+    if name in ("index", "take", "index_select") and table.slots.ndim == 1:
+        index = given["indices"][0] if name == "index" else given["index"]
+        options, index = table, symbol(index)
+    elif name in ("gather", "scatter", "scatter_add") and axis in (-1, table.slots.ndim - 1):
         options, index = table[..., None, :], symbol(given["index"])
     else:
         return []
     count = table.slots.shape[-1]
     positions = table.build.constant(np.arange(count))
-    if name == "scatter":
-        if index.slots.shape[-1] != 1 or given.get("reduce"):
+    if name.startswith("scatter"):
+        if given.get("reduce"):
             return []
-        value = symbol(given["src"])[..., :1] if "src" in given else symbol(given["value"])
-        return [where(index == positions, value, table)]
+        source = symbol(given["src"] if "src" in given else given["value"])
+        for j in range(index.slots.shape[-1]):
+            value = source[..., j : j + 1] if "src" in given else source
+            value = table + value if name == "scatter_add" else value
+            table = where(index[..., j : j + 1] == positions, value, table)
+        return [table]
     index = where(index < 0.0, index + count, index)
     found = where(index[..., None] == positions, options, -0.0).fold("add")
     # Where torch would raise, NaN at least cannot pass for a result.

@@ -54,6 +54,9 @@ class Symbol:
     __neg__, __abs__ = primitive("neg"), primitive("fabs")
 
 
+Symbols = Callable[[Any], Symbol]  # of a tensor or a number
+
+
 class Builder:
     """Collects instructions."""
 

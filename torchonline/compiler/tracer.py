@@ -30,6 +30,7 @@ from .reductions import look_up, reduce
 from .symbols import Builder, Symbol
 
 _MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put")
+_LOOK_UPS = ("index", "gather", "index_select", "take")
 _MOVED_ARGUMENTS = ("self", "tensors", "values")
 _COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
 _SHAPE_ONLY = {"zero", "new_empty_strided"} | {
@@ -197,7 +198,7 @@ class _Tracer(DispatchMode):
             )
 
         is_computed = any(map(self.is_traced, given.get("indices") or [given.get("index")]))
-        if name == "scatter" or (name in ("index", "gather") and is_computed):
+        if name in ("scatter", "scatter_add") or (name in _LOOK_UPS and is_computed):
             return look_up(name, given, symbol)
         if name in _MOVES:
             return self._move(func, given)
