@@ -214,17 +214,51 @@ def test_a_wider_window_for_several_units():
     assert_close_and_honest(solve(*pair(2, "linear"), rule, [5]), 1 - 2 * R + Q, 5e-3)
 
 
-def test_a_rule_whose_jumps_cannot_be_read_gets_a_warning():
+def test_a_schedule_from_a_table_with_a_short_pulse():
     def factor(t):
-        return torch.tensor([1.0, 0.0, 2.0]).to(t)[
-            torch.bucketize(t, torch.tensor([1.0, 9.9]).to(t))
-        ]
+        edges = torch.tensor([1.0, 5.0, 5.00001, 9.9], dtype=t.dtype)
+        return torch.tensor([1.0, 0.0, 1e5, 0.0, 2.0]).to(t)[torch.bucketize(t, edges)]
 
-    with pytest.warns(UserWarning, match=r"cannot locate the jumps .* aten\.bucketize"):
-        curve = solve(*pair(), to.Scheduled(to.Hebbian(1), factor), [10])
-    assert curve.R.item() == pytest.approx(1.2 * PULL, rel=1e-6)
-    with pytest.warns(UserWarning, match=r"cannot locate the jumps .* aten\.hardshrink"):
-        solve(*pair(), Formula(lambda s: s.target + s.field.hardshrink(2)), [0.1])
+    curve = solve(*pair(), to.Scheduled(to.Hebbian(1), factor), [10])
+    assert curve.R.item() == pytest.approx(2.2 * PULL, rel=1e-6)
+
+
+def among_edges(u):
+    return torch.cat([u, 0 * u + 1.15, 0 * u + 1.152], -1)
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda u: torch.searchsorted(torch.tensor([1.15, 1.152], dtype=u.dtype), u) == 1,
+        lambda u: among_edges(u).sort().indices[..., 1:2] == 0,
+        lambda u: among_edges(u).topk(2).values[..., 1:] == u,
+        lambda u: among_edges(u).median(-1, keepdim=True).indices == 0,
+        lambda u: (u - 1.151).hardshrink(0.001) == 0,
+    ],
+    ids=["searchsorted", "sort", "topk", "median", "hardshrink"],
+)
+def test_a_window_made_by_sorting_or_searching(inside):
+    rule = Formula(lambda s: (s.target - s.output) * inside(s.field))
+    R, Q = textbook_curve(gated_regression(1, [1.15, 1.152], "u"), [50.0])
+    assert_close_and_honest(solve(*pair(1, "linear"), rule, [50]), (1 - 2 * R + Q) / 2, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Formula(lambda s: s.target * (among_edges(s.field).mode(-1, keepdim=True).indices == 0)),
+        to.Scheduled(to.Hebbian(1), lambda t: (t.half() == 5).to(t)),
+    ],
+)
+def test_a_rule_whose_jumps_cannot_be_located_is_refused(rule):
+    with pytest.raises(NoTheory, match=r"cannot be located.* aten\.(mode|_to_copy)"):
+        solve(*pair(), rule, [10])
+
+
+def test_a_smooth_operation_that_does_not_compile_has_its_theory():
+    rule = Formula(lambda s: (s.target - s.output).cumprod(-1))
+    assert_close_and_honest(solve(*pair(1, "linear"), rule, [1]), np.exp(-1), 1e-5)
 
 
 @pytest.mark.parametrize("clock", [lambda s: s.t, lambda s: s.readout[..., :1] - 1])

@@ -25,6 +25,7 @@ _LINEAR = ("add", "sub", "neg", "copy", "single", "where")
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _EXTREMES = ("maximum", "minimum")
 _ROUNDINGS = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "rint": 0.5}  # where each jumps, modulo 1
+STEPS = (*_COMPARISONS, *_ROUNDINGS)  # they are constant between the roots of their margins
 _BENDS: dict[str | None, tuple[float, ...]] = {"log1p": (-1.0,)}
 _BENDS |= dict.fromkeys(("sqrt", "log", "log2", "log10", "hypot"), (0.0,))
 _BENDS |= dict.fromkeys(("pow", None), (-1.0, 0.0, 1.0))
@@ -33,6 +34,17 @@ _USUAL_BENDS = (-1.0, 1.0)
 # Operations without machine code that are known to have no jump or kink.
 _SMOOTH_NAMES = "acosh asinh digamma erfinv gelu gelu_backward i0 lgamma logit mish mish_backward"
 _SMOOTH_NAMES += " polygamma sinc special_i0e special_i1 special_i1e special_ndtri xlogy"
+_SMOOTH_NAMES += (
+    " deg2rad rad2deg igamma igammac logaddexp2 logit_backward mvlgamma special_xlog1py"
+)
+_SMOOTH_NAMES += " special_bessel_j0 special_bessel_j1 special_entr special_zeta ldexp"
+_SMOOTH_NAMES += " special_hermite_polynomial_h special_hermite_polynomial_he"
+_SMOOTH_NAMES += " _linalg_det _linalg_solve_ex _softmax_backward_data addmv baddbmm convolution"
+_SMOOTH_NAMES += " constant_pad_nd cumprod diag_embed diagonal_scatter dot linalg_cholesky_ex"
+_SMOOTH_NAMES += (
+    " linalg_cross linalg_inv_ex linalg_matrix_exp linalg_solve_triangular logcumsumexp"
+)
+_SMOOTH_NAMES += " mse_loss native_layer_norm nansum std_mean tril triu var_mean"
 _SMOOTH = _SMOOTH_NAMES.split()
 
 
@@ -56,6 +68,7 @@ class _Facts(NamedTuple):
     degree: float = 0  # as a polynomial in the varying inputs; inf if it is none
     piece_degree: float = 0  # the same between the roots of switches
     stage: int = 0  # how many margins lie on the longest path to it
+    unknown: str = ""  # an operation on the way to it that cannot be computed here
     is_positive: bool = False  # and monotonic in a value that has margins of its own
 
 
@@ -122,10 +135,7 @@ class Analysis:
         feeding = _feeding_slots(program)
         for step in program.instructions:
             for j, result in enumerate(step.results):
-                operands = [x if isinstance(x, float) else x[j] for x in step.operands]
-                if step.is_fold or (step.primitive is None and step.replay is None):
-                    operands = list(np.atleast_2d(step.operands[0])[j])
-                self._facts[result] = self._follow(step, operands, feeding[result])
+                self._facts[result] = self._follow(step, operands_of(step, j), feeding[result])
 
         outputs = itertools.chain(*program.frame[len(_INPUTS) :])
         self.degree = max(self._facts[slot].degree for slot in outputs)
@@ -150,18 +160,20 @@ class Analysis:
     def _follow(self, step: Instruction, operands: list, feeds: bool) -> _Facts:
         """The facts of one result. Its margins are added on the way."""
         name, given = step.primitive, [self._of(operand) for operand in operands]
-        inputs, gates, degree, piece_degree, stage, _ = _joined(given)
-        is_step = name in _COMPARISONS or name in _ROUNDINGS
-        known = partial(_Facts, inputs, inputs if is_step else gates)
-        may_jump = piece_degree and step.source.removeprefix("aten.") not in _SMOOTH
-        # Without a replay its value is unknown too, and so is that of every margin that it feeds.
-        if name is None and (may_jump or step.replay is None):
+        inputs, gates, degree, piece_degree, stage, unknown, _ = _joined(given)
+        is_step = name in STEPS
+        if name is None and step.replay is None:
+            unknown = step.source
+        known = partial(_Facts, inputs, inputs if is_step else gates, unknown=unknown)
+        if name is None and piece_degree and step.source.removeprefix("aten.") not in _SMOOTH:
             self.unread = self.unread or step.source
         if not degree:
             return known()
         if piece_degree:
             for kind, slot, level, period in self._margins(name, operands, feeds):
                 if (facts := self._of(slot)).piece_degree:
+                    if facts.unknown and kind != FACTOR:
+                        self.unread = self.unread or facts.unknown
                     stage = max(stage, facts.stage + 1)
                     is_straight = facts.piece_degree == 1
                     margin = Margin(kind, slot, level, period, *facts[:2], is_straight)
@@ -182,7 +194,7 @@ class Analysis:
         keeps_degree = name in ("fabs", "copysign", *_EXTREMES) or not piece_degree
         if keeps_degree or (name in ("truediv", "fmod") and not given[1].piece_degree):
             return known(math.inf, piece_degree, stage)
-        return known(math.inf, math.inf, stage, name in _POSITIVE)
+        return known(math.inf, math.inf, stage, is_positive=name in _POSITIVE)
 
     def _margins(
         self, name: str | None, operands: list, feeds: bool
@@ -228,6 +240,13 @@ class Analysis:
         for name, run in itertools.groupby(self._pairs, lambda pair: pair[0]):
             left, right = np.array([pair[1:] for pair in run]).T
             yield Instruction(name, range(first, first := first + len(left)), (left, right), "")
+
+
+def operands_of(step: Instruction, j: int) -> list:
+    """Those of its result j: slots, and floats that stand for themselves."""
+    if step.is_fold or (step.primitive is None and step.replay is None):
+        return list(np.atleast_2d(step.operands[0])[j])
+    return [x if isinstance(x, float) else x[j] for x in step.operands]
 
 
 def _joined(given: list[_Facts]) -> _Facts:

@@ -1,16 +1,17 @@
 """The theory of batches, a map: the weights stand still while a batch adds up, and then jump."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from ..dynamics.layout import Role
-from ..dynamics.state import LEAST_Q, State, gram, scaled
+from ..dynamics.state import State, gram, scaled
 from .averages.base import Averages
-from .distance import over
 from .flow import Flow, receivers
-from .velocity import Rows
+from .velocity import HELD_BELOW, LEAST_Q, Rows
 
 _PIECE = 0.01  # of the time in which the teacher or a schedule changes
 # The slope of a curve from its next two or three differences.
@@ -75,12 +76,14 @@ class Batches:
         moved = State(passing @ state.coordinates, passing @ state.scatter @ passing.T, scalars)
         return self._rows.on_spheres(moved)
 
-    def held(self, state: State) -> State:
-        """A student that vanishes keeps its direction, as in the simulation."""
-        Q = self._rows.whole(state).Q[self._rows.leaders]
-        if Q.min() >= LEAST_Q:
-            return state
-        return scaled(state, np.sqrt(np.maximum(over(LEAST_Q, Q), 1)))
+    def held(self, state: State, exponents: Any) -> State:
+        """With a row that vanishes kept at `LEAST_Q`. It had the `exponents` before the batch."""
+        Q = self._rows.longest_Q(state)
+        if Q.min() >= HELD_BELOW:
+            return replace(state, exponents=np.zeros_like(Q))
+        exponents = np.where((Q > 0) & (Q < HELD_BELOW), exponents, 0)
+        held = np.minimum(exponents + np.log(np.where(Q > 0, Q, 1) / LEAST_Q) / 2, 0)
+        return replace(scaled(state, np.exp(exponents - held)), exponents=held)
 
     def ahead(self, t: float, state: State, count: int, pieces: int = 1) -> State:
         """`[1 + count, ...]`: the state, and the ends of the batches that follow it."""

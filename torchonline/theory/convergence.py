@@ -1,6 +1,6 @@
 """Solves with the best averages that suit each lesson, and measures the error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,12 +15,23 @@ from .averages.probing import Visits, refuse_narrow_bumps, unseen_shares
 from .averages.ways import FIRST_POINTS, Trial, Way, ways_for
 from .budget import EndsEarly, NoTheory
 from .distance import over
+from .doubts import Doubt
 from .flow import Pushes
 from .trajectory import ODE, Trajectory
 from .velocity import Accuracy
 
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
+# How far a check's route may be from the solution's: before more are tried, and at most.
+_SENSITIVE, _PARTED = 3e-4, 2e-2
+_CHECKS = 3
+# Below these an error has lost its digits. Closed forms take it from terms of order 1.
+_LEAST_ERROR, _LEAST_CLOSED_ERROR = 1e-12, 1e-7
+_UNSTABLE = (
+    ", as it does from a start on an unstable state, such as a committee's with R = 0. A run "
+    "leaves such a state by chance, the later the larger N is; start from overlaps that break the "
+    "symmetry, or try a shorter time"
+)
 _CHEAP_WORK = 3e8
 _LARGEST_CLOUD, _LARGEST_CLOUD_FOR_RARE_EXAMPLES = 2**24, 2**21  # numbers
 
@@ -43,10 +54,15 @@ def converge(ode: ODE, method: str) -> Trajectory:
                 raise NoTheory(f"the rule cannot be averaged, since {reason}") from None
             ways[index], skipped[index] = way, skipped[index] + 1
     is_analytic = all(way.kind == "analytic" for way in ways)
-    if not (is_analytic and ode.process.is_plain and ode.process.inputs.spectrum is None):
-        found = _without_unsure(ode, found, errors)
-        errors = errors[: len(found.curves)]
-    error, method = found.error + float(errors.max()), "analytic" if is_analytic else "numeric"
+    if doubt := min(
+        [*found.doubts, *_unsure(ode, found, errors)], key=lambda doubt: doubt.t, default=None
+    ):
+        count = int(np.searchsorted(ode.times, doubt.t, "right"))
+        found, errors = found.first(count, doubt.cause), errors[:count]
+    error, method = (
+        found.error + float(errors.max(initial=0)),
+        "analytic" if is_analytic else "numeric",
+    )
     return replace(found, method=method, error=error, ways=tuple(skipped))
 
 
@@ -74,6 +90,10 @@ class _Attempt:
             for x, way in zip(ode.pupils, ways, strict=True)
             if way.kind == "sampled"
         ]
+        is_analytic = all(way.kind == "analytic" for way in ways)
+        self._floor = _LEAST_CLOSED_ERROR if is_analytic else _LEAST_ERROR
+        if ode.rows.is_angle.any():  # which changes by the rounding itself, not by its square
+            self._floor = max(self._floor, ode.rounding)
         self._has_closed_products = self._samples_products = False
         if len(ode.process.learners) > 1:
             self._gathering = gathering = Gathering(ode.process, ode.pupils, ode.fixed)
@@ -81,6 +101,7 @@ class _Attempt:
             if not self._has_closed_products and CloudProducts.exact_level(gathering) is None:
                 self._samples_products = True
                 self._widths.append(gathering.width)
+        self._is_closed = is_analytic and not self._widths
 
     def _built(self, trial: Trial) -> _Built:
         ode, between = self._ode, None
@@ -102,9 +123,6 @@ class _Attempt:
         pushes = Pushes(ode.process, ode.pupils, blamed, between)
         return _Built(averages, between, pushes, Accuracy(*map(max, zip(*accuracies, strict=True))))
 
-    def _solved(self, built: _Built, is_check: bool = False) -> Trajectory:
-        return self._ode.solve(built.pushes, built.accuracy, is_check)
-
     def solve(self) -> tuple[Trajectory, np.ndarray]:
         """The errors come from checks. Sample points are added until those are small."""
         ode, count = self._ode, FIRST_POINTS
@@ -113,7 +131,7 @@ class _Attempt:
             built, before = self._built(Trial(count)), ode.budget.left
             # Testing a cloud where the last one went saves solving with one that is too small.
             if (unseen := self._unseen(built, visits, with_products=False)).max() <= _LIMIT:
-                found = self._solved(built)
+                found = replace(ode.solve(built.pushes, built.accuracy, None), floor=self._floor)
                 visits = found.visits
                 unseen = self._unseen(built, visits, with_products=True)
             if unseen.max() > _LIMIT:
@@ -128,8 +146,13 @@ class _Attempt:
                     )
                 continue
             self._refuse_narrow_bumps(built, visits)
-            errors = self._errors(found, built, count, unseen.max())
-            share, next_cost = _shares(found, errors).max(), 5 * (before - ode.budget.left)
+            checks = self._checks(found, count)
+            errors = self._errors(found, checks, built, unseen.max())
+            trusted = ode.times <= min((doubt.t for doubt in found.doubts), default=np.inf)
+            share, next_cost = _shares(found, errors)[trusted].max(), 5 * (before - ode.budget.left)
+            if (parting := self._parting(found, checks)) and parting.t < ode.times[trusted][-1]:
+                found, share = replace(found, doubts=(*found.doubts, parting)), np.inf
+            found = replace(found, end=replace(found.end, checks=tuple(x.end for x in checks)))
             error = found.error + built.accuracy.least_error
             found, count = replace(found, points=count, error=error), 4 * count
             affordable = min(ode.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
@@ -137,9 +160,35 @@ class _Attempt:
             if is_done or count * max(self._widths) > _LARGEST_CLOUD:
                 return found, errors
 
-    def _errors(self, found: Trajectory, built: _Built, count: int, unseen: float) -> np.ndarray:
-        checks = (Trial(count, check) for check in ((1, 2, 3) if self._widths else (1,)))
-        errors = np.max([found.deviation(self._solved(self._built(x), True)) for x in checks], 0)
+    def _checks(self, found: Trajectory, count: int) -> list[Trajectory]:
+        """One is enough, unless the curve is so sensitive that it may have agreed by chance."""
+        ode = self._ode
+
+        def check(number: int) -> Trajectory:
+            built = self._built(Trial(count, number))
+            return ode.check(number).solve(built.pushes, built.accuracy, found.route)
+
+        checks = [check(1)]
+        apart = found.apart_from(checks).max()
+        number = _CHECKS if self._widths or apart > _SENSITIVE else ode.earlier_checks
+        checks += map(check, range(2, number + 1))
+        # With closed forms the others take finer steps, whose own errors break a symmetry less.
+        is_crude = self._is_closed and apart > _SENSITIVE and ode.earlier_checks < _CHECKS
+        return checks[1:] if is_crude else checks
+
+    def _parting(self, found: Trajectory, checks: list[Trajectory]) -> Doubt | None:
+        """The curves alone would not show it if all have come to rest again by the next time."""
+        assert found.route is not None
+        for at in np.flatnonzero(found.apart_from(checks) > _PARTED)[:1]:
+            t = found.route.times[max(at - 1, 0)]
+            what = "the error of the sample points" if self._widths else "rounding"
+            return Doubt(t, f"{what} decides the curve after t = {t:.3g}{_UNSTABLE}")
+        return None
+
+    def _errors(
+        self, found: Trajectory, checks: list[Trajectory], built: _Built, unseen: float
+    ) -> np.ndarray:
+        errors = np.max([found.deviation(check) for check in checks], 0)
         sizes = np.abs(np.nan_to_num(found.curves[1:]))
         # Two solutions that take the same steps agree far better than either is known to be right.
         errors[1:] = np.fmax(errors[1:], built.accuracy.tolerance * sizes) + unseen * sizes
@@ -179,17 +228,17 @@ class _Attempt:
 def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
     """The errors as shares of eps_g, down to where that has lost its digits anyway."""
     is_cosine = np.array(found.names) == "cosine_between"
-    return errors / np.where(is_cosine, 1, np.nan_to_num(found.curves) + 1e-12)
+    return errors / np.where(is_cosine, 1, np.nan_to_num(found.curves) + found.floor)
 
 
-def _without_unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> Trajectory:
+def _unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> Iterator[Doubt]:
     for at, curve in np.argwhere(_shares(found, errors) > _LIMIT)[:1]:
-        note = (
-            f"the numeric averages do not converge: at t = {ode.times[at]:.6g}, "
+        cause = (
+            f"the solution does not converge: at t = {ode.times[at]:.6g}, "
             f"{found.names[curve]} = {found.curves[at, curve]:.3g} is uncertain by "
-            f"{errors[at, curve]:.2g}; try a shorter time"
+            f"{errors[at, curve]:.2g}"
         )
-        return replace(
-            found, states=found.states[:at], curves=found.curves[:at], diverged_at=None, note=note
+        parts = any(doubt.cause.endswith(_UNSTABLE) for doubt in found.doubts)
+        yield Doubt(
+            ode.times[max(at - 1, 0)], cause + (_UNSTABLE if parts else "; try a shorter time")
         )
-    return found

@@ -17,7 +17,7 @@ from .averages.sampler import RANDOM, Lines, Points, as_uniform
 from .budget import NoTheory
 from .pupil import Pupil
 
-_PROBES, _SCANNED = 6, 32  # examples
+_PROBES = 6  # examples
 _NUDGE = 1e-11  # a margin that this relative change of the state would cancel is rounding
 
 Path = Callable[[np.ndarray], tuple[np.ndarray, State]]  # t and the state, at shares of a step
@@ -51,8 +51,8 @@ class _LessonEvents:
     def __init__(self, pupil: Pupil, begin: float, end: float) -> None:
         self._sampler = sampler = pupil.sampler
         self._own, start = pupil.own, pupil.start
-        half = np.random.default_rng(0).standard_normal((_SCANNED // 2, sampler.width))
-        self._examples = np.stack([half, -half], 1).reshape(_SCANNED, -1)
+        half = np.random.default_rng(0).standard_normal((_PROBES // 2, sampler.width))
+        self._examples = np.stack([half, -half], 1).reshape(_PROBES, -1)
         self._sliding = [
             name for name in RANDOM if sampler.changing and self._has_sliding_cuts(name)
         ]
@@ -172,50 +172,8 @@ class _LessonEvents:
         early = np.geomspace(min(1e-3, span / 1e4), span / 64, 64) * 0.987654321
         grid = np.sort(np.r_[even_grid(begin, end, 256), begin + early])
         found = self._cuts(("t",), lines, grid, 1e-18 * span, start).places
-        if sampler.why_jumps_hide(("t",)):
-            found = np.r_[found, self._scanned(start, begin, span)]
         found = np.sort(found[(found > begin + 1e-15 * span) & (found < end * (1 - 1e-12))])
         return found[np.diff(found, prepend=begin) > 1e-12 * found].tolist()
-
-    def _scanned(self, start: State, begin: float, span: float) -> np.ndarray:
-        """Without margins: the times at which the answers change fastest, on a fine grid."""
-        sampler, examples = self._sampler, self._examples.copy()
-        examples[:, : sampler.law.rows] *= np.geomspace(0.01, 3, _SCANNED)[:, None]
-        # A rule may be proportional to the student's length, overlap or readout, so none may be 0.
-        coordinates = start.coordinates + (sampler.setting.fixed.mean(0) + 0.1) / 3
-        state = State(coordinates, start.scatter, start.scalars + 0.1)
-
-        def answers(times: np.ndarray) -> np.ndarray:
-            points = sampler.held(np.repeat(times, _SCANNED), state)
-            values = sampler.answers(
-                points
-                | sampler.random(
-                    np.tile(examples, (len(times), 1)), views=np.tile(range(_SCANNED), len(times))
-                )
-            )
-            return np.nan_to_num(
-                values.transpose(0, 1).reshape(len(times), -1).numpy(), posinf=0, neginf=0
-            )
-
-        def change(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            return np.abs(second - first).sum(1)
-
-        early = np.geomspace(min(1e-3, span / 1e4), span / 25, 1500, endpoint=False)
-        grid = begin + np.concatenate([[0], early, np.linspace(span / 25, span, 4000)])
-        values = np.concatenate([answers(part) for part in np.array_split(grid, sampler.width)])
-        changes = change(values[:-1], values[1:])
-        rates = np.pad(changes / np.maximum(np.diff(grid), 1e-300), 1)
-        peaks = (rates[1:-1] > 1.000001 * rates[:-2]) & (1.000001 * rates[1:-1] >= rates[2:])
-        at = np.flatnonzero(peaks & (changes > 1e-8 * np.abs(values[1:]).sum(1)))
-        low, high, at_low, at_high = grid[at], grid[at + 1], values[at], values[at + 1]
-        for _ in range(50 if len(at) else 0):
-            middle = (low + high) / 2
-            at_middle = answers(middle)
-            left = change(at_low, at_middle) >= change(at_middle, at_high)
-            low, high = np.where(left, low, middle), np.where(left, middle, high)
-            at_low = np.where(left[:, None], at_low, at_middle)
-            at_high = np.where(left[:, None], at_middle, at_high)
-        return high
 
 
 def _nudged(state: State, share: float, with_scalars: bool) -> State:

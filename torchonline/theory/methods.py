@@ -6,16 +6,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from .._support.messages import warn
 from ..dynamics.process import Process
 from ..dynamics.state import State
 from .averages import analytic
-from .averages.sampler import RANDOM
 from .budget import WORK, Budget, EndsEarly, NoTheory
 from .convergence import converge
 from .modal.ode import ModalODE
-from .pupil import Pupil
 from .snapshot import Snapshot
+from .survivors import Survivors, gone_at, run_on
 from .trajectory import ODE, Trajectory
 
 METHODS = ("auto", "analytic", "numeric")
@@ -70,7 +68,7 @@ def integrate_early_part(
             if len(times) < 2:
                 break
             continue
-        if found.note is not None and len(found.curves) < 2:
+        if found.note is not None and len(found.states.Q) < 2:
             raise first or NoTheory(found.note)
         return found if first is None else replace(found, note=str(first))
     raise NoTheory(str(first))
@@ -89,30 +87,26 @@ def _integrate(
         raise NoTheory(reason)
     entries = {law: analytic.entry_for(law, method) for law in process.laws}
     used, times = "analytic" if all(entries.values()) else "numeric", np.asarray(times, np.float64)
-    parts = start.scatter, start.scalars
-    if not (start.mean.isfinite().all() and all(np.isfinite(part).all() for part in parts)):
+
+    def of_survivors(are_gone: np.ndarray) -> Trajectory:
+        survivors = Survivors(process, are_gone)
+        own = survivors.part_of(start)
+        found = _integrate(survivors.process, own, times, method, is_optional, share, kind)
+        return survivors.among_all(found)
+
+    if (are_gone := gone_at(process, start)).all():
         return _already_diverged(process, start, times, used)
+    if are_gone.any():
+        return of_survivors(are_gone)
     kind = kind or (ODE if process.inputs.spectrum is None else ModalODE)
     ode = kind(process, start, times, _budget(process, used, is_optional, share))
     work = sum(entry.work(law.problem) for law, entry in entries.items() if entry)
     ode.budget.require(_FEWEST_AVERAGES * work * (len(times) > 1))
     found = converge(ode, method)
-    warn_of_hidden_jumps(ode.pupils, method)
-    if isinstance(ode, ModalODE):
-        return replace(found, end=replace(found.end, check=ode.checked_end))
-    return found
-
-
-def warn_of_hidden_jumps(pupils: list[Pupil], method: str) -> None:
-    for law, sampler in {pupil.law: pupil.sampler for pupil in pupils}.items():
-        is_numeric = analytic.entry_for(law, method) is None
-        varying = (*(RANDOM if is_numeric else ()), *sampler.changing)
-        if (is_numeric or "t" in varying) and (reason := sampler.why_jumps_hide(varying)):
-            warn(
-                f"The theory cannot locate the jumps of {law.name}: {reason}. If the rule has a "
-                "narrow window, the curve and its error_estimate may miss it; compare with the "
-                "simulation."
-            )
+    if found.diverged_at is None or found.are_gone is None or found.are_gone.all():
+        return found
+    count = int(np.isfinite(found.states.Q).all(1).sum())
+    return run_on(found, of_survivors(found.are_gone), count)
 
 
 def _budget(process: Process, method: str, is_optional: bool, share: float) -> Budget:

@@ -26,7 +26,7 @@ from .analysis.steady import Search, polished
 from .analysis.system import System
 from .averages.ways import Way
 from .budget import WORK, Budget, NoTheory
-from .methods import integrate, warn_of_hidden_jumps
+from .methods import integrate
 from .solve import posed
 
 Teachers = Teacher | EnsembleTeachers
@@ -50,9 +50,7 @@ def _answering(what: str) -> Iterator[None]:
 
 
 def _system(student: Student, teacher: Teachers, rule: Rule, end: float, budget: Budget) -> System:
-    system = System(*posed(Arrangement(student, teacher, rule)), 0.0, end, budget)
-    warn_of_hidden_jumps([system.pupil], "auto")
-    return system
+    return System(*posed(Arrangement(student, teacher, rule)), 0.0, end, budget)
 
 
 def fixed_point(

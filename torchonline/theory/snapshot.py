@@ -21,7 +21,8 @@ class Snapshot:
     mean: Tensor  # float64 [rows, N]
     scatter: np.ndarray  # [rows, rows]: the Gram matrix of the other part
     scalars: np.ndarray = field(default_factory=lambda: np.empty(0))  # θ
-    check: "Snapshot | None" = None  # the same from fewer modes, for the next fit's error estimate
+    exponents: np.ndarray | None = None  # [rows], as in a `State`
+    checks: "tuple[Snapshot, ...]" = ()  # where the checks ended, and those of the next fit start
 
     @staticmethod
     def of(weights: Tensor, spectrum: Spectrum | None = None) -> "Snapshot":
@@ -41,5 +42,22 @@ class Snapshot:
             torch.cat([self.mean.to(added), added])[index],
             np.pad(self.scatter, room).take(index, -2).take(index, -1),
             handover.scalars(torch.from_numpy(self.scalars)[None])[0].numpy(),
-            self.check and self.check.handed_over(handover),
+            None if self.exponents is None else np.pad(self.exponents, room[-1])[index],
+            tuple(check.handed_over(handover) for check in self.checks),
         )
+
+    def taken(self, rows: np.ndarray, scalars: np.ndarray) -> "Snapshot":
+        """With these rows and scalars. The index −1 gives NaN."""
+        mean = torch.cat([self.mean, torch.full_like(self.mean[:1], torch.nan)])[rows]
+        return Snapshot(
+            mean,
+            taken(taken(self.scatter, rows, -2), rows),
+            taken(self.scalars, scalars),
+            None if self.exponents is None else taken(self.exponents, rows, fill=0.0),
+            tuple(check.taken(rows, scalars) for check in self.checks),
+        )
+
+
+def taken(array: np.ndarray, index: np.ndarray, axis: int = -1, fill: float = np.nan) -> np.ndarray:
+    """`array.take`, where the index −1 gives `fill`."""
+    return np.insert(array, array.shape[axis], fill, axis).take(index, axis)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from .._support.threads import plain_torch
 from ..dynamics.arrangement import Arrangement, Students, check
 from ..dynamics.checks.advice import likely_slips
 from ..dynamics.description import Task
-from ..dynamics.divergence import DivergenceWarning
+from ..dynamics.divergence import DivergenceWarning, largest_squares
 from ..dynamics.measures import measure
 from ..dynamics.observe import Observable
 from ..dynamics.process import Process
@@ -96,8 +97,11 @@ def solve(
     if not process.trains_readout:
         values.pop("readout", None)
     if trajectory.diverged_at is not None:
+        are_gone = ~np.isfinite(largest_squares(process, trajectory.states[-1]))
+        gone = " and ".join(x.label for x in compress(process.learners, are_gone))
         warnings.warn(
-            f"The theory diverges at t = {trajectory.diverged_at:.6g}, and is NaN from then on. "
+            f"The theory{f' of {gone}' if process.names else ''} diverges at "
+            f"t = {trajectory.diverged_at:.6g}, and is NaN from then on. "
             "A smaller learning rate may be stable.",
             DivergenceWarning,
             stacklevel=2,

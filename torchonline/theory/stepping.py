@@ -18,13 +18,14 @@ _STEPS_BETWEEN_STIFFNESS_TESTS = 12
 _MOMENT = 1e-3
 _HOP = 1e-6  # of the usual step: so short that Euler's method is exact
 _AT_AN_END = 1e-9  # of a step: an event this close to its end is not inside it
-_LARGEST_JACOBIAN = 3000
+_LARGEST_JACOBIAN, _LARGEST_SPECTRUM = 3000, 1000
 
 
 class Steps(NamedTuple):
     vectors: np.ndarray  # [times, entries], NaN once diverged
     diverged_at: float | None
     middles: list[tuple[float, np.ndarray]]  # t and the vector, roughly halfway through each step
+    ends: list[tuple[float, np.ndarray]]  # the same at the end of each step
     after_events: list[int]  # the steps that began at the start or at an event
     pieces: list[tuple[float, float, Any]]  # each step's start, its clock's 0, and its dense output
 
@@ -46,7 +47,7 @@ def follow(
     """Solve the ODE for `times`. No step crosses an event, or sees the rule beyond a break."""
     states = np.full((len(times), len(velocity.start)), np.nan)
     states[0], done, y = velocity.start, 1, velocity.start
-    steps = Steps(states, None, [], [], [])
+    steps = Steps(states, None, [], [], [], [])
     edges = np.unique([times[0], *breaks, times[-1]])
     with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
         for begin, end in itertools.pairwise(edges):
@@ -74,6 +75,7 @@ def follow(
                     done = reached
                 if stop is not None:
                     return steps._replace(diverged_at=stop)
+                steps.ends.append((begin + after, y))
     return steps
 
 
@@ -93,6 +95,7 @@ class Stepper:
         self._inside = (begin * (1 + 1e-13), end * (1 - 1e-13))
         self._steps, self._stiff = 0, False
         self._dense: Any = None
+        self._growth = 0.0  # the rate of the Jacobian's fastest unstable mode
         self._usual_step = self._accuracy.first_step / velocity.rows.pace
         self._moment = _MOMENT / velocity.rows.pace
         self._ahead: float | None = None  # while it nears a sharp event: a bound on the time left
@@ -112,6 +115,8 @@ class Stepper:
         if self._solver.status == "finished":
             self._restart(self._solver.t, self._solver.y, self._length, self._usual_step)
         self._steps += 1
+        if (settled := self._ode.settled(self._solver.y)) is not None:
+            self._restart(self._solver.t, settled, self._solver.t_bound, self._solver.h_abs)
         if not self._stiff and self._steps % _STEPS_BETWEEN_STIFFNESS_TESTS == 0:
             self._switch_if_stiff()
         before, y = self._solver.t, self._solver.y
@@ -196,7 +201,8 @@ class Stepper:
 
     def _advance(self, longest: float = np.inf) -> None:
         solver = self._solver
-        solver.max_step = longest
+        # A long implicit step would damp an unstable mode that is still below the tolerance.
+        solver.max_step = min(longest, 1 / self._growth if self._stiff and self._growth else np.inf)
         # The tolerances follow the student, to keep the digits of a vanishing error or length.
         tolerance = self._accuracy.tolerance
         if self._stiff:  # Radau's error estimate is two orders lower than its result
@@ -252,7 +258,12 @@ class Stepper:
         here, nudges = self._velocity(elapsed, y), self._nudges(y)
         self._refuse_near_switch(elapsed, y, np.diag(nudges))
         columns = [self._velocity(elapsed, y + step) - here for step in np.diag(nudges)]
-        return np.nan_to_num(np.stack(columns, 1) / nudges, posinf=0, neginf=0)
+        jacobian = np.nan_to_num(np.stack(columns, 1) / nudges, posinf=0, neginf=0)
+        balanced = np.nan_to_num(jacobian * nudges / nudges[:, None], posinf=0, neginf=0)
+        rates = np.linalg.eigvals(balanced) if len(y) <= _LARGEST_SPECTRUM else np.zeros(1)
+        error = 3 * self._accuracy.tolerance**0.5 * np.abs(rates).max()  # of the differences
+        self._growth = max(rates.real.max() - error, 0.0)
+        return jacobian
 
     def _refuse_near_switch(self, elapsed: float, y: np.ndarray, steps: np.ndarray) -> None:
         if self._events.depend_on_state:

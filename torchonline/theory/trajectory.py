@@ -1,5 +1,6 @@
 """Follows a process from its start through the sample times, with given averages."""
 
+import copy
 from bisect import bisect, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,21 +12,23 @@ import numpy as np
 from ..dynamics.divergence import diverged_since
 from ..dynamics.measures import measure
 from ..dynamics.process import Process
-from ..dynamics.state import State
+from ..dynamics.state import State, scaled
 from .averages.base import Averages
 from .averages.probing import Visits
 from .batches import Batches
 from .budget import Budget
 from .chart import Chart
+from .doubts import Doubt, of_held_rows, of_twins
 from .events import Events
 from .flow import Flow, one_at_a_time
 from .pupil import pupils_of
+from .rounding import Nudge, Route, rounding_of
 from .snapshot import Snapshot
 from .stepping import Stepper, follow
 from .twins import Twins
 from .velocity import Accuracy, Rows, Velocity
 
-_VISITS = 6
+_VISITS, _WAYPOINTS = 6, 200
 _JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
 # Batches follow their map. Many short ones follow an ODE instead, except around the start and
 # around each jump of the law.
@@ -37,11 +40,15 @@ class Trajectory:
     states: State  # [t, ...] in the span of the fixed rows; NaN once diverged
     diverged_at: float | None
     end: Snapshot
+    are_gone: np.ndarray | None = None  # which learners have diverged by `diverged_at`
+    route: Route | None = None  # at `times` and between them
+    doubts: tuple[Doubt, ...] = ()
     curves: np.ndarray = field(default_factory=lambda: np.empty(0))  # [t, count]: to be judged by
     names: tuple[str, ...] = ()  # of the curves
     visits: Visits = field(default_factory=list)  # a few places on the way
     method: str = ""  # "analytic" or "numeric"
     error: float = 0.0  # an estimate of the largest absolute error of the curves
+    floor: float = 0.0  # below which they have no digits to be judged by
     ways: tuple[int, ...] = (0,)  # for each lesson, how many ways of averaging did not suit it
     points: int = 0  # the size of any cloud of sample points
     note: str | None = None  # why it has states for the first times only; then `end` is not theirs
@@ -51,8 +58,18 @@ class Trajectory:
         """How far the curves differ; 0 once either has diverged."""
         return np.nan_to_num(np.abs(self.curves - other.curves))
 
+    def apart_from(self, checks: "list[Trajectory]") -> np.ndarray:
+        """For each time of its route, how far the furthest check is."""
+        assert self.route is not None
+        return np.max([self.route.apart_from(x.route) for x in checks if x.route], 0)
+
+    def first(self, count: int, note: str) -> "Trajectory":
+        states, curves = self.states[:count], self.curves[:count]
+        return replace(self, states=states, curves=curves, diverged_at=None, note=note)
+
 
 class _Path(NamedTuple):
+    times: np.ndarray
     states: State  # [t, ...] on the chart
     diverged_at: float | None
     visits: Visits
@@ -63,21 +80,49 @@ class ODE:
 
     _velocity = Velocity
     _stepper: Callable[..., Stepper] = Stepper
+    _nudge: Nudge | None = None  # of a check
 
     def __init__(
         self, process: Process, start: Snapshot, times: np.ndarray, budget: Budget
     ) -> None:
-        self.process, self.times, self.budget = process, times, budget
-        chart = self._chart_for(start)
-        self._twins = Twins(process, self._rows_on(chart, chart.start).whole(chart.start))
-        self._begin_on(chart)
+        self.process, self.times, self.budget, self._snapshot = process, times, budget, start
+        self.rounding = rounding_of(process, start)
+        self._begin_on(chart := self._chart_for(start), start)
         self.start, self.fixed = self.rows.seen(self._first), chart.fixed
         self.pupils = pupils_of(process, chart.fixed, self.start, budget)
         self._events = Events(self.pupils, times[0], times[-1])
+        self._edges = [times[0], *self._events.breaks, times[-1]]
+        self._twins = Twins(process, self.rows.whole(self._first), self.rounding, self._edges)
         self._diverged = diverged_since(process, self.start)
+        self._checks: dict[int, ODE] = {}
+
+    @property
+    def earlier_checks(self) -> int:
+        """How many the fit before has left to go on with."""
+        return len(self._snapshot.checks)
+
+    def check(self, number: int) -> "ODE":
+        """The ODE of a check, from 1 on. It starts where that of the fit before has ended."""
+        if number not in self._checks:
+            earlier = self._snapshot.checks or (self._snapshot,)
+            start = earlier[(number - 1) % len(earlier)]
+            if not (start.mean.isfinite().all() and np.isfinite(start.scatter).all()):
+                start = self._snapshot  # it has diverged a moment before the solution
+            self._checks[number] = other = copy.copy(self)
+            other._nudge = nudge = Nudge(self.rounding, number)
+            other._begin_on(self._chart_for_check(start), start)
+            if number > self.earlier_checks:
+                first, process = other._first, self.process
+                Q = other.rows.whole(first).Q * (other.rows.owners >= 0)
+                trains = np.array([learner.trains_readout for learner in process.learners])
+                other._first = nudge.of_start(first, Q, trains[process.scalar_owners])
+        return self._checks[number]
 
     def _chart_for(self, start: Snapshot) -> Any:
         return Chart(self.process, start)
+
+    def _chart_for_check(self, start: Snapshot) -> Any:
+        return self._chart if start is self._snapshot else self._chart_for(start)
 
     def _rows_on(self, chart: Any, start: State) -> Rows:
         return Rows(self.process, chart.fixed, start)
@@ -85,19 +130,36 @@ class ODE:
     def _chance(self, states: State) -> np.ndarray | None:
         return None
 
-    def _begin_on(self, chart: Any) -> None:
-        self._chart, self._first = chart, self._twins.joined(chart.start)
+    def _begin_on(self, chart: Any, start: Snapshot) -> None:
+        exponents = np.zeros(0) if start.exponents is None else start.exponents
+        exponents = _resized(exponents, len(chart.start.coordinates))
+        self._chart, self._first = chart, replace(chart.start, exponents=exponents)
         self.rows = self._rows_on(chart, self._first)
 
-    def solve(self, pushes: Averages, accuracy: Accuracy, is_check: bool) -> Trajectory:
-        process, breaks = self.process, self._events.breaks
+    def _flowing(self, pushes: Averages, accuracy: Accuracy) -> tuple[Averages, Accuracy]:
+        """The averages of the chart's own states, and how closely to follow them."""
+        return pushes, accuracy
+
+    def solve(self, pushes: Averages, accuracy: Accuracy, beside: Route | None) -> Trajectory:
+        """A check has its route at the times of the solution's, which it is `beside`."""
+        process, breaks, nudged = self.process, self._events.breaks, pushes
+        if self._nudge is not None:
+            shape = self.start.coordinates[process.student_rows].shape
+            nudged = self._nudge.of_pushes(pushes, shape)
+        flowing, accuracy = self._flowing(nudged, accuracy)
+        first = self._twins.joined(self.times[0], self._first)
+        times = np.union1d(self.times, self._some_batches() if beside is None else beside.times)
         if process.batch_size == 1:
-            flow = one_at_a_time(process, pushes, len(self.start.scatter))
-            path = self._along(flow, accuracy, self._first, self.times, breaks)
+            flow = one_at_a_time(process, flowing, len(self.start.scatter))
+            path = self._along(flow, accuracy, first, times, breaks)
         else:
+            batches = Batches(self.rows, flowing, breaks, beside is not None)
             with np.errstate(all="ignore"):
-                path = self._in_batches(Batches(self.rows, pushes, breaks, is_check), accuracy)
-        states, end = self._chart.read(path.states)
+                path = self._in_batches(batches, accuracy, first, times)
+        asked = path.states[np.searchsorted(path.times, self.times)]
+        states, end = self._chart.read(asked)
+        exponents = _resized(asked.exponents, process.rows)
+        states, end = replace(states, exponents=exponents), replace(end, exponents=exponents[-1])
         values = measure(process, states)
         curves = {
             name: values[name].reshape(len(self.times), -1) for name in _JUDGED if name in values
@@ -105,11 +167,28 @@ class ODE:
         names = tuple(name for name, part in curves.items() for _ in part.T)
         error = float(np.nan_to_num(values.get("eps_vote_error", 0.0)).max())
         judged = np.hstack([*curves.values()])
-        found = Trajectory(states, path.diverged_at, end, judged, names, path.visits, error=error)
-        return replace(found, chance=self._chance(path.states))
+        doubts: list[Doubt] = []
+        if beside is None:
+            doubts += of_twins(self._twins, self.rows, self.pupils, pushes, path.times, path.states)
+            doubts += of_held_rows(process, self._edges, path.times, path.states)
+        found = Trajectory(
+            states,
+            path.diverged_at,
+            end,
+            None if path.diverged_at is None else self._latest_gone,
+            Route.through(process, path.times, self.rows.seen(path.states)),
+            tuple(doubts),
+            judged,
+            names,
+            path.visits,
+            error=error,
+        )
+        return replace(found, chance=self._chance(asked))
 
     def _has_diverged(self, t: float, state: State) -> bool:
-        return bool(self._diverged(t, self.rows.seen(state)).any())
+        if (are_gone := self._diverged(t, self.rows.seen(state))).any():
+            self._latest_gone = are_gone
+        return bool(are_gone.any())
 
     def _along(
         self,
@@ -120,9 +199,9 @@ class ODE:
         breaks: list[float],
         must_stop: Callable[[float, State], bool] = lambda t, state: False,
     ) -> _Path:
-        joined = self._twins.joined
+        twins = self._twins
         velocity = self._velocity(
-            self.rows, lambda t, state: flow(t, joined(state)), accuracy, start
+            self.rows, lambda t, x: twins.joined(t, flow(t, twins.joined(t, x))), accuracy, start
         )
 
         def has_ended(t: float, y: np.ndarray) -> bool:
@@ -139,18 +218,39 @@ class ODE:
                 np.random.default_rng(0).permutation(after_events)[: 2 * _VISITS].tolist()
             )
         chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
-        visits = [(t, self.rows.seen(joined(velocity.unpack(y)))) for t, y in chosen]
+        visits = [(t, self.rows.seen(twins.joined(t, velocity.unpack(y)))) for t, y in chosen]
+        points = dict(zip(times.tolist(), steps.vectors, strict=True))
+        if self._nudge is None and self.process.batch_size == 1:  # the route for the checks
+            ends = steps.ends[:: 1 + len(steps.ends) // _WAYPOINTS]
+            points = {t: y for t, y in ends if t < times[-1]} | points
+        times = np.array(sorted(points))
+        states = velocity.with_exponents(np.stack([points[t] for t in times.tolist()]))
         # The ODE keeps a sphere's radius only to its tolerance.
-        states = self.rows.on_spheres(joined(velocity.unpack(steps.vectors)))
-        return _Path(states, steps.diverged_at, visits)
+        states = self.rows.on_spheres(twins.along(times, states))
+        return _Path(times, states, steps.diverged_at, visits)
 
-    def _in_batches(self, batches: Batches, accuracy: Accuracy) -> _Path:
+    def _some_batches(self) -> np.ndarray:
+        """The times at which they end. They stand in for the ends of the ODE's steps."""
+        duration, (begin, end) = self.process.batch_size / self.process.size, self.times[[0, -1]]
+        if self.process.batch_size == 1 or (count := (end - begin) // duration) < 1:
+            return np.empty(0)
+        later = np.geomspace(1, count, _WAYPOINTS).round()
+        times = (begin // duration + later) * duration
+        return times[(times > begin) & (times < end)]
+
+    def _in_batches(
+        self, batches: Batches, accuracy: Accuracy, start: State, times: np.ndarray
+    ) -> _Path:
         size, each = self.process.size, self.process.batch_size
-        counts = np.rint(self.times * size).astype(np.int64)
+        counts = np.rint(times * size).astype(np.int64)
         bases = np.maximum(counts // each * each, counts[0])  # the last change before each point
-        ends, diverged_at, visits = self._ends_of_batches(batches, accuracy, np.unique(bases))
-        unknown = State(
-            *(np.full_like(part, np.nan) for part in list(vars(self._first).values())[:3])
+        ends, diverged_at, visits = self._ends_of_batches(
+            batches, accuracy, start, np.unique(bases)
+        )
+        unknown = replace(
+            scaled(start, np.full(len(start.coordinates), np.nan)),
+            scalars=np.nan * start.scalars,
+            exponents=np.zeros(len(start.coordinates)),
         )
         states = []
         for count, base in zip(counts, bases, strict=True):
@@ -161,21 +261,21 @@ class ODE:
                 and count > base
                 and (self.process.problem.drift or count == counts[-1])
             ):
-                state = batches.added_up(
-                    state, base / size, count / size, batches.pieces(base / size)
-                )
+                begin, end = base / size, count / size
+                added = batches.added_up(state, begin, end, batches.pieces(begin))
+                state = replace(added, exponents=state.exponents)
             states.append(state)
-        return _Path(State.stack(states), diverged_at, visits)
+        return _Path(times, State.stack(states), diverged_at, visits)
 
     def _ends_of_batches(
-        self, batches: Batches, accuracy: Accuracy, wanted: np.ndarray
+        self, batches: Batches, accuracy: Accuracy, start: State, wanted: np.ndarray
     ) -> tuple[dict[int, State], float | None, Visits]:
         """The states after these numbers of examples, of which the first is the start."""
         size, each, duration = self.process.size, self.process.batch_size, batches.duration
         stride = duration * self.rows.pace  # how far a batch may move the student
         count, last, is_wanted = int(wanted[0]), int(wanted[-1]), set(wanted.tolist())
         least = _MANY_BATCHES * max(1, 50 * stride) * each if stride <= _SHORT_BATCH else np.inf
-        state, found, breaks = self._first, {count: self._first}, list(self._events.breaks)
+        state, found, breaks = start, {count: start}, list(self._events.breaks)
         visits: Visits = []
         while count < last:
             # The ODE looks some batches ahead, and must not see a jump of the law.
@@ -203,8 +303,8 @@ class ODE:
             count = (count // each + 1) * each
             if count >= len(visits) * (last - wanted[0]) / _VISITS + wanted[0]:
                 visits.append((t + duration / 2, self.rows.seen(state)))
-            state = batches.added_up(state, t, count / size, batches.pieces(t))
-            state = self._twins.joined(batches.held(batches.ended(state)))
+            moved = batches.ended(batches.added_up(state, t, count / size, batches.pieces(t)))
+            state = self._twins.joined(count / size, batches.held(moved, state.exponents))
             if self._has_diverged(count / size, state):
                 return found, count / size, visits
             if count in is_wanted:
@@ -220,3 +320,8 @@ class ODE:
             seen.append(t)
             return True
         return False
+
+
+def _resized(exponents: Any, count: int) -> np.ndarray:
+    """A chart and its process have the learners' rows in common, which come first."""
+    return np.concatenate([exponents, np.zeros((*exponents.shape[:-1], count))], -1)[..., :count]

@@ -1,5 +1,6 @@
 """The ODE as a function of one flat vector, and the scale on which each entry has to be right."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,17 @@ import numpy as np
 from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state
 from ..dynamics.process import Process
-from ..dynamics.state import LEAST_Q, State, dot, scaled
+from ..dynamics.state import State, dot, scaled
 from .distance import Distance, over
 from .flow import Flow
 
+# A row that shrinks without end is held near this squared length, and its exponent has the rest.
+LEAST_Q = 1e-200
+HELD_BELOW = 1e-190  # a row that is pushed above this has forgotten how short it was
+_WEAKEST = -60.0  # the log of a held unit's length over that of its committee's longest
 _SHORT = 1e-3  # of the starting Q
+_Q_OF_ZERO = 1e-60
+_FASTEST_GROWTH = 1e12
 _SCALE_OF_ZERO = 1e-6
 
 
@@ -74,12 +81,17 @@ class Rows:
             gaps[..., rows] = np.minimum(distance.of_rows(own), gaps[..., rows])
         return gaps[..., self.leaders]
 
+    def longest_Q(self, state: State) -> np.ndarray:
+        """For each row, that of its student unit, or of the longest in that unit's committee."""
+        return (self.share_output * self.whole(state).Q[..., None, self.leaders]).max(-1)
+
     def on_spheres(self, state: State) -> State:
         """With spherical students at their starting lengths."""
         if not self.is_spherical.any():
             return state
         ratios = np.sqrt(over(self._starting_Q, self.whole(state).Q))
-        return scaled(state, np.where(self.is_spherical, ratios, 1))
+        moved = scaled(state, np.where(self.is_spherical, ratios, 1))
+        return replace(moved, exponents=state.exponents)
 
 
 class Velocity:
@@ -87,7 +99,7 @@ class Velocity:
 
     Each row is stored divided by its scale. The scale stays near 1 until the row has lost most of
     its length, and then takes over the change of length. So an exponential decay is a straight
-    line, which takes few steps.
+    line, which takes few steps. Below `LEAST_Q` the rest of a log scale is the row's exponent.
     """
 
     def __init__(self, rows: Rows, flow: Flow, accuracy: Accuracy, start: State) -> None:
@@ -99,14 +111,18 @@ class Velocity:
         slots[self.upper] = slots.T[self.upper] = np.arange(len(self.upper[0]))
         nodes = np.arange(start.scatter.size // count**2).reshape(*start.scatter.shape[:-2], 1, 1)
         self._slots = self._split + slots + nodes * len(self.upper[0])
-        self._short_Q = _SHORT * rows.whole(start).Q[rows.leaders] * rows.may_vanish
+        self._usual_Q = Q = rows.whole(start).Q[rows.leaders]
+        Q[Q == 0] = _Q_OF_ZERO
+        self._short_Q = _SHORT * Q * rows.may_vanish
+        logs = np.zeros(count) if start.exponents is None else start.exponents
+        self._least_logs = np.where(logs < 0, 0, np.log(np.minimum(LEAST_Q / Q, 1)) / 2)
         self._has_spheres = bool(rows.is_spherical.any())
         owners = rows.owners[:, None]
         self._between = accuracy.between * (
             (owners != owners.T) & (np.minimum(owners, owners.T) >= 0)
         )
         self._frozen = None if rows.process.trains_readout else start.scalars
-        self.start = self.pack(start, np.zeros(count), np.ones(count))
+        self.start = self.pack(start, logs, None)
 
     def pack(self, state: State, logs: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
         coordinates, scatter = state.coordinates, state.scatter
@@ -117,7 +133,32 @@ class Velocity:
         return np.concatenate([*rows, state.scalars if self._frozen is None else [], logs])
 
     def scales(self, y: np.ndarray) -> np.ndarray:
-        return np.exp(y[..., -self._count :])
+        logs = y[..., -self._count :]
+        return np.exp(logs - self._exponents(logs))
+
+    def _exponents(self, logs: np.ndarray) -> np.ndarray:
+        """The units of a committee keep their relative lengths, as far as those matter."""
+        below = logs - self._least_logs
+        if not np.count_nonzero(below < 0):
+            return np.zeros_like(logs)
+        longest = np.where(self.rows.share_output, below[..., None, :], -np.inf).max(-1)
+        return np.minimum(np.minimum(longest, 0), below - _WEAKEST)
+
+    def with_exponents(self, y: np.ndarray) -> State:
+        """`unpack`, with the rows' true lengths."""
+        state, exponents = self.unpack(y), self._exponents(y[..., -self._count :])
+        is_held = self.rows.longest_Q(state) < HELD_BELOW
+        return replace(state, exponents=np.where(is_held, exponents, 0))
+
+    def settled(self, y: np.ndarray) -> np.ndarray | None:
+        """The same state with new scales, if a row that has an exponent is no longer held."""
+        if not (exponents := self._exponents(logs := y[-self._count :])).any():
+            return None
+        Q = self.rows.longest_Q(state := self.unpack(y))
+        if not (is_free := (exponents < 0) & (Q >= HELD_BELOW)).any():
+            return None
+        logs = np.where(is_free, np.log(np.minimum(Q / self._usual_Q, 1)) / 2, logs)
+        return self.pack(state, logs, self.scales(logs))
 
     def _scales_if_any(self, y: np.ndarray) -> np.ndarray | None:
         """None while they are all 1, as they are on most curves."""
@@ -148,21 +189,22 @@ class Velocity:
         rates, logs = self.flow(t, state), np.zeros(self._count)
         if self._has_spheres:
             rates = shrunk(rates, state, growth(own, whole(rates), Q) * self.rows.is_spherical)
-        if np.count_nonzero(Q[leaders] < self._short_Q):
-            led = (self.rows.share_output * Q[leaders]).max(1)
+        exponents = self._exponents(y[-self._count :])
+        if np.count_nonzero(Q[leaders] < self._short_Q) or np.count_nonzero(exponents):
+            led, rate = self.rows.longest_Q(state), growth(own, whole(rates), Q)[leaders]
             # The scale takes over with many derivatives, which a method of high order needs.
-            logs = (
-                growth(own, whole(rates), Q)[leaders] * (1 - over(led, self._short_Q)).clip(0) ** 8
-            )
+            logs = rate * (1 - over(led, self._short_Q)).clip(0) ** 8 * (self._short_Q > 0)
             # Fast growth is left to the coordinates, in which it is not singular.
-            logs *= (self._short_Q > 0) / (1 + logs.clip(0) ** 2)
+            logs /= 1 + logs.clip(0) ** 2
+            # A held row's own growth repays its exponent. A push from outside is far faster.
+            repaid = np.where((led < HELD_BELOW) & (rate < _FASTEST_GROWTH), rate, 0)
+            logs = np.where(exponents < 0, repaid, logs)
             rates = shrunk(rates, state, logs)
-            logs = np.where(logs < 0, logs * over(led, led + LEAST_Q), logs)
         return self.pack(rates, logs, self._scales_if_any(y))
 
     def tolerances(self, y: np.ndarray, relative: float) -> np.ndarray:
         """The change of each entry of `y` that moves eps_g or Q by the share `relative`."""
-        logs = np.full(self._count, relative + self.accuracy.rounding)
+        logs = (relative + self.accuracy.rounding) * (1 - self._exponents(y[-self._count :]))
         return self.pack(self._tolerances(self.unpack(y), relative), logs, self.scales(y))
 
     def _tolerances(self, state: State, relative: float) -> State:

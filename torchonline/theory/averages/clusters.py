@@ -44,7 +44,7 @@ def refuse_jumps_at_points(sampler: Sampler) -> None:
         setting.has_clusters and setting.clusters.priors[setting.clusters.variances == 0].any()
     ):
         return
-    if (analysis := sampler.analysis(("field",))) is None or not analysis.is_smooth:
+    if sampler.jumps_with_field:
         raise NoTheory(
             "a cluster has the variance 0, so that nothing smooths the rule's jumps and kinks; "
             "give it a small variance"

@@ -124,6 +124,11 @@ class Sampler:
         analysis = self.analysis(varying)
         return [] if analysis is None else analysis.margins
 
+    @property
+    def jumps_with_field(self) -> bool:
+        """Whether the answers may jump or kink as the student's fields change."""
+        return (analysis := self.analysis(("field",))) is None or not analysis.is_smooth
+
     def why_jumps_hide(self, varying: tuple[str, ...]) -> str | None:
         """Why `cuts` may miss a jump in these parts of an example."""
         if (analysis := self.analysis(varying)) is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ..budget import NoTheory
 from ..pupil import Pupil
 from ..velocity import Accuracy
 from . import analytic
@@ -10,9 +11,10 @@ from .base import Averages, Mesh
 from .clusters import LineAverages, refuse_jumps_at_points
 from .many_units import PolynomialAverages, ProductAverages, SobolAverages
 from .one_unit import LabelAverages, PlaneAverages, noise_width
-from .sampler import Sampler
+from .sampler import RANDOM, Sampler
 
 FIRST_POINTS = 2**14
+_CLOSED_TOLERANCES = 1e-10, 1e-8, 5e-10, 3e-10  # of the solution, and of each check
 
 
 class Trial(NamedTuple):
@@ -39,11 +41,19 @@ def ways_for(pupil: Pupil, method: str, is_fine: bool = False) -> Iterator[Way]:
     """Only the last one cannot turn out to be unsuitable. `is_fine` suits a few calls only."""
     sampler = pupil.sampler
     refuse_jumps_at_points(sampler)
-    if entry := analytic.entry_for(pupil.law, method):
+    entry = analytic.entry_for(pupil.law, method)
+    varying = sampler.changing if entry else (*RANDOM, *sampler.changing)
+    if (not entry or "t" in varying) and (reason := sampler.why_jumps_hide(varying)):
+        raise NoTheory(
+            f"the jumps of {pupil.law.name} cannot be located, since {reason}, and a narrow "
+            "window would be missed; write it with comparisons, torch.where and the other "
+            "operations that compile"
+        )
+    if entry:
 
         def closed(trial: Trial) -> tuple[Averages, Accuracy]:
             accuracy = Accuracy(
-                1e-8 if trial.check else 1e-10,
+                _CLOSED_TOLERANCES[trial.check],
                 noise_rounding=entry.noise_rounding,
                 least_error=entry.least_error,
                 # These steps are of order 8. A rule that reads t may have features to be found.

@@ -1,0 +1,164 @@
+"""Proves from programs that one value is a multiple of another, whatever the inputs are.
+
+Each value is written as a number times a product of named atoms. Equal computations get equal
+names, and a number is moved out of every operation that is homogeneous. So `c * x <= 0` has the
+name of `x <= 0` for any positive c. Different names prove nothing: they may still be equal.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .analysis import STEPS, operands_of
+from .evaluation import evaluate
+from .program import Instruction, Program
+
+_ROUNDING = 1e-14  # of a product of a few of the rule's numbers
+_ODD = ("erf", "tanh", "sin", "tan", "sinh", "asin", "atan", "atanh")
+
+Term = tuple[tuple[int, int], ...]  # atoms with their powers; empty for a constant
+
+
+class Value(NamedTuple):
+    factor: float
+    term: Term = ()
+
+    def times(self, number: float) -> "Value":
+        return Value(self.factor * number, self.term) if self.factor * number else Value(0.0)
+
+
+class Names:
+    """Values can be compared only if they come from the same `Names`."""
+
+    def __init__(self) -> None:
+        self._atoms: dict[Hashable, list[tuple[list[float], int]]] = {}
+        self._sums: dict[Term, list[Value]] = {}
+        self._count = 0
+
+    def atom(self, label: Hashable, operands: Sequence[Value] = (), unit: float = 1.0) -> Value:
+        """The operation `label` of the operands, each divided by `unit`."""
+        known = self._atoms.setdefault((label, *(x.term for x in operands)), [])
+        factors = [x.factor / unit for x in operands]
+        for others, atom in known:
+            if all(
+                math.isclose(*pair, rel_tol=_ROUNDING) for pair in zip(factors, others, strict=True)
+            ):
+                return Value(1.0, ((atom, 1),))
+        self._count += 1
+        known.append((factors, self._count))
+        return Value(1.0, ((self._count, 1),))
+
+    def run(
+        self,
+        program: Program,
+        inputs: Mapping[str, Sequence[Value]],
+        t: float | None,
+        source: Hashable,
+    ) -> list[Value]:
+        """The value of every slot.
+
+        With `t`, each switch on the time alone stays as it is then. An operation that is not a
+        primitive is the same as another only in programs with an equal `source`.
+        """
+        values = [Value(number) for number in program.constants.tolist()]
+        for name, given in inputs.items():
+            for slot, value in zip(getattr(program.frame, name), given, strict=False):
+                values[slot] = value
+        now = {} if t is None else dict.fromkeys(program.frame.t, t)  # what only the time moves
+        for place, step in enumerate(program.instructions):
+            for j, result in enumerate(step.results):
+                slots = operands_of(step, j)
+                operands = [Value(x) if isinstance(x, float) else values[x] for x in slots]
+                numbers = [
+                    x.factor if not x.term else now.get(slot)
+                    for slot, x in zip(slots, operands, strict=True)
+                ]
+                if None not in numbers and (step.primitive or step.replay):
+                    now[result] = _computed(step, numbers)
+                    if step.primitive in STEPS or not any(x.term for x in operands):
+                        values[result] = Value(now[result])
+                        continue
+                if step.primitive is None:
+                    values[result] = self.atom((source, place), operands)
+                else:
+                    values[result] = self._applied(step.primitive, operands)
+        return values
+
+    def _applied(self, name: str, operands: list[Value]) -> Value:
+        first, last = operands[0], operands[-1]
+        size, sign = abs(first.factor), math.copysign(1, first.factor)
+        match name:
+            case "copy" | "single":
+                return first
+            case "neg":
+                return first.times(-1)
+            case "add":
+                return self._sum(operands)
+            case "sub":
+                return self._sum([first, last.times(-1)])
+            case "mul":
+                return _product(operands)
+            case "truediv" if last.factor:
+                inverse = tuple((atom, -power) for atom, power in last.term)
+                return _product([first, Value(1 / last.factor, inverse)])
+            case "lt" | "le" | "eq" | "ne":
+                difference = self._sum([first, last.times(-1)])
+                return self.atom(name, [difference], abs(difference.factor) or 1.0)
+            case "where" if not first.term:
+                return operands[1] if first.factor else last
+            case "where":
+                unit = _leading(operands[1:])
+                return self.atom((name, first.term), operands[1:], unit).times(unit)
+            case "maximum" | "minimum" | "hypot":
+                unit = abs(_leading(operands := sorted(operands, key=lambda x: x.term)))
+                return self.atom(name, operands, unit).times(unit)
+            case "fabs":
+                return self.atom(name, operands, first.factor).times(size)
+            case "sqrt":
+                return self.atom(name, operands, size).times(size**0.5)
+            case "pow" if not last.term:
+                with np.errstate(all="ignore"):
+                    scale = float(np.power(size, last.factor))
+                return self.atom((name, last.factor), [first], size).times(scale)
+            case _ if name in _ODD:
+                return self.atom(name, operands, sign).times(sign)
+        # A constant may be an integer's bits, which no tolerance suits.
+        constants = np.array([x.factor for x in operands if not x.term]).tobytes()
+        return self.atom((name, constants), operands)
+
+    def _sum(self, operands: list[Value]) -> Value:
+        factors: dict[Term, float] = {}
+        for operand in operands:
+            for part in self._sums.get(operand.term, [Value(1.0, operand.term)]):
+                factors[part.term] = factors.get(part.term, 0.0) + operand.factor * part.factor
+        parts = [Value(factor, term) for term, factor in sorted(factors.items()) if factor]
+        if len(parts) < 2:
+            return parts[0] if parts else Value(0.0)
+        unit = _leading(parts)
+        total = self.atom("add", parts, unit)
+        self._sums.setdefault(total.term, [part.times(1 / unit) for part in parts])
+        return total.times(unit)
+
+
+def _leading(values: Sequence[Value]) -> float:
+    """The first factor that can be divided out."""
+    return next((x.factor for x in values if x.factor and math.isfinite(x.factor)), 1.0)
+
+
+def _product(operands: Sequence[Value]) -> Value:
+    powers: Counter[int] = Counter()
+    for operand in operands:
+        powers.update(dict(operand.term))
+    term = tuple(sorted(pair for pair in powers.items() if pair[1]))
+    return Value(1.0, term).times(math.prod(x.factor for x in operands))
+
+
+def _computed(step: Instruction, numbers: list) -> float:
+    places, slots = np.arange(len(numbers)), np.array([*numbers, 0.0])[:, None]
+    operands = (places[None],) if step.is_fold else tuple(places[:, None])
+    evaluate([replace(step, results=range(len(numbers), len(slots)), operands=operands)], slots)
+    return slots[-1].item()

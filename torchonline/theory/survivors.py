@@ -1,0 +1,69 @@
+"""The learners that go on when others have diverged. They depend on none of those."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..dynamics.process import Process
+from ..dynamics.state import State
+from .snapshot import Snapshot, taken
+from .trajectory import Trajectory
+
+
+def gone_at(process: Process, start: Snapshot) -> np.ndarray:
+    """Which learners have diverged before this start, or learn from one that has."""
+    spreads = start.scatter.diagonal(0, -2, -1).reshape(-1, process.rows).sum(0)
+    is_lost = ~(start.mean.isfinite().all(1).cpu().numpy() & np.isfinite(spreads))
+    owners = np.r_[process.row_owners[is_lost], process.scalar_owners[~np.isfinite(start.scalars)]]
+    return process.depends_on @ np.isin(range(len(process.learners)), owners)
+
+
+class Survivors:
+    """`process` has them alone. The flags `are_gone` are for the learners of the `whole` one."""
+
+    def __init__(self, whole: Process, are_gone: np.ndarray) -> None:
+        kept = np.flatnonzero(~are_gone).tolist()
+        numbers = {None: None} | {old: new for new, old in enumerate(kept)}
+        learners = tuple(
+            replace(x, lessons=tuple(y._replace(tutor=numbers[y.tutor]) for y in x.lessons))
+            for x in (whole.learners[index] for index in kept)
+        )
+        voters = () if are_gone[list(whole.voters)].any() else tuple(map(kept.index, whole.voters))
+        self.process = replace(whole, learners=learners, voters=voters, observables={})
+        stays = np.r_[~are_gone, True]  # the last is a drifting teacher
+        self._rows, self._scalars = stays[whole.row_owners], stays[whole.scalar_owners]
+
+    def part_of(self, start: Snapshot) -> Snapshot:
+        return start.taken(np.flatnonzero(self._rows), np.flatnonzero(self._scalars))
+
+    def among_all(self, found: Trajectory) -> Trajectory:
+        """Their trajectory as one of the whole process, with NaN for the others."""
+        rows, scalars = (np.where(x, x.cumsum() - 1, -1) for x in (self._rows, self._scalars))
+        own = found.states
+        states = State(
+            taken(own.coordinates, rows, -2),
+            taken(taken(own.scatter, rows, -2), rows),
+            taken(own.scalars, scalars),
+            exponents=None if own.exponents is None else taken(own.exponents, rows, fill=0.0),
+        )
+        chance = None if found.chance is None else taken(found.chance, rows, fill=0.0)
+        return replace(found, states=states, end=found.end.taken(rows, scalars), chance=chance)
+
+
+def run_on(first: Trajectory, rest: Trajectory, count: int) -> Trajectory:
+    """The `first` trajectory for `count` times, and then the `rest`, which may end sooner."""
+
+    def joined(early: np.ndarray | None, late: np.ndarray | None) -> np.ndarray | None:
+        return (
+            late if early is None or late is None else np.concatenate([early[:count], late[count:]])
+        )
+
+    parts = map(joined, vars(first.states).values(), vars(rest.states).values())
+    return replace(
+        first,
+        states=State(*parts),  # type: ignore[arg-type]
+        end=rest.end,
+        error=max(first.error, rest.error),
+        note=rest.note,
+        chance=joined(first.chance, rest.chance),
+    )
