@@ -23,7 +23,8 @@ from .velocity import Accuracy
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
 # How far a check's route may be from the solution's: before more are tried, and at most.
-_SENSITIVE, _PARTED = 3e-4, 2e-2
+_SENSITIVE, _PARTED, _PARTED_BY_SAMPLES = 3e-4, 0.02, 0.15
+_AIM_OF_OVERLAPS = 1e-2
 _CHECKS = 3
 # Below these an error has lost its digits. Closed forms take it from terms of order 1.
 _LEAST_ERROR, _LEAST_CLOSED_ERROR = 1e-12, 1e-7
@@ -54,11 +55,10 @@ def converge(ode: ODE, method: str) -> Trajectory:
                 raise NoTheory(f"the rule cannot be averaged, since {reason}") from None
             ways[index], skipped[index] = way, skipped[index] + 1
     is_analytic = all(way.kind == "analytic" for way in ways)
-    if doubt := min(
-        [*found.doubts, *_unsure(ode, found, errors)], key=lambda doubt: doubt.t, default=None
-    ):
-        count = int(np.searchsorted(ode.times, doubt.t, "right"))
-        found, errors = found.first(count, doubt.cause), errors[:count]
+    if doubts := [*found.doubts, *_unsure(ode, found, errors)]:
+        count = int(np.searchsorted(ode.times, min(doubt.t for doubt in doubts), "right"))
+        # The first doubt names the cause, of which the others are effects.
+        found, errors = found.first(count, doubts[0].cause), errors[:count]
     error, method = (
         found.error + float(errors.max(initial=0)),
         "analytic" if is_analytic else "numeric",
@@ -149,9 +149,14 @@ class _Attempt:
             checks = self._checks(found, count)
             errors = self._errors(found, checks, built, unseen.max())
             trusted = ode.times <= min((doubt.t for doubt in found.doubts), default=np.inf)
-            share, next_cost = _shares(found, errors)[trusted].max(), 5 * (before - ode.budget.left)
-            if (parting := self._parting(found, checks)) and parting.t < ode.times[trusted][-1]:
-                found, share = replace(found, doubts=(*found.doubts, parting)), np.inf
+            overlaps = self._overlap_errors(found, checks) * trusted
+            share = max(
+                _shares(found, errors)[trusted].max(), overlaps.max() * _AIM / _AIM_OF_OVERLAPS
+            )
+            next_cost = 5 * (before - ode.budget.left)
+            doubts = [*self._parting(found, checks), *_unsure_overlaps(ode, overlaps)]
+            if doubts := [doubt for doubt in doubts if doubt.t < ode.times[trusted][-1]]:
+                found, share = replace(found, doubts=(*found.doubts, *doubts)), np.inf
             found = replace(found, end=replace(found.end, checks=tuple(x.end for x in checks)))
             error = found.error + built.accuracy.least_error
             found, count = replace(found, points=count, error=error), 4 * count
@@ -176,14 +181,29 @@ class _Attempt:
         is_crude = self._is_closed and apart > _SENSITIVE and ode.earlier_checks < _CHECKS
         return checks[1:] if is_crude else checks
 
-    def _parting(self, found: Trajectory, checks: list[Trajectory]) -> Doubt | None:
+    def _parting(self, found: Trajectory, checks: list[Trajectory]) -> Iterator[Doubt]:
         """The curves alone would not show it if all have come to rest again by the next time."""
         assert found.route is not None
-        for at in np.flatnonzero(found.apart_from(checks) > _PARTED)[:1]:
+        most = _PARTED_BY_SAMPLES if self._widths else _PARTED
+        for at in np.flatnonzero(found.apart_from(checks) > most)[:1]:
             t = found.route.times[max(at - 1, 0)]
             what = "the error of the sample points" if self._widths else "rounding"
-            return Doubt(t, f"{what} decides the curve after t = {t:.3g}{_UNSTABLE}")
-        return None
+            yield Doubt(t, f"{what} decides the curve by t = {t:.3g}{_UNSTABLE}")
+
+    def _overlap_errors(self, found: Trajectory, checks: list[Trajectory]) -> np.ndarray:
+        """For each time, how far sample points leave the cosines, the readouts and Q uncertain.
+
+        They may be far less certain than eps_g, which need not depend on them. A Q that has changed
+        by many decades is judged by its logarithm.
+        """
+        if not self._widths:
+            return np.zeros(len(self._ode.times))
+        assert found.route is not None
+        apart = found.apart_from(checks)[np.searchsorted(found.route.times, self._ode.times)]
+        with np.errstate(all="ignore"):
+            own, *others = (2 * np.log(x.lengths) for x in (found, *checks))
+            shares = np.abs(np.array(others) - own) / np.maximum(np.abs(own) / 10, 1)
+        return np.maximum(apart, np.nan_to_num(shares, posinf=0).max((0, 2)))
 
     def _errors(
         self, found: Trajectory, checks: list[Trajectory], built: _Built, unseen: float
@@ -236,9 +256,15 @@ def _unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> Iterator[Doubt]:
         cause = (
             f"the solution does not converge: at t = {ode.times[at]:.6g}, "
             f"{found.names[curve]} = {found.curves[at, curve]:.3g} is uncertain by "
-            f"{errors[at, curve]:.2g}"
+            f"{errors[at, curve]:.2g}; try a shorter time"
         )
-        parts = any(doubt.cause.endswith(_UNSTABLE) for doubt in found.doubts)
-        yield Doubt(
-            ode.times[max(at - 1, 0)], cause + (_UNSTABLE if parts else "; try a shorter time")
+        yield Doubt(ode.times[max(at - 1, 0)], cause)
+
+
+def _unsure_overlaps(ode: ODE, shares: np.ndarray) -> Iterator[Doubt]:
+    for at in np.flatnonzero(shares > _LIMIT)[:1]:
+        cause = (
+            f"the sample points leave R, Q or the readout uncertain by {shares[at]:.0%} at "
+            f"t = {ode.times[at]:.6g}; try a shorter time"
         )
+        yield Doubt(ode.times[max(at - 1, 0)], cause)

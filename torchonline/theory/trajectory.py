@@ -48,6 +48,7 @@ class Trajectory:
     visits: Visits = field(default_factory=list)  # a few places on the way
     method: str = ""  # "analytic" or "numeric"
     error: float = 0.0  # an estimate of the largest absolute error of the curves
+    lengths: np.ndarray = field(default_factory=lambda: np.empty(0))  # [t, learners]
     floor: float = 0.0  # below which they have no digits to be judged by
     ways: tuple[int, ...] = (0,)  # for each lesson, how many ways of averaging did not suit it
     points: int = 0  # the size of any cloud of sample points
@@ -182,6 +183,7 @@ class ODE:
             names,
             path.visits,
             error=error,
+            lengths=values["l"].reshape(len(self.times), -1),
         )
         return replace(found, chance=self._chance(asked))
 
