@@ -23,6 +23,7 @@ from ..results.datasets import to_dataset
 from ..rules import Rule
 from .analysis.fluctuations import refuse_taken_names, spread_around
 from .analysis.system import why_no_analysis
+from .binary import why_no_binary_theory
 from .budget import NoTheory
 from .caveats import caveat
 from .methods import METHODS, integrate
@@ -61,7 +62,7 @@ def solve(
     Returns:
         The variables of `Result.theory`, over `t`. `attrs["method"]` is the method used, and
         `attrs["error_estimate"]` estimates the largest absolute error of `eps_g`, of the other
-        errors and of `cosine_between`. A curve that diverges is NaN from then on, with one
+        errors and of `cosine_between`. A learner that diverges is NaN from then on, with one
         `DivergenceWarning`. `attrs["note"]` is there where runs need not follow the curve.
 
     Raises:
@@ -76,6 +77,8 @@ def solve(
         )
         process, start = posed(given)
         try:
+            if reason := why_no_binary_theory(process, start.mean[None], fluctuations):
+                raise NoTheory(reason)
             if fluctuations:
                 refuse_taken_names(process)
                 if reason := why_no_analysis(process):
