@@ -200,3 +200,9 @@ def test_starts_that_are_draws_of_one_law_keep_the_one_curve():
         trainer = to.Trainer(*single(300), to.Hebbian(1), replicas=50, starts=starts, theory=theory)
         curves.append(trainer.fit(1, times=3).theory)
     assert curves[0].identical(curves[1])
+
+
+def test_check_rule_judges_a_theory_that_ends_early_by_its_early_part():
+    student, teacher, rule, inputs = spike(0.0)
+    report = to.check_rule(rule, student, teacher, inputs=inputs, t_max=10, replicas=8)
+    assert report.standard_errors < 4 and "No theory after" in report.theory_note

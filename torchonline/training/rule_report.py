@@ -112,8 +112,13 @@ def _gap_to_theory(result: Result) -> tuple[float | None, str | None]:
     if result.theory is None:
         return None, result.theory_note
     gaps = []
+    # A theory that ends early says so. One that is NaN without a note has diverged.
+    has_theory = result.theory.Q.notnull().values | (result.theory_note is None)
+    if not has_theory.any():
+        return None, result.theory_note
     for name in {"eps_g", "Q", "R", "readout"} & set(result.theory):
         measured, predicted = result.simulation[name].values, result.theory[name].values
+        measured, predicted = measured[:, has_theory], predicted[has_theory]
         error = measured.std(0, ddof=1) / len(measured) ** 0.5
         # Where there is next to no scatter, the theory's error and the O(1/N) terms count.
         finite_size = (1 + np.abs(predicted)) / (2 * result.settings[0]["in_features"])
@@ -121,5 +126,5 @@ def _gap_to_theory(result: Result) -> tuple[float | None, str | None]:
         gaps.append(np.max(np.abs(measured.mean(0) - predicted) / np.hypot(error, floor)))
     gap = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
     if gap <= _MOST_STANDARD_ERRORS:
-        return gap, None
+        return gap, None if has_theory.all() else result.theory_note
     return gap, "A gap that shrinks as in_features grows is a finite-size effect, not a fault."
