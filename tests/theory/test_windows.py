@@ -186,6 +186,11 @@ def test_a_narrow_smooth_bump(bump, area, power):
     np.testing.assert_allclose(solve(*pair(1, "linear"), rule, SHORT).Q, Q, rtol=1e-6)
 
 
+def four_slanted_windows(s):
+    sides = torch.cat([s.field + s.target, s.field.flip(-1) - 2 * s.target], -1)
+    return 1e7 * between(sides, 0.3, 0.301).prod(-1, keepdim=True)
+
+
 def disc(s):
     return 1e4 * (((s.field - 1) ** 2).sum(-1, keepdim=True) < 1e-7).expand_as(s.field)
 
@@ -200,12 +205,31 @@ def disc(s):
         lambda s: 1e4 * between(s.field, 1.15, 1.1503) * between(s.target, 0.2, 0.2003),
         lambda s: 1e4 * between(s.field, 1.15, 1.150001) * between(s.t, 0.3, 0.31),
         disc,
+        four_slanted_windows,
     ],
 )
 def test_what_is_too_narrow_for_several_units_is_refused(extra):
     rule = Formula(lambda s: 0.3 * (s.target - s.output) + extra(s))
     with pytest.raises(NoTheory, match=r"too rare .* narrow window"):
         solve(*pair(2, "linear"), rule, [0.5])
+
+
+def test_two_narrow_bumps_that_cross_at_a_slant():
+    def rate(s):
+        square = (s.field + s.target - 1.2) ** 2 + (s.field - s.target + 0.2) ** 2
+        return torch.exp(-square / 2e-6) / (np.pi * 1e-6 * density(0.5) * density(0.7))
+
+    Q = solve(*pair(1, "linear"), Formula(lambda s: 0 * s.field, rate), [1e-4]).Q.item()
+    assert pytest.approx(2e-4, rel=1e-3) == 1 - Q
+
+
+def test_two_narrow_windows_that_repeat_are_refused():
+    def rate(s):
+        sides = torch.cat([s.field + s.target, s.field - s.target], -1) % 1
+        return 1e6 * between(sides, 0.3, 0.301).prod(-1, keepdim=True)
+
+    with pytest.raises(NoTheory, match="too rare"):
+        solve(*pair(1, "linear"), Formula(lambda s: 0 * s.field, rate), [0.01])
 
 
 def test_a_wider_window_for_several_units():

@@ -4,12 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..._support.gaussian.adaptive import Unresolved
 from ..._support.gaussian.roots import Cuts, Functions, even_grid, find_cuts, joined
-from ...compiler.analysis import BEND
+from ...compiler.analysis import BEND, FACTOR
 from .sampler import Lines, Points, Sampler
 
 _HEIGHTS = np.array([-5.03, 0.31, 4.97])  # of the inner variable, at which the outer is searched
 _REACH = 8.5
+_AROUND = np.outer([-1, 1], np.geomspace(1e-8, 1e-2, 5)).ravel()  # of the range
+_NARROW, _MOST_NARROW = 0.02, 4  # a window's width; how many of them a line may have
 _MOST_CURVES = 24
 CROSSING = -3  # in `Cuts.functions`
 
@@ -71,6 +74,11 @@ class _Curves:
             return self._planes(plane[line], x[line], z)
 
         cuts = inner_cuts(self._sampler, self._inner, lines, len(x), _REACH, self._least)
+        if sum(margin.period > 0 for margin in self._margins) > 1:
+            # Only the outermost two of a margin's curves are followed, so inner crossings are lost.
+            gaps = np.diff(cuts.table(len(x), _REACH))
+            if ((gaps > 1e-9) & (gaps < _NARROW)).sum(1).mean() > _MOST_NARROW:
+                raise Unresolved("it has two narrow windows that repeat")
         # Dips have negative numbers, and land in the two spare rows.
         lowest, highest = np.full((2, len(self._margins) + 2, len(x)), np.nan)
         np.fmin.at(lowest, (cuts.functions, cuts.lines), cuts.places)
@@ -91,7 +99,13 @@ class _Curves:
 
         never = np.zeros(len(first), bool)
         cuts = find_cuts([Functions(gaps, never, never)], grid, count, 1e-11 * grid[-1])
-        return cuts._replace(functions=np.full_like(cuts.functions, CROSSING))
+        # Where the ridges of two smooth bumps cross, nothing else tells the size of the patch.
+        is_ridge = np.array([self._margins[i].kind == FACTOR for i in self._chosen] * 2)
+        is_ridge &= any(margin.kind == BEND for margin in self._margins)
+        at = (is_ridge[first] & is_ridge[second])[cuts.functions]
+        around = (cuts.places[at, None] + grid[-1] * _AROUND).clip(grid[0], grid[-1])
+        lines = np.r_[cuts.lines, np.repeat(cuts.lines[at], len(_AROUND))]
+        return Cuts(lines, np.r_[cuts.places, around.ravel()], np.full(len(lines), CROSSING))
 
     def cuts_beside(self, outer: tuple[str, ...], count: int, grid: np.ndarray) -> Cuts:
         """A margin behind a gate, as in `where(window, target, 0) > 1`, shows only in the window.

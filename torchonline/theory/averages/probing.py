@@ -12,13 +12,15 @@ import numpy as np
 
 from ..._support.gaussian.adaptive import Nodes, Unresolved, Values, normal_density, refine, totals
 from ..._support.gaussian.roots import even_grid
-from ...dynamics.state import State, squares
+from ...dynamics.state import State, dot, squares
 from ..distance import over, unit_rows
 from .many_units import Cloud, SobolAverages
 from .sampler import RANDOM, Lines, Points
 
 _REACH = 8.0  # standard deviations
 _MOVES = 4
+_WINDOW, _STEP = 0.5, 1e-7  # standard deviations: of the widest window; for a slope
+_FEW_WALKERS = 0.1
 _WALKERS_FOR_A_VARIABLE, _MOST_WALKERS, _LINES_FOR_A_STATE = 96, 4096, 24
 _LEAST_POINTS = 20  # that must carry the weight of an average
 _UNSEEN = 2.0  # an answer this many times the largest on the cloud counts as unseen
@@ -34,45 +36,80 @@ class _Move(NamedTuple):
     weights: np.ndarray
 
 
-def _walk(cloud: Cloud, visits: Visits, each: int) -> Iterator[_Move]:
-    """The moves of `each` walkers for every visit, visit by visit."""
+class _Walkers:
+    """`each` for every visit, visit by visit. A walker's place z is standard normal."""
+
+    def __init__(self, cloud: Cloud, visits: Visits, each: int) -> None:
+        self.sampler, self.generator = cloud.sampler, np.random.default_rng(0)
+        self.count, self._visit = each * len(visits), np.repeat(np.arange(len(visits)), each)
+        times, states = zip(*visits, strict=True)
+        self._held = self.sampler.held(np.array(times), State.stack(list(states)))
+        self._views = self.generator.integers(cloud.views, size=len(visits))
+        pairs = list(zip(states, self._views, strict=True))
+        self._maps = np.stack([cloud.linear_map(state)[view] for state, view in pairs])
+        self._centres = np.stack([cloud.centres(state)[view] for state, view in pairs])
+        self._inverses = np.linalg.pinv(self._maps, 1e-13)
+
+    def normals(self) -> np.ndarray:
+        return self.generator.standard_normal((self.count, self.sampler.width))
+
+    def directions(self, is_alone: bool) -> np.ndarray:
+        """Each changes a random variable: that one alone, or else as fast as possible."""
+        chosen, visit = self.generator.integers(self.sampler.width, size=self.count), self._visit
+        return unit_rows(
+            self._inverses[visit, chosen] if is_alone else self._maps[visit, :, chosen]
+        )
+
+    def lines(self, z: np.ndarray, direction: np.ndarray) -> Lines:
+        def variables(z: np.ndarray) -> np.ndarray:
+            by_visit = z.reshape(len(self._maps), -1, z.shape[1])
+            return np.einsum("vwa,vax->vwx", by_visit, self._maps).reshape(z.shape)
+
+        origin, step = variables(z) + self._centres[self._visit], variables(direction)
+
+        def lines(line: np.ndarray, x: np.ndarray) -> Points:
+            visit, fields = self._visit[line], origin[line] + x[:, None] * step[line]
+            random = self.sampler.random(fields, views=self._views[visit])
+            return random | {name: part[visit] for name, part in self._held.items()}
+
+        return lines
+
+    def cuts(self, lines: Lines) -> np.ndarray:
+        found = self.sampler.cuts(RANDOM, lines, self.count, even_grid(-_REACH, _REACH, 8))
+        return found.table(self.count, _REACH)
+
+    def nearest_normals(self, z: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """Of the margin whose root is nearest to each walker, within the projections `free`."""
+        analysis, every = self.sampler.analysis(RANDOM), np.arange(self.count)
+        assert analysis is not None
+
+        def margins(z: np.ndarray) -> np.ndarray:
+            points = self.lines(z, z)(every, np.zeros(self.count))
+            return np.vstack([stage(points) for stage in analysis.stages])
+
+        here = margins(z)
+        slopes = np.stack([margins(z + _STEP * axis) - here for axis in np.eye(z.shape[1])], -1)
+        slopes = np.einsum("mwa,wab->mwb", np.nan_to_num(slopes, posinf=0, neginf=0), free)
+        here -= np.rint(here) * np.array([[margin.period > 0] for margin in analysis.margins])
+        nearest = np.nan_to_num(over(np.sqrt(squares(slopes)), np.abs(here) + 1e-12)).argmax(0)
+        return unit_rows(slopes[nearest, every])
+
+
+def _moves(cloud: Cloud, visits: Visits, each: int) -> Iterator[_Move]:
+    yield from _walk(_Walkers(cloud, visits, each))
+    with np.errstate(all="ignore"):
+        yield from list(_into_windows(_Walkers(cloud, visits, min(each, _LINES_FOR_A_STATE))))
+
+
+def _walk(crowd: _Walkers) -> Iterator[_Move]:
     from scipy.special import ndtr, ndtri
 
-    sampler, generator = cloud.sampler, np.random.default_rng(0)
-    count, width = each * len(visits), sampler.width
-    times, states = zip(*visits, strict=True)
-    held = sampler.held(np.array(times), State.stack(list(states)))
-    views = generator.integers(cloud.views, size=len(visits))
-    maps = np.stack(
-        [cloud.linear_map(state)[view] for state, view in zip(states, views, strict=True)]
-    )
-    centres = np.stack([cloud.centres(x)[view] for x, view in zip(states, views, strict=True)])
-    inverses, visit = np.linalg.pinv(maps, 1e-13), np.repeat(np.arange(len(visits)), each)
-    z, weights, walkers = (
-        generator.standard_normal((count, width)),
-        np.ones(count),
-        np.arange(count),
-    )
-
-    def variables(z: np.ndarray) -> np.ndarray:
-        return np.einsum("vwa,vax->vwx", z.reshape(len(visits), each, -1), maps).reshape(z.shape)
-
+    generator, count = crowd.generator, crowd.count
+    z, weights, walkers = crowd.normals(), np.ones(count), np.arange(count)
     for move in range(_MOVES):
-        # The first move changes its variable fastest. The others leave every other variable alone.
-        chosen = generator.integers(width, size=count)
-        direction = unit_rows(inverses[visit, chosen] if move else maps[visit, :, chosen])
+        direction = crowd.directions(is_alone=move > 0)
         z = z - direction * (z * direction).sum(1, keepdims=True)
-        origin, step = variables(z) + centres[visit], variables(direction)
-
-        def lines(line: np.ndarray, x: np.ndarray, at: tuple = (origin, step)) -> Points:
-            random = sampler.random(
-                at[0][line] + x[:, None] * at[1][line], views=views[visit[line]]
-            )
-            return random | {name: part[visit[line]] for name, part in held.items()}
-
-        cuts = sampler.cuts(RANDOM, lines, count, even_grid(-_REACH, _REACH, 8)).table(
-            count, _REACH
-        )
+        cuts = crowd.cuts(lines := crowd.lines(z, direction))
         # Half of the walkers may also land close to a cut, as a small disc in two variables needs.
         near = (
             10 ** generator.uniform(-6, -1, (count, 1)) * (walkers[:, None] % 2) * (cuts < _REACH)
@@ -87,6 +124,41 @@ def _walk(cloud: Cloud, visits: Visits, each: int) -> Iterator[_Move]:
         x = side * ndtri(first + generator.random(count) * (last - first))
         z, weights = z + x[:, None] * direction, weights * np.abs(last - first) * is_piece.sum(1)
         yield _Move(lines, edges, lines(walkers, x), weights)
+
+
+def _into_windows(crowd: _Walkers) -> Iterator[_Move]:
+    """Each walker enters a window, and from then on moves only along it, to enter the next one.
+
+    So it reaches what many windows define together, at any angles. A window is a narrow piece
+    between two parallel margins. The weights are roughly the chances of what has been entered.
+    """
+    count, width, walkers = crowd.count, crowd.sampler.width, np.arange(crowd.count)
+    z, weights, free = crowd.normals(), np.ones(count), np.tile(np.eye(width), (count, 1, 1))
+    for move in range(2 * width):
+        direction = unit_rows(np.einsum("wab,wb->wa", free, crowd.normals()))
+        origin = z - direction * dot(z, direction)[:, None]
+        cuts = crowd.cuts(lines := crowd.lines(origin, direction))
+        edges = np.sort(np.hstack([cuts, np.tile([-_REACH, _REACH], (count, 1))]))
+        widths = np.diff(edges)
+        odds = over(1.0 * ((widths > 1e-12) & (widths < _WINDOW)), widths)
+        if not odds.any():
+            return
+        piece = (odds / crowd.generator.exponential(size=odds.shape)).argmax(1)
+        low, gap, chosen = edges[walkers, piece], widths[walkers, piece], odds[walkers, piece]
+        normal, other = (
+            crowd.nearest_normals(origin + x[:, None] * direction, free) for x in (low, low + gap)
+        )
+        enters = (chosen > 0) & (np.abs(dot(normal, other)) > 1 - 1e-6)
+        if enters.mean() < _FEW_WALKERS:
+            return
+        x = np.where(enters, low + gap * crowd.generator.random(count), dot(z, direction))
+        z = origin + x[:, None] * direction
+        chance = normal_density(dot(z, normal)) * gap * np.abs(dot(direction, normal))
+        weights = weights * np.where(enters, chance * over(odds.sum(1), chosen), 1)
+        free = free - enters[:, None, None] * normal[:, :, None] * normal[:, None]
+        free[np.abs(free) < 1e-9] = 0
+        if move:
+            yield _Move(lines, edges, lines(walkers, x), weights)
 
 
 def _sizes(answers: np.ndarray) -> np.ndarray:
@@ -111,7 +183,7 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
 
     count = min(_WALKERS_FOR_A_VARIABLE * max(sampler.width, 8), _MOST_WALKERS)
     unseen = np.zeros_like(scale)
-    for move in _walk(cloud, visits, count // len(visits)):
+    for move in _moves(cloud, visits, count // len(visits)):
         sizes = _sizes(sampler.answers(move.points).numpy()).reshape(*scale.shape, -1)
         added = np.where(sizes > largest[..., None], sizes, 0) * move.weights.reshape(
             len(visits), -1
@@ -133,7 +205,7 @@ def refuse_narrow_bumps(cloud: Cloud, visits: Visits, tolerance: float) -> None:
         both = np.concatenate([answers, answers[:1] ** 2]).swapaxes(1, 2)
         return both.reshape(-1, *x.shape)
 
-    for move in _walk(cloud, visits, _LINES_FOR_A_STATE):
+    for move in _moves(cloud, visits, _LINES_FOR_A_STATE):
 
         def integrand(nodes: Nodes, lines: Lines = move.lines) -> Values:
             return Values(columns(lines, nodes.owners, nodes.points))
