@@ -274,6 +274,7 @@ def test_a_compiled_replica_is_the_same_among_any_number(engine, problem, rule):
 @pytest.mark.parametrize("inputs", ["gaussian", "binary", "data"])
 @pytest.mark.parametrize("spherical", [False, True])
 @pytest.mark.parametrize("decay", [0.0, 0.3])
+@pytest.mark.filterwarnings("ignore:The result has NaN for eps_g")
 def test_a_waiting_update_is_the_same_as_one_made_at_once(inputs, spherical, decay):
     """A point after every example leaves the compiled weights loop no update to put off."""
 

@@ -1,13 +1,11 @@
 """Every variable of a process: each learner's, and those of the learners together."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 import torch
 
 from . import observe
 from .divergence import largest_squares
+from .groups import by_learner, with_learners_at, without_learners
 from .layout import Role
 from .observables import (
     Values,
@@ -16,13 +14,9 @@ from .observables import (
     watched_errors,
 )
 from .process import Process
+from .short_rows import at_any_scale
 from .state import State, gram, scaled
-from .variables import is_per_learner
 from .voters import voters_errors
-
-_OF_DIRECTIONS = ("R_J", "R_BJ", "cosine_between")
-_OF_LENGTHS = ("Q", "R", "R_matrix", "Q_matrix")
-_OF_VOTERS = ("eps_vote", "eps_vote_error", "eps_mean")
 
 
 def measure(process: Process, state: State) -> Values:
@@ -32,94 +26,9 @@ def measure(process: Process, state: State) -> Values:
     """
     if process.names and (is_gone := ~np.isfinite(largest_squares(process, state))).any():
         state = with_learners_at(process, state, is_gone, 0.0)
-        values = without_learners(process, _at_any_scale(process, state), is_gone)
+        values = without_learners(process, at_any_scale(process, state, _measured), is_gone)
         return values | _observed_beside(process, state, is_gone)
-    return _at_any_scale(process, state)
-
-
-def with_learners_at(process: Process, state: State, chosen: np.ndarray, value: float) -> State:
-    """With `value` for all numbers of the `chosen` learners, `[..., learners]`."""
-    chosen = np.concatenate([chosen, np.zeros_like(chosen[..., :1])], -1)
-    rows, scalars = chosen[..., process.row_owners], chosen[..., process.scalar_owners]
-    return State(
-        np.where(rows[..., None], value, state.coordinates),
-        np.where(rows[..., None] | rows[..., None, :], value, state.scatter),
-        np.where(scalars, value, state.scalars),
-        state.memory,
-        None if state.exponents is None else np.where(rows, 0.0, state.exponents),
-    )
-
-
-def without_learners(process: Process, values: Values, chosen: np.ndarray) -> Values:
-    """With NaN in each variable that includes one of the `chosen` learners, `[..., learners]`."""
-
-    def mask(name: str) -> Any:
-        if not process.names:
-            return chosen[..., 0]
-        if name == "cosine_between":
-            return chosen[..., None] | chosen[..., None, :]
-        if name in _OF_VOTERS:
-            return chosen[..., list(process.voters)].any(-1)
-        return chosen if is_per_learner(name) else chosen.all(-1)
-
-    return {k: np.where(with_axes(mask(k), v.ndim), np.nan, v) for k, v in values.items()}
-
-
-def with_exponent(process: Process, state: State, exponent: float) -> np.ndarray:
-    """`[..., learners]`: whether one of a learner's units has this exponent."""
-    assert state.exponents is not None
-    rows = map(process.rows_of, range(len(process.learners)))
-    return np.stack([(state.exponents[..., own] == exponent).any(-1) for own in rows], -1)
-
-
-def as_answering(process: Process, state: State) -> State:
-    """The state without exponents in which each learner gives the answers that it really gives."""
-    if state.exponents is None or not state.exponents.any():
-        return state
-    keeps = np.array([x.needs_direction for x in process.learners] + [True])[process.row_owners]
-    return scaled(state, np.exp(np.where(keeps & (state.exponents != -np.inf), 0, state.exponents)))
-
-
-def _at_any_scale(process: Process, state: State) -> Values:
-    """Lengths may underflow to 0, so directions are taken from the rows as they are held."""
-    if (exponents := state.exponents) is None or not exponents.any():
-        return _measured(process, state)
-    held, scales = _measured(process, state), np.exp(exponents)
-    real = _measured(process, scaled(state, scales))
-    values = _measured(process, as_answering(process, state))
-    values |= {name: real[name] for name in _OF_LENGTHS if name in real}
-    if process.observables:
-        shorter = np.where(exponents == 0, 1, np.geomspace(1e-3, 1e-9, exponents.shape[-1]))
-        others = _measured(process, scaled(state, shorter))
-        underflows = ((scales**2 * state.Q < 1e-290) & (exponents != 0)).any(-1)
-        has_no_direction = np.isneginf(exponents).any(-1)
-        for name in process.observables:
-            values[name] = np.where(
-                underflows,
-                _past_underflow(real[name], held[name], others[name], has_no_direction),
-                real[name],
-            )
-    own = [process.rows_of(index) for index in range(len(process.learners))]
-    lengths = scales * np.sqrt(state.Q)  # float64 holds them long after their squares
-    each = [{"l": lengths[..., rows].mean(-1)} for rows in own]
-    values |= by_learner(process, each, exponents.ndim - 1)
-    if "eps_mean" in values and process.learners[process.voters[0]].needs_direction:
-        rows, relative = np.array([np.r_[own[i]] for i in process.voters]), np.zeros_like(scales)
-        relative[..., rows] = exponents[..., rows] - exponents[..., rows].max(-2, keepdims=True)
-        values["eps_mean"] = _measured(process, scaled(state, np.exp(relative)))["eps_mean"]
-    directions = {name: held[name] for name in _OF_DIRECTIONS if name in held}
-    return values | without_learners(process, directions, with_exponent(process, state, -np.inf))
-
-
-def _past_underflow(
-    real: np.ndarray, held: np.ndarray, shorter: np.ndarray, has_no_direction: Any
-) -> np.ndarray:
-    """An observable whose Q underflows. One that no length changes is that of the held rows."""
-    is_of_directions, is_finite = np.isclose(held, shorter, 1e-9, 0), np.isfinite(real)
-    is_known = np.where(is_finite, np.isclose(held, real, 1e-9, 0), ~has_no_direction)
-    return np.where(
-        is_of_directions, np.where(is_known, held, np.nan), np.where(is_finite, real, np.nan)
-    )
+    return at_any_scale(process, state, _measured)
 
 
 def _observed_beside(process: Process, state: State, is_gone: np.ndarray) -> Values:
@@ -204,28 +113,6 @@ def teacher_coordinates(process: Process) -> np.ndarray:
 
 def learner_state(process: Process, state: State, index: int, role: Role = Role.STUDENT) -> State:
     return state.part(process.rows_of(index, role), process.scalars_of(index))
-
-
-def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values:
-    """With an axis of learners after the `leading` ones, and NaN where a learner has no entry."""
-    if not process.names:
-        return each[0]
-    joined = {}
-    for name in dict.fromkeys(name for values in each for name in values):
-        parts = {index: values[name] for index, values in enumerate(each) if name in values}
-        axes = max(part.ndim for part in parts.values())
-        parts = {index: with_axes(part, axes) for index, part in parts.items()}
-        shape = np.max([part.shape for part in parts.values()], 0).astype(int)
-        whole = np.full((len(each), *shape), np.nan)
-        for index, part in parts.items():
-            whole[index, ...][tuple(map(slice, part.shape))] = part
-        joined[name] = np.moveaxis(whole, 0, leading)
-    return joined
-
-
-def with_axes(array: np.ndarray, count: int) -> np.ndarray:
-    """With axes of length 1 added at the end. Two rules' states need not have as many."""
-    return array.reshape(array.shape + (1,) * (count - array.ndim))
 
 
 def _cosines(process: Process, state: State) -> np.ndarray:

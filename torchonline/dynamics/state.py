@@ -5,9 +5,6 @@ from typing import Any
 
 import numpy as np
 
-# A row that shrinks without end is held near this squared length, so that it keeps its direction.
-LEAST_Q = 1e-200
-
 
 @dataclass(frozen=True)
 class State:

@@ -6,15 +6,11 @@ import time
 import numpy as np
 
 from ..dynamics.divergence import divergence_test
-from ..dynamics.measures import (
-    as_answering,
-    measure,
-    with_exponent,
-    with_learners_at,
-    without_learners,
-)
+from ..dynamics.groups import with_learners_at, without_learners
+from ..dynamics.measures import measure
 from ..dynamics.observables import Values
 from ..dynamics.process import Process
+from ..dynamics.short_rows import as_answering, with_exponent
 from ..dynamics.state import State
 from ..engines.base import Engine
 from . import measurement

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..dynamics.measures import with_axes
+from ..dynamics.groups import with_axes
 from ..dynamics.observables import Values
 
 

@@ -11,7 +11,8 @@ from .._support import arguments
 from .._support.messages import warn
 from .._support.seeds import keyed_generator, next_seed
 from ..dynamics.binary import unknown_errors
-from ..dynamics.measures import beside_teachers, by_learner, learner_state
+from ..dynamics.groups import by_learner
+from ..dynamics.measures import beside_teachers, learner_state
 from ..dynamics.observables import Values
 from ..dynamics.problem import Problem
 from ..dynamics.process import Process

@@ -39,7 +39,7 @@ def in_words(value: Any, depth: int = 0) -> str:
     if value is None or isinstance(value, str | int | float | torch.dtype):
         return repr(value)
     if inspect.isroutine(value) or isinstance(value, type):
-        return value.__name__
+        return _storable(value.__name__)
     name = type(value).__name__
     if depth > 4:
         return name
@@ -57,7 +57,12 @@ def in_words(value: Any, depth: int = 0) -> str:
     public = (
         f"{k}={in_words(v, depth + 1)}" for k, v in parts.items() if not str(k).startswith("_")
     )
-    return f"{name}({', '.join(public)})"
+    return _storable(f"{name}({', '.join(public)})")
+
+
+def _storable(text: str) -> str:
+    """No file can hold a lone surrogate."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _network(name: str, network: Network) -> dict[str, Any]:

@@ -1,0 +1,63 @@
+"""The values of several learners: joined along one axis, and NaN for those that are gone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .observables import Values
+from .process import Process
+from .state import State
+from .variables import is_per_learner
+
+_OF_VOTERS = ("eps_vote", "eps_vote_error", "eps_mean")
+
+
+def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values:
+    """With an axis of learners after the `leading` ones, and NaN where a learner has no entry."""
+    if not process.names:
+        return each[0]
+    joined = {}
+    for name in dict.fromkeys(name for values in each for name in values):
+        parts = {index: values[name] for index, values in enumerate(each) if name in values}
+        axes = max(part.ndim for part in parts.values())
+        parts = {index: with_axes(part, axes) for index, part in parts.items()}
+        shape = np.max([part.shape for part in parts.values()], 0).astype(int)
+        whole = np.full((len(each), *shape), np.nan)
+        for index, part in parts.items():
+            whole[index, ...][tuple(map(slice, part.shape))] = part
+        joined[name] = np.moveaxis(whole, 0, leading)
+    return joined
+
+
+def with_axes(array: np.ndarray, count: int) -> np.ndarray:
+    """With axes of length 1 added at the end. Two rules' states need not have as many."""
+    return array.reshape(array.shape + (1,) * (count - array.ndim))
+
+
+def with_learners_at(process: Process, state: State, chosen: np.ndarray, value: float) -> State:
+    """With `value` for all numbers of the `chosen` learners, `[..., learners]`."""
+    chosen = np.concatenate([chosen, np.zeros_like(chosen[..., :1])], -1)
+    rows, scalars = chosen[..., process.row_owners], chosen[..., process.scalar_owners]
+    return State(
+        np.where(rows[..., None], value, state.coordinates),
+        np.where(rows[..., None] | rows[..., None, :], value, state.scatter),
+        np.where(scalars, value, state.scalars),
+        state.memory,
+        None if state.exponents is None else np.where(rows, 0.0, state.exponents),
+    )
+
+
+def without_learners(process: Process, values: Values, chosen: np.ndarray) -> Values:
+    """With NaN in each variable that includes one of the `chosen` learners, `[..., learners]`."""
+
+    def mask(name: str) -> Any:
+        if not process.names:
+            return chosen[..., 0]
+        if name == "cosine_between":
+            return chosen[..., None] | chosen[..., None, :]
+        if name in _OF_VOTERS:
+            return chosen[..., list(process.voters)].any(-1)
+        return chosen if is_per_learner(name) else chosen.all(-1)
+
+    return {k: np.where(with_axes(mask(k), v.ndim), np.nan, v) for k, v in values.items()}
