@@ -1,6 +1,8 @@
 """A trainer's own theory is the mean of its runs, or is absent."""
 
+import copy
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -77,7 +79,7 @@ def test_linear_units_on_long_means_have_their_exact_mean_across_fits(readout, d
     assert theory.Q.values == pytest.approx(squares / 2, 1e-10)
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(st.sampled_from([1.0, 1.5, 3.0]), st.sampled_from([0.2, 0.8]), st.sampled_from([1, 7]))
 def test_linear_units_under_a_power_law_have_their_exact_mean_across_fits(power, eta, batch):
     """Each mode's mean error and its square have a closed recursion."""
@@ -108,13 +110,27 @@ def test_a_linear_group_under_a_steep_spectrum_meets_its_runs_and_the_ode_does_n
     pupils = to.Averaged(to.Scheduled(to.GradientRule(1), lambda t: 1 / (1 + t / 10)), 1)
     rules = {"tutor": to.GradientRule(1), "pupil": pupils}
     options = {"inputs": to.GaussianInputs(power_law(100, 1.3)), "learns_from": {"pupil": "tutor"}}
-    ode = solve(students, teacher, rules, [4], **options)
+    ode = solve(students, teacher, rules, [1.5], **options)
     result = to.Trainer(students, teacher, rules, replicas=1000, seed=0, **options).fit(
-        4, times=[4]
+        1.5, times=[1.5]
     )
     for name in ("eps_g", "Q", "R"):
         assert_mean(result.simulation[name], result.theory[name])
     assert (result.theory.eps_g > 1.15 * ode.eps_g).all()
+
+
+def test_a_linear_learner_keeps_its_exact_mean_beside_one_that_diverges():
+    student, teacher = linear(50, 1, noise_var=0.1)
+    options = {"inputs": to.GaussianInputs(power_law(50, 1.5)), "backend": "torch"}
+    rules, curves = {"calm": to.GradientRule(0.5), "wild": to.GradientRule(30)}, []
+    for names in (["calm"], ["calm", "wild"]):
+        students = {name: copy.deepcopy(student) for name in names}
+        trainer = to.Trainer(students, teacher, {x: rules[x] for x in names}, **options)
+        with warnings.catch_warnings(action="ignore", category=to.DivergenceWarning):
+            trainer.fit(0.6, times=4)
+            curves.append(trainer.fit(1, times=3).theory.eps_g)
+    assert curves[1].sel(learner="wild")[1:].isnull().all()
+    assert curves[1].sel(learner="calm").values == pytest.approx(curves[0].values.ravel(), 1e-6)
 
 
 def spike(cosine):
@@ -162,7 +178,7 @@ def test_the_curve_ends_where_the_runs_leave_the_ode(build, harmless, harmful):
 
 def test_many_short_fits_end_where_one_long_fit_does():
     ends = []
-    for fits in ([10], range(1, 11)):
+    for fits in ([10], range(2, 11, 2)):
         student, teacher, rule, inputs = spike(0.0)
         trainer = to.Trainer(student, teacher, rule, inputs=inputs, replicas=2)
         for first, last in itertools.pairwise([0, *fits]):

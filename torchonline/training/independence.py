@@ -33,8 +33,8 @@ def evened(
     """
     if (spectrum := inputs.spectrum) is None or end.scatter.ndim == 2:
         return rows, known, replicas[:, own]
-    levels, mean = spectrum.levels, end.mean[own].to(replicas)
-    spreads = end.scatter[:, own, own].trace(0, 1, 2).clip(0) / levels.counts
+    levels, mean = spectrum.levels, end.mean[own].to(replicas).nan_to_num()
+    spreads = np.nan_to_num(end.scatter[:, own, own]).trace(0, 1, 2).clip(0) / levels.counts
     deviations = torch.from_numpy(np.sqrt(spreads)[levels.of_axis]).to(mean)
     moved = deviations > 0
     deviations = deviations[moved] + _NEGLIGIBLE * mean.norm() / inputs.size**0.5

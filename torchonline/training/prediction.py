@@ -205,6 +205,9 @@ class Prediction:
                 "or start a new Trainer from the student"
             )
         measured = replace(Snapshot.of(weight[:1]), scalars=replicas.scalars[0].cpu().numpy())
+        if replicas.exponents is not None:  # a row that is exactly 0 has −inf
+            exponents = replicas.exponents[0].nan_to_num(torch.nan, 0, 0).cpu().numpy()
+            measured = replace(measured, exponents=exponents if exponents.any() else None)
         return [Course(everyone, measured)], torch.cat([process.fixed_rows, _nonzero(weight[0])])
 
     def first(self, points: int) -> "Prediction":
@@ -233,4 +236,4 @@ def _cause(error: Exception) -> str:
 
 
 def _nonzero(rows: Tensor) -> Tensor:
-    return rows[rows.any(1)]
+    return rows[rows.any(1) & rows.isfinite().all(1)]

@@ -26,7 +26,8 @@ from . import linear_clusters
 from .clusters import NoisierODE, errors_with_chance
 from .linear import is_descent_on, is_linear_descent, not_quadratic
 from .linear_clusters import AlongMeans
-from .modes import SLOW, AcrossODE, FiniteModalODE, first_examples, shares_in_teacher
+from .linear_modes import linear_modes
+from .modes import AcrossODE, FiniteModalODE, shares_in_teacher
 
 _MOST_GAP = 0.05  # of eps_g and Q
 # Chance along a few axes, as a share of the squared error or length. These were set by measuring
@@ -86,7 +87,8 @@ def forecast(
     with np.errstate(all="ignore"):
         if is_uneven and process.inputs.spectrum is not None and is_linear_descent(process):
             start = carry.ends[0] if isinstance(carry, Estimate) else start
-            return _exact(process, *_linear_modes(process, start, times, share))
+            exact = linear_modes(process, start, times, share)
+            return _exact(process, exact, measure(process, exact.states))
         known = carry if isinstance(carry, AlongMeans) else None
         if is_uneven and process.inputs.mixture and linear_clusters.suits(process, start, known):
             return _exact(process, *linear_clusters.exact_moments(process, start, known, times))
@@ -113,31 +115,6 @@ def _has_strong_directions(process: Process) -> bool:
     # Without a pull back, the scatter along a spike moves the fields as its square does.
     size = process.size
     return spikes.sum() > _STRONG_MEAN * size * noise or spikes @ spikes > 0.05 * size * noise**2
-
-
-def _linear_modes(
-    process: Process, start: Snapshot, times: np.ndarray, share: float
-) -> tuple[Trajectory, Values]:
-    if process.batch_size > 1:
-        found = integrate_early_part(process, start, times, "auto", share, FiniteModalODE)
-        return found, measure(process, found.states)
-    counts = np.rint(times * process.size).astype(np.int64)
-    first, count = first_examples(process, start, counts)
-    later, places = np.unique([count, *counts[counts > count]], return_inverse=True)
-    rest = integrate_early_part(
-        process, first.end, later / process.size, "auto", share, FiniteModalODE
-    )
-    places = places[1:][places[1:] < len(rest.states.scalars)]
-    early = first.states
-    if rest.states.exponents is not None:
-        early = replace(early, exponents=np.zeros_like(early.Q))
-    states = State.stack(
-        [*(early[i] for i in range(len(early.Q))), *(rest.states[i] for i in places)]
-    )
-    chance = None if rest.chance is None else np.concatenate([first.chance, rest.chance[places]])
-    values = measure(process, states)
-    error = rest.error + SLOW * np.nanmax(values["eps_g"][1:], initial=0)
-    return replace(rest, states=states, chance=chance, error=float(error)), values
 
 
 def _exact(process: Process, found: Trajectory, values: Values, carry: Carry = None) -> Forecast:

@@ -9,27 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...dynamics.measures import measure
 from ...dynamics.process import Process
 from ...dynamics.state import State
 from ..averages.base import Averages, Moments
-from ..averages.between import CloudProducts, Gathering
-from ..averages.ways import FIRST_POINTS, Trial, ways_for
-from ..budget import WORK, Budget
+from ..budget import Budget
 from ..caveats import unaligned_spikes
 from ..distance import over
-from ..flow import Pushes, one_at_a_time
 from ..modal.chart import ModalChart
 from ..modal.ode import ModalODE
-from ..pupil import pupils_of
 from ..snapshot import Snapshot
-from ..trajectory import Trajectory
 from .linear import is_linear_descent
 
-_DEGREE = 8  # of the bins. No check covers these examples, so it is higher than the ODE's.
 _WIDER, _MOST_VARIATION = 1.2, 100
-_BLOCK, _MOST_BLOCKS = 256, 16  # examples
-SLOW = 1e-3  # a change of ln ε_g in one example, below which the ODE takes over
 
 
 class FiniteChart(ModalChart):
@@ -96,42 +87,3 @@ def shares_in_teacher(process: Process) -> np.ndarray:
     rows = spectrum.to_axes(problem.teacher_rows[problem.truth_rows])
     parts, levels = (rows.square() * spectrum.variances).cpu().numpy(), spectrum.levels
     return np.bincount(levels.of_axis, over(parts, parts.sum(1)[:, None]).max(0)) / levels.counts
-
-
-def first_examples(process: Process, start: Snapshot, counts: np.ndarray) -> tuple[Trajectory, int]:
-    """Linear descent example by example, while one example still changes the error visibly.
-
-    `counts` are rising numbers of examples, from that of `start`. The trajectory has the states at
-    those that were reached. Its `end` is at the number that comes with it.
-    """
-    budget, size = Budget(WORK), process.size
-    chart = FiniteChart(process, start, _DEGREE, budget)
-    state, count, wanted = chart.start, int(counts[0]), set(counts.tolist())
-    pushes = _exact_pushes(process, chart.fixed, chart.seen(state), budget)
-    flow = one_at_a_time(process, lambda t, x: chart.pushed(pushes, t, x), process.rows)
-    found, error = {count: state}, measure(process, chart.seen(state))["eps_g"]
-    for _ in range(_MOST_BLOCKS):
-        for _ in range(min(_BLOCK, counts[-1] - count)):
-            rates = flow(count / size, state)
-            spreading = rates.scatter - chart.squares(rates.coordinates) / size
-            coordinates = state.coordinates + rates.coordinates / size
-            state, count = (
-                State(coordinates, state.scatter + spreading / size, state.scalars),
-                count + 1,
-            )
-            if count in wanted:
-                found[count] = state
-        before, error = error, measure(process, chart.seen(state))["eps_g"]
-        if count == counts[-1] or not (np.abs(np.log(error / before)) > SLOW * _BLOCK).any():
-            break
-    path = State.stack([*(found[n] for n in counts if n <= count), state])
-    states, end = chart.read(path)
-    return Trajectory(states[:-1], None, end, chance=chart.chance(path)[:-1]), count
-
-
-def _exact_pushes(process: Process, fixed: np.ndarray, start: State, budget: Budget) -> Pushes:
-    pupils, between = pupils_of(process, fixed, start, budget), None
-    averages = [next(ways_for(pupil, "auto")).build(Trial(FIRST_POINTS))[0] for pupil in pupils]
-    if len(process.learners) > 1:
-        between = CloudProducts(Gathering(process, pupils, fixed), count=FIRST_POINTS, seed=0)
-    return Pushes(process, pupils, averages, between)
