@@ -9,8 +9,7 @@ from features import MEMBERS
 
 import torchonline as to
 
-REPLICAS = 1500
-FACTORS = {None: None, "falling": lambda t: 1 / (1 + t), "step": lambda t: 1 - 0.7 * (t > 0.73)}
+FACTORS = {None: None, "falling": lambda t: 2 / (1 + 8 * t), "step": lambda t: 1 - 0.7 * (t > 0.73)}
 TUTORS = {None: {}, "one": {"b": ["a"]}, "mutual": {"a": ["b"], "b": ["a"]}}
 TUTORS["in turn"] = {"c": ["a", "b"]}
 
@@ -100,7 +99,7 @@ def make_task(c, rng):
         return to.Clusters(**vars(twin)), twin
     noise = {"noise_var": c.teacher_noise, "flip_prob": c.flip_prob}
     if c.task in ("teacher", "drifting"):
-        drift = 0.6 * (c.task == "drifting")
+        drift = 1.5 * (c.task == "drifting")
         teacher, twin = make_network(to.Teacher, c, rng, c.units, drift=drift, **noise)
         return teacher, plain.Teachers(twin)
     truth, twin = make_network(to.Teacher, c, rng, c.units)
@@ -136,7 +135,7 @@ def make_student(c, rng, index, task):
     target = task.means if isinstance(task, plain.Clusters) else task.truth.weight[0]
     options = {"noise_var": c.student_noise, "spherical": c.spherical}
     student, twin = make_network(to.Student, c, rng, units, 0.3 * target[0], **options)
-    shape = (REPLICAS, units, c.size)
+    shape = (c.replicas, units, c.size)
     if c.starts == "random":
         twin.weight = np.linalg.cholesky(twin.weight @ twin.weight.mT) @ plain.random_rows(
             rng, shape
@@ -144,7 +143,7 @@ def make_student(c, rng, index, task):
     else:
         twin.weight = twin.weight + rng.normal(0, 0.3 * (c.starts == "given") / c.size**0.5, shape)
     if twin.readout is not None:
-        twin.readout = twin.readout.repeat(REPLICAS, 0)
+        twin.readout = twin.readout.repeat(c.replicas, 0)
     return student, twin
 
 
@@ -167,17 +166,17 @@ def run(c, seed):
     def each(by_name):
         return by_name if c.learners > 1 else by_name["a"]
 
-    simulator = plain.Simulator(learners, task, plain_inputs, c.batch_size, REPLICAS, rng)
+    simulator = plain.Simulator(learners, task, plain_inputs, c.batch_size, c.replicas, rng)
     trainer = to.Trainer(
         each(students),
         teacher,
         each(rules),
-        replicas=REPLICAS,
+        replicas=c.replicas,
         engine=c.engine,
         backend=c.backend,
         theory=None,
         inputs=inputs,
-        test_size=16,
+        test_size=8,
         watch={"other": watched} if c.watches else None,
         starts=each(starts) if c.starts == "given" else c.starts,
         batch_size=c.batch_size,

@@ -46,7 +46,7 @@ def runs_on_overlaps(c):
 def size(c):
     """N, which is nearly the least that the engine takes."""
     if c.engine == "weights":
-        return 6 + c.spare_size
+        return 5 + c.spare_size
     teachers = 3 if c.task == "clusters" else c.units * (1 + MEMBERS.get(c.task, 0) + c.watches)
     least = teachers + 2 * moving_rows(c) + c.units + c.spare_size
     return least * 2 if c.inputs == "two levels" else least
@@ -90,21 +90,29 @@ OPTIONS = [
     ("batch_size", [1, 1, 1], always),
     ("batch_size", [2, 5], is_roomy),
     ("decay", [0.0, 0.0], always),
-    ("decay", [0.4], lambda c: c.rule != "cautious"),
+    ("decay", [0.9], lambda c: c.rule != "cautious"),
     ("schedule", [None, None, None], always),
     ("schedule", ["falling", "step"], lambda c: c.rule != "cautious"),
     ("beta", [0.0, 0.0], always),
     ("beta", [0.8], is_roomy),
     ("average_rate", [0.0, 0.0], always),
-    ("average_rate", [1.5], is_roomy),
+    ("average_rate", [2.5], is_roomy),
     ("later_fit", [None, "same", "teacher", "rule"], always),
     ("later_fit", ["no tutors"], lambda c: c.tutors),
     ("engine", ["overlap", "overlap"], runs_on_overlaps),
     ("engine", ["weights"], is_roomy),
     ("backend", ["compiled", "compiled"], always),
     ("backend", ["torch"], is_roomy),
-    ("spare_size", [1, 6], always),
+    ("spare_size", [1], always),
+    ("spare_size", [9, 9], lambda c: c.engine == "overlap"),  # room for blocks of examples
+    ("spare_size", [4], lambda c: c.engine == "weights"),
 ]
+
+
+def replicas(c):
+    """As many as take about the same time."""
+    work = (c.size**2 + 100) * c.learners * c.units
+    return 1000 if c.activation == "tanh" else min(max(1_600_000 // work, 1500), 10_000)
 
 
 def combinations(count):
@@ -124,4 +132,5 @@ def combinations(count):
             setattr(c, feature, option := min(due, key=due.get, default=None))
             uses[feature, option] += 1
         c.size = size(c)
+        c.replicas = replicas(c)
         yield c

@@ -225,7 +225,7 @@ class Simulator:
             turn = random_rows(rng, (self.replicas, *B.shape[1:]), B)
             truth.weight = c * B + np.sqrt(1 - c * c) * np.linalg.cholesky(B @ B.mT) @ turn
 
-    def measure(self, votes, watched, count=16):
+    def measure(self, votes, watched, count=8):
         """{(variable, learner): [replicas, ...]}. Errors are counted on `count` new inputs."""
         (x, label), task, root = self.examples(count), self.task, self.inputs.root
         has_teacher = isinstance(task, Teachers)
