@@ -222,3 +222,18 @@ def test_check_rule_judges_a_theory_that_ends_early_by_its_early_part():
     student, teacher, rule, inputs = spike(0.0)
     report = to.check_rule(rule, student, teacher, inputs=inputs, t_max=10, replicas=8)
     assert report.standard_errors < 4 and "No theory after" in report.theory_note
+
+
+def test_a_theory_that_restarts_from_a_vanishing_student_has_its_length():
+    class Remembering(to.StatefulRule):
+        def initial_state(self, units):
+            return 0.0
+
+        def step(self, s, state):
+            return -0.5 * s.field * (s.target * s.field <= 0), state
+
+    trainer = to.Trainer(to.Student(30), to.Teacher(30, flip_prob=0.2), Remembering(), seed=1)
+    with pytest.warns(UserWarning, match="beyond what torch.float32 can hold"):
+        length = trainer.fit(6000, times=[6000]).simulation.l.item()
+    theory = trainer.fit(6000.1, times=[6000.1], rule=to.AdaTron(0.5)).theory
+    assert length < 1e-200 and theory.l[-1] / length == pytest.approx(1, abs=0.02)

@@ -1,5 +1,6 @@
 """The theory that accompanies a trainer's fits."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ..dynamics.process import Process
 from ..dynamics.starting import Handover
 from ..dynamics.state import State
 from ..engines.base import Start
+from ..engines.holding import HELD_Q
 from ..theory.analysis.fluctuations import Origin, Spread
 from ..theory.analysis.system import why_no_analysis
 from ..theory.binary import why_no_binary_theory
@@ -21,6 +23,7 @@ from ..theory.runs.classes import classes_of
 from ..theory.runs.forecast import Scattered
 from ..theory.runs.mixing import Course, Mean, mean_of, spread_of
 from ..theory.snapshot import Snapshot
+from ..theory.velocity import LEAST_Q
 from .history import History
 from .independence import evened, follows_examples, unknown_rows
 from .schedule import Schedule
@@ -204,10 +207,7 @@ class Prediction:
                 "the replicas differ, and the theory has not followed them so far. Use replicas=1, "
                 "or start a new Trainer from the student"
             )
-        measured = replace(Snapshot.of(weight[:1]), scalars=replicas.scalars[0].cpu().numpy())
-        if replicas.exponents is not None:  # a row that is exactly 0 has −inf
-            exponents = replicas.exponents[0].nan_to_num(torch.nan, 0, 0).cpu().numpy()
-            measured = replace(measured, exponents=exponents if exponents.any() else None)
+        measured = _of_first(replicas)
         return [Course(everyone, measured)], torch.cat([process.fixed_rows, _nonzero(weight[0])])
 
     def first(self, points: int) -> "Prediction":
@@ -229,6 +229,17 @@ class Prediction:
                     latest = _Latest(process, method, schedule, mean, origins, covariances)
                     return replace(self, _latest=latest)
         return replace(self, _latest=None)
+
+
+def _of_first(replicas: Start) -> Snapshot:
+    """Replica 0 as it is. The theory holds a short row at a smaller length than an engine does."""
+    weight, scalars = replicas.rows.weight[:1], replicas.scalars[0].cpu().numpy()
+    if replicas.exponents is None:
+        return replace(Snapshot.of(weight), scalars=scalars)
+    exponents = replicas.exponents[0].to(weight).nan_to_num(torch.nan, 0, 0)  # ±inf marks a 0
+    applied = exponents.nan_to_num(-torch.inf).clamp(min=math.log(LEAST_Q / HELD_Q) / 2)
+    start = Snapshot.of(weight * applied.exp()[:, None])
+    return replace(start, scalars=scalars, exponents=(exponents - applied).cpu().numpy())
 
 
 def _cause(error: Exception) -> str:
