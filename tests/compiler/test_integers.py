@@ -38,6 +38,7 @@ OF_ONE = [
     lambda a: a.cumsum(-1) + a.prod(-1, keepdim=True),
     lambda a: a - a.amax(-1, keepdim=True) + (a + torch.arange(3)).argmin(-1, keepdim=True),
     lambda a: torch.cat([a[:, :2], TABLE[:1].expand(len(a), 1)], -1) @ TABLE.diag(),
+    lambda a: (a[:, :1] + a % 3).sort(-1).values + a.scatter_add(-1, a[:, :1] % 3, a[:, :1]),
     lambda a: TABLE[a % 3] + a.gather(-1, a % 2),
 ]  # fmt: skip
 OF_TWO = [

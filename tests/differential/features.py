@@ -5,7 +5,7 @@ To add a feature, give it a line here, pass it to both sides in `experiment.py`,
 """
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 MEMBERS = {"ensemble": 2, "shuffled": 2, "large ensemble": 43}
@@ -33,19 +33,28 @@ def may_be_wide(c):
 
 
 def moving_rows(c):
-    copies = 1 + bool(c.beta) + bool(c.average_rate) + (c.batch_size > 1)
+    """With the features that have been drawn so far."""
+    copies = 1 + sum(bool(getattr(c, x, 0)) for x in ("beta", "average_rate"))
+    copies += getattr(c, "batch_size", 1) > 1
     return copies * (c.learners * c.units + c.other_width) + c.units * (c.task == "drifting")
 
 
-def runs_on_overlaps(c):
-    """With many rows it would need a large N, which makes the plain simulator slow."""
-    has_form = c.inputs == "gaussian" or (c.inputs == "two levels" and c.task != "drifting")
-    return has_form and moving_rows(c) <= 9
+def on_weights(c):
+    return c.path[0] == "weights"
+
+
+def takes_levels(c):
+    return has_teacher(c) and is_roomy(c) and (on_weights(c) or c.task != "drifting")
+
+
+def may_grow(c):
+    """On overlaps many rows need a large N, which makes the plain simulator slow."""
+    return is_roomy(c) and (on_weights(c) or moving_rows(c) <= 5)
 
 
 def size(c):
     """N, which is nearly the least that the engine takes."""
-    if c.engine == "weights":
+    if on_weights(c):
         return 5 + c.spare_size
     teachers = 3 if c.task == "clusters" else c.units * (1 + MEMBERS.get(c.task, 0) + c.watches)
     least = teachers + 2 * moving_rows(c) + c.units + c.spare_size
@@ -57,6 +66,12 @@ def size(c):
 OPTIONS = [
     ("task", ["teacher", "teacher", "drifting", "ensemble", "shuffled", "clusters"] * 2, always),
     ("task", ["large ensemble"], always),
+    ("path", [("overlap", "compiled")] * 3, always),
+    (
+        "path",
+        [("weights", "compiled")] * 2 + [("overlap", "torch"), ("weights", "torch")],
+        is_roomy,
+    ),
     ("activation", ["sign", "sign", "sign", "linear", "linear", "erf", "relu"] * 2, always),
     ("activation", ["tanh"], always),
     ("readout", [None], lambda c: c.activation in ("sign", "linear")),
@@ -70,8 +85,8 @@ OPTIONS = [
     ("other_width", [False], always),
     ("other_width", [True], lambda c: c.readout and may_be_wide(c)),
     ("inputs", ["gaussian"] * 8, always),
-    ("inputs", ["two levels", "two levels"], lambda c: has_teacher(c) and is_roomy(c)),
-    ("inputs", ["singular matrix", "binary", "data"], lambda c: has_teacher(c) and is_roomy(c)),
+    ("inputs", ["two levels", "two levels"], takes_levels),
+    ("inputs", ["singular matrix", "binary", "data"], lambda c: has_teacher(c) and on_weights(c)),
     ("learners", [1, 1, 1], always),
     ("learners", [2, 3], may_be_wide),
     ("tutors", [None], always),
@@ -88,24 +103,20 @@ OPTIONS = [
     ("spherical", [False, False, True], always),
     ("starts", ["shared", "shared", "random", "given"], always),
     ("batch_size", [1, 1, 1], always),
-    ("batch_size", [2, 5], is_roomy),
+    ("batch_size", [2, 5], may_grow),
     ("decay", [0.0, 0.0], always),
     ("decay", [0.9], lambda c: c.rule != "cautious"),
     ("schedule", [None, None, None], always),
     ("schedule", ["falling", "step"], lambda c: c.rule != "cautious"),
     ("beta", [0.0, 0.0], always),
-    ("beta", [0.8], is_roomy),
+    ("beta", [0.8], may_grow),
     ("average_rate", [0.0, 0.0], always),
-    ("average_rate", [2.5], is_roomy),
+    ("average_rate", [2.5], may_grow),
     ("later_fit", [None, "same", "teacher", "rule"], always),
     ("later_fit", ["no tutors"], lambda c: c.tutors),
-    ("engine", ["overlap", "overlap"], runs_on_overlaps),
-    ("engine", ["weights"], is_roomy),
-    ("backend", ["compiled", "compiled"], always),
-    ("backend", ["torch"], is_roomy),
     ("spare_size", [1], always),
-    ("spare_size", [9, 9], lambda c: c.engine == "overlap"),  # room for blocks of examples
-    ("spare_size", [4], lambda c: c.engine == "weights"),
+    ("spare_size", [9, 9], lambda c: not on_weights(c)),  # room for blocks of examples
+    ("spare_size", [4], on_weights),
 ]
 
 
@@ -117,7 +128,7 @@ def replicas(c):
 
 def combinations(count):
     """Each takes, for one feature after another, the possible option that has been used least."""
-    chance, uses = random.Random(0), Counter()
+    chance, uses = random.Random(0), defaultdict(Counter)
     for _ in range(count):
         c = SimpleNamespace()
         for feature in dict.fromkeys(name for name, _, _ in OPTIONS):
@@ -128,9 +139,10 @@ def combinations(count):
                 for option in options
             )
             # With a little noise, or features with equally many options would move in step.
-            due = {x: (uses[feature, x] + 2 * chance.random()) / n for x, n in possible.items()}
+            used = uses[feature, c.task if feature == "path" else None]  # each task on each path
+            due = {x: (used[x] + chance.random()) / n for x, n in possible.items()}
             setattr(c, feature, option := min(due, key=due.get, default=None))
-            uses[feature, option] += 1
+            used[option] += 1
         c.size = size(c)
         c.replicas = replicas(c)
         yield c

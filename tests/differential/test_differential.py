@@ -19,6 +19,9 @@ FALSE_ALARM = 2 * norm.sf(4)
 def test_every_option_is_drawn():
     wanted = {(feature, option) for feature, options, _ in OPTIONS for option in options}
     assert not wanted - {pair for c in COMBINATIONS for pair in vars(c).items()}
+    for engine in ("overlap", "weights"):
+        compiled = {c.task for c in COMBINATIONS if c.path == (engine, "compiled")}
+        assert compiled >= {c.task for c in COMBINATIONS} - {"large ensemble"}
 
 
 def gaps(ours, theirs):
@@ -49,7 +52,7 @@ def comparisons(c, simulation, measured):
 def test_the_library_agrees_with_the_plain_simulator(number):
     c = COMBINATIONS[number]
     result, measured = experiment.run(c, seed=number)
-    assert (result.engine, result.backend) == (c.engine, c.backend)
+    assert (result.engine, result.backend) == c.path
     found = dict(comparisons(c, result.simulation, measured))
     bound = norm.isf(FALSE_ALARM / 2 / COUNT / sum(map(len, found.values())))
     beyond = [f"{name} ({gap.max():.1f})" for name, gap in found.items() if not gap.max() < bound]

@@ -115,7 +115,7 @@ def test_among_other_files_it_takes_a_subfolder(train, name, tmp_path):
     is_there = put(folder, name)
     with pytest.warns(UserWarning, match=f"holds other files, so this {kind} is in") as said:
         assert train(folder).log_dir == folder / kind
-    assert len(said) == 1
+    assert [warning.filename for warning in said] == [__file__]
     with pytest.warns(UserWarning, match="holds other files"):
         assert train(folder, resume=True).log_dir == folder / kind
     assert is_there() and {path.name for path in folder.iterdir()} == {name, kind}

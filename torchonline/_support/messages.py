@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+_OUR_FRAMES = ("torchonline.", "contextlib")  # the second runs our context managers
 _Collected = list[tuple[str, type[Warning]]]
 _collected: ContextVar[_Collected | None] = ContextVar("collected", default=None)
 
@@ -25,6 +26,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
         collected.append((message, category))
         return
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("torchonline."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_OUR_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
