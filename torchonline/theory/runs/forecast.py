@@ -37,9 +37,9 @@ _RARE = 1e-4  # a chance of a wrong label below which only its absolute change c
 _STRONG_AXIS, _STRONG_MEAN = 0.005, 0.01  # shares of the inputs' variance that are worth a look
 _LOOKS = 24  # times
 _EXACT = (
-    "The theory is the mean of runs at this N, which differs from the ODE's solution because a few "
-    "directions of the inputs matter. Single runs scatter widely around it, and variables that are "
-    "not quadratic in the weights are NaN where their mean is not known."
+    "The theory is the mean of runs at this N, and not the ODE's solution, because a few "
+    "directions of the inputs matter. Where runs scatter widely, variables that are not quadratic "
+    "in the weights are NaN."
 )
 
 
