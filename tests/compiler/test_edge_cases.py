@@ -57,6 +57,8 @@ CASES = {
     "float32 overflows": lambda u, v: u.float() * v.float(),
     "a comparison in float32": lambda u, v: u.float() <= 1e-50,
     "truth": lambda u, v: u.bool() + v.bool(),
+    "huber": lambda u, v: F.huber_loss(u, v, reduction="none", delta=0.7),
+    "smooth_l1": lambda u, v: F.smooth_l1_loss(u, v, reduction="none", beta=0.7),
     "clamp": lambda u, v: u.clamp(v, v + 1),
     "nan_to_num": lambda u, v: u.nan_to_num(2.0),
     "where": lambda u, v: torch.where(u > 0, u, v),

@@ -45,6 +45,7 @@ _SMOOTH_NAMES += (
     " linalg_cross linalg_inv_ex linalg_matrix_exp linalg_solve_triangular logcumsumexp"
 )
 _SMOOTH_NAMES += " mse_loss native_layer_norm nansum std_mean tril triu var_mean"
+_SMOOTH_NAMES += " binary_cross_entropy_with_logits"
 _SMOOTH = _SMOOTH_NAMES.split()
 
 

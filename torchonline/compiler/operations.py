@@ -116,6 +116,12 @@ def _lerp(self: Symbol, end: Symbol, weight: Symbol) -> Symbol:
     return where(abs(weight) < 0.5, self + weight * gap, end - gap * (1.0 - weight))
 
 
+def _huber(self: Symbol, target: Symbol, reduction: Symbol, delta: Symbol) -> Any:
+    gap = abs(self - target)
+    loss = where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+    return None if reduction.literal else loss
+
+
 def _logaddexp(self: Symbol, other: Symbol) -> Symbol:
     gap = where(self == other, 0.0, abs(self - other))  # inf − inf would be NaN
     return maximum(self, other) + log1p(exp(-gap))
@@ -196,6 +202,12 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "addcmul": lambda self, tensor1, tensor2, value: self + value * tensor1 * tensor2,
     "addcdiv": lambda self, tensor1, tensor2, value: self + value * tensor1 / tensor2,
     "lerp": _lerp,
+    "huber_loss": _huber,
+    "smooth_l1_loss": lambda self, target, reduction, beta: (
+        None
+        if reduction.literal or not beta.literal
+        else _huber(self, target, reduction, beta) / beta
+    ),
     "logaddexp": _logaddexp,
     "special_erfcx": _of_self("erfcx"),
     "special_ndtr": _normal_cdf,
@@ -265,8 +277,11 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "softshrink_backward": lambda grad_output, self, lambd: where(
         abs(self) <= lambd, 0.0, grad_output
     ),
-    "hardsigmoid_backward": lambda grad_output, self: where(
-        abs(self) < 3.0, grad_output / 6.0, 0.0
+    "hardsigmoid_backward": lambda grad_output, self: where(  # torch rounds 1/6 to float32
+        abs(self) < 3.0, grad_output * 0.1666666716337204, 0.0
+    ),
+    "_prelu_kernel_backward": lambda grad_output, self, weight: where(
+        self > 0.0, grad_output, weight * grad_output
     ),
     "hardswish_backward": lambda grad_output, self: where(
         self <= -3.0, 0.0, where(self < 3.0, grad_output * (self / 3.0 + 0.5), grad_output)
