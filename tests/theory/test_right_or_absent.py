@@ -64,7 +64,7 @@ def test_margins_in_the_ratio_of_the_rates_keep_zero_starts_parallel():
     def margin(eta):
         return Formula(lambda s: eta * s.target * (s.target * s.field <= eta / 2))
 
-    theory = solve(copies(student), teacher, {"a": margin(1.0), "b": margin(0.3)}, [0.2])
+    theory = solve(copies(student), teacher, {"a": margin(1.0), "b": margin(0.3)}, [0.01])
     np.testing.assert_allclose(theory.cosine_between, 1, atol=1e-13)
     assert theory.l[0, 1] / theory.l[0, 0] == pytest.approx(0.3)
 
@@ -168,6 +168,14 @@ def test_only_a_diverging_learner_and_its_pupil_are_lost(options):
         np.testing.assert_allclose(theory[name].sel(learner="good"), alone[name], rtol=1e-5)
     assert np.isnan(theory.eps_g.values).tolist() == [[0, 0, 0], [1, 0, 1], [1, 0, 1]]
     assert np.isnan(theory.eps_vote.values).tolist() == [0, 1, 1]
+
+
+def test_a_length_that_blows_up_at_a_finite_time_counts_as_diverged():
+    """dQ/dt = Q³ from Q = 1 ends at t = 1/2."""
+    rule = Formula(lambda s: 0 * s.field, lambda s: -(s.Q**2) / 2)
+    with pytest.warns(to.DivergenceWarning, match=r"diverges at t = 0\.5,"):
+        theory = solve(*pair(1, "linear"), rule, [0.375, 1])
+    np.testing.assert_allclose(theory.Q, [2, np.nan], rtol=1e-6)
 
 
 # Vanishing lengths

@@ -18,6 +18,7 @@ _STEPS_BETWEEN_STIFFNESS_TESTS = 12
 _MOMENT = 1e-3
 _HOP = 1e-6  # of the usual step: so short that Euler's method is exact
 _AT_AN_END = 1e-9  # of a step: an event this close to its end is not inside it
+_TINY_STEP, _SOON = 1e-11, 1e-4  # of the time that has passed
 _LARGEST_JACOBIAN, _LARGEST_SPECTRUM = 3000, 1000
 
 
@@ -69,6 +70,10 @@ def follow(
                         past = diverged(begin + middle, dense(middle))
                         before, after = (before, middle) if past else (middle, after)
                     stop = float(begin + after)
+                elif 0 < after - before < _TINY_STEP * after:
+                    # The clock runs out of digits before a length that blows up reaches its bound.
+                    soon = y + (y - earlier) * _SOON * after / (after - before)
+                    stop = float(begin + after) if diverged(begin + after, soon) else None
                 reached = int(np.searchsorted(elapsed, after, side="right"))
                 if reached > done:
                     states[done:reached] = stepper.dense_output()(elapsed[done:reached]).T
