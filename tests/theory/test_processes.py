@@ -30,6 +30,7 @@ def test_the_theory_is_the_limit_of_the_exact_recursion(name, method):
     assert_is_the_limit(CASES[name], solve(*modules, TIMES, method=method, **options))
 
 
+@pytest.mark.filterwarnings("ignore:No update takes place")
 @settings(max_examples=12)
 @given(
     st.builds(
