@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from problems import Formula, fit, single, trainer_for
+from problems import Formula, StopAt, fit, single, trainer_for
 
 import torchonline as to
 
@@ -100,3 +100,13 @@ def test_resuming_notices_an_edit_of_the_formula(edit, tmp_path, without_picture
     assert run(**before).simulation.identical(run(**before).simulation)
     with pytest.raises(ValueError, match=r"where your code called .*, it now calls"):
         run(**after)
+
+
+def test_auto_resumes_on_the_engine_that_the_checkpoint_has(tmp_path, without_pictures):
+    def run(folder, **options):
+        torch.manual_seed(0)
+        return fit(single(), to.Hebbian(1.0), log_dir=folder, resume=True, **options)
+
+    slow = {"engine": "weights", "backend": "torch"}
+    run(tmp_path / "broken", callbacks=[StopAt(0.5)], **slow)
+    assert run(tmp_path / "broken").simulation.identical(run(tmp_path / "whole", **slow).simulation)

@@ -209,7 +209,7 @@ def test_bad_input_is_refused_before_any_file_is_made(changes, message, tmp_path
 
 
 def test_a_failing_theory_blocks_training_only_when_it_was_asked_for(monkeypatch):
-    monkeypatch.setattr("torchonline.training.prediction.integrate_early_part", lambda *_: 1 / 0)
+    monkeypatch.setattr("torchonline.training.prediction.mean_of", lambda *_: 1 / 0)
     result = fit(single(), to.Hebbian(1.0), theory="auto")
     assert result.theory is None and "ZeroDivisionError" in result.theory_note
     with pytest.raises(ZeroDivisionError):

@@ -30,7 +30,7 @@ def begin(
     threads: int,
     beginning: Beginning,
 ) -> Stage:
-    weight, readouts, teacher, _, example, schedule = beginning
+    weight, readouts, teacher, _, example, schedule, saved_with = beginning
     if teacher is not None:  # a checkpoint's may differ from the module's by rounding
         process = replace(process, teacher_factor=factorised(teacher)[0])
     replicas, seed = options.replicas, _stream_seed(process, beginning, previous)
@@ -60,7 +60,9 @@ def begin(
     start = replace(start, memory=_memory(process, start, running))
     same_rule = previous is not None and previous.settings[-1]["rule"] == rule_in_words(process)
     was_warned = same_rule and previous is not None and previous.fit.engine.backend == "torch"
-    engine = selection.start_engine(process, options.engine, options.backend, start, was_warned)
+    asked = options.engine, options.backend
+    name, backend = (y if x == "auto" else x for x, y in zip(asked, saved_with, strict=True))
+    engine = selection.start_engine(process, name, backend, start, was_warned)
     earlier_settings = [] if previous is None else previous.settings
     return Stage(
         fit=Fit(engine, schedule, options.test_size, largest, dead),

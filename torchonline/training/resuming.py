@@ -15,6 +15,7 @@ from .._support.torch_internals import tree_map_only
 from ..dynamics.process import Process
 from ..dynamics.variables import student_key
 from ..engines.base import Snapshot
+from ..engines.selection import CannotRun
 from . import old_formats
 from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
 from .history import History
@@ -71,7 +72,12 @@ def resumed(
         seed = saved.settings["seed"] if takes_saved_seed else beginning.seed
         schedule = _with_saved_times(beginning.schedule, saved.planned_times.numpy())
         modules = _saved_start(path, saved, beginning)
-        stage = start(Beginning(*modules, seed, saved.first_example, schedule))
+        beginning = Beginning(*modules, seed, saved.first_example, schedule)
+        try:  # "auto" may find a faster engine than the version that wrote it
+            ran_on = saved.settings["engine"], saved.settings["backend"]
+            stage = start(beginning._replace(saved_with=ran_on))
+        except CannotRun:  # the settings will name what has changed
+            stage = start(beginning)
         _restore(stage, path, saved, may_extend=not is_replay)
     except OtherFit:
         trained_nothing = index > 0 and saved.example == saved.first_example and not is_replay

@@ -45,6 +45,7 @@ class Beginning(NamedTuple):
     seed: int
     example: int
     schedule: Schedule
+    saved_with: tuple[str, str] = ("auto", "auto")  # a checkpoint's engine and back end
 
 
 @dataclass(eq=False)

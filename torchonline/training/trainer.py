@@ -59,7 +59,8 @@ class Trainer:
         engine: "weights" keeps N-dimensional vectors; "overlap" samples the same finite-N process
             at a cost that does not depend on N. "auto" takes the fastest that is valid.
         backend: "torch", "compiled" or "auto".
-        theory: "analytic", "numeric", "auto" (which never blocks training) or None.
+        theory: "auto" gives the mean of these runs where that can be had, and never blocks
+            training. "analytic" and "numeric" give the ODE's solution. None gives none.
         inputs: "gaussian", `GaussianInputs`, "binary" (±1), a `[P, N]` tensor or array that is
             sampled with replacement, or a function `(count, generator) -> [count, N]`.
         test_size: measure `eps_test` on this many fresh inputs at each point; on data,
