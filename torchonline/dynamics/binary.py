@@ -26,7 +26,7 @@ _WAVE_NUMBERS = np.arange(5, 2**14, 0.5)  # beyond the bell of a Gaussian field'
 _grains: WeakKeyDictionary[Problem, np.ndarray] = WeakKeyDictionary()
 
 
-class Rows(NamedTuple):
+class WeightedNetwork(NamedTuple):
     """A network with its weights."""
 
     name: str
@@ -35,24 +35,30 @@ class Rows(NamedTuple):
     grains: np.ndarray  # of each unit; 0 for rows that move, since random steps blur a lattice
 
 
-def rows_of(process: Process, rows: Tensor, index: int, role: Role = Role.STUDENT) -> Rows:
+def rows_of(
+    process: Process, rows: Tensor, index: int, role: Role = Role.STUDENT
+) -> WeightedNetwork:
     """A learner's part of `rows`, which is `[replicas, rows, N]`."""
     learner = process.learners[index]
     own = rows[:, process.rows_of(index, role)]
-    return Rows(f"the {learner.label}", learner.problem.student, own, np.zeros(learner.units))
+    return WeightedNetwork(
+        f"the {learner.label}", learner.problem.student, own, np.zeros(learner.units)
+    )
 
 
-def truth_of(process: Process, rows: Tensor) -> Rows:
+def truth_of(process: Process, rows: Tensor) -> WeightedNetwork:
     problem = process.problem
     weights, grain = problem.teacher_rows[problem.truth_rows], grains(problem)[problem.truth_rows]
     if process.teacher_factor is not None:
         weights, grain = process.teacher_factor @ rows[:, process.teacher_rows], 0 * grain
-    return Rows("the teacher", problem.teacher, weights, grain)
+    return WeightedNetwork("the teacher", problem.teacher, weights, grain)
 
 
-def watched_of(problem: Problem) -> list[Rows]:
+def watched_of(problem: Problem) -> list[WeightedNetwork]:
     return [
-        Rows(f"watch[{name!r}]", network, problem.teacher_rows[own], grains(problem)[own])
+        WeightedNetwork(
+            f"watch[{name!r}]", network, problem.teacher_rows[own], grains(problem)[own]
+        )
         for name, (network, own) in problem.watched.items()
     ]
 
@@ -76,7 +82,9 @@ def unknown_errors(process: Process, rows: Tensor) -> Iterator[tuple[str, tuple[
                     yield from ((x, (), cause) for x in ("eps_vote", "eps_vote_error", "eps_mean"))
 
 
-def why_not_normal(ours: Rows, theirs: Rows, least_angle: float = 1.0) -> str | None:
+def why_not_normal(
+    ours: WeightedNetwork, theirs: WeightedNetwork, least_angle: float = 1.0
+) -> str | None:
     """Why the two networks' fields are not jointly Gaussian, or None if they nearly are.
 
     A lattice must be fine beside the angle between them, and beside `least_angle`.

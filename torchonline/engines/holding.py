@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import CannotCompile, Program, trace
-from ..compiler.degrees import degrees, has_degree
+from ..compiler.proportions import Names, Value
 from ..dynamics.layout import Role
 from ..dynamics.process import Process
 from ..dynamics.state import State
@@ -87,13 +87,26 @@ def _hold(process: Process, index: int) -> Hold:
 
 def _is_scale_free(process: Process, program: Program, rows: list[int]) -> bool:
     """Whether scaling these rows scales their f alike, and changes nothing else."""
-    frame = program.frame
+    frame, names = program.frame, Names()
     with_overlap = [run.first + i for run in process.shape.overlaps for i in range(run.length)]
-    given = {frame.field[i]: 1 for i in rows} | {frame.Q[i]: 2 for i in rows}
-    given |= {frame.R[column]: 1 for column, i in enumerate(with_overlap) if i in rows}
-    wanted = np.zeros(frame[-1].stop - frame.change.start)
-    wanted[rows] = 1
-    return has_degree(degrees(program, given)[frame.change.start : frame[-1].stop], wanted)
+    powers = {frame.field[i]: 1 for i in rows} | {frame.Q[i]: 2 for i in rows}
+    powers |= {frame.R[column]: 1 for column, i in enumerate(with_overlap) if i in rows}
+    changes = [frame.change[i] for i in rows]
+
+    def update(scale: float) -> list[Value]:
+        """With those rows' f divided by the scale."""
+        inputs = {
+            name: [names.atom(slot).times(scale ** powers.get(slot, 0)) for slot in slots]
+            for name, slots in frame._asdict().items()
+            if slots.stop <= frame.change.start
+        }
+        values = names.run(program, inputs, None, None)
+        return [
+            names.atom("update", [values[slot]], scale if slot in changes else 1.0)
+            for slot in range(frame.change.start, frame[-1].stop)
+        ]
+
+    return update(1.0) == update(math.pi)
 
 
 def marked(maths: Maths, exponent: Any, Q: Any) -> Any:

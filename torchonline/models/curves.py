@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._support.gaussian.adaptive import Unresolved
-from .._support.gaussian.mesh import CORE, Margin, Mesh, make_mesh
+from .._support.gaussian.mesh import CORE, Crossings, PanelMesh, make_mesh
 from .._support.torch_internals import DispatchMode, named_arguments
 from .activations import Activation, activate
 from .value_sets import SIGNS, Traced, operation_name, trace_values
@@ -30,13 +30,13 @@ _STRAIGHT = _STRAIGHT_NAMES.split()
 _MOST_REMEMBERED = 64
 
 # A mesh takes milliseconds, and each point of a sweep describes its modules anew.
-_remembered: dict[tuple[Any, float], Mesh | str] = {}
+_remembered: dict[tuple[Any, float], PanelMesh | str] = {}
 
 
 class Curve:
     def __init__(self, activation: Activation, device: torch.device) -> None:
         self._activation, self._device = activation, device
-        self._meshes: dict[float, Mesh | str] = {}  # or the cause that there is none
+        self._meshes: dict[float, PanelMesh | str] = {}  # or the cause that there is none
 
     def __call__(self, fields: np.ndarray) -> np.ndarray:
         """Computed where the activation's parameters are, if it has any."""
@@ -65,7 +65,7 @@ class Curve:
         signature = self._traced.signature
         return signature is not None and signature == other._traced.signature
 
-    def mesh(self, reach: float) -> Mesh:
+    def mesh(self, reach: float) -> PanelMesh:
         """Of the fields within ±`reach`. Raises `Unresolved` if there is none."""
         if reach not in self._meshes:
             signature = self._trace().signature  # now, since the user may have changed the function
@@ -80,7 +80,7 @@ class Curve:
             raise Unresolved(mesh)
         return mesh
 
-    def _new_mesh(self, reach: float, is_untraced: bool) -> Mesh | str:
+    def _new_mesh(self, reach: float, is_untraced: bool) -> PanelMesh | str:
         tried = self._margins(np.linspace(-2.1, 2.2, 7))
         is_blind = is_untraced or any(np.isnan(margin.values).all() for margin in tried)
         try:
@@ -88,15 +88,15 @@ class Curve:
         except Unresolved as error:
             return str(error)
 
-    def _margins(self, fields: np.ndarray) -> list[Margin]:
+    def _margins(self, fields: np.ndarray) -> list[Crossings]:
         # With a length that no other axis has, so that a margin's axis of fields can be told.
         padded = np.pad(fields, (0, _BATCH + -len(fields) % _BATCH), "edge")
         given = torch.from_numpy(padded).to(self._device)
         with torch.no_grad(), _MarginReader(len(padded)) as reader:
             self._apply(given)
-        return [Margin(values[:, : len(fields)], levels) for values, levels in reader.margins]
+        return [Crossings(values[:, : len(fields)], levels) for values, levels in reader.margins]
 
-    def _mesh_or_none(self, reach: float) -> Mesh | None:
+    def _mesh_or_none(self, reach: float) -> PanelMesh | None:
         try:
             return self.mesh(reach)
         except Unresolved:
@@ -168,7 +168,7 @@ class _MarginReader(DispatchMode):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._count = count
-        self.margins: list[Margin] = []
+        self.margins: list[Crossings] = []
 
     def _add(self, values: Tensor, levels: Any = None) -> None:
         """What has no axis of fields, such as the result of a mask, is listed as NaN."""
@@ -176,7 +176,7 @@ class _MarginReader(DispatchMode):
         if self._count in values.shape:
             rows = values.detach().cpu().double().movedim(values.shape.index(self._count), -1)
             columns = rows.numpy().reshape(-1, self._count).copy()
-        self.margins.append(Margin(columns, levels))
+        self.margins.append(Crossings(columns, levels))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = operation_name(func), named_arguments(func, args, kwargs or {})

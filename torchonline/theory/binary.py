@@ -6,7 +6,7 @@ from torch import Tensor
 from ..compiler import CannotCompile, trace
 from ..compiler.analysis import Analysis
 from ..dynamics import binary
-from ..dynamics.binary import Rows
+from ..dynamics.binary import WeightedNetwork
 from ..dynamics.law import Law
 from ..dynamics.process import Process
 from .averages import analytic
@@ -27,7 +27,7 @@ def why_no_binary_theory(process: Process, rows: Tensor, fluctuations: bool) -> 
         return None
     shown, grains = problem.teacher_rows[problem.shown_rows], binary.grains(problem)
     members = [
-        Rows("a member of the ensemble", problem.teacher, weights, grain)
+        WeightedNetwork("a member of the ensemble", problem.teacher, weights, grain)
         for weights, grain in zip(
             shown.split(problem.teacher.units),
             grains[problem.shown_rows].reshape(problem.shown_count, -1),

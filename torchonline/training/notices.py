@@ -11,6 +11,13 @@ from .refusals import HIDDEN_DIRECTION, has_hidden_direction
 from .stage import Stage
 
 
+def warn_of_repeated_call(t_max: float) -> None:
+    warn(
+        f"No update takes place in this fit: the trainer's clock already reads t_max={t_max:g}, "
+        "which is the time to stop at, not a duration."
+    )
+
+
 def warn_of_no_update(stage: Stage) -> None:
     """`fit(0)` asks for none: it measures the start."""
     fit, size, each = stage.fit, stage.process.size, stage.process.batch_size

@@ -34,7 +34,7 @@ from .feasibility import check_feasible
 from .history import History
 from .loop import Control, Loop
 from .measurement import check_test_size
-from .notices import warn_of_divergence, warn_of_no_update, what_was_lost
+from .notices import warn_of_divergence, warn_of_no_update, warn_of_repeated_call, what_was_lost
 from .preparation import Setup, prepare
 from .run_log import RunLog
 from .stage import Options, Stage
@@ -279,10 +279,7 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
         for message in stage.prediction.shortfalls:
             trainer._warn_once(message)
         if stage is trainer._stage:
-            warn(
-                f"No update takes place in this fit: the trainer's clock already reads "
-                f"t_max={trainer.t:g}, which is the time to stop at, not a duration."
-            )
+            warn_of_repeated_call(trainer.t)
             return commit(stage)
         warn_of_no_update(stage)
         try:

@@ -29,15 +29,15 @@ _TOO_ROUGH = f"it has more than {_MOST_PANELS:,} jumps, kinks or waves there"
 CORE = 16.0  # the least reach of a mesh
 
 
-class Margin(NamedTuple):
+class Crossings(NamedTuple):
     values: np.ndarray  # [columns, fields]
     levels: np.ndarray | None  # sorted; None stands for every whole number
 
 
-Margins = Callable[[np.ndarray], Sequence[Margin]]
+Margins = Callable[[np.ndarray], Sequence[Crossings]]
 
 
-class Mesh(NamedTuple):
+class PanelMesh(NamedTuple):
     edges: np.ndarray  # [panels + 1]
     values: np.ndarray  # [panels]: in the middle of each
     degree: int  # the highest of any panel's polynomial
@@ -56,7 +56,7 @@ def make_mesh(
     margins: Margins,
     reach: float,
     is_blind: bool,
-) -> Mesh:
+) -> PanelMesh:
     """On ±`reach`, a power of 2. `is_blind` says that the margins need not show every jump.
 
     Raises:
@@ -241,7 +241,7 @@ def _with_jumps_located(function: Function, edges: np.ndarray, share: float) -> 
     return located
 
 
-def _described(fit: _Fit, edges: np.ndarray) -> Mesh:
+def _described(fit: _Fit, edges: np.ndarray) -> PanelMesh:
     panels = fit(edges[:-1], edges[1:])
     values, allowed, terms = panels.values[0], panels.allowed[0], panels.terms[0]
     degree = np.flatnonzero(~(abs(terms) <= allowed[:, None]).all(0)).max(initial=0)
@@ -257,4 +257,4 @@ def _described(fit: _Fit, edges: np.ndarray) -> Mesh:
         rooms[k] = min(rooms[k], rooms[k - 1] + widths[k - 1] / 2)
     for k in range(len(widths) - 1, -1, -1):
         rooms[k] = min(rooms[k], rooms[k + 1] + widths[k] / 2)
-    return Mesh(edges, values[:, _DEGREE // 2], int(degree), rooms, finest)
+    return PanelMesh(edges, values[:, _DEGREE // 2], int(degree), rooms, finest)

@@ -7,16 +7,16 @@ import numpy as np
 import scipy  # which loads scipy.special only when that is used
 
 from .adaptive import normal_density
-from .mesh import Mesh, ragged
+from .mesh import PanelMesh, ragged
 
 LEAST_SPAN = 8.5  # standard deviations
 _PANELS_AT_ONCE = 2**11
 
 
-class Curve(Protocol):
+class Integrand(Protocol):
     def __call__(self, fields: np.ndarray) -> np.ndarray: ...
 
-    def mesh(self, reach: float) -> Mesh: ...
+    def mesh(self, reach: float) -> PanelMesh: ...
 
 
 class Quadrature(NamedTuple):
@@ -36,14 +36,14 @@ def chunks(panels: np.ndarray) -> list[np.ndarray]:
     return np.split(np.arange(len(panels)), ends) if len(panels) else []
 
 
-def edges_within(mesh: Mesh, centres: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, ...]:
+def edges_within(mesh: PanelMesh, centres: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, ...]:
     """The first one's index, and their count."""
     first = np.searchsorted(mesh.edges, centres - radii)
     return first, np.searchsorted(mesh.edges, centres + radii) - first
 
 
 def cut_panels(
-    mesh: Mesh, centres: np.ndarray, deviations: np.ndarray, cuts: np.ndarray
+    mesh: PanelMesh, centres: np.ndarray, deviations: np.ndarray, cuts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The owners and ends of the panels between `cuts` and the edges, in standard deviations."""
     edges = np.r_[-np.inf, mesh.edges[1:-1], np.inf]

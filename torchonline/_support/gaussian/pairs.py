@@ -8,10 +8,10 @@ import scipy  # which loads scipy.special only when that is used
 
 from .adaptive import normal_density
 from .cubature import gauss_hermite
-from .mesh import Mesh, ragged
+from .mesh import PanelMesh, ragged
 from .nodes import (
     LEAST_SPAN,
-    Curve,
+    Integrand,
     Quadrature,
     chunks,
     cut_panels,
@@ -23,11 +23,11 @@ from .nodes import (
 _SMOOTH, _VERY_SMOOTH = 5, 30  # a mesh's room in standard deviations, for 32 and for 10 nodes
 
 
-class Split(NamedTuple):
+class SplitFields(NamedTuple):
     """Fields `centres` + `shared` x + `own` y, where only the normal x is common to a pair."""
 
-    curve: Curve
-    mesh: Mesh
+    curve: Integrand
+    mesh: PanelMesh
     centres: np.ndarray
     shared: np.ndarray
     own: np.ndarray
@@ -100,7 +100,7 @@ class Split(NamedTuple):
             yield part, legendre_nodes(*pieces) if mesh.degree > 1 else two_nodes(*pieces)
 
 
-def gaps_by_quadrature(pair: list[Split], span: float) -> np.ndarray:
+def gaps_by_quadrature(pair: list[SplitFields], span: float) -> np.ndarray:
     """Given x the two are independent, so the gap is a sum of squares and keeps its digits."""
     ratios = [np.nan_to_num(side.own / abs(side.shared), posinf=span) for side in pair]
     steps, bulk = (4 * np.maximum(*ratios)).clip(1e-100, 4 * span), _bulk_cuts(span)

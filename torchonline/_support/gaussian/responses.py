@@ -12,9 +12,17 @@ import numpy as np
 
 from ..messages import warn
 from .adaptive import Unresolved
-from .mesh import CORE, Mesh
-from .nodes import LEAST_SPAN, Curve, Quadrature, chunks, cut_panels, edges_within, legendre_nodes
-from .pairs import Split, gaps_by_quadrature
+from .mesh import CORE, PanelMesh
+from .nodes import (
+    LEAST_SPAN,
+    Integrand,
+    Quadrature,
+    chunks,
+    cut_panels,
+    edges_within,
+    legendre_nodes,
+)
+from .pairs import SplitFields, gaps_by_quadrature
 
 _TERMS = 128
 _TRUNCATION = 1e-11  # of a series, as a share of the result
@@ -33,7 +41,7 @@ class Response:
         series: the coefficients of the normalised Hermite polynomials from degree 1.
     """
 
-    def __init__(self, curve: Curve, centres: np.ndarray, deviations: np.ndarray) -> None:
+    def __init__(self, curve: Integrand, centres: np.ndarray, deviations: np.ndarray) -> None:
         self.curve, self.centres, self.deviations = curve, centres, deviations
         is_finite = np.isfinite(centres + deviations)
         fields, places = np.unique((centres + 1j * deviations)[is_finite], return_inverse=True)
@@ -83,9 +91,11 @@ class Response:
                 gaps[k[~np.isfinite(gaps[k])]] = unknown(_NOT_FINITE)
         return gaps
 
-    def _split(self, k: np.ndarray, reach: float, sides: Any, own: np.ndarray) -> Split:
+    def _split(self, k: np.ndarray, reach: float, sides: Any, own: np.ndarray) -> SplitFields:
         shared, apart = (self.deviations[k] * np.sqrt(share) for share in (1 - own, own))
-        return Split(self.curve, self.curve.mesh(reach), self.centres[k], sides * shared, apart)
+        return SplitFields(
+            self.curve, self.curve.mesh(reach), self.centres[k], sides * shared, apart
+        )
 
 
 def unknown(cause: str) -> float:
@@ -104,12 +114,12 @@ def _reach(centres: np.ndarray, deviations: np.ndarray, spans: np.ndarray | floa
     return 2.0 ** (np.ceil(bits / steps) * steps)
 
 
-def mesh_for(curve: Curve, deviation: float) -> Mesh:
+def mesh_for(curve: Integrand, deviation: float) -> PanelMesh:
     """The mesh for a centred field. Raises `Unresolved` if there is none."""
     return curve.mesh(float(_reach(np.zeros(()), np.array(deviation), LEAST_SPAN)))
 
 
-def steps_of(curve: Curve, deviation: float) -> tuple[np.ndarray, np.ndarray]:
+def steps_of(curve: Integrand, deviation: float) -> tuple[np.ndarray, np.ndarray]:
     """For a centred field: where a step function jumps, in deviations, and its values between."""
     if not deviation:
         return np.empty(0), curve(np.zeros(1))
@@ -126,7 +136,7 @@ def _groups(*keys: np.ndarray) -> Iterator[tuple[list[float], np.ndarray]]:
     )
 
 
-def _expanded(curve: Curve, centres: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+def _expanded(curve: Integrand, centres: np.ndarray, deviations: np.ndarray) -> np.ndarray:
     """For each field: its span, g₀ at its centre, ⟨(g − g₀)²⟩, and the series of g − g₀."""
     table = np.full((len(centres), 3 + _TERMS), np.nan)
     for part in chunks(np.full(len(centres), 10)):
