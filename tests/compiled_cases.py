@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 from problems import Formula, linear
+from torchonline.dynamics.arrangement import Arrangement, check
 
 from torchonline.compiler.tracer import given_parts
-from torchonline.dynamics.arrangement import Arrangement, check
 from torchonline.engines.compiled.answer import sample_kernel
 from torchonline.engines.compiled.plan import compilable_program
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 import torchonline as to
-from torchonline.dynamics.arrangement import Arrangement, check
+from torchonline.dynamics.building import build_model
+from torchonline.dynamics.config import Config
 from torchonline.dynamics.starting import hand_over, starting_readouts, starting_teacher
 from torchonline.engines.base import Start
 from torchonline.engines.compiled.cuda import FusedOverlap
@@ -135,24 +136,22 @@ def modules(name, device="cpu"):
 
 def checked(student, teacher, rule, replicas, example=0, origin=0):
     """The arguments of an engine."""
-    given = Arrangement(student, teacher, rule, **arranged(student))
-    process = check(given)
-    handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
+    given = Config(student, teacher, rule, **arranged(student))
+    model = build_model(given)
+    handover = hand_over(model, None, starting_teacher(model), starting_readouts(model))
     rows = Population(given.starting_weight()[None]).handed_over(handover, (1, "students", 0))
     each = rows.weight.expand(replicas, -1, -1)
-    memory = process.join_memory(
-        [process.initial_memory(i, each) for i in range(len(given.students))]
-    )
+    memory = model.join_memory([model.initial_memory(i, each) for i in range(len(given.students))])
     scalars = handover.scalars(rows.weight.new_empty(1, 0))
-    return process, Start(rows, scalars, memory, replicas, 2**63 + 11, example, origin)
+    return model, Start(rows, scalars, memory, replicas, 2**63 + 11, example, origin)
 
 
 class OneAtATime(CompiledOverlap):
     """Without the blocks of examples that only a CPU has, and that take other random numbers."""
 
     @classmethod
-    def _plan_for(cls, process):
-        return make_plan(process, reduced=True)
+    def _plan_for(cls, model):
+        return make_plan(model, reduced=True)
 
 
 def assert_fused_follows_cpu(name, device, replicas, examples):

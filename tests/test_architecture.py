@@ -63,7 +63,7 @@ def test_one_module_has_all_of_torchs_private_names():
 def test_engines_know_nothing_of_teachers_readouts_or_kinds_of_rule():
     for path in (PACKAGE / "engines").rglob("*.py"):
         assert not {"models", "rules"} & set(imported_parts(path))
-        assert ".problem" not in path.read_text(encoding="utf-8")
+        assert ".task" not in path.read_text(encoding="utf-8")
 
 
 def test_every_public_name_is_in_the_reference():

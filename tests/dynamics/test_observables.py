@@ -10,7 +10,7 @@ from problems import assert_mean, fit, single
 from scipy import special
 
 import torchonline as to
-from torchonline.dynamics.description import describe
+from torchonline.dynamics.description import describe_student, describe_task
 from torchonline.dynamics.observables import against_truth
 from torchonline.dynamics.state import State
 from torchonline.models.activations import activate
@@ -57,9 +57,11 @@ def test_closed_forms_equal_quadrature(g, h, Q, cosine):
     def error(spelt):
         teacher = to.Teacher(3, activation=spelt(h), dtype=torch.float64)
         student = to.Student(3, activation=spelt(g), dtype=torch.float64)
-        problem = describe(student.initialize(teacher, cosine, Q), teacher)
-        state = State(*problem.span.split(student.weight.detach()[None]), np.empty((1, 0)))
-        return against_truth(problem, state, problem.teacher_coordinates)["eps_g"]
+        task = describe_task({"student": student.initialize(teacher, cosine, Q)}, teacher)
+        state = State(*task.span.split(student.weight.detach()[None]), np.empty((1, 0)))
+        return against_truth(describe_student(student), task, state, task.teacher_coordinates)[
+            "eps_g"
+        ]
 
     seed = torch.get_rng_state()
     expected = error(str)
@@ -102,11 +104,14 @@ def test_a_student_equal_to_its_teacher_has_no_error(activation, readout):
 @pytest.mark.parametrize("units", [1, 9])
 def test_a_value_does_not_depend_on_its_batch(activation, units):
     teachers = to.EnsembleTeachers(to.Teacher(90, units, activation=activation), 3, 0.7)
-    problem = describe(to.Student(90, units, activation=activation), teachers)
-    state = State(*problem.span.split(torch.randn(11, 1, units, 90) / 9), np.empty((11, 1, 0)))
-    together = against_truth(problem, state, problem.teacher_coordinates)
+    student = to.Student(90, units, activation=activation)
+    network, task = describe_student(student), describe_task({"student": student}, teachers)
+    state = State(*task.span.split(torch.randn(11, 1, units, 90) / 9), np.empty((11, 1, 0)))
+    together = against_truth(network, task, state, task.teacher_coordinates)
     for part in (slice(0, 1), slice(10, 11), slice(3, 10)):
-        for name, value in against_truth(problem, state[part], problem.teacher_coordinates).items():
+        for name, value in against_truth(
+            network, task, state[part], task.teacher_coordinates
+        ).items():
             assert np.array_equal(value, together[name][part]), name
 
 

@@ -60,22 +60,19 @@ def traffic_of_a_fake_step(engine):
             value,
         )
 
-    def on_device(lesson):
-        problem = lesson.law.problem
-        problem = replace(
-            problem,
-            teacher_rows=moved(problem.teacher_rows),
-            student=replace(problem.student, readout=moved(problem.student.readout)),
-            teacher=replace(problem.teacher, readout=moved(problem.teacher.readout)),
-        )
-        return lesson._replace(law=replace(lesson.law, problem=problem))
+    def on_device(turn):
+        student, task = turn.lesson.student, turn.lesson.task
+        student = replace(student, readout=moved(student.readout))
+        teacher = replace(task.teacher, readout=moved(task.teacher.readout))
+        task = replace(task, teacher_rows=moved(task.teacher_rows), teacher=teacher)
+        return turn._replace(lesson=replace(turn.lesson, student=student, task=task))
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        process = engine.process
-        learners = [replace(x, lessons=tuple(map(on_device, x.lessons))) for x in process.learners]
-        factor = moved(process.teacher_factor)
-        engine.process = replace(process, learners=tuple(learners), teacher_factor=factor)
-        vars(engine.process)["span"] = process.span
+        model = engine.model
+        learners = [replace(x, turns=tuple(map(on_device, x.turns))) for x in model.learners]
+        factor = moved(model.teacher_factor)
+        engine.model = replace(model, learners=tuple(learners), teacher_factor=factor)
+        vars(engine.model)["span"] = model.span
         vars(engine).update({k: moved(v) for k, v in vars(engine).items() if torch.is_tensor(v)})
         feed = moved(feed)
         with graphs.HostTraffic(LAZY) as traffic:
@@ -222,9 +219,9 @@ def test_a_rule_can_write_into_a_tensor_that_it_made_without_naming_a_device():
         return f * s.field.abs()
 
     with pretended_gpu():
-        law, _ = checked(*modules("perceptron", GPU)[:2], Written(accumulate), replicas=1)
-        assert law.needs_matching
-        assert torch.equal(law.sample_update.change.abs(), law.sample.field.abs())
+        lesson, _ = checked(*modules("perceptron", GPU)[:2], Written(accumulate), replicas=1)
+        assert lesson.needs_matching
+        assert torch.equal(lesson.sample_update.change.abs(), lesson.sample.field.abs())
 
 
 def test_the_benchmark_says_in_one_line_that_there_is_no_gpu(monkeypatch, capsys):

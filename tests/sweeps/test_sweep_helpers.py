@@ -15,7 +15,7 @@ from sweep_cases import SHORT, N, assert_same, build
 
 import torchonline as to
 from torchonline._support.messages import warn
-from torchonline.dynamics import arrangement
+from torchonline.dynamics import building
 from torchonline.sweeps import helper, helpers, transit
 from torchonline.theory import NoTheory
 from torchonline.training.trainer import setup_of
@@ -157,7 +157,7 @@ def test_a_rule_that_arrives_changed_is_declined():
     process, question = asked(lambda _: 1, rule := Scaled(0.3))
     assert helper.answer(question) != helper.DECLINED
     rule.eta = 0.4
-    assert not arrangement.is_unchanged(process)
+    assert not building.is_unchanged(process)
     question = transit.packed((torch.get_default_dtype(), lambda _: 1, process, ()))
     assert helper.answer(question) == helper.DECLINED
 

@@ -8,14 +8,14 @@ from theory_cases import Formula, committee, ensemble, own_gradient, pair, reinf
 import torchonline as to
 from torchonline._support.threads import plain_torch
 from torchonline.compiler import primitives
-from torchonline.dynamics import arrangement
-from torchonline.dynamics.law import Law
+from torchonline.dynamics import building
+from torchonline.dynamics.lesson import Lesson
 from torchonline.dynamics.starting import starting_readouts
 from torchonline.theory import solve
 from torchonline.theory.averages import fused
 from torchonline.theory.averages.many_units import FixedCloud, SobolAverages
 from torchonline.theory.budget import Budget
-from torchonline.theory.snapshot import Snapshot
+from torchonline.theory.snapshot import TheoryState
 from torchonline.theory.trajectory import ODE
 
 TWO_LAYERS = Formula(
@@ -27,11 +27,11 @@ TWO_LAYERS = Formula(
 
 def cloud_at_start(student, teacher, rule):
     with plain_torch():
-        given = arrangement.Arrangement(student, teacher, rule)
-        process = arrangement.check(given)
-        start = Snapshot.of(given.starting_weight()[None])
-        start = Snapshot(start.mean, start.scatter, starting_readouts(process).numpy())
-        (pupil,) = ODE(process, start, np.array([0.0, 1.0]), Budget(1e9)).pupils
+        given = building.Config(student, teacher, rule)
+        model = building.build_model(given)
+        start = TheoryState.of(given.starting_weight()[None])
+        start = TheoryState(start.mean, start.scatter, starting_readouts(model).numpy())
+        (pupil,) = ODE(model, start, np.array([0.0, 1.0]), Budget(1e9)).pupils
     return SobolAverages(pupil.sampler, 1024, seed=0), pupil.start
 
 
@@ -54,8 +54,8 @@ def test_the_compiled_sums_are_torchs_at_the_same_price(modules, rule):
 
 
 def test_a_solution_asks_torch_only_to_check_and_to_search(monkeypatch):
-    calls, steps, ask, averages = [], [], Law.__call__, SobolAverages.__call__
-    monkeypatch.setattr(Law, "__call__", lambda *a: calls.append(1) or ask(*a))
+    calls, steps, ask, averages = [], [], Lesson.__call__, SobolAverages.__call__
+    monkeypatch.setattr(Lesson, "__call__", lambda *a: calls.append(1) or ask(*a))
     monkeypatch.setattr(SobolAverages, "__call__", lambda *a: steps.append(1) or averages(*a))
     modules, times = committee(kind="relu"), np.linspace(0, 10, 6)
     curve = solve(*modules, own_gradient(0.3), times)

@@ -15,15 +15,15 @@ from torchonline.compiler.analysis import SWITCH, Analysis
 from torchonline.compiler.evaluation import evaluate
 from torchonline.compiler.primitives import PRIMITIVES
 from torchonline.compiler.program import Instruction
-from torchonline.dynamics import checks
-from torchonline.dynamics.description import describe, starting_weight
+from torchonline.dynamics.building import build_model
+from torchonline.dynamics.config import Config
 from torchonline.theory.averages.sampler import RANDOM
 
 
 def analysed(rule, varying=RANDOM):
     student, teacher = pair(2, "linear")
-    law = checks.check(describe(student, teacher), rule, starting_weight(student))
-    return Analysis(trace(law), varying)
+    (lesson,) = build_model(Config(student, teacher, rule)).lessons
+    return Analysis(trace(lesson), varying)
 
 
 @pytest.mark.parametrize(

@@ -9,22 +9,23 @@ from theory_cases import CASES, TIMES, N, ensemble, made, margin_rule, pair
 
 import torchonline as to
 from torchonline._support.threads import plain_torch
-from torchonline.dynamics.arrangement import Arrangement, check
+from torchonline.dynamics.building import build_model
+from torchonline.dynamics.config import Config
 from torchonline.dynamics.measures import measure
 from torchonline.theory import methods, solve
 from torchonline.theory.methods import integrate, unsupported
-from torchonline.theory.snapshot import Snapshot
+from torchonline.theory.snapshot import TheoryState
 
 BOTH = pytest.mark.parametrize("method", ["analytic", "numeric"])
 
 
 def run_on(student, teacher, rule, times, start=None, watch=None):
-    given = Arrangement(student, teacher, rule, watch=watch)
-    start = start or Snapshot.of(given.starting_weight()[None])
+    given = Config(student, teacher, rule, watch=watch)
+    start = start or TheoryState.of(given.starting_weight()[None])
     with plain_torch():
-        process = check(given)
-        curve = integrate(process, start, np.array(times), "auto")
-        return curve, measure(process, curve.states)
+        model = build_model(given)
+        curve = integrate(model, start, np.array(times), "auto")
+        return curve, measure(model, curve.states)
 
 
 def test_it_starts_from_the_measured_overlaps_and_leaves_the_modules_alone():
@@ -167,7 +168,7 @@ class Remembering(to.StatefulRule):
 )
 def test_reasons_for_no_theory(rule, inputs, reason):
     student, teacher = pair()
-    answer = unsupported(check(Arrangement(student, teacher, rule, inputs)), "auto")
+    answer = unsupported(build_model(Config(student, teacher, rule, inputs)), "auto")
     assert answer is None if reason is None else reason in answer
 
 

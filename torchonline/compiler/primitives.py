@@ -128,7 +128,7 @@ def _on_bits(function: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Lanes]:
 
 
 def _quotient(a: Lanes, b: Lanes) -> Lanes:
-    """Rounded towards 0. The processor must see neither 0 nor −1: either can end the process."""
+    """Rounded towards 0. The processor must see neither 0 nor −1: either can end the model."""
     divided = a.like(f"sdiv {a}, {where((b == 0) + (b == -1), 1, b).name}")
     return where(b == 0, -(2**63), where(b == -1, -a, divided))
 

@@ -21,8 +21,8 @@ from .._support.torch_internals import (
     tree_map_only,
     writes_in_place,
 )
-from ..dynamics.law import Law
-from ..dynamics.process import Process
+from ..dynamics.lesson import Lesson
+from ..dynamics.model import Model
 from .integers import Integers, is_integer
 from .operations import OPERATIONS, where
 from .program import CannotCompile, Frame, Program, consecutive
@@ -45,43 +45,50 @@ _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _programs: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 
-def trace(law: Law | Process) -> Program:
+def trace(lesson: Lesson | Model) -> Program:
     """The law from fields to update, with its activation and noise. It is traced only once.
 
     The program may hold operations that cannot be compiled. Raises `CannotCompile` if there is no
     program at all.
     """
-    if law.why_needs_inputs is not None:
-        raise CannotCompile(law.why_needs_inputs)
-    if law.recording not in _programs:
+    if lesson.why_needs_inputs is not None:
+        raise CannotCompile(lesson.why_needs_inputs)
+    if lesson.recording not in _programs:
         try:
-            _programs[law.recording] = _trace(law)
+            _programs[lesson.recording] = _trace(lesson)
         except Exception as error:  # torch has more kinds of tensor than are known here
             raise CannotCompile(f"tracing it failed with {error!r}") from error
-    return _programs[law.recording]
+    return _programs[lesson.recording]
 
 
-def given_parts(law: Law | Process) -> dict[str, Tensor]:
+def given_parts(lesson: Lesson | Model) -> dict[str, Tensor]:
     """The law's sample as the parts of a frame that are read, each `[batch, ...]`."""
-    sample = vars(law.sample) | {"memory": law.sample_memory}
+    sample = vars(lesson.sample) | {"memory": lesson.sample_memory}
     names = Frame._fields[: Frame._fields.index("change")]
-    nothing = law.sample.field[:, :0]
+    nothing = lesson.sample.field[:, :0]
     return {name: nothing if sample[name] is None else sample[name] for name in names}
 
 
-def _trace(law: Law | Process) -> Program:
-    given = {name: part.contiguous().clone() for name, part in given_parts(law).items()}
+def _trace(lesson: Lesson | Model) -> Program:
+    given = {name: part.contiguous().clone() for name, part in given_parts(lesson).items()}
     widths = [part[0].numel() for part in given.values()]
-    widths += [law.rows, law.rows * law.shrinks, widths[-1], law.scalars * law.moves_scalars]
-    shares = law.sample_update.shares
+    widths += [
+        lesson.rows,
+        lesson.rows * lesson.shrinks,
+        widths[-1],
+        lesson.scalars * lesson.moves_scalars,
+    ]
+    shares = lesson.sample_update.shares
     frame = Frame(*consecutive([*widths, 0 if shares is None else shares.shape[1]]))
 
-    tracer = _Tracer(Builder(frame), len(law.sample.field))
+    tracer = _Tracer(Builder(frame), len(lesson.sample.field))
     for slots, part in zip(frame, given.values(), strict=False):
         tracer.assign(part, np.array(slots, int).reshape(part.shape[1:]))
     memory = given.pop("memory")
     with tracer:
-        update = law(replace(law.sample, **given), None if law.sample_memory is None else memory)
+        update = lesson(
+            replace(lesson.sample, **given), None if lesson.sample_memory is None else memory
+        )
 
     shapes = [given["field"].shape] * 2 + [memory.shape, given["scalars"].shape]
     shapes.append(torch.Size([len(memory), len(frame.shares)]))

@@ -15,15 +15,16 @@ from torch import Tensor
 from .._support.gaussian.adaptive import Unresolved
 from .._support.gaussian.responses import mesh_for
 from .layout import Role
-from .problem import Network, Problem
-from .process import Process
+from .model import Model
+from .network import Network
+from .task import Task
 
 _MOST_BIAS = 0.025  # as a share of the error
 _GAUSSIAN = "give Gaussian fields"
 _Z = np.linspace(-12, 12, 481) + 0.01
 _WAVE_NUMBERS = np.arange(5, 2**14, 0.5)  # beyond the bell of a Gaussian field's own
 
-_grains: WeakKeyDictionary[Problem, np.ndarray] = WeakKeyDictionary()
+_grains: WeakKeyDictionary[Task, np.ndarray] = WeakKeyDictionary()
 
 
 class WeightedNetwork(NamedTuple):
@@ -35,50 +36,44 @@ class WeightedNetwork(NamedTuple):
     grains: np.ndarray  # of each unit; 0 for rows that move, since random steps blur a lattice
 
 
-def rows_of(
-    process: Process, rows: Tensor, index: int, role: Role = Role.STUDENT
-) -> WeightedNetwork:
+def rows_of(model: Model, rows: Tensor, index: int, role: Role = Role.STUDENT) -> WeightedNetwork:
     """A learner's part of `rows`, which is `[replicas, rows, N]`."""
-    learner = process.learners[index]
-    own = rows[:, process.rows_of(index, role)]
-    return WeightedNetwork(
-        f"the {learner.label}", learner.problem.student, own, np.zeros(learner.units)
-    )
+    learner = model.learners[index]
+    own = rows[:, model.rows_of(index, role)]
+    return WeightedNetwork(f"the {learner.label}", learner.student, own, np.zeros(learner.units))
 
 
-def truth_of(process: Process, rows: Tensor) -> WeightedNetwork:
-    problem = process.problem
-    weights, grain = problem.teacher_rows[problem.truth_rows], grains(problem)[problem.truth_rows]
-    if process.teacher_factor is not None:
-        weights, grain = process.teacher_factor @ rows[:, process.teacher_rows], 0 * grain
-    return WeightedNetwork("the teacher", problem.teacher, weights, grain)
+def truth_of(model: Model, rows: Tensor) -> WeightedNetwork:
+    task = model.task
+    weights, grain = task.teacher_rows[task.truth_rows], grains(task)[task.truth_rows]
+    if model.teacher_factor is not None:
+        weights, grain = model.teacher_factor @ rows[:, model.teacher_rows], 0 * grain
+    return WeightedNetwork("the teacher", task.teacher, weights, grain)
 
 
-def watched_of(problem: Problem) -> list[WeightedNetwork]:
+def watched_of(task: Task) -> list[WeightedNetwork]:
     return [
-        WeightedNetwork(
-            f"watch[{name!r}]", network, problem.teacher_rows[own], grains(problem)[own]
-        )
-        for name, (network, own) in problem.watched.items()
+        WeightedNetwork(f"watch[{name!r}]", network, task.teacher_rows[own], grains(task)[own])
+        for name, (network, own) in task.watched.items()
     ]
 
 
-def unknown_errors(process: Process, rows: Tensor) -> Iterator[tuple[str, tuple[int, ...], str]]:
+def unknown_errors(model: Model, rows: Tensor) -> Iterator[tuple[str, tuple[int, ...], str]]:
     """Each error whose formula fails in some replica: its name, its index there, and the cause."""
-    truth, watched = truth_of(process, rows), watched_of(process.problem)
-    for index, learner in enumerate(process.learners):
-        student = rows_of(process, rows, index)
-        place: tuple[int, ...] = (index,) if process.names else ()
+    truth, watched = truth_of(model, rows), watched_of(model.task)
+    for index, learner in enumerate(model.learners):
+        student = rows_of(model, rows, index)
+        place: tuple[int, ...] = (index,) if model.names else ()
         pairs = [("eps_g", place, student, truth)]
         pairs += [("eps_watch", (*place, k), student, other) for k, other in enumerate(watched)]
         if learner.rate is not None:
-            pairs.append(("eps_average", place, rows_of(process, rows, index, Role.AVERAGE), truth))
+            pairs.append(("eps_average", place, rows_of(model, rows, index, Role.AVERAGE), truth))
         for name, entry, ours, theirs in pairs:
             # The error between linear networks needs only the fields' covariances.
             is_exact = is_affine(ours.network) and is_affine(theirs.network)
             if not is_exact and (cause := why_not_normal(ours, theirs)):
                 yield name, entry, cause
-                if name == "eps_g" and index in process.voters:
+                if name == "eps_g" and index in model.voters:
                     yield from ((x, (), cause) for x in ("eps_vote", "eps_vote_error", "eps_mean"))
 
 
@@ -164,15 +159,15 @@ def _finest(network: Network, lengths: Tensor) -> float:
         return 0.0
 
 
-def grains(problem: Problem) -> np.ndarray:
+def grains(task: Task) -> np.ndarray:
     """For each teacher's row, h²/12 if its field lies on a lattice of steps h, in its deviations.
 
     At the angle θ a lattice changes the error by the share h²/12θ². For any weights that is an
     integral over the returns of the field's characteristic function, ψ(k) = Π cos(k wᵢ).
     """
-    if problem not in _grains:
-        _grains[problem] = np.array([_grain(row) for row in directions(problem.teacher_rows)[0]])
-    return _grains[problem]
+    if task not in _grains:
+        _grains[task] = np.array([_grain(row) for row in directions(task.teacher_rows)[0]])
+    return _grains[task]
 
 
 def _grain(row: Tensor) -> float:

@@ -6,7 +6,7 @@ from .._support.gaussian import shifted
 from .._support.gaussian.shifted import Field
 from ..models.clusters import Mixture
 from .curve_error import angles_between, chance_of_mistake, response, square_gaps
-from .problem import Network
+from .network import Network
 from .state import State, dot
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._support.gaussian.responses import Response
-from .problem import Network
+from .network import Network
 from .state import State, dot, squares
 
 

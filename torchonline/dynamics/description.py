@@ -1,4 +1,4 @@
-"""Checks that the user's modules fit together, and freezes them into a `Problem`."""
+"""Checks that the user's modules fit together, and freezes them into a `Task`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,45 +17,59 @@ from ..models.activations import (
 )
 from ..models.curves import Curve, are_signs, is_classifier
 from ..models.ensemble import ORDERS
-from ..models.inputs import InputLaw, describe_clusters, describe_inputs
+from ..models.inputs import InputModel, describe_clusters, describe_inputs
 from ..models.perceptron import Perceptron, check_weight_shape
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from ..models.value_sets import SIGNS, trace_values
-from .problem import Network, Problem
+from .network import Network
+from .task import Task
 from .variables import check_label
 
-Task = Teacher | EnsembleTeachers | Clusters  # what gives the labels
+Teachers = Teacher | EnsembleTeachers | Clusters  # what gives the labels
 _LARGEST_WEIGHT = 1e140
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
 
-def describe(
-    student: Student,
-    teacher: Task,
-    inputs: Any = "gaussian",
-    watch: Mapping[str, Teacher] | None = None,
-    label: str = "student",
-) -> Problem:
-    """Check that the modules fit together, and freeze them. The student may hold NaN."""
+def describe_student(student: Student, label: str = "student") -> Network:
+    """The student without its weights, which may hold NaN."""
     if not isinstance(student, Student):
         raise TypeError(f"{label} must be a Student, got {type(student).__name__}.")
-    if not isinstance(teacher, Task):
+    _refuse_own_behaviour(
+        label, student, Student, "Pass activation= or readout=, or write a WeightRule."
+    )
+    _check_weight(label, student)
+    dtype = arguments.weight_dtype(f"{label}.weight.dtype", student.weight.dtype)
+    return replace(
+        _network(label, student, student), dtype=dtype, spherical=bool(student.spherical)
+    )
+
+
+def describe_task(
+    students: Mapping[str, Student],
+    teacher: Teachers,
+    inputs: Any = "gaussian",
+    watch: Mapping[str, Teacher] | None = None,
+) -> Task:
+    """The teachers and the inputs, checked for the size and the device of the `students`.
+
+    The students come by their labels. Inputs are made in the dtype of the first.
+    """
+    if not isinstance(teacher, Teachers):
         raise TypeError(
             "teacher must be a Teacher or EnsembleTeachers, or Clusters; got "
             f"{type(teacher).__name__}."
         )
-    _refuse_own_behaviour(
-        label, student, Student, "Pass activation= or readout=, or write a WeightRule."
-    )
     if isinstance(teacher, Clusters):
-        return _on_clusters(student, teacher, inputs, watch, label)
+        return _on_clusters(students, teacher, inputs, watch)
     truth, others = _truth(teacher), _watched_teachers(watch)
-    modules = {label: student, "teacher": teacher, "teacher.truth": truth}
+    modules = {"teacher": teacher, "teacher.truth": truth}
     for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
-        _check_weight(name, module, student, label)
-    weight = student.weight
-    learner, dtype = _learner(student, label, teacher.weight.numel())
-    law = describe_inputs(inputs, student.in_features, dtype, weight.device)
+        _check_weight(name, module)
+        for label, student in students.items():
+            _check_same_space(name, module, label, student)
+    _check_memory(students, teacher.weight.numel())
+    first = next(iter(students.values())).weight
+    input_model = describe_inputs(inputs, first.shape[1], first.dtype, first.device)
 
     rows = [_rows("teacher", truth)]
     shown = _network("teacher", truth, teacher)
@@ -68,17 +82,14 @@ def describe(
         refuse_drift("teacher.truth", truth)
         rows.append(_rows("teacher", teacher))
         members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
-    if custom is None:
-        _check_signs("teacher", shown, label, learner)
-    else:
-        shown = _as_it_answers(shown, custom, law)
-    check_flip_prob("teacher.flip_prob", shown.flip_prob, truth, shown.is_classifier)
-    _check_outputs("teacher", shown, label, learner)
+    if custom is not None:
+        shown = _as_it_answers(shown, custom, input_model)
     if custom is not None and shown.has_field_noise and shown.noise_var:
         raise ValueError(
             f"teacher.noise_var={shown.noise_var} is noise on a sign unit's field, which cannot be "
             "reached inside a teacher with its own methods or hooks; use flip_prob."
         )
+    check_flip_prob("teacher.flip_prob", shown.flip_prob, truth, shown.is_classifier)
     drift = check_drift("teacher.drift", truth.drift, truth)
     if drift and custom is not None:
         raise ValueError(
@@ -98,35 +109,42 @@ def describe(
         rows.append(_rows(title, other))
         watched[name] = (_network(title, other, other), slice(start, start + other.units))
         check_flip_prob(f"{title}.flip_prob", other.flip_prob, other)
-        _check_outputs(title, watched[name][0], label, learner)
-        _check_signs(title, watched[name][0], label, learner)
-    if watched and not law.gaussian_fields:
+    if watched and not input_model.gaussian_fields:
         raise ValueError(
             "watch records eps_g, which is defined for Gaussian or 'binary' inputs only; "
-            f"got {law.kind} inputs. Leave watch out, and measure in a later step."
+            f"got {input_model.kind} inputs. Leave watch out, and measure in a later step."
         )
-    return Problem(
-        student=learner,
-        spherical=bool(student.spherical),
+    return Task(
         teacher=shown,
         teacher_rows=torch.cat(rows),
         members=members,
         random_order=order == "random" and members > 1,
         watched=watched,
         custom_teacher=custom,
-        inputs=law,
-        dtype=dtype,
-        label=label,
+        inputs=input_model,
         truth_units=shown.units,
         drift=drift,
-        moving_tensors=_moving_tensors(student, label),
     )
 
 
-def _as_it_answers(network: Network, teacher: Teacher, law: InputLaw) -> Network:
+def check_pair(student: Network, task: Task) -> None:
+    """Refuse a student whose outputs cannot be compared with the task's labels."""
+    if (mixture := task.inputs.mixture) is not None:
+        _check_labels(mixture.labels, student)
+    if task.custom_teacher is None:
+        _check_signs(task.teacher, student)
+    _check_outputs(task.teacher, student)
+    for watched, _ in task.watched.values():
+        _check_outputs(watched, student)
+        _check_signs(watched, student)
+
+
+def _as_it_answers(network: Network, teacher: Teacher, input_model: InputModel) -> Network:
     """With the number and the kind of outputs that the teacher's own code gives."""
     count = next(prime for prime in _PRIMES if teacher.weight.numel() % prime)
-    x = law.sample(count, torch.Generator(law.device).manual_seed(0)).to(teacher.weight.dtype)
+    x = input_model.sample(count, torch.Generator(input_model.device).manual_seed(0)).to(
+        teacher.weight.dtype
+    )
     with seeded_globals(0):
         labels, values, _ = trace_values(teacher, x)
     if not isinstance(labels, Tensor) or labels.ndim != 2 or len(labels) != count:
@@ -143,17 +161,20 @@ def _as_it_answers(network: Network, teacher: Teacher, law: InputLaw) -> Network
 
 
 def _on_clusters(
-    student: Student, clusters: Clusters, inputs: Any, watch: Any, label: str
-) -> Problem:
-    _check_weight(label, student, student, label)
-    learner, dtype = _learner(student, label, clusters.means.numel())
-    law = describe_clusters(clusters, inputs, dtype, student.weight.device)
-    assert law.mixture is not None
-    if law.size != student.in_features:
-        raise ValueError(
-            f"The clusters' means have in_features={law.size}, but the {label} has "
-            f"in_features={student.in_features}; give both the same."
-        )
+    students: Mapping[str, Student], clusters: Clusters, inputs: Any, watch: Any
+) -> Task:
+    _check_memory(students, clusters.means.numel())
+    first_label, first = next(iter(students.items()))
+    input_model = describe_clusters(clusters, inputs, first.weight.dtype, first.weight.device)
+    assert input_model.mixture is not None
+    means, labels = input_model.mixture.means, input_model.mixture.labels
+    for label, student in students.items():
+        if input_model.size != student.in_features:
+            raise ValueError(
+                f"The clusters' means have in_features={input_model.size}, but the {label} has "
+                f"in_features={student.in_features}; give both the same."
+            )
+        _check_same_space(label, student, first_label, first)
     if type(clusters).sample is not Clusters.sample:
         raise TypeError(
             f"teacher, a {type(clusters).__name__}, overrides sample, and training would not call "
@@ -164,66 +185,62 @@ def _on_clusters(
             "watch records a teacher's eps_g, which is not known for the inputs of Clusters. Leave "
             "watch out."
         )
-    _check_values("The clusters' means", law.mixture.means)
-    return Problem(
-        student=learner,
-        spherical=bool(student.spherical),
-        teacher=_labeller(law.mixture.labels, learner, label),
-        teacher_rows=law.mixture.means,
+    _check_values("The clusters' means", means)
+    return Task(
+        teacher=_labeller(labels),
+        teacher_rows=means,
         members=0,
         random_order=False,
         watched={},
         custom_teacher=None,
-        inputs=law,
-        dtype=dtype,
-        label=label,
-        truth_units=len(law.mixture.means),
+        inputs=input_model,
+        truth_units=len(means),
         drift=0.0,
-        moving_tensors=_moving_tensors(student, label),
     )
 
 
-def _labeller(labels: Tensor, student: Network, label: str) -> Network:
-    """A network whose outputs are of the kind of the clusters' `labels`."""
+def _labeller(labels: Tensor) -> Network:
+    """A network whose outputs are of the same kind as the clusters' `labels`."""
     outputs, has_signs = labels.shape[1], bool((labels.abs() == 1).all())
+    activation = "sign" if has_signs else "linear"
+    return Network(
+        label="The clusters",
+        units=outputs,
+        activation=activation,
+        readout=None,
+        noise_var=0.0,
+        flip_prob=0.0,
+        device=labels.device,
+        curve=Curve(activation, labels.device),
+        outputs=outputs,
+        is_classifier=has_signs,
+    )
+
+
+def _check_labels(labels: Tensor, student: Network) -> None:
+    label, outputs = student.label, labels.shape[1]
     if outputs != student.outputs:
         raise ValueError(
             f"The clusters' labels have {outputs} outputs, but the {label} has {student.outputs} "
             f"(units={student.units}). Labels are targets, never class numbers: give them the "
             f"shape [clusters, {student.outputs}], or give the {label} other units or a readout."
         )
-    if student.sign_outputs and not has_signs:
+    if student.sign_outputs and not (labels.abs() == 1).all():
         raise ValueError(
             f"The {label} has sign outputs, so the clusters' labels must be +1 or −1; got "
             f"{labels[labels.abs() != 1][0]:g}. Labels are targets, never class numbers: for 0 "
             "and 1, pass 2 * labels - 1."
         )
-    name, device = "sign" if has_signs else "linear", labels.device
-    network = Network(
-        outputs, name, None, 0.0, 0.0, device, Curve(name, device), outputs, has_signs
-    )
-    _check_signs("The clusters", network, label, student)
-    return network
 
 
-def _learner(student: Student, label: str, teacher_weights: int) -> tuple[Network, torch.dtype]:
-    weight = student.weight
-    arguments.fits_in_memory(
-        f"Training units={student.units:,} at in_features={student.in_features:,}",
-        working_bytes(weight.numel(), teacher_weights),
-        weight.device,
-        "lower units or in_features",
-    )
-    dtype = arguments.weight_dtype(f"{label}.weight.dtype", weight.dtype)
-    return _network(label, student, student), dtype
-
-
-def _moving_tensors(student: Student, label: str) -> dict[str, Tensor]:
-    return {
-        f"{label}.{name}": tensor
-        for name in ("weight", "readout", "examples_seen")
-        if (tensor := getattr(student, name)) is not None
-    }
+def _check_memory(students: Mapping[str, Student], teacher_weights: int) -> None:
+    for student in students.values():
+        arguments.fits_in_memory(
+            f"Training units={student.units:,} at in_features={student.in_features:,}",
+            working_bytes(student.weight.numel(), teacher_weights),
+            student.weight.device,
+            "lower units or in_features",
+        )
 
 
 def working_bytes(student_weights: int, teacher_weights: int) -> int:
@@ -247,11 +264,11 @@ def check_start(name: str, rows: Tensor, spherical: bool) -> None:
         )
 
 
-def starting_scalars(problem: Problem) -> Tensor:
+def starting_scalars(student: Network) -> Tensor:
     """θ as the student has it, checked as an initial condition."""
-    if (readout := problem.student.readout) is None:
-        return problem.teacher_rows.new_empty(0)
-    arguments.finite_tensor(f"{problem.label}.readout", readout)
+    if (readout := student.readout) is None:
+        return torch.empty(0, dtype=torch.float64, device=student.device)
+    arguments.finite_tensor(f"{student.label}.readout", readout)
     return readout
 
 
@@ -269,6 +286,7 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
     activation = in_float64(check_activation(f"{name}.activation", shape.activation, device))
     curve = Curve(activation, device)
     return Network(
+        label=name,
         units=shape.units,
         device=device,
         activation=activation,
@@ -281,7 +299,7 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
     )
 
 
-def _check_weight(name: str, module: Any, student: Student, label: str) -> None:
+def _check_weight(name: str, module: Any) -> None:
     weight = module.weight
     check_weight_shape(name, weight, isinstance(module, EnsembleTeachers))
     if weight.device.type in ("meta", "mps"):
@@ -289,6 +307,10 @@ def _check_weight(name: str, module: Any, student: Student, label: str) -> None:
             f"{name} is on the device {weight.device}, which cannot compute in float64; move the "
             "modules to 'cpu' or 'cuda'."
         )
+
+
+def _check_same_space(name: str, module: Any, label: str, student: Student) -> None:
+    weight = module.weight
     if module.in_features != student.in_features:
         raise ValueError(
             f"{name} has in_features={module.in_features}, but the {label} has "
@@ -318,7 +340,8 @@ def _check_values(name: str, rows: Tensor) -> None:
         )
 
 
-def _check_outputs(name: str, teacher: Network, label: str, student: Network) -> None:
+def _check_outputs(teacher: Network, student: Network) -> None:
+    name, label = teacher.label, student.label
     if teacher.outputs != student.outputs:
         raise ValueError(
             f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the {label} has "
@@ -326,9 +349,9 @@ def _check_outputs(name: str, teacher: Network, label: str, student: Network) ->
         )
 
 
-def _check_signs(name: str, teacher: Network, label: str, student: Network) -> None:
+def _check_signs(teacher: Network, student: Network) -> None:
     """Refuse a pair of which it is not known whether they are classifiers."""
-    networks = {name: teacher, label: student}
+    networks = {teacher.label: teacher, student.label: student}
     if all(
         x.is_classifier or (x.gain and x.curve.may_give_signs(x.gain)) for x in networks.values()
     ):

@@ -12,7 +12,8 @@ from ..models.activations import activate
 from ..rules import Signals, StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
-from .problem import Network, Problem
+from .network import Network
+from .task import Task
 
 GIVE_A_READOUT = "Make it with readout='sum', 'mean' or one number for each unit."
 _NO_TEACHER = "but Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
@@ -48,7 +49,7 @@ class Update(NamedTuple):
 class Draw(NamedTuple):
     """A run of columns in `Example.normals` or `Example.uniforms`."""
 
-    law: str  # "normal" or "uniform"
+    kind: str  # "normal" or "uniform"
     purpose: str  # the noise of the "target" or of the "output", or the "rule"'s own
     start: int
     width: int
@@ -61,22 +62,22 @@ class Dealer:
         self._example = example
         self.draws: list[Draw] = []
 
-    def deal(self, law: str, width: int, purpose: str = "rule") -> Tensor:
+    def deal(self, kind: str, width: int, purpose: str = "rule") -> Tensor:
         width = arguments.integer("The width of s.randn or s.rand", width)
-        start = sum(draw.width for draw in self.draws if draw.law == law)
-        self.draws.append(Draw(law, purpose, start, width))
+        start = sum(draw.width for draw in self.draws if draw.kind == kind)
+        self.draws.append(Draw(kind, purpose, start, width))
         return self._columns(self.draws[-1])
 
     def _columns(self, draw: Draw) -> Tensor:
-        pool = self._example.normals if draw.law == "normal" else self._example.uniforms
+        pool = self._example.normals if draw.kind == "normal" else self._example.uniforms
         if pool is None or pool.shape[-1] < draw.start + draw.width:
             raise RuleError("The rule must draw the same number of random values on every call.")
         return pool[..., draw.start : draw.start + draw.width].clone()  # the rule may write to it
 
 
-def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals:
-    student, teacher = problem.student.with_scalars(example.scalars), problem.teacher
-    if problem.has_tutor and example.fixed_scalars is not None:
+def build_signals(student: Network, task: Task, example: Example, dealer: Dealer) -> Signals:
+    student, teacher = student.with_scalars(example.scalars), task.teacher
+    if task.has_tutor and example.fixed_scalars is not None:
         teacher = teacher.with_scalars(example.fixed_scalars)
 
     def noisy(network: Network, field: Tensor, purpose: str, label: Tensor | None = None) -> Tensor:
@@ -92,29 +93,29 @@ def build_signals(problem: Problem, example: Example, dealer: Dealer) -> Signals
         return answer
 
     def target(_: Signals) -> Tensor:
-        if problem.is_labelled_by_clusters:
+        if task.is_labelled_by_clusters:
             return example.fixed_field
         return noisy(teacher, example.fixed_field, "target", example.label)
 
     def teacher_field(_: Signals) -> Tensor:
-        if problem.is_labelled_by_clusters:
+        if task.is_labelled_by_clusters:
             raise RuleError(f"The rule reads s.teacher_field, {_NO_TEACHER}")
         return example.fixed_field
 
     def overlap(_: Signals) -> Any:
-        if problem.inputs.mixture is not None:
+        if task.inputs.mixture is not None:
             raise RuleError(f"The rule reads s.R or s.R_J, {_NO_TEACHER}")
-        if not problem.paired:
+        if not task.pairs_with(student):
             raise RuleError(
                 f"The rule reads s.R or s.R_J, but the student's {student.units} units "
-                f"do not pair up with the teacher's {problem.truth_units}. "
+                f"do not pair up with the teacher's {task.truth_units}. "
                 "Give both the same units, or read s.Q and s.teacher_field."
             )
         return example.R
 
     def cosine(signals: Signals) -> Tensor:
         overlap = signals.R  # first, since it is what says that the units do not pair up
-        lengths = signals.Q.sqrt() * problem.truth_lengths.to(example.field)
+        lengths = signals.Q.sqrt() * task.truth_lengths.to(example.field)
         return torch.where(lengths > 0, overlap / lengths, 0.0).clamp(-1, 1)
 
     def readout(_: Signals) -> Tensor:

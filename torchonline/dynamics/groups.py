@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from .model import Model
 from .observables import Values
-from .process import Process
 from .state import State
 from .variables import is_per_learner
 
 _OF_VOTERS = ("eps_vote", "eps_vote_error", "eps_mean")
 
 
-def by_learner(process: Process, each: Sequence[Values], leading: int) -> Values:
+def by_learner(model: Model, each: Sequence[Values], leading: int) -> Values:
     """With an axis of learners after the `leading` ones, and NaN where a learner has no entry."""
-    if not process.names:
+    if not model.names:
         return each[0]
     joined = {}
     for name in dict.fromkeys(name for values in each for name in values):
@@ -35,10 +35,10 @@ def with_axes(array: np.ndarray, count: int) -> np.ndarray:
     return array.reshape(array.shape + (1,) * (count - array.ndim))
 
 
-def with_learners_at(process: Process, state: State, chosen: np.ndarray, value: float) -> State:
+def with_learners_at(model: Model, state: State, chosen: np.ndarray, value: float) -> State:
     """With `value` for all numbers of the `chosen` learners, `[..., learners]`."""
     chosen = np.concatenate([chosen, np.zeros_like(chosen[..., :1])], -1)
-    rows, scalars = chosen[..., process.row_owners], chosen[..., process.scalar_owners]
+    rows, scalars = chosen[..., model.row_owners], chosen[..., model.scalar_owners]
     return State(
         np.where(rows[..., None], value, state.coordinates),
         np.where(rows[..., None] | rows[..., None, :], value, state.scatter),
@@ -48,16 +48,16 @@ def with_learners_at(process: Process, state: State, chosen: np.ndarray, value: 
     )
 
 
-def without_learners(process: Process, values: Values, chosen: np.ndarray) -> Values:
+def without_learners(model: Model, values: Values, chosen: np.ndarray) -> Values:
     """With NaN in each variable that includes one of the `chosen` learners, `[..., learners]`."""
 
     def mask(name: str) -> Any:
-        if not process.names:
+        if not model.names:
             return chosen[..., 0]
         if name == "cosine_between":
             return chosen[..., None] | chosen[..., None, :]
         if name in _OF_VOTERS:
-            return chosen[..., list(process.voters)].any(-1)
+            return chosen[..., list(model.voters)].any(-1)
         return chosen if is_per_learner(name) else chosen.all(-1)
 
     return {k: np.where(with_axes(mask(k), v.ndim), np.nan, v) for k, v in values.items()}

@@ -1,4 +1,4 @@
-"""Which moving rows and scalars a process has, and which rows take a share of which."""
+"""Which moving rows and scalars a model has, and which rows take a share of which."""
 
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -52,7 +52,7 @@ def as_slice(place: range) -> slice:
     return slice(place.start, place.stop)
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Rows that move alike."""
 
     rows: range
@@ -60,7 +60,7 @@ class Block(NamedTuple):
     is_spherical: bool = False  # rescaled to its starting lengths after every example
 
 
-class Overlaps(NamedTuple):
+class OverlapRun(NamedTuple):
     """Moving row `first + i` with row `other + i`, which is fixed unless any rows drift."""
 
     first: int
@@ -68,18 +68,18 @@ class Overlaps(NamedTuple):
     length: int
 
 
-class Shape(NamedTuple):
-    """All that an engine has to know of a process's rows."""
+class RowLayout(NamedTuple):
+    """All that an engine has to know of a model's rows."""
 
-    blocks: tuple[Block, ...]
-    overlaps: tuple[Overlaps, ...]  # the columns of `Example.R`
+    blocks: tuple[RowBlock, ...]
+    overlaps: tuple[OverlapRun, ...]  # the columns of `Example.R`
     drifting: range  # the last rows
 
     @property
     def is_spherical(self) -> bool:
         return any(block.is_spherical for block in self.blocks)
 
-    def with_columns(self) -> Iterator[tuple[Block, list[tuple[int, int]]]]:
+    def with_columns(self) -> Iterator[tuple[RowBlock, list[tuple[int, int]]]]:
         """Each block with its sources and their first columns in `Update.shares`, last first.
 
         In this order a block is changed only after all that read it.

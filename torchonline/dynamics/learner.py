@@ -1,4 +1,4 @@
-"""One student of a process: whom it learns from, and how its rows pass an update on."""
+"""One student of a model: whom it learns from, and how its rows pass an update on."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..rules.base import AnyRule
-from .law import Law
 from .layout import Role
-from .problem import Problem
+from .lesson import Lesson
+from .network import Network
 from .variables import student_key
 
 
-class Lesson(NamedTuple):
-    law: Law
+class Turn(NamedTuple):
+    lesson: Lesson
     tutor: int | None  # the learner whose labels it takes; None for the teacher's
 
 
@@ -31,8 +31,8 @@ class Passing(NamedTuple):
 class Learner:
     name: str | None  # None for a student that was not given in a dict
     rule: AnyRule  # as it was given; the laws have it without Momentum and Averaged
-    problem: Problem  # with the true teacher, which it is measured against
-    lessons: tuple[Lesson, ...]  # taken in turn; tutors that are alike share a law
+    student: Network
+    turns: tuple[Turn, ...]  # taken in turn; tutors that are alike share a law
     beta: float
     rate: float | None  # of its average
 
@@ -42,29 +42,29 @@ class Learner:
 
     @property
     def units(self) -> int:
-        return self.problem.student.units
+        return self.student.units
 
     @property
-    def law(self) -> Law:
+    def lesson(self) -> Lesson:
         """For what is the same in all of its lessons."""
-        return self.lessons[0].law
+        return self.turns[0].lesson
 
     @property
-    def laws(self) -> list[Law]:
-        return list(dict.fromkeys(lesson.law for lesson in self.lessons))
+    def lessons(self) -> list[Lesson]:
+        return list(dict.fromkeys(turn.lesson for turn in self.turns))
 
     @property
     def trains_readout(self) -> bool:
-        return any(law.moves_scalars for law in self.laws)
+        return any(lesson.moves_scalars for lesson in self.lessons)
 
     @cached_property
     def needs_direction(self) -> bool:
         """Whether its activation jumps at 0, so that even a vanishing unit's direction matters."""
-        return bool(np.ptp(self.problem.student.curve(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
+        return bool(np.ptp(self.student.curve(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
 
     def passing(self, ends: Any, batch_size: int, in_limit: bool = False) -> dict[Role, Passing]:
         """Without the shrinkage. `ends` is 1 at a batch's last example, and otherwise 0."""
-        beta, share = self.beta, (self.rate or 0) / self.problem.size
+        beta, share = self.beta, (self.rate or 0) / self.lesson.task.size
         forgotten = -math.expm1(-share * batch_size) if in_limit else 1 - (1 - share) ** batch_size
         averaged, direct = ends * forgotten, ends * (1 - beta)
         return {

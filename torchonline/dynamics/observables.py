@@ -11,46 +11,47 @@ import numpy as np
 from .._support.gaussian import correlations
 from .cluster_error import cluster_error
 from .curve_error import Term, chance_of_mistake, square_of_sum, with_teacher
-from .problem import Network, Problem
+from .network import Network
 from .state import State, dot, gram, squares
+from .task import Task
 
 Values = dict[str, np.ndarray]
 
 
-def against_truth(problem: Problem, state: State, teachers: np.ndarray) -> Values:
+def against_truth(student: Network, task: Task, state: State, teachers: np.ndarray) -> Values:
     """The errors and overlaps of one student, over the leading axes of `state`.
 
-    `teachers` has the coordinates of the problem's teachers, in the basis that `state` uses. It
+    `teachers` has the coordinates of the task's teachers, in the basis that `state` uses. It
     may have the same leading axes.
     """
-    truth, inside, Q = teachers[..., problem.truth_rows, :], state.coordinates, state.Q
+    truth, inside, Q = teachers[..., task.truth_rows, :], state.coordinates, state.Q
     values = {}
-    if problem.why_not_gaussian is None:
-        values["eps_g"] = error_on_task(problem, state, truth)
-    if problem.paired:
+    if task.why_not_gaussian is None:
+        values["eps_g"] = error_on_task(student, task, state, truth)
+    if task.pairs_with(student):
         R = dot(inside, truth)
         values["R_J"] = _cosine(R, Q, truth).mean(-1)
         values["R"] = R.mean(-1)
     values["Q"], values["l"] = Q.mean(-1), np.sqrt(Q).mean(-1)
     values["R_matrix"] = gram(inside, truth)
     values["Q_matrix"] = state.gram
-    if problem.members and problem.paired:
-        members = teachers[problem.shown_rows].reshape(problem.members, *truth.shape)
+    if task.members and task.pairs_with(student):
+        members = teachers[task.shown_rows].reshape(task.members, *truth.shape)
         overlap = dot(inside[..., None, :, :], members)
         values["R_BJ"] = _cosine(overlap, Q[..., None, :], members).mean(-1)
     return values
 
 
-def error_on_task(problem: Problem, state: State, truth: np.ndarray) -> np.ndarray:
-    if (mixture := problem.inputs.mixture) is not None:
-        return cluster_error(problem.student, state, mixture, truth, problem.classifies)
-    return generalisation_error(problem.student, state, problem.teacher, truth)
+def error_on_task(student: Network, task: Task, state: State, truth: np.ndarray) -> np.ndarray:
+    if (mixture := task.inputs.mixture) is not None:
+        return cluster_error(student, state, mixture, truth, task.is_classified_by(student))
+    return generalisation_error(student, state, task.teacher, truth)
 
 
-def watched_errors(problem: Problem, state: State, teachers: np.ndarray) -> np.ndarray:
+def watched_errors(student: Network, task: Task, state: State, teachers: np.ndarray) -> np.ndarray:
     errors = [
-        generalisation_error(problem.student, state, network, teachers[rows])
-        for network, rows in problem.watched.values()
+        generalisation_error(student, state, network, teachers[rows])
+        for network, rows in task.watched.values()
     ]
     return np.stack(errors, -1)
 

@@ -1,4 +1,4 @@
-"""Where each row and scalar of a process comes from when a fit begins."""
+"""Where each row and scalar of a model comes from when a fit begins."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 from . import layout
 from .description import starting_scalars
 from .layout import TEACHER, Part, Role
-from .process import Process
+from .model import Model
 from .span import factorised
 
 
@@ -31,37 +31,39 @@ class Handover(NamedTuple):
         return torch.nn.functional.pad(old, (0, len(self.added)))[:, self.sources]
 
 
-def starting_readouts(process: Process) -> Tensor:
+def starting_readouts(model: Model) -> Tensor:
     """The students' own, one after another."""
-    return torch.cat([starting_scalars(learner.problem) for learner in process.learners])
+    return torch.cat([starting_scalars(learner.student) for learner in model.learners])
 
 
-def starting_teacher(process: Process) -> Tensor | None:
+def starting_teacher(model: Model) -> Tensor | None:
     """The module's rows, where they are moving rows."""
-    problem = process.problem
-    return None if process.teacher_factor is None else problem.teacher_rows[problem.truth_rows]
+    task = model.task
+    return None if model.teacher_factor is None else task.teacher_rows[task.truth_rows]
 
 
-def same_rules(process: Process, before: Process | None) -> list[int]:
+def same_rules(model: Model, before: Model | None) -> list[int]:
     """The learners whose rule is the same object, even with a parameter changed in place."""
-    pairs = enumerate(zip(process.learners, before.learners if before else (), strict=False))
+    pairs = enumerate(zip(model.learners, before.learners if before else (), strict=False))
     return [
-        i for i, (a, b) in pairs if a.rule is b.rule and a.law.memory_shape == b.law.memory_shape
+        i
+        for i, (a, b) in pairs
+        if a.rule is b.rule and a.lesson.memory_shape == b.lesson.memory_shape
     ]
 
 
 def hand_over(
-    process: Process, before: Process | None, teacher: Tensor | None, readouts: Tensor | None
+    model: Model, before: Model | None, teacher: Tensor | None, readouts: Tensor | None
 ) -> Handover:
-    """From the state of the process `before`, or else from the students' weights alone.
+    """From the state of the model `before`, or else from the students' weights alone.
 
     `teacher` starts a new path, and `readouts` replace the old ones. A velocity and an average last
     as long as their rule, and an unfinished batch goes on.
     """
-    alone = {(Role.STUDENT, index): x.units for index, x in enumerate(process.learners)}
+    alone = {(Role.STUDENT, index): x.units for index, x in enumerate(model.learners)}
     rows = layout.lay_out(alone) if before is None else before.row_places
     scalars = {} if before is None else before.scalar_places
-    zero_row, zero, kept = layout.count(rows), layout.count(scalars), same_rules(process, before)
+    zero_row, zero, kept = layout.count(rows), layout.count(scalars), same_rules(model, before)
 
     def row_sources(part: Part, place: range) -> Iterable[int]:
         role, learner = part
@@ -73,13 +75,13 @@ def hand_over(
 
     def scalar_sources(part: Part, place: range) -> Collection[int]:
         if part[0] is Role.READOUT and readouts is not None:
-            return [zero + 1 + i - process.readouts.start for i in place]
+            return [zero + 1 + i - model.readouts.start for i in place]
         return scalars.get(part, [zero] * len(place))
 
-    nothing = process.problem.teacher_rows.new_zeros(1, process.size)
+    nothing = model.task.teacher_rows.new_zeros(1, model.size)
     return Handover(
-        [i for pair in process.row_places.items() for i in row_sources(*pair)],
+        [i for pair in model.row_places.items() for i in row_sources(*pair)],
         nothing if teacher is None else torch.cat([nothing, factorised(teacher)[1]]),
-        [i for pair in process.scalar_places.items() for i in scalar_sources(*pair)],
+        [i for pair in model.scalar_places.items() for i in scalar_sources(*pair)],
         nothing[0, :1] if readouts is None else torch.cat([nothing[0, :1], readouts]),
     )

@@ -7,7 +7,7 @@ import scipy  # which loads scipy.special only when that is used
 
 from .._support.gaussian.adaptive import Unresolved
 from .._support.gaussian.responses import steps_of, unknown
-from .problem import Network
+from .network import Network
 from .vote import correlations, root, sampled_mean, sobol_points
 
 _MOST_JUMPS = 512  # of all the networks together

@@ -5,26 +5,26 @@ from dataclasses import replace
 import numpy as np
 
 from .curve_error import with_teacher
+from .model import Model
+from .network import Network, takes_majority
 from .observables import Values, generalisation_error, mean_output_error
-from .problem import Network, takes_majority
-from .process import Process
 from .state import State
 from .step_vote import step_majority_error
 from .vote import MOST_EXACT, majority_error
 
 
-def voters_errors(process: Process, state: State, truth: np.ndarray) -> Values:
-    networks = [process.learners[index].problem.student for index in process.voters]
-    rows = [np.r_[process.rows_of(index)] for index in process.voters]
-    readouts = [state.scalars[..., process.scalars_of(index)] for index in process.voters]
-    teacher, first = process.problem.teacher, networks[0]
+def voters_errors(model: Model, state: State, truth: np.ndarray) -> Values:
+    networks = [model.learners[index].student for index in model.voters]
+    rows = [np.r_[model.rows_of(index)] for index in model.voters]
+    readouts = [state.scalars[..., model.scalars_of(index)] for index in model.voters]
+    teacher, first = model.task.teacher, networks[0]
     if takes_majority(networks, teacher):
         values = _of_majority(networks, rows, state, teacher, truth)
     else:
         voters = list(zip(networks, rows, readouts, strict=True))
         values = {"eps_vote": mean_output_error(voters, state, teacher, truth)}
     if all(network.is_like(first) for network in networks):
-        mixing = np.zeros((first.units, process.rows))
+        mixing = np.zeros((first.units, model.rows))
         mixing[np.arange(first.units), np.array(rows)] = 1 / len(rows)
         mean = state.mixed(mixing, sum(readouts[1:], readouts[0]) / len(rows))
         values["eps_mean"] = generalisation_error(first, mean, teacher, truth)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._support.threads import plain_torch
 from .._support.torch_internals import tree_map_only
 from ..dynamics.layout import Role, of_role
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State
 from . import holding
 from .population import Key, Population
@@ -38,7 +38,7 @@ class Start:
         return self.seed, "start", self.example
 
 
-class Snapshot(NamedTuple):
+class EngineState(NamedTuple):
     """All that an engine changes. Each part has a leading axis of replicas."""
 
     rows: Tensor  # in the engine's form
@@ -47,7 +47,7 @@ class Snapshot(NamedTuple):
     exponents: Tensor  # see `holding.py`
     # Some engines learn in blocks of examples, and cut one short only to show it. They go on from
     # the block's start: this example number and state.
-    block_start: "tuple[int, Snapshot] | None" = None
+    block_start: "tuple[int, EngineState] | None" = None
 
 
 class Form:
@@ -63,22 +63,22 @@ class Form:
     deviations: Tensor | None = None
     _spectrum: Any = None  # whose axes the coordinates follow
 
-    def __init__(self, process: Process, start: Start) -> None:
-        self._process, self.fixed = process, process.fixed_rows
+    def __init__(self, model: Model, start: Start) -> None:
+        self._model, self.fixed = model, model.fixed_rows
         self.starting_rows = start.rows.weights(start.key)
-        if (spectrum := process.inputs.spectrum) is not None and not process.why_needs_inputs:
+        if (spectrum := model.inputs.spectrum) is not None and not model.why_needs_inputs:
             self._spectrum, self.deviations = spectrum, spectrum.deviations
             self.fixed, self.starting_rows = map(spectrum.to_axes, (self.fixed, self.starting_rows))
 
     def seen(self, rows: Tensor) -> Tensor:
         """The same rows in a basis in which their products are the fields' covariances."""
         if self.deviations is None:
-            return self._process.inputs.seen(rows)
+            return self._model.inputs.seen(rows)
         return rows * self.deviations[: rows.shape[-1]]
 
     def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """A `State`'s coordinates in the fixed rows' span, and its scatter."""
-        return self._process.span.split(self.seen(rows))
+        return self._model.span.split(self.seen(rows))
 
     def population(self, rows: Tensor, example: int) -> Population:
         """Of the first replicas, which stand at `example`."""
@@ -120,29 +120,29 @@ class Engine(ABC):
 
     name: ClassVar[str]
     backend: ClassVar[str]
-    make_form: ClassVar[Callable[[Process, Start], Form]] = Form
+    make_form: ClassVar[Callable[[Model, Start], Form]] = Form
 
-    def __init__(self, process: Process, start: Start) -> None:
-        self.process, self.start, self.form = process, start, type(self).make_form(process, start)
+    def __init__(self, model: Model, start: Start) -> None:
+        self.model, self.start, self.form = model, start, type(self).make_form(model, start)
         self.example = start.example  # the number of the next example
-        self.holding = holding.holding_for(process)
+        self.holding = holding.holding_for(model)
         roles = Role.STUDENT, Role.BATCH, Role.VELOCITY, Role.AVERAGE
-        kinds = [of_role(process.row_places, role) for role in roles]
-        self.ties = Ties(start.rows.weight, process.fixed_rows, kinds)
+        kinds = [of_role(model.row_places, role) for role in roles]
+        self.ties = Ties(start.rows.weight, model.fixed_rows, kinds)
         self.ties.restore(self.form.starting_rows, self.form.fixed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code cannot be copied, so a copy is a new engine that is restored."""
-        return _restored, (type(self), self.process, self.start, self.example, self.snapshot())
+        return _restored, (type(self), self.model, self.start, self.example, self.snapshot())
 
     @classmethod
     @abstractmethod
-    def unsupported(cls, process: Process) -> str | None:
-        """Why this engine cannot run the process, whatever operations it uses; or None."""
+    def unsupported(cls, model: Model) -> str | None:
+        """Why this engine cannot run the model, whatever operations it uses; or None."""
 
     @classmethod
     @abstractmethod
-    def bytes_per_replica(cls, process: Process) -> int:
+    def bytes_per_replica(cls, model: Model) -> int:
         """An estimate of the peak memory."""
 
     @abstractmethod
@@ -150,11 +150,11 @@ class Engine(ABC):
         """Train up to this example number. A GPU may still be at work afterwards."""
 
     @abstractmethod
-    def _view(self) -> Snapshot:
+    def _view(self) -> EngineState:
         """The state now. It may share memory with the engine."""
 
     @abstractmethod
-    def restore(self, example: int, snapshot: Snapshot) -> None:
+    def restore(self, example: int, snapshot: EngineState) -> None:
         """Go on from an engine with the same `start`. All but the memory may be one for all."""
 
     @property
@@ -167,12 +167,12 @@ class Engine(ABC):
         rows, exponents = holding.at_start(
             self.holding, form.starting_rows, start.exponents, form.seen
         )
-        self.restore(start.example, Snapshot(rows, start.scalars, start.memory, exponents))
+        self.restore(start.example, EngineState(rows, start.scalars, start.memory, exponents))
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
         """Rows that were stored with this `Form.basis`."""
         if (turned := self.form.from_basis(rows, basis)) is not rows:
-            turned = turned.to(self.process.device)
+            turned = turned.to(self.model.device)
             if not torch.equal(turned.cpu(), rows):
                 self.ties.restore(turned, self.form.fixed)
         return turned
@@ -180,7 +180,7 @@ class Engine(ABC):
     def train(self, stop: int) -> None:
         """`advance` with nothing to record. It waits for the work, so that it can be timed."""
         self._queue(stop)
-        wait_for(self.process.device)
+        wait_for(self.model.device)
 
     def advance(self, stops: Sequence[int]) -> State:
         """Train up to each example number in turn. The states there are `[stop, replica]`."""
@@ -190,21 +190,21 @@ class Engine(ABC):
             states.append(self._state_of(self._view()))
         return State.stack(states)
 
-    def _state_of(self, snapshot: Snapshot) -> State:
-        memory = None if self.process.memory_shape is None else snapshot.memory.cpu().numpy().copy()
+    def _state_of(self, snapshot: EngineState) -> State:
+        memory = None if self.model.memory_shape is None else snapshot.memory.cpu().numpy().copy()
         state = State(
             *self.form.split(snapshot.rows), snapshot.scalars.cpu().numpy().copy(), memory
         )
         with np.errstate(all="ignore"):
             return holding.with_exponents(self.holding, state, snapshot.exponents)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> EngineState:
         return copied(self._view())
 
     def population(self, count: int) -> Population:
         """The first `count` replicas' rows, as they are held."""
         population = self.form.population(self._view().rows[:count], self.example)
-        self.ties.restore(population.weight, self.process.fixed_rows)
+        self.ties.restore(population.weight, self.model.fixed_rows)
         return population
 
     def squared_lengths(self) -> np.ndarray:
@@ -226,8 +226,8 @@ def copied(value: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), value)
 
 
-def _restored(kind: type[Engine], process: Process, start: Start, *progress: Any) -> Engine:
+def _restored(kind: type[Engine], model: Model, start: Start, *progress: Any) -> Engine:
     with plain_torch():
-        engine = kind(process, start)
+        engine = kind(model, start)
         engine.restore(*progress)
     return engine

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._support.seeds import stream_key
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.span import Span, directions_of
 from ..dynamics.state import gram
 from .base import Form, Start
@@ -20,25 +20,25 @@ from .population import Population
 from .reduced import Reduction, large_eigenspaces, realigned
 
 
-def reduced_form(process: Process, start: Start) -> Form:
-    if process.inputs.spectrum is None:
-        return Reduction(process.span, start)
-    return Eigenspaces(process, start)
+def reduced_form(model: Model, start: Start) -> Form:
+    if model.inputs.spectrum is None:
+        return Reduction(model.span, start)
+    return Eigenspaces(model, start)
 
 
 class Eigenspaces(Form):
-    def __init__(self, process: Process, start: Start) -> None:
-        assert process.inputs.spectrum is not None
-        self._spectrum = spectrum = process.inputs.spectrum
-        self._seed, self._rows = start.seed, process.rows
-        levels, large = spectrum.levels, large_eigenspaces(process)
+    def __init__(self, model: Model, start: Start) -> None:
+        assert model.inputs.spectrum is not None
+        self._spectrum = spectrum = model.inputs.spectrum
+        self._seed, self._rows = start.seed, model.rows
+        levels, large = spectrum.levels, large_eigenspaces(model)
         small = np.flatnonzero(~np.isin(levels.of_axis, large))
         small = small[levels.of_axis[small].argsort(kind="stable")]
         self._small_levels = levels.of_axis[small]
         places = [small, *(np.flatnonzero(levels.of_axis == level) for level in large)]
-        self._axes = [torch.from_numpy(place).to(process.device) for place in places]
+        self._axes = [torch.from_numpy(place).to(model.device) for place in places]
 
-        weight, fixed = map(spectrum.to_axes, (start.rows.weights(start.key), process.fixed_rows))
+        weight, fixed = map(spectrum.to_axes, (start.rows.weights(start.key), model.fixed_rows))
         self._spaces = [
             Reduction(
                 Span(fixed[:, axes]),
@@ -58,7 +58,7 @@ class Eigenspaces(Form):
             deviations[self._axes[0]],
             [deviations[axes[0]].expand(padded[0].shape[1]) for axes in self._axes[1:]],
         )
-        self._directions = directions_of(self.fixed * self.deviations, process.span.coordinates)
+        self._directions = directions_of(self.fixed * self.deviations, model.span.coordinates)
         self.fixed = self.fixed[:, : -len(large) * self._rows].contiguous()
 
     def _joined(self, small: Tensor, spaces: list[Tensor]) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..compiler import CannotCompile, Program, trace
 from ..compiler.proportions import Names, Value
 from ..dynamics.layout import Role
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State
 
 HELD_Q = 1e-40
@@ -52,43 +52,43 @@ class Maths(NamedTuple):
 
 
 TENSORS = Maths(torch.where, torch.log, torch.exp)
-_known: WeakKeyDictionary[Process, Holding] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Model, Holding] = WeakKeyDictionary()
 
 
-def holding_for(process: Process) -> Holding:
-    if process not in _known:
-        holds = tuple(_hold(process, index) for index in range(len(process.learners)))
+def holding_for(model: Model) -> Holding:
+    if model not in _known:
+        holds = tuple(_hold(model, index) for index in range(len(model.learners)))
         kept = (
-            1 - torch.as_tensor(learner.law.sample_update.shrinkage) / process.size
-            for learner, hold in zip(process.learners, holds, strict=True)
+            1 - torch.as_tensor(learner.lesson.sample_update.shrinkage) / model.size
+            for learner, hold in zip(model.learners, holds, strict=True)
             if hold.is_scaled
         )
         # Such a shrinkage could take a row from HELD_Q to nothing between two rare looks.
-        _known[process] = Holding(holds, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
-    return _known[process]
+        _known[model] = Holding(holds, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
+    return _known[model]
 
 
-def _hold(process: Process, index: int) -> Hold:
-    firsts = {role: at.start for (role, i), at in process.row_places.items() if i == index}
+def _hold(model: Model, index: int) -> Hold:
+    firsts = {role: at.start for (role, i), at in model.row_places.items() if i == index}
     roles = Role.STUDENT, Role.VELOCITY, Role.BATCH
-    rows = process.row_places[Role.STUDENT, index]
+    rows = model.row_places[Role.STUDENT, index]
     together = tuple(firsts[role] for role in roles if role in firsts)
-    is_scaled = not any(x.is_spherical and x.rows == rows for x in process.shape.blocks)
+    is_scaled = not any(x.is_spherical and x.rows == rows for x in model.row_layout.blocks)
     try:
         is_scaled = is_scaled and all(
-            _is_scale_free(process, trace(process), [first + k for first in together])
+            _is_scale_free(model, trace(model), [first + k for first in together])
             for k in range(len(rows))
         )
     except CannotCompile:
         is_scaled = False
-    needs_direction = process.learners[index].needs_direction
+    needs_direction = model.learners[index].needs_direction
     return Hold(rows, together, firsts.get(Role.AVERAGE), is_scaled, needs_direction)
 
 
-def _is_scale_free(process: Process, program: Program, rows: list[int]) -> bool:
+def _is_scale_free(model: Model, program: Program, rows: list[int]) -> bool:
     """Whether scaling these rows scales their f alike, and changes nothing else."""
     frame, names = program.frame, Names()
-    with_overlap = [run.first + i for run in process.shape.overlaps for i in range(run.length)]
+    with_overlap = [run.first + i for run in model.row_layout.overlaps for i in range(run.length)]
     powers = {frame.field[i]: 1 for i in rows} | {frame.Q[i]: 2 for i in rows}
     powers |= {frame.R[column]: 1 for column, i in enumerate(with_overlap) if i in rows}
     changes = [frame.change[i] for i in rows]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.span import Span
 from ..dynamics.state import split_coordinates
 from .base import Form, Start
@@ -21,56 +21,54 @@ _FEW_EIGENVALUES = 16
 _LEAST_SAVING = 8  # N over a row's length, at which more eigenvalues than that are worth it
 
 
-def _white_length(process: Process) -> int:
+def _white_length(model: Model) -> int:
     """Of `[C | P]` in one space."""
-    return len(process.fixed_rows) + 2 * process.rows
+    return len(model.fixed_rows) + 2 * model.rows
 
 
-def large_eigenspaces(process: Process) -> np.ndarray:
+def large_eigenspaces(model: Model) -> np.ndarray:
     """The levels of the spectrum that have more axes than `[C | P]` has numbers."""
-    assert process.inputs.spectrum is not None
-    return np.flatnonzero(process.inputs.spectrum.levels.counts > _white_length(process))
+    assert model.inputs.spectrum is not None
+    return np.flatnonzero(model.inputs.spectrum.levels.counts > _white_length(model))
 
 
-def factor_freedoms(process: Process) -> list[int]:
+def factor_freedoms(model: Model) -> list[int]:
     """For each P, how many dimensions of its space the row's numbers leave."""
-    spectrum = process.inputs.spectrum
-    sizes = (
-        [process.size] if spectrum is None else spectrum.levels.counts[large_eigenspaces(process)]
-    )
-    return [int(size) - _white_length(process) for size in sizes]
+    spectrum = model.inputs.spectrum
+    sizes = [model.size] if spectrum is None else spectrum.levels.counts[large_eigenspaces(model)]
+    return [int(size) - _white_length(model) for size in sizes]
 
 
-def row_length(process: Process) -> int:
-    return process.size - sum(factor_freedoms(process))
+def row_length(model: Model) -> int:
+    return model.size - sum(factor_freedoms(model))
 
 
-def basis_size(process: Process) -> int:
+def basis_size(model: Model) -> int:
     """D: all of a row's numbers that are not in a P."""
-    return row_length(process) - process.rows * len(factor_freedoms(process))
+    return row_length(model) - model.rows * len(factor_freedoms(model))
 
 
-def why_not_reducible(process: Process) -> str | None:
-    if not process.inputs.is_gaussian:
-        return f"overlaps are exact for Gaussian inputs only, not for {process.inputs.kind} inputs"
-    needed = _white_length(process) + max(0, len(process.shape.drifting) - 1)
-    if process.why_needs_inputs is None and process.size <= needed:
-        return f"these teachers and units need in_features above {needed}, got {process.size}"
-    return process.why_needs_inputs or _why_spectrum_is_not(process)
+def why_not_reducible(model: Model) -> str | None:
+    if not model.inputs.is_gaussian:
+        return f"overlaps are exact for Gaussian inputs only, not for {model.inputs.kind} inputs"
+    needed = _white_length(model) + max(0, len(model.row_layout.drifting) - 1)
+    if model.why_needs_inputs is None and model.size <= needed:
+        return f"these teachers and units need in_features above {needed}, got {model.size}"
+    return model.why_needs_inputs or _why_spectrum_is_not(model)
 
 
-def _why_spectrum_is_not(process: Process) -> str | None:
-    if (spectrum := process.inputs.spectrum) is None:
+def _why_spectrum_is_not(model: Model) -> str | None:
+    if (spectrum := model.inputs.spectrum) is None:
         return None
-    if process.shape.drifting:
+    if model.row_layout.drifting:
         return "a teacher that drifts under a covariance needs real weights"
-    levels, large = len(spectrum.levels.counts), len(large_eigenspaces(process))
-    saves = levels <= _FEW_EIGENVALUES or _LEAST_SAVING * row_length(process) <= process.size
+    levels, large = len(spectrum.levels.counts), len(large_eigenspaces(model))
+    saves = levels <= _FEW_EIGENVALUES or _LEAST_SAVING * row_length(model) <= model.size
     if 0 < large <= _FEW_EIGENVALUES and saves:
         return None
     return (
         f"overlaps need a covariance with at most {_FEW_EIGENVALUES} distinct eigenvalues besides "
-        f"a few single ones, and one that occurs more than {_white_length(process)} times; this "
+        f"a few single ones, and one that occurs more than {_white_length(model)} times; this "
         f"one has {levels:,}, of which {large} do"
     )
 

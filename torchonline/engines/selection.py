@@ -1,8 +1,8 @@
-"""Which engine runs a process."""
+"""Which engine runs a model."""
 
 from .._support.messages import warn
 from ..compiler import CannotCompile
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from .base import Engine, Start
 from .compiled.cuda import FusedOverlap
 from .compiled.overlap import CompiledOverlap
@@ -37,47 +37,47 @@ class CannotRun(ValueError):
         )
 
 
-def choose(process: Process, engine: str, backend: str) -> type[Engine]:
+def choose(model: Model, engine: str, backend: str) -> type[Engine]:
     """The fastest engine that the choices allow. Raises, with the reason, where none can run."""
-    chosen = _fastest(process, engine, backend)
+    chosen = _fastest(model, engine, backend)
     try:
         if chosen.backend == "compiled":
-            compilable_program(process)
+            compilable_program(model)
     except CannotCompile as error:
-        return _without_compiling(process, engine, backend, str(error))
+        return _without_compiling(model, engine, backend, str(error))
     return chosen
 
 
-def start_engine(process: Process, engine: str, backend: str, start: Start, quiet: bool) -> Engine:
+def start_engine(model: Model, engine: str, backend: str, start: Start, quiet: bool) -> Engine:
     """The chosen engine. Unless `quiet`, it says so where it has to fall back to torch."""
-    chosen = _fastest(process, engine, backend)
+    chosen = _fastest(model, engine, backend)
     try:
-        return chosen(process, start)
-    except Exception as error:  # whatever stops the compiler, torch can still run the process
+        return chosen(model, start)
+    except Exception as error:  # whatever stops the compiler, torch can still run the model
         if chosen.backend != "compiled" or isinstance(error, MemoryError):
             raise
         is_known = isinstance(error, CannotCompile)
         reason = str(error) if is_known else f"compiling it failed with {error!r}"
-        slower = _without_compiling(process, engine, backend, reason)
+        slower = _without_compiling(model, engine, backend, reason)
     if not quiet:
         warn(
-            f"{process.name} runs on the much slower torch back end, because {reason}. "
+            f"{model.name} runs on the much slower torch back end, because {reason}. "
             f"{'Rewrite that part, or pass' if is_known else 'Pass'} backend='torch' to accept it."
         )
-    return slower(process, start)
+    return slower(model, start)
 
 
-def _fastest(process: Process, engine: str, backend: str) -> type[Engine]:
-    reason = f"the {engine} engine is not compiled for {process.device}"
-    for candidate in _FASTEST_FIRST.get(process.device.type, _ELSEWHERE):
+def _fastest(model: Model, engine: str, backend: str) -> type[Engine]:
+    reason = f"the {engine} engine is not compiled for {model.device}"
+    for candidate in _FASTEST_FIRST.get(model.device.type, _ELSEWHERE):
         if engine in ("auto", candidate.name) and backend in ("auto", candidate.backend):
-            if (why_not := candidate.unsupported(process)) is None:
+            if (why_not := candidate.unsupported(model)) is None:
                 return candidate
             reason = why_not
     raise CannotRun(engine, backend, reason)
 
 
-def _without_compiling(process: Process, engine: str, backend: str, reason: str) -> type[Engine]:
+def _without_compiling(model: Model, engine: str, backend: str, reason: str) -> type[Engine]:
     if backend != "auto":
         raise CannotRun(engine, backend, reason)
-    return _fastest(process, engine, "torch")
+    return _fastest(model, engine, "torch")

@@ -15,7 +15,7 @@ from .covariance import GaussianInputs, Spectrum, spectrum_of
 
 
 @dataclass(frozen=True, eq=False)
-class InputLaw:
+class InputModel:
     kind: str  # "gaussian", "covariance", "clusters", "binary", "data" or "callable"
     size: int
     dtype: torch.dtype
@@ -92,23 +92,23 @@ def _as_rows(name: str, table: Any, dtype: torch.dtype, device: torch.device) ->
 
 def describe_clusters(
     clusters: Clusters, inputs: Any, dtype: torch.dtype, device: torch.device
-) -> InputLaw:
+) -> InputModel:
     if not (isinstance(inputs, str) and inputs == "gaussian"):
         shown = repr(inputs) if isinstance(inputs, str) else f"a {type(inputs).__name__}"
         raise ValueError(
             f"Clusters make their own inputs, so inputs= cannot be given with them; got {shown}."
         )
     mixture = mixture_of(clusters, device)
-    return InputLaw("clusters", mixture.means.shape[1], dtype, device, mixture=mixture)
+    return InputModel("clusters", mixture.means.shape[1], dtype, device, mixture=mixture)
 
 
-def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.device) -> InputLaw:
+def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.device) -> InputModel:
     if isinstance(inputs, Clusters):
         raise TypeError("Clusters have their own labels; pass them as teacher, not as inputs.")
     if isinstance(inputs, GaussianInputs):
         spectrum = spectrum_of(inputs, size, device)
         kind = "gaussian" if spectrum is None else "covariance"
-        return InputLaw(kind, size, dtype, device, spectrum=spectrum)
+        return InputModel(kind, size, dtype, device, spectrum=spectrum)
     if _is_table(inputs):
         if len(inputs.shape) != 2 or inputs.shape[1] != size:
             raise ValueError(
@@ -117,15 +117,17 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
             )
         if not len(inputs):
             raise ValueError(f"inputs is empty, with shape {tuple(inputs.shape)}; it needs a row.")
-        return InputLaw("data", size, dtype, device, data=_as_rows("inputs", inputs, dtype, device))
+        return InputModel(
+            "data", size, dtype, device, data=_as_rows("inputs", inputs, dtype, device)
+        )
     if callable(inputs):
-        law = InputLaw("callable", size, dtype, device, sampler=inputs)
-        law.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
-        return law
+        input_model = InputModel("callable", size, dtype, device, sampler=inputs)
+        input_model.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
+        return input_model
     others = (
         "GaussianInputs(covariance), a [P, N] tensor, array or table, or a function "
         "(count, generator) -> [count, N]"
     )
     shown = inputs if isinstance(inputs, str) else type(inputs)
     kind = arguments.choice("inputs", shown, ["gaussian", "binary"], others)
-    return InputLaw(kind, size, dtype, device)
+    return InputModel(kind, size, dtype, device)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from .._support.seeds import GLOBAL_GENERATORS, seeded_globals, stream_key
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..training.preparation import Setup
 from ..training.trainer import Trainer, setup_of
 from .outcome import Misuse
@@ -55,10 +55,10 @@ def refuse_trained_students(setup: Setup) -> None:
         _trained[weight.data_ptr()] = weight.untyped_storage()
 
 
-def isolated(setup: Setup, process: Process) -> Setup:
+def isolated(setup: Setup, model: Model) -> Setup:
     """With copies of the teachers, which another point's `build` may alter."""
     given = setup.given
     # A copy of a teacher with hooks would cut them off from their owners.
-    is_called = process.problem.custom_teacher is not None
+    is_called = model.task.custom_teacher is not None
     teacher = given.teacher if is_called else copy.deepcopy(given.teacher)
     return setup._replace(given=given._replace(teacher=teacher, watch=copy.deepcopy(given.watch)))

@@ -15,7 +15,7 @@ from ..training.interrupts import deferred_signals
 from .grid import Point
 from .helpers import Helpers
 from .outcome import Misuse, Outcome
-from .task import FolderFailed, Plan, Task, run_point
+from .task import FolderFailed, SweepSpec, Task, run_point
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.3
@@ -29,7 +29,7 @@ class Dispatcher:
     """
 
     def __init__(
-        self, plan: Plan, executor: Executor | None, threads: int, folder: Signature | None
+        self, plan: SweepSpec, executor: Executor | None, threads: int, folder: Signature | None
     ) -> None:
         self._plan, self._executor, self._threads, self._folder = plan, executor, threads, folder
 

@@ -13,7 +13,7 @@ import torch
 
 from .._support.messages import collected_warnings
 from .._support.threads import plain_torch
-from ..dynamics.arrangement import is_unchanged
+from ..dynamics.building import is_unchanged
 from ..theory.budget import NoTheory
 from .transit import LIBRARIES, packed, unpacked
 
@@ -84,16 +84,16 @@ def answer(question: bytes) -> bytes:
             collected_warnings() as own_warnings,
             plain_torch(),
         ):
-            dtype, predict, process, arguments = unpacked(question)
+            dtype, predict, model, arguments = unpacked(question)
             torch.set_default_dtype(dtype)
-            if not is_unchanged(process):  # the rule reads something that has not come along
+            if not is_unchanged(model):  # the rule reads something that has not come along
                 return DECLINED
             try:
-                found = predict(process, *arguments)
+                found = predict(model, *arguments)
             except NoTheory as refusal:
                 found = refusal
         if foreign_warnings or printed.getvalue():
             return DECLINED
-        return packed((found, own_warnings), known=process)
+        return packed((found, own_warnings), known=model)
     except Exception:
         return DECLINED

@@ -20,7 +20,7 @@ import torch
 
 from .._support.memory import free_memory
 from .._support.messages import warn
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..theory.budget import NoTheory
 from .helper import DECLINED
 from .transit import packed, unpacked
@@ -51,18 +51,18 @@ class Helpers:
         self._declined: set[str] = set()  # rules, by name
         self._is_closed = False
 
-    def predict(self, function: Callable[..., Any], process: Process, *arguments: Any) -> Any:
-        """`function(process, *arguments)`, from a helper if one is idle. Points call it."""
+    def predict(self, function: Callable[..., Any], model: Model, *arguments: Any) -> Any:
+        """`function(model, *arguments)`, from a helper if one is idle. Points call it."""
         if self._may_start:
-            return self._timed(function, process, *arguments)
+            return self._timed(function, model, *arguments)
         # Threads that fight over Python's lock would also take the core that the helpers load on.
         with self._in_turn:
             if self._starting:
-                return function(process, *arguments)
-        can_travel = process.device.type == "cpu" and process.name not in self._declined
-        if not (can_travel and (reply := self._ask(function, process, arguments))):
-            return function(process, *arguments)
-        found, warnings = unpacked(reply, known=process)
+                return function(model, *arguments)
+        can_travel = model.device.type == "cpu" and model.name not in self._declined
+        if not (can_travel and (reply := self._ask(function, model, arguments))):
+            return function(model, *arguments)
+        found, warnings = unpacked(reply, known=model)
         for message, category in warnings:
             warn(message, category)
         if isinstance(found, NoTheory):
@@ -82,13 +82,13 @@ class Helpers:
                 now = time.clock_gettime(clock)
                 self._seconds += now - self._running.pop(clock, now)
 
-    def _ask(self, function: Callable[..., Any], process: Process, arguments: tuple) -> bytes:
+    def _ask(self, function: Callable[..., Any], model: Model, arguments: tuple) -> bytes:
         try:
             connection = self._idle.get_nowait()
         except queue.Empty:
             return DECLINED
         try:
-            question = packed((torch.get_default_dtype(), function, process, arguments))
+            question = packed((torch.get_default_dtype(), function, model, arguments))
         except Exception:  # anything's __reduce__ may raise anything
             reply = DECLINED
         else:
@@ -102,7 +102,7 @@ class Helpers:
                     raise KeyboardInterrupt from None
                 return DECLINED
         if reply == DECLINED:
-            self._declined.add(process.name)
+            self._declined.add(model.name)
         self._idle.put(connection)
         return reply
 

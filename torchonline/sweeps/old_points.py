@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..dynamics.model import Model
 from ..dynamics.observables import Values
-from ..dynamics.process import Process
 from ..dynamics.variables import SPREAD_SUFFIX, VARIABLES
 from ..training.old_formats import with_present_errors
 from .outcome import Outcome
@@ -20,9 +20,9 @@ def identity_of(point: Outcome) -> dict[str, Any]:
     return point.identity | {"settings": shown | point.identity["settings"]}
 
 
-def error_factors(process: Process) -> Values:
+def error_factors(model: Model) -> Values:
     """What turns a variable of format 1 into today's, wherever that is not 1."""
-    factors = with_present_errors(process, dict.fromkeys(VARIABLES, np.ones(())))
+    factors = with_present_errors(model, dict.fromkeys(VARIABLES, np.ones(())))
     return {name: factor for name, factor in factors.items() if (factor != 1).any()}
 
 

@@ -25,7 +25,7 @@ from .grid import Grid, Point
 from .identity import differences
 from .outcome import Misuse, Outcome
 from .store import Store, opened
-from .task import Plan
+from .task import SweepSpec
 
 _BYTES_FOR_TIME = 64  # the least for a point: four variables, in its outcome and in the result
 
@@ -68,7 +68,7 @@ def sweep(
         torch.device("cpu"),
         "lower times, or use a smaller grid",
     )
-    plan = Plan(build, schedule.t_max, times, arguments.integer("seed", seed, 0))
+    plan = SweepSpec(build, schedule.t_max, times, arguments.integer("seed", seed, 0))
     folder = check_log_dir(log_dir)
     if arguments.flag("resume", resume) and folder is None:
         raise ValueError("resume=True needs the log_dir that holds the sweep, got None.")

@@ -15,8 +15,7 @@ from .._support.messages import collected_warnings
 from .._support.seeds import GLOBAL_GENERATORS
 from .._support.threads import one_torch_thread, plain_torch
 from .._support.version import __version__
-from ..dynamics import arrangement
-from ..dynamics.arrangement import Past
+from ..dynamics.building import Past, build_model
 from ..dynamics.divergence import DivergenceWarning
 from ..results.folder import Signature
 from ..training.loop import Control
@@ -30,7 +29,7 @@ from .point_log import PointLog
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class SweepSpec:
     """What all points share. Other threads and processes lack the caller's torch defaults."""
 
     build: Callable[..., Trainer]
@@ -48,7 +47,7 @@ class Task:
     `control` and `folder` stay behind.
     """
 
-    def __init__(self, plan: Plan, arguments: dict[str, Any], trains: bool) -> None:
+    def __init__(self, plan: SweepSpec, arguments: dict[str, Any], trains: bool) -> None:
         self._plan, self._arguments, self._trains = plan, arguments, trains
         self.control = Control(threads=1)
         self.folder: tuple[Signature, str] | None = None  # the sweep's, and the point's name in it
@@ -90,25 +89,25 @@ class Task:
                 trainer = building.check_built(plan.build(**self._arguments))
             with plain_torch():
                 setup = setup_of(trainer)
-                process = arrangement.check(setup.given, Past(setup.last_checked, trainer.t))
-                identity = identify(setup, process, trainer.t)
+                model = build_model(setup.given, Past(setup.last_checked, trainer.t))
+                identity = identify(setup, model, trainer.t)
             if has_own_fit := own_fit.has_own_fit(trainer):
                 identity["settings"] |= own_fit.describe_fit(trainer)
             if not self._trains:
-                return Outcome(identity=identity, error_factors=old_points.error_factors(process))
+                return Outcome(identity=identity, error_factors=old_points.error_factors(model))
             building.refuse_trained_students(setup)
-            setup = self._as_a_point(setup._replace(last_checked=process), identity)
+            setup = self._as_a_point(setup._replace(last_checked=model), identity)
             if has_own_fit:
                 return replace(self._fit_in_turn(trainer, setup), identity=identity)
             with plain_torch():
-                setup = building.isolated(setup, process)._replace(is_checked=True)
+                setup = building.isolated(setup, model)._replace(is_checked=True)
 
         with steered(trainer, setup):
             trainer.fit(plan.t_max, times=plan.times)
         outcome = Outcome.of_stage(stage_of(trainer))
 
         with GLOBAL_GENERATORS, plain_torch():
-            if changed := changed_since(identity, process):
+            if changed := changed_since(identity, model):
                 raise Misuse(
                     f"During a point's fit, {' and '.join(changed)} changed. Points run side by "
                     "side, so build must not write to a variable or object that they share. "
@@ -146,7 +145,7 @@ class FolderFailed(Exception):
 class Parcel:
     """A task in transit. It is opened inside the call, where an error cannot break a pool."""
 
-    def __init__(self, content: tuple[Plan, dict[str, Any], bool]) -> None:
+    def __init__(self, content: tuple[SweepSpec, dict[str, Any], bool]) -> None:
         self._version = __version__
         self._nonce = uuid.uuid4().hex  # Dask would answer an equal task from its memory
         self.refusal: str | None = None

@@ -23,26 +23,26 @@ class Batches:
 
     def __init__(self, rows: Rows, pushes: Averages, breaks: list[float], is_check: bool) -> None:
         self._rows, self._pushes, self._breaks = rows, pushes, np.array(breaks)
-        self._process = process = rows.process
+        self._model = model = rows.model
         self._is_check, self.order = is_check, 2 if is_check else 3
-        self.duration = process.batch_size / process.size  # α
+        self.duration = model.batch_size / model.size  # α
         count = len(rows.leaders)
-        self._into, self._passing = receivers(process, count), np.eye(count)
-        for (role, index), place in process.row_places.items():
+        self._into, self._passing = receivers(model, count), np.eye(count)
+        for (role, index), place in model.row_places.items():
             if role is not Role.TEACHER:
-                learner = process.learners[index]
-                kept, shares, _ = learner.passing(1, process.batch_size, in_limit=True)[role]
+                learner = model.learners[index]
+                kept, shares, _ = learner.passing(1, model.batch_size, in_limit=True)[role]
                 self._passing[place, place] = kept
                 for source, share in shares.items():
-                    if (source, index) in process.row_places:
-                        self._passing[place, process.row_places[source, index]] = share
+                    if (source, index) in model.row_places:
+                        self._passing[place, model.row_places[source, index]] = share
         # θ has the readouts, then their sums, then the sums of the shrinkages.
-        self._readouts = process.readouts.stop
-        self._students = np.r_[process.student_rows]
+        self._readouts = model.readouts.stop
+        self._students = np.r_[model.student_rows]
 
     def pieces(self, t: float) -> int:
         """How many a batch is cut into, at this time."""
-        rate = self._process.problem.drift + ("t" in self._process.reads) / (1 + t)
+        rate = self._model.task.drift + ("t" in self._model.reads) / (1 + t)
         return math.ceil(self.duration * rate / _PIECE) * (1 if self._is_check else 2) or 1
 
     def added_up(self, state: State, begin: float, end: float, pieces: int) -> State:
@@ -62,7 +62,7 @@ class Batches:
         return state
 
     def _drifted(self, state: State, duration: float) -> State:
-        if not (decay := self._process.problem.drift * duration):
+        if not (decay := self._model.task.drift * duration):
             return state
         C = state.coordinates
         lost = -math.expm1(-2 * decay) * gram(C, C)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from .distance import over
 from .modal.chart import spikes_of_teachers
-from .snapshot import Snapshot
+from .snapshot import TheoryState
 from .trajectory import Trajectory
 
 _FEW_DIRECTIONS = 50
@@ -15,10 +15,10 @@ _MUCH_CHANCE, _MOST_CHANCE = 0.15, 0.25
 _ALIGNED = 9  # a squared overlap, over that of a random start
 
 
-def caveat(process: Process, times: np.ndarray, found: Trajectory) -> str | None:
+def caveat(model: Model, times: np.ndarray, found: Trajectory) -> str | None:
     """The note that goes with the ODE's solution."""
-    cause = uneven_inputs(process)
-    for t in times[: len(found.states.Q)][is_length_chance(process, found)][:1]:
+    cause = uneven_inputs(model)
+    for t in times[: len(found.states.Q)][is_length_chance(model, found)][:1]:
         cause = cause or f"by t = {t:g}, much of a unit's Q is chance along a few eigenvectors"
     if cause is None:
         return None
@@ -28,18 +28,18 @@ def caveat(process: Process, times: np.ndarray, found: Trajectory) -> str | None
     )
 
 
-def uneven_inputs(process: Process) -> str | None:
-    if (spectrum := process.inputs.spectrum) is not None:
+def uneven_inputs(model: Model) -> str | None:
+    if (spectrum := model.inputs.spectrum) is not None:
         shares = (spectrum.variances / spectrum.variances.sum()).sort(descending=True).values
-        if (dimension := 1 / float(shares.square().sum())) < min(_FEW_DIRECTIONS, process.size / 2):
+        if (dimension := 1 / float(shares.square().sum())) < min(_FEW_DIRECTIONS, model.size / 2):
             count = int((shares.cumsum(0) < 0.5).sum()) + 1
             return (
-                f"a few directions hold most of the inputs' variance: {count} of {process.size:,} "
+                f"a few directions hold most of the inputs' variance: {count} of {model.size:,} "
                 f"hold half of it, and (tr Σ)²/tr Σ² is {dimension:.3g}"
             )
-    if (mixture := process.inputs.mixture) is not None:
+    if (mixture := model.inputs.mixture) is not None:
         square = float(mixture.priors @ mixture.means.square().sum(1))
-        if square > _LONG_MEAN * process.size * float(mixture.priors @ mixture.variances) > 0:
+        if square > _LONG_MEAN * model.size * float(mixture.priors @ mixture.variances) > 0:
             return (
                 f"the clusters' means have the length {square**0.5:.3g}, which is not small beside "
                 "that of their noise"
@@ -47,33 +47,33 @@ def uneven_inputs(process: Process) -> str | None:
     return None
 
 
-def is_length_chance(process: Process, found: Trajectory) -> np.ndarray:
+def is_length_chance(model: Model, found: Trajectory) -> np.ndarray:
     """For each time, whether much of a student's Q is chance along a few axes."""
-    spectrum = process.inputs.spectrum
+    spectrum = model.inputs.spectrum
     random = 0 if spectrum is None else float(spectrum.variances.norm() / spectrum.variances.sum())
     share = min(max(1.3 * random, _MUCH_CHANCE), _MOST_CHANCE)
-    return is_chance(process, found, found.states.Q, share)
+    return is_chance(model, found, found.states.Q, share)
 
 
-def is_chance(process: Process, found: Trajectory, squares: np.ndarray, share: float) -> np.ndarray:
+def is_chance(model: Model, found: Trajectory, squares: np.ndarray, share: float) -> np.ndarray:
     """For each time, whether chance along a few axes moves a student's entry of `squares`,
     `[t, rows]`, by more than the `share`, and by more than it would under white inputs."""
     if found.chance is None:
         return np.zeros(len(squares), bool)
-    shares = over(found.chance[: len(squares)], squares)[:, process.student_rows]
-    return np.asarray((shares > max(share, 2 / process.size**0.5)).any(1))
+    shares = over(found.chance[: len(squares)], squares)[:, model.student_rows]
+    return np.asarray((shares > max(share, 2 / model.size**0.5)).any(1))
 
 
-def unaligned_spikes(process: Process, start: Snapshot) -> np.ndarray:
+def unaligned_spikes(model: Model, start: TheoryState) -> np.ndarray:
     """For each level of the spectrum, whether the ODE leaves out the chance there, although a
     student has no more than a chance overlap with it."""
-    spectrum = process.inputs.spectrum
+    spectrum = model.inputs.spectrum
     assert spectrum is not None
-    levels, own = spectrum.levels, process.student_rows
-    if not (is_spike := spikes_of_teachers(process)).any():
+    levels, own = spectrum.levels, model.student_rows
+    if not (is_spike := spikes_of_teachers(model)).any():
         return is_spike
-    squares = spectrum.to_axes(start.mean[own].to(process.device)).square().cpu().numpy()
+    squares = spectrum.to_axes(start.mean[own].to(model.device)).square().cpu().numpy()
     along = np.stack([np.bincount(levels.of_axis, row) for row in squares]) / levels.counts
     spread = start.scatter.diagonal(0, -2, -1)[..., own].reshape(-1, len(squares)).sum(0)
-    by_chance = (squares.sum(1) + spread)[:, None] / process.size
+    by_chance = (squares.sum(1) + spread)[:, None] / model.size
     return is_spike & (along <= _ALIGNED * by_chance).any(0)

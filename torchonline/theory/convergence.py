@@ -95,8 +95,8 @@ class _Attempt:
         if ode.rows.is_angle.any():  # which changes by the rounding itself, not by its square
             self._floor = max(self._floor, ode.rounding)
         self._has_closed_products = self._samples_products = False
-        if len(ode.process.learners) > 1:
-            self._gathering = gathering = Gathering(ode.process, ode.pupils, ode.fixed)
+        if len(ode.model.learners) > 1:
+            self._gathering = gathering = Gathering(ode.model, ode.pupils, ode.fixed)
             self._has_closed_products = method != "numeric" and SignProducts.suits(gathering)
             if not self._has_closed_products and CloudProducts.exact_level(gathering) is None:
                 self._samples_products = True
@@ -120,7 +120,7 @@ class _Attempt:
                 Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance)
             )
         blamed = [partial(_blamed, *pair) for pair in enumerate(averages)]
-        pushes = Pushes(ode.process, ode.pupils, blamed, between)
+        pushes = Pushes(ode.model, ode.pupils, blamed, between)
         return _Built(averages, between, pushes, Accuracy(*map(max, zip(*accuracies, strict=True))))
 
     def solve(self) -> tuple[Trajectory, np.ndarray]:
@@ -230,7 +230,7 @@ class _Attempt:
         ):
             assert isinstance(built.between, CloudProducts)
             known = built.pushes.apart(t, state).noise.diagonal()
-            negligible = 1e-6 * ode.rows.gaps(state)[ode.process.student_rows] ** 2 / duration
+            negligible = 1e-6 * ode.rows.gaps(state)[ode.model.student_rows] ** 2 / duration
             missed = over(
                 np.abs(built.between.products(t, state).diagonal() - known), known + negligible
             )

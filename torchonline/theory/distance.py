@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
+from ..dynamics.network import Network
 from ..dynamics.observables import output_matrix
-from ..dynamics.problem import Problem
 from ..dynamics.state import State, dot, gram, squares
+from ..dynamics.task import Task
 
 _FLOAT64_ANGLE = 1e-13
 _ROUNDING = 1e-14  # of a difference of squares
@@ -63,14 +64,19 @@ class Distance:
     """
 
     def __init__(
-        self, problem: Problem, fixed: np.ndarray, start: State, readout: np.ndarray | None = None
+        self,
+        student: Network,
+        task: Task,
+        fixed: np.ndarray,
+        start: State,
+        readout: np.ndarray | None = None,
     ) -> None:
-        student, teacher = problem.student, problem.teacher
+        teacher = task.teacher
         self._student = student
-        self._truth = fixed[problem.shown_rows if problem.has_tutor else problem.truth_rows]
+        self._truth = fixed[task.shown_rows if task.has_tutor else task.truth_rows]
         self._directions = unit_rows(self._truth)
         # Clusters have no weights that make no error, so there a row's length sets the scale.
-        self._has_aim = has_aim = not problem.is_labelled_by_clusters
+        self._has_aim = has_aim = not task.is_labelled_by_clusters
         self._is_linear = has_aim and student.activation == teacher.activation == "linear"
         if self._is_linear:
             self._aim = output_matrix(teacher, readout) @ self._truth
@@ -82,9 +88,9 @@ class Distance:
         # rule would leave its teacher at once, where a simulation never meets a mistake.
         self.least_angle = 0.0
         if has_aim and teacher.sign_outputs and student.units == teacher.units:
-            shown = fixed[problem.shown_rows].reshape(-1, *self._truth.shape)
+            shown = fixed[task.shown_rows].reshape(-1, *self._truth.shape)
             along, across = along_and_across(start, unit_rows(shown))
-            rounding = max(2 * torch.finfo(problem.dtype).eps, _FLOAT64_ANGLE)
+            rounding = max(2 * torch.finfo(student.dtype).eps, _FLOAT64_ANGLE)
             starts_there = (across < rounding * np.abs(along)).any()
             self.least_angle = rounding if starts_there else _FLOAT64_ANGLE
 

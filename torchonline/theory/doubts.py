@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State
 from .averages.base import Averages
 from .pupil import Pupil
@@ -42,7 +42,7 @@ def of_twins(
         parallel = rows.seen(twins.still_parallel(parting, states[at], Q))
         for pair in twins.left_together(parting, Q, pushes(times[at], parallel).noise):
             if not jumps.isdisjoint(pair):
-                labels = " and ".join(dict.fromkeys(rows.process.learners[i].label for i in pair))
+                labels = " and ".join(dict.fromkeys(rows.model.learners[i].label for i in pair))
                 yield Doubt(
                     parting.t,
                     f"at t = {parting.t:.6g}, units of {labels} are parallel and learn alike, but "
@@ -53,12 +53,12 @@ def of_twins(
 
 
 def of_held_rows(
-    process: Process, edges: Sequence[float], times: np.ndarray, states: State
+    model: Model, edges: Sequence[float], times: np.ndarray, states: State
 ) -> Iterator[Doubt]:
     """The rule is shown a held unit at another length than its own. `edges` are as for `Twins`."""
     assert states.exponents is not None
-    is_held = states.exponents[:, process.student_rows] < 0
-    updates, proved = Updates(process, states.scalars[0]), set[tuple[float, bytes]]()
+    is_held = states.exponents[:, model.student_rows] < 0
+    updates, proved = Updates(model, states.scalars[0]), set[tuple[float, bytes]]()
     for at in np.flatnonzero(is_held[1:].any(1)) + 1:
         first = np.searchsorted(edges, times[at - 1], "right") - 1
         for begin, end in pairwise(edges[first : np.searchsorted(edges, times[at]) + 1]):

@@ -1,11 +1,11 @@
-"""The mean effect of an example on all rows of a process."""
+"""The mean effect of an example on all rows of a model."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..dynamics.layout import Role
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State, gram
 from .averages.base import Averages, Moments
 from .averages.between import Between
@@ -20,12 +20,12 @@ class Pushes:
 
     def __init__(
         self,
-        process: Process,
+        model: Model,
         pupils: Sequence[Pupil],
         averages: Sequence[Averages],
         between: Between | None,
     ) -> None:
-        self._process, self._lessons = process, list(zip(pupils, averages, strict=True))
+        self._model, self._turns = model, list(zip(pupils, averages, strict=True))
         self._between = between
 
     def __call__(self, t: float, state: State) -> Moments:
@@ -36,14 +36,14 @@ class Pushes:
 
     def apart(self, t: float, state: State) -> Moments:
         """Without ⟨f fᵀ⟩ between learners."""
-        process, (rows, directions) = self._process, state.coordinates.shape
-        if process.is_plain:
-            pupil, averages = self._lessons[0]
+        model, (rows, directions) = self._model, state.coordinates.shape
+        if model.is_plain:
+            pupil, averages = self._turns[0]
             return pupil.moments(averages, t, state)
-        first, units = process.student_rows.start, len(np.r_[process.student_rows])
-        shapes = (units, directions), (units, rows), (units, units), process.readouts.stop, units
+        first, units = model.student_rows.start, len(np.r_[model.student_rows])
+        shapes = (units, directions), (units, rows), (units, units), model.readouts.stop, units
         drift, response, noise, g, shrinkage = map(np.zeros, shapes)
-        for pupil, averages in self._lessons:
+        for pupil, averages in self._turns:
             own = pupil.moments(averages, t, state)
             at = slice(pupil.rows.start - first, pupil.rows.stop - first)
             drift[at] += pupil.share * own.drift
@@ -55,37 +55,37 @@ class Pushes:
         return Moments(drift, response, noise, g, shrinkage)
 
 
-def receivers(process: Process, rows: int) -> np.ndarray:
+def receivers(model: Model, rows: int) -> np.ndarray:
     """`[rows, units]`: 1 for the row that each unit's f xᵀ/N is added to."""
     places: list[int] = []
-    for index in range(len(process.learners)):
+    for index in range(len(model.learners)):
         parts = ((role, index) for role in (Role.BATCH, Role.VELOCITY, Role.STUDENT))
-        places += process.row_places[next(filter(process.row_places.get, parts))]
+        places += model.row_places[next(filter(model.row_places.get, parts))]
     return np.eye(rows)[:, places]
 
 
-def one_at_a_time(process: Process, pushes: Averages, rows: int) -> Flow:
-    rates = rates_of_rows(process, rows)
+def one_at_a_time(model: Model, pushes: Averages, rows: int) -> Flow:
+    rates = rates_of_rows(model, rows)
     return lambda t, state: rates(pushes(t, state), state)
 
 
-def rates_of_rows(process: Process, rows: int) -> Callable[[Moments, State], State]:
+def rates_of_rows(model: Model, rows: int) -> Callable[[Moments, State], State]:
     """Without batches. With the coordinates C, the scatter S and the rates K between rows:
 
     dC/dt = drift + K C − δ C        dS/dt = (response + K) S + transposed + noise + 2δ C Cᵀ
     """
-    into, rates = receivers(process, rows), np.zeros((rows, rows))
-    for index, learner in enumerate(process.learners):
+    into, rates = receivers(model, rows), np.zeros((rows, rows))
+    for index, learner in enumerate(model.learners):
         student, velocity, average = (
-            np.r_[process.rows_of(index, role)]
+            np.r_[model.rows_of(index, role)]
             for role in (Role.STUDENT, Role.VELOCITY, Role.AVERAGE)
         )
         if learner.beta:
-            rates[student, velocity] = process.size * (1 - learner.beta)
+            rates[student, velocity] = model.size * (1 - learner.beta)
             rates[velocity, velocity] = -rates[student, velocity]
         if learner.rate:
             rates[average, student], rates[average, average] = learner.rate, -learner.rate
-    students, delta = np.r_[process.student_rows], process.problem.drift
+    students, delta = np.r_[model.student_rows], model.task.drift
     has_rates = bool(rates.any())
 
     def flow(moments: Moments, state: State) -> State:

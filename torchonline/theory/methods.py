@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State
 from .averages import analytic
 from .budget import WORK, Budget, EndsEarly, NoTheory
 from .convergence import converge
 from .modal.ode import ModalODE
-from .snapshot import Snapshot
+from .snapshot import TheoryState
 from .survivors import Survivors, gone_at, run_on
 from .trajectory import ODE, Trajectory
 
@@ -21,31 +21,33 @@ _MANY_ROWS, _SHARE_FOR_MANY_ROWS = 32, 0.05
 _FEWEST_AVERAGES = 24  # one step of each of the two solutions
 
 
-def unsupported(process: Process, method: str) -> str | None:
-    """Why `method` gives no theory for this process, or None if it does."""
-    if reason := process.why_no_theory:
+def unsupported(model: Model, method: str) -> str | None:
+    """Why `method` gives no theory for this model, or None if it does."""
+    if reason := model.why_no_theory:
         return reason
-    for law in process.laws if method == "analytic" else ():
-        if analytic.find_entry(law) is None:
-            return f"{analytic.why_no_entry(law)}; 'auto' or 'numeric' integrates the rule itself"
+    for lesson in model.lessons if method == "analytic" else ():
+        if analytic.find_entry(lesson) is None:
+            return (
+                f"{analytic.why_no_entry(lesson)}; 'auto' or 'numeric' integrates the rule itself"
+            )
     return None
 
 
-def integrate(process: Process, start: Snapshot, times: np.ndarray, method: str) -> Trajectory:
+def integrate(model: Model, start: TheoryState, times: np.ndarray, method: str) -> Trajectory:
     """The states at `times`, of which the first is that of `start`. Call it under `plain_torch`.
 
     Raises:
         NoTheory: if it is unsupported, or does not converge within a cap on work.
     """
-    found = _integrate(process, start, times, method, False, 1.0)
+    found = _integrate(model, start, times, method, False, 1.0)
     if found.note is not None:
         raise NoTheory(found.note)
     return found
 
 
 def integrate_early_part(
-    process: Process,
-    start: Snapshot,
+    model: Model,
+    start: TheoryState,
     times: np.ndarray,
     method: str,
     share: float = 1.0,
@@ -57,7 +59,7 @@ def integrate_early_part(
     the `share` of the cap on work, and solves another `kind` of ODE if one is given.
     """
     solve = partial(
-        _integrate, process, start, method=method, is_optional=method == "auto", kind=kind
+        _integrate, model, start, method=method, is_optional=method == "auto", kind=kind
     )
     first: NoTheory | None = None
     for part in (1.0, 0.25, 0.1):
@@ -75,32 +77,32 @@ def integrate_early_part(
 
 
 def _integrate(
-    process: Process,
-    start: Snapshot,
+    model: Model,
+    start: TheoryState,
     times: np.ndarray,
     method: str,
     is_optional: bool,
     share: float,
     kind: type[ODE] | None = None,
 ) -> Trajectory:
-    if reason := unsupported(process, method):
+    if reason := unsupported(model, method):
         raise NoTheory(reason)
-    entries = {law: analytic.entry_for(law, method) for law in process.laws}
+    entries = {lesson: analytic.entry_for(lesson, method) for lesson in model.lessons}
     used, times = "analytic" if all(entries.values()) else "numeric", np.asarray(times, np.float64)
 
     def of_survivors(are_gone: np.ndarray) -> Trajectory:
-        survivors = Survivors(process, are_gone)
+        survivors = Survivors(model, are_gone)
         own = survivors.part_of(start)
-        found = _integrate(survivors.process, own, times, method, is_optional, share, kind)
+        found = _integrate(survivors.model, own, times, method, is_optional, share, kind)
         return survivors.among_all(found)
 
-    if (are_gone := gone_at(process, start)).all():
-        return _already_diverged(process, start, times, used)
+    if (are_gone := gone_at(model, start)).all():
+        return _already_diverged(model, start, times, used)
     if are_gone.any():
         return of_survivors(are_gone)
-    kind = kind or (ODE if process.inputs.spectrum is None else ModalODE)
-    ode = kind(process, start, times, _budget(process, used, is_optional, share))
-    work = sum(entry.work(law.problem) for law, entry in entries.items() if entry)
+    kind = kind or (ODE if model.inputs.spectrum is None else ModalODE)
+    ode = kind(model, start, times, _budget(model, used, is_optional, share))
+    work = sum(entry.work(lesson) for lesson, entry in entries.items() if entry)
     ode.budget.require(_FEWEST_AVERAGES * work * (len(times) > 1))
     found = converge(ode, method)
     if found.diverged_at is None or found.are_gone is None or found.are_gone.all():
@@ -109,8 +111,8 @@ def _integrate(
     return run_on(found, of_survivors(found.are_gone), count)
 
 
-def _budget(process: Process, method: str, is_optional: bool, share: float) -> Budget:
-    if not is_optional or max(law.rows for law in process.laws) <= _MANY_ROWS:
+def _budget(model: Model, method: str, is_optional: bool, share: float) -> Budget:
+    if not is_optional or max(lesson.rows for lesson in model.lessons) <= _MANY_ROWS:
         return Budget(share * WORK)
     advice = (
         f". For more than {_MANY_ROWS} units theory='auto' has {_SHARE_FOR_MANY_ROWS:.0%} of the "
@@ -120,9 +122,9 @@ def _budget(process: Process, method: str, is_optional: bool, share: float) -> B
 
 
 def _already_diverged(
-    process: Process, start: Snapshot, times: np.ndarray, method: str
+    model: Model, start: TheoryState, times: np.ndarray, method: str
 ) -> Trajectory:
-    shapes = (process.rows, process.span.size), (process.rows, process.rows), (process.scalars,)
+    shapes = (model.rows, model.span.size), (model.rows, model.rows), (model.scalars,)
     coordinates, scatter, scalars = (np.full((len(times), *s), np.nan) for s in shapes)
-    end = Snapshot(torch.full_like(start.mean, torch.nan), scatter[0].copy(), scalars[0].copy())
+    end = TheoryState(torch.full_like(start.mean, torch.nan), scatter[0].copy(), scalars[0].copy())
     return Trajectory(State(coordinates, scatter, scalars), float(times[0]), end, method=method)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..dynamics.learner import Lesson
-from ..dynamics.process import Process
+from ..dynamics.learner import Turn
+from ..dynamics.model import Model
 from ..dynamics.state import State, gram, squares
 from .averages.base import Averages, Moments, Setting
 from .averages.probing import Visits
@@ -20,30 +20,30 @@ _TINY = 1e-130
 
 
 class Pupil:
-    """`fixed` has the coordinates of the problem's teachers."""
+    """`fixed` has the coordinates of the task's teachers."""
 
     def __init__(
         self,
-        process: Process,
+        model: Model,
         index: int,
-        lesson: Lesson,
+        turn: Turn,
         fixed: np.ndarray,
         start: State,
         budget: Budget,
     ) -> None:
-        self.index, self.lesson, self.law = index, lesson, lesson.law
-        lessons = process.learners[index].lessons
-        self.share = lessons.count(lesson) / len(lessons)
-        self.rows, self.scalars = process.rows_of(index), process.scalars_of(index)
-        self.setting = Setting(lesson.law, budget, self.own(start))
-        if lesson.tutor is None:
+        self.index, self.turn, self.lesson = index, turn, turn.lesson
+        turns = model.learners[index].turns
+        self.share = turns.count(turn) / len(turns)
+        self.rows, self.scalars = model.rows_of(index), model.scalars_of(index)
+        self.setting = Setting(turn.lesson, budget, self.own(start))
+        if turn.tutor is None:
             self.setting.aim(fixed, self.own(start))
         else:
-            self._tutor = process.rows_of(lesson.tutor), process.scalars_of(lesson.tutor)
-            self._truth = fixed[process.problem.truth_rows]
-            tutor = process.learners[lesson.tutor]
-            is_silent = tutor.problem.student.sign_outputs and not tutor.problem.student.noise_var
-            if process.batch_size > 1 and is_silent and not start.Q[self._tutor[0]].all():
+            self._tutor = model.rows_of(turn.tutor), model.scalars_of(turn.tutor)
+            self._truth = fixed[model.task.truth_rows]
+            tutor = model.learners[turn.tutor]
+            is_silent = tutor.student.sign_outputs and not tutor.student.noise_var
+            if model.batch_size > 1 and is_silent and not start.Q[self._tutor[0]].all():
                 raise NoTheory(
                     f"the tutor {tutor.label} starts at zero, so that all labels of the first "
                     "batch are +1; start it from weights that are not zero"
@@ -57,7 +57,7 @@ class Pupil:
     def facing(self, state: State) -> State:
         """The learner's state, with the setting aimed at it. A tutor adds its own directions."""
         own = self.own(state)
-        if self.lesson.tutor is None:
+        if self.turn.tutor is None:
             return own
         tutor = state.part(*self._tutor)
         factor, self._to_directions = square_root(tutor.scatter, np.sqrt(tutor.spread))
@@ -83,11 +83,11 @@ class Pupil:
         budget.t = t
         budget.spend(_COST_OF_MOMENTS + self.setting.shown.size)
         moments, (rows, known) = averages(t, own), state.coordinates.shape
-        if rows == self.law.rows and self.lesson.tutor is None:
+        if rows == self.lesson.rows and self.turn.tutor is None:
             return moments
-        response = np.zeros((self.law.rows, rows))
+        response = np.zeros((self.lesson.rows, rows))
         response[:, self.rows] = moments.response
-        if self.lesson.tutor is not None:
+        if self.turn.tutor is not None:
             pull = moments.drift[:, known:] - moments.response @ own.coordinates[:, known:]
             response[:, self._tutor[0]] += pull @ self._to_directions
         return moments._replace(drift=moments.drift[:, :known], response=response)
@@ -98,9 +98,9 @@ class Pupil:
             yield [(t, self.facing(state)) for t, state in group]
 
 
-def pupils_of(process: Process, fixed: np.ndarray, start: State, budget: Budget) -> list[Pupil]:
+def pupils_of(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> list[Pupil]:
     return [
-        Pupil(process, index, lesson, fixed, start, budget)
-        for index, learner in enumerate(process.learners)
-        for lesson in dict.fromkeys(learner.lessons)
+        Pupil(model, index, turn, fixed, start, budget)
+        for index, learner in enumerate(model.learners)
+        for turn in dict.fromkeys(learner.turns)
     ]

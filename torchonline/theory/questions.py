@@ -12,7 +12,7 @@ from .._support import arguments
 from .._support.messages import collected_warnings, warn
 from .._support.progress import Bar
 from .._support.threads import plain_torch
-from ..dynamics.arrangement import Arrangement
+from ..dynamics.config import Config
 from ..dynamics.measures import measure
 from ..models import EnsembleTeachers, Student, Teacher
 from ..results.datasets import to_dataset
@@ -50,7 +50,7 @@ def _answering(what: str) -> Iterator[None]:
 
 
 def _system(student: Student, teacher: Teachers, rule: Rule, end: float, budget: Budget) -> System:
-    return System(*posed(Arrangement(student, teacher, rule)), 0.0, end, budget)
+    return System(*posed(Config(student, teacher, rule)), 0.0, end, budget)
 
 
 def fixed_point(
@@ -106,7 +106,7 @@ def fixed_point(
         warn(note)
     optional = {"stable": is_stable, "note": " ".join(notes) or None}
     return (
-        to_dataset({k: v[None] for k, v in values.items()}, np.zeros(1), (), system.process.names)
+        to_dataset({k: v[None] for k, v in values.items()}, np.zeros(1), (), system.model.names)
         .isel(t=0, drop=True)
         .assign(eigenvalues=("mode", eigenvalues))
         .assign_attrs(
@@ -194,13 +194,13 @@ def optimal_schedule(
         system = _system(student, teacher, rule, t_max, Budget(_WORK_OF_A_SEARCH))
         logs, expected = Chooser(system)(partial(search, system))
         best = Scheduled(rule, Knots(t_max, tuple(np.fmin(np.exp(logs), most).tolist())))
-        process, start = posed(Arrangement(student, teacher, best))
-        final = integrate(process, start, np.array([0, t_max]), "auto")
+        model, start = posed(Config(student, teacher, best))
+        final = integrate(model, start, np.array([0, t_max]), "auto")
         if final.diverged_at is not None:
             raise NoTheory(
                 "its steps make the student so long that it counts as diverged; lower max_factor"
             )
-        reached = measure(process, final.states[-1:])["eps_g"].item()
+        reached = measure(model, final.states[-1:])["eps_g"].item()
         if not (error := max(abs(reached - expected), final.error)) <= schedule.TOLERANCE * reached:
             raise NoTheory(
                 f"the search does not converge: the numeric averages leave the final eps_g = "

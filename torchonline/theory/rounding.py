@@ -11,24 +11,24 @@ import numpy as np
 import torch
 
 from ..dynamics.measures import teacher_coordinates
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State, squares
 from .averages.base import Averages, Moments
-from .snapshot import Snapshot
+from .snapshot import TheoryState
 
 _NUDGE = 1 / 24  # of the rounding of a length, of which an overlap gets only a part
 _LEAST_NUDGE = 1e-14  # the averages' own rounding adds up to this on a plateau
 _FAINT = 1e-2  # the share of its usual length below which a row's direction counts for less
 
 
-def rounding_of(process: Process, start: Snapshot) -> float:
+def rounding_of(model: Model, start: TheoryState) -> float:
     """The share of a length by which the start or the teachers may be off.
 
     Float64 weights that were converted from float32 have the rounding of that.
     """
-    rows = torch.cat([process.problem.teacher_rows, start.mean.to(process.problem.teacher_rows)])
+    rows = torch.cat([model.task.teacher_rows, start.mean.to(model.task.teacher_rows)])
     was_single = ((rows == rows.float()).all(1) & (rows != rows.bfloat16()).any(1)).any()
-    is_single = was_single or any(x.problem.dtype == torch.float32 for x in process.learners)
+    is_single = was_single or any(x.student.dtype == torch.float32 for x in model.learners)
     return 2 * torch.finfo(torch.float32 if is_single else torch.float64).eps
 
 
@@ -68,9 +68,9 @@ class Route(NamedTuple):
     readouts: np.ndarray  # [t, count]
 
     @staticmethod
-    def through(process: Process, times: np.ndarray, seen: State) -> "Route":
-        own = seen.part(process.student_rows, process.readouts)
-        along = own.coordinates[..., : teacher_coordinates(process).shape[1]]
+    def through(model: Model, times: np.ndarray, seen: State) -> "Route":
+        own = seen.part(model.student_rows, model.readouts)
+        along = own.coordinates[..., : teacher_coordinates(model).shape[1]]
         return Route(times, along, own.gram, own.scalars)
 
     def apart_from(self, other: "Route") -> np.ndarray:

@@ -11,7 +11,7 @@ from ..models.covariance import Spectrum
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class TheoryState:
     """The moving rows are `mean`, plus a part that is orthogonal to every fixed vector.
 
     That is all that a later teacher can see of them, so the theory runs on across a switch.
@@ -22,23 +22,24 @@ class Snapshot:
     scatter: np.ndarray  # [rows, rows]: the Gram matrix of the other part
     scalars: np.ndarray = field(default_factory=lambda: np.empty(0))  # θ
     exponents: np.ndarray | None = None  # [rows], as in a `State`
-    checks: "tuple[Snapshot, ...]" = ()  # where the checks ended, and those of the next fit start
+    # where the checks ended, and those of the next fit start
+    checks: "tuple[TheoryState, ...]" = ()
 
     @staticmethod
-    def of(weights: Tensor, spectrum: Spectrum | None = None) -> "Snapshot":
+    def of(weights: Tensor, spectrum: Spectrum | None = None) -> "TheoryState":
         """With the mean overlaps of `[count, rows, N]`."""
         rest = weights - (mean := weights.mean(0))
         if spectrum is None:
-            return Snapshot(mean, (rest @ rest.mT).mean(0).cpu().numpy())
+            return TheoryState(mean, (rest @ rest.mT).mean(0).cpu().numpy())
         rest = spectrum.to_axes(rest).permute(2, 1, 0)
         scatter = np.zeros((len(spectrum.levels.counts), len(mean), len(mean)))
         np.add.at(scatter, spectrum.levels.of_axis, (rest @ rest.mT).cpu().numpy() / len(weights))
-        return Snapshot(mean, scatter)
+        return TheoryState(mean, scatter)
 
-    def handed_over(self, handover: Handover) -> "Snapshot":
+    def handed_over(self, handover: Handover) -> "TheoryState":
         added, index = handover.added, handover.sources
         room = [(0, 0)] * (self.scatter.ndim - 2) + [(0, len(added))] * 2
-        return Snapshot(
+        return TheoryState(
             torch.cat([self.mean.to(added), added])[index],
             np.pad(self.scatter, room).take(index, -2).take(index, -1),
             handover.scalars(torch.from_numpy(self.scalars)[None])[0].numpy(),
@@ -46,10 +47,10 @@ class Snapshot:
             tuple(check.handed_over(handover) for check in self.checks),
         )
 
-    def taken(self, rows: np.ndarray, scalars: np.ndarray) -> "Snapshot":
+    def taken(self, rows: np.ndarray, scalars: np.ndarray) -> "TheoryState":
         """With these rows and scalars. The index −1 gives NaN."""
         mean = torch.cat([self.mean, torch.full_like(self.mean[:1], torch.nan)])[rows]
-        return Snapshot(
+        return TheoryState(
             mean,
             taken(taken(self.scatter, rows, -2), rows),
             taken(self.scalars, scalars),

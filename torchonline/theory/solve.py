@@ -11,13 +11,14 @@ import xarray as xr
 from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
-from ..dynamics.arrangement import Arrangement, Students, check
+from ..dynamics.building import build_model
 from ..dynamics.checks.advice import likely_slips
-from ..dynamics.description import Task
+from ..dynamics.config import Config, Students
+from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning, largest_squares
 from ..dynamics.measures import measure
+from ..dynamics.model import Model
 from ..dynamics.observe import Observable
-from ..dynamics.process import Process
 from ..dynamics.starting import hand_over, starting_readouts, starting_teacher
 from ..results.datasets import to_dataset
 from ..rules import Rule
@@ -27,12 +28,12 @@ from .binary import why_no_binary_theory
 from .budget import NoTheory
 from .caveats import caveat
 from .methods import METHODS, integrate
-from .snapshot import Snapshot
+from .snapshot import TheoryState
 
 
 def solve(
     student: Students,
-    teacher: Task,
+    teacher: Teachers,
     rule: Rule | Mapping[str, Rule],
     times: Any,
     *,
@@ -72,24 +73,22 @@ def solve(
     fluctuations = arguments.flag("fluctuations", fluctuations)
     from_zero = np.union1d([0.0], times)
     with plain_torch():
-        given = Arrangement(
-            student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe
-        )
-        process, start = posed(given)
+        given = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
+        model, start = posed(given)
         try:
-            if reason := why_no_binary_theory(process, start.mean[None], fluctuations):
+            if reason := why_no_binary_theory(model, start.mean[None], fluctuations):
                 raise NoTheory(reason)
             if fluctuations:
-                refuse_taken_names(process)
-                if reason := why_no_analysis(process):
+                refuse_taken_names(model)
+                if reason := why_no_analysis(model):
                     raise NoTheory(f"{reason}; leave fluctuations at False")
-            trajectory = integrate(process, start, from_zero, method)
-            values = measure(process, trajectory.states[-len(times) :])
+            trajectory = integrate(model, start, from_zero, method)
+            values = measure(model, trajectory.states[-len(times) :])
             attributes = {"method": trajectory.method, "error_estimate": trajectory.error}
-            if note := caveat(process, from_zero, trajectory):
+            if note := caveat(model, from_zero, trajectory):
                 attributes["note"] = note
             if fluctuations:
-                spread = spread_around(process, start, from_zero, trajectory, "alike")
+                spread = spread_around(model, start, from_zero, trajectory, "alike")
                 values |= {name: x[-len(times) :] for name, x in spread.values.items()}
                 attributes["std_error_estimate"] = spread.error
                 if spread.note is not None:
@@ -97,26 +96,26 @@ def solve(
                     warn(spread.note)
         except NoTheory as error:
             raise NoTheory(f"There is no theory with method={method!r}: {error}.") from None
-    if not process.trains_readout:
+    if not model.trains_readout:
         values.pop("readout", None)
     if trajectory.diverged_at is not None:
-        are_gone = ~np.isfinite(largest_squares(process, trajectory.states[-1]))
-        gone = " and ".join(x.label for x in compress(process.learners, are_gone))
+        are_gone = ~np.isfinite(largest_squares(model, trajectory.states[-1]))
+        gone = " and ".join(x.label for x in compress(model.learners, are_gone))
         warnings.warn(
-            f"The theory{f' of {gone}' if process.names else ''} diverges at "
+            f"The theory{f' of {gone}' if model.names else ''} diverges at "
             f"t = {trajectory.diverged_at:.6g}, and is NaN from then on. "
             "A smaller learning rate may be stable.",
             DivergenceWarning,
             stacklevel=2,
         )
-    return to_dataset(values, times, learners=process.names).assign_attrs(attributes)
+    return to_dataset(values, times, learners=model.names).assign_attrs(attributes)
 
 
-def posed(given: Arrangement) -> tuple[Process, Snapshot]:
-    """The checked process, and its start at the modules. Call it under `plain_torch`."""
-    process = check(given)
-    pairs = zip(process.learners, given.students.values(), strict=True)
+def posed(given: Config) -> tuple[Model, TheoryState]:
+    """The checked model, and its start at the modules. Call it under `plain_torch`."""
+    model = build_model(given)
+    pairs = zip(model.learners, given.students.values(), strict=True)
     for message in dict.fromkeys(slip for pair in pairs for slip in likely_slips(*pair)):
         warn(message)
-    handover = hand_over(process, None, starting_teacher(process), starting_readouts(process))
-    return process, Snapshot.of(given.starting_weight()[None]).handed_over(handover)
+    handover = hand_over(model, None, starting_teacher(model), starting_readouts(model))
+    return model, TheoryState.of(given.starting_weight()[None]).handed_over(handover)

@@ -4,36 +4,36 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State
-from .snapshot import Snapshot, taken
+from .snapshot import TheoryState, taken
 from .trajectory import Trajectory
 
 
-def gone_at(process: Process, start: Snapshot) -> np.ndarray:
+def gone_at(model: Model, start: TheoryState) -> np.ndarray:
     """Which learners have diverged before this start, or learn from one that has."""
-    spreads = start.scatter.diagonal(0, -2, -1).reshape(-1, process.rows).sum(0)
+    spreads = start.scatter.diagonal(0, -2, -1).reshape(-1, model.rows).sum(0)
     is_lost = ~(start.mean.isfinite().all(1).cpu().numpy() & np.isfinite(spreads))
-    owners = np.r_[process.row_owners[is_lost], process.scalar_owners[~np.isfinite(start.scalars)]]
-    return process.depends_on @ np.isin(range(len(process.learners)), owners)
+    owners = np.r_[model.row_owners[is_lost], model.scalar_owners[~np.isfinite(start.scalars)]]
+    return model.depends_on @ np.isin(range(len(model.learners)), owners)
 
 
 class Survivors:
-    """`process` has them alone. The flags `are_gone` are for the learners of the `whole` one."""
+    """`model` has them alone. The flags `are_gone` are for the learners of the `whole` one."""
 
-    def __init__(self, whole: Process, are_gone: np.ndarray) -> None:
+    def __init__(self, whole: Model, are_gone: np.ndarray) -> None:
         kept = np.flatnonzero(~are_gone).tolist()
         numbers = {None: None} | {old: new for new, old in enumerate(kept)}
         learners = tuple(
-            replace(x, lessons=tuple(y._replace(tutor=numbers[y.tutor]) for y in x.lessons))
+            replace(x, turns=tuple(y._replace(tutor=numbers[y.tutor]) for y in x.turns))
             for x in (whole.learners[index] for index in kept)
         )
         voters = () if are_gone[list(whole.voters)].any() else tuple(map(kept.index, whole.voters))
-        self.process = replace(whole, learners=learners, voters=voters, observables={})
+        self.model = replace(whole, learners=learners, voters=voters, observables={})
         stays = np.r_[~are_gone, True]  # the last is a drifting teacher
         self._rows, self._scalars = stays[whole.row_owners], stays[whole.scalar_owners]
 
-    def part_of(self, start: Snapshot) -> Snapshot:
+    def part_of(self, start: TheoryState) -> TheoryState:
         return start.taken(np.flatnonzero(self._rows), np.flatnonzero(self._scalars))
 
     def among_all(self, found: Trajectory) -> Trajectory:

@@ -1,4 +1,4 @@
-"""Follows a process from its start through the sample times, with given averages."""
+"""Follows a model from its start through the sample times, with given averages."""
 
 import copy
 from bisect import bisect, insort
@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dynamics.divergence import diverged_since
 from ..dynamics.measures import measure
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State, scaled
 from .averages.base import Averages
 from .averages.probing import Visits
@@ -23,7 +23,7 @@ from .events import Events
 from .flow import Flow, one_at_a_time
 from .pupil import pupils_of
 from .rounding import Nudge, Route, rounding_of
-from .snapshot import Snapshot
+from .snapshot import TheoryState
 from .stepping import Stepper, follow
 from .twins import Twins
 from .velocity import Accuracy, Rows, Velocity
@@ -39,7 +39,7 @@ _FIRST_BATCHES, _MANY_BATCHES, _SHORT_BATCH, _LOOK_AHEAD = 100, 500, 0.1, 4
 class Trajectory:
     states: State  # [t, ...] in the span of the fixed rows; NaN once diverged
     diverged_at: float | None
-    end: Snapshot
+    end: TheoryState
     are_gone: np.ndarray | None = None  # which learners have diverged by `diverged_at`
     route: Route | None = None  # at `times` and between them
     doubts: tuple[Doubt, ...] = ()
@@ -77,24 +77,22 @@ class _Path(NamedTuple):
 
 
 class ODE:
-    """A process with its start and its sample times, to be solved with any averages."""
+    """A model with its start and its sample times, to be solved with any averages."""
 
     _velocity = Velocity
     _stepper: Callable[..., Stepper] = Stepper
     _nudge: Nudge | None = None  # of a check
 
-    def __init__(
-        self, process: Process, start: Snapshot, times: np.ndarray, budget: Budget
-    ) -> None:
-        self.process, self.times, self.budget, self._snapshot = process, times, budget, start
-        self.rounding = rounding_of(process, start)
+    def __init__(self, model: Model, start: TheoryState, times: np.ndarray, budget: Budget) -> None:
+        self.model, self.times, self.budget, self._snapshot = model, times, budget, start
+        self.rounding = rounding_of(model, start)
         self._begin_on(chart := self._chart_for(start), start)
         self.start, self.fixed = self.rows.seen(self._first), chart.fixed
-        self.pupils = pupils_of(process, chart.fixed, self.start, budget)
+        self.pupils = pupils_of(model, chart.fixed, self.start, budget)
         self._events = Events(self.pupils, times[0], times[-1])
         self._edges = [times[0], *self._events.breaks, times[-1]]
-        self._twins = Twins(process, self.rows.whole(self._first), self.rounding, self._edges)
-        self._diverged = diverged_since(process, self.start)
+        self._twins = Twins(model, self.rows.whole(self._first), self.rounding, self._edges)
+        self._diverged = diverged_since(model, self.start)
         self._checks: dict[int, ODE] = {}
 
     @property
@@ -113,25 +111,25 @@ class ODE:
             other._nudge = nudge = Nudge(self.rounding, number)
             other._begin_on(self._chart_for_check(start), start)
             if number > self.earlier_checks:
-                first, process = other._first, self.process
+                first, model = other._first, self.model
                 Q = other.rows.whole(first).Q * (other.rows.owners >= 0)
-                trains = np.array([learner.trains_readout for learner in process.learners])
-                other._first = nudge.of_start(first, Q, trains[process.scalar_owners])
+                trains = np.array([learner.trains_readout for learner in model.learners])
+                other._first = nudge.of_start(first, Q, trains[model.scalar_owners])
         return self._checks[number]
 
-    def _chart_for(self, start: Snapshot) -> Any:
-        return Chart(self.process, start)
+    def _chart_for(self, start: TheoryState) -> Any:
+        return Chart(self.model, start)
 
-    def _chart_for_check(self, start: Snapshot) -> Any:
+    def _chart_for_check(self, start: TheoryState) -> Any:
         return self._chart if start is self._snapshot else self._chart_for(start)
 
     def _rows_on(self, chart: Any, start: State) -> Rows:
-        return Rows(self.process, chart.fixed, start)
+        return Rows(self.model, chart.fixed, start)
 
     def _chance(self, states: State) -> np.ndarray | None:
         return None
 
-    def _begin_on(self, chart: Any, start: Snapshot) -> None:
+    def _begin_on(self, chart: Any, start: TheoryState) -> None:
         exponents = np.zeros(0) if start.exponents is None else start.exponents
         exponents = _resized(exponents, len(chart.start.coordinates))
         self._chart, self._first = chart, replace(chart.start, exponents=exponents)
@@ -143,15 +141,15 @@ class ODE:
 
     def solve(self, pushes: Averages, accuracy: Accuracy, beside: Route | None) -> Trajectory:
         """A check has its route at the times of the solution's, which it is `beside`."""
-        process, breaks, nudged = self.process, self._events.breaks, pushes
+        model, breaks, nudged = self.model, self._events.breaks, pushes
         if self._nudge is not None:
-            shape = self.start.coordinates[process.student_rows].shape
+            shape = self.start.coordinates[model.student_rows].shape
             nudged = self._nudge.of_pushes(pushes, shape)
         flowing, accuracy = self._flowing(nudged, accuracy)
         first = self._twins.joined(self.times[0], self._first)
         times = np.union1d(self.times, self._some_batches() if beside is None else beside.times)
-        if process.batch_size == 1:
-            flow = one_at_a_time(process, flowing, len(self.start.scatter))
+        if model.batch_size == 1:
+            flow = one_at_a_time(model, flowing, len(self.start.scatter))
             path = self._along(flow, accuracy, first, times, breaks)
         else:
             batches = Batches(self.rows, flowing, breaks, beside is not None)
@@ -159,9 +157,9 @@ class ODE:
                 path = self._in_batches(batches, accuracy, first, times)
         asked = path.states[np.searchsorted(path.times, self.times)]
         states, end = self._chart.read(asked)
-        exponents = _resized(asked.exponents, process.rows)
+        exponents = _resized(asked.exponents, model.rows)
         states, end = replace(states, exponents=exponents), replace(end, exponents=exponents[-1])
-        values = measure(process, states)
+        values = measure(model, states)
         curves = {
             name: values[name].reshape(len(self.times), -1) for name in _JUDGED if name in values
         }
@@ -171,13 +169,13 @@ class ODE:
         doubts: list[Doubt] = []
         if beside is None:
             doubts += of_twins(self._twins, self.rows, self.pupils, pushes, path.times, path.states)
-            doubts += of_held_rows(process, self._edges, path.times, path.states)
+            doubts += of_held_rows(model, self._edges, path.times, path.states)
         found = Trajectory(
             states,
             path.diverged_at,
             end,
             None if path.diverged_at is None else self._latest_gone,
-            Route.through(process, path.times, self.rows.seen(path.states)),
+            Route.through(model, path.times, self.rows.seen(path.states)),
             tuple(doubts),
             judged,
             names,
@@ -222,7 +220,7 @@ class ODE:
         chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
         visits = [(t, self.rows.seen(twins.joined(t, velocity.unpack(y)))) for t, y in chosen]
         points = dict(zip(times.tolist(), steps.vectors, strict=True))
-        if self._nudge is None and self.process.batch_size == 1:  # the route for the checks
+        if self._nudge is None and self.model.batch_size == 1:  # the route for the checks
             ends = steps.ends[:: 1 + len(steps.ends) // _WAYPOINTS]
             points = {t: y for t, y in ends if t < times[-1]} | points
         times = np.array(sorted(points))
@@ -233,8 +231,8 @@ class ODE:
 
     def _some_batches(self) -> np.ndarray:
         """The times at which they end. They stand in for the ends of the ODE's steps."""
-        duration, (begin, end) = self.process.batch_size / self.process.size, self.times[[0, -1]]
-        if self.process.batch_size == 1 or (count := (end - begin) // duration) < 1:
+        duration, (begin, end) = self.model.batch_size / self.model.size, self.times[[0, -1]]
+        if self.model.batch_size == 1 or (count := (end - begin) // duration) < 1:
             return np.empty(0)
         later = np.geomspace(1, count, _WAYPOINTS).round()
         times = (begin // duration + later) * duration
@@ -243,7 +241,7 @@ class ODE:
     def _in_batches(
         self, batches: Batches, accuracy: Accuracy, start: State, times: np.ndarray
     ) -> _Path:
-        size, each = self.process.size, self.process.batch_size
+        size, each = self.model.size, self.model.batch_size
         counts = np.rint(times * size).astype(np.int64)
         bases = np.maximum(counts // each * each, counts[0])  # the last change before each point
         ends, diverged_at, visits = self._ends_of_batches(
@@ -258,11 +256,7 @@ class ODE:
         for count, base in zip(counts, bases, strict=True):
             state = ends.get(base, unknown)
             # An unfinished batch shows in the teacher's drift, and in the next fit.
-            if (
-                base in ends
-                and count > base
-                and (self.process.problem.drift or count == counts[-1])
-            ):
+            if base in ends and count > base and (self.model.task.drift or count == counts[-1]):
                 begin, end = base / size, count / size
                 added = batches.added_up(state, begin, end, batches.pieces(begin))
                 state = replace(added, exponents=state.exponents)
@@ -273,7 +267,7 @@ class ODE:
         self, batches: Batches, accuracy: Accuracy, start: State, wanted: np.ndarray
     ) -> tuple[dict[int, State], float | None, Visits]:
         """The states after these numbers of examples, of which the first is the start."""
-        size, each, duration = self.process.size, self.process.batch_size, batches.duration
+        size, each, duration = self.model.size, self.model.batch_size, batches.duration
         stride = duration * self.rows.pace  # how far a batch may move the student
         count, last, is_wanted = int(wanted[0]), int(wanted[-1]), set(wanted.tolist())
         least = _MANY_BATCHES * max(1, 50 * stride) * each if stride <= _SHORT_BATCH else np.inf
@@ -325,5 +319,5 @@ class ODE:
 
 
 def _resized(exponents: Any, count: int) -> np.ndarray:
-    """A chart and its process have the learners' rows in common, which come first."""
+    """A chart and its model have the learners' rows in common, which come first."""
     return np.concatenate([exponents, np.zeros((*exponents.shape[:-1], count))], -1)[..., :count]

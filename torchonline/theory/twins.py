@@ -15,7 +15,7 @@ import numpy as np
 
 from ..compiler.proportions import Names
 from ..dynamics.layout import Role
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State, scaled, squares
 from .distance import over
 from .updates import Classes, Updates
@@ -38,13 +38,11 @@ class Twins:
     `edges` has the first time, each time at which a rule switches, and the last time.
     """
 
-    def __init__(
-        self, process: Process, start: State, rounding: float, edges: Sequence[float]
-    ) -> None:
-        self._process, self._start, self._rounding = process, start, max(rounding, 1e-13)
-        self._units = process.student_rows.stop - process.student_rows.start
-        self._owners = process.row_owners[process.student_rows]
-        self._updates = Updates(process, start.scalars)
+    def __init__(self, model: Model, start: State, rounding: float, edges: Sequence[float]) -> None:
+        self._model, self._start, self._rounding = model, start, max(rounding, 1e-13)
+        self._units = model.student_rows.stop - model.student_rows.start
+        self._owners = model.row_owners[model.student_rows]
+        self._updates = Updates(model, start.scalars)
         self._ends: list[float] = []  # of the stretches of time in which there are twins
         self._maps: list[tuple[np.ndarray, ...]] = []
         self.partings: list[Parting] = []
@@ -81,7 +79,7 @@ class Twins:
         """As if the units had not parted, but with their present squared lengths `Q`."""
         rows, ratios, *_ = self._map(parting.before)
         ratios = np.sign(ratios) * np.sqrt(over(Q, Q[rows]))
-        scalars = np.arange(self._process.scalars)
+        scalars = np.arange(self._model.scalars)
         return _mapped(state, rows, ratios, scalars, np.ones(len(scalars)))
 
     def left_together(
@@ -92,7 +90,7 @@ class Twins:
         `products` is ⟨f fᵀ⟩ in a state that is `still_parallel`.
         """
         (before, ratios), after = parting.before, parting.after.first[: self._units]
-        scales = over(np.sign(ratios[: self._units]), np.sqrt(Q[self._process.student_rows]))
+        scales = over(np.sign(ratios[: self._units]), np.sqrt(Q[self._model.student_rows]))
         products = products * np.outer(scales, scales)
         sums = products.diagonal() + products.diagonal()[:, None]
         before = before[: self._units]
@@ -102,11 +100,11 @@ class Twins:
 
     def _places(self, role: Role) -> np.ndarray:
         """For each unit, or each readout, its row or scalar in this role; −1 where it has none."""
-        process, found = self._process, list[int]()
+        model, found = self._model, list[int]()
         is_row = role not in (Role.READOUT, Role.READOUT_SUM, Role.SHRINKAGE_SUM)
-        places = process.row_places if is_row else process.scalar_places
-        for index, learner in enumerate(process.learners):
-            count = learner.law.scalars if "READOUT" in role.name else learner.units
+        places = model.row_places if is_row else model.scalar_places
+        for index, learner in enumerate(model.learners):
+            count = learner.lesson.scalars if "READOUT" in role.name else learner.units
             found += places.get((role, index), [-1] * count)
         return np.array(found, int)
 
@@ -119,9 +117,9 @@ class Twins:
             has = (places >= 0) & (places[classes.first[:units]] >= 0)
             rows[places[has]] = places[classes.first[:units]][has]
             ratios[places[has]] = classes.ratios[:units][has]
-        scalars, factors = np.arange(self._process.scalars), np.ones(self._process.scalars)
-        scalars[self._process.readouts] = classes.first[units:] - units
-        factors[self._process.readouts] = classes.ratios[units:]
+        scalars, factors = np.arange(self._model.scalars), np.ones(self._model.scalars)
+        scalars[self._model.readouts] = classes.first[units:] - units
+        factors[self._model.readouts] = classes.ratios[units:]
         return rows, ratios, scalars, factors
 
     def _is_multiple(self, rows: np.ndarray, of: np.ndarray, ratios: np.ndarray) -> np.ndarray:
@@ -143,27 +141,27 @@ class Twins:
             is_free = first[i] == i and first[j] == j
             if is_free and self._is_multiple(rows[[i]], rows[[j]], np.array([ratio])):
                 first[i], ratios[i] = j, ratio
-        readouts = start.scalars[self._process.readouts]
+        readouts = start.scalars[self._model.readouts]
         whole = np.r_[first, np.full(len(readouts), self._units)]
         classes = Classes(whole, np.r_[ratios, np.where(readouts, readouts, 1)])
-        moves = [x.trains_readout for x in self._process.learners for _ in range(x.law.scalars)]
+        moves = [x.trains_readout for x in self._model.learners for _ in range(x.lesson.scalars)]
         keys = [(x == 0,) if moves[i] else i for i, x in enumerate(readouts)]
         return classes.split_by([None] * self._units + keys)
 
     def _alike(self, classes: Classes) -> np.ndarray:
         """`first`, once the classes are split by all that is not in the rules' answers."""
-        start, process, units = self._start, self._process, self._units
+        start, model, units = self._start, self._model, self._units
         first, ratios = classes.first[:units], classes.ratios[:units]
         is_alone = np.zeros(len(classes.first), bool)
         for role in (Role.BATCH, Role.VELOCITY):
             rows = self._places(role)
             has = np.flatnonzero((rows >= 0) & (rows[first] >= 0))
             is_alone[has] |= ~self._is_multiple(rows[has], rows[first[has]], ratios[has])
-        if process.batch_size > 1:
+        if model.batch_size > 1:
             sums = start.scalars[np.r_[*map(self._places, (Role.SHRINKAGE_SUM, Role.READOUT_SUM))]]
             expected = np.r_[np.ones(units), classes.ratios[units:]] * sums[classes.first]
             is_alone |= ~np.isclose(sums, expected, self._rounding, 0)
-        builds = [(x.beta, x.problem.spherical) for x in process.learners]
+        builds = [(x.beta, x.student.spherical) for x in model.learners]
         keys: list[Hashable] = [builds[index] for index in self._owners]
         keys += [None] * (len(is_alone) - units)
         return classes.split_by([i if is_alone[i] else key for i, key in enumerate(keys)]).first
@@ -176,8 +174,8 @@ class Twins:
         changes = [x.push[0].factor for x in self._updates.of(Names(), rounded, t)]
         with np.errstate(all="ignore"):
             ratios = np.divide(changes, np.take(changes, classes.first))
-        start, process = self._start, self._process
-        is_zero = np.r_[start.Q[process.student_rows], start.scalars[process.readouts]] == 0
+        start, model = self._start, self._model
+        is_zero = np.r_[start.Q[model.student_rows], start.scalars[model.readouts]] == 0
         fits = is_zero | np.isclose(ratios, classes.ratios, self._rounding, 0)
         fits &= np.isfinite(ratios) & (ratios != 0)
         return classes._replace(ratios=np.where(fits, ratios, rounded.ratios))

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..compiler import CannotCompile, trace
 from ..compiler.proportions import Names, Value
-from ..dynamics.learner import Lesson
-from ..dynamics.process import Process
+from ..dynamics.learner import Turn
+from ..dynamics.model import Model
 
 
 class Classes(NamedTuple):
@@ -42,25 +42,25 @@ class Change(NamedTuple):
 class Updates:
     """`scalars` is θ, which counts where it is not trained."""
 
-    def __init__(self, process: Process, scalars: np.ndarray) -> None:
-        self._process, self._scalars = process, scalars
-        self._owners = process.row_owners[process.student_rows]
+    def __init__(self, model: Model, scalars: np.ndarray) -> None:
+        self._model, self._scalars = model, scalars
+        self._owners = model.row_owners[model.student_rows]
 
     def of(self, names: Names, classes: Classes, t: float | None) -> list[Change]:
         """Of each entry: at all times, or between the switches on either side of `t`."""
         units, readouts = list[Change](), list[Change]()
-        for index, learner in enumerate(self._process.learners):
-            lessons = dict.fromkeys(learner.lessons)
-            answers = {x: self._answers(names, classes, t, index, x) for x in lessons}
-            f, shrinkage, g = zip(*(answers[lesson] for lesson in learner.lessons), strict=True)
+        for index, learner in enumerate(self._model.learners):
+            turns = dict.fromkeys(learner.turns)
+            answers = {x: self._answers(names, classes, t, index, x) for x in turns}
+            f, shrinkage, g = zip(*(answers[turn] for turn in learner.turns), strict=True)
             for i in range(learner.units):
                 units.append(Change([x[i] for x in f], [x[i] for x in shrinkage]))
-            readouts += [Change([x[i] for x in g], []) for i in range(learner.law.scalars)]
+            readouts += [Change([x[i] for x in g], []) for i in range(learner.lesson.scalars)]
         return units + readouts
 
     def are_free_of_scale(self, units: np.ndarray, t: float) -> bool:
         """Whether these units' f is proportional to them, so that any length serves as well."""
-        entries, names = np.arange(len(self._owners) + self._process.readouts.stop), Names()
+        entries, names = np.arange(len(self._owners) + self._model.readouts.stop), Names()
         plain, doubled = (
             self.of(names, Classes(entries, np.where(np.isin(entries, units), ratio, 1.0)), t)
             for ratio in (1.0, 2.0)
@@ -68,10 +68,10 @@ class Updates:
         return all(plain[i].key(names, 1) == doubled[i].key(names, 2) for i in units)
 
     def _answers(
-        self, names: Names, classes: Classes, t: float | None, index: int, lesson: Lesson
+        self, names: Names, classes: Classes, t: float | None, index: int, turn: Turn
     ) -> list[list[Value]]:
         """f, λ and g."""
-        process, (law, tutor) = self._process, lesson
+        model, (lesson, tutor) = self._model, turn
         own = np.flatnonzero(self._owners == index).tolist()
 
         def entry(name: Hashable, place: int, power: int = 1) -> Value:
@@ -79,12 +79,14 @@ class Updates:
 
         def fields(learner: int | None) -> list[Value]:
             if learner is None:
-                return [names.atom(("teacher", i)) for i in range(law.sample.fixed_field.shape[1])]
+                return [
+                    names.atom(("teacher", i)) for i in range(lesson.sample.fixed_field.shape[1])
+                ]
             return [entry("field", i) for i in np.flatnonzero(self._owners == learner).tolist()]
 
         def readouts(learner: int) -> list[Value]:
-            places = np.r_[process.scalars_of(learner)]
-            if process.learners[learner].trains_readout:
+            places = np.r_[model.scalars_of(learner)]
+            if model.learners[learner].trains_readout:
                 return [entry("readout", len(self._owners) + i) for i in places]
             return [Value(x) for x in self._scalars[places].tolist()]
 
@@ -98,13 +100,13 @@ class Updates:
             "R": [entry(("R", unit), i) for unit, i in enumerate(own)],
         }
         for kind in ("normal", "uniform"):
-            columns = process.noise.columns(index, lesson, kind)
+            columns = model.noise.columns(index, turn, kind)
             inputs[kind + "s"] = [names.atom((kind, i)) for run in columns for i in np.r_[run]]
         try:
-            program = trace(law)
+            program = trace(lesson)
         except CannotCompile:
             return [[names.atom((index, i)) for i in own]] * 3
-        values, frame = names.run(program, inputs, t, law.recording.calls), program.frame
+        values, frame = names.run(program, inputs, t, lesson.recording.calls), program.frame
         parts = [
             [values[slot] for slot in slots] or [Value(0.0)] * len(own)
             for slots in (frame.change, frame.shrinkage, frame.scalar_change)

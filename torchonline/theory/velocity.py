@@ -7,7 +7,7 @@ import numpy as np
 
 from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.state import State, dot, scaled
 from .distance import Distance, over
 from .flow import Flow
@@ -40,27 +40,27 @@ class Rows:
 
     pace = 1.0  # how much faster than under white inputs they may move
 
-    def __init__(self, process: Process, fixed: np.ndarray, start: State) -> None:
-        self.process, count, seen = process, len(start.coordinates), self.seen(start)
+    def __init__(self, model: Model, fixed: np.ndarray, start: State) -> None:
+        self.model, count, seen = model, len(start.coordinates), self.seen(start)
         self.distances = [
-            Distance(learner.problem, fixed, learner_state(process, seen, index))
-            for index, learner in enumerate(process.learners)
+            Distance(learner.student, model.task, fixed, learner_state(model, seen, index))
+            for index, learner in enumerate(model.learners)
         ]
         self.leaders, self.owners = np.arange(count), np.full(count, -1)
         self.is_angle, self.is_spherical, self.may_vanish = np.zeros((3, count), bool)
         # Units of one committee, of which one ceases to matter as it vanishes.
         self.share_output = np.eye(count, dtype=bool)
-        for (role, index), rows in process.row_places.items():
+        for (role, index), rows in model.row_places.items():
             if role is not Role.TEACHER:
-                network = process.learners[index].problem.student
+                network = model.learners[index].student
                 if network.readout is not None and network.activation in ("linear", "erf", "relu"):
                     self.share_output[np.ix_(rows, rows)] = True
                 self.leaders[rows], self.owners[rows] = (
-                    process.row_places[Role.STUDENT, index],
+                    model.row_places[Role.STUDENT, index],
                     index,
                 )
                 self.is_angle[rows] = self.distances[index].is_angle
-                is_spherical = process.learners[index].problem.spherical
+                is_spherical = model.learners[index].student.spherical
                 self.is_spherical[rows] = is_spherical and role is Role.STUDENT
                 self.may_vanish[rows] = not is_spherical
         self._starting_Q = self.whole(start).Q
@@ -77,7 +77,7 @@ class Rows:
         """How far each row's student is from making no error, and never more than its length."""
         gaps = np.sqrt(state.Q)
         for index, distance in enumerate(self.distances):
-            rows, own = self.process.rows_of(index), learner_state(self.process, state, index)
+            rows, own = self.model.rows_of(index), learner_state(self.model, state, index)
             gaps[..., rows] = np.minimum(distance.of_rows(own), gaps[..., rows])
         return gaps[..., self.leaders]
 
@@ -121,7 +121,7 @@ class Velocity:
         self._between = accuracy.between * (
             (owners != owners.T) & (np.minimum(owners, owners.T) >= 0)
         )
-        self._frozen = None if rows.process.trains_readout else start.scalars
+        self._frozen = None if rows.model.trains_readout else start.scalars
         self.start = self.pack(start, logs, None)
 
     def pack(self, state: State, logs: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
@@ -225,10 +225,10 @@ class Velocity:
         )
         scalars = np.ones_like(state.scalars)  # a batch's sums are 0 all along the ODE
         for index, distance in enumerate(rows.distances if self._frozen is None else ()):
-            own = learner_state(rows.process, state, index)
+            own = learner_state(rows.model, state, index)
             size = np.abs(own.scalars).max(initial=0)
             gap = distance.of_scalars(own) if size else _SCALE_OF_ZERO
-            scalars[rows.process.scalars_of(index)] = relative * gap + roundoff * size
+            scalars[rows.model.scalars_of(index)] = relative * gap + roundoff * size
         return State(coordinates, (scatter + scatter.T) / 2, scalars)
 
 

@@ -50,7 +50,7 @@ class Checkpoint:
     # As `first_weight` and `written_back`, for a teacher that drifts.
     first_teacher: Tensor | None = None
     teacher_written_back: Tensor | None = None
-    # Where it lies inside an engine's block: the example at its start, and a `Snapshot`'s parts.
+    # Where it lies inside an engine's block: the example at its start, and a `EngineState`'s parts.
     block_start: list[Any] | None = None
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from ..dynamics.divergence import divergence_test
 from ..dynamics.groups import with_learners_at, without_learners
 from ..dynamics.measures import measure
+from ..dynamics.model import Model
 from ..dynamics.observables import Values
-from ..dynamics.process import Process
 from ..dynamics.short_rows import as_answering, with_exponent
 from ..dynamics.state import State
 from ..engines.base import Engine
@@ -21,9 +21,9 @@ _NUMBERS_IN_CHUNK = 2**21
 MOST_STATE_NUMBERS = 2**24
 
 
-def recorded_memory(process: Process, replicas: int, points: int) -> int:
+def recorded_memory(model: Model, replicas: int, points: int) -> int:
     """How many numbers of a rule's state each point records: all, or none if they are too many."""
-    size = 0 if process.memory_shape is None else math.prod(process.memory_shape)
+    size = 0 if model.memory_shape is None else math.prod(model.memory_shape)
     return size if size * replicas * points <= MOST_STATE_NUMBERS else 0
 
 
@@ -36,12 +36,12 @@ class Fit:
         largest_start: np.ndarray,
         dead: np.ndarray,
     ) -> None:
-        self.engine, self.schedule, self.process = engine, schedule, engine.process
+        self.engine, self.schedule, self.model = engine, schedule, engine.model
         self.t = schedule.now
         self.diverged_at = np.where(dead, -np.inf, np.nan)  # [replicas, learners]
         self._test_size = test_size
         self.largest_start = largest_start  # the learners' `largest_squares`
-        self.records_memory = bool(recorded_memory(self.process, len(dead), len(schedule.times)))
+        self.records_memory = bool(recorded_memory(self.model, len(dead), len(schedule.times)))
         self._plan(schedule.times)
         self._count, self.has_missed_a_point = 0, False
         self._values: Values = {}
@@ -51,7 +51,7 @@ class Fit:
         self.last_example = int(self._example_at(np.array(self.schedule.t_max)))
 
     def _example_at(self, t: np.ndarray) -> np.ndarray:
-        return self.engine.start.origin + np.rint(t * self.process.size).astype(np.int64)
+        return self.engine.start.origin + np.rint(t * self.model.size).astype(np.int64)
 
     @property
     def history(self) -> History:
@@ -76,12 +76,12 @@ class Fit:
 
     def vanished(self, state: State) -> np.ndarray:
         """`[..., learners]`: whether a unit has shrunk until float64 lost its direction."""
-        return with_exponent(self.process, state, -np.inf)
+        return with_exponent(self.model, state, -np.inf)
 
     def without_answers(self, state: State) -> np.ndarray:
         """The learners whose answers a `vanished` unit leaves unknown, and their pupils."""
-        needs_direction = np.array([x.needs_direction for x in self.process.learners])
-        return (self.vanished(state) & needs_direction) @ self.process.depends_on.T
+        needs_direction = np.array([x.needs_direction for x in self.model.learners])
+        return (self.vanished(state) & needs_direction) @ self.model.depends_on.T
 
     def restore(self, recorded: History, t: float, diverged_at: np.ndarray) -> None:
         """Go on after `recorded`. The engine is restored apart."""
@@ -93,12 +93,12 @@ class Fit:
         self._record(recorded.values, len(recorded))
 
     def pace(self, point_by_point: bool) -> Pace:
-        process, rows = self.process, self.process.rows
-        each = rows * (process.span.size + 2 * rows) + math.prod(process.memory_shape or ())
-        if self.engine.name == "overlap" and process.inputs.spectrum is not None:
+        model, rows = self.model, self.model.rows
+        each = rows * (model.span.size + 2 * rows) + math.prod(model.memory_shape or ())
+        if self.engine.name == "overlap" and model.inputs.spectrum is not None:
             each += self.engine.form.starting_rows[0].numel()  # it records every eigenspace
         numbers = self.engine.start.replicas * each
-        one_by_one = point_by_point or measurement.reads_weights(process.problem, self._test_size)
+        one_by_one = point_by_point or measurement.reads_weights(model.task, self._test_size)
         return Pace(1 if one_by_one else max(1, _NUMBERS_IN_CHUNK // numbers))
 
     def advance(self, pace: Pace) -> History:
@@ -115,7 +115,7 @@ class Fit:
             self._note_divergence(self.engine.advance([limit]), np.array([self.t]))
         else:
             self.engine.train(limit)
-            self.t = max(self.t, (limit - self.engine.start.origin) / self.process.size)
+            self.t = max(self.t, (limit - self.engine.start.origin) / self.model.size)
         pace.update(self.engine.example - first_example, last - first, time.perf_counter() - began)
         return self.history[first:]
 
@@ -130,7 +130,7 @@ class Fit:
 
     def _note_divergence(self, state: State, times: np.ndarray) -> np.ndarray:
         """Which learners are dead by each of the times, `[time, replica, learner]`."""
-        has_diverged = divergence_test(self.process, self.largest_start)
+        has_diverged = divergence_test(self.model, self.largest_start)
         with np.errstate(all="ignore"):
             is_past = has_diverged(times[:, None], state) | self.without_answers(state)
         first = np.where(is_past.any(0), times[is_past.argmax(0)], np.nan)
@@ -138,19 +138,19 @@ class Fit:
         return times[:, None, None] >= self.diverged_at
 
     def _observe(self, state: State, times: np.ndarray, stops: list[int]) -> Values:
-        process, dead = self.process, self._note_divergence(state, times)
-        if (is_too_short := with_exponent(process, state, np.inf)).any():
-            self.has_missed_a_point, dead = True, dead | is_too_short @ process.depends_on.T
+        model, dead = self.model, self._note_divergence(state, times)
+        if (is_too_short := with_exponent(model, state, np.inf)).any():
+            self.has_missed_a_point, dead = True, dead | is_too_short @ model.depends_on.T
         if is_any_dead := dead.any():
-            state = with_learners_at(process, state, dead, np.nan)
+            state = with_learners_at(model, state, dead, np.nan)
         with np.errstate(all="ignore"):
-            values, state = measure(process, state), as_answering(process, state)
+            values, state = measure(model, state), as_answering(model, state)
         if not self.records_memory:
             values.pop("rule_state", None)
         if is_any_dead:
-            state = with_learners_at(process, state, dead, 0.0)
+            state = with_learners_at(model, state, dead, 0.0)
         values = measurement.with_counted_errors(self.engine, state, stops, self._test_size, values)
-        return without_learners(process, values, dead) if is_any_dead else values
+        return without_learners(model, values, dead) if is_any_dead else values
 
     def _record(self, values: Values, count: int) -> None:
         for name, value in values.items():

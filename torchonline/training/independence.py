@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..dynamics.span import Span
-from ..models.inputs import InputLaw
-from ..theory.snapshot import Snapshot
+from ..models.inputs import InputModel
+from ..theory.snapshot import TheoryState
 
 _NEGLIGIBLE = 1e-6  # as a share of a row's length; above the rounding of float32
 _BY_CHANCE = 1e-9
@@ -24,7 +24,7 @@ def unknown_rows(rows: Tensor, known: Tensor) -> Tensor:
 
 
 def evened(
-    inputs: InputLaw, end: Snapshot, rows: Tensor, known: Tensor, replicas: Tensor, own: slice
+    inputs: InputModel, end: TheoryState, rows: Tensor, known: Tensor, replicas: Tensor, own: slice
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The arguments of `follows_examples`, so scaled that chance favours no direction.
 

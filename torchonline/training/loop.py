@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._support.progress import Progress
-from ..dynamics.arrangement import is_unchanged
+from ..dynamics.building import is_unchanged
 from ..results.result import Result
 from .callbacks import Event
 from .interrupts import deferred_signals
@@ -120,7 +120,7 @@ class Loop:
     def _end(self, keep_on_disk: bool) -> Result:
         stage = self._stage
         if stage.was_stopped:  # now, before anyone changes the rule
-            is_same = is_unchanged(stage.process)
+            is_same = is_unchanged(stage.model)
             stage.prediction = stage.prediction.ended_at(self._fit.t, is_same)
         result = self._commit(stage)
         if self._log is not None:

@@ -13,10 +13,10 @@ from .._support.seeds import keyed_generator, next_seed
 from ..dynamics.binary import unknown_errors
 from ..dynamics.groups import by_learner
 from ..dynamics.measures import beside_teachers, learner_state
+from ..dynamics.model import Model
 from ..dynamics.observables import Values
-from ..dynamics.problem import Problem
-from ..dynamics.process import Process
 from ..dynamics.state import State, gram
+from ..dynamics.task import Task
 from ..engines.base import Engine
 from ..models.curves import are_signs
 
@@ -38,20 +38,20 @@ def check_test_size(test_size: Any) -> int:
     return size
 
 
-def needs_weights(problem: Problem) -> bool:
-    return not problem.inputs.is_gaussian or problem.custom_teacher is not None
+def needs_weights(task: Task) -> bool:
+    return not task.inputs.is_gaussian or task.custom_teacher is not None
 
 
-def reads_weights(problem: Problem, test_size: int) -> bool:
+def reads_weights(task: Task, test_size: int) -> bool:
     """Whether the engine must stand at a point while that is measured."""
-    return problem.inputs.kind == "binary" or (test_size > 0 and needs_weights(problem))
+    return task.inputs.kind == "binary" or (test_size > 0 and needs_weights(task))
 
 
 def with_counted_errors(
     engine: Engine, state: State, stops: list[int], test_size: int, values: Values
 ) -> Values:
     """The `values` of `state`, which are `[stop, replica, ...]`, and those that take inputs."""
-    if engine.process.inputs.kind == "binary":
+    if engine.model.inputs.kind == "binary":
         _blank_unknown_errors(engine, values)
     if test_size:
         each = [counted_errors(engine, state[i], stop, test_size) for i, stop in enumerate(stops)]
@@ -63,7 +63,7 @@ def _blank_unknown_errors(engine: Engine, values: Values) -> None:
     """In all replicas, since a mean over the others would mislead."""
     rows = engine.population(engine.start.replicas).weight
     causes: dict[str, dict[str, None]] = {}
-    for name, index, cause in unknown_errors(engine.process, rows):
+    for name, index, cause in unknown_errors(engine.model, rows):
         if name in values:
             np.moveaxis(values[name], (0, 1), (-2, -1))[index] = np.nan
             causes.setdefault(cause, {})[name] = None
@@ -76,41 +76,42 @@ def _blank_unknown_errors(engine: Engine, values: Values) -> None:
 
 def counted_errors(engine: Engine, state: State, example: int, size: int) -> Values:
     """For each replica and learner. Where `needs_weights`, the engine must stand at `example`."""
-    process, replicas, each = engine.process, engine.start.replicas, []
-    rows = engine.population(replicas).weight if needs_weights(process.problem) else None
-    aligned, teachers = beside_teachers(process, state)
-    name = "eps_test" if process.inputs.data is None else "eps_train"
-    for index, learner in enumerate(process.learners):
-        problem, own = learner.problem, learner_state(process, aligned, index)
-        generator = keyed_generator(problem.device, engine.start.seed, "test", example)
-        if problem.inputs.mixture is not None:
-            trials = _on_clusters(problem, own, teachers, size, generator)
+    model, replicas, each = engine.model, engine.start.replicas, []
+    rows = engine.population(replicas).weight if needs_weights(model.task) else None
+    aligned, teachers = beside_teachers(model, state)
+    name = "eps_test" if model.inputs.data is None else "eps_train"
+    for index, learner in enumerate(model.learners):
+        task, own = model.task, learner_state(model, aligned, index)
+        generator = keyed_generator(task.device, engine.start.seed, "test", example)
+        if task.inputs.mixture is not None:
+            trials = _on_clusters(task, own, teachers, size, generator)
         elif rows is None:
-            trials = _on_fields(problem, own, teachers, size, generator)
+            trials = _on_fields(task, own, teachers, size, generator)
         else:
-            trials = _on_inputs(process, rows, index, size, generator)
-        total, count = torch.zeros(replicas, dtype=torch.float64, device=problem.device), 0
-        student = problem.student.with_scalars(torch.from_numpy(own.scalars).to(total)[:, None])
-        may_be_other = problem.custom_teacher is not None and student.is_classifier
+            trials = _on_inputs(model, rows, index, size, generator)
+        total, count = torch.zeros(replicas, dtype=torch.float64, device=task.device), 0
+        student = learner.student.with_scalars(torch.from_numpy(own.scalars).to(total)[:, None])
+        classifies = task.is_classified_by(student)
+        may_be_other = task.custom_teacher is not None and student.is_classifier
         has_signs, ties = True, 0.0
         for labels, fields in trials:
             if may_be_other:
-                has_signs &= are_signs(labels[labels != 0] if problem.classifies else labels)
+                has_signs &= are_signs(labels[labels != 0] if classifies else labels)
                 ties += float((labels == 0).sum(1).double().mean())
-            total += _errors(problem, student.respond(fields), labels).sum(1)
+            total += _errors(classifies, student.respond(fields), labels).sum(1)
             count += fields.shape[1]
         # On continuous inputs only rounding makes a tie, so many zeros are a third answer.
-        has_signs &= not (problem.inputs.is_gaussian and ties > 1e-3 * count)
-        if may_be_other and has_signs != problem.classifies:
+        has_signs &= not (task.inputs.is_gaussian and ties > 1e-3 * count)
+        if may_be_other and has_signs != classifies:
             warn(f"{name} is NaN where it could be off by a factor of 2: {_UNPROVED}")
             total.fill_(torch.nan)
         each.append({name: total.cpu().numpy() / count})
-    return by_learner(process, each, 1)
+    return by_learner(model, each, 1)
 
 
-def _errors(problem: Problem, answers: Tensor, labels: Tensor) -> Tensor:
+def _errors(classifies: bool, answers: Tensor, labels: Tensor) -> Tensor:
     """`[replica, input]`. A classifier that answers 0, as torch.sign can, tosses a coin."""
-    if problem.classifies:
+    if classifies:
         return 0.5 * (1 - answers * labels).mean(-1)
     return 0.5 * (answers - labels).square().sum(-1)
 
@@ -121,55 +122,55 @@ def _batches(size: int, numbers_each: int) -> Iterator[int]:
 
 
 def _on_inputs(
-    process: Process, rows: Tensor, index: int, size: int, generator: torch.Generator
+    model: Model, rows: Tensor, index: int, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """N-dimensional inputs. Each replica has its own, so that their scatter shows in error bars."""
-    problem, weight = process.problem, rows[:, process.rows_of(index)]
-    law, replicas, is_custom = problem.inputs, len(rows), problem.custom_teacher is not None
-    truth = problem.teacher_rows[problem.truth_rows]
-    if process.teacher_factor is not None:
-        truth = process.teacher_factor @ rows[:, process.teacher_rows]
-    takes_all_rows = law.data is not None and len(law.data) <= size
-    sets = 1 if not is_custom and (takes_all_rows or law.kind == "binary") else replicas
-    if sets < replicas and law.kind == "binary":
+    task, weight = model.task, rows[:, model.rows_of(index)]
+    input_model, replicas, is_custom = task.inputs, len(rows), task.custom_teacher is not None
+    truth = task.teacher_rows[task.truth_rows]
+    if model.teacher_factor is not None:
+        truth = model.teacher_factor @ rows[:, model.teacher_rows]
+    takes_all_rows = input_model.data is not None and len(input_model.data) <= size
+    sets = 1 if not is_custom and (takes_all_rows or input_model.kind == "binary") else replicas
+    if sets < replicas and input_model.kind == "binary":
         # Each replica flips the inputs' components by random signs of its own. Whatever the shared
         # inputs are, that makes the counts unbiased and independent, for far fewer random numbers.
-        signs = law.sample(replicas, generator).double()[:, None]
+        signs = input_model.sample(replicas, generator).double()[:, None]
         weight, truth = weight * signs, truth * signs
-    numbers_each = max(sets * problem.size, weight.shape[:2].numel())
-    if law.data is not None and takes_all_rows:
-        parts = law.data.split(list(_batches(len(law.data), numbers_each)))
+    numbers_each = max(sets * task.size, weight.shape[:2].numel())
+    if input_model.data is not None and takes_all_rows:
+        parts = input_model.data.split(list(_batches(len(input_model.data), numbers_each)))
         batches = (part.double().expand(sets, -1, -1) for part in parts)
     else:
         batches = (
-            law.sample(sets * count, generator).double().unflatten(0, (sets, count))
+            input_model.sample(sets * count, generator).double().unflatten(0, (sets, count))
             for count in _batches(size, numbers_each)
         )
     for x in batches:
         if is_custom:
-            labels = problem.custom_labels(x.flatten(0, 1), next_seed(generator))
+            labels = task.custom_labels(x.flatten(0, 1), next_seed(generator))
             yield labels.unflatten(0, x.shape[:2]), x @ weight.mT
         else:
             x = x.squeeze(0)
-            yield problem.teacher.respond(x @ truth.mT), x @ weight.mT
+            yield task.teacher.respond(x @ truth.mT), x @ weight.mT
 
 
 def _on_fields(
-    problem: Problem, state: State, teachers: np.ndarray, size: int, generator: torch.Generator
+    task: Task, state: State, teachers: np.ndarray, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Only the components of Gaussian inputs that the truth and the student see."""
-    seen = min(problem.truth_units, teachers.shape[-1])
-    truth = torch.from_numpy(teachers[..., problem.truth_rows, :seen]).to(problem.device)
-    student = _in_few_coordinates(state, seen).to(problem.device)
+    seen = min(task.truth_units, teachers.shape[-1])
+    truth = torch.from_numpy(teachers[..., task.truth_rows, :seen]).to(task.device)
+    student = _in_few_coordinates(state, seen).to(task.device)
     for z in _normals(student, size, generator):
-        yield problem.teacher.respond((truth @ z[:, :seen]).mT), (student @ z).mT
+        yield task.teacher.respond((truth @ z[:, :seen]).mT), (student @ z).mT
 
 
 def _on_clusters(
-    problem: Problem, state: State, means: np.ndarray, size: int, generator: torch.Generator
+    task: Task, state: State, means: np.ndarray, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Likewise, around the fields of the means."""
-    mixture, student = problem.inputs.mixture, _in_few_coordinates(state, 0).to(problem.device)
+    mixture, student = task.inputs.mixture, _in_few_coordinates(state, 0).to(task.device)
     assert mixture is not None
     centres = torch.from_numpy(gram(means, state.coordinates)).to(student)
     replicas = torch.arange(len(student), device=student.device)[:, None]

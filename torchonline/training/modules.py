@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._support.fingerprints import same_values
-from ..dynamics.arrangement import Arrangement
-from ..dynamics.process import Process
+from ..dynamics.config import Config
+from ..dynamics.model import Model
 from ..models import Student
 from ..models.perceptron import out_of_range
 
@@ -21,7 +21,7 @@ class Left(NamedTuple):
     example: int = 0
     rescaled: torch.dtype | None = None  # that of a student which could not hold its length
 
-    def has_weights_of(self, given: Arrangement) -> bool:
+    def has_weights_of(self, given: Config) -> bool:
         students = given.students.values()
         return len(students) == len(self.weights) and all(
             isinstance(student, Student)
@@ -30,17 +30,17 @@ class Left(NamedTuple):
             for student, weight in zip(students, self.weights, strict=True)
         )
 
-    def has_readouts_of(self, given: Arrangement) -> bool:
+    def has_readouts_of(self, given: Config) -> bool:
         return all(map(same_values, self.readouts, (x.readout for x in given.students.values())))
 
-    def has_teacher_of(self, given: Arrangement) -> bool:
+    def has_teacher_of(self, given: Config) -> bool:
         weight = getattr(given.teacher, "weight", None)
         return self.teacher is not None and same_values(self.teacher, weight)
 
 
 def write_back(
-    given: Arrangement,
-    process: Process,
+    given: Config,
+    model: Model,
     rows: Tensor,
     exponents: Tensor,
     scalars: Tensor,
@@ -49,8 +49,8 @@ def write_back(
     """The tensors are one replica's. Row i is exp(`exponents[i]`) times `rows[i]`."""
     students, rescaled, teacher = list(given.students.values()), None, None
     for index, student in enumerate(students):
-        own, dtype = rows[process.rows_of(index)], student.weight.dtype
-        real = own * exponents[process.rows_of(index), None].nan_to_num(-torch.inf, 0, 0).exp()
+        own, dtype = rows[model.rows_of(index)], student.weight.dtype
+        real = own * exponents[model.rows_of(index), None].nan_to_num(-torch.inf, 0, 0).exp()
         typical = own.abs().mean(-1, keepdim=True)
         is_rescaled = (out_of_range(real, dtype) | (~real.any(-1) & own.any(-1)))[:, None]
         _write(
@@ -58,11 +58,11 @@ def write_back(
             torch.where(is_rescaled, own * (typical.clamp(1e-15, 1e15) / typical), real),
         )
         _write(student.examples_seen, torch.tensor(example))
-        if process.learners[index].trains_readout:
-            _write_readout(student, scalars[process.scalars_of(index)] + 0 * own[:, 0])
+        if model.learners[index].trains_readout:
+            _write_readout(student, scalars[model.scalars_of(index)] + 0 * own[:, 0])
         rescaled = dtype if is_rescaled.any() else rescaled
-    if process.teacher_factor is not None:
-        _write(given.drifting_weight, process.teacher_factor @ rows[process.teacher_rows])
+    if model.teacher_factor is not None:
+        _write(given.drifting_weight, model.teacher_factor @ rows[model.teacher_rows])
         teacher = given.drifting_weight.detach().clone()
     readouts = (x.readout if x.readout is None else x.readout.detach().clone() for x in students)
     weights = (student.weight.detach().clone() for student in students)

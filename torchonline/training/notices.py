@@ -20,7 +20,7 @@ def warn_of_repeated_call(t_max: float) -> None:
 
 def warn_of_no_update(stage: Stage) -> None:
     """`fit(0)` asks for none: it measures the start."""
-    fit, size, each = stage.fit, stage.process.size, stage.process.batch_size
+    fit, size, each = stage.fit, stage.model.size, stage.model.batch_size
     first, last = (
         x - fit.engine.start.origin for x in (fit.engine.start.example, fit.last_example)
     )
@@ -36,7 +36,7 @@ def warn_of_no_update(stage: Stage) -> None:
 
 
 def what_was_lost(stage: Stage) -> Iterator[str]:
-    if stage.process.memory_shape is not None and not stage.fit.records_memory:
+    if stage.model.memory_shape is not None and not stage.fit.records_memory:
         yield (
             f"The result has no rule_state, which would take more than {MOST_STATE_NUMBERS:,} "
             "numbers. To record it, lower replicas or times."
@@ -68,9 +68,7 @@ def warn_of_divergence(stage: Stage) -> None:
     if is_new.any():
         is_new &= ~fit.without_answers(stage.last_state)
     if is_new.any():
-        names = [
-            repr(x) for x, own in zip(stage.process.names, is_new.T, strict=False) if own.any()
-        ]
+        names = [repr(x) for x, own in zip(stage.model.names, is_new.T, strict=False) if own.any()]
         what = (
             f"{is_new.any(1).sum()} of {len(is_new)} replicas{' of ' * bool(names)}"
             f"{', '.join(names)} diverged, the first by t = {fit.diverged_at[is_new].min():g}"

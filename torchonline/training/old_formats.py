@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..dynamics.measures import measure
+from ..dynamics.model import Model
+from ..dynamics.network import Network, takes_majority
 from ..dynamics.observables import Values
-from ..dynamics.problem import Network, takes_majority
-from ..dynamics.process import Process
 from ..engines import holding
 from ..engines.base import Engine
 from .fit import Fit
@@ -48,20 +48,18 @@ def _from_format_2(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"exponents": None, "diverged_at": diverged_at}
 
 
-def with_present_errors(process: Process, values: Values) -> Values:
+def with_present_errors(model: Model, values: Values) -> Values:
     """Points over `[t, replica]` from when only activation="sign" made a classifier."""
-    problem = process.problem
-    students = [learner.problem.student for learner in process.learners]
-    watched = [network for network, _ in problem.watched.values()]
-    own = np.array([_error_factor(x, problem.teacher) for x in students])
+    task = model.task
+    students = [learner.student for learner in model.learners]
+    watched = [network for network, _ in task.watched.values()]
+    own = np.array([_error_factor(x, task.teacher) for x in students])
     factors: dict[str, Any] = dict.fromkeys(("eps_g", "eps_average", "eps_test", "eps_train"), own)
     factors["eps_watch"] = np.array([[_error_factor(x, y) for y in watched] for x in students])
-    if voters := [students[index] for index in process.voters]:
+    if voters := [students[index] for index in model.voters]:
         was_majority = voters[0].sign_outputs
-        factors["eps_mean"] = own[process.voters[0]]
-        factors["eps_vote"] = (
-            1 if was_majority == takes_majority(voters, problem.teacher) else np.nan
-        )
+        factors["eps_mean"] = own[model.voters[0]]
+        factors["eps_vote"] = 1 if was_majority == takes_majority(voters, task.teacher) else np.nan
     return values | {name: values[name] * x for name, x in factors.items() if name in values}
 
 
@@ -91,7 +89,7 @@ def check_unstored_basis(fit: Fit, path: Path, recorded: History) -> None:
             "0.2 and the build that wrote it, which stores the basis."
         )
     with np.errstate(all="ignore"):
-        values = measure(fit.process, fit.state_now())
+        values = measure(fit.model, fit.state_now())
     for name in values.keys() & recorded.values.keys():
         stored = recorded.values[name][-1]
         if not (np.isclose(values[name], stored, rtol=1e-4, atol=1e-6) | np.isnan(stored)).all():

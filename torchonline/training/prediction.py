@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.starting import Handover
 from ..dynamics.state import State
 from ..engines.base import Start
@@ -22,7 +22,7 @@ from ..theory.caveats import uneven_inputs
 from ..theory.runs.classes import classes_of
 from ..theory.runs.forecast import Scattered
 from ..theory.runs.mixing import Course, Mean, mean_of, spread_of
-from ..theory.snapshot import Snapshot
+from ..theory.snapshot import TheoryState
 from ..theory.velocity import LEAST_Q
 from .history import History
 from .independence import evened, follows_examples, unknown_rows
@@ -32,7 +32,7 @@ from .schedule import Schedule
 class _Latest(NamedTuple):
     """The last fit, where the theory reached its end."""
 
-    process: Process
+    model: Model
     method: str
     schedule: Schedule
     mean: Mean
@@ -65,12 +65,12 @@ class Prediction:
 
     def extended(
         self,
-        process: Process,
+        model: Model,
         method: str | None,
         schedule: Schedule,
         replicas: Start,
         handover: Handover,
-        students: Snapshot | None,
+        students: TheoryState | None,
         fluctuations: bool,
     ) -> "Prediction":
         """With one more fit. It starts from the `students`; without them the `replicas` run on."""
@@ -79,12 +79,12 @@ class Prediction:
         try:
             if method is None:
                 raise NoTheory("theory=None turns it off")
-            if reason := why_no_binary_theory(process, replicas.rows.weight, fluctuations):
+            if reason := why_no_binary_theory(model, replicas.rows.weight, fluctuations):
                 raise NoTheory(reason)
-            courses, known_rows = self._courses(process, method, replicas, handover, students)
-            runs_differ |= method == "auto" and (len(courses) > 1 or bool(uneven_inputs(process)))
+            courses, known_rows = self._courses(model, method, replicas, handover, students)
+            runs_differ |= method == "auto" and (len(courses) > 1 or bool(uneven_inputs(model)))
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])
-            mean = mean_of(process, courses, times, method)
+            mean = mean_of(model, courses, times, method)
         except Exception as error:
             if method not in (None, "auto"):
                 raise
@@ -106,11 +106,11 @@ class Prediction:
         shortfalls = [] if method == "auto" else notes.copy()
         if (remark := mean.whole.remark) and remark not in (self.note or ""):
             notes.append(remark)
-        latest, spread = _Latest(process, method, schedule, mean), Spread()
+        latest, spread = _Latest(model, method, schedule, mean), Spread()
         if fluctuations:
             try:
-                origins = self._origins(process, mean.courses, replicas, handover, students)
-                spread, covariances = spread_of(process, mean, times, origins)
+                origins = self._origins(model, mean.courses, replicas, handover, students)
+                spread, covariances = spread_of(model, mean, times, origins)
                 latest = latest._replace(origins=origins, covariances=covariances)
             except Exception as error:
                 if method != "auto" and not isinstance(error, NoTheory):
@@ -140,28 +140,28 @@ class Prediction:
 
     def _origins(
         self,
-        process: Process,
+        model: Model,
         courses: list[Course],
         replicas: Start,
         handover: Handover,
-        students: Snapshot | None,
+        students: TheoryState | None,
     ) -> list[Origin]:
-        if reason := why_no_analysis(process):
+        if reason := why_no_analysis(model):
             raise NoTheory(reason)
         if students is not None:
             if len(weight := replicas.rows.weight) == 1:
                 return ["random" if students.scatter.any() else "alike"]
             scalars = replicas.scalars.expand(len(weight), -1).cpu().numpy()
-            states = State(*process.span.split(weight), scalars)
+            states = State(*model.span.split(weight), scalars)
             return [states[x.members] if len(x.members) > 1 else "alike" for x in courses]
         if self._latest is None or self._latest.covariances is None:
             raise NoTheory("they did not reach the end of the fit before")
-        before = self._latest.process
+        before = self._latest.model
         is_same = (
             handover.sources == list(range(before.rows))
             and handover.scalar_sources == list(range(before.scalars))
-            and process.trains_readout == before.trains_readout
-            and torch.equal(process.fixed_rows.cpu(), before.fixed_rows.cpu())
+            and model.trains_readout == before.trains_readout
+            and torch.equal(model.fixed_rows.cpu(), before.fixed_rows.cpu())
         )
         if not is_same:
             raise NoTheory(
@@ -172,29 +172,29 @@ class Prediction:
 
     def _courses(
         self,
-        process: Process,
+        model: Model,
         method: str,
         replicas: Start,
         handover: Handover,
-        students: Snapshot | None,
+        students: TheoryState | None,
     ) -> tuple[list[Course], Tensor]:
         """Where the theory starts, and the rows that it takes as fixed beforehand."""
         weight, everyone = replicas.rows.weight, np.arange(replicas.replicas)
         if students is not None:
             courses = [Course(everyone, students.handed_over(handover))]
             if method == "auto" and len(weight) > 1:
-                courses = classes_of(process, weight, courses[0])
+                courses = classes_of(model, weight, courses[0])
             means = (_nonzero(course.start.mean) for course in courses if course.weight)
-            return courses, torch.cat([process.fixed_rows, *means])
+            return courses, torch.cat([model.fixed_rows, *means])
         if self._latest is not None and self._known_rows is not None:
             courses, known = self._latest.mean.at_end(), self._known_rows.to(weight)
             ends = [course.start for course in courses if course.weight]
-            new = unknown_rows(torch.cat([process.fixed_rows, handover.added[1:]]), known)
+            new = unknown_rows(torch.cat([model.fixed_rows, handover.added[1:]]), known)
             foreseen = torch.cat([known, *(_nonzero(end.mean.to(weight)) for end in ends)])
             # Replica 0 is the one that a teacher can be made from, and is in the first course.
             tried = weight if len(courses) == 1 else weight[:1]
             if not follows_examples(
-                *evened(process.inputs, ends[0], new, foreseen, tried, process.student_rows)
+                *evened(model.inputs, ends[0], new, foreseen, tried, model.student_rows)
             ):
                 return [x.handed_over(handover) for x in courses], torch.cat([known, new])
             if replicas.replicas > 1:
@@ -208,7 +208,7 @@ class Prediction:
                 "or start a new Trainer from the student"
             )
         measured = _of_first(replicas)
-        return [Course(everyone, measured)], torch.cat([process.fixed_rows, _nonzero(weight[0])])
+        return [Course(everyone, measured)], torch.cat([model.fixed_rows, _nonzero(weight[0])])
 
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])
@@ -217,28 +217,28 @@ class Prediction:
         """After a fit that stopped early. If its rule has since changed, that state is lost."""
         if self._latest is None or t >= self._latest.schedule.t_max:
             return self
-        process, method, schedule, mean, origins, _ = self._latest
+        model, method, schedule, mean, origins, _ = self._latest
         if is_same_rule:
             with suppress(NoTheory):
                 times, covariances = np.unique([schedule.now, t]), None
-                mean = mean_of(process, mean.courses, times, method)
+                mean = mean_of(model, mean.courses, times, method)
                 if mean.whole.trajectory.note is None:
                     if origins is not None:
-                        _, covariances = spread_of(process, mean, times, origins)
+                        _, covariances = spread_of(model, mean, times, origins)
                     schedule = replace(schedule, t_max=t)
-                    latest = _Latest(process, method, schedule, mean, origins, covariances)
+                    latest = _Latest(model, method, schedule, mean, origins, covariances)
                     return replace(self, _latest=latest)
         return replace(self, _latest=None)
 
 
-def _of_first(replicas: Start) -> Snapshot:
+def _of_first(replicas: Start) -> TheoryState:
     """Replica 0 as it is. The theory holds a short row at a smaller length than an engine does."""
     weight, scalars = replicas.rows.weight[:1], replicas.scalars[0].cpu().numpy()
     if replicas.exponents is None:
-        return replace(Snapshot.of(weight), scalars=scalars)
+        return replace(TheoryState.of(weight), scalars=scalars)
     exponents = replicas.exponents[0].to(weight).nan_to_num(torch.nan, 0, 0)  # ±inf marks a 0
     applied = exponents.nan_to_num(-torch.inf).clamp(min=math.log(LEAST_Q / HELD_Q) / 2)
-    start = Snapshot.of(weight * applied.exp()[:, None])
+    start = TheoryState.of(weight * applied.exp()[:, None])
     return replace(start, scalars=scalars, exponents=(exponents - applied).cpu().numpy())
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from .independence import follows_examples
 from .stage import Stage
 
@@ -21,21 +21,21 @@ def nothing_to_train(t_max: float) -> ValueError:
     )
 
 
-def refuse_other_frame(before: Process, process: Process) -> None:
-    if before.size != process.size:
+def refuse_other_frame(before: Model, model: Model) -> None:
+    if before.size != model.size:
         raise ValueError(
             f"The trainer's clock counts in units of in_features={before.size}, "
-            f"and the modules now have {process.size}; make a new Trainer."
+            f"and the modules now have {model.size}; make a new Trainer."
         )
-    if before.names != process.names:
+    if before.names != model.names:
         raise ValueError(
             f"The trainer's result is over the learners {before.names}, and they are now "
-            f"{process.names}; make a new Trainer."
+            f"{model.names}; make a new Trainer."
         )
 
 
 def refuse_teacher_of_one_replica(stage: Stage) -> None:
-    rows = torch.cat([stage.process.fixed_rows, stage.handover.added[1:]])
+    rows = torch.cat([stage.model.fixed_rows, stage.handover.added[1:]])
     if stage.fit.engine.start.replicas > 1 and any(
         follows_examples(rows, first.to(rows), last.to(rows)[None])
         for first, last in stage.earlier_paths
@@ -50,9 +50,9 @@ def refuse_teacher_of_one_replica(stage: Stage) -> None:
 
 def has_hidden_direction(stage: Stage) -> bool:
     """Whether a singular matrix leaves a unit too little of its length to survive rounding."""
-    spectrum = stage.process.inputs.spectrum
+    spectrum = stage.model.inputs.spectrum
     if spectrum is None or spectrum.axes is None:
         return False
-    rows = stage.process.student_rows
+    rows = stage.model.student_rows
     seen, lengths = stage.last_state.Q[:, rows], stage.fit.engine.squared_lengths()[:, rows]
     return bool(((seen > 0) & (seen < 1e-24 * float(spectrum.variances.max()) * lengths)).any())

@@ -12,9 +12,9 @@ from torch import Tensor
 from .._support.fingerprints import fingerprint, same_fingerprint
 from .._support.messages import warn
 from .._support.torch_internals import tree_map_only
-from ..dynamics.process import Process
+from ..dynamics.model import Model
 from ..dynamics.variables import student_key
-from ..engines.base import Snapshot
+from ..engines.base import EngineState
 from ..engines.selection import CannotRun
 from . import old_formats
 from .checkpoint import Checkpoint, OtherFit, check_same_fit, checkpoint_path, refusal
@@ -22,7 +22,7 @@ from .history import History
 from .modules import Left
 from .run_log import RunLog
 from .schedule import Schedule, with_stored_times
-from .settings import changed_settings, describe_process, fingerprints, rule_numbers
+from .settings import changed_settings, describe_model, fingerprints, rule_numbers
 from .stage import Beginning, Stage
 
 
@@ -35,7 +35,7 @@ def take_checkpoint(stage: Stage, has_ended: bool) -> Checkpoint:
     return Checkpoint(
         settings=stage.settings[-1],
         fingerprints=stage.fingerprints,
-        rule_numbers=rule_numbers(stage.process),
+        rule_numbers=rule_numbers(stage.model),
         planned_times=torch.tensor(fit.schedule.times),
         first_example=fit.engine.start.example,
         first_weight=stage.beginning.weight,
@@ -145,18 +145,18 @@ def _has(values: Tensor, mark: Tensor | None) -> bool:
 
 
 def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> None:
-    fit, marks = stage.fit, (stage.fingerprints, rule_numbers(stage.process))
+    fit, marks = stage.fit, (stage.fingerprints, rule_numbers(stage.model))
     check_same_fit(path, saved, stage.settings[-1], *marks, fit.schedule.times, may_extend)
 
     def placed(part: Tensor) -> Tensor:  # an optimiser keeps its step count on the host
-        return part.to(fit.process.device) if part.ndim else part
+        return part.to(fit.model.device) if part.ndim else part
 
-    def ours(rows: Tensor, scalars: Tensor, memory: Any, exponents: Any = None) -> Snapshot:
+    def ours(rows: Tensor, scalars: Tensor, memory: Any, exponents: Any = None) -> EngineState:
         if saved.basis is not None:
             rows = fit.engine.from_basis(rows, saved.basis)
         if exponents is None:
             rows, exponents = old_formats.with_unstored_exponents(fit.engine, placed(rows))
-        return Snapshot(*tree_map_only(Tensor, placed, (rows, scalars, memory, exponents)))
+        return EngineState(*tree_map_only(Tensor, placed, (rows, scalars, memory, exponents)))
 
     snapshot = ours(saved.students, saved.scalars, saved.rule_state, saved.exponents)
     if saved.block_start is not None:
@@ -165,7 +165,7 @@ def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> N
     fit.engine.restore(saved.example, snapshot)
     values = {name: value.numpy() for name, value in saved.values.items()}
     if saved.exponents is None:
-        values = old_formats.with_present_errors(fit.process, values)
+        values = old_formats.with_present_errors(fit.model, values)
     recorded = History(saved.times.numpy(), values)
     fit.restore(recorded, saved.t, saved.diverged_at.numpy())
     stage.was_stopped = saved.was_stopped
@@ -173,17 +173,17 @@ def _restore(stage: Stage, path: Path, saved: Checkpoint, may_extend: bool) -> N
         old_formats.check_unstored_basis(fit, path, recorded)
 
 
-def is_same_problem(process: Process, stage: Stage) -> bool:
-    """Whether `process`, which is of the modules that `stage` left, goes on with the same fit."""
-    old, scalars = stage.process, stage.fit.engine.start.scalars[0]
-    if process.scalar_places != old.scalar_places:
+def is_same_problem(model: Model, stage: Stage) -> bool:
+    """Whether `model`, which is of the modules that `stage` left, goes on with the same fit."""
+    old, scalars = stage.model, stage.fit.engine.start.scalars[0]
+    if model.scalar_places != old.scalar_places:
         return False
-    now, before = fingerprints(process), stage.fingerprints
-    words = [describe_process(own, scalars, "shared") for own in (old, process)]
+    now, before = fingerprints(model), stage.fingerprints
+    words = [describe_model(own, scalars, "shared") for own in (old, model)]
     return (
         not changed_settings(*words)
         and words[1]["rule"] == stage.settings[-1]["rule"]
-        and [x.recording.calls for x in process.laws] == [x.recording.calls for x in old.laws]
+        and [x.recording.calls for x in model.lessons] == [x.recording.calls for x in old.lessons]
         and now.keys() == before.keys() - {"the starts"}
         and all(same_fingerprint(now[name], before[name]) for name in now)
     )

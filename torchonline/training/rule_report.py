@@ -9,8 +9,9 @@ import numpy as np
 from .._support import arguments
 from .._support.threads import plain_torch
 from .._support.torch_internals import with_own_tensors
-from ..dynamics import arrangement
-from ..dynamics.description import Task
+from ..dynamics.building import build_model
+from ..dynamics.config import Config
+from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning
 from ..engines.selection import CannotRun
 from ..models import Student
@@ -65,7 +66,7 @@ class RuleReport:
 def check_rule(
     rule: AnyRule,
     student: Student,
-    teacher: Task,
+    teacher: Teachers,
     *,
     inputs: Any = "gaussian",
     t_max: float = 2.0,
@@ -92,7 +93,7 @@ def check_rule(
 
     try:
         with plain_torch():  # on the student itself, since the rule may read that and not its copy
-            arrangement.check(arrangement.Arrangement(student, teacher, rule, inputs))
+            build_model(Config(student, teacher, rule, inputs))
         try:
             result, report = simulate("compiled"), RuleReport(name, pure=True, compiles=True)
         except CannotRun as refusal:

@@ -19,12 +19,13 @@ from .._support.torch_internals import tree_leaves, tree_map_only
 from .._support.version import __version__
 from ..dynamics.checks.samples import with_own_scalars
 from ..dynamics.example import Example
-from ..dynamics.law import Law, initial_memory
+from ..dynamics.lesson import Lesson, initial_memory
 from ..dynamics.measures import sample_overlaps
+from ..dynamics.model import Model
+from ..dynamics.network import Network
 from ..dynamics.observe import observable_marks
-from ..dynamics.problem import Network, Problem
-from ..dynamics.process import Process
 from ..dynamics.recording import Recording, numbers_of
+from ..dynamics.task import Task
 from ..models.activations import activate
 from ..rules.base import ADDED_LATER
 from .starts import Starts
@@ -76,63 +77,63 @@ def _network(name: str, network: Network) -> dict[str, Any]:
     }
 
 
-def rule_in_words(process: Process) -> str:
-    if not process.names:
-        return without_folders(in_words(process.learners[0].rule))
-    each = (f"{learner.name!r}: {in_words(learner.rule)}" for learner in process.learners)
+def rule_in_words(model: Model) -> str:
+    if not model.names:
+        return without_folders(in_words(model.learners[0].rule))
+    each = (f"{learner.name!r}: {in_words(learner.rule)}" for learner in model.learners)
     return without_folders(", ".join(each))
 
 
-def describe_process(process: Process, scalars: Tensor, starts: Starts) -> dict[str, Any]:
+def describe_model(model: Model, scalars: Tensor, starts: Starts) -> dict[str, Any]:
     """Plain values that JSON can hold. `scalars` is the θ that it starts with."""
-    problem, names = process.problem, process.names
+    task, names = model.task, model.names
     students: dict[str, Any] = {}
-    for index, learner in enumerate(process.learners):
-        network = learner.problem.student.with_scalars(scalars[process.scalars_of(index)])
+    for index, learner in enumerate(model.learners):
+        network = learner.student.with_scalars(scalars[model.scalars_of(index)])
         students |= _network(learner.label, network)
-        students[f"{learner.label}.spherical"] = learner.problem.spherical
+        students[f"{learner.label}.spherical"] = learner.student.spherical
     # Only where they are used, since runs that version 0.1 has stored lack them.
     later = {
-        "teacher.drift": problem.drift,
+        "teacher.drift": task.drift,
         "learners": names,
         "learns_from": {
             learner.name: tutors
-            for learner in process.learners
-            if (tutors := [names[x.tutor] for x in learner.lessons if x.tutor is not None])
+            for learner in model.learners
+            if (tutors := [names[x.tutor] for x in learner.turns if x.tutor is not None])
         },
-        "vote": [names[index] for index in process.voters],
-        "observe": list(process.observables),
-        "batch_size": process.batch_size > 1 and process.batch_size,
+        "vote": [names[index] for index in model.voters],
+        "observe": list(model.observables),
+        "batch_size": model.batch_size > 1 and model.batch_size,
         "starts": "given" if isinstance(starts, Tensor) else starts != "shared" and starts,
     }
     return {
-        "rule": rule_in_words(process),
-        "in_features": problem.size,
+        "rule": rule_in_words(model),
+        "in_features": task.size,
         **students,
-        **_task(problem),
-        "inputs": problem.inputs.kind,
-        "watch": list(problem.watched),
+        **_task(task),
+        "inputs": task.inputs.kind,
+        "watch": list(task.watched),
         **{
             key: value
-            for index, (network, _) in enumerate(problem.watched.values())
+            for index, (network, _) in enumerate(task.watched.values())
             for key, value in _network(f"watch[{index}]", network).items()
         },
-        "dtype": str(problem.dtype),
-        "device": problem.device.type,
+        "dtype": str(task.inputs.dtype),
+        "device": task.device.type,
         **{name: value for name, value in later.items() if value},
     }
 
 
-def _task(problem: Problem) -> dict[str, Any]:
-    if (mixture := problem.inputs.mixture) is not None:
+def _task(task: Task) -> dict[str, Any]:
+    if (mixture := task.inputs.mixture) is not None:
         names = ("labels", "priors", "variances")
         return {f"clusters.{name}": getattr(mixture, name).squeeze(-1).tolist() for name in names}
     return {
-        **_network("teacher", problem.teacher),
-        "teacher.flip_prob": problem.teacher.flip_prob,
-        "teacher.count": problem.shown_count,
-        "teacher.order": "random" if problem.random_order else "cyclic",
-        **_mean_cosines(problem),
+        **_network("teacher", task.teacher),
+        "teacher.flip_prob": task.teacher.flip_prob,
+        "teacher.count": task.shown_count,
+        "teacher.order": "random" if task.random_order else "cyclic",
+        **_mean_cosines(task),
     }
 
 
@@ -148,13 +149,13 @@ def changed_settings(
     ]
 
 
-def _mean_cosines(problem: Problem) -> dict[str, float]:
-    if not problem.members:
+def _mean_cosines(task: Task) -> dict[str, float]:
+    if not task.members:
         return {}
-    rows = problem.span.coordinates if problem.inputs.spectrum is None else problem.teacher_rows
-    rows, count = torch.nn.functional.normalize(rows, dim=1), problem.members
-    total = rows[problem.shown_rows].unflatten(0, (count, -1)).sum(0)
-    cosines = {"teacher.cosine": (total * rows[problem.truth_rows]).sum(1).mean() / count}
+    rows = task.span.coordinates if task.inputs.spectrum is None else task.teacher_rows
+    rows, count = torch.nn.functional.normalize(rows, dim=1), task.members
+    total = rows[task.shown_rows].unflatten(0, (count, -1)).sum(0)
+    cosines = {"teacher.cosine": (total * rows[task.truth_rows]).sum(1).mean() / count}
     if count > 1:
         cosines["teacher.mutual_cosine"] = (total.square().sum(1).mean() - count) / (
             count**2 - count
@@ -162,44 +163,44 @@ def _mean_cosines(problem: Problem) -> dict[str, float]:
     return {name: round(float(value), 5) for name, value in cosines.items()}
 
 
-def _answers(law: Law, example: Example, memory: Any) -> Tensor:
+def _answers(lesson: Lesson, example: Example, memory: Any) -> Tensor:
     """All that the rule says now to these signals, in one vector."""
-    example = example if law.moves_scalars else with_own_scalars(example, law.problem)
-    update = law(example, tree_map_only(Tensor, torch.clone, memory))
+    example = example if lesson.moves_scalars else with_own_scalars(example, lesson.student)
+    update = lesson(example, tree_map_only(Tensor, torch.clone, memory))
     parts = (torch.as_tensor(part) for part in tree_leaves(update) if part is not None)
     return torch.cat([part.cpu().double().flatten() for part in parts])
 
 
-def _answers_over_time(law: Law) -> Tensor:
+def _answers_over_time(lesson: Lesson) -> Tensor:
     """The sample, repeated at times a fraction of a percent apart, so that a schedule shows."""
-    batch = len(law.sample.field)
-    parts = (part for name, part in vars(law.sample).items() if name != "scalars")
+    batch = len(lesson.sample.field)
+    parts = (part for name, part in vars(lesson.sample).items() if name != "scalars")
     numbers = sum(part.numel() for part in parts if part is not None)
     repeats = max(1, min(_TIMES_TRIED // batch, 2**22 // numbers))
 
     def repeated(part: Tensor) -> Tensor:
         return torch.cat([part] * repeats) if part.shape[:1] == (batch,) else part
 
-    signals, memory = tree_map_only(Tensor, repeated, (vars(law.sample), law.sample_memory))
-    t = torch.logspace(-3.01, 7.01, batch * repeats, dtype=torch.float64, device=law.device)
+    signals, memory = tree_map_only(Tensor, repeated, (vars(lesson.sample), lesson.sample_memory))
+    t = torch.logspace(-3.01, 7.01, batch * repeats, dtype=torch.float64, device=lesson.device)
     # Through tanh, so that large values at one end do not drown the rest.
-    return _answers(law, Example(**signals | {"t": t[:, None]}), memory).tanh()
+    return _answers(lesson, Example(**signals | {"t": t[:, None]}), memory).tanh()
 
 
-def _observable_marks(process: Process) -> tuple[Tensor, list[Recording]]:
-    return observable_marks(process.observables, sample_overlaps(process))
+def _observable_marks(model: Model) -> tuple[Tensor, list[Recording]]:
+    return observable_marks(model.observables, sample_overlaps(model))
 
 
-def rule_numbers(process: Process) -> dict[str, Any]:
+def rule_numbers(model: Model) -> dict[str, Any]:
     """Every number and torch call in the rules and the user's other code, as JSON can hold them."""
     own, library, recordings = [], [], []
-    for law in process.laws:
-        recordings += [law.recording, *law.sources]
-        own += [x for part in (law.recording, *law.sources) for x in part.own_numbers]
-        library += law.recording.library_numbers
-        if law.memory_shape is not None:
-            own += numbers_of(initial_memory(law.rule, law.sample.field[:1, :, None]))
-    for recording in _observable_marks(process)[1] if process.observables else ():
+    for lesson in model.lessons:
+        recordings += [lesson.recording, *lesson.sources]
+        own += [x for part in (lesson.recording, *lesson.sources) for x in part.own_numbers]
+        library += lesson.recording.library_numbers
+        if lesson.memory_shape is not None:
+            own += numbers_of(initial_memory(lesson.rule, lesson.sample.field[:1, :, None]))
+    for recording in _observable_marks(model)[1] if model.observables else ():
         recordings.append(recording)
         own += recording.own_numbers
     return {
@@ -240,33 +241,33 @@ def _changed_formula(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     return None
 
 
-def fingerprints(process: Process, starts: Starts = "shared") -> dict[str, Tensor]:
+def fingerprints(model: Model, starts: Starts = "shared") -> dict[str, Tensor]:
     """What words leave out, under the name to use when it differs."""
-    problem, found = process.problem, {"the teachers' weights": process.fixed_rows}
-    for learner in process.learners:
+    task, found = model.task, {"the teachers' weights": model.fixed_rows}
+    for learner in model.learners:
         whose = "" if learner.name is None else f" for {learner.label}"
-        laws = learner.laws
-        answers = [_answers(law, law.sample, law.sample_memory) for law in laws]
+        lessons = learner.lessons
+        answers = [_answers(lesson, lesson.sample, lesson.sample_memory) for lesson in lessons]
         found[f"the rule's answers{whose}"] = torch.cat(answers)
-        if answers := [_answers_over_time(law) for law in laws if "t" in law.reads]:
+        if answers := [_answers_over_time(lesson) for lesson in lessons if "t" in lesson.reads]:
             found[f"the rule's answers over time{whose}"] = torch.cat(answers)
-    if process.observables:
-        found["the observables"] = _observable_marks(process)[0]
+    if model.observables:
+        found["the observables"] = _observable_marks(model)[0]
     if isinstance(starts, Tensor):
         found["the starts"] = starts
-    networks = [learner.problem.student for learner in process.learners]
-    networks += [problem.teacher, *(pair[0] for pair in problem.watched.values())]
-    fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=problem.device)
+    networks = [learner.student for learner in model.learners]
+    networks += [task.teacher, *(pair[0] for pair in task.watched.values())]
+    fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=task.device)
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
         found["the activations"] = torch.cat(custom)
-    if not problem.inputs.gaussian_fields or problem.custom_teacher is not None:
-        white = dataclasses.replace(problem.inputs, spectrum=None)  # whose axes differ by build
-        sample = white.sample(4, torch.Generator(problem.device).manual_seed(0))
-        found["the inputs"] = sample if problem.inputs.data is None else problem.inputs.data
-        if problem.custom_teacher is not None:
-            found["the teacher's answers"] = problem.custom_labels(sample)
+    if not task.inputs.gaussian_fields or task.custom_teacher is not None:
+        white = dataclasses.replace(task.inputs, spectrum=None)  # whose axes differ by build
+        sample = white.sample(4, torch.Generator(task.device).manual_seed(0))
+        found["the inputs"] = sample if task.inputs.data is None else task.inputs.data
+        if task.custom_teacher is not None:
+            found["the teacher's answers"] = task.custom_labels(sample)
     marks = {name: fingerprint(value) for name, value in found.items()}
-    if (spectrum := problem.inputs.spectrum) is not None:
+    if (spectrum := task.inputs.spectrum) is not None:
         names = ("the entries of the covariance", "the eigenvalues of the covariance")
         marks |= {name: mark.clone() for name, mark in zip(names, spectrum.marks, strict=True)}
     return marks

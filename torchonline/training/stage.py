@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.arrangement import Arrangement
-from ..dynamics.process import Process
+from ..dynamics.config import Config
+from ..dynamics.model import Model
 from ..dynamics.starting import Handover
 from ..dynamics.state import State
 from ..engines.population import Population
-from ..theory.snapshot import Snapshot
+from ..theory.snapshot import TheoryState
 from .callbacks import Callback
 from .fit import Fit
 from .history import History
@@ -58,7 +58,7 @@ class Stage:
     settings: list[dict[str, Any]]  # of every fit, this one last
     beginning: Beginning
     handover: Handover
-    first_snapshot: Snapshot | None  # of the students, for the theory; None where they ran on
+    first_snapshot: TheoryState | None  # of the students, for the theory; None where they ran on
     earlier_paths: list[tuple[Tensor, Tensor]]  # see `paths`
     shows_readout: bool  # whether this fit or an earlier one trains it
     fingerprints: dict[str, Tensor]  # taken at the call: a rule may be changed in place later
@@ -69,8 +69,8 @@ class Stage:
     is_replay: bool = False  # restored from a checkpoint that a later fit's follows
 
     @property
-    def process(self) -> Process:
-        return self.fit.process
+    def model(self) -> Model:
+        return self.fit.model
 
     @cached_property
     def last_state(self) -> State:
@@ -101,15 +101,15 @@ class Stage:
         engine = self.fit.engine
         return engine.name == "weights" or len(engine.start.rows.weight) > 1
 
-    def write_back(self, given: Arrangement) -> None:
+    def write_back(self, given: Config) -> None:
         """Leave replica 0 in the modules."""
         engine, rows = self.fit.engine, self.population(1).weight[0]
         scalars, exponents = engine.scalars()[0], engine.exponents()[0]
-        self.left = write_back(given, self.process, rows, exponents, scalars, engine.example)
+        self.left = write_back(given, self.model, rows, exponents, scalars, engine.example)
 
     def population(self, count: int) -> Population:
         """The first replicas' rows; NaN for those of learners that diverged."""
-        dead = np.pad(self.fit.is_dead[:count], ((0, 0), (0, 1)))[:, self.process.row_owners]
+        dead = np.pad(self.fit.is_dead[:count], ((0, 0), (0, 1)))[:, self.model.row_owners]
         return self.fit.engine.population(count).without(
-            torch.from_numpy(dead).to(self.process.device)
+            torch.from_numpy(dead).to(self.model.device)
         )

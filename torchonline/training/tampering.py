@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from .._support.fingerprints import same_values
 from .._support.torch_internals import has_forward_hooks
-from ..dynamics.arrangement import Arrangement, is_unchanged
+from ..dynamics.building import is_unchanged
+from ..dynamics.config import Config
 from ..dynamics.measures import sample_overlaps
+from ..dynamics.model import Model
 from ..dynamics.observe import observable_marks
-from ..dynamics.process import Process
 from ..dynamics.variables import student_key
 from .preparation import Setup
 from .settings import in_words
@@ -20,16 +21,16 @@ from .settings import in_words
 _SETTINGS = ("noise_var", "flip_prob", "drift", "spherical", "order", "activation")
 
 
-def change_detector(process: Process, setup: Setup, trainer: Any) -> Callable[[], None]:
+def change_detector(model: Model, setup: Setup, trainer: Any) -> Callable[[], None]:
     """A function that raises once anything that the fit has read is no longer as it was."""
     if not setup.options.callbacks:
         return lambda: None
-    before = {name: _kept(value) for name, value in _watched(process, setup.given, trainer)}
+    before = {name: _kept(value) for name, value in _watched(model, setup.given, trainer)}
 
     def check() -> None:
-        now = dict(_watched(process, setup.given, trainer))
+        now = dict(_watched(model, setup.given, trainer))
         changed = [name for name in before | now if not _same(before.get(name), now.get(name))]
-        if changed or not is_unchanged(process):
+        if changed or not is_unchanged(model):
             raise RuntimeError(
                 f"A callback changed {changed[0] if changed else 'the rule'}, which a running fit "
                 "cannot follow. Return True from on_point, make the change and call fit again; or "
@@ -39,7 +40,7 @@ def change_detector(process: Process, setup: Setup, trainer: Any) -> Callable[[]
     return check
 
 
-def _watched(process: Process, given: Arrangement, trainer: Any) -> Iterator[tuple[str, Any]]:
+def _watched(model: Model, given: Config, trainer: Any) -> Iterator[tuple[str, Any]]:
     for name in ("student", "teacher", "rule"):
         yield f"the {name} of the trainer", _identities(getattr(trainer, name))
     modules: dict[str, nn.Module] = {f"the {student_key(k)}": v for k, v in given.students.items()}
@@ -51,15 +52,15 @@ def _watched(process: Process, given: Arrangement, trainer: Any) -> Iterator[tup
                 value = getattr(part, name, None)
                 words = in_words(value).replace("training=False", "training=True")  # eval() is free
                 yield f"{owner}'s {f'{path}.{name}'.lstrip('.')}", (value, words)
-        if module is not process.problem.custom_teacher:  # that one is called, and so free to move
+        if module is not model.task.custom_teacher:  # that one is called, and so free to move
             yield f"{owner}'s hooks", has_forward_hooks(module)
             for name, tensor in module.state_dict().items():
                 yield f"{owner}'s {name}", tensor
     if isinstance(data := given.inputs, Tensor | np.ndarray):
         for axis in (0, 1):  # sums, since a copy may be too large to keep
             yield f"the inputs (along axis {axis})", torch.as_tensor(data.sum(axis))
-    if process.observables:
-        answers, recordings = observable_marks(process.observables, sample_overlaps(process))
+    if model.observables:
+        answers, recordings = observable_marks(model.observables, sample_overlaps(model))
         yield "a function in observe", answers
         yield "a number that a function in observe reads", repr([x.own_numbers for x in recordings])
         yield "the formula of a function in observe", [x.whole_formula for x in recordings]

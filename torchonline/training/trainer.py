@@ -14,12 +14,12 @@ import xarray as xr
 from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
-from ..dynamics import arrangement
-from ..dynamics.arrangement import Arrangement, Students
+from ..dynamics.building import build_model
 from ..dynamics.checks.advice import likely_slips
-from ..dynamics.description import Task
+from ..dynamics.config import Config, Students
+from ..dynamics.description import Teachers
+from ..dynamics.model import Model
 from ..dynamics.observe import Observable
-from ..dynamics.process import Process
 from ..engines.selection import BACKENDS, ENGINES
 from ..models import Teacher
 from ..results.datasets import to_dataset
@@ -84,7 +84,7 @@ class Trainer:
     def __init__(
         self,
         student: Students,
-        teacher: Task,
+        teacher: Teachers,
         rule: Rules,
         *,
         replicas: int = 1,
@@ -123,18 +123,18 @@ class Trainer:
         if arguments.flag("resume", resume) and folder is None:
             raise ValueError("resume=True needs the log_dir that holds the checkpoints, got None.")
         log = None if folder is None else RunLog(folder, resume)
-        given = Arrangement(
+        given = Config(
             student, teacher, rule, inputs, watch, batch_size, learns_from, vote, observe
         )
         self._warnings_given: set[str] = set()
         with plain_torch():
-            process = arrangement.check(given)
-            starts = check_starts(starts, process, options.replicas)
+            model = build_model(given)
+            starts = check_starts(starts, model, options.replicas)
             has_weights = isinstance(starts, torch.Tensor)
-            check_feasible(process, options, 1, has_weights or starts == "random", has_weights)
+            check_feasible(model, options, 1, has_weights or starts == "random", has_weights)
             if fluctuations:
-                refuse_taken_names(process)
-            self._advise(process, given)
+                refuse_taken_names(model)
+            self._advise(model, given)
         seed_was_drawn = seed is None
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), device="cpu"))
@@ -143,10 +143,10 @@ class Trainer:
         given = given._replace(
             watch=dict(watch or {}),
             learns_from=copy.deepcopy(learns_from),
-            vote=[process.names[index] for index in process.voters] or None,
-            observe=process.observables or None,
+            vote=[model.names[index] for index in model.voters] or None,
+            observe=model.observables or None,
         )
-        self._setup = Setup(given, starts, options, seed, seed_was_drawn, log, Control(), process)
+        self._setup = Setup(given, starts, options, seed, seed_was_drawn, log, Control(), model)
         self._stage: Stage | None = None
         self._result: Result | None = None
 
@@ -171,7 +171,7 @@ class Trainer:
         t_max: float,
         *,
         times: Any = 201,
-        teacher: Task | None = None,
+        teacher: Teachers | None = None,
         rule: Rules | None = None,
         learns_from: Tutors | None = None,
     ) -> Result:
@@ -195,8 +195,8 @@ class Trainer:
         given = setup.given._replace(**{k: v for k, v in changes.items() if v is not None})
         return fit_with(self, setup._replace(given=given), t_max, times)
 
-    def _advise(self, process: Process, given: Arrangement) -> None:
-        for learner, student in zip(process.learners, given.students.values(), strict=True):
+    def _advise(self, model: Model, given: Config) -> None:
+        for learner, student in zip(model.learners, given.students.values(), strict=True):
             for message in likely_slips(learner, student):
                 self._warn_once(message)
 
@@ -210,14 +210,12 @@ class Trainer:
         stage.write_back(setup.given)
         history, used = stage.shown(stage.history), stage.settings[-1]
         prediction, theory = stage.prediction.first(len(history)), None
-        names = used["watch"], stage.process.names
+        names = used["watch"], stage.model.names
         if prediction.methods:
             theory = later(_dataset, stage.shown(prediction.history), names, prediction.attributes)
         self.teacher, self.rule, self._stage = setup.given.teacher, setup.given.rule, stage
         given = self._setup.given._replace(learns_from=used.get("learns_from"))
-        self._setup = self._setup._replace(
-            given=given, seed=used["seed"], last_checked=stage.process
-        )
+        self._setup = self._setup._replace(given=given, seed=used["seed"], last_checked=stage.model)
         self._result = Result(
             simulation=later(_dataset, history, names, {}),
             theory=theory,
@@ -275,7 +273,7 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
     with plain_torch() as threads, ExitStack() as held:
         log, commit = setup.log, partial(trainer._commit, setup)
         stage = prepare(setup, t_max, times, trainer._stage, setup.control.threads or threads, held)
-        trainer._advise(stage.process, setup.given)
+        trainer._advise(stage.model, setup.given)
         for message in stage.prediction.shortfalls:
             trainer._warn_once(message)
         if stage is trainer._stage:
@@ -290,7 +288,7 @@ def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
             # Not before now, so that bad input makes no folder.
             if log is not None and not log.is_held:
                 held.enter_context(log.held())
-            detector = partial(change_detector, stage.process, setup, trainer)
+            detector = partial(change_detector, stage.model, setup, trainer)
             return Loop(stage, setup.options, log, setup.control, commit, detector).run()
         finally:
             if stage is trainer._stage:  # also after Ctrl-C

@@ -17,26 +17,26 @@ from ...rules import (
     WeightRule,
 )
 from ...rules.wrappers import Wrapper
-from ..law import Law
 from ..learner import Learner
+from ..lesson import Lesson
 
 
 def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
-    law = learner.law
-    yield from _missing_slope(law)
-    if law.moves_scalars:
+    lesson = learner.lesson
+    yield from _missing_slope(lesson)
+    if lesson.moves_scalars:
         return
-    rule: Any = law.rule
+    rule: Any = lesson.rule
     while type(rule).readout_change in (Wrapper.readout_change, Scheduled.readout_change):
         rule = rule.rule  # these pass it on
     if any(map(_trains_readout, getattr(rule, "__dict__", {}).values())):
         yield (
-            f"{law.name} holds a rule that would train the readout, but does not train it. Pass "
+            f"{lesson.name} holds a rule that would train the readout, but does not train it. Pass "
             "that on: `def readout_change(self, s): return self.rule.readout_change(s)`."
         )
     elif expects_trained_readout(student):
         yield (
-            f"{learner.label}.readout was given as an nn.Parameter, but {law.name} leaves it "
+            f"{learner.label}.readout was given as an nn.Parameter, but {lesson.name} leaves it "
             "alone. To train it, use GradientRule(eta, readout_eta=...), or give your rule a "
             "readout_change method. To keep it fixed, pass a plain tensor."
         )
@@ -53,10 +53,10 @@ def _trains_readout(rule: Any) -> bool:
     return True
 
 
-def _missing_slope(law: Law) -> Iterator[str]:
-    if activation_slope(law.problem.student.activation, law.sample.field).any():
+def _missing_slope(lesson: Lesson) -> Iterator[str]:
+    if activation_slope(lesson.student.activation, lesson.sample.field).any():
         return
-    rule = law.rule
+    rule = lesson.rule
     while isinstance(rule, Wrapper):
         rule = rule.rule
     fix = "Give the student and the teacher activation='linear' or 'erf'."
@@ -65,5 +65,5 @@ def _missing_slope(law: Law) -> Iterator[str]:
             f"{type(rule).__name__} runs on sign units or steps, which a small perturbation rarely "
             f"changes; the papers' results do not hold there. {fix}"
         )
-    elif "slope" in law.reads:
+    elif "slope" in lesson.reads:
         yield f"{type(rule).__name__} reads s.slope, which is 0 for sign units and steps. {fix}"

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,10 +16,11 @@ from ...rules import Rule, StatefulRule, WeightRule
 from ...rules.base import AnyRule
 from ...rules.signals import RuleError
 from ..example import GIVE_A_READOUT, Dealer, Draw, Example, Update, ask, build_signals
-from ..law import Law, initial_memory
+from ..lesson import Lesson, initial_memory
 from ..matching import MatchSignals
-from ..problem import Problem
+from ..network import Network
 from ..recording import Recorder, Recording
+from ..task import Task
 from . import guards, samples, stale
 
 _KEEPDIM = "After a sum over the last axis pass keepdim=True, and widen with .expand_as(s.field)."
@@ -30,13 +32,15 @@ _OVER_THE_BATCH = (
 
 
 def check(
-    problem: Problem,
+    student: Network,
+    task: Task,
     rule: Any,
     weight: Tensor,
+    moving_tensors: Mapping[str, Tensor],
     t: float = 0.0,
-    earlier: Law | None = None,
+    earlier: Lesson | None = None,
     readouts_differ: bool = False,
-) -> Law:
+) -> Lesson:
     """Refuse a rule that would give a wrong curve. `weight` and `t` are where the run starts.
 
     A rule that still makes the very calls of the `earlier` law keeps that law's checks and trace.
@@ -61,18 +65,18 @@ def check(
         raise RuleError(
             "The rule's readout_change must be a method, `def readout_change(self, s)`."
         )
-    return _Inspection(problem, rule).run(weight, t, earlier, readouts_differ)
+    return _Inspection(student, task, rule).run(weight, moving_tensors, t, earlier, readouts_differ)
 
 
-def is_unchanged(law: Law) -> bool:
+def is_unchanged(lesson: Lesson) -> bool:
     """Whether the rule still computes what it did when it was checked."""
-    inspection = _Inspection(law.problem, law.rule)
-    inspection.needs_matching = law.needs_matching
-    return _is_same(law, *inspection.record(law.sample, law.sample_memory)[:2])
+    inspection = _Inspection(lesson.student, lesson.task, lesson.rule)
+    inspection.needs_matching = lesson.needs_matching
+    return _is_same(lesson, *inspection.record(lesson.sample, lesson.sample_memory)[:2])
 
 
-def _is_same(law: Law, recording: Recording, update: Update) -> bool:
-    return recording.calls == law.recording.calls and _same(update, law.sample_update)
+def _is_same(lesson: Lesson, recording: Recording, update: Update) -> bool:
+    return recording.calls == lesson.recording.calls and _same(update, lesson.sample_update)
 
 
 class _OpenDealer(Dealer):
@@ -84,39 +88,54 @@ class _OpenDealer(Dealer):
         self.dealt: dict[str, list[Tensor]] = {"normal": [], "uniform": []}
 
     def _columns(self, draw: Draw) -> Tensor:
-        law = self._generator.standard_normal if draw.law == "normal" else self._generator.random
+        method = (
+            self._generator.standard_normal if draw.kind == "normal" else self._generator.random
+        )
         field = self._example.field
-        values = torch.from_numpy(law((len(field), draw.width))).to(field)
-        self.dealt[draw.law].append(values.clone())
+        values = torch.from_numpy(method((len(field), draw.width))).to(field)
+        self.dealt[draw.kind].append(values.clone())
         return values
 
 
 class _Inspection:
-    def __init__(self, problem: Problem, rule: AnyRule) -> None:
-        self.problem, self.rule = problem, rule
+    def __init__(self, student: Network, task: Task, rule: AnyRule) -> None:
+        self.student, self.task, self.rule = student, task, rule
         self.generator = torch.Generator().manual_seed(0)
         self.needs_matching = False
         self.reads: list[str] = []
 
-    def run(self, weight: Tensor, t: float, earlier: Law | None, readouts_differ: bool) -> Law:
-        example = samples.sample_example(self.problem, self.rule, self.generator)
+    def run(
+        self,
+        weight: Tensor,
+        moving_tensors: Mapping[str, Tensor],
+        t: float,
+        earlier: Lesson | None,
+        readouts_differ: bool,
+    ) -> Lesson:
+        example = samples.sample_example(self.student, self.task, self.rule, self.generator)
         weights = weight.expand(len(example.field), -1, -1)
         state = initial_memory(self.rule, weights if example.weight is None else example.weight)
         example, draws, first = self.first_call(example, state)
         self.check_shapes(example, state, first)
         if weight.isfinite().all():
-            self.check_finite(samples.at_start(example, self.problem, weight, t), state)
+            self.check_finite(samples.at_start(example, self.student, self.task, weight, t), state)
 
         # After one step the state differs between the rows too.
         trains_readout = first.scalar_change is not None
         if first.memory is not None and not trains_readout:
             # Stored runs know the state after a step with the student's own readout.
-            first = self.call(samples.with_own_scalars(example, self.problem), state)
+            first = self.call(samples.with_own_scalars(example, self.student), state)
         state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
         recording, update, recorder = self.record(example, state)
-        sources = stale.record_sources(self.problem)
+        sources = stale.record_sources(self.task)
         stale.refuse_stale_reads(
-            self.problem, self.rule, recorder, sources, trains_readout or readouts_differ
+            self.student.label,
+            self.task,
+            moving_tensors,
+            self.rule,
+            recorder,
+            sources,
+            trains_readout or readouts_differ,
         )
         if (
             earlier is not None
@@ -129,8 +148,9 @@ class _Inspection:
             self.check_repeatable(example, state)
             self.check_rows_apart(example, state, update)
             self.check_batch_size_is_free(example, state, update)
-        return Law(
-            problem=self.problem,
+        return Lesson(
+            student=self.student,
+            task=self.task,
             rule=self.rule,
             draws=draws,
             reads=frozenset(self.reads),
@@ -145,7 +165,7 @@ class _Inspection:
     def record(self, example: Example, state: Any) -> tuple[Recording, Update, Recorder]:
         state = tree_map_only(Tensor, torch.clone, state)
         recorder = Recorder((vars(example), state))
-        signals = build_signals(self.problem, example, Dealer(example))
+        signals = build_signals(self.student, self.task, example, Dealer(example))
         with self.matching(example), recorder:
             update = ask(self.rule, example, signals, state)
         names = {f"s.{name}": value for name, value in vars(signals).items()} | {"state": state}
@@ -155,7 +175,7 @@ class _Inspection:
         return MatchSignals(example.field) if self.needs_matching else nullcontext()
 
     def call(self, example: Example, state: Any, dealer: Dealer | None = None) -> Update:
-        signals = build_signals(self.problem, example, dealer or Dealer(example))
+        signals = build_signals(self.student, self.task, example, dealer or Dealer(example))
         update = self.ask(example, signals, state)
         self.reads = [name for name in vars(signals) if not name.startswith("_")]
         return update
@@ -189,11 +209,11 @@ class _Inspection:
         return replace(example, normals=normals, uniforms=uniforms), tuple(dealer.draws), update
 
     def check_shapes(self, example: Example, state: Any, update: Update) -> None:
-        what, model = ("f", "s.field") if example.weight is None else ("a change", "weight")
+        what, like = ("f", "s.field") if example.weight is None else ("a change", "weight")
         shape = list((example.field if example.weight is None else example.weight).shape)
         if _shape(update.change) != shape:
             raise RuleError(
-                f"The rule must return {what} as a tensor with the shape of {model}, here {shape}; "
+                f"The rule must return {what} as a tensor with the shape of {like}, here {shape}; "
                 f"got {_shape(update.change)}. {_KEEPDIM}"
             )
         shrinkage = update.shrinkage
@@ -205,7 +225,7 @@ class _Inspection:
                 f"The rule's shrinkage must be a number, or a tensor of the shape {allowed[3]} or "
                 f"{shape}; got {_shape(shrinkage)}. {_KEEPDIM}"
             )
-        if update.scalar_change is not None and self.problem.student.readout is None:
+        if update.scalar_change is not None and self.student.readout is None:
             raise RuleError(
                 "The rule trains a readout, through readout_change or readout_eta, but the student "
                 f"has none. {GIVE_A_READOUT}"
@@ -237,7 +257,7 @@ class _Inspection:
                 )
 
     def check_signals_untouched(self, example: Example, state: Any) -> None:
-        signals = build_signals(self.problem, example, Dealer(example))
+        signals = build_signals(self.student, self.task, example, Dealer(example))
         watched = {f"s.{name}": getattr(signals, name) for name in self.reads}
         if isinstance(self.rule, WeightRule):
             watched |= {"weight": example.weight, "x": example.x}
@@ -266,7 +286,9 @@ class _Inspection:
     def check_rows_apart(self, example: Example, state: Any, update: Update) -> None:
         """Replace two rows in three: the answers to the rest must stay."""
         kept = torch.arange(len(example.field), device=example.field.device) % 3 == 1
-        others = vars(samples.sample_example(self.problem, self.rule, self.generator, spread=3))
+        others = vars(
+            samples.sample_example(self.student, self.task, self.rule, self.generator, spread=3)
+        )
 
         def mixed(ours: Any, theirs: Any = None) -> Any:
             if not _has_batch(ours, kept):

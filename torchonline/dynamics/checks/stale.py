@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ...rules.signals import RuleError
-from ..problem import Problem
 from ..recording import Recorder
+from ..task import Task
 from . import guards
 
 _INSTEAD = {
@@ -23,16 +23,16 @@ _STALE = (
 _INPUTS, _TEACHER = "The function given as inputs", "The teacher's own code"
 
 
-def record_sources(problem: Problem) -> dict[str, Recorder]:
+def record_sources(task: Task) -> dict[str, Recorder]:
     """The user's code that makes inputs and labels, by the words that name it."""
-    if problem.inputs.sampler is None and problem.custom_teacher is None:
+    if task.inputs.sampler is None and task.custom_teacher is None:
         return {}
     with Recorder() as of_inputs:
-        x = problem.inputs.sample(2, torch.Generator(problem.device).manual_seed(0))
-    if problem.custom_teacher is None:
+        x = task.inputs.sample(2, torch.Generator(task.device).manual_seed(0))
+    if task.custom_teacher is None:
         return {_INPUTS: of_inputs}
     with Recorder(x) as of_teacher:
-        problem.custom_labels(x)
+        task.custom_labels(x)
     return {_INPUTS: of_inputs, _TEACHER: of_teacher}
 
 
@@ -46,13 +46,19 @@ def first_read(recorder: Recorder, code: Any, tensors: Mapping[str, torch.Tensor
 
 
 def refuse_stale_reads(
-    problem: Problem, rule: Any, of_rule: Recorder, sources: dict[str, Recorder], readout_too: bool
+    label: str,
+    task: Task,
+    moving_tensors: Mapping[str, torch.Tensor],
+    rule: Any,
+    of_rule: Recorder,
+    sources: dict[str, Recorder],
+    readout_too: bool,
 ) -> None:
-    may_stay = None if readout_too else f"{problem.label}.readout"
-    tensors = {name: x for name, x in problem.moving_tensors.items() if name != may_stay}
+    may_stay = None if readout_too else f"{label}.readout"
+    tensors = {name: x for name, x in moving_tensors.items() if name != may_stay}
     if name := first_read(of_rule, rule, tensors):
-        instead = _INSTEAD.get(name.removeprefix(problem.label), "")
+        instead = _INSTEAD.get(name.removeprefix(label), "")
         raise RuleError(f"The rule, or an activation, reads {name}, {_STALE} {instead}".rstrip())
     for who, recorder in sources.items():
-        if name := first_read(recorder, problem.inputs.sampler, tensors):
+        if name := first_read(recorder, task.inputs.sampler, tensors):
             raise ValueError(f"{who} reads {name}, {_STALE}")

@@ -1,4 +1,4 @@
-"""The process inside a kernel, and the check that its machine code gives PyTorch's answers."""
+"""The model inside a kernel, and the check that its machine code gives PyTorch's answers."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,15 +11,15 @@ from ...compiler.code import Array, Code
 from ...compiler.lanes import F64, Lanes, fma
 from ...compiler.primitives import Slots
 from ...compiler.tracer import given_parts
-from ...dynamics.process import Process
-from .plan import Plan
+from ...dynamics.model import Model
+from .plan import KernelSpec
 
 KERNELS_KEPT = 256
 
 
 def answer(
     code: Code,
-    plan: Plan,
+    plan: KernelSpec,
     slots: Slots,
     state: Array,
     example: Lanes,
@@ -27,7 +27,7 @@ def answer(
     size: Lanes,
     together: int = 1,
 ) -> None:
-    """Ask the process, whose fields and noise are in `slots`, and move θ and the memory.
+    """Ask the model, whose fields and noise are in `slots`, and move θ and the memory.
 
     `origin` is the number of the example at t = 0, and `size` is N as a float. `together` is as in
     `primitives.run`.
@@ -62,15 +62,13 @@ def sample_kernel(program: Program) -> cpu.Kernel:
     return cpu.Kernel(kernel, unrolls=False)
 
 
-def check_answers(
-    process: Process, program: Program, run: Callable[[np.ndarray, int], None]
-) -> None:
+def check_answers(model: Model, program: Program, run: Callable[[np.ndarray, int], None]) -> None:
     """Raise unless `run(samples, count)`, which fills in `[count, slots]`, agrees with PyTorch."""
-    given = torch.cat([part.flatten(1) for part in given_parts(process).values()], 1).cpu().numpy()
+    given = torch.cat([part.flatten(1) for part in given_parts(model).values()], 1).cpu().numpy()
     samples = np.tile(program.constants, (len(given), 1))
     samples[:, : given.shape[1]] = given
     run(samples, len(samples))
-    update = process.sample_update
+    update = model.sample_update
     for slots, part in zip(program.frame[-len(update) :], update, strict=True):
         if slots:
             expected = torch.as_tensor(part).cpu().double().numpy()

@@ -15,14 +15,20 @@ from ...compiler.code import Array, Code, Index
 from ...compiler.lanes import F64, I64, Lanes, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
 from .overlap_step import HUGE, OverlapStep, can_lead
-from .plan import Plan
+from .plan import KernelSpec
 
 _LONGEST_UNROLLED_FOLD = 16  # columns
 
 
 class AppendingStep(OverlapStep):
     def __init__(
-        self, code: Code, plan: Plan, state: Array, table: Array, constants: Array, size: Lanes
+        self,
+        code: Code,
+        plan: KernelSpec,
+        state: Array,
+        table: Array,
+        constants: Array,
+        size: Lanes,
     ) -> None:
         super().__init__(code, plan, state, table, constants, size)
         self.units_at_once = plan.units_at_once(state.width)

@@ -14,14 +14,14 @@ from ...compiler import Program, cuda
 from ...compiler.code import Array, Code, Variable
 from ...compiler.lanes import F64, I64, Lanes
 from ...compiler.primitives import Registers, Slots
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ..base import Start
 from ..eigenspaces import reduced_form
 from ..reduced import why_not_reducible
 from .answer import KERNELS_KEPT, answer_samples, check_answers
 from .engine import CompiledEngine
 from .overlap_step import Draws, OverlapStep, aside_example, aside_freedom
-from .plan import Plan, make_plan
+from .plan import KernelSpec, make_plan
 from .random_numbers import ChiSquare, normal_pair, replica_streams, uniform, word, words_of
 from .structure import freedom, overlap_table
 
@@ -31,30 +31,30 @@ class FusedOverlap(CompiledEngine):
     make_form = reduced_form
 
     @classmethod
-    def unsupported(cls, process: Process) -> str | None:
-        return why_not_reducible(process) or cuda.why_not_installed()
+    def unsupported(cls, model: Model) -> str | None:
+        return why_not_reducible(model) or cuda.why_not_installed()
 
     @classmethod
-    def bytes_per_replica(cls, process: Process) -> int:
-        return super().bytes_per_replica(process) + 8 * _most_draws(make_plan(process, True))
+    def bytes_per_replica(cls, model: Model) -> int:
+        return super().bytes_per_replica(model) + 8 * _most_draws(make_plan(model, True))
 
-    def __init__(self, process: Process, start: Start) -> None:
-        super().__init__(process, start)
-        plan, device = self._plan, process.device
-        check_answers(process, plan.program, self._answer_samples)
+    def __init__(self, model: Model, start: Start) -> None:
+        super().__init__(model, start)
+        plan, device = self._plan, model.device
+        check_answers(model, plan.program, self._answer_samples)
         self._kernel = _fused_kernel(plan, device)
         streams = replica_streams(start.seed, self.name, start.replicas).view(np.int64)
         self._streams = torch.from_numpy(streams).to(device)
         self._constants = torch.from_numpy(plan.program.constants).to(device)
-        self._table = overlap_table(process, self.form)
+        self._table = overlap_table(model, self.form)
         # [number, replica], so that neighbouring threads read neighbouring addresses.
         length = self._layout[-1].stop + _most_draws(plan)
         self._states = self._constants.new_zeros(length, start.replicas)
         self._begin()
 
     def _answer_samples(self, samples: np.ndarray, count: int) -> None:
-        on_device = torch.from_numpy(samples).to(self.process.device)
-        _sample_kernel(self._plan.program, self.process.device)(1, on_device, count)
+        on_device = torch.from_numpy(samples).to(self.model.device)
+        _sample_kernel(self._plan.program, self.model.device)(1, on_device, count)
         samples[...] = on_device.cpu().numpy()
 
     def _write(self, place: range, values: Tensor) -> None:
@@ -64,17 +64,17 @@ class FusedOverlap(CompiledEngine):
         return self._states[place.start : place.stop].T
 
     def _queue(self, stop: int) -> None:
-        process, start = self.process, self.start
+        model, start = self.model, self.start
         if stop > self.example:
             self._kernel(
                 start.replicas, self._states, self._streams, start.replicas,
-                self._table, self._constants, process.size, start.origin,
+                self._table, self._constants, model.size, start.origin,
                 self.example, stop,
             )  # fmt: skip
             self.example = stop
 
 
-def _most_draws(plan: Plan) -> int:
+def _most_draws(plan: KernelSpec) -> int:
     return Draws.of(plan).total + Draws.aside(plan).total
 
 
@@ -93,7 +93,7 @@ def _draw(code: Code, room: Array, draws: Draws, chi_square: ChiSquare, key: Lan
     return z
 
 
-def fused_source(plan: Plan) -> Callable[..., None]:
+def fused_source(plan: KernelSpec) -> Callable[..., None]:
     kept, length = plan.layout.slots.start, plan.layout[-1].stop
 
     def train(
@@ -136,7 +136,7 @@ def fused_source(plan: Plan) -> Callable[..., None]:
 
 
 @lru_cache(KERNELS_KEPT)
-def _fused_kernel(plan: Plan, device: torch.device) -> cuda.Kernel:
+def _fused_kernel(plan: KernelSpec, device: torch.device) -> cuda.Kernel:
     return cuda.Kernel(fused_source(plan), plan.unrolls(1), device)
 
 

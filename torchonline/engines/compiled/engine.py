@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ...compiler.cpu import aligned_zeros
-from ...dynamics.process import Process
-from ..base import Engine, Snapshot, Start
+from ...dynamics.model import Model
+from ..base import Engine, EngineState, Start
 from .answer import check_answers, sample_kernel
-from .plan import Plan, make_plan
+from .plan import KernelSpec, make_plan
 
 _WORTH_THREADS = 5e-4  # seconds of work
 
@@ -23,18 +23,18 @@ class CompiledEngine(Engine):
     backend = "compiled"
 
     @classmethod
-    def bytes_per_replica(cls, process: Process) -> int:
-        layout = cls._plan_for(process).layout
-        return 8 * (layout[-1].stop + 3 * (len(layout.rows) or process.rows * process.size))
+    def bytes_per_replica(cls, model: Model) -> int:
+        layout = cls._plan_for(model).layout
+        return 8 * (layout[-1].stop + 3 * (len(layout.rows) or model.rows * model.size))
 
     @classmethod
-    def _plan_for(cls, process: Process) -> Plan:
-        return make_plan(process, cls.name == "overlap")
+    def _plan_for(cls, model: Model) -> KernelSpec:
+        return make_plan(model, cls.name == "overlap")
 
-    def __init__(self, process: Process, start: Start) -> None:
-        self._plan = self._plan_for(process)
+    def __init__(self, model: Model, start: Start) -> None:
+        self._plan = self._plan_for(model)
         self._layout = self._plan.layout
-        super().__init__(process, start)
+        super().__init__(model, start)
 
     @abstractmethod
     def _write(self, place: range, values: Tensor) -> None:
@@ -50,21 +50,21 @@ class CompiledEngine(Engine):
             self._write(self._layout.radii, self.starting_lengths)
         super()._begin()
 
-    def restore(self, example: int, snapshot: Snapshot) -> None:
+    def restore(self, example: int, snapshot: EngineState) -> None:
         self.example = example
         for place, part in zip(self._layout[:4], snapshot[:4], strict=True):
             if place:
                 self._write(place, part.flatten(1))
 
-    def _view(self) -> Snapshot:
+    def _view(self) -> EngineState:
         return self._unpacked(self._read(range(self._layout.exponents.stop)))
 
-    def _unpacked(self, numbers: Tensor) -> Snapshot:
+    def _unpacked(self, numbers: Tensor) -> EngineState:
         """From the first numbers of each replica, on the last axis."""
         parts = (numbers[..., at.start : at.stop] for at in self._layout[:4])
         rows, scalars, memory, exponents = parts
-        shape = self.process.memory_shape
-        return Snapshot(
+        shape = self.model.memory_shape
+        return EngineState(
             rows.unflatten(-1, (self._plan.rows, self._plan.row_length)),
             scalars,
             None if shape is None else memory.unflatten(-1, shape),
@@ -101,7 +101,7 @@ class CpuEngine(CompiledEngine):
         self, unit: int, widths: Callable[[range], list[tuple[range, int]]], scratch: int
     ) -> None:
         """Give each worker a multiple of `unit` replicas, which `widths` cuts into batches."""
-        check_answers(self.process, self._plan.program, sample_kernel(self._plan.program))
+        check_answers(self.model, self._plan.program, sample_kernel(self._plan.program))
         replicas = self.start.replicas
         units = -(-replicas // unit)
         workers = min(self.start.threads, units)

@@ -6,14 +6,14 @@ from functools import partial
 from ...compiler.code import Array, Code, Index
 from ...compiler.lanes import Lanes, library, where
 from .. import holding
-from .plan import Plan
+from .plan import KernelSpec
 
 _LANES = holding.Maths(where, partial(library, "log"), partial(library, "exp"))
 
 
 def hold_lengths(
     code: Code,
-    plan: Plan,
+    plan: KernelSpec,
     state: Array,
     square: Callable[[Index], Lanes],
     Q: Callable[[Index], Lanes],

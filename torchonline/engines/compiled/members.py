@@ -15,12 +15,12 @@ from ...compiler.code import Array, Code, Index, smaller
 from ...compiler.lanes import F64, Lanes, constant, fma, sqrt, where
 from ...compiler.program import consecutive
 from .overlap_step import TINY, Draws, OverlapStep, can_lead
-from .plan import Plan
+from .plan import KernelSpec
 
 _AT_ONCE = 6  # directions, so that their sums stay in registers
 
 
-def member_table(plan: Plan, fixed: Tensor) -> Tensor:
+def member_table(plan: KernelSpec, fixed: Tensor) -> Tensor:
     """For each block: the triangle of its teachers' coordinates in U, and then U by columns."""
     views = plan.views
     members = torch.arange(-(-views.count // plan.members) * plan.members, device=fixed.device)
@@ -34,7 +34,13 @@ class MemberStep(OverlapStep):
     """`table` is a `member_table`."""
 
     def __init__(
-        self, code: Code, plan: Plan, state: Array, table: Array, constants: Array, size: Lanes
+        self,
+        code: Code,
+        plan: KernelSpec,
+        state: Array,
+        table: Array,
+        constants: Array,
+        size: Lanes,
     ) -> None:
         super().__init__(code, plan.within_block, state, table, constants, size)
         self._whole, self._span = plan, plan.within_block.span

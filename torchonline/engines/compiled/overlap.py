@@ -10,9 +10,9 @@ from ..._support.seeds import stream_key
 from ...compiler import cpu
 from ...compiler.code import Array, Code, Variable
 from ...compiler.lanes import F64, I64, Lanes, where
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ...dynamics.state import State
-from ..base import Snapshot, Start, copied
+from ..base import EngineState, Start, copied
 from ..eigenspaces import reduced_form
 from ..reduced import why_not_reducible
 from .answer import KERNELS_KEPT
@@ -21,7 +21,7 @@ from .engine import Batch, CpuEngine
 from .feed import BLOCK, Feed, block_streams, draw_kernel, scratch_length
 from .members import MemberStep, member_table
 from .overlap_step import Draws, OverlapStep, aside_example, aside_freedom, asides
-from .plan import Plan, in_blocks
+from .plan import KernelSpec, in_blocks
 from .random_numbers import replica_streams
 from .structure import freedom, overlap_table
 
@@ -33,21 +33,19 @@ class CompiledOverlap(CpuEngine):
     make_form = reduced_form
 
     @classmethod
-    def unsupported(cls, process: Process) -> str | None:
-        return why_not_reducible(process)
+    def unsupported(cls, model: Model) -> str | None:
+        return why_not_reducible(model)
 
     @classmethod
-    def _plan_for(cls, process: Process) -> Plan:
-        return in_blocks(super()._plan_for(process), process.size)
+    def _plan_for(cls, model: Model) -> KernelSpec:
+        return in_blocks(super()._plan_for(model), model.size)
 
-    def __init__(self, process: Process, start: Start) -> None:
-        super().__init__(process, start)
+    def __init__(self, model: Model, start: Start) -> None:
+        super().__init__(model, start)
         plan = self._plan
         self._share_out(_NARROW, partial(_widths, _widest(plan)), _aside_place(plan, asides(plan)))
         table = (
-            member_table(plan, self.form.fixed)
-            if plan.members
-            else overlap_table(process, self.form)
+            member_table(plan, self.form.fixed) if plan.members else overlap_table(model, self.form)
         )
         self._table, self._draw = table.numpy(), draw_kernel()
         # Two fits that share a block of members must not share its random directions.
@@ -57,7 +55,7 @@ class CompiledOverlap(CpuEngine):
         self._streams = {batch: block_streams(batch.in_lanes(streams)) for batch in self._batches}
         self._begin()
 
-    def restore(self, example: int, snapshot: Snapshot) -> None:
+    def restore(self, example: int, snapshot: EngineState) -> None:
         self._block_start = example
         if place := self._layout.block_start:
             self._block_start, earlier = snapshot.block_start or (example, snapshot)
@@ -65,7 +63,7 @@ class CompiledOverlap(CpuEngine):
             self._write(place, self._read(range(len(place))))
         super().restore(example, snapshot)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> EngineState:
         now = super().snapshot()
         if self._block_start == self.example:
             return now
@@ -87,7 +85,7 @@ class CompiledOverlap(CpuEngine):
         def train(batch: Batch) -> None:
             self._kernels[batch](
                 batch.states, self._streams[batch], batch.groups, batch.scratch, self._draw,
-                self._table, self._plan.program.constants, self.process.size, self.start.origin,
+                self._table, self._plan.program.constants, self.model.size, self.start.origin,
                 self._block_start, ends, len(stops), records[batch],
             )  # fmt: skip
 
@@ -96,7 +94,7 @@ class CompiledOverlap(CpuEngine):
         return records
 
 
-def _widest(plan: Plan) -> int:
+def _widest(plan: KernelSpec) -> int:
     """Blocks at the full width would overflow the first-level cache, or the registers."""
     if plan.appended > 4:
         return cpu.vector_lanes()
@@ -115,13 +113,13 @@ def _widths(wide: int, replicas: range) -> list[tuple[range, int]]:
     return batches
 
 
-def _aside_place(plan: Plan, aside: int) -> int:
+def _aside_place(plan: KernelSpec, aside: int) -> int:
     """Where the scratch space keeps the block of this further draw."""
     return scratch_length(Draws.of(plan.within_block)) + aside * scratch_length(Draws.aside(plan))
 
 
 @lru_cache(KERNELS_KEPT)
-def _overlap_kernel(plan: Plan, width: int) -> cpu.Kernel:
+def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.Kernel:
     inner, length, recorded = plan.within_block, plan.layout[-1].stop, plan.layout.exponents.stop
     kind = MemberStep if plan.members else AppendingStep if plan.appended else OverlapStep
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ...compiler.code import Code, Index
 from ...compiler.lanes import Lanes, fma, sqrt, where
 from ...compiler.primitives import Slots
-from .plan import Plan
+from .plan import KernelSpec
 
 Dot = Callable[[Slots, Index, Slots, Index, Index], Lanes]  # two arrays, their starts, a length
 
@@ -18,9 +18,9 @@ Dot = Callable[[Slots, Index, Slots, Index, Index], Lanes]  # two arrays, their 
 class Drift:
     """`work` has room for a row of U for each drifting row."""
 
-    def __init__(self, code: Code, plan: Plan, state: Slots, work: Slots, dot: Dot) -> None:
+    def __init__(self, code: Code, plan: KernelSpec, state: Slots, work: Slots, dot: Dot) -> None:
         self.code, self.state, self.work, self.dot = code, state, work, dot
-        self.rows, self.length = plan.shape.drifting, plan.row_length
+        self.rows, self.length = plan.row_layout.drifting, plan.row_length
         self.count = len(self.rows)
         self.width = self.length + self.count
 

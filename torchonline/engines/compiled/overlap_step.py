@@ -9,7 +9,7 @@ from ...compiler.primitives import Registers, Slots
 from .answer import answer
 from .lengths import hold_lengths
 from .overlap_drift import Drift
-from .plan import Plan
+from .plan import KernelSpec
 from .structure import Cluster, fixed_rows_in, freedom
 
 TINY, HUGE = 1e-290, 1e290
@@ -27,15 +27,15 @@ class Draws(NamedTuple):
     uniforms: int  # the rule's, then one that picks a random view
 
     @staticmethod
-    def of(plan: Plan) -> "Draws":
+    def of(plan: KernelSpec) -> "Draws":
         frame = plan.program.frame
         pairs = (plan.input_length + len(frame.normals) + 2) // 2
         return Draws(pairs, len(frame.uniforms) + plan.views.is_random)
 
     @staticmethod
-    def aside(plan: Plan) -> "Draws":
+    def aside(plan: KernelSpec) -> "Draws":
         """For each of the `asides`."""
-        more = 2 if plan.members else len(plan.shape.drifting)
+        more = 2 if plan.members else len(plan.row_layout.drifting)
         return Draws((plan.row_length + more + 1) // 2 if more else 1, 0)
 
     @property
@@ -43,17 +43,17 @@ class Draws(NamedTuple):
         return 2 * self.pairs + 1 + self.uniforms
 
 
-def asides(plan: Plan) -> int:
+def asides(plan: KernelSpec) -> int:
     """How many further draws an example takes: one for each drifting row, or for each later P.
 
     Members take one for each block, and one for each example after a point inside a block.
     """
-    return len(plan.shape.drifting) or plan.factors - 1 or 2 * (plan.members > 0)
+    return len(plan.row_layout.drifting) or plan.factors - 1 or 2 * (plan.members > 0)
 
 
-def aside_freedom(plan: Plan, table: Array, size: Lanes, aside: int) -> Lanes:
-    if plan.shape.drifting:
-        return size - (plan.row_length + len(plan.shape.drifting) - 1)
+def aside_freedom(plan: KernelSpec, table: Array, size: Lanes, aside: int) -> Lanes:
+    if plan.row_layout.drifting:
+        return size - (plan.row_length + len(plan.row_layout.drifting) - 1)
     if plan.members:
         return size - (plan.row_length + 1)
     return freedom(plan, table, size, aside + 1)
@@ -81,7 +81,13 @@ class OverlapStep:
     units_at_once = 1
 
     def __init__(
-        self, code: Code, plan: Plan, state: Array, table: Array, constants: Array, size: Lanes
+        self,
+        code: Code,
+        plan: KernelSpec,
+        state: Array,
+        table: Array,
+        constants: Array,
+        size: Lanes,
     ) -> None:
         self.code, self.plan, self.state = code, plan, state
         self._table, self.fixed = table, fixed_rows_in(plan, table)
@@ -111,7 +117,7 @@ class OverlapStep:
         self._show(slots, z, example)
         answer(code, plan, slots, self.state, example, origin, self._size, self.units_at_once)
         self._learn(slots, z, aside, example)
-        if plan.shape.drifting:
+        if plan.row_layout.drifting:
             drift = Drift(code, plan, self.state, self._scratch(plan.layout.turns), self._dot)
             for a in range(drift.count):
                 drift.draw(a, own := aside(a), own[2 * Draws.aside(plan).pairs])
@@ -173,7 +179,7 @@ class OverlapStep:
         return z[self._chi_square + 1 + len(self.plan.program.frame.uniforms)]
 
     def _give_structure(self, slots: Slots, z: Slots) -> None:
-        """Make the white input in `z` into one of the process."""
+        """Make the white input in `z` into one of the model."""
         code, plan = self.code, self.plan
         if self._has_spectrum:
             for j in code.loop(plan.row_length):
@@ -189,7 +195,7 @@ class OverlapStep:
             z[self._chi_square] *= deviation * deviation
 
     def _show(self, slots: Slots, z: Slots, example: Lanes) -> None:
-        """The fields, and whatever else the process reads."""
+        """The fields, and whatever else the model reads."""
         code, plan, frame, views = self.code, self.plan, self.plan.program.frame, self.plan.views
         uniforms = self._chi_square + 1
         chance = self._chance(z) if views.is_random else None
@@ -202,9 +208,9 @@ class OverlapStep:
         for i in code.loop(plan.rows * ("Q" in plan.reads)):
             slots[frame.Q.start + i] = self._Q(i)
         column = frame.R.start
-        for moving, other, length in plan.shape.overlaps:
+        for moving, other, length in plan.row_layout.overlaps:
             for i in code.loop(length):
-                if plan.shape.drifting:
+                if plan.row_layout.drifting:
                     where_is = self._row(other + i)[0], 0, self._row(moving + i)[1]
                 else:
                     where_is = self.fixed, (other + i) * plan.span, self._used_by(other + i)
@@ -229,7 +235,7 @@ class OverlapStep:
     def _learn(self, slots: Slots, z: Slots, aside: Callable[[int], Slots], example: Lanes) -> None:
         """W ← (1 − λ/N) W + A W + f xᵀ/N."""
         code, plan, frame = self.code, self.plan, self.plan.program.frame
-        for block, sources in plan.shape.with_columns():
+        for block, sources in plan.row_layout.with_columns():
             for k in code.loop(len(block.rows) * bool(frame.shrinkage or sources)):
                 i = block.rows.start + k
                 if frame.shrinkage:
@@ -240,7 +246,7 @@ class OverlapStep:
                     for j in code.loop(used):
                         row[j] = fma(share, source[j], row[j])
         self._add(slots, z, aside, example)
-        for block in (block for block in plan.shape.blocks if block.is_spherical):
+        for block in (block for block in plan.row_layout.blocks if block.is_spherical):
             for i in code.loop(block.rows.start, block.rows.stop):
                 self._scale(i, self.state[plan.layout.radii.start + i] / sqrt(self._square(i)))
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ...compiler import CannotCompile, Program, primitives, trace
 from ...compiler.cpu import vector_lanes
 from ...compiler.program import consecutive
-from ...dynamics.law import Law, Views
-from ...dynamics.layout import Shape
-from ...dynamics.process import Process
+from ...dynamics.layout import RowLayout
+from ...dynamics.lesson import Lesson, Views
+from ...dynamics.model import Model
 from ..holding import Holding, holding_for
 from ..reduced import basis_size, factor_freedoms
 
@@ -24,7 +24,7 @@ _MANY_MEMBERS, _MEMBERS_IN_BLOCK = 40, 10
 
 
 class Layout(NamedTuple):
-    """Where one replica keeps what. A `Snapshot` is the first four."""
+    """Where one replica keeps what. A `EngineState` is the first four."""
 
     rows: range  # [C | P], row by row; the weights engine keeps its rows elsewhere
     scalars: range
@@ -39,10 +39,10 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelSpec:
     program: Program
     views: Views
-    shape: Shape
+    row_layout: RowLayout
     holding: Holding
     reads: frozenset[str]  # of t, counts and Q
     inputs: str  # their kind
@@ -73,7 +73,7 @@ class Plan:
         return example - example % self.appended if self.appended else example
 
     @cached_property
-    def within_block(self) -> "Plan":
+    def within_block(self) -> "KernelSpec":
         """As one example sees it. Of a large ensemble, only the truth and a few members exist."""
         if not (count := self.members):
             return self
@@ -89,7 +89,7 @@ class Plan:
             3 * self.rows + self.views.width + (self.inputs != "gaussian")
         )
         step += 20 * self.rows**2 * max(0, self.factors - 1)
-        step += 4 * len(self.shape.drifting) * len(self.layout.turns)
+        step += 4 * len(self.row_layout.drifting) * len(self.layout.turns)
         if self.appended:
             step = self.input_length * (2 * self.rows + self.views.width / 4)
         longest = _LONGEST_UNROLLED if lanes <= 4 or self.appended else _LONGEST_UNROLLED_WIDE
@@ -105,8 +105,8 @@ class Plan:
     def layout(self) -> Layout:
         frame = self.program.frame
         sizes = [self.rows * self.row_length, len(frame.scalars), len(frame.memory), self.rows]
-        sizes += [self.rows * self.shape.is_spherical, len(self.program.constants), self.rows]
-        drifting = len(self.shape.drifting) * bool(self.basis)
+        sizes += [self.rows * self.row_layout.is_spherical, len(self.program.constants), self.rows]
+        drifting = len(self.row_layout.drifting) * bool(self.basis)
         sizes.append(drifting * (self.row_length + drifting))
         sizes.append(sum(sizes[:4]) * bool(self.appended or self.members))
         work = self.rows * (self.input_length + self.rows) * bool(self.appended)
@@ -121,25 +121,25 @@ class Plan:
         return [small, self.row_length + 1, 2 * self.members, small + others]
 
 
-def compilable_program(process: Law | Process) -> Program:
-    program = trace(process)
+def compilable_program(model: Lesson | Model) -> Program:
+    program = trace(model)
     if reason := program.why_not_compiled:
         raise CannotCompile(reason)
     return program
 
 
-def make_plan(process: Process, reduced: bool) -> Plan:
-    sizes, kind = (0, 0, 0), process.inputs.kind
+def make_plan(model: Model, reduced: bool) -> KernelSpec:
+    sizes, kind = (0, 0, 0), model.inputs.kind
     if reduced:
-        basis = basis_size(process)
-        span = basis if kind == "covariance" else process.span.size
-        sizes = span, basis, len(factor_freedoms(process))
-    reads = process.reads & {"t", "counts", "Q"}
-    program, holding = compilable_program(process), holding_for(process)
-    return Plan(program, process.views, process.shape, holding, reads, kind, *sizes)
+        basis = basis_size(model)
+        span = basis if kind == "covariance" else model.span.size
+        sizes = span, basis, len(factor_freedoms(model))
+    reads = model.reads & {"t", "counts", "Q"}
+    program, holding = compilable_program(model), holding_for(model)
+    return KernelSpec(program, model.views, model.row_layout, holding, reads, kind, *sizes)
 
 
-def in_blocks(plan: Plan, size: int) -> Plan:
+def in_blocks(plan: KernelSpec, size: int) -> KernelSpec:
     """The faster form of an overlap engine's plan for a CPU, where there is one."""
     views, is_white = plan.views, plan.inputs == "gaussian"
     if (
@@ -150,7 +150,11 @@ def in_blocks(plan: Plan, size: int) -> Plan:
         and size > plan.row_length + 1
     ):
         return replace(plan, members=_MEMBERS_IN_BLOCK)
-    if 1 < plan.rows <= _MOST_APPENDING and plan.inputs != "covariance" and not plan.shape.drifting:
+    if (
+        1 < plan.rows <= _MOST_APPENDING
+        and plan.inputs != "covariance"
+        and not plan.row_layout.drifting
+    ):
         appending = replace(plan, appended=min(plan.rows, _MOST_APPENDED))
         return appending if size > appending.input_length else plan
     return plan

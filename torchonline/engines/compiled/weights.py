@@ -14,14 +14,14 @@ from ...compiler import cpu
 from ...compiler.code import Array, Code, Index, Variable
 from ...compiler.lanes import F64, I64, Lanes, constant, sqrt
 from ...compiler.primitives import Registers
-from ...dynamics.layout import Block
-from ...dynamics.process import Process
-from ..base import Snapshot, Start
+from ...dynamics.layout import RowBlock
+from ...dynamics.model import Model
+from ..base import EngineState, Start
 from .answer import KERNELS_KEPT, answer
 from .engine import Batch, CpuEngine
 from .lengths import hold_lengths
 from .passes import combine, dot, fill, products, weighted_dot
-from .plan import Plan
+from .plan import KernelSpec
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
 from .structure import Cluster, input_table
 from .weights_inputs import INPUTS, Source, gaussian_input, wide_room
@@ -33,21 +33,21 @@ class CompiledWeights(CpuEngine):
     name = "weights"
 
     @classmethod
-    def unsupported(cls, process: Process) -> str | None:
-        if process.inputs.kind not in INPUTS:
+    def unsupported(cls, model: Model) -> str | None:
+        if model.inputs.kind not in INPUTS:
             return "compiled code cannot call a function for its inputs"
-        return process.why_needs_inputs
+        return model.why_needs_inputs
 
-    def __init__(self, process: Process, start: Start) -> None:
-        super().__init__(process, start)
-        scratch = wide_room(process.size, 2) + len(process.shape.drifting) * process.size
+    def __init__(self, model: Model, start: Start) -> None:
+        super().__init__(model, start)
+        scratch = wide_room(model.size, 2) + len(model.row_layout.drifting) * model.size
         self._share_out(1, lambda replicas: [(replicas, 1)], int(scratch))  # type: ignore[arg-type]
         self._kernel = _weights_kernel(self._plan)
-        self._weight = cpu.aligned_zeros(start.replicas, process.rows, process.size)
-        self._fixed = cpu.aligned_zeros(*process.fixed_rows.shape)
+        self._weight = cpu.aligned_zeros(start.replicas, model.rows, model.size)
+        self._fixed = cpu.aligned_zeros(*model.fixed_rows.shape)
         self._fixed[...] = self.form.fixed.numpy()
-        data = process.inputs.data
-        self._data = (input_table(process, self.form) if data is None else data.double()).numpy()
+        data = model.inputs.data
+        self._data = (input_table(model, self.form) if data is None else data.double()).numpy()
         self._streams = replica_streams(start.seed, self.name, start.replicas)
         self._begin()
 
@@ -56,16 +56,16 @@ class CompiledWeights(CpuEngine):
             first = batch.replicas.start
             self._kernel(
                 batch.states, self._weight[first:], self._streams[first:], batch.groups,
-                batch.scratch, self._fixed, self._data, len(self._data), self.process.size,
+                batch.scratch, self._fixed, self._data, len(self._data), self.model.size,
                 self.start.origin, self.example, stop,
             )  # fmt: skip
 
         self._run(train, stop)
 
-    def _view(self) -> Snapshot:
+    def _view(self) -> EngineState:
         return super()._view()._replace(rows=torch.from_numpy(self._weight))
 
-    def restore(self, example: int, snapshot: Snapshot) -> None:
+    def restore(self, example: int, snapshot: EngineState) -> None:
         super().restore(example, snapshot)
         self._weight[...] = snapshot.rows.numpy()
 
@@ -93,7 +93,7 @@ class _Replica:
     """One replica's part of the kernel."""
 
     def __init__(
-        self, code: Code, plan: Plan, state: Array, weight: Array, fixed: Array, size: Lanes
+        self, code: Code, plan: KernelSpec, state: Array, weight: Array, fixed: Array, size: Lanes
     ) -> None:
         self.code, self.plan, self.frame, self.size = code, plan, plan.program.frame, size
         self.state, self.weight, self.fixed = state, weight, fixed
@@ -106,7 +106,7 @@ class _Replica:
         """
         code, size, width = self.code, self.size, self.plan.views.width
         fields, paired = self.slots + self.frame.fixed_field.start, 0
-        for block, sources in self.plan.shape.with_columns():
+        for block, sources in self.plan.row_layout.with_columns():
             for firsts, count, fixed_count in _groups(len(block.rows), width - paired):
                 for k in code.rolled(firsts.start, firsts.stop, firsts.step):
                     numbers = (paired + k + i for i in range(fixed_count))
@@ -118,7 +118,7 @@ class _Replica:
 
     def _catch_up_rows(
         self,
-        block: Block,
+        block: RowBlock,
         sources: list[tuple[int, int]],
         first: Lanes,
         count: int,
@@ -147,7 +147,7 @@ class _Replica:
                 self._scale(i, radius / sqrt(dot(row, row, size)), x)
 
     def _update(
-        self, block: Block, sources: list[tuple[int, int]], k: Lanes, is_waiting: Lanes
+        self, block: RowBlock, sources: list[tuple[int, int]], k: Lanes, is_waiting: Lanes
     ) -> tuple[tuple[Lanes, Lanes], Lanes]:
         """Give row k its shares of others. Returns what is left to do, and whether it moves."""
         code, frame, slots, size = self.code, self.frame, self.slots, self.size
@@ -175,7 +175,7 @@ class _Replica:
 
     def drift(self, source: Source, key: Lanes) -> None:
         """Turn the orthonormal last rows towards new ones, which are orthogonal to them all."""
-        code, rows, size = self.code, self.plan.shape.drifting, self.size
+        code, rows, size = self.code, self.plan.row_layout.drifting, self.size
         old, new = self.weight + rows.start * size, source.scratch + wide_room(size, 2)
         for a in code.rolled(0, len(rows)):
             own, normals = new + a * size, gaussian_input(code, source, word(mix(key ^ 1), a), 2)
@@ -215,7 +215,7 @@ class _Replica:
         return dot(row, other, self.size)
 
     def ask(self, example: Lanes, origin: Lanes) -> None:
-        """Leave the process's update in the slots. In registers, units share each instruction."""
+        """Leave the model's update in the slots. In registers, units share each instruction."""
         code, frame = self.code, self.frame
         slots = Registers(self.slots) if code.unrolls else self.slots
         size, together = self.size.to(F64), cpu.vector_lanes()
@@ -236,7 +236,7 @@ class _Replica:
             self.slots[wanted.start + j] = drawn[j]
 
     def show(self, source: Source, key: Lanes) -> None:
-        """Everything but the fields that the process reads."""
+        """Everything but the fields that the model reads."""
         code, plan, frame, slots, size = self.code, self.plan, self.frame, self.slots, self.size
         aside = _aside(key)
         if frame.normals:
@@ -246,8 +246,8 @@ class _Replica:
         for i in code.rolled(0, plan.rows * ("Q" in plan.reads)):
             row = self.weight + i * size
             slots[frame.Q.start + i] = self._covariance(source, row, row)
-        column, others = frame.R.start, self.weight if plan.shape.drifting else self.fixed
-        for moving, other, length in plan.shape.overlaps:
+        column, others = frame.R.start, self.weight if plan.row_layout.drifting else self.fixed
+        for moving, other, length in plan.row_layout.overlaps:
             for i in code.rolled(0, length):
                 rows = self.weight + (moving + i) * size, others + (other + i) * size
                 slots[column + i] = self._covariance(source, *rows)
@@ -255,7 +255,7 @@ class _Replica:
 
 
 @lru_cache(KERNELS_KEPT)
-def _weights_kernel(plan: Plan) -> cpu.Kernel:
+def _weights_kernel(plan: KernelSpec) -> cpu.Kernel:
     _, kind = INPUTS[plan.inputs]
 
     def train(
@@ -292,7 +292,7 @@ def _weights_kernel(plan: Plan) -> cpu.Kernel:
                     replica.hold_lengths(source, x)
                 replica.show(source, key)
                 replica.ask(example, origin)
-                if plan.shape.drifting:
+                if plan.row_layout.drifting:
                     replica.drift(source, key)
                 last.value = x.place
             with code.when(stop > first):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._support.seeds import next_seed
 from ..._support.torch_internals import standard_gamma
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ..base import Start
 from ..eigenspaces import reduced_form
 from ..reduced import basis_size, factor_freedoms, row_length, why_not_reducible
@@ -22,27 +22,25 @@ class TorchOverlap(TorchEngine):
     make_form = reduced_form
 
     @classmethod
-    def unsupported(cls, process: Process) -> str | None:
-        return why_not_reducible(process)
+    def unsupported(cls, model: Model) -> str | None:
+        return why_not_reducible(model)
 
     @classmethod
-    def bytes_per_replica(cls, process: Process) -> int:
-        return 8 * (6 * process.rows * row_length(process) + 2 * process.noise.normals)
+    def bytes_per_replica(cls, model: Model) -> int:
+        return 8 * (6 * model.rows * row_length(model) + 2 * model.noise.normals)
 
-    def __init__(self, process: Process, start: Start) -> None:
-        self._basis, views = basis_size(process), process.views
-        width, self._freedoms = row_length(process), factor_freedoms(process)
-        shown = views.width * process.span.size * views.is_random
-        super().__init__(process, start, width + len(self._freedoms) + shown)
-        self._table = self._radii.new_empty(process.rows, width, start.replicas)  # rows of [C | P]
-        self._columns = [
-            slice(i, i + process.rows) for i in range(self._basis, width, process.rows)
-        ]
+    def __init__(self, model: Model, start: Start) -> None:
+        self._basis, views = basis_size(model), model.views
+        width, self._freedoms = row_length(model), factor_freedoms(model)
+        shown = views.width * model.span.size * views.is_random
+        super().__init__(model, start, width + len(self._freedoms) + shown)
+        self._table = self._radii.new_empty(model.rows, width, start.replicas)  # rows of [C | P]
+        self._columns = [slice(i, i + model.rows) for i in range(self._basis, width, model.rows)]
         self._factor, *self._later_factors = (self._table[:, own] for own in self._columns)  # P
         self._products = torch.empty_like(self._table)
         self._singles: Tensor | None = None
         # Made once, because a view takes as long as a product.
-        self._field_rows = self._radii.new_empty(process.rows, start.replicas)
+        self._field_rows = self._radii.new_empty(model.rows, start.replicas)
         self._field = self._field_rows.T
         self._fixed = self.form.fixed
         self._begin()
@@ -52,11 +50,11 @@ class TorchOverlap(TorchEngine):
             shape = (length, *self._table.shape[1:])
             self._singles = self._table.new_empty(shape, dtype=torch.float32)
             self._z = self._table.new_empty(shape)
-        z, process = self._z.copy_(self._singles.normal_(generator=generator)), self.process
+        z, model = self._z.copy_(self._singles.normal_(generator=generator)), self.model
         chi_square = _chi_square_on_cpu if z.device.type == "cpu" else _chi_square
         squares = [chi_square(z[:, 0], freedom, generator) for freedom in self._freedoms]
         self._give_structure(z, squares, view)
-        inside, shown = z[:, : self._fixed.shape[1]], process.views.of(self._fixed)[view]
+        inside, shown = z[:, : self._fixed.shape[1]], model.views.of(self._fixed)[view]
         if shown.shape[1] == 1:  # the replicas share each example's view
             fields = (shown[:, 0] @ inside).mT
         else:
@@ -64,18 +62,18 @@ class TorchOverlap(TorchEngine):
         # For the whole block, since a step is short.
         feed = {f"c{k}": square.sqrt_() / self._size for k, square in enumerate(squares)}
         feed |= {"z": z, "fixed_field": fields}
-        if count := len(process.shape.drifting):
+        if count := len(model.row_layout.drifting):
             width, like = z.shape[1], z.new_empty(length, self.start.replicas, count)
             normals = z.new_empty(*like.shape, width + count).normal_(generator=generator)
             for a in range(count):
-                like[..., a] = chi_square(like[..., a], process.size - width - a, generator)
+                like[..., a] = chi_square(like[..., a], model.size - width - a, generator)
             normals[..., width:] = drift.bartlett(normals[..., width:], like)
             feed["turns"] = normals
         return feed
 
     def _give_structure(self, z: Tensor, squares: list[Tensor], view: Tensor) -> None:
-        """Make a block of white inputs into those of the process, in place."""
-        if (mixture := self.process.inputs.mixture) is not None:
+        """Make a block of white inputs into those of the model, in place."""
+        if (mixture := self.model.inputs.mixture) is not None:
             z.mul_(mixture.deviations[view][:, None])
             z[:, : self._fixed.shape[1]] += self._fixed[view].mT
             squares[0].mul_(mixture.variances[view]).add_(_TINY)
@@ -85,18 +83,18 @@ class TorchOverlap(TorchEngine):
                 square.mul_(deviations[columns.start] ** 2).add_(_TINY)
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
-        process, table = self.process, self._table
+        model, table = self.model, self._table
         torch.sum(torch.mul(table, feed["z"], out=self._products), 1, out=self._field_rows)
         parts: dict[str, Tensor | None] = {"field": self._field, "fixed_field": feed["fixed_field"]}
-        if "Q" in process.reads:
+        if "Q" in model.reads:
             is_white = self.form.deviations is None
             parts["Q"] = (table if is_white else self.form.seen(table.mT).mT).square().sum(1).T
-        if "R" in process.reads:
+        if "R" in model.reads:
             parts["R"] = self._overlaps(self.form.seen(self._rows()))
         return parts
 
     def _add(self, feed: Feed, change: Tensor) -> None:
-        f, z, size = change.T, feed["z"], self.process.size
+        f, z, size = change.T, feed["z"], self.model.size
         factors = enumerate((self._factor, *self._later_factors))
         if len(f) == 1:
             self._table.addcmul_(f, z, value=1 / size)
@@ -110,7 +108,7 @@ class TorchOverlap(TorchEngine):
 
     def _drift(self, feed: Feed, loss: Tensor) -> None:
         """Only these rows use the last columns of P, into which the new ones are folded."""
-        count = len(self.process.shape.drifting)
+        count = len(self.model.row_layout.drifting)
         rows = self._rows()[:, -count:]
         wider = drift.turned(torch.nn.functional.pad(rows, (0, count)), feed["turns"], loss)
         rows[..., :-count] = wider[..., : -2 * count]

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..._support.seeds import keyed_generator
 from ...dynamics.example import Example, Update
 from ...dynamics.layout import as_slice
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from .. import holding
-from ..base import Engine, Snapshot, Start, copied
+from ..base import Engine, EngineState, Start, copied
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -24,25 +24,25 @@ class TorchEngine(Engine):
 
     backend = "torch"
 
-    def __init__(self, process: Process, start: Start, numbers_per_input: int) -> None:
-        super().__init__(process, start)
+    def __init__(self, model: Model, start: Start, numbers_per_input: int) -> None:
+        super().__init__(model, start)
         self._radii = radii = self.starting_lengths[..., None]
-        self._scalars = radii.new_empty(process.scalars, start.replicas).T  # as fields lie
-        self._spherical = [as_slice(b.rows) for b in process.shape.blocks if b.is_spherical]
+        self._scalars = radii.new_empty(model.scalars, start.replicas).T  # as fields lie
+        self._spherical = [as_slice(b.rows) for b in model.row_layout.blocks if b.is_spherical]
         self._memory: Any = None
         # By a Python number a GPU would divide through its reciprocal, and so miss exact times.
-        self._size = radii.new_full((), process.size)
+        self._size = radii.new_full((), model.size)
         self._seen_fixed = self.form.seen(self.form.fixed)
-        self._exponents = radii.new_empty(start.replicas, process.rows)
+        self._exponents = radii.new_empty(start.replicas, model.rows)
         self._look_every = self.holding.period
         if self.ties:
             self._look_every = min(self._look_every, GRAPH_LENGTH)
-        noise = process.noise
-        numbers_per_input *= 1 + len(process.shape.drifting)
+        noise = model.noise
+        numbers_per_input *= 1 + len(model.row_layout.drifting)
         numbers = start.replicas * (numbers_per_input + noise.normals + noise.uniforms)
-        fitting = _NUMBERS_IN_BLOCK.get(process.device.type, 2**24) // numbers
+        fitting = _NUMBERS_IN_BLOCK.get(model.device.type, 2**24) // numbers
         self._block_length = min(max(1, fitting), _LONGEST_BLOCK)
-        if process.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
+        if model.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
             self._block_length -= self._block_length % GRAPH_LENGTH
         self._block: tuple[int, Feed] = (-1, {})
         self._graph = (
@@ -70,33 +70,33 @@ class TorchEngine(Engine):
         """The tensor that `_add` changes, as `[replica, row, ...]`."""
 
     def _step(self, feed: Feed) -> None:
-        process = self.process
+        model = self.model
         given = {name: feed.get(name) for name in ("t", "counts", "normals", "uniforms")}
         given |= self._fields(feed)
-        update = process(Example(scalars=self._scalars, **given), self._memory)  # type: ignore[arg-type]
-        if process.memory_shape is not None or process.moves_scalars:
+        update = model(Example(scalars=self._scalars, **given), self._memory)  # type: ignore[arg-type]
+        if model.memory_shape is not None or model.moves_scalars:
             update = copied(update)  # its parts may be views of what is about to change
-        if process.memory_shape is None:
+        if model.memory_shape is None:
             self._memory = update.memory
         else:
             self._memory.copy_(update.memory)
         if update.scalar_change is not None:
-            self._scalars.add_(update.scalar_change, alpha=1 / process.size)
+            self._scalars.add_(update.scalar_change, alpha=1 / model.size)
         taken = [] if update.shares is None else list(self._taken_shares(update.shares))
-        if process.shrinks:
+        if model.shrinks:
             self._rows().mul_(self._kept_fraction(update))
         for rows, share in taken:
             self._rows()[:, rows].add_(share)
         self._add(feed, update.change)
         for rows in self._spherical:
             self._rows()[:, rows].mul_(self._radii[:, rows] / self._squares(rows).sqrt())
-        if process.shape.drifting:
+        if model.row_layout.drifting:
             assert update.shares is not None
             self._drift(feed, update.shares[:, -1:])
 
     def _taken_shares(self, shares: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The terms of A W."""
-        for block, sources in self.process.shape.with_columns():
+        for block, sources in self.model.row_layout.with_columns():
             for first, column in sources:
                 count = len(block.rows)
                 share = shares[:, column : column + count, None]
@@ -107,7 +107,7 @@ class TorchEngine(Engine):
 
     def _overlaps(self, rows: Tensor) -> Tensor | None:
         """`Example.R`, from `[replica, row, ...]` as the inputs see them."""
-        shape = self.process.shape
+        shape = self.model.row_layout
         others = rows if shape.drifting else self._seen_fixed[None]
         parts = [
             (rows[:, i : i + n, : others.shape[-1]] * others[:, j : j + n]).sum(-1)
@@ -118,7 +118,7 @@ class TorchEngine(Engine):
     def _kept_fraction(self, update: Update) -> Tensor | float:
         """1 − λ/N, shaped to scale `_rows`."""
         if not isinstance(update.shrinkage, Tensor):
-            return 1 - update.shrinkage / self.process.size
+            return 1 - update.shrinkage / self.model.size
         return (1 - update.shrinkage.to(update.change) / self._size).unsqueeze(-1)
 
     def _hold_lengths(self) -> None:
@@ -142,9 +142,9 @@ class TorchEngine(Engine):
 
     def _graphable(self) -> bool:
         """Python with effects of its own, and copies from the host, cannot be replayed."""
-        process, is_long = self.process, self._block_length >= GRAPH_LENGTH
-        is_plain = process.why_needs_inputs is None and not process.needs_matching
-        return process.device.type == "cuda" and is_long and is_plain
+        model, is_long = self.model, self._block_length >= GRAPH_LENGTH
+        is_plain = model.why_needs_inputs is None and not model.needs_matching
+        return model.device.type == "cuda" and is_long and is_plain
 
     def _written_in_place(self) -> list[Tensor]:
         return [part for part in self._view() if part is not None]
@@ -177,20 +177,18 @@ class TorchEngine(Engine):
 
     def _draw_block(self, index: int) -> Feed:
         """Blocks are counted from the start of the fit, so that pauses do not move them."""
-        process, start, length = self.process, self.start, self._block_length
+        model, start, length = self.model, self.start, self._block_length
         keys = (start.seed, self.name, start.example)
         like: dict[str, Any] = {
-            "generator": keyed_generator(process.device, *keys, "noise", offset=index),
-            "device": process.device,
+            "generator": keyed_generator(model.device, *keys, "noise", offset=index),
+            "device": model.device,
         }
         first, shape = start.example + index * length, (length, start.replicas)
-        examples = torch.arange(first, first + length, device=process.device)[:, None]
-        uniforms = (
-            torch.rand(shape, dtype=torch.float64, **like) if process.views.is_random else None
-        )
-        generator = keyed_generator(process.device, *keys, offset=index)
-        if (mixture := process.inputs.mixture) is None:
-            view = process.views.pick(examples, uniforms).long()
+        examples = torch.arange(first, first + length, device=model.device)[:, None]
+        uniforms = torch.rand(shape, dtype=torch.float64, **like) if model.views.is_random else None
+        generator = keyed_generator(model.device, *keys, offset=index)
+        if (mixture := model.inputs.mixture) is None:
+            view = model.views.pick(examples, uniforms).long()
             feed = self._draw_inputs(length, generator, view)
         else:
             assert uniforms is not None
@@ -198,22 +196,22 @@ class TorchEngine(Engine):
             feed = self._draw_inputs(length, generator, view) | {
                 "fixed_field": mixture.labels[view]
             }
-        if "t" in process.reads:
+        if "t" in model.reads:
             t = (examples - start.origin).double() / self._size
             feed["t"] = t[..., None].expand(*shape, 1)
-        if "counts" in process.reads:
+        if "counts" in model.reads:
             counts = torch.stack([examples, examples - start.origin], -1)
             feed["counts"] = counts.double().expand(*shape, 2)
-        if count := process.noise.normals:
+        if count := model.noise.normals:
             feed["normals"] = torch.randn(*shape, count, dtype=torch.float32, **like).double()
-        if count := process.noise.uniforms:
+        if count := model.noise.uniforms:
             feed["uniforms"] = torch.rand(*shape, count, dtype=torch.float64, **like)
         return feed
 
-    def _view(self) -> Snapshot:
-        return Snapshot(self._rows(), self._scalars, self._memory, self._exponents)
+    def _view(self) -> EngineState:
+        return EngineState(self._rows(), self._scalars, self._memory, self._exponents)
 
-    def restore(self, example: int, snapshot: Snapshot) -> None:
+    def restore(self, example: int, snapshot: EngineState) -> None:
         self.example, self._memory = example, copied(snapshot.memory)
         self._rows().copy_(snapshot.rows)
         self._scalars.copy_(snapshot.scalars)

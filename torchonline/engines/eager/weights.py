@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._support.seeds import next_seed
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ..base import Start
 from . import drift
 from .graphs import Feed
@@ -15,21 +15,21 @@ class TorchWeights(TorchEngine):
     name = "weights"
 
     @classmethod
-    def unsupported(cls, process: Process) -> str | None:
+    def unsupported(cls, model: Model) -> str | None:
         return None
 
     @classmethod
-    def bytes_per_replica(cls, process: Process) -> int:
-        return 8 * process.size * ((12 if process.changes_weights else 4) * process.rows + 2)
+    def bytes_per_replica(cls, model: Model) -> int:
+        return 8 * model.size * ((12 if model.changes_weights else 4) * model.rows + 2)
 
-    def __init__(self, process: Process, start: Start) -> None:
-        super().__init__(process, start, process.size)
-        self._weight = self._radii.new_empty(start.replicas, process.rows, process.size)
+    def __init__(self, model: Model, start: Start) -> None:
+        super().__init__(model, start, model.size)
+        self._weight = self._radii.new_empty(start.replicas, model.rows, model.size)
         self._fixed = self.form.fixed
         self._begin()
 
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
-        inputs, shape = self.process.inputs, (length, self.start.replicas)
+        inputs, shape = self.model.inputs, (length, self.start.replicas)
         if inputs.mixture is not None:
             x = inputs.mixture.around(view, generator)
         elif self.form.deviations is not None:
@@ -38,41 +38,39 @@ class TorchWeights(TorchEngine):
         else:
             x = inputs.sample(length * self.start.replicas, generator).double().unflatten(0, shape)
         feed = {"x": x, "view": view}
-        if self.process.why_needs_inputs is not None:
+        if self.model.why_needs_inputs is not None:
             feed["seed"] = next_seed(generator) + torch.arange(length, device="cpu")
-        if count := len(self.process.shape.drifting):
-            normals = self._weight.new_empty(*feed["x"].shape[:2], count, self.process.size)
+        if count := len(self.model.row_layout.drifting):
+            normals = self._weight.new_empty(*feed["x"].shape[:2], count, self.model.size)
             feed["turns"] = normals.normal_(generator=generator)
         return feed
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
-        process, weight, x = self.process, self._weight, feed["x"]
-        seen = self.form.seen(weight) if "Q" in process.reads or "R" in process.reads else weight
+        model, weight, x = self.model, self._weight, feed["x"]
+        seen = self.form.seen(weight) if "Q" in model.reads or "R" in model.reads else weight
         return {
             "field": (weight @ x[..., None])[..., 0],
             "fixed_field": feed["fixed_field"] if "fixed_field" in feed else self._shown(feed),
-            "Q": seen.square().sum(-1) if "Q" in process.reads else None,
+            "Q": seen.square().sum(-1) if "Q" in model.reads else None,
             "R": self._overlaps(seen),
             "weight": weight,
             "x": x,
-            **(process.read_inputs(x, int(feed["seed"])) if "seed" in feed else {}),
+            **(model.read_inputs(x, int(feed["seed"])) if "seed" in feed else {}),
         }
 
     def _shown(self, feed: Feed) -> Tensor:
-        shown, x = self.process.views.of(self._fixed), feed["x"]
+        shown, x = self.model.views.of(self._fixed), feed["x"]
         shown = shown[feed["view"]] if len(shown) > 1 else shown
         return x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0]
 
     def _add(self, feed: Feed, change: Tensor) -> None:
-        if self.process.changes_weights:
+        if self.model.changes_weights:
             self._weight.add_(change)
         else:
-            self._weight.addcmul_(
-                change[..., None], feed["x"][:, None], value=1 / self.process.size
-            )
+            self._weight.addcmul_(change[..., None], feed["x"][:, None], value=1 / self.model.size)
 
     def _drift(self, feed: Feed, loss: Tensor) -> None:
-        rows = self._weight[:, self.process.shape.drifting.start :]
+        rows = self._weight[:, self.model.row_layout.drifting.start :]
         rows.copy_(drift.turned(rows, feed["turns"], loss))
 
     def _rows(self) -> Tensor:

@@ -29,7 +29,7 @@ def deviations(system: System, states: State, C: np.ndarray) -> Values:
     scales = np.sqrt(np.abs(C.diagonal(0, 1, 2)))
     inverse = over(1.0, scales)
     variances, axes = np.linalg.eigh(C * inverse[:, None] * inverse[..., None])
-    steps = (axes * np.sqrt(variances.clip(0) / system.process.size)[:, None]).mT * scales[:, None]
+    steps = (axes * np.sqrt(variances.clip(0) / system.model.size)[:, None]).mT * scales[:, None]
     points = system.pack(states)[:, None] + SHARE * np.concatenate([steps, -steps], 1)
     found = {}
     for name, values in _measured(system, points).items():
@@ -49,7 +49,7 @@ def widest_axis(system: System, state: State, C: np.ndarray) -> np.ndarray:
     sizes = _sizes(system, state)
     inverse = over(1.0, sizes)[..., None]
     variances, axes = np.linalg.eigh(np.nan_to_num(C * inverse.mT * inverse))
-    return axes[..., -1] * sizes * np.sqrt(variances[..., -1:].clip(0) / system.process.size)
+    return axes[..., -1] * sizes * np.sqrt(variances[..., -1:].clip(0) / system.model.size)
 
 
 def is_too_wide(
@@ -61,7 +61,7 @@ def is_too_wide(
     That must be small beside the spread, of eps_g (`std`) and of every entry.
     """
     sizes = _sizes(system, states)
-    spreads = np.sqrt(np.abs(C.diagonal(0, 1, 2)) / system.process.size)
+    spreads = np.sqrt(np.abs(C.diagonal(0, 1, 2)) / system.model.size)
     axes = widest_axis(system, states, C)
     z = SHARE * np.array([[1], [-1], [0]])
     points = system.pack(states)[:, None] + z * axes[:, None] + z**2 * shifts[:, None]

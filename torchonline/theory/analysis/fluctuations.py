@@ -11,14 +11,14 @@ from typing import Any, Literal
 import numpy as np
 
 from ...dynamics.measures import beside_teachers
+from ...dynamics.model import Model
 from ...dynamics.observables import Values
-from ...dynamics.process import Process
 from ...dynamics.state import State
 from ...dynamics.variables import SPREAD_SUFFIX
 from ..averages.ways import Trial, Way
 from ..budget import WORK, Budget, NoTheory
 from ..distance import over
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from ..trajectory import Trajectory
 from .choosing import Chooser
 from .covariance import Coefficients, fewest_calls, panels
@@ -44,9 +44,9 @@ class Spread:
     last: np.ndarray | None = None  # C at the last time
 
 
-def refuse_taken_names(process: Process) -> None:
-    for name in process.observables:
-        if name + SPREAD_SUFFIX in process.observables:
+def refuse_taken_names(model: Model) -> None:
+    for name in model.observables:
+        if name + SPREAD_SUFFIX in model.observables:
             raise ValueError(
                 f"With fluctuations=True, {name + SPREAD_SUFFIX!r} is the standard deviation of "
                 f"the observable {name!r}. Give that entry of observe another name."
@@ -54,8 +54,8 @@ def refuse_taken_names(process: Process) -> None:
 
 
 def spread_around(
-    process: Process,
-    start: Snapshot,
+    model: Model,
+    start: TheoryState,
     times: np.ndarray,
     mean: Trajectory,
     origin: Origin,
@@ -64,7 +64,7 @@ def spread_around(
     count = int(np.isfinite(mean.states.Q).all(1).sum())
     if not count:
         return Spread()
-    system = System(process, start, times[0], times[count - 1], Budget(WORK))
+    system = System(model, start, times[0], times[count - 1], Budget(WORK))
     job = partial(_refined, system, times, count, _first_covariance(system, origin), mean.points)
     with np.errstate(all="ignore"):
         return Chooser(system, mean.method, mean.ways[0])(job)
@@ -74,9 +74,9 @@ def _first_covariance(system: System, origin: Origin) -> np.ndarray:
     if isinstance(origin, np.ndarray):
         return origin
     if isinstance(origin, State):
-        aligned = beside_teachers(system.process, origin)[0]
+        aligned = beside_teachers(system.model, origin)[0]
         vectors = system.pack(aligned.part(slice(system.count), slice(None)))
-        return system.process.size * np.atleast_2d(np.cov(vectors.T))
+        return system.model.size * np.atleast_2d(np.cov(vectors.T))
     return turning(system, system.start) * (origin == "random")
 
 
@@ -129,7 +129,7 @@ class _Pass:
         """At the first jump of the velocity on Q, R or θ."""
         system, steps = self._system, self._path.steps
         for t in (steps.pieces[i][0] for i in steps.after_events[1:]):
-            if t in system.events.breaks or t - self._times[0] < 1 / system.process.size:
+            if t in system.events.breaks or t - self._times[0] < 1 / system.model.size:
                 continue
             self._breaks = sorted([*self._breaks, t])
             sides = [(x, self._path.at(x)) for x in t + 1e-5 * min(t - self._times[0], 1) * _SIDES]
@@ -146,12 +146,12 @@ class _Pass:
         return self._system.start if t == self._times[0] else self._path.at(t)
 
     def _has_formed(self, t: Any) -> Any:
-        return (t - self._times[0]) * self._system.process.size >= _FEWEST_EXAMPLES
+        return (t - self._times[0]) * self._system.model.size >= _FEWEST_EXAMPLES
 
     def _coefficients(self, t: float, is_check: bool) -> Coefficients:
         system, state = self._system, self._system.rescaled(self._state(t))
         D, powers = self._increments[is_check](t, state)
-        if not is_check and (t - self._times[0]) * system.process.size >= 1:
+        if not is_check and (t - self._times[0]) * system.model.size >= 1:
             known = self._pushes(t, state).noise.diagonal()
             self._missed = max(self._missed, over(np.abs(powers - known), powers + known).max())
         smooth, roughness = smooth_near(*self._lenses[is_check], t, system.pupil.own(state))
@@ -199,7 +199,7 @@ class _Pass:
                 values, checked = (deviations(system, states, both[:, k]) for k in (0, 1))
                 std, other = values["eps_g"].ravel(), checked["eps_g"].ravel()
                 errors = np.fmax(over(np.abs(std - other), std), self._missed)
-                errors *= (at - times[0]) * system.process.size >= 1
+                errors *= (at - times[0]) * system.model.size >= 1
                 worst = max(worst, errors.max())
                 is_wide = self._has_formed(at) & is_too_wide(
                     system, states, both[:, 0], shifts, std
@@ -207,7 +207,7 @@ class _Pass:
                 for index, t in enumerate(at):
                     if is_wide[index]:
                         raise _Ended(
-                            f"at N = {system.process.size:,} the runs then differ too much for a "
+                            f"at N = {system.model.size:,} the runs then differ too much for a "
                             "linear approximation, as they do on a plateau"
                         )
                     if errors[index] > _LIMIT:

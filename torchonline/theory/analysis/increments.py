@@ -30,13 +30,13 @@ class Increments:
         self._system, sampler = system, system.pupil.sampler
         self._cloud = cloud = Cloud(sampler)
         points = sobol_points(sampler, count, seed)
-        self._is_graded = sampler.law.problem.teacher.sign_outputs and cloud.own_axes.start == 1
+        self._is_graded = sampler.lesson.task.teacher.sign_outputs and cloud.own_axes.start == 1
         self._evenly = 2 * ndtr(points[..., 0]) - 1
-        wide = points[..., int(self._is_graded) : sampler.width - sampler.law.uniforms]
+        wide = points[..., int(self._is_graded) : sampler.width - sampler.lesson.uniforms]
         widening = min(1.5, 6 / wide.shape[-1])  # of the variance
         self._weights = np.exp(-widening / 2 * squares(wide))
         wide *= np.sqrt(1 + widening)
-        self._points, self._into = points, receivers(system.process, system.count)
+        self._points, self._into = points, receivers(system.model, system.count)
 
     def _weighted_points(self, frame: Frame, own: State) -> tuple[torch.Tensor, torch.Tensor]:
         """They crowd where a sign label changes, as a good student's mistakes do."""
@@ -83,17 +83,17 @@ class Increments:
         D = (effects.mT @ covariances @ effects).mean(0)
         hidden = np.tensordot(products, rest, (0, 0)) / cloud.views
         D += np.tensordot(of_v, (hidden @ of_v).sum(1), ((0, 1), (0, 1)))
-        if system.process.problem.random_order:
+        if system.model.task.random_order:
             drifts = (means.mT.numpy() @ effects)[:, 0]
             drifts -= drifts.mean(0)
             D += drifts.T @ drifts / cloud.views
-        if delta := system.process.problem.drift:
+        if delta := system.model.task.drift:
             D += 2 * delta * turning(system, state)
         return D, products.mean(0).diagonal()
 
     def _effects(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """On the vector: of f_i v_a, `[i, a, entry]`; of f_i f_j; and of each λ_i and then g_i."""
-        system, into, law = self._system, self._into.T, self._system.pupil.law
+        system, into, lesson = self._system, self._into.T, self._system.pupil.lesson
         directions, count, units = system.directions, system.count, len(into)
 
         def packed(
@@ -109,10 +109,10 @@ class Increments:
         of_f = packed(np.zeros((units, units, count, directions)), (pairs + pairs.mT) / 2, 0.0)
         still = State(np.zeros((units, count, directions)), np.zeros((units, count, count)), into)
         extras = [np.empty((0, system.size))]
-        if law.shrinks:
+        if lesson.shrinks:
             decay = shrunk(still, state, np.eye(count)[system.pupil.rows])
             extras.append(packed(decay.coordinates, decay.scatter, 0.0))
-        if law.moves_scalars:
+        if lesson.moves_scalars:
             extras.append(packed(still.coordinates, still.scatter, np.eye(units)))
         return of_v, of_f, np.concatenate(extras)
 

@@ -93,7 +93,7 @@ def own_rate(system: System, averages: Averages, state: State) -> float:
     aside = State(state.coordinates, state.scatter + np.diag(0.1 * size**2), state.scalars)
     drift, response, noise, _, shrinkage = system.pupil.moments(averages, 0.0, aside)
     own = size[system.pupil.rows, None]
-    parts = drift / own, response, noise / own / own.T, shrinkage, system.process.problem.drift
+    parts = drift / own, response, noise / own / own.T, shrinkage, system.model.task.drift
     return system.time_unit * max(float(np.abs(part).max()) for part in parts)
 
 
@@ -211,9 +211,9 @@ def _jacobian(
 
 def _teachers_direction(system: System, state: State) -> np.ndarray | None:
     """Where it is a sign student's too, all but exactly."""
-    if not system.rows.is_angle.all() or system.count > system.pupil.law.rows:
+    if not system.rows.is_angle.all() or system.count > system.pupil.lesson.rows:
         return None
-    truth = unit_rows(system.chart.fixed[system.process.problem.truth_rows])
+    truth = unit_rows(system.chart.fixed[system.model.task.truth_rows])
     along, across = along_and_across(state, truth)
     return truth if (across < _ALL_BUT * along).all() else None
 

@@ -67,9 +67,9 @@ def _limit(near: np.ndarray, far: np.ndarray) -> np.ndarray:
 
 
 def refuse_time(system: System) -> None:
-    if "t" in system.process.reads:
+    if "t" in system.model.reads:
         raise NoTheory(
-            f"{system.process.name} reads s.t, so that its law keeps changing; pass the rule with "
+            f"{system.model.name} reads s.t, so that its law keeps changing; pass the rule with "
             "the rate that it has in the end"
         )
 
@@ -200,7 +200,7 @@ class Search:
         state = scaled(state, _ENDLESS**trend / np.sqrt(state.Q[system.rows.leaders]))
         rates = [self._rate(system, scaled(state, np.full(system.count, x))) for x in (1, 2)]
         power = round(math.log2(rates[0] / rates[1]), 2) + 0.0 if all(rates) else 0.0
-        if power and system.count > system.pupil.law.rows:
+        if power and system.count > system.pupil.lesson.rows:
             raise NoTheory(
                 "the length grows for ever, so that Momentum and Averaged cease to matter; pass "
                 "the rule without them"

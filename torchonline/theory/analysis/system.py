@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...dynamics.divergence import diverged_since
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ...dynamics.state import State, scaled
 from ..averages.base import Averages, Moments
 from ..averages.many_units import FixedCloud, ProductAverages
@@ -17,7 +17,7 @@ from ..distance import over
 from ..events import Events
 from ..flow import rates_of_rows
 from ..pupil import pupils_of
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from ..stepping import Steps, follow
 from ..velocity import Accuracy, Rows, Velocity, growth, shrunk
 
@@ -46,37 +46,37 @@ class Path(NamedTuple):
         return [(middles[i][0], self.velocity.unpack(middles[i][1])) for i in chosen]
 
 
-def why_no_analysis(process: Process) -> str | None:
-    if process.is_group:
+def why_no_analysis(model: Model) -> str | None:
+    if model.is_group:
         return (
             "fluctuations, steady states and schedules are computed for one student who learns "
             "from the teacher, not for a group"
         )
-    if process.batch_size > 1:
+    if model.batch_size > 1:
         return "fluctuations are computed for one example at a time, not for batches"
-    if process.inputs.kind in ("covariance", "clusters"):
+    if model.inputs.kind in ("covariance", "clusters"):
         return "fluctuations, steady states and schedules are computed for white inputs only"
-    return process.why_no_theory
+    return model.why_no_theory
 
 
 class System:
     """Its vector holds the coordinates along the teachers, the scatter's upper triangle, and θ."""
 
     def __init__(
-        self, process: Process, start: Snapshot, begin: float, end: float, budget: Budget
+        self, model: Model, start: TheoryState, begin: float, end: float, budget: Budget
     ) -> None:
-        if reason := why_no_analysis(process):
+        if reason := why_no_analysis(model):
             raise NoTheory(reason)
-        self.process, self.chart = process, Chart(process, start, teachers_only=True)
+        self.model, self.chart = model, Chart(model, start, teachers_only=True)
         self.start = first = self.chart.start
-        self.rows = Rows(process, self.chart.fixed, first)
-        (self.pupil,) = pupils_of(process, self.chart.fixed, first, budget)
+        self.rows = Rows(model, self.chart.fixed, first)
+        (self.pupil,) = pupils_of(model, self.chart.fixed, first, budget)
         self.events = Events([self.pupil], begin, end)
-        diverged = diverged_since(process, first)
+        diverged = diverged_since(model, first)
         self.has_diverged = lambda t, state: bool(diverged(t, state).any())
         self.count, self.directions = first.coordinates.shape
         self._upper = np.triu_indices(self.count)
-        self._rates = rates_of_rows(process, self.count)
+        self._rates = rates_of_rows(model, self.count)
         self.size = len(self.pack(first))
         if self.size > _MOST_ENTRIES:
             raise NoTheory(
@@ -97,14 +97,14 @@ class System:
         """Leading axes are a batch."""
         lead = state.scatter.shape[:-2]
         parts = [state.coordinates.reshape(*lead, -1), state.scatter[..., *self._upper]]
-        return np.concatenate(parts + [state.scalars] * self.process.trains_readout, -1)
+        return np.concatenate(parts + [state.scalars] * self.model.trains_readout, -1)
 
     def unpack_change(self, y: np.ndarray) -> State:
         lead, first = y.shape[:-1], self.count * self.directions
         last = first + len(self._upper[0])
         scatter = np.empty((*lead, self.count, self.count))
         scatter[..., *self._upper] = scatter[..., *self._upper[::-1]] = y[..., first:last]
-        moves = self.process.trains_readout
+        moves = self.model.trains_readout
         scalars = y[..., last:] if moves else self.start.scalars + 0 * y[..., :1]
         return State(y[..., :first].reshape(*lead, self.count, -1), scatter, scalars)
 

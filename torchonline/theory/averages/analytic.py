@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...dynamics.law import Law
+from ...dynamics.lesson import Lesson
 from ...dynamics.matching import MatchSignals
 from ...dynamics.observables import output_matrix
-from ...dynamics.problem import Problem
 from ...dynamics.state import State, gram, squares
 from ...rules import (
     DNP,
@@ -31,7 +30,7 @@ class _SignLabels:
     """Labels σ = ±sgn(B·x + noise). Field noise tilts a teacher out of the student's reach."""
 
     def __init__(self, setting: Setting) -> None:
-        teacher, T = setting.law.problem.teacher, squares(setting.shown)
+        teacher, T = setting.lesson.task.teacher, squares(setting.shown)
         self.flips, self.fidelity = teacher.flip_prob, 1 - 2 * teacher.flip_prob
         self._directions, self._least_angle = unit_rows(setting.shown), setting.distance.least_angle
         self._clean = np.sqrt(T / (T + teacher.noise_var))
@@ -74,7 +73,7 @@ def _perceptron(rule: PerceptronRule, setting: Setting, scalars: np.ndarray) -> 
     A zero unit has f = η σ. That matters in a batch, during which it stays zero.
     """
     labels, gain = _SignLabels(setting), rule.eta / np.sqrt(2 * np.pi)
-    loss = -gain * np.eye(setting.law.rows)
+    loss = -gain * np.eye(setting.lesson.rows)
 
     def averages(t: float, state: State) -> Moments:
         inverse = over(1.0, np.sqrt(state.Q))
@@ -118,16 +117,16 @@ def beyond_sine(x: np.ndarray) -> np.ndarray:
 
 
 def _teacher_readout(setting: Setting) -> np.ndarray:
-    return output_matrix(setting.law.problem.teacher, setting.fixed_scalars)
+    return output_matrix(setting.lesson.task.teacher, setting.fixed_scalars)
 
 
 def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
     """f = η Vᵀe, for the readout V and the errors e, which are Gaussian for each member."""
-    problem = setting.law.problem
-    readout = output_matrix(problem.student, scalars)
+    lesson = setting.lesson
+    readout = output_matrix(lesson.student, scalars)
     aims = np.einsum("oi,kid->kod", _teacher_readout(setting), setting.shown)
     aim = aims[0] + (aims - aims[0]).mean(0)  # exact where the members are equal
-    label_noise = (problem.teacher.noise_var + problem.student.noise_var) * np.eye(len(readout))
+    label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * np.eye(len(readout))
     unlearnable = gram(aims - aim, aims - aim).mean(0) + label_noise
     response = -rule.eta * readout.T @ readout
 
@@ -136,7 +135,7 @@ def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averag
         errors = gram(gap, gap) + readout @ state.scatter @ readout.T + unlearnable
         noise = rule.eta**2 * readout.T @ errors @ readout
         moments = Moments(rule.eta * readout.T @ gap, response, noise)
-        if not setting.law.moves_scalars:
+        if not setting.lesson.moves_scalars:
             return moments
         correlations = gram(gap, state.coordinates) - readout @ state.scatter  # ⟨e u⟩
         return moments._replace(scalar_drift=rule.readout_eta * correlations[0])
@@ -147,7 +146,7 @@ def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averag
 def _node_perturbation(rule: SNP | DNP, setting: Setting, scalars: np.ndarray) -> Averages:
     """Eqs. 16–19 of Hara et al., for any readout: the gradient's mean, with more noise."""
     gradient, gamma = _linear_gradient(rule, setting, scalars), getattr(rule, "gamma", 0.0)
-    readout = output_matrix(setting.law.problem.student, scalars)
+    readout = output_matrix(setting.lesson.student, scalars)
     H = readout.T @ readout
     trace, identity = np.trace(H), np.eye(len(H))
     # ⟨(ξᵀHξ − γ ζᵀHζ)² ξ ξᵀ⟩ for standard normals; (M + 2)(M (1 − γ)² + 4) without a readout.
@@ -166,12 +165,12 @@ def _node_perturbation(rule: SNP | DNP, setting: Setting, scalars: np.ndarray) -
 
 def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> Averages:
     """The integrals I₂, I₃ and I₄ of Saad and Solla, over the student's and one member's fields."""
-    problem, shown = setting.law.problem, setting.shown
-    readout, units = output_matrix(problem.student, scalars), problem.student.units
+    lesson, shown = setting.lesson, setting.shown
+    readout, units = output_matrix(lesson.student, scalars), lesson.student.units
     # f_i = η g'(u_i) (Σ_a share_ia g(field_a) + noise)
     outputs = np.concatenate([-readout, _teacher_readout(setting)], 1)
     share = readout.T @ outputs
-    label_noise = (problem.teacher.noise_var + problem.student.noise_var) * readout.T @ readout
+    label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * readout.T @ readout
     T, own = gram(shown, shown), np.arange(units)
 
     def averages(t: float, state: State) -> Moments:
@@ -198,7 +197,7 @@ def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> 
             errors = np.einsum("a,kjab,jb->kj", share[i], pairs, share) + label_noise[i]
             products[i] = (slopes[:, i, :units] * errors).mean(0)
         moments = Moments(drift + response @ state.coordinates, response, rule.eta**2 * products)
-        if not setting.law.moves_scalars:
+        if not setting.lesson.moves_scalars:
             return moments
         hidden = _sign_product(rows / np.sqrt(own_widths * widths[:, None])).mean(0)  # ⟨g_i g_a⟩
         return moments._replace(scalar_drift=rule.readout_eta * hidden @ outputs[0])
@@ -206,41 +205,41 @@ def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> 
     return averages
 
 
-def _has_sign_labels(problem: Problem) -> bool:
-    rows = problem.teacher_coordinates[problem.shown_rows]
-    is_paired = problem.student.units == problem.teacher.units
-    return problem.teacher.sign_outputs and is_paired and bool(rows.any(axis=1).all())
+def _has_sign_labels(lesson: Lesson) -> bool:
+    rows = lesson.task.teacher_coordinates[lesson.task.shown_rows]
+    is_paired = lesson.student.units == lesson.task.teacher.units
+    return lesson.task.teacher.sign_outputs and is_paired and bool(rows.any(axis=1).all())
 
 
-def _has_one_sign_label(problem: Problem) -> bool:
-    return _has_sign_labels(problem) and problem.student.units == 1
+def _has_one_sign_label(lesson: Lesson) -> bool:
+    return _has_sign_labels(lesson) and lesson.student.units == 1
 
 
-def _is_linear(problem: Problem) -> bool:
-    return problem.student.activation == problem.teacher.activation == "linear"
+def _is_linear(lesson: Lesson) -> bool:
+    return lesson.student.activation == lesson.task.teacher.activation == "linear"
 
 
-def _is_erf(problem: Problem) -> bool:
-    return problem.student.activation == problem.teacher.activation == "erf"
+def _is_erf(lesson: Lesson) -> bool:
+    return lesson.student.activation == lesson.task.teacher.activation == "erf"
 
 
-def _is_relu(problem: Problem) -> bool:
-    return problem.student.activation == problem.teacher.activation == "relu"
+def _is_relu(lesson: Lesson) -> bool:
+    return lesson.student.activation == lesson.task.teacher.activation == "relu"
 
 
 class Entry(NamedTuple):
     build: Callable[[Any, Setting, np.ndarray], Averages]  # for a rule, and one value of θ
-    applies: Callable[[Problem], bool]
+    applies: Callable[[Lesson], bool]
     domain: str
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, where it is a difference of terms of order 1
-    work: Callable[[Problem], float] = lambda problem: 0.0  # for one call, where it grows fast
+    work: Callable[[Lesson], float] = lambda lesson: 0.0  # for one call, where it grows fast
     least_error: float = 0.0  # of eps_g, where the averages cannot resolve a smaller one
     most_work: float = np.inf  # beyond this, "auto" takes sample points, which reach further
 
 
-def _erf_work(problem: Problem) -> float:
-    units = problem.student.units
-    return problem.shown_count * (units * (units + problem.teacher.units)) ** 2 / 2
+def _erf_work(lesson: Lesson) -> float:
+    units = lesson.student.units
+    return lesson.task.shown_count * (units * (units + lesson.task.teacher.units)) ** 2 / 2
 
 
 _SIGN = "a nonzero sign teacher unit for each student unit"
@@ -262,27 +261,27 @@ _TABLE: dict[type, list[Entry]] = {
 
 
 _ON_CLUSTERS: dict[type, list[Entry]] = {
-    Hebbian: [Entry(clusters.hebbian, lambda problem: True, "any units")],
+    Hebbian: [Entry(clusters.hebbian, lambda lesson: True, "any units")],
     PerceptronRule: [
-        Entry(clusters.perceptron, lambda problem: problem.student.units == 1, "one unit")
+        Entry(clusters.perceptron, lambda lesson: lesson.student.units == 1, "one unit")
     ],
     GradientRule: [
         Entry(
             clusters.linear_gradient,
-            lambda problem: problem.student.activation == "linear",
+            lambda lesson: lesson.student.activation == "linear",
             "linear units",
         )
     ],
 }
 
 
-def _table(law: Law) -> dict[type, list[Entry]]:
-    return _ON_CLUSTERS if law.problem.is_labelled_by_clusters else _TABLE
+def _table(lesson: Lesson) -> dict[type, list[Entry]]:
+    return _ON_CLUSTERS if lesson.task.is_labelled_by_clusters else _TABLE
 
 
-def unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
+def unwrapped(lesson: Lesson) -> tuple[Any, list[Callable], float]:
     """The rule inside any wrappers, the factors of its schedules, and its total rate of decay."""
-    rule: Any = law.rule
+    rule: Any = lesson.rule
     factors, decay = [], 0.0
     while type(rule) in (Scheduled, WeightDecay):
         if type(rule) is Scheduled:
@@ -293,44 +292,44 @@ def unwrapped(law: Law) -> tuple[Any, list[Callable], float]:
     return rule, factors, decay
 
 
-def entry_for(law: Law, method: str) -> Entry | None:
+def entry_for(lesson: Lesson, method: str) -> Entry | None:
     """The one that this method takes."""
-    entry = None if method == "numeric" else find_entry(law)
-    is_slow = entry is not None and entry.work(law.problem) > entry.most_work
+    entry = None if method == "numeric" else find_entry(lesson)
+    is_slow = entry is not None and entry.work(lesson) > entry.most_work
     return None if is_slow and method == "auto" else entry
 
 
-def find_entry(law: Law) -> Entry | None:
-    entries = _table(law).get(type(unwrapped(law)[0]), [])
-    return next((entry for entry in entries if entry.applies(law.problem)), None)
+def find_entry(lesson: Lesson) -> Entry | None:
+    entries = _table(lesson).get(type(unwrapped(lesson)[0]), [])
+    return next((entry for entry in entries if entry.applies(lesson)), None)
 
 
 def averages(entry: Entry, setting: Setting, scalars: np.ndarray) -> Averages:
     """The entry's averages, with the law's wrappers applied. `scalars` is θ at the start."""
-    law, work = setting.law, entry.work(setting.law.problem)
-    rule, factors, decay = unwrapped(law)
-    frozen = None if law.moves_scalars or setting.moves else entry.build(rule, setting, scalars)
+    lesson, work = setting.lesson, entry.work(setting.lesson)
+    rule, factors, decay = unwrapped(lesson)
+    frozen = None if lesson.moves_scalars or setting.moves else entry.build(rule, setting, scalars)
 
     def wrapped(t: float, state: State) -> Moments:
         setting.budget.spend(work)
         moments = (frozen or entry.build(rule, setting, state.scalars))(t, state)
         for factor in factors:
-            moments = moments.scaled(value_at(t, factor, law))
+            moments = moments.scaled(value_at(t, factor, lesson))
         return moments._replace(shrinkage=decay) if decay else moments
 
     return wrapped
 
 
-def value_at(t: float, factor: Callable, law: Law) -> np.ndarray:
+def value_at(t: float, factor: Callable, lesson: Lesson) -> np.ndarray:
     """A schedule's factor, as a column with one number or one for each row."""
-    time = torch.full((1, 1), t, dtype=torch.float64, device=law.device)
-    with MatchSignals(time) if law.needs_matching else nullcontext():
+    time = torch.full((1, 1), t, dtype=torch.float64, device=lesson.device)
+    with MatchSignals(time) if lesson.needs_matching else nullcontext():
         value = factor(time)
     return torch.as_tensor(value, dtype=time.dtype, device="cpu").numpy().reshape(-1, 1)
 
 
-def why_no_entry(law: Law) -> str:
-    kind, table = type(unwrapped(law)[0]), _table(law)
+def why_no_entry(lesson: Lesson) -> str:
+    kind, table = type(unwrapped(lesson)[0]), _table(lesson)
     if kind in table:
         domains = ", or ".join(entry.domain for entry in table[kind])
         return f"the analytic averages of {kind.__name__} hold only for {domains}"

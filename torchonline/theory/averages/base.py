@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...dynamics.law import Law
+from ...dynamics.lesson import Lesson
 from ...dynamics.state import State
 from ..budget import Budget
 from ..distance import Distance
@@ -54,16 +54,16 @@ class Clusters(NamedTuple):
 class Setting:
     """A law, with its fixed rows in the coordinates of the ODE."""
 
-    def __init__(self, law: Law, budget: Budget, start: State) -> None:
-        self.law, self.budget, self.start = law, budget, start
-        self.has_clusters = law.problem.is_labelled_by_clusters
-        self.moves = law.problem.has_tutor  # then `aim` is called anew for every state
+    def __init__(self, lesson: Lesson, budget: Budget, start: State) -> None:
+        self.lesson, self.budget, self.start = lesson, budget, start
+        self.has_clusters = lesson.task.is_labelled_by_clusters
+        self.moves = lesson.task.has_tutor  # then `aim` is called anew for every state
 
     def aim(self, fixed: np.ndarray, state: State, fixed_scalars: np.ndarray | None = None) -> None:
         """`fixed` is `[fixed rows, directions]`, and `fixed_scalars` a tutor's readout."""
         self.fixed, self.fixed_scalars = fixed, fixed_scalars
-        self.shown = self.law.views.of(fixed)  # [views, rows of a view, directions]
-        self.distance = Distance(self.law.problem, fixed, state, fixed_scalars)
-        if (mixture := self.law.problem.inputs.mixture) is not None:
+        self.shown = self.lesson.views.of(fixed)  # [views, rows of a view, directions]
+        self.distance = Distance(self.lesson.student, self.lesson.task, fixed, state, fixed_scalars)
+        if (mixture := self.lesson.task.inputs.mixture) is not None:
             labels, *rest = mixture.on_host()
             self.clusters = Clusters(labels, fixed, *rest)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ..._support.gaussian import cubature
-from ...dynamics.law import Views
-from ...dynamics.process import Process
+from ...dynamics.lesson import Views
+from ...dynamics.model import Model
 from ...dynamics.state import State, gram
 from ...rules import AdaTron, Hebbian, PerceptronRule
 from ..budget import NoTheory
@@ -33,16 +33,16 @@ class Occasion(NamedTuple):
 
 
 class Gathering:
-    """All learners at one example. `fixed` has the coordinates of the problem's teachers."""
+    """All learners at one example. `fixed` has the coordinates of the task's teachers."""
 
-    def __init__(self, process: Process, pupils: Sequence[Pupil], fixed: np.ndarray) -> None:
-        self.process, self.pupils = process, pupils
-        self.shown = Views.shown_in(process.problem).of(fixed)
-        self.units = len(np.r_[process.student_rows])
-        of_lesson = {(pupil.index, pupil.lesson): pupil for pupil in pupils}
-        views = len(self.shown) if any(pupil.lesson.tutor is None for pupil in pupils) else 1
-        period = math.lcm(*(len(learner.lessons) for learner in process.learners))
-        is_random = process.problem.random_order
+    def __init__(self, model: Model, pupils: Sequence[Pupil], fixed: np.ndarray) -> None:
+        self.model, self.pupils = model, pupils
+        self.shown = Views.shown_in(model.task).of(fixed)
+        self.units = len(np.r_[model.student_rows])
+        of_lesson = {(pupil.index, pupil.turn): pupil for pupil in pupils}
+        views = len(self.shown) if any(pupil.turn.tutor is None for pupil in pupils) else 1
+        period = math.lcm(*(len(learner.turns) for learner in model.learners))
+        is_random = model.task.random_order
         count = period * views if is_random else math.lcm(period, views)
         if count > _MOST_OCCASIONS:
             raise NoTheory(
@@ -53,22 +53,21 @@ class Gathering:
             Occasion(
                 n // period if is_random else n % views,
                 tuple(
-                    of_lesson[i, x.lessons[n % len(x.lessons)]]
-                    for i, x in enumerate(process.learners)
+                    of_lesson[i, x.turns[n % len(x.turns)]] for i, x in enumerate(model.learners)
                 ),
             )
             for n in range(count)
         ]
         # A normal along the first labels' field, then one for each field, then the noise.
         self.width = (
-            1 + self.shown.shape[1] + self.units + process.noise.normals + process.noise.uniforms
+            1 + self.shown.shape[1] + self.units + model.noise.normals + model.noise.uniforms
         )
 
     def units_of(self, index: int) -> np.ndarray:
-        return np.r_[self.process.rows_of(index)] - self.process.student_rows.start
+        return np.r_[self.model.rows_of(index)] - self.model.student_rows.start
 
     def students(self, state: State) -> State:
-        return state.part(self.process.student_rows, slice(0))
+        return state.part(self.model.student_rows, slice(0))
 
 
 class SignProducts:
@@ -79,27 +78,25 @@ class SignProducts:
 
     @staticmethod
     def suits(gathering: Gathering) -> bool:
-        laws = gathering.process.laws
-        if any(law.rows > 1 or analytic.find_entry(law) is None for law in laws):
+        lessons = gathering.model.lessons
+        if any(lesson.rows > 1 or analytic.find_entry(lesson) is None for lesson in lessons):
             return False
-        kinds = {type(analytic.unwrapped(law)[0]) for law in laws}
-        has_one_label = all(
-            len({x.lesson.tutor for x in own}) == 1 for _, own in gathering.occasions
-        )
+        kinds = {type(analytic.unwrapped(lesson)[0]) for lesson in lessons}
+        has_one_label = all(len({x.turn.tutor for x in own}) == 1 for _, own in gathering.occasions)
         return kinds <= {Hebbian, PerceptronRule} or (kinds == {AdaTron} and has_one_label)
 
     def __init__(self, gathering: Gathering) -> None:
-        process, self._gathering = gathering.process, gathering
-        self._laws = [learner.law for learner in process.learners]
-        self._rules, self._schedules, _ = zip(*map(analytic.unwrapped, self._laws), strict=True)
+        model, self._gathering = gathering.model, gathering
+        self._lessons = [learner.lesson for learner in model.learners]
+        self._rules, self._schedules, _ = zip(*map(analytic.unwrapped, self._lessons), strict=True)
         # The labels are the signs of further rows: each learner's, and each view's, with its noise.
-        count, views = len(self._laws), len(gathering.shown)
-        networks = [x.problem.student for x in process.learners] + [process.problem.teacher] * views
+        count, views = len(self._lessons), len(gathering.shown)
+        networks = [x.student for x in model.learners] + [model.task.teacher] * views
         self._noise = np.diag([0.0] * count + [network.noise_var for network in networks])
         self._flips = np.array([0.0] * count + [network.flip_prob for network in networks])
         self._labels = count + np.array(
             [
-                [count + view if x.lesson.tutor is None else x.lesson.tutor for x in pupils]
+                [count + view if x.turn.tutor is None else x.turn.tutor for x in pupils]
                 for view, pupils in gathering.occasions
             ]
         )
@@ -115,8 +112,10 @@ class SignProducts:
         else:
             products = self._of_signs(angles, students.Q > 0)
         gains = [
-            rule.eta * math.prod(analytic.value_at(t, factor, law).item() for factor in factors)
-            for rule, factors, law in zip(self._rules, self._schedules, self._laws, strict=True)
+            rule.eta * math.prod(analytic.value_at(t, factor, lesson).item() for factor in factors)
+            for rule, factors, lesson in zip(
+                self._rules, self._schedules, self._lessons, strict=True
+            )
         ]
         return np.where(np.eye(len(own)), own, np.outer(gains, gains) * products)
 
@@ -169,27 +168,27 @@ class CloudProducts:
         self._points = points
         first = [pupils[0] for _, pupils in occasions]
         self._anchors = np.array([self._labels_of(pupil)[0] for pupil in first])
-        self._is_graded = not self._is_exact and first[0].law.problem.teacher.sign_outputs
+        self._is_graded = not self._is_exact and first[0].lesson.task.teacher.sign_outputs
         self._takes = [self._taken_by(pupil) for pupil in gathering.pupils]
-        units = [learner.units for learner in gathering.process.learners]
+        units = [learner.units for learner in gathering.model.learners]
         owners = np.repeat(np.arange(len(units)), units)
         self._is_own = owners == owners[:, None]
 
     def _labels_of(self, pupil: Pupil) -> np.ndarray:
         """The fields that its labels are made of. Those of the view follow the students'."""
-        gathering, tutor = self._gathering, pupil.lesson.tutor
+        gathering, tutor = self._gathering, pupil.turn.tutor
         return (
             np.arange(gathering.units, self._fields) if tutor is None else gathering.units_of(tutor)
         )
 
     def _taken_by(self, pupil: Pupil) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Its occasions, its fields, and its noise."""
-        gathering, noise = self._gathering, self._gathering.process.noise
+        gathering, noise = self._gathering, self._gathering.model.noise
         due = np.flatnonzero([pupils[pupil.index] is pupil for _, pupils in gathering.occasions])
         columns = [
             first + column
-            for law, first in (("normal", 0), ("uniform", noise.normals))
-            for run in noise.columns(pupil.index, pupil.lesson, law)
+            for lesson, first in (("normal", 0), ("uniform", noise.normals))
+            for run in noise.columns(pupil.index, pupil.turn, lesson)
             for column in range(run.start, run.stop)
         ]
         draws = self._points[due][..., 1 + self._fields + np.array(columns, int)]
@@ -226,7 +225,7 @@ class CloudProducts:
             answers = sampler.answers(
                 sampler.random(own, draws) | sampler.held(t, pupil.own(state))
             )
-            f[due, :, columns[0] : columns[0] + pupil.law.rows] = answers[0].unflatten(
+            f[due, :, columns[0] : columns[0] + pupil.lesson.rows] = answers[0].unflatten(
                 0, (len(due), -1)
             )
         return ((f * torch.from_numpy(weights)[..., None]).mT @ f).mean(0).numpy()

@@ -53,7 +53,7 @@ def refuse_jumps_at_points(sampler: Sampler) -> None:
 
 def hebbian(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
     labels = setting.clusters.labels
-    f = rule.eta * np.broadcast_to(labels, (len(labels), setting.law.rows))
+    f = rule.eta * np.broadcast_to(labels, (len(labels), setting.lesson.rows))
     powers = f[:, :, None] * f[:, None]
     return lambda t, state: joined(setting, state.coordinates, f, 0 * powers, powers)
 
@@ -82,7 +82,7 @@ def perceptron(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
 
 def linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
     """f = η Vᵀe, for the readout V and the errors e, which are Gaussian in each cluster."""
-    student, (labels, means, priors, variances) = setting.law.problem.student, setting.clusters
+    student, (labels, means, priors, variances) = setting.lesson.student, setting.clusters
     readout = output_matrix(student, scalars)
     responses = np.stack([-rule.eta * readout.T @ readout] * len(priors))
 
@@ -96,7 +96,7 @@ def linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Average
         moments = joined(
             setting, state.coordinates, rule.eta * gaps @ readout, responses, rule.eta**2 * powers
         )
-        if not setting.law.moves_scalars:
+        if not setting.lesson.moves_scalars:
             return moments
         correlations = priors @ (gaps * fields) - priors @ variances * products[0]  # ⟨e u⟩
         return moments._replace(scalar_drift=rule.readout_eta * correlations)

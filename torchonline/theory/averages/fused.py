@@ -11,7 +11,7 @@ from ...compiler import Program, cpu, primitives, trace
 from ...compiler.code import Array, Code
 from ...compiler.lanes import F64, Lanes, fma
 from ...compiler.tracer import given_parts
-from ...dynamics.law import Law
+from ...dynamics.lesson import Lesson
 from .sampler import Points, as_uniform
 
 _LONGEST = 2000  # instructions. More take long to compile, and there BLAS does as well.
@@ -30,11 +30,11 @@ class Sums(NamedTuple):
 class FusedSums:
     """`points` is `[views, count, axes]`, as in a `Cloud`. They have equal weights."""
 
-    def __init__(self, law: Law, points: np.ndarray) -> None:
-        self._program = program = trace(law)
+    def __init__(self, lesson: Lesson, points: np.ndarray) -> None:
+        self._program = program = trace(lesson)
         self._kernel, self._weight = _kernel(program), 1 / points[..., 0].size
         self._rows, self._fields = _sizes(program)
-        uniforms = points.shape[-1] - law.uniforms
+        uniforms = points.shape[-1] - lesson.uniforms
         (views, count, axes), lanes = points.shape, cpu.vector_lanes()
         self._points = cpu.aligned_zeros(views, count // lanes, axes, lanes)
         self._points[:] = points.reshape(views, -1, lanes, axes).mT
@@ -62,26 +62,26 @@ class FusedSums:
         )
 
 
-def can_fuse(law: Law) -> bool:
+def can_fuse(lesson: Lesson) -> bool:
     """Whether there is a kernel, and it gives PyTorch's answers to the law's made-up examples."""
     try:
-        program = trace(law)
+        program = trace(lesson)
         is_compilable = program.why_not_compiled is None and _length(program) <= _LONGEST
-        return is_compilable and _agrees(law, program)
+        return is_compilable and _agrees(lesson, program)
     except Exception:  # whatever stops the compiler, torch can still ask the rule
         return False
 
 
-def _agrees(law: Law, program: Program) -> bool:
+def _agrees(lesson: Lesson, program: Program) -> bool:
     """Each example takes a lane, whose sums are then that example's terms."""
-    frame, (rows, fields), update = program.frame, _sizes(program), law.sample_update
-    given = torch.cat([part.flatten(1) for part in given_parts(law).values()], 1).cpu().numpy()
+    frame, (rows, fields), update = program.frame, _sizes(program), lesson.sample_update
+    given = torch.cat([part.flatten(1) for part in given_parts(lesson).values()], 1).cpu().numpy()
     slots = np.tile(program.constants, (len(given), 1))
     slots[:, : given.shape[1]] = given
     points = slots[:, [*frame.fixed_field, *frame.field, *frame.normals, *frame.uniforms]]
     field_map = np.roll(np.eye(fields), rows, 1)
-    parts: list[Any] = [update.change] + [update.shrinkage] * law.shrinks
-    parts += [update.scalar_change] * law.moves_scalars
+    parts: list[Any] = [update.change] + [update.shrinkage] * lesson.shrinks
+    parts += [update.scalar_change] * lesson.moves_scalars
     f, *extras = (
         torch.as_tensor(part, dtype=torch.float64).cpu().expand(len(given), rows).numpy()
         for part in parts

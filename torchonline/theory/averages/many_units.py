@@ -45,7 +45,7 @@ class Cloud:
     def __init__(self, sampler: Sampler) -> None:
         self.sampler, shown = sampler, sampler.setting.shown
         self.views, fixed_rows, _ = shown.shape
-        self.rows = sampler.law.rows
+        self.rows = sampler.lesson.rows
         self.own_axes = slice(fixed_rows, fixed_rows + self.rows)
         self._aim()
 
@@ -152,10 +152,10 @@ class FixedCloud(Cloud):
 
 def sobol_points(sampler: Sampler, count: int, seed: int) -> np.ndarray:
     """At least `count` in all, `[views, points, axes]`."""
-    views, fixed_rows = sampler.law.views.count, sampler.law.views.width
+    views, fixed_rows = sampler.lesson.views.count, sampler.lesson.views.width
     size = cubature.sobol_size(count, views, sampler.width)
     # Mirrored in z, ⟨f z⟩ vanishes with the distance from the teacher, as it must.
-    mirrored = slice(fixed_rows, fixed_rows + sampler.law.rows)
+    mirrored = slice(fixed_rows, fixed_rows + sampler.lesson.rows)
     return cubature.sobol_blocks(views, size, sampler.width, mirrored, seed)
 
 
@@ -168,9 +168,9 @@ class SobolAverages(FixedCloud):
 
     @cached_property
     def _fused(self) -> FusedSums | None:
-        if self.sampler.setting.has_clusters or not can_fuse(self.sampler.law):
+        if self.sampler.setting.has_clusters or not can_fuse(self.sampler.lesson):
             return None
-        return FusedSums(self.sampler.law, self._points.numpy())
+        return FusedSums(self.sampler.lesson, self._points.numpy())
 
     def __call__(self, t: float, state: State) -> Moments:
         if self._fused is None:
@@ -215,7 +215,7 @@ class ProductAverages(Cloud):
     @staticmethod
     def suits(sampler: Sampler) -> bool:
         analysis = sampler.analysis(RANDOM)
-        fits = 3**sampler.width * sampler.law.views.count <= _LARGEST_PRODUCT
+        fits = 3**sampler.width * sampler.lesson.views.count <= _LARGEST_PRODUCT
         return fits and analysis is not None and analysis.is_smooth
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
@@ -274,10 +274,10 @@ class PolynomialAverages(FixedCloud):
 
     @staticmethod
     def suits(sampler: Sampler) -> bool:
-        return exact_level([sampler], sampler.width, sampler.law.views.count) is not None
+        return exact_level([sampler], sampler.width, sampler.lesson.views.count) is not None
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        level = exact_level([sampler], sampler.width, sampler.law.views.count)
+        level = exact_level([sampler], sampler.width, sampler.lesson.views.count)
         assert level is not None
         points, weights = cubature.sparse_grid(sampler.width, level)
         super().__init__(sampler, points[None], weights[None])

@@ -30,7 +30,7 @@ class _OneUnit:
         # A kept mesh is finer, since its errors last for many steps.
         self.outer_panel = _WIDER_IN_A_PLANE * mesh.panel / (2 if mesh.kept else 1)
         self.inner_edges = mesh.reach * (_KEPT_EDGES if mesh.kept else _INNER_EDGES)
-        self.flips, self._hidden_variance = sampler.law.problem.teacher.flip_prob, hidden_variance
+        self.flips, self._hidden_variance = sampler.lesson.task.teacher.flip_prob, hidden_variance
         self._aim()
 
     def _aim(self) -> None:
@@ -54,12 +54,12 @@ class _OneUnit:
 
     def points(self, held: Points, u: np.ndarray, v: np.ndarray, z: np.ndarray | None) -> Points:
         """Examples with these fields and labels without noise. `z` makes the one other draw."""
-        law = self.sampler.law
-        normals = np.zeros((u.size, law.normals))
-        uniforms = np.ones((u.size, law.uniforms))  # which flips no label
-        for draw in law.draws:
+        lesson = self.sampler.lesson
+        normals = np.zeros((u.size, lesson.normals))
+        uniforms = np.ones((u.size, lesson.uniforms))  # which flips no label
+        for draw in lesson.draws:
             if draw.purpose != "target" and z is not None:
-                is_normal = draw.law == "normal"
+                is_normal = draw.kind == "normal"
                 pool = normals if is_normal else uniforms
                 pool[:, draw.start] = z.ravel() if is_normal else as_uniform(z.ravel())
         fields = {"field": u.reshape(-1, 1), "fixed_field": v.reshape(-1, 1)}
@@ -88,13 +88,13 @@ class _OneUnit:
 
 
 def _is_one_unit(sampler: Sampler) -> bool:
-    law = sampler.law
-    return law.rows == law.views.width == 1 and bool(sampler.setting.shown.any(2).all())
+    lesson = sampler.lesson
+    return lesson.rows == lesson.views.width == 1 and bool(sampler.setting.shown.any(2).all())
 
 
 def noise_width(sampler: Sampler) -> int:
     """The number of random values for each example, other than the label's."""
-    return sum(draw.width for draw in sampler.law.draws if draw.purpose != "target")
+    return sum(draw.width for draw in sampler.lesson.draws if draw.purpose != "target")
 
 
 class _Line(NamedTuple):
@@ -116,12 +116,12 @@ class LabelAverages(_OneUnit):
 
     @staticmethod
     def suits(sampler: Sampler) -> bool:
-        law = sampler.law
-        sees_label = law.problem.teacher.sign_outputs and "teacher_field" not in law.reads
+        lesson = sampler.lesson
+        sees_label = lesson.task.teacher.sign_outputs and "teacher_field" not in lesson.reads
         return _is_one_unit(sampler) and sees_label and noise_width(sampler) <= 1
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        super().__init__(sampler, mesh, sampler.setting.law.problem.teacher.noise_var)
+        super().__init__(sampler, mesh, sampler.setting.lesson.task.teacher.noise_var)
         self._tables = Tables[_Line](mesh.kept)
         self._cuts, self._searched = np.empty(0), 0.0  # fields, and how far from 0 they were sought
         margins = sampler.margins((*_FIELD, *_NOISE))
@@ -153,13 +153,13 @@ class LabelAverages(_OneUnit):
             self.sampler.setting.budget.spend(3 * z.size * len(sine))
             z, factors = reweighted(z, made_for / length if length else 1.0, 0.0)
             weights = weights * factors
-        chances, boundary = self._laws(z, cosine, sine)
+        chances, boundary = self._lessons(z, cosine, sine)
         by_label = values[:-1].reshape(-1, 2, *z.shape) * weights
         by_label[0] *= z
         pulls = (1 - 2 * self.flips) * np.einsum("pn,apn->a", values[-1] * weights, boundary)
         return np.vstack([pulls, np.einsum("clpn,lapn->ca", by_label, chances)])
 
-    def _laws(
+    def _lessons(
         self, z: np.ndarray, cosine: np.ndarray, sine: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each angle: the chances of the two labels, and the density on the boundary."""
@@ -174,7 +174,7 @@ class LabelAverages(_OneUnit):
 
         def integrand(nodes: Nodes) -> Values:
             nonlocal noise_scale
-            chances, boundary = self._laws(nodes.points, cosine, sine)
+            chances, boundary = self._lessons(nodes.points, cosine, sine)
             chance = chances.mean(1)
             u = np.stack([length * nodes.points] * 2)
             labels = np.ones_like(u) * [[[1]], [[-1]]]
@@ -247,17 +247,19 @@ class PlaneAverages(_OneUnit):
 
     @staticmethod
     def suits(sampler: Sampler) -> bool:
-        law, teacher = sampler.law, sampler.law.problem.teacher
+        lesson, teacher = sampler.lesson, sampler.lesson.task.teacher
         # Noise on a linear teacher's label only makes its field wider.
         absorbs_noise = teacher.activation == "linear" and teacher.readout is None
-        absorbs_noise &= "teacher_field" not in law.reads
+        absorbs_noise &= "teacher_field" not in lesson.reads
         return (
-            _is_one_unit(sampler) and not noise_width(sampler) and (absorbs_noise or not law.draws)
+            _is_one_unit(sampler)
+            and not noise_width(sampler)
+            and (absorbs_noise or not lesson.draws)
         )
 
     def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        noisy = any(draw.purpose == "target" for draw in sampler.law.draws)
-        super().__init__(sampler, mesh, noisy * sampler.setting.law.problem.teacher.noise_var)
+        noisy = any(draw.purpose == "target" for draw in sampler.lesson.draws)
+        super().__init__(sampler, mesh, noisy * sampler.setting.lesson.task.teacher.noise_var)
         self._tables = Tables[_Plane](mesh.kept)
 
     def __call__(self, t: float, state: State) -> Moments:

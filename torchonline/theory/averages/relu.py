@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..._support.gaussian.orthants import Orthants
+from ...dynamics.lesson import Lesson
 from ...dynamics.observables import output_matrix
-from ...dynamics.problem import Problem
 from ...dynamics.state import State, squares
 from ...rules import GradientRule
 from ..distance import over, square_root
@@ -16,9 +16,9 @@ LEAST_ERROR = 1e-10
 _TWINS_APART = 1e-2  # an angle that the solver's errors do not open between two twins
 
 
-def work(problem: Problem) -> float:
-    units = problem.student.units
-    return 80 * problem.shown_count * (units * (units + problem.teacher.units)) ** 2
+def work(lesson: Lesson) -> float:
+    units = lesson.student.units
+    return 80 * lesson.task.shown_count * (units * (units + lesson.task.teacher.units)) ** 2
 
 
 def _twins(start: State) -> np.ndarray | None:
@@ -32,13 +32,15 @@ def _twins(start: State) -> np.ndarray | None:
 
 def gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> Averages:
     """f_i = η Θ(u_i) (Σ_a share_ia relu(field_a) + noise), over student's and member's fields."""
-    problem, shown = setting.law.problem, setting.shown
-    readout, units = output_matrix(problem.student, scalars), problem.student.units
-    outputs = np.concatenate([-readout, output_matrix(problem.teacher, setting.fixed_scalars)], 1)
+    lesson, shown = setting.lesson, setting.shown
+    readout, units = output_matrix(lesson.student, scalars), lesson.student.units
+    outputs = np.concatenate(
+        [-readout, output_matrix(lesson.task.teacher, setting.fixed_scalars)], 1
+    )
     share = readout.T @ outputs
-    label_noise = (problem.teacher.noise_var + problem.student.noise_var) * readout.T @ readout
+    label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * readout.T @ readout
     template = np.pad(shown, ((0, 0), (units, 0), (0, units)))
-    twins = None if problem.student.readout is None else _twins(setting.start)
+    twins = None if lesson.student.readout is None else _twins(setting.start)
 
     def powers(fields: Orthants, lengths: np.ndarray) -> np.ndarray:
         """⟨f fᵀ⟩/η², if every unit had a direction."""
@@ -75,7 +77,7 @@ def gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> Avera
         response = pulls[..., :units].mean(0) + np.diag(rule.eta * over(edges, lengths[0, :units]))
         drift = np.einsum("kia,kad->id", pulls[..., units:], shown) / len(shown)
         moments = Moments(drift + response @ state.coordinates, response, rule.eta**2 * noise)
-        if not setting.law.moves_scalars:
+        if not setting.lesson.moves_scalars:
             return moments
         hidden = fields.products[:, :units] * lengths[:, :units, None] * lengths[:, None]
         return moments._replace(scalar_drift=rule.readout_eta * hidden.mean(0) @ outputs[0])

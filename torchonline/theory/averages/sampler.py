@@ -30,13 +30,15 @@ class Sampler:
     """Takes and gives float64 on the CPU, wherever the rule's own tensors live."""
 
     def __init__(self, setting: Setting) -> None:
-        self.setting, self.law = setting, setting.law
-        law = setting.law
-        self.width = law.rows + law.views.width + law.normals + law.uniforms  # random variables
-        self.extras = law.shrinks + law.moves_scalars  # how many of λ and g there are
+        self.setting, self.lesson = setting, setting.lesson
+        lesson = setting.lesson
+        self.width = (
+            lesson.rows + lesson.views.width + lesson.normals + lesson.uniforms
+        )  # random variables
+        self.extras = lesson.shrinks + lesson.moves_scalars  # how many of λ and g there are
         # What changes along the ODE, of all that the law reads.
-        read: list[str] = [name for name in ("t", "Q", "R") if name in law.reads]
-        self.changing = tuple(read + ["scalars"] * law.moves_scalars)
+        read: list[str] = [name for name in ("t", "Q", "R") if name in lesson.reads]
+        self.changing = tuple(read + ["scalars"] * lesson.moves_scalars)
         self._points_at_once = max(256, _NUMBERS_AT_ONCE // self.width)
         self._analyses: dict[tuple[str, ...], Analysis] = {}
 
@@ -50,7 +52,7 @@ class Sampler:
         if "Q" in self.changing:
             parts["Q"] = state.Q
         if "R" in self.changing:
-            truth = self.setting.fixed[: self.law.rows, : state.coordinates.shape[-1]]
+            truth = self.setting.fixed[: self.lesson.rows, : state.coordinates.shape[-1]]
             parts["R"] = dot(state.coordinates, truth)
         return {name: np.atleast_2d(part) for name, part in parts.items()}
 
@@ -62,8 +64,8 @@ class Sampler:
         Without `noise`, its columns follow those of the fields. Clusters take their labels from
         the points' `views`, and otherwise in turn.
         """
-        rows, normals = self.law.rows, self.law.normals
-        end = rows + self.law.views.width
+        rows, normals = self.lesson.rows, self.lesson.normals
+        end = rows + self.lesson.views.width
         noise = fields[:, end:] if noise is None else noise
         shown = fields[:, rows:end]
         if self.setting.has_clusters:
@@ -79,17 +81,17 @@ class Sampler:
 
     def answers(self, points: Points) -> Tensor:
         """`[1 + extras, points, rows]`: f, then λ if the rows shrink, then g if θ moves."""
-        count, law = max(map(len, points.values())), self.law
+        count, lesson = max(map(len, points.values())), self.lesson
         given = {name: torch.from_numpy(part).expand(count, -1) for name, part in points.items()}
-        answers = given["field"].new_empty(1 + self.extras, count, law.rows)
+        answers = given["field"].new_empty(1 + self.extras, count, lesson.rows)
         self.pay_for(count)
         for start in range(0, count, self._points_at_once):
             some = slice(start, start + self._points_at_once)
-            update = law(
-                Example(**{k: v[some].contiguous().to(law.device) for k, v in given.items()})
+            update = lesson(
+                Example(**{k: v[some].contiguous().to(lesson.device) for k, v in given.items()})
             )
             answers[0, some] = update.change
-            if law.shrinks:
+            if lesson.shrinks:
                 answers[1, some] = update.shrinkage
             if update.scalar_change is not None:
                 answers[-1, some] = update.scalar_change
@@ -102,14 +104,14 @@ class Sampler:
 
     def with_extras(self, moments: Moments, means: np.ndarray) -> Moments:
         """`moments` of f alone, completed by the `[extras, rows]` means of λ and g."""
-        if self.law.shrinks:
+        if self.lesson.shrinks:
             moments = moments._replace(shrinkage=means[0])
-        return moments._replace(scalar_drift=means[-1]) if self.law.moves_scalars else moments
+        return moments._replace(scalar_drift=means[-1]) if self.lesson.moves_scalars else moments
 
     @cached_property
     def _why_no_program(self) -> str | None:
         try:
-            trace(self.law)
+            trace(self.lesson)
         except CannotCompile as error:
             return str(error)
         return None
@@ -117,7 +119,7 @@ class Sampler:
     def analysis(self, varying: tuple[str, ...]) -> Analysis | None:
         """How the law depends on these parts of an example, or None if it cannot be traced."""
         if self._why_no_program is None and varying not in self._analyses:
-            self._analyses[varying] = Analysis(trace(self.law), varying)
+            self._analyses[varying] = Analysis(trace(self.lesson), varying)
         return self._analyses.get(varying)
 
     def margins(self, varying: tuple[str, ...]) -> list[Margin]:

@@ -41,11 +41,11 @@ def ways_for(pupil: Pupil, method: str, is_fine: bool = False) -> Iterator[Way]:
     """Only the last one cannot turn out to be unsuitable. `is_fine` suits a few calls only."""
     sampler = pupil.sampler
     refuse_jumps_at_points(sampler)
-    entry = analytic.entry_for(pupil.law, method)
+    entry = analytic.entry_for(pupil.lesson, method)
     varying = sampler.changing if entry else (*RANDOM, *sampler.changing)
     if (not entry or "t" in varying) and (reason := sampler.why_jumps_hide(varying)):
         raise NoTheory(
-            f"the jumps of {pupil.law.name} cannot be located, since {reason}, and a narrow "
+            f"the jumps of {pupil.lesson.name} cannot be located, since {reason}, and a narrow "
             "window would be missed; write it with comparisons, torch.where and the other "
             "operations that compile"
         )
@@ -100,7 +100,7 @@ def _precise(
             else Mesh(tolerance, 8.5, 0.2, kept)
         )
         # From R_J a rule can only take 1 − R_J², and so the angle, with a rounding error of 10⁻¹⁶.
-        rounding = 1e-15 * ("R" in sampler.law.reads)
+        rounding = 1e-15 * ("R" in sampler.lesson.reads)
         return method(sampler, mesh), _accuracy(sampler, mesh.tolerance)._replace(
             noise_rounding=rounding
         )

@@ -7,13 +7,13 @@ A state has the rows' Euclidean coordinates along the modes, and a scatter for e
 import numpy as np
 import torch
 
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ...dynamics.span import directions_of
 from ...dynamics.state import State
 from ...models.perceptron import independent_rows
 from ..averages.base import Averages, Moments
 from ..budget import Budget
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from .modes import Nodes, bin_ends, modes_of_rows
 
 _INSIDE, _LITTLE_VARIANCE = 0.99, 0.02
@@ -25,34 +25,34 @@ class ModalChart:
 
     feedback = 0.0  # a scatter S gains this times (λ response) S (λ response)ᵀ; see `FiniteChart`
 
-    def __init__(self, process: Process, start: Snapshot, degree: int, budget: Budget) -> None:
-        assert process.inputs.spectrum is not None
-        self._spectrum = spectrum = process.inputs.spectrum
-        levels, count = spectrum.levels, len(process.fixed_rows)
-        weights = torch.cat([process.fixed_rows, start.mean.to(process.device)])
+    def __init__(self, model: Model, start: TheoryState, degree: int, budget: Budget) -> None:
+        assert model.inputs.spectrum is not None
+        self._spectrum = spectrum = model.inputs.spectrum
+        levels, count = spectrum.levels, len(model.fixed_rows)
+        weights = torch.cat([model.fixed_rows, start.mean.to(model.device)])
         rows = spectrum.to_axes(weights).cpu().numpy()
         spanning = rows[rows.any(1) | (np.arange(len(rows)) < count)]
         fullest = np.diff(bin_ends(levels.variances)).max()
         self.is_exact, width = fullest <= degree, len(spanning) * min(degree, fullest)
-        budget.spend(COST_OF_A_PRODUCT * process.size * width * min(width, process.size))
+        budget.spend(COST_OF_A_PRODUCT * model.size * width * min(width, model.size))
 
         self._modes, self._nodes = modes_of_rows(levels, spanning, degree), Nodes(levels, degree)
         self.variances, self.node_variances = self._modes.variances, self._nodes.variances
         self.deviations = np.sqrt(self.variances)
         self._teachers, mean = np.split(self._modes.to_modes(rows), [count])
         self.start = State(mean, self._nodes.from_levels(start.scatter), start.scalars)
-        self.fixed = process.problem.teacher_coordinates
+        self.fixed = model.task.teacher_coordinates
         self.directions = directions_of(  # those of the teachers' span, as the inputs see them
             torch.from_numpy(self._teachers * self.deviations), torch.from_numpy(self.fixed)
         ).numpy()
-        shares = levels.counts / process.size * self._kept_noise(process, start)
+        shares = levels.counts / model.size * self._kept_noise(model, start)
         self._spreading = self._nodes.from_levels(shares[:, None, None])
         self._spreading *= self.node_variances[:, None, None]
-        self._axes_of_nodes = np.maximum(self._nodes.shares * process.size, 1)
+        self._axes_of_nodes = np.maximum(self._nodes.shares * model.size, 1)
 
-    def _kept_noise(self, process: Process, start: Snapshot) -> np.ndarray:
+    def _kept_noise(self, model: Model, start: TheoryState) -> np.ndarray:
         """The share of each level's noise that becomes scatter."""
-        return ~spikes_of_teachers(process)
+        return ~spikes_of_teachers(model)
 
     def split(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """The mean part as the inputs see it: along the teachers' span, and the rest."""
@@ -84,24 +84,24 @@ class ModalChart:
         spreads = states.scatter.diagonal(0, -2, -1) * self.node_variances[:, None]
         return np.sqrt(np.einsum("tni,n->ti", spreads**2, 1 / self._axes_of_nodes))
 
-    def read(self, states: State) -> tuple[State, Snapshot]:
+    def read(self, states: State) -> tuple[State, TheoryState]:
         """The states `[t, ...]` as the inputs see them, and the last one in N dimensions."""
         mean = torch.from_numpy(self._modes.from_modes(states.coordinates[-1]))
         mean = self._spectrum.from_axes(mean.to(self._spectrum.variances))
         scatter = self._nodes.to_levels(states.scatter[-1])
-        return self.seen(states), Snapshot(mean, scatter, states.scalars[-1].copy())
+        return self.seen(states), TheoryState(mean, scatter, states.scalars[-1].copy())
 
 
-def spikes_of_teachers(process: Process) -> np.ndarray:
+def spikes_of_teachers(model: Model) -> np.ndarray:
     """Which eigenspaces lie in the teachers' span, and hold little of the variance.
 
     Chance there is a fluctuation of R, which the theory leaves out as it does for white inputs. As
     scatter it would add up without end wherever the rule holds a spike's overlap steady.
     """
-    spectrum = process.inputs.spectrum
+    spectrum = model.inputs.spectrum
     assert spectrum is not None
     levels = spectrum.levels
-    directions = independent_rows(spectrum.to_axes(process.fixed_rows).cpu()).numpy()
+    directions = independent_rows(spectrum.to_axes(model.fixed_rows).cpu()).numpy()
     inside = np.bincount(levels.of_axis, np.square(directions).sum(0)) / levels.counts
     variances = levels.variances * levels.counts
     return (inside > _INSIDE) & (variances < _LITTLE_VARIANCE * variances.sum())

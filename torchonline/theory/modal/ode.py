@@ -9,7 +9,7 @@ import numpy as np
 from ...dynamics.state import State
 from ..averages.base import Averages, Moments
 from ..flow import rates_of_rows, receivers
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from ..trajectory import ODE
 from ..velocity import Accuracy
 from .chart import ModalChart
@@ -27,14 +27,14 @@ class ModalODE(ODE):
     _velocity = ModalVelocity
     _chart_type = ModalChart
 
-    def _chart_for(self, start: Snapshot) -> Any:
-        return self._chart_type(self.process, start, _DEGREE, self.budget)
+    def _chart_for(self, start: TheoryState) -> Any:
+        return self._chart_type(self.model, start, _DEGREE, self.budget)
 
-    def _chart_for_check(self, start: Snapshot) -> Any:
-        return self._chart_type(self.process, start, _CHECKED_DEGREE, self.budget)
+    def _chart_for_check(self, start: TheoryState) -> Any:
+        return self._chart_type(self.model, start, _CHECKED_DEGREE, self.budget)
 
     def _rows_on(self, chart: Any, start: State) -> ModalRows:
-        return ModalRows(self.process, chart, start)
+        return ModalRows(self.model, chart, start)
 
     def _chance(self, states: State) -> np.ndarray:
         return self._chart.chance(states)
@@ -50,7 +50,7 @@ class ModalODE(ODE):
             self.budget.spend(cost)
             return self._chart.pushed(pushes, t, state)
 
-        if self.process.batch_size == 1:  # a batch's own length limits how stiff its ODE can be
+        if self.model.batch_size == 1:  # a batch's own length limits how stiff its ODE can be
             self._stepper = partial(ModalStepper, partial(self._rates, pushes), self.budget)
         return pushed, accuracy
 
@@ -61,7 +61,7 @@ class ModalODE(ODE):
             replace(seen, coordinates=np.eye(rows)),
         )
         return Rates(
-            receivers(self.process, rows) @ moments.response,
-            rates_of_rows(self.process, rows)(resting, each).coordinates,
+            receivers(self.model, rows) @ moments.response,
+            rates_of_rows(self.model, rows)(resting, each).coordinates,
             self._twins.joined(t, each).coordinates,
         )

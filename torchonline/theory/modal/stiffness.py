@@ -105,7 +105,7 @@ class ModalStepper(Stepper):
     @property
     def _columns_of_jacobian(self) -> int:
         rows, teachers = len(self._ode.rows.leaders), len(self._ode.rows.chart.directions)
-        return rows * (teachers + rows + 2) + self._ode.rows.process.scalars
+        return rows * (teachers + rows + 2) + self._ode.rows.model.scalars
 
     def _implicit(self, *arguments: Any, first_step: float | None) -> Any:
         """SciPy's Radau factorises `shift * I - J`, and so takes a `Jacobian` in this way."""

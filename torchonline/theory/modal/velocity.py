@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ...dynamics.state import State
 from ..velocity import Rows, Velocity
 from .chart import ModalChart
@@ -11,11 +11,11 @@ _FAINTEST = 1e-30  # a variance below this share of the largest gets the toleran
 
 
 class ModalRows(Rows):
-    def __init__(self, process: Process, chart: ModalChart, start: State) -> None:
-        assert process.inputs.spectrum is not None
-        variances, self.chart = process.inputs.spectrum.variances, chart
+    def __init__(self, model: Model, chart: ModalChart, start: State) -> None:
+        assert model.inputs.spectrum is not None
+        variances, self.chart = model.inputs.spectrum.variances, chart
         self.pace = max(1.0, float(variances.max() / variances.mean().clamp(max=1)))
-        super().__init__(process, chart.fixed, start)
+        super().__init__(model, chart.fixed, start)
 
     def seen(self, state: State) -> State:
         return self.chart.seen(state)

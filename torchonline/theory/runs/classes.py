@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...dynamics.process import Process
-from ..snapshot import Snapshot
+from ...dynamics.model import Model
+from ..snapshot import TheoryState
 from .mixing import Course
 
 _MOST_CLASSES = 16
@@ -24,11 +24,11 @@ class _Class(NamedTuple):
     scores: np.ndarray  # [members, overlaps]: those beyond chance, in its standard deviations
 
 
-def classes_of(process: Process, weight: Tensor, whole: Course) -> list[Course]:
+def classes_of(model: Model, weight: Tensor, whole: Course) -> list[Course]:
     """`weight` is `[replicas, rows, N]`, and `whole` stands for all. Replica 0 is in the first."""
-    spectrum = process.inputs.spectrum
-    rows, fixed = weight[:, process.student_rows], process.problem.teacher_rows
-    metrics = [rows.new_ones(process.size)]
+    spectrum = model.inputs.spectrum
+    rows, fixed = weight[:, model.student_rows], model.task.teacher_rows
+    metrics = [rows.new_ones(model.size)]
     if spectrum is not None:
         rows, fixed = spectrum.to_axes(rows), spectrum.to_axes(fixed)
         metrics.append(spectrum.variances)
@@ -59,7 +59,7 @@ def classes_of(process: Process, weight: Tensor, whole: Course) -> list[Course]:
     courses = []
     for own in [*classes, *(x for x in coarser if gain and not _is_among(x, classes))]:
         share, is_fine = len(own.members) / len(weight), _is_among(own, classes)
-        start = Snapshot.of(weight[torch.from_numpy(own.members)], spectrum)
+        start = TheoryState.of(weight[torch.from_numpy(own.members)], spectrum)
         start = replace(start, scalars=whole.start.scalars)
         in_error = gain * share * (_is_among(own, coarser) - is_fine)
         courses.append(Course(own.members, start, share * is_fine, in_error))

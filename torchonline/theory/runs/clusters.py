@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...dynamics.measures import measure, teacher_coordinates
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ...dynamics.state import State
 from ..analysis.choosing import first_that_suits
 from ..averages.base import Averages, Moments
@@ -29,9 +29,9 @@ class NoisierODE(ODE):
     """An example adds ⟨f²⟩|x|²/N² to Q. The ODE leaves the means out of |x|², and this does not."""
 
     def solve(self, pushes: Averages, *others: Any, **options: Any) -> Any:
-        mixture = self.process.inputs.mixture
+        mixture = self.model.inputs.mixture
         assert mixture is not None
-        square = float(mixture.priors @ mixture.means.square().sum(1)) / self.process.size
+        square = float(mixture.priors @ mixture.means.square().sum(1)) / self.model.size
         variance = float(mixture.priors @ mixture.variances)
 
         def noisier(t: float, state: State) -> Moments:
@@ -42,25 +42,25 @@ class NoisierODE(ODE):
 
 
 def errors_with_chance(
-    process: Process, times: np.ndarray, states: State, first: np.ndarray
+    model: Model, times: np.ndarray, states: State, first: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean eps_g of runs that scatter along the means around `states`, and the last scatter.
 
     That is `[eigenvectors, units, units]`, and begins as `first`.
     """
-    mixture = process.inputs.mixture
+    mixture = model.inputs.mixture
     assert mixture is not None
-    means, priors = teacher_coordinates(process), mixture.on_host()[1]
+    means, priors = teacher_coordinates(model), mixture.on_host()[1]
     spikes, axes = np.linalg.eigh(means.T * priors @ means)
-    (pupil,) = pupils_of(process, means, states[0], Budget(WORK))
+    (pupil,) = pupils_of(model, means, states[0], Budget(WORK))
     clusters, own = pupil.setting.clusters, pupil.rows
     variances = np.maximum(clusters.variances, _LEAST_VARIANCE * spikes.sum())
     pupil.setting.clusters = clusters._replace(variances=variances)
-    job = partial(_rates, process, pupil, times, states)
+    job = partial(_rates, model, pupil, times, states)
     ways = list(ways_for(pupil, "auto"))
     responses, noises, shrinkages = first_that_suits(ways, job)
 
-    gains, size = 1 + spikes.clip(0) / (priors @ variances), process.size
+    gains, size = 1 + spikes.clip(0) / (priors @ variances), model.size
     found = [np.broadcast_to(first, (len(gains), *first.shape[-2:]))]
     for i, duration in enumerate(np.diff(times)):
         response, noise, shrinkage = (x[i : i + 2].mean(0) for x in (responses, noises, shrinkages))
@@ -81,18 +81,18 @@ def errors_with_chance(
         for part in (states.coordinates, states.scatter, states.scalars)
     )
     coordinates[..., own, :] += np.concatenate([shifts, -shifts])
-    return measure(process, State(coordinates, scatter, scalars))["eps_g"].mean(0), found[-1]
+    return measure(model, State(coordinates, scatter, scalars))["eps_g"].mean(0), found[-1]
 
 
 def _rates(
-    process: Process, pupil: Pupil, times: np.ndarray, states: State, way: Way
+    model: Model, pupil: Pupil, times: np.ndarray, states: State, way: Way
 ) -> list[np.ndarray]:
     """At each time: the response, the noise and the mean shrinkage, that of a sphere included."""
-    averages, rates, found = way.build(Trial(_POINTS))[0], rates_of_rows(process, process.rows), []
+    averages, rates, found = way.build(Trial(_POINTS))[0], rates_of_rows(model, model.rows), []
     for i, t in enumerate(times):
         moments = pupil.moments(averages, t, state := states[i])
         shrinkage = np.mean(moments.shrinkage)
-        if process.problem.spherical:
+        if model.learners[0].student.spherical:
             shrinkage += growth(state, rates(moments, state), state.Q)[pupil.rows].mean()
         found.append((moments.response[:, pupil.rows], moments.noise, shrinkage))
     return [np.stack(part) for part in zip(*found, strict=True)]

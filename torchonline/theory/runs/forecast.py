@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from ...dynamics.measures import measure, teacher_coordinates
+from ...dynamics.model import Model
 from ...dynamics.observables import Values
-from ...dynamics.process import Process
 from ...dynamics.state import State
 from ..budget import NoTheory
 from ..caveats import caveat, is_chance, is_length_chance, unaligned_spikes, uneven_inputs
 from ..methods import integrate_early_part, unsupported
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from ..trajectory import Trajectory
 from ..velocity import Rows
 from . import linear_clusters
@@ -50,12 +50,12 @@ class Scattered(NoTheory):
 class Estimate(NamedTuple):
     """Where the solutions with an estimate have ended."""
 
-    ends: tuple[Snapshot, ...]
+    ends: tuple[TheoryState, ...]
     means: Tensor | None = None  # of clusters
     along_means: np.ndarray | None = None
 
 
-Carry = Estimate | AlongMeans | None  # what the next fit needs besides a `Snapshot`
+Carry = Estimate | AlongMeans | None  # what the next fit needs besides a `TheoryState`
 
 
 @dataclass(frozen=True)
@@ -77,118 +77,118 @@ class Forecast:
 
 
 def forecast(
-    process: Process, start: Snapshot, carry: Carry, times: np.ndarray, method: str, share: float
+    model: Model, start: TheoryState, carry: Carry, times: np.ndarray, method: str, share: float
 ) -> Forecast:
     """As `integrate_early_part`. Only with "auto" is it more than the ODE's solution."""
-    if reason := unsupported(process, method):
+    if reason := unsupported(model, method):
         raise NoTheory(reason)
     is_alive = bool(start.mean.isfinite().any())
-    is_uneven = method == "auto" and is_alive and _has_strong_directions(process)
+    is_uneven = method == "auto" and is_alive and _has_strong_directions(model)
     with np.errstate(all="ignore"):
-        if is_uneven and process.inputs.spectrum is not None and is_linear_descent(process):
+        if is_uneven and model.inputs.spectrum is not None and is_linear_descent(model):
             start = carry.ends[0] if isinstance(carry, Estimate) else start
-            exact = linear_modes(process, start, times, share)
-            return _exact(process, exact, measure(process, exact.states))
+            exact = linear_modes(model, start, times, share)
+            return _exact(model, exact, measure(model, exact.states))
         known = carry if isinstance(carry, AlongMeans) else None
-        if is_uneven and process.inputs.mixture and linear_clusters.suits(process, start, known):
-            return _exact(process, *linear_clusters.exact_moments(process, start, known, times))
-        trajectory = integrate_early_part(process, start, times, method, share)
-        found = Forecast(trajectory, measure(process, trajectory.states))
+        if is_uneven and model.inputs.mixture and linear_clusters.suits(model, start, known):
+            return _exact(model, *linear_clusters.exact_moments(model, start, known, times))
+        trajectory = integrate_early_part(model, start, times, method, share)
+        found = Forecast(trajectory, measure(model, trajectory.states))
         times = times[: len(trajectory.states.scalars)]
         if method != "auto":
-            return replace(found, remark=caveat(process, times, trajectory))
+            return replace(found, remark=caveat(model, times, trajectory))
         estimate = carry if isinstance(carry, Estimate) else Estimate((start,))
-        if process.inputs.spectrum is not None and is_alive:
-            is_uneven |= carry is not None or bool(unaligned_spikes(process, start).any())
-            return _judged_on_modes(process, found, estimate if is_uneven else None, times, share)
-        return _judged_on_clusters(process, found, estimate, times, share) if is_uneven else found
+        if model.inputs.spectrum is not None and is_alive:
+            is_uneven |= carry is not None or bool(unaligned_spikes(model, start).any())
+            return _judged_on_modes(model, found, estimate if is_uneven else None, times, share)
+        return _judged_on_clusters(model, found, estimate, times, share) if is_uneven else found
 
 
-def _has_strong_directions(process: Process) -> bool:
-    if (spectrum := process.inputs.spectrum) is not None:
+def _has_strong_directions(model: Model) -> bool:
+    if (spectrum := model.inputs.spectrum) is not None:
         share = float(spectrum.variances.max() / spectrum.variances.sum())
-        return share > max(_STRONG_AXIS, 4 / process.size) or uneven_inputs(process) is not None
-    if (mixture := process.inputs.mixture) is None:
+        return share > max(_STRONG_AXIS, 4 / model.size) or uneven_inputs(model) is not None
+    if (mixture := model.inputs.mixture) is None:
         return False
-    means, (_, priors, variances) = teacher_coordinates(process), mixture.on_host()
+    means, (_, priors, variances) = teacher_coordinates(model), mixture.on_host()
     spikes, noise = np.linalg.eigvalsh(means.T * priors @ means), priors @ variances
     # Without a pull back, the scatter along a spike moves the fields as its square does.
-    size = process.size
+    size = model.size
     return spikes.sum() > _STRONG_MEAN * size * noise or spikes @ spikes > 0.05 * size * noise**2
 
 
-def _exact(process: Process, found: Trajectory, values: Values, carry: Carry = None) -> Forecast:
-    is_wide = is_chance(process, found, found.states.Q, _MOST_CHANCE_IN_ROOTS)
+def _exact(model: Model, found: Trajectory, values: Values, carry: Carry = None) -> Forecast:
+    is_wide = is_chance(model, found, found.states.Q, _MOST_CHANCE_IN_ROOTS)
     # An observable may be any function of the error.
     is_error_wide = is_wide | is_chance(
-        process, found, _gaps(process, found.states) ** 2, _MOST_CHANCE_IN_ROOTS
+        model, found, _gaps(model, found.states) ** 2, _MOST_CHANCE_IN_ROOTS
     )
-    for name in not_quadratic(process, values):
+    for name in not_quadratic(model, values):
         values[name] = values[name].copy()
-        values[name][is_error_wide if name in process.observables else is_wide] = np.nan
+        values[name][is_error_wide if name in model.observables else is_wide] = np.nan
     return Forecast(found, values, _EXACT, carry)
 
 
-def _gaps(process: Process, states: State) -> np.ndarray:
-    return Rows(process, teacher_coordinates(process), states[0]).gaps(states)
+def _gaps(model: Model, states: State) -> np.ndarray:
+    return Rows(model, teacher_coordinates(model), states[0]).gaps(states)
 
 
 def _judged_on_modes(
-    process: Process, found: Forecast, estimate: Estimate | None, times: np.ndarray, share: float
+    model: Model, found: Forecast, estimate: Estimate | None, times: np.ndarray, share: float
 ) -> Forecast:
     own = found.trajectory
-    is_off = is_length_chance(process, own)
+    is_off = is_length_chance(model, own)
     # The mean of an angle is not the angle of the mean scatter. That of a square is.
-    if not is_descent_on(process, "linear", "erf", "relu"):
-        is_off |= is_chance(process, own, _gaps(process, own.states) ** 2, _MOST_CHANCE_IN_ERROR)
+    if not is_descent_on(model, "linear", "erf", "relu"):
+        is_off |= is_chance(model, own, _gaps(model, own.states) ** 2, _MOST_CHANCE_IN_ERROR)
     if estimate is not None:
-        kinds, ends = [FiniteModalODE, *[AcrossODE] * _has_narrow_teacher(process)], []
+        kinds, ends = [FiniteModalODE, *[AcrossODE] * _has_narrow_teacher(model)], []
         for kind, start in zip(kinds, [*estimate.ends, estimate.ends[0]], strict=False):
             if (count := _leading(~is_off)) > 1:
-                other = integrate_early_part(process, start, times[:count], "auto", share, kind)
-                is_off |= _differ(process, found.values, measure(process, other.states))
+                other = integrate_early_part(model, start, times[:count], "auto", share, kind)
+                is_off |= _differ(model, found.values, measure(model, other.states))
                 ends.append(other.end)
         found = replace(found, carry=Estimate(tuple(ends) or estimate.ends))
     cause = "runs differ by chance along a few eigenvectors of the covariance"
-    return _unless(is_off, found, uneven_inputs(process) or cause)
+    return _unless(is_off, found, uneven_inputs(model) or cause)
 
 
-def _has_narrow_teacher(process: Process) -> bool:
+def _has_narrow_teacher(model: Model) -> bool:
     """Whether much of the noise is along the teacher's own axes, and it matters where it is."""
-    assert process.inputs.spectrum is not None
-    variances, counts, _ = process.inputs.spectrum.levels
-    share = shares_in_teacher(process) @ (variances * counts) / (variances @ counts)
-    is_narrow = share > max(_MOST_GAP, 4 / process.size)
-    return bool(is_narrow) and not is_descent_on(process, "linear", "relu")
+    assert model.inputs.spectrum is not None
+    variances, counts, _ = model.inputs.spectrum.levels
+    share = shares_in_teacher(model) @ (variances * counts) / (variances @ counts)
+    is_narrow = share > max(_MOST_GAP, 4 / model.size)
+    return bool(is_narrow) and not is_descent_on(model, "linear", "relu")
 
 
 def _judged_on_clusters(
-    process: Process, found: Forecast, estimate: Estimate, times: np.ndarray, share: float
+    model: Model, found: Forecast, estimate: Estimate, times: np.ndarray, share: float
 ) -> Forecast:
-    first = 1 / process.size
+    first = 1 / model.size
     looks = times[0] + np.geomspace(first, max(times[-1] - times[0], first), _LOOKS)[:-1]
     looks = np.union1d(looks[looks < times[-1]], times)
-    other = integrate_early_part(process, estimate.ends[0], looks, "auto", share, NoisierODE)
+    other = integrate_early_part(model, estimate.ends[0], looks, "auto", share, NoisierODE)
     looks = looks[: _leading(np.isfinite(other.states.Q).all(1))]
-    states, means = other.states[: len(looks)], process.fixed_rows
-    values, last = measure(process, states), None
+    states, means = other.states[: len(looks)], model.fixed_rows
+    values, last = measure(model, states), None
     is_same = estimate.means is not None and torch.equal(estimate.means.to(means), means)
     if len(looks):
         # The noisier ODE has this scatter too, but outside the means, where it forms more slowly.
-        own = process.student_rows
-        along_any = estimate.ends[0].scatter[own, own] / process.size
+        own = model.student_rows
+        along_any = estimate.ends[0].scatter[own, own] / model.size
         chance = estimate.along_means if is_same and estimate.along_means is not None else along_any
-        values["eps_g"], last = errors_with_chance(process, looks, states, chance)
+        values["eps_g"], last = errors_with_chance(model, looks, states, chance)
     at = np.flatnonzero(np.isin(looks, times))
-    is_off = _differ(process, found.values, {name: x[at] for name, x in values.items()})
-    cause = uneven_inputs(process) or "runs differ by chance along the clusters' means"
+    is_off = _differ(model, found.values, {name: x[at] for name, x in values.items()})
+    cause = uneven_inputs(model) or "runs differ by chance along the clusters' means"
     return _unless(is_off, replace(found, carry=Estimate((other.end,), means, last)), cause)
 
 
-def _differ(process: Process, values: Values, others: Values) -> np.ndarray:
+def _differ(model: Model, values: Values, others: Values) -> np.ndarray:
     """For each time. The `others` may have fewer."""
-    is_sign = any(learner.problem.student.sign_outputs for learner in process.learners)
-    rare = _RARE if is_sign and process.inputs.mixture is not None else 1e-12
+    is_sign = any(learner.student.sign_outputs for learner in model.learners)
+    rare = _RARE if is_sign and model.inputs.mixture is not None else 1e-12
     return relative_gaps(values, others, rare) > _MOST_GAP
 
 

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from ...dynamics.divergence import diverged_since
 from ...dynamics.measures import measure
+from ...dynamics.model import Model
 from ...dynamics.observables import Values, output_matrix
-from ...dynamics.process import Process
 from ...dynamics.span import Span
 from ...dynamics.state import State, gram
 from ..averages.analytic import unwrapped
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from ..trajectory import Trajectory
 from .linear import is_linear_descent
 
@@ -30,15 +30,15 @@ einsum = partial(np.einsum, optimize=True)
 
 
 class AlongMeans(NamedTuple):
-    """The part of a `Snapshot`'s scatter that is known to lie along some directions."""
+    """The part of a `TheoryState`'s scatter that is known to lie along some directions."""
 
     directions: Tensor  # [count, N], orthonormal
     covariance: np.ndarray  # [rows, count, rows, count]
 
 
-def _basis(process: Process, start: Snapshot, known: AlongMeans | None) -> Tensor:
+def _basis(model: Model, start: TheoryState, known: AlongMeans | None) -> Tensor:
     """It begins with the known directions."""
-    rows = torch.cat([process.fixed_rows, start.mean.to(process.device)])
+    rows = torch.cat([model.fixed_rows, start.mean.to(model.device)])
     rows, old = torch.nn.functional.normalize(rows, eps=1e-300), rows[:0]
     old = old if known is None else known.directions.to(rows)
     _, lengths, axes = torch.linalg.svd(rows - rows @ old.T @ old, full_matrices=False)
@@ -46,21 +46,21 @@ def _basis(process: Process, start: Snapshot, known: AlongMeans | None) -> Tenso
     return torch.cat([old, Span(new - new @ old.T @ old).directions]) if len(new) else old
 
 
-def suits(process: Process, start: Snapshot, known: AlongMeans | None) -> bool:
+def suits(model: Model, start: TheoryState, known: AlongMeans | None) -> bool:
     return (
-        is_linear_descent(process)
-        and process.is_plain
-        and not unwrapped(process.laws[0])[1]
-        and 0 < process.rows * len(_basis(process, start, known)) <= _MOST_ENTRIES
+        is_linear_descent(model)
+        and model.is_plain
+        and not unwrapped(model.lessons[0])[1]
+        and 0 < model.rows * len(_basis(model, start, known)) <= _MOST_ENTRIES
     )
 
 
 def exact_moments(
-    process: Process, start: Snapshot, known: AlongMeans | None, times: np.ndarray
+    model: Model, start: TheoryState, known: AlongMeans | None, times: np.ndarray
 ) -> tuple[Trajectory, Values, AlongMeans]:
-    basis, rows, size = _basis(process, start, known), process.rows, process.size
+    basis, rows, size = _basis(model, start, known), model.rows, model.size
     count, inside = len(basis), start.mean.to(basis) @ basis.T
-    step = _Step(process, (process.fixed_rows @ basis.T).cpu().numpy(), start.scalars)
+    step = _Step(model, (model.fixed_rows @ basis.T).cpu().numpy(), start.scalars)
 
     covariance, scatter = _spread_over(start.scatter, known, count, size)
     z = np.r_[inside.cpu().numpy().ravel(), 1]
@@ -70,18 +70,18 @@ def exact_moments(
 
     C = M[:, -1, :-1].reshape(-1, rows, count)
     V = M[:, :-1, :-1].reshape(-1, rows, count, rows, count) - einsum("tia,tjb->tiajb", C, C)
-    along = (basis @ process.span.directions.T).cpu().numpy()
+    along = (basis @ model.span.directions.T).cpu().numpy()
     coordinates, all_chance = C @ along, einsum("tiaja->tij", V)
     scatter = G + all_chance + gram(C, C) - gram(coordinates, coordinates)
     states = State(coordinates, scatter, np.stack([start.scalars] * len(times)))
-    has_diverged = np.maximum.accumulate(diverged_since(process, states[0])(times, states)[:, 0])
+    has_diverged = np.maximum.accumulate(diverged_since(model, states[0])(times, states)[:, 0])
     for part in (C, V, G, coordinates, scatter):
         part[has_diverged] = np.nan
-    values = measure(process, states)
+    values = measure(model, states)
     values["eps_g"] = values["eps_g"] + einsum("ij,ab,tiajb->t", step.H, step.moment, V) / 2
 
     mean = torch.from_numpy(C[-1]).to(basis) @ basis
-    end = Snapshot(mean, G[-1] + all_chance[-1], start.scalars)
+    end = TheoryState(mean, G[-1] + all_chance[-1], start.scalars)
     error = _ROUNDING * (1e3 + counts[-1] - counts[0]) * np.nanmax(values["eps_g"], initial=0)
     trajectory = Trajectory(
         states,
@@ -122,15 +122,15 @@ def _powers(matrix: np.ndarray, first: np.ndarray, counts: np.ndarray) -> np.nda
 class _Step:
     """One example's map of M and G. `means` has the clusters' coordinates in the basis."""
 
-    def __init__(self, process: Process, means: np.ndarray, scalars: np.ndarray) -> None:
-        (law,), self._size, self._means = process.laws, process.size, means
-        rule, _, decay = unwrapped(law)
-        assert process.inputs.mixture is not None
-        labels, self._priors, self._variances = process.inputs.mixture.on_host()
-        readout, rows, count = output_matrix(law.problem.student, scalars), law.rows, len(means.T)
+    def __init__(self, model: Model, means: np.ndarray, scalars: np.ndarray) -> None:
+        (lesson,), self._size, self._means = model.lessons, model.size, means
+        rule, _, decay = unwrapped(lesson)
+        assert model.inputs.mixture is not None
+        labels, self._priors, self._variances = model.inputs.mixture.on_host()
+        readout, rows, count = output_matrix(lesson.student, scalars), lesson.rows, len(means.T)
         rate, self._kept = rule.eta / self._size, 1 - decay / self._size
         self.H, self.moment = readout.T @ readout, means.T * self._priors @ means
-        self._pull, self._noise = rate * self.H, rate**2 * law.problem.student.noise_var * self.H
+        self._pull, self._noise = rate * self.H, rate**2 * lesson.student.noise_var * self.H
         # As linear functions of z: h = H C, and for each cluster g = b − H C m.
         entries = np.eye(rows * count + 1)
         self._h = einsum("ij,jaz->iaz", self._pull, entries[:-1].reshape(rows, count, -1))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...dynamics.model import Model
 from ...dynamics.observables import Values
-from ...dynamics.process import Process
 from ...dynamics.starting import Handover
 from ...dynamics.variables import SPREAD_SUFFIX
 from ..analysis.fluctuations import Origin, Spread, spread_around
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from .forecast import Carry, Estimate, Forecast, forecast, relative_gaps
 
 _MOST_GAP = 0.03  # of eps_g and Q
@@ -24,7 +24,7 @@ class Course(NamedTuple):
     """
 
     members: np.ndarray
-    start: Snapshot
+    start: TheoryState
     weight: float = 1.0
     in_error: float = 0.0
     carry: Carry = None
@@ -46,10 +46,10 @@ class Mean(NamedTuple):
         return [x._replace(start=own.trajectory.end, carry=own.carry) for x, own in pairs]
 
 
-def mean_of(process: Process, courses: list[Course], times: np.ndarray, method: str) -> Mean:
+def mean_of(model: Model, courses: list[Course], times: np.ndarray, method: str) -> Mean:
     parts = []
     for course in courses:
-        parts.append(forecast(process, course.start, course.carry, times, method, 1 / len(courses)))
+        parts.append(forecast(model, course.start, course.carry, times, method, 1 / len(courses)))
         times = times[: len(parts[-1].trajectory.states.scalars)]
     if len(parts) == 1:
         return Mean(courses, parts, parts[0])
@@ -84,7 +84,7 @@ def _weighted(each: list[Values], weights: list[float]) -> Values:
 
 
 def spread_of(
-    process: Process, mean: Mean, times: np.ndarray, origins: list[Origin]
+    model: Model, mean: Mean, times: np.ndarray, origins: list[Origin]
 ) -> tuple[Spread, list[np.ndarray] | None]:
     """Within and between the classes; and each one's last covariance, if all have one."""
     spreads, squares, weights, count = [], [], [], len(times)
@@ -93,7 +93,7 @@ def spread_of(
             spreads.append(Spread(last=np.empty(0)))
             continue
         own = replace(part.trajectory, states=part.trajectory.states[:count])
-        spreads.append(spread := spread_around(process, course.start, times, own, origin))
+        spreads.append(spread := spread_around(model, course.start, times, own, origin))
         offsets = {
             k + SPREAD_SUFFIX: x[:count] - mean.whole.values[k] for k, x in part.values.items()
         }

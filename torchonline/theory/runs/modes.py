@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...dynamics.process import Process
+from ...dynamics.model import Model
 from ...dynamics.state import State
 from ..averages.base import Averages, Moments
 from ..budget import Budget
@@ -17,31 +17,31 @@ from ..caveats import unaligned_spikes
 from ..distance import over
 from ..modal.chart import ModalChart
 from ..modal.ode import ModalODE
-from ..snapshot import Snapshot
+from ..snapshot import TheoryState
 from .linear import is_linear_descent
 
 _WIDER, _MOST_VARIATION = 1.2, 100
 
 
 class FiniteChart(ModalChart):
-    def __init__(self, process: Process, start: Snapshot, degree: int, budget: Budget) -> None:
-        super().__init__(process, start, degree, budget)
+    def __init__(self, model: Model, start: TheoryState, degree: int, budget: Budget) -> None:
+        super().__init__(model, start, degree, budget)
         # One half of the term is the square of the mean step. The map of batches has that already,
         # and momentum spreads a step over many examples.
-        beta = min(learner.beta for learner in process.learners)
-        halves = 1 if process.batch_size > 1 else 2 / (1 + beta)
-        self.feedback = halves / process.size
+        beta = min(learner.beta for learner in model.learners)
+        halves = 1 if model.batch_size > 1 else 2 / (1 + beta)
+        self.feedback = halves / model.size
         self._to_nodes = self._nodes.weights_for(self._modes)
-        is_sign = any(learner.problem.student.sign_outputs for learner in process.learners)
-        self._has_slopes = not (is_sign or is_linear_descent(process))
+        is_sign = any(learner.student.sign_outputs for learner in model.learners)
+        self._has_slopes = not (is_sign or is_linear_descent(model))
         # The members' differences feed back as a scatter does.
-        members = process.views.of(self._teachers)
+        members = model.views.of(self._teachers)
         apart = np.square(members - members.mean(0)).mean((0, 1))
         self._members = (self._to_nodes @ apart)[:, None, None]
 
-    def _kept_noise(self, process: Process, start: Snapshot) -> np.ndarray:
-        kept = super()._kept_noise(process, start)
-        return kept | is_linear_descent(process) | unaligned_spikes(process, start)
+    def _kept_noise(self, model: Model, start: TheoryState) -> np.ndarray:
+        kept = super()._kept_noise(model, start)
+        return kept | is_linear_descent(model) | unaligned_spikes(model, start)
 
     def squares(self, rows: np.ndarray) -> np.ndarray:
         """`[nodes, rows, rows]`: the Gram matrix of `[rows, modes]`, as a scatter."""
@@ -72,18 +72,18 @@ class FiniteModalODE(ModalODE):
 class _AcrossChart(ModalChart):
     """The averages take all scatter to be across the teacher. This leaves out what is along it."""
 
-    def _kept_noise(self, process: Process, start: Snapshot) -> np.ndarray:
-        return super()._kept_noise(process, start) * (1 - shares_in_teacher(process))
+    def _kept_noise(self, model: Model, start: TheoryState) -> np.ndarray:
+        return super()._kept_noise(model, start) * (1 - shares_in_teacher(model))
 
 
 class AcrossODE(ModalODE):
     _chart_type = _AcrossChart
 
 
-def shares_in_teacher(process: Process) -> np.ndarray:
+def shares_in_teacher(model: Model) -> np.ndarray:
     """For each level, the mean share of one of its axes in the variance of a teacher's field."""
-    spectrum, problem = process.inputs.spectrum, process.problem
+    spectrum, task = model.inputs.spectrum, model.task
     assert spectrum is not None
-    rows = spectrum.to_axes(problem.teacher_rows[problem.truth_rows])
+    rows = spectrum.to_axes(task.teacher_rows[task.truth_rows])
     parts, levels = (rows.square() * spectrum.variances).cpu().numpy(), spectrum.levels
     return np.bincount(levels.of_axis, over(parts, parts.sum(1)[:, None]).max(0)) / levels.counts

@@ -1,12 +1,12 @@
 """The one definition of learning, which every engine and the theory apply.
 
 The state is moving rows W, scalars θ and a memory. There are fixed rows too, of which each example
-shows a few. From the rows' fields, the process gives f, λ, A, g and the next memory, and then
+shows a few. From the rows' fields, the model gives f, λ, A, g and the next memory, and then
 
     W ← (1 − λ/N) W + A W + f xᵀ/N        θ ← θ + g/N
 
 A is strictly lower triangular. The last rows may drift. Which rows are students, teachers or
-velocities, and what θ means, is known only on this side of `Process`.
+velocities, and what θ means, is known only on this side of `Model`.
 """
 
 import math
@@ -19,21 +19,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.inputs import InputLaw
+from ..models.inputs import InputModel
 from . import layout
 from .example import Example, Update
-from .law import Law, Views, initial_memory
-from .layout import SOURCES, TEACHER, Block, Overlaps, Part, Role, Shape, as_slice
-from .learner import Learner, Lesson
+from .layout import SOURCES, TEACHER, OverlapRun, Part, Role, RowBlock, RowLayout, as_slice
+from .learner import Learner, Turn
+from .lesson import Lesson, Views, initial_memory
 from .noise import Noise
-from .problem import Problem
 from .span import Span
+from .task import Task
 
 
 @dataclass(frozen=True, eq=False)
-class Process:
+class Model:
     """Learners that see the same examples. Calling it answers one example."""
 
+    task: Task
     learners: tuple[Learner, ...]
     batch_size: int
     # Where the true teacher is moving rows E: the L that makes its weights L E. Otherwise None.
@@ -58,8 +59,8 @@ class Process:
     def scalar_places(self) -> dict[Part, range]:
         sizes, in_batches = {}, self.batch_size > 1
         for index, learner in enumerate(self.learners):
-            sizes[Role.READOUT, index] = learner.law.scalars
-            sizes[Role.READOUT_SUM, index] = learner.law.scalars * in_batches
+            sizes[Role.READOUT, index] = learner.lesson.scalars
+            sizes[Role.READOUT_SUM, index] = learner.lesson.scalars * in_batches
             sizes[Role.SHRINKAGE_SUM, index] = learner.units * in_batches
         return layout.lay_out(sizes)
 
@@ -95,37 +96,39 @@ class Process:
         return layout.of_role(self.scalar_places, Role.READOUT)
 
     @cached_property
-    def shape(self) -> Shape:
+    def row_layout(self) -> RowLayout:
         places, blocks, overlaps = self.row_places, [], []
         for (role, index), rows in places.items():
             own = {kind: at.start for (kind, i), at in places.items() if i == index}
             own.pop(Role.TEACHER, None)
-            block = Block(rows, tuple(own[kind] for kind in SOURCES.get(role, ()) if kind in own))
+            block = RowBlock(
+                rows, tuple(own[kind] for kind in SOURCES.get(role, ()) if kind in own)
+            )
             if role is Role.STUDENT:
-                block = block._replace(is_spherical=self.learners[index].problem.spherical)
+                block = block._replace(is_spherical=self.learners[index].student.spherical)
                 overlaps += self._overlaps(index)
             blocks.append(block)
-        return Shape(tuple(blocks), tuple(overlaps), places.get(TEACHER, range(0)))
+        return RowLayout(tuple(blocks), tuple(overlaps), places.get(TEACHER, range(0)))
 
-    def _overlaps(self, index: int) -> list[Overlaps]:
+    def _overlaps(self, index: int) -> list[OverlapRun]:
         """For s.R. A drifting unit i is made of the rows E up to i: a run for each diagonal."""
         rows = self.row_places[Role.STUDENT, index]
-        if not any("R" in law.reads for law in self.learners[index].laws):
+        if not any("R" in lesson.reads for lesson in self.learners[index].lessons):
             return []
         diagonals = range(1 if self.teacher_factor is None else len(rows))
-        return [Overlaps(rows[d], self.teacher_rows.start, len(rows) - d) for d in diagonals]
+        return [OverlapRun(rows[d], self.teacher_rows.start, len(rows) - d) for d in diagonals]
 
     @property
     def is_group(self) -> bool:
         """Whether there are several learners, or one that is its own tutor."""
-        return len(self.learners) > 1 or self.learners[0].lessons[0].tutor is not None
+        return len(self.learners) > 1 or self.learners[0].turns[0].tutor is not None
 
     @cached_property
     def depends_on(self) -> np.ndarray:
         """`[i, j]` is true if learner j is learner i, its tutor, its tutor's tutor, and so on."""
         reach = np.eye(len(self.learners), dtype=bool)
         for index, learner in enumerate(self.learners):
-            reach[index, [x.tutor for x in learner.lessons if x.tutor is not None]] = True
+            reach[index, [x.tutor for x in learner.turns if x.tutor is not None]] = True
         return np.linalg.matrix_power(reach, len(reach))
 
     @cached_property
@@ -134,17 +137,12 @@ class Process:
         return len(self.row_places) == 1 and not self.is_group
 
     @cached_property
-    def laws(self) -> list[Law]:
-        return [law for learner in self.learners for law in learner.laws]
+    def lessons(self) -> list[Lesson]:
+        return [lesson for learner in self.learners for lesson in learner.lessons]
 
     @cached_property
     def noise(self) -> Noise:
         return Noise(self.learners)
-
-    @property
-    def problem(self) -> Problem:
-        """For what all learners share: the teachers and the inputs."""
-        return self.learners[0].problem
 
     @property
     def names(self) -> list[str]:
@@ -153,20 +151,20 @@ class Process:
 
     @property
     def name(self) -> str:
-        return " with ".join(dict.fromkeys(law.name for law in self.laws))
+        return " with ".join(dict.fromkeys(lesson.name for lesson in self.lessons))
 
     @cached_property
     def size(self) -> int:
         """N."""
-        return self.problem.size
+        return self.task.size
 
     @cached_property
     def device(self) -> torch.device:
-        return self.problem.device
+        return self.task.device
 
     @property
-    def inputs(self) -> InputLaw:
-        return self.problem.inputs
+    def inputs(self) -> InputModel:
+        return self.task.inputs
 
     @cached_property
     def rows(self) -> int:
@@ -180,26 +178,24 @@ class Process:
 
     @property
     def fixed_rows(self) -> Tensor:
-        """Float64 `[count, N]`: the problem's teachers, unless they move."""
-        return self.problem.teacher_rows[len(self.shape.drifting) :]
+        """Float64 `[count, N]`: the task's teachers, unless they move."""
+        return self.task.teacher_rows[len(self.row_layout.drifting) :]
 
     @cached_property
     def span(self) -> Span:
         """Of the fixed rows, as the inputs see them."""
         if self.teacher_factor is None:
-            return self.problem.span
-        return Span(self.problem.seen_rows[len(self.shape.drifting) :])
+            return self.task.span
+        return Span(self.task.seen_rows[len(self.row_layout.drifting) :])
 
     @cached_property
     def views(self) -> Views:
-        return (
-            Views.shown_in(self.problem) if self.teacher_factor is None else Views(0, 1, 0, False)
-        )
+        return Views.shown_in(self.task) if self.teacher_factor is None else Views(0, 1, 0, False)
 
     @cached_property
     def reads(self) -> frozenset[str]:
-        counts = self.batch_size > 1 or any(len(x.lessons) > 1 for x in self.learners)
-        return frozenset(["counts"] * counts).union(*(law.reads for law in self.laws))
+        counts = self.batch_size > 1 or any(len(x.turns) > 1 for x in self.learners)
+        return frozenset(["counts"] * counts).union(*(lesson.reads for lesson in self.lessons))
 
     @cached_property
     def trains_readout(self) -> bool:
@@ -211,22 +207,22 @@ class Process:
 
     @cached_property
     def shrinks(self) -> bool:
-        has_followers = any(block.sources for block in self.shape.blocks)
-        return has_followers or any(law.shrinks for law in self.laws)
+        has_followers = any(block.sources for block in self.row_layout.blocks)
+        return has_followers or any(lesson.shrinks for lesson in self.lessons)
 
     @cached_property
     def changes_weights(self) -> bool:
         """Whether `Update.change` is the whole change of W, in place of f."""
-        return any(law.changes_weights for law in self.laws)
+        return any(lesson.changes_weights for lesson in self.lessons)
 
     @property
     def needs_matching(self) -> bool:
-        return any(law.needs_matching for law in self.laws)
+        return any(lesson.needs_matching for lesson in self.lessons)
 
     @cached_property
     def memory_shape(self) -> tuple[int, ...] | None:
         """Of one replica's memory, where that is a single tensor."""
-        shapes = [learner.law.memory_shape for learner in self.learners]
+        shapes = [learner.lesson.memory_shape for learner in self.learners]
         if len(shapes) == 1 or not any(shapes):
             return shapes[0]
         return (sum(math.prod(shape) for shape in shapes if shape),)
@@ -236,7 +232,7 @@ class Process:
         if len(self.learners) == 1 or memory is None:
             return [memory] * len(self.learners)
         parts, first = [], 0
-        for shape in (learner.law.memory_shape for learner in self.learners):
+        for shape in (learner.lesson.memory_shape for learner in self.learners):
             stop = first + math.prod(shape or (0,))
             parts.append(shape and memory[..., first:stop].reshape(*memory.shape[:-1], *shape))
             first = stop
@@ -249,35 +245,37 @@ class Process:
 
     def initial_memory(self, index: int, rows: Tensor) -> Any:
         """Of one learner, where all moving rows are `rows`, `[replicas, rows, N]`."""
-        return initial_memory(self.learners[index].law.rule, rows[:, self.rows_of(index)])
+        return initial_memory(self.learners[index].lesson.rule, rows[:, self.rows_of(index)])
 
     @property
     def why_needs_inputs(self) -> str | None:
         """Why fields are not enough, so that it must run in Python on real weights and inputs."""
-        return next((law.why_needs_inputs for law in self.laws if law.why_needs_inputs), None)
+        return next(
+            (lesson.why_needs_inputs for lesson in self.lessons if lesson.why_needs_inputs), None
+        )
 
     @property
     def why_no_theory(self) -> str | None:
-        if self.inputs.spectrum is not None and self.problem.drift:
+        if self.inputs.spectrum is not None and self.task.drift:
             return "it does not follow a teacher that drifts under a covariance"
         if self.inputs.mixture is not None and self.is_group:
             return "on clusters it follows one student who learns their labels, and not a group"
-        reasons = (law.why_no_theory for law in self.laws)
-        return next(filter(None, reasons), self.problem.why_not_gaussian)
+        reasons = (lesson.why_no_theory for lesson in self.lessons)
+        return next(filter(None, reasons), self.task.why_not_gaussian)
 
     def read_inputs(self, x: Tensor, seed: int) -> dict[str, Tensor]:
         """The parts of an `Example` that users' modules make of the inputs `x`, `[batch, N]`."""
-        if self.problem.custom_teacher is None:
+        if self.task.custom_teacher is None:
             return {}
-        parts = {"label": self.problem.custom_labels(x, seed)}
+        parts = {"label": self.task.custom_labels(x, seed)}
         if "teacher_field" in self.reads:
-            parts["fixed_field"] = self.problem.custom_fields(x, seed)
+            parts["fixed_field"] = self.task.custom_fields(x, seed)
         return parts
 
     def __call__(self, example: Example, memory: Any = None) -> Update:
         """`example` has one batch axis, and the fields and Q of all moving rows."""
         if self.is_plain:
-            return self.laws[0](example, memory)
+            return self.lessons[0](example, memory)
         answers = [
             self._answer(index, example, own) for index, own in enumerate(self.split_memory(memory))
         ]
@@ -285,30 +283,30 @@ class Process:
 
     def _answer(self, index: int, example: Example, memory: Any) -> Update:
         """The learner's own update, from the lesson whose turn it is."""
-        lessons = self.learners[index].lessons
-        if len(lessons) == 1:
-            return lessons[0].law(self._example_for(index, lessons[0], example), memory)
+        turns = self.learners[index].turns
+        if len(turns) == 1:
+            return turns[0].lesson(self._example_for(index, turns[0], example), memory)
         assert example.counts is not None
-        turn, answer = _remainder(example.counts[:, :1], len(lessons)), None
-        for law in self.learners[index].laws:
-            shown, takes_law = None, None
-            for place, lesson in enumerate(lessons):
-                if lesson.law is law:
-                    is_due, own = turn == place, vars(self._example_for(index, lesson, example))
+        due, answer = _remainder(example.counts[:, :1], len(turns)), None
+        for lesson in self.learners[index].lessons:
+            shown, takes_lesson = None, None
+            for place, turn in enumerate(turns):
+                if turn.lesson is lesson:
+                    is_due, own = due == place, vars(self._example_for(index, turn, example))
                     shown = {k: _where(is_due, v, (shown or own)[k]) for k, v in own.items()}
-                    takes_law = is_due if takes_law is None else takes_law | is_due
-            new = law(Example(**shown), memory)  # type: ignore[arg-type]
+                    takes_lesson = is_due if takes_lesson is None else takes_lesson | is_due
+            new = lesson(Example(**shown), memory)  # type: ignore[arg-type]
             pairs = zip(new, answer or new, strict=True)
-            answer = Update(*(_where(takes_law, *pair) for pair in pairs))
+            answer = Update(*(_where(takes_lesson, *pair) for pair in pairs))
         assert answer is not None
         return answer
 
-    def _example_for(self, index: int, lesson: Lesson, example: Example) -> Example:
-        rows, tutor = self.rows_of(index), lesson.tutor
-        parts: dict[str, Any] = self.noise.for_lesson(index, lesson, example)
+    def _example_for(self, index: int, turn: Turn, example: Example) -> Example:
+        rows, tutor = self.rows_of(index), turn.tutor
+        parts: dict[str, Any] = self.noise.for_turn(index, turn, example)
         if tutor is not None:
             parts |= {"fixed_field": example.field[:, self.rows_of(tutor)], "label": None}
-            if lesson.law.sample.fixed_scalars is not None:
+            if turn.lesson.sample.fixed_scalars is not None:
                 parts["fixed_scalars"] = example.scalars[:, self.scalars_of(tutor)]
         elif self.teacher_factor is not None:
             parts["fixed_field"] = example.field[:, self.teacher_rows] @ self.teacher_factor.T
@@ -317,7 +315,7 @@ class Process:
             field=example.field[:, rows],
             scalars=example.scalars[:, self.scalars_of(index)],
             Q=None if example.Q is None else example.Q[:, rows],
-            R=self._overlap_with_truth(index, example) if "R" in lesson.law.reads else None,
+            R=self._overlap_with_truth(index, example) if "R" in turn.lesson.reads else None,
             weight=None if example.weight is None else example.weight[:, rows],
             **parts,
         )
@@ -338,22 +336,22 @@ class Process:
     @property
     def recording(self) -> Any:
         """Equal for equal programs."""
-        return self.laws[0].recording if self.is_plain else self
+        return self.lessons[0].recording if self.is_plain else self
 
     @cached_property
     def sample(self) -> Example:
         """Varied signals, with a batch size unlike any other axis."""
         if self.is_plain:
-            return self.laws[0].sample
+            return self.lessons[0].sample
         widths = {
             "field": self.rows,
-            "fixed_field": self.problem.teacher.units if self.teacher_factor is None else 0,
+            "fixed_field": self.task.teacher.units if self.teacher_factor is None else 0,
             "scalars": self.scalars,
-            "R": sum(run.length for run in self.shape.overlaps),
+            "R": sum(run.length for run in self.row_layout.overlaps),
             "normals": self.noise.normals,
         }
         # One of the batch sizes that the rules have been checked with.
-        batch = max(len(law.sample.field) for law in self.laws)
+        batch = max(len(lesson.sample.field) for lesson in self.lessons)
         like: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         like["generator"] = torch.Generator().manual_seed(0)
         parts = {name: torch.randn(batch, width, **like) for name, width in widths.items()}
@@ -368,39 +366,39 @@ class Process:
     @cached_property
     def sample_memory(self) -> Any:
         if self.is_plain or self.memory_shape is None:
-            return self.laws[0].sample_memory
-        batch, parts = len(self.sample.field), [x.law.sample_memory for x in self.learners]
+            return self.lessons[0].sample_memory
+        batch, parts = len(self.sample.field), [x.lesson.sample_memory for x in self.learners]
         return self.join_memory([x if x is None else torch.cat([x] * batch)[:batch] for x in parts])
 
     @cached_property
     def sample_update(self) -> Update:
         if self.is_plain:
-            return self.laws[0].sample_update
+            return self.lessons[0].sample_update
         return self(self.sample, self.sample_memory)
 
 
 class _Passed:
     """The learners' answers to one example, passed on to all rows and scalars."""
 
-    def __init__(self, process: Process, example: Example, answers: list[Update]) -> None:
-        self.process, self.example, self.answers = process, example, answers
+    def __init__(self, model: Model, example: Example, answers: list[Update]) -> None:
+        self.model, self.example, self.answers = model, example, answers
         self.ends: Any = 1.0
-        if process.batch_size > 1:
+        if model.batch_size > 1:
             assert example.counts is not None
-            left = _remainder(example.counts[:, 1:] + 1, process.batch_size)
+            left = _remainder(example.counts[:, 1:] + 1, model.batch_size)
             self.ends = (left == 0).to(left.dtype)
 
     def update(self) -> Update:
-        process = self.process
+        model = self.model
         changes, shrinkages, shares = zip(*self._of_rows(), strict=True)
         all_shares = [share for own in shares for share in own]
-        if process.teacher_factor is not None:
-            all_shares.append(self._columns(process.problem.drift / process.size, 1))
+        if model.teacher_factor is not None:
+            all_shares.append(self._columns(model.task.drift / model.size, 1))
         return Update(
             change=torch.cat(changes, 1),
-            shrinkage=torch.cat(shrinkages, 1) if process.shrinks else 0.0,
-            memory=process.join_memory([answer.memory for answer in self.answers]),
-            scalar_change=torch.cat([*self._of_scalars()], 1) if process.moves_scalars else None,
+            shrinkage=torch.cat(shrinkages, 1) if model.shrinks else 0.0,
+            memory=model.join_memory([answer.memory for answer in self.answers]),
+            scalar_change=torch.cat([*self._of_scalars()], 1) if model.moves_scalars else None,
             shares=torch.cat(all_shares, 1) if all_shares else None,
         )
 
@@ -411,18 +409,18 @@ class _Passed:
         return field.new_full((len(field), width), value)
 
     def _of_rows(self) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
-        process = self.process
-        for (role, index), rows in process.row_places.items():
+        model = self.model
+        for (role, index), rows in model.row_places.items():
             f, width = self.answers[index].change, len(rows)
             if role is Role.TEACHER:
                 yield f.new_zeros(len(f), width, *f.shape[2:]), self._columns(0.0, width), []
                 continue
-            learner = process.learners[index]
-            kept, shares, gain = learner.passing(self.ends, process.batch_size)[role]
-            shrinkage = (1 - kept) * process.size
+            learner = model.learners[index]
+            kept, shares, gain = learner.passing(self.ends, model.batch_size)[role]
+            shrinkage = (1 - kept) * model.size
             if role is Role.STUDENT:
                 shrinkage = self._due(self.answers[index].shrinkage, Role.SHRINKAGE_SUM, index)
-            taken = (x for source, x in shares.items() if (source, index) in process.row_places)
+            taken = (x for source, x in shares.items() if (source, index) in model.row_places)
             yield (
                 gain * f,
                 self._columns(shrinkage, width),
@@ -430,7 +428,7 @@ class _Passed:
             )
 
     def _of_scalars(self) -> Iterator[Tensor]:
-        for (role, index), place in self.process.scalar_places.items():
+        for (role, index), place in self.model.scalar_places.items():
             answer = self.answers[index]
             own = answer.shrinkage if role is Role.SHRINKAGE_SUM else answer.scalar_change
             own = self._columns(0.0 if own is None else own, len(place))
@@ -441,10 +439,10 @@ class _Passed:
 
     def _due(self, own: Any, role: Role, index: int) -> Any:
         """λ or g: the batch's sum at its last example, and otherwise 0."""
-        if self.process.batch_size == 1:
+        if self.model.batch_size == 1:
             return own
-        earlier = self.example.scalars[:, self.process.scalars_of(index, role)]
-        return self.ends * (self.process.size * earlier + self._columns(own, earlier.shape[1]))
+        earlier = self.example.scalars[:, self.model.scalars_of(index, role)]
+        return self.ends * (self.model.size * earlier + self._columns(own, earlier.shape[1]))
 
 
 def _remainder(whole: Tensor, period: int) -> Tensor:

@@ -1,6 +1,6 @@
-"""A learning problem, frozen. Engines and theory read this in place of the modules."""
+"""What all learners share: the teachers and the inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,90 +10,15 @@ from torch import Tensor
 
 from .._support.seeds import seeded_globals
 from ..models import Teacher
-from ..models.activations import (
-    Activation,
-    activation_slope,
-)
-from ..models.curves import Curve, lone_weight
-from ..models.inputs import InputLaw
-from ..models.perceptron import respond
+from ..models.inputs import InputModel
+from .network import Network
 from .span import Span
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
-    """A perceptron without its weights."""
+class Task:
+    """The teachers and the inputs, frozen. Engines and theory read this in place of the modules."""
 
-    units: int
-    activation: Activation
-    readout: Tensor | None  # float64; in `with_scalars` it has batch axes too
-    noise_var: float
-    flip_prob: float
-    device: torch.device
-    curve: Curve  # the activation
-    outputs: int
-    is_classifier: bool  # whether every output is ±1 throughout the fit
-
-    @property
-    def sign_outputs(self) -> bool:
-        """Whether each output is `sgn` of its field, as closed forms and angles may assume."""
-        return self.activation == "sign" and self.readout is None
-
-    @property
-    def has_field_noise(self) -> bool:
-        """Whether `noise_var` is added to the fields, and not to the outputs."""
-        return self.readout is None and self.is_classifier
-
-    @property
-    def answering_units(self) -> np.ndarray:
-        """The unit behind each output of a classifier."""
-        readout = np.ones(self.units) if self.readout is None else self.readout.cpu().numpy()
-        return np.flatnonzero(readout)
-
-    @property
-    def gain(self) -> float:
-        """A classifier's outputs over the activations of its answering units."""
-        return lone_weight(self.readout)
-
-    @property
-    def polarity(self) -> int:
-        """±1 for a classifier that answers ± the sign of a field, and otherwise 0."""
-        return round(self.gain * self.curve.height_of_step) if self.is_classifier else 0
-
-    def with_scalars(self, scalars: Tensor) -> "Network":
-        """The student whose θ, `[..., count]`, is given. θ is its readout, if it has one."""
-        return self if self.readout is None else replace(self, readout=scalars)
-
-    def is_like(self, other: "Network") -> bool:
-        """Whether the two would answer alike, given the same weights and readout."""
-        if self.units != other.units or (self.readout is None) != (other.readout is None):
-            return False
-        # The mean of two classifiers with other readouts would be no classifier.
-        ours, theirs = (
-            (x.gain, *x.answering_units) if x.is_classifier else None for x in (self, other)
-        )
-        return ours == theirs and self.curve.is_same(other.curve)
-
-    def respond(self, field: Tensor) -> Tensor:
-        readout = None if self.readout is None else self.readout.to(field)
-        return respond(self.activation, readout, field)
-
-    def slope(self, field: Tensor) -> Tensor:
-        slope = activation_slope(self.activation, field)
-        return slope if self.readout is None else slope * self.readout.to(field)
-
-
-def takes_majority(voters: Sequence[Network], teacher: Network) -> bool:
-    """Whether a vote is the majority of the voters' outputs. Otherwise it is their mean."""
-    return all(network.is_classifier for network in (teacher, *voters))
-
-
-@dataclass(frozen=True, eq=False)
-class Problem:
-    """Everything but the rule and the student's weights. A lone teacher is an ensemble of one."""
-
-    student: Network
-    spherical: bool
     teacher: Network  # the truth's activation and readout, with the shown teachers' noise
     # Float64 [rows, N]: the truth's units, then each member's, then each watched teacher's.
     # For clusters they are the means, and `teacher` only tells what kind their labels are.
@@ -102,15 +27,12 @@ class Problem:
     random_order: bool
     watched: Mapping[str, tuple[Network, slice]]
     custom_teacher: Teacher | None  # a module with behaviour of its own, which must be called
-    inputs: InputLaw
-    dtype: torch.dtype
-    label: str  # what messages call the student
-    moving_tensors: Mapping[str, Tensor]  # the modules' own, which are stale during a fit
+    inputs: InputModel
     truth_units: int
     drift: float
     has_tutor: bool = False  # whether `teacher` is another learner's network, not the truth's
 
-    def taught_by(self, tutor: Network) -> "Problem":
+    def taught_by(self, tutor: Network) -> "Task":
         """With the tutor as the one member. Its rows move, so these only keep their place."""
         truth = self.teacher_rows[self.truth_rows]
         return replace(
@@ -133,15 +55,13 @@ class Problem:
     def device(self) -> torch.device:
         return self.teacher_rows.device
 
-    @property
-    def classifies(self) -> bool:
+    def is_classified_by(self, student: Network) -> bool:
         """Whether the student's error is the chance of disagreeing with the teacher."""
-        return self.student.is_classifier and self.teacher.is_classifier
+        return student.is_classifier and self.teacher.is_classifier
 
-    @property
-    def paired(self) -> bool:
+    def pairs_with(self, student: Network) -> bool:
         """Whether student unit i has a teacher unit i, so that R and R_J are defined."""
-        return self.student.units == self.truth_units and self.inputs.mixture is None
+        return student.units == self.truth_units and self.inputs.mixture is None
 
     @property
     def is_labelled_by_clusters(self) -> bool:

@@ -1,6 +1,6 @@
 """One student's answer to one example: from the fields to f, λ, g and the rule's next state.
 
-Its student's rows count as moving, and its teacher's as fixed. A `Process` joins such laws.
+Its student's rows count as moving, and its teacher's as fixed. A `Model` joins such laws.
 """
 
 from contextlib import nullcontext
@@ -15,8 +15,9 @@ from ..rules.base import AnyRule
 from ..rules.signals import RuleError
 from .example import Dealer, Draw, Example, Update, ask, build_signals
 from .matching import MatchSignals
-from .problem import Problem
+from .network import Network
 from .recording import Recording
+from .task import Task
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,11 @@ class Views:
     is_random: bool
 
     @staticmethod
-    def shown_in(problem: Problem) -> "Views":
-        if problem.is_labelled_by_clusters:
-            return Views(0, problem.truth_units, 0, True)
-        first, count = problem.shown_rows.start, problem.shown_count
-        return Views(first, count, problem.teacher.units, problem.random_order)
+    def shown_in(task: Task) -> "Views":
+        if task.is_labelled_by_clusters:
+            return Views(0, task.truth_units, 0, True)
+        first, count = task.shown_rows.start, task.shown_count
+        return Views(first, count, task.teacher.units, task.random_order)
 
     def pick(self, example: Any, uniform: Any) -> Any:
         """The view for the example with this number. It takes tensors and compiled values alike."""
@@ -49,10 +50,11 @@ class Views:
 
 
 @dataclass(frozen=True, eq=False)
-class Law:
+class Lesson:
     """A rule on a problem, once it has passed `checks.check`. Calling it answers one example."""
 
-    problem: Problem
+    student: Network
+    task: Task  # with a tutor in the place of the teacher, if the labels are a tutor's
     rule: AnyRule
     draws: tuple[Draw, ...]  # the columns of Example.normals and Example.uniforms, noise included
     reads: frozenset[str]  # the signals that the rule reads; R_J brings Q and R with it
@@ -65,7 +67,7 @@ class Law:
 
     def __call__(self, example: Example, memory: Any = None) -> Update:
         """`example` has one batch axis. `change` and `scalar_change` come in the fields' dtype."""
-        signals = build_signals(self.problem, example, Dealer(example))
+        signals = build_signals(self.student, self.task, example, Dealer(example))
         with MatchSignals(example.field) if self.needs_matching else nullcontext():
             f, shrinkage, memory, g, _ = ask(self.rule, example, signals, memory)
         dtype = example.field.dtype
@@ -78,16 +80,16 @@ class Law:
 
     @property
     def device(self) -> torch.device:
-        return self.problem.device
+        return self.task.device
 
     @property
     def rows(self) -> int:
         """The number of moving rows."""
-        return self.problem.student.units
+        return self.student.units
 
     @property
     def views(self) -> Views:
-        return Views.shown_in(self.problem)
+        return Views.shown_in(self.task)
 
     @property
     def scalars(self) -> int:
@@ -110,11 +112,11 @@ class Law:
 
     @property
     def normals(self) -> int:
-        return sum(draw.width for draw in self.draws if draw.law == "normal")
+        return sum(draw.width for draw in self.draws if draw.kind == "normal")
 
     @property
     def uniforms(self) -> int:
-        return sum(draw.width for draw in self.draws if draw.law == "uniform")
+        return sum(draw.width for draw in self.draws if draw.kind == "uniform")
 
     @property
     def changes_weights(self) -> bool:
@@ -126,7 +128,7 @@ class Law:
         """Why fields are not enough, so that it must run in Python on real weights and inputs."""
         if self.changes_weights:
             return f"{self.name} is a WeightRule, which needs the weights themselves, on torch"
-        return None if self.problem.custom_teacher is None else self.problem.why_not_gaussian
+        return None if self.task.custom_teacher is None else self.task.why_not_gaussian
 
     @property
     def why_no_theory(self) -> str | None:
@@ -134,7 +136,7 @@ class Law:
             return f"{self.name} is a WeightRule, whose update need not depend on overlaps alone"
         if self.memory_shape is not None:
             return f"{self.name} is a StatefulRule, and the theory does not follow a rule's state"
-        return self.problem.why_not_gaussian
+        return self.task.why_not_gaussian
 
 
 def initial_memory(rule: AnyRule, weight: Tensor) -> Any:

@@ -1,0 +1,83 @@
+"""A teacher or a student as the engines and the theory see it: frozen, and without its weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.activations import Activation, activation_slope
+from ..models.curves import Curve, lone_weight
+from ..models.perceptron import respond
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A perceptron without its weights."""
+
+    label: str  # what messages call it
+    units: int
+    activation: Activation
+    readout: Tensor | None  # float64; in `with_scalars` it has batch axes too
+    noise_var: float
+    flip_prob: float
+    device: torch.device
+    curve: Curve  # the activation
+    outputs: int
+    is_classifier: bool  # whether every output is ±1 throughout the fit
+    dtype: torch.dtype = torch.float64  # of its module
+    spherical: bool = False  # whether its units keep their starting lengths
+
+    @property
+    def sign_outputs(self) -> bool:
+        """Whether each output is `sgn` of its field, as closed forms and angles may assume."""
+        return self.activation == "sign" and self.readout is None
+
+    @property
+    def has_field_noise(self) -> bool:
+        """Whether `noise_var` is added to the fields, and not to the outputs."""
+        return self.readout is None and self.is_classifier
+
+    @property
+    def answering_units(self) -> np.ndarray:
+        """The unit behind each output of a classifier."""
+        readout = np.ones(self.units) if self.readout is None else self.readout.cpu().numpy()
+        return np.flatnonzero(readout)
+
+    @property
+    def gain(self) -> float:
+        """A classifier's outputs over the activations of its answering units."""
+        return lone_weight(self.readout)
+
+    @property
+    def polarity(self) -> int:
+        """±1 for a classifier that answers ± the sign of a field, and otherwise 0."""
+        return round(self.gain * self.curve.height_of_step) if self.is_classifier else 0
+
+    def with_scalars(self, scalars: Tensor) -> "Network":
+        """The student whose θ, `[..., count]`, is given. θ is its readout, if it has one."""
+        return self if self.readout is None else replace(self, readout=scalars)
+
+    def is_like(self, other: "Network") -> bool:
+        """Whether the two would answer alike, given the same weights and readout."""
+        if self.units != other.units or (self.readout is None) != (other.readout is None):
+            return False
+        # The mean of two classifiers with other readouts would be no classifier.
+        ours, theirs = (
+            (x.gain, *x.answering_units) if x.is_classifier else None for x in (self, other)
+        )
+        return ours == theirs and self.curve.is_same(other.curve)
+
+    def respond(self, field: Tensor) -> Tensor:
+        readout = None if self.readout is None else self.readout.to(field)
+        return respond(self.activation, readout, field)
+
+    def slope(self, field: Tensor) -> Tensor:
+        slope = activation_slope(self.activation, field)
+        return slope if self.readout is None else slope * self.readout.to(field)
+
+
+def takes_majority(voters: Sequence[Network], teacher: Network) -> bool:
+    """Whether a vote is the majority of the voters' outputs. Otherwise it is their mean."""
+    return all(network.is_classifier for network in (teacher, *voters))
