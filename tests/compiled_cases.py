@@ -8,8 +8,8 @@ from problems import Formula, linear
 from torchonline.dynamics.arrangement import Arrangement, check
 
 from torchonline.compiler.tracer import given_parts
-from torchonline.engines.compiled.answer import sample_kernel
-from torchonline.engines.compiled.plan import compilable_program
+from torchonline.engines.compiled.engine import sample_kernel
+from torchonline.engines.compiled.spec import compilable_program
 
 MATRIX = torch.tensor([[1.0, 2, 0], [0.5, -1, 3], [0, 0.25, 1]])  # float32, as people write it
 EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -3, 127, 200, -129, 1e-310, 1e300, np.inf, -np.inf, np.nan]

@@ -9,10 +9,10 @@ import torchonline as to
 from torchonline.dynamics.building import build_model
 from torchonline.dynamics.config import Config
 from torchonline.dynamics.starting import hand_over, starting_readouts, starting_teacher
-from torchonline.engines.base import Start
+from torchonline.engines.base import EngineStart
 from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.compiled.overlap import CompiledOverlap
-from torchonline.engines.compiled.plan import make_plan
+from torchonline.engines.compiled.spec import make_plan
 from torchonline.engines.population import Population
 
 
@@ -143,7 +143,7 @@ def checked(student, teacher, rule, replicas, example=0, origin=0):
     each = rows.weight.expand(replicas, -1, -1)
     memory = model.join_memory([model.initial_memory(i, each) for i in range(len(given.students))])
     scalars = handover.scalars(rows.weight.new_empty(1, 0))
-    return model, Start(rows, scalars, memory, replicas, 2**63 + 11, example, origin)
+    return model, EngineStart(rows, scalars, memory, replicas, 2**63 + 11, example, origin)
 
 
 class OneAtATime(CompiledOverlap):

@@ -12,8 +12,8 @@ NOTEBOOK = Path(__file__).parents[1] / "experiments" / "quickstart.ipynb"
 BEFORE = """
 import sys
 sys.modules["ipywidgets"] = None
-import torchonline._support.progress
-torchonline._support.progress._PATIENCE = 0  # these runs are too short for a bar
+import torchonline._support.messages
+torchonline._support.messages._PATIENCE = 0  # these runs are too short for a bar
 """
 
 AFTER = """

@@ -1,7 +1,8 @@
 """On-line learning in PyTorch: write a rule once, get its simulation and its theory."""
 
+import sys as _sys
+
 from . import theory
-from ._support.old_pickles import keep_old_pickles as _keep_old_pickles
 from ._support.version import __version__
 from .dynamics.divergence import DivergenceWarning
 from .models import Clusters, EnsembleTeachers, GaussianInputs, Student, Teacher, sgn
@@ -30,7 +31,9 @@ from .training.callbacks import Callback
 from .training.rule_report import check_rule
 from .training.trainer import Trainer
 
-_keep_old_pickles()
+# The pickles of version 0.1 look for these two classes where they were then.
+_sys.modules["torchonline.result"] = _sys.modules[Result.__module__]
+vars(_sys.modules["torchonline.rules.sign_rules"])["OptimalRule"] = OptimalRule
 
 __all__ = [
     "DNP",

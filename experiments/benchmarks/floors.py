@@ -7,11 +7,10 @@ from functools import cache
 import numpy as np
 import torch
 
-from torchonline.compiler.code import Array, Code
-from torchonline.compiler.cpu import Kernel, aligned_zeros
-from torchonline.compiler.lanes import Lanes
-from torchonline.engines.compiled.feed import BLOCK, draw_kernel
-from torchonline.engines.compiled.weights_inputs import Source, gaussian_input
+from torchonline.compiler.code import Array, Code, Lanes
+from torchonline.compiler.cpu import CpuKernel, aligned_zeros
+from torchonline.engines.compiled.inputs import InputMemory, gaussian_input
+from torchonline.engines.compiled.random_numbers import BLOCK, draw_kernel
 
 _PAIRS, _SIZE = 7, 2048
 
@@ -23,15 +22,15 @@ def _draw_blocks(code: Code, repeats: Lanes, scratch: Array, draw: Array, stream
 
 def _draw_inputs(code: Code, repeats: Lanes, scratch: Array, size: Lanes) -> None:
     for example in code.loop(repeats):
-        gaussian_input(code, Source(size, scratch, scratch, size), example, 0)
+        gaussian_input(code, InputMemory(size, scratch, scratch, size), example, 0)
 
 
 @cache
-def _compiled() -> tuple[Kernel, Kernel]:
-    return Kernel(_draw_blocks, unrolls=False), Kernel(_draw_inputs, unrolls=False)
+def _compiled() -> tuple[CpuKernel, CpuKernel]:
+    return CpuKernel(_draw_blocks, unrolls=False), CpuKernel(_draw_inputs, unrolls=False)
 
 
-def _seconds(kernel: Kernel, repeats: int, *arguments: np.ndarray | Kernel | int) -> float:
+def _seconds(kernel: CpuKernel, repeats: int, *arguments: np.ndarray | CpuKernel | int) -> float:
     scratch, began = aligned_zeros(4096), time.perf_counter()
     kernel(repeats, scratch, *arguments)
     return time.perf_counter() - began

@@ -143,7 +143,7 @@ def test_a_kernel_that_dies_in_a_cycle_frees_its_code_before_its_context(monkeyp
 
     gc.collect()
     note(llvm.ExecutionEngine), note(llvm.ContextRef)
-    kernel = cpu.Kernel(lambda code: None, unrolls=False)
+    kernel = cpu.CpuKernel(lambda code: None, unrolls=False)
     kernel.itself = kernel
     del kernel
     gc.collect(), gc.collect()

@@ -10,7 +10,7 @@ from problems import Formula, fit, linear, single
 
 import torchonline as to
 from torchonline.compiler import trace
-from torchonline.compiler.evaluation import evaluate
+from torchonline.compiler.program import evaluate
 
 TABLE = torch.tensor([2**62 + 1, -3, 2**53 + 1])
 

@@ -9,7 +9,7 @@ from cuda_cases import CASES, checked, modules
 from torchonline.compiler import cuda, primitives
 from torchonline.compiler.code import Array, Code
 from torchonline.engines.compiled.cuda import fused_source
-from torchonline.engines.compiled.plan import make_plan
+from torchonline.engines.compiled.spec import make_plan
 
 pytestmark = pytest.mark.skipif(
     bool(cuda.why_not_installed())

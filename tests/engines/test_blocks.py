@@ -9,7 +9,7 @@ from problems import Formula, StopAt, assert_mean, assert_same_mean, ensemble, f
 from test_engines import assert_same_law, plain_dnp, rows
 
 import torchonline as to
-from torchonline.engines.compiled import overlap, plan
+from torchonline.engines.compiled import overlap, spec
 
 
 def plan_of(trainer):
@@ -42,7 +42,7 @@ def own_rule():
 
 @pytest.mark.parametrize(("count", "n", "Q"), [(13, 20, 1.0), (43, 50, 0.0)])
 def test_blocks_of_members_give_the_law_of_plain_weights(count, n, Q, monkeypatch):
-    monkeypatch.setattr(plan, "_MANY_MEMBERS", 13)
+    monkeypatch.setattr(spec, "_MANY_MEMBERS", 13)
     truth = to.Teacher(n, orthonormal=True, dtype=torch.float64)
     teachers = to.EnsembleTeachers(truth, count, np.linspace(0.2, 0.9, count))
     student = to.Student(n, dtype=torch.float64).initialize(teachers, Q=Q)

@@ -10,11 +10,10 @@ from cuda_pretence import pretended_gpu
 
 import torchonline as to
 from torchonline.compiler import CannotCompile, cpu, cuda
-from torchonline.compiler.code import Array
-from torchonline.compiler.lanes import I64, constant
+from torchonline.compiler.code import I64, Array, constant
 from torchonline.engines import selection
 from torchonline.engines.compiled import cuda as fused
-from torchonline.engines.compiled.plan import make_plan
+from torchonline.engines.compiled.spec import make_plan
 
 THREAD = np.zeros(1, np.int64)
 
@@ -26,7 +25,7 @@ def thread_number(code):
 
 class KernelOnHost:
     def __init__(self, source, unrolls, device):
-        self.kernel = cpu.Kernel(source, unrolls)
+        self.kernel = cpu.CpuKernel(source, unrolls)
 
     def __call__(self, threads, *arguments):
         values = [x.numpy() if torch.is_tensor(x) else x for x in arguments]
@@ -37,7 +36,7 @@ class KernelOnHost:
 @pytest.fixture
 def on_host(monkeypatch):
     monkeypatch.setattr(cuda, "thread_number", thread_number)
-    monkeypatch.setattr(cuda, "Kernel", KernelOnHost)
+    monkeypatch.setattr(cuda, "CudaKernel", KernelOnHost)
     yield
     fused._fused_kernel.cache_clear()
     fused._sample_kernel.cache_clear()

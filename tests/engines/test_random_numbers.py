@@ -6,12 +6,16 @@ from problems import assert_mean, fit, single
 from scipy import stats
 
 import torchonline as to
-from torchonline.compiler.code import Array, Code
-from torchonline.compiler.cpu import Kernel, aligned_zeros
-from torchonline.compiler.lanes import I64
-from torchonline.engines.compiled.feed import BLOCK, draw_kernel, scratch_length
-from torchonline.engines.compiled.overlap_step import Draws
-from torchonline.engines.compiled.random_numbers import replica_streams, sfc64
+from torchonline.compiler.code import I64, Array, Code
+from torchonline.compiler.cpu import CpuKernel, aligned_zeros
+from torchonline.engines.compiled.random_numbers import (
+    BLOCK,
+    DrawCounts,
+    draw_kernel,
+    replica_streams,
+    scratch_length,
+    sfc64,
+)
 
 GOLDEN, PAIRS = np.uint64(0x9E3779B97F4A7C15), 4
 FOUR_SIGMA = 2 * stats.norm.sf(4)
@@ -23,7 +27,7 @@ def streams(seed, count):
 
 def draw(counters, freedom=50, pairs=PAIRS):
     """For each counter: 8 normals, χ² and 2 uniforms."""
-    draws, blocks = Draws(pairs, uniforms=2), []
+    draws, blocks = DrawCounts(pairs, uniforms=2), []
     scratch = aligned_zeros(scratch_length(draws))
     for block in counters.reshape(-1, BLOCK):
         draw_kernel()(scratch, block, BLOCK, 0, *draws, freedom)
@@ -101,7 +105,7 @@ def test_sfc64_is_numpys():
         words[4], words[0], words[1], words[2] = sfc64(*(words[j] for j in range(4)))
         words[3] += 1
 
-    outside, kernel = np.random.SFC64(1), Kernel(step, unrolls=True)
+    outside, kernel = np.random.SFC64(1), CpuKernel(step, unrolls=True)
     words = np.append(outside.state["state"]["state"], np.uint64(0))
     for expected in outside.random_raw(20):
         kernel(words)

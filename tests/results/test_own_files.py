@@ -16,7 +16,7 @@ from problems import StopAt, read_scalars, snapshot
 from sweep_cases import SHORT, AtEachPoint, bare
 
 import torchonline as to
-from torchonline._support.paths import without_folders
+from torchonline._support.files import without_folders
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.usefixtures("without_pictures")

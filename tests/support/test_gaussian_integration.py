@@ -15,7 +15,7 @@ EDGES = np.linspace(-8, 8, 9)
 
 def integrals(function, count=1):
     def integrand(nodes):
-        return adaptive.Values(function(nodes.points, nodes.owners[:, None])[None])
+        return adaptive.IntegrandValues(function(nodes.points, nodes.owners[:, None])[None])
 
     nodes, values, *_ = adaptive.refine(integrand, np.tile(EDGES, (count, 1)), 1e-10)
     return adaptive.totals(nodes, values, count)[0]

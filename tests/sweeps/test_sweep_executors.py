@@ -16,7 +16,7 @@ import torch
 from sweep_cases import SHORT, alone, assert_same, bare, build, scalars
 
 import torchonline as to
-from torchonline._support import progress
+from torchonline._support import messages
 from torchonline._support.seeds import GLOBAL_GENERATORS
 from torchonline.sweeps import task
 
@@ -160,7 +160,7 @@ def test_one_progress_bar_and_only_in_a_terminal(is_terminal, monkeypatch):
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(messages, "_PATIENCE", 0)
     to.sweep(lambda eta: bare(eta, progress=True), {"eta": [1, 2, 3]}, **SHORT)
     assert screen.getvalue().count("\n") == is_terminal
     assert ("3/3" in screen.getvalue()) == is_terminal

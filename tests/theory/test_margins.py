@@ -9,12 +9,11 @@ import torch
 from theory_cases import Formula, pair
 
 import torchonline as to
-from torchonline._support.gaussian.roots import Functions, even_grid, find_cuts
+from torchonline._support.gaussian.roots import LineFunctions, even_grid, find_cuts
 from torchonline.compiler import trace
-from torchonline.compiler.analysis import SWITCH, Analysis
-from torchonline.compiler.evaluation import evaluate
+from torchonline.compiler.margins import SWITCH, MarginAnalysis
 from torchonline.compiler.primitives import PRIMITIVES
-from torchonline.compiler.program import Instruction
+from torchonline.compiler.program import Instruction, evaluate
 from torchonline.dynamics.building import build_model
 from torchonline.dynamics.config import Config
 from torchonline.theory.averages.sampler import RANDOM
@@ -23,7 +22,7 @@ from torchonline.theory.averages.sampler import RANDOM
 def analysed(rule, varying=RANDOM):
     student, teacher = pair(2, "linear")
     (lesson,) = build_model(Config(student, teacher, rule)).lessons
-    return Analysis(trace(lesson), varying)
+    return MarginAnalysis(trace(lesson), varying)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +80,6 @@ def test_numpy_computes_every_primitive_as_torch_does(name):
     ],
 )
 def test_roots_between_the_points_of_a_coarse_grid(function, is_periodic, roots):
-    stage = Functions(lambda _, x: function(x)[None], np.array([is_periodic]), np.array([True]))
+    stage = LineFunctions(lambda _, x: function(x)[None], np.array([is_periodic]), np.array([True]))
     cuts = find_cuts([stage], even_grid(-8, 8, 4), 1, 1e-15)
     np.testing.assert_allclose(np.sort(cuts.places), roots, rtol=0, atol=1e-12)

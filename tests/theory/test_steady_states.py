@@ -107,7 +107,7 @@ def test_the_error_estimate_covers_the_distance_from_the_closed_form(gradient):
 
 
 def test_long_searches_show_their_progress(capsys, monkeypatch):
-    monkeypatch.setattr("torchonline._support.progress._PATIENCE", 0)
+    monkeypatch.setattr("torchonline._support.messages._PATIENCE", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     modules = pair(1, "linear", noise_var=0.1)
     stability_limit(*modules, to.GradientRule, 1, 3)

@@ -12,7 +12,7 @@ from structured_cases import few_levels, rotation, three_clusters, turned, weigh
 
 import torchonline as to
 from torchonline.compiler import cpu, cuda
-from torchonline.compiler.lanes import I64, constant
+from torchonline.compiler.code import I64, constant
 from torchonline.engines import selection
 from torchonline.engines.compiled import cuda as fused
 
@@ -169,14 +169,14 @@ def test_the_fused_kernel_follows_the_cpu_kernel(kind, unrolls, monkeypatch):
     """Its one thread runs on the host."""
 
     def on_host(source, _, device):
-        kernel = cpu.Kernel(source, unrolls)
+        kernel = cpu.CpuKernel(source, unrolls)
         return lambda threads, *values: kernel(
             *(getattr(x, "numpy", lambda x=x: x)() for x in values)
         )
 
     expected = trainer_for(kind, replicas=1).fit(2, times=3).simulation.eps_g
     monkeypatch.setattr(cuda, "thread_number", lambda code: constant(code, 0, I64))
-    monkeypatch.setattr(cuda, "Kernel", on_host)
+    monkeypatch.setattr(cuda, "CudaKernel", on_host)
     monkeypatch.setattr(cuda, "why_not_installed", lambda: None)
     monkeypatch.setitem(selection._FASTEST_FIRST, "cpu", (fused.FusedOverlap,))
     for name in ("_fused_kernel", "_sample_kernel"):  # keep these kernels out of the caches

@@ -128,7 +128,7 @@ def test_memory_does_not_grow_with_time():
     [(True, False, True), (None, True, True), (None, False, False), (False, True, False)],
 )
 def test_the_progress_bar(progress, is_terminal, shown, capsys, monkeypatch):
-    monkeypatch.setattr("torchonline._support.progress._PATIENCE", 0)
+    monkeypatch.setattr("torchonline._support.messages._PATIENCE", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     fit(single(), to.Hebbian(1.0), 3, progress=progress)
     assert ("t = 3 of 3" in capsys.readouterr().err) == shown

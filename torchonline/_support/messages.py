@@ -1,10 +1,13 @@
 """Warnings that point at the user's line, however deep in the package they arise."""
 
 import inspect
+import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, Self
 
 _OUR_FRAMES = ("torchonline.", "contextlib")  # the second runs our context managers
 _Collected = list[tuple[str, type[Warning]]]
@@ -29,3 +32,48 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_OUR_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+_PATIENCE = 1.0  # seconds
+
+
+class ProgressBar:
+    """With `shown=None` it appears only in a terminal or a notebook. `options` are tqdm's."""
+
+    def __init__(self, shown: bool | None, total: float, **options: Any) -> None:
+        self._is_shown = _has_screen() if shown is None else shown
+        self._due = time.monotonic() + (0 if shown else _PATIENCE)
+        self._options = options | {"total": total}
+        self._bar: Any = None
+
+    def update(self, done: float) -> None:
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+        elif self._is_shown and time.monotonic() >= self._due:
+            from tqdm import tqdm  # as text, which needs no ipywidgets in a notebook
+
+            self._bar = tqdm(initial=done, **self._options)
+
+    def close(self, done: float) -> None:
+        if self._bar is not None:
+            self._bar.n = done
+            self._bar.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def time_bar(shown: bool | None, t_max: float) -> ProgressBar:
+    """A fit's bar, which counts in t."""
+    words = "{l_bar}{bar}| t = {n:.4g} of {total:g} [{elapsed}<{remaining}]"
+    return ProgressBar(shown, t_max, bar_format=words)
+
+
+def _has_screen() -> bool:
+    ipython = sys.modules.get("IPython")
+    is_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    return is_notebook or getattr(sys.stderr, "isatty", bool)()

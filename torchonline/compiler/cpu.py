@@ -16,7 +16,7 @@ from .code import ENTRY, Code
 LLVM_LOCK = fork_safe_lock()  # the fits of a sweep compile side by side
 
 
-class Kernel:
+class CpuKernel:
     """Calling it releases the GIL. It takes integers, and an array or a kernel for each `Array`."""
 
     def __init__(self, source: Callable[..., None], unrolls: bool) -> None:
@@ -39,21 +39,21 @@ class Kernel:
         count = len(inspect.signature(source).parameters) - 1
         self._call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(self.address)
 
-    def __call__(self, *arguments: "np.ndarray | Kernel | int") -> None:
+    def __call__(self, *arguments: "np.ndarray | CpuKernel | int") -> None:
         self._call(*map(_as_integer, arguments))
 
 
-def _closed_with(kernel: Kernel, part: Any) -> Any:
+def _closed_with(kernel: CpuKernel, part: Any) -> Any:
     """Left to the cycle collector, the part could be freed after its LLVM context, and crash."""
     weakref.finalize(kernel, part.close).atexit = False
     return part
 
 
-def _as_integer(value: "np.ndarray | Kernel | int") -> int:
+def _as_integer(value: "np.ndarray | CpuKernel | int") -> int:
     if isinstance(value, np.ndarray):
         assert value.flags.c_contiguous
         return value.ctypes.data
-    return value.address if isinstance(value, Kernel) else int(value)
+    return value.address if isinstance(value, CpuKernel) else int(value)
 
 
 @cache

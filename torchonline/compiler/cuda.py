@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .code import ENTRY, Code
+from .code import ENTRY, I32, I64, Code, Lanes
 from .cpu import LLVM_LOCK
-from .lanes import I32, I64, Lanes
 
 _OLDEST_CARD = "sm_70"  # the driver translates PTX for any newer one
 _THREADS = 64
@@ -72,7 +71,7 @@ def to_ptx(source: Callable[..., None], unrolls: bool) -> str:
         return machine.emit_assembly(module)
 
 
-class Kernel:
+class CudaKernel:
     """It takes integers, and a tensor on `device` for each `Array`."""
 
     def __init__(self, source: Callable[..., None], unrolls: bool, device: torch.device) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .operations import remainder, single, trunc, where
-from .symbols import Builder, Symbol
+from .symbols import ProgramBuilder, Symbol
 
 _LARGEST_EXACT = 2.0**53 - 1
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -23,13 +23,13 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
-class Integers:
-    """Stands in for a `Builder`, so that the same formulas compute with int64s.
+class IntegerBuilder:
+    """Stands in for a `ProgramBuilder`, so that the same formulas compute with int64s.
 
     Sums and products wrap around, and a quotient is rounded towards 0.
     """
 
-    def __init__(self, floats: Builder) -> None:
+    def __init__(self, floats: ProgramBuilder) -> None:
         self._floats = floats
         self._bits: dict[int, int] = {}  # for each slot whose value may be rounded
         self._bounds: dict[int, float] = {}  # on the absolute value, where one is known

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .code import Array, Code, Index
-from .lanes import (
+from .code import (
     F32,
     F64,
     I64,
+    Array,
+    Code,
+    Index,
     Lanes,
     constant,
     fma,

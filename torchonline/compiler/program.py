@@ -1,12 +1,13 @@
 """A traced law: a list of primitive operations on the numbered slots of one replica."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 
 class CannotCompile(Exception):
@@ -18,7 +19,7 @@ def consecutive(lengths: list[int]) -> list[range]:
     return [range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
-class Frame(NamedTuple):
+class ProgramFrame(NamedTuple):
     """The slots of an `Example` and the memory, which are read, and then those of an `Update`."""
 
     field: range
@@ -60,7 +61,7 @@ class Instruction:
 class Program:
     """Only `constants` holds the rule's numbers. Programs that differ only there are equal."""
 
-    frame: Frame
+    frame: ProgramFrame
     instructions: tuple[Instruction, ...]  # only those that the update needs
     constants: np.ndarray  # the value of each slot that is neither given nor computed
 
@@ -87,3 +88,43 @@ class Program:
 
     def __hash__(self) -> int:
         return hash(self._structure)
+
+
+_RENAMED = {"sub": "subtract", "mul": "multiply", "truediv": "divide", "neg": "negative"}
+_RENAMED |= {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "pow": "power"}
+_RENAMED |= {name: "arc" + name[1:] for name in ("asin", "acos", "atan", "atan2", "atanh")}
+
+
+@cache
+def _function(primitive: str) -> Callable:
+    if primitive in ("erf", "erfc", "erfcx", "log_ndtr"):
+        special = getattr(torch.special, primitive)
+        return lambda x: special(torch.from_numpy(x)).numpy()
+    if primitive == "single":
+        return lambda x: x.astype(np.float32)
+    if primitive == "to_bits":
+        return lambda x: np.where(abs(x) < 2.0**63, x, -(2.0**63)).astype(np.int64).view(float)
+    if primitive == "from_bits":
+        return lambda x: x.view(np.int64)
+    if primitive == "int_truediv":
+        return lambda a, b: np.where(b == 0, -(2**63), (a - np.fmod(a, b)) // b)
+    primitive = primitive.removeprefix("int_")
+    return getattr(np, _RENAMED.get(primitive, primitive))
+
+
+def evaluate(instructions: Sequence[Instruction], slots: np.ndarray) -> None:
+    """Fill the results in `slots`, `[slots, examples]`. What cannot be computed becomes NaN."""
+    with np.errstate(all="ignore"):
+        for step in instructions:
+            operands = [x if isinstance(x, float) else slots[x] for x in step.operands]
+            if on_bits := str(step.primitive).startswith("int_"):
+                operands = [np.asarray(x).view(np.int64) for x in operands]
+            if step.primitive is None:
+                result: Any = np.nan if step.replay is None else step.replay(*operands)
+            elif step.is_fold:
+                result = _function(step.primitive).reduce(operands[0], 1)  # type: ignore[attr-defined]
+            else:
+                result = _function(step.primitive)(*operands)
+            if on_bits and result.dtype == np.int64:
+                result = result.view(float)
+            slots[step.results.start : step.results.stop] = result

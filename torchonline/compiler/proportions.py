@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .analysis import STEPS, operands_of
-from .evaluation import evaluate
-from .program import Instruction, Program
+from .margins import STEPS, operands_of
+from .program import Instruction, Program, evaluate
 
 _ROUNDING = 1e-14  # of a product of a few of the rule's numbers
 _ODD = ("erf", "tanh", "sin", "tan", "sinh", "asin", "atan", "atanh")
@@ -23,23 +22,25 @@ _ODD = ("erf", "tanh", "sin", "tan", "sinh", "asin", "atan", "atanh")
 Term = tuple[tuple[int, int], ...]  # atoms with their powers; empty for a constant
 
 
-class Value(NamedTuple):
+class Monomial(NamedTuple):
     factor: float
     term: Term = ()
 
-    def times(self, number: float) -> "Value":
-        return Value(self.factor * number, self.term) if self.factor * number else Value(0.0)
+    def times(self, number: float) -> "Monomial":
+        return Monomial(self.factor * number, self.term) if self.factor * number else Monomial(0.0)
 
 
-class Names:
-    """Values can be compared only if they come from the same `Names`."""
+class ProportionProver:
+    """Values can be compared only if they come from the same `ProportionProver`."""
 
     def __init__(self) -> None:
         self._atoms: dict[Hashable, list[tuple[list[float], int]]] = {}
-        self._sums: dict[Term, list[Value]] = {}
+        self._sums: dict[Term, list[Monomial]] = {}
         self._count = 0
 
-    def atom(self, label: Hashable, operands: Sequence[Value] = (), unit: float = 1.0) -> Value:
+    def atom(
+        self, label: Hashable, operands: Sequence[Monomial] = (), unit: float = 1.0
+    ) -> Monomial:
         """The operation `label` of the operands, each divided by `unit`."""
         known = self._atoms.setdefault((label, *(x.term for x in operands)), [])
         factors = [x.factor / unit for x in operands]
@@ -47,24 +48,24 @@ class Names:
             if all(
                 math.isclose(*pair, rel_tol=_ROUNDING) for pair in zip(factors, others, strict=True)
             ):
-                return Value(1.0, ((atom, 1),))
+                return Monomial(1.0, ((atom, 1),))
         self._count += 1
         known.append((factors, self._count))
-        return Value(1.0, ((self._count, 1),))
+        return Monomial(1.0, ((self._count, 1),))
 
     def run(
         self,
         program: Program,
-        inputs: Mapping[str, Sequence[Value]],
+        inputs: Mapping[str, Sequence[Monomial]],
         t: float | None,
         source: Hashable,
-    ) -> list[Value]:
+    ) -> list[Monomial]:
         """The value of every slot.
 
         With `t`, each switch on the time alone stays as it is then. An operation that is not a
         primitive is the same as another only in programs with an equal `source`.
         """
-        values = [Value(number) for number in program.constants.tolist()]
+        values = [Monomial(number) for number in program.constants.tolist()]
         for name, given in inputs.items():
             for slot, value in zip(getattr(program.frame, name), given, strict=False):
                 values[slot] = value
@@ -72,7 +73,7 @@ class Names:
         for place, step in enumerate(program.instructions):
             for j, result in enumerate(step.results):
                 slots = operands_of(step, j)
-                operands = [Value(x) if isinstance(x, float) else values[x] for x in slots]
+                operands = [Monomial(x) if isinstance(x, float) else values[x] for x in slots]
                 numbers = [
                     x.factor if not x.term else now.get(slot)
                     for slot, x in zip(slots, operands, strict=True)
@@ -80,7 +81,7 @@ class Names:
                 if None not in numbers and (step.primitive or step.replay):
                     now[result] = _computed(step, numbers)
                     if step.primitive in STEPS or not any(x.term for x in operands):
-                        values[result] = Value(now[result])
+                        values[result] = Monomial(now[result])
                         continue
                 if step.primitive is None:
                     values[result] = self.atom((source, place), operands)
@@ -88,7 +89,7 @@ class Names:
                     values[result] = self._applied(step.primitive, operands)
         return values
 
-    def _applied(self, name: str, operands: list[Value]) -> Value:
+    def _applied(self, name: str, operands: list[Monomial]) -> Monomial:
         first, last = operands[0], operands[-1]
         size, sign = abs(first.factor), math.copysign(1, first.factor)
         match name:
@@ -104,7 +105,7 @@ class Names:
                 return _product(operands)
             case "truediv" if last.factor:
                 inverse = tuple((atom, -power) for atom, power in last.term)
-                return _product([first, Value(1 / last.factor, inverse)])
+                return _product([first, Monomial(1 / last.factor, inverse)])
             case "lt" | "le" | "eq" | "ne":
                 difference = self._sum([first, last.times(-1)])
                 return self.atom(name, [difference], abs(difference.factor) or 1.0)
@@ -130,31 +131,31 @@ class Names:
         constants = np.array([x.factor for x in operands if not x.term]).tobytes()
         return self.atom((name, constants), operands)
 
-    def _sum(self, operands: list[Value]) -> Value:
+    def _sum(self, operands: list[Monomial]) -> Monomial:
         factors: dict[Term, float] = {}
         for operand in operands:
-            for part in self._sums.get(operand.term, [Value(1.0, operand.term)]):
+            for part in self._sums.get(operand.term, [Monomial(1.0, operand.term)]):
                 factors[part.term] = factors.get(part.term, 0.0) + operand.factor * part.factor
-        parts = [Value(factor, term) for term, factor in sorted(factors.items()) if factor]
+        parts = [Monomial(factor, term) for term, factor in sorted(factors.items()) if factor]
         if len(parts) < 2:
-            return parts[0] if parts else Value(0.0)
+            return parts[0] if parts else Monomial(0.0)
         unit = _leading(parts)
         total = self.atom("add", parts, unit)
         self._sums.setdefault(total.term, [part.times(1 / unit) for part in parts])
         return total.times(unit)
 
 
-def _leading(values: Sequence[Value]) -> float:
+def _leading(values: Sequence[Monomial]) -> float:
     """The first factor that can be divided out."""
     return next((x.factor for x in values if x.factor and math.isfinite(x.factor)), 1.0)
 
 
-def _product(operands: Sequence[Value]) -> Value:
+def _product(operands: Sequence[Monomial]) -> Monomial:
     powers: Counter[int] = Counter()
     for operand in operands:
         powers.update(dict(operand.term))
     term = tuple(sorted(pair for pair in powers.items() if pair[1]))
-    return Value(1.0, term).times(math.prod(x.factor for x in operands))
+    return Monomial(1.0, term).times(math.prod(x.factor for x in operands))
 
 
 def _computed(step: Instruction, numbers: list) -> float:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .program import Frame, Instruction, Program
+from .program import Instruction, Program, ProgramFrame
 
 if TYPE_CHECKING:
-    from .integers import Integers
+    from .integers import IntegerBuilder
 
 
 def primitive(name: str) -> Callable[..., "Symbol"]:
@@ -28,7 +28,10 @@ class Symbol:
     """A tensor, as the slot that holds each of its elements. Truth values are 0 and 1."""
 
     def __init__(
-        self, build: "Builder | Integers", slots: np.ndarray, literal: float | None = None
+        self,
+        build: "ProgramBuilder | IntegerBuilder",
+        slots: np.ndarray,
+        literal: float | None = None,
     ) -> None:
         self.build, self.slots = build, slots
         self.literal = literal  # the value of a Python number, for choosing a formula
@@ -57,10 +60,10 @@ class Symbol:
 Symbols = Callable[[Any], Symbol]  # of a tensor or a number
 
 
-class Builder:
+class ProgramBuilder:
     """Collects instructions."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: ProgramFrame) -> None:
         self.frame = frame
         self.source = ""  # the ATen operation that is being traced
         self._constants = [0.0] * frame[-1].stop

@@ -23,11 +23,11 @@ from .._support.torch_internals import (
 )
 from ..dynamics.lesson import Lesson
 from ..dynamics.model import Model
-from .integers import Integers, is_integer
+from .integers import IntegerBuilder, is_integer
 from .operations import OPERATIONS, where
-from .program import CannotCompile, Frame, Program, consecutive
+from .program import CannotCompile, Program, ProgramFrame, consecutive
 from .reductions import look_up, reduce
-from .symbols import Builder, Symbol
+from .symbols import ProgramBuilder, Symbol
 
 _MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put")
 _LOOK_UPS = ("index", "gather", "index_select", "take")
@@ -64,7 +64,7 @@ def trace(lesson: Lesson | Model) -> Program:
 def given_parts(lesson: Lesson | Model) -> dict[str, Tensor]:
     """The law's sample as the parts of a frame that are read, each `[batch, ...]`."""
     sample = vars(lesson.sample) | {"memory": lesson.sample_memory}
-    names = Frame._fields[: Frame._fields.index("change")]
+    names = ProgramFrame._fields[: ProgramFrame._fields.index("change")]
     nothing = lesson.sample.field[:, :0]
     return {name: nothing if sample[name] is None else sample[name] for name in names}
 
@@ -79,9 +79,9 @@ def _trace(lesson: Lesson | Model) -> Program:
         lesson.scalars * lesson.moves_scalars,
     ]
     shares = lesson.sample_update.shares
-    frame = Frame(*consecutive([*widths, 0 if shares is None else shares.shape[1]]))
+    frame = ProgramFrame(*consecutive([*widths, 0 if shares is None else shares.shape[1]]))
 
-    tracer = _Tracer(Builder(frame), len(lesson.sample.field))
+    tracer = _ProgramTracer(ProgramBuilder(frame), len(lesson.sample.field))
     for slots, part in zip(frame, given.values(), strict=False):
         tracer.assign(part, np.array(slots, int).reshape(part.shape[1:]))
     memory = given.pop("memory")
@@ -100,11 +100,11 @@ def _trace(lesson: Lesson | Model) -> Program:
     return tracer.build.finish(results)
 
 
-class _Tracer(DispatchMode):
-    def __init__(self, build: Builder, batch: int) -> None:
+class _ProgramTracer(DispatchMode):
+    def __init__(self, build: ProgramBuilder, batch: int) -> None:
         super().__init__()
         self.build, self._batch = build, batch
-        self._integers = Integers(build)
+        self._integers = IntegerBuilder(build)
         self._shadows: dict[int, np.ndarray] = {}
         self._keep_alive: list[Tensor] = []  # so that no storage's address is used twice
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._support.gaussian import shifted
-from .._support.gaussian.shifted import Field
+from .._support.gaussian import closed_forms
+from .._support.gaussian.closed_forms import GaussianField
 from ..models.clusters import Mixture
 from .curve_error import angles_between, chance_of_mistake, response, square_gaps
 from .network import Network
@@ -17,7 +17,7 @@ def cluster_error(
     labels, priors, variances = mixture.on_host()
     Q, total = state.Q, np.zeros(state.scalars.shape[:-1])
     for c in np.flatnonzero(priors):
-        fields = Field(dot(state.coordinates, means[c]), variances[c] * Q)
+        fields = GaussianField(dot(state.coordinates, means[c]), variances[c] * Q)
         if classifies and isinstance(student.activation, str):
             from scipy.special import ndtr
 
@@ -31,7 +31,7 @@ def cluster_error(
 
 
 def _of_outputs(
-    student: Network, state: State, fields: Field, noise: float
+    student: Network, state: State, fields: GaussianField, noise: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the variance of each output, in a cluster whose variance is `noise`."""
     i, j = np.triu_indices(0 if student.readout is None else student.units, 1)
@@ -48,20 +48,20 @@ def _of_outputs(
 
 
 def _closed(
-    name: str, fields: Field, i: np.ndarray, j: np.ndarray, covariances: np.ndarray
+    name: str, fields: GaussianField, i: np.ndarray, j: np.ndarray, covariances: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """The means and the variances of the units' activations, and the covariances of the pairs."""
     if name == "linear":
         return *fields, covariances
-    mean = shifted.closed_mean(name, fields)
-    square = shifted.closed_product(name, fields, fields, fields.variance)
-    u, v = (Field(*(np.ascontiguousarray(part[..., k]) for part in fields)) for k in (i, j))
-    between = shifted.closed_product(name, u, v, covariances) - mean[..., i] * mean[..., j]
+    mean = closed_forms.closed_mean(name, fields)
+    square = closed_forms.closed_product(name, fields, fields, fields.variance)
+    u, v = (GaussianField(*(np.ascontiguousarray(part[..., k]) for part in fields)) for k in (i, j))
+    between = closed_forms.closed_product(name, u, v, covariances) - mean[..., i] * mean[..., j]
     return mean, square - mean**2, between
 
 
 def _numeric(
-    student: Network, fields: Field, i: np.ndarray, j: np.ndarray, state: State
+    student: Network, fields: GaussianField, i: np.ndarray, j: np.ndarray, state: State
 ) -> tuple[np.ndarray, ...]:
     """The same, for any activation."""
     g = response(student, fields.mean, np.sqrt(fields.variance))

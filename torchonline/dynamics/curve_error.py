@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._support.gaussian.responses import Response
+from .._support.gaussian.responses import CurveMoments
 from .network import Network
 from .state import State, dot, squares
 
@@ -52,13 +52,18 @@ def square_of_sum(terms: Sequence[Term], state: State) -> np.ndarray:
     return np.maximum(total, 0)
 
 
-def response(network: Network, centres: np.ndarray | float, deviations: np.ndarray) -> Response:
+def response(network: Network, centres: np.ndarray | float, deviations: np.ndarray) -> CurveMoments:
     centres = np.broadcast_to(centres, deviations.shape)
-    return Response(network.curve, centres.ravel(), deviations.ravel())
+    return CurveMoments(network.curve, centres.ravel(), deviations.ravel())
 
 
 def square_gaps(
-    g: Response, i: np.ndarray, h: Response, j: np.ndarray, sides: np.ndarray, own: np.ndarray
+    g: CurveMoments,
+    i: np.ndarray,
+    h: CurveMoments,
+    j: np.ndarray,
+    sides: np.ndarray,
+    own: np.ndarray,
 ) -> np.ndarray:
     """`[..., pairs]`, for the units `i` and `j` at each entry of the leading axes."""
     entries = np.arange(own.size // len(i))[:, None]

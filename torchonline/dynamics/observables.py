@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._support.gaussian import correlations
+from .._support.gaussian import closed_forms
 from .cluster_error import cluster_error
 from .curve_error import Term, chance_of_mistake, square_of_sum, with_teacher
 from .network import Network
@@ -146,5 +146,5 @@ def _output_product(first: _Side, second: _Side, ab: np.ndarray) -> np.ndarray:
     moments = [np.ascontiguousarray(part) for part in (aa[..., i], bb[..., j], ab[..., i, j])]
     if first is second:  # a rounding error in a cosine of 1 would grow to its square root
         moments[2] = np.where(i == j, moments[0], moments[2])
-    products = correlations.closed_form(str(a.activation), str(b.activation), *moments)
+    products = closed_forms.closed_form(str(a.activation), str(b.activation), *moments)
     return np.ascontiguousarray(products * weights).sum(-1)

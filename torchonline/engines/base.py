@@ -14,13 +14,13 @@ from .._support.torch_internals import tree_map_only
 from ..dynamics.layout import Role, of_role
 from ..dynamics.model import Model
 from ..dynamics.state import State
-from . import holding
+from . import rescaling
 from .population import Key, Population
-from .ties import Ties
+from .ties import RowTies
 
 
 @dataclass(frozen=True, eq=False)
-class Start:
+class EngineStart:
     """Where a fit begins. Examples are numbered over the student's whole life."""
 
     rows: Population
@@ -44,13 +44,13 @@ class EngineState(NamedTuple):
     rows: Tensor  # in the engine's form
     scalars: Tensor
     memory: Any
-    exponents: Tensor  # see `holding.py`
+    exponents: Tensor  # see `rescaling.py`
     # Some engines learn in blocks of examples, and cut one short only to show it. They go on from
     # the block's start: this example number and state.
     block_start: "tuple[int, EngineState] | None" = None
 
 
-class Form:
+class WeightForm:
     """How an engine holds the moving rows: here with N weights each.
 
     Under a covariance those are along its axes, unless users' code needs the weights themselves.
@@ -63,7 +63,7 @@ class Form:
     deviations: Tensor | None = None
     _spectrum: Any = None  # whose axes the coordinates follow
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         self._model, self.fixed = model, model.fixed_rows
         self.starting_rows = start.rows.weights(start.key)
         if (spectrum := model.inputs.spectrum) is not None and not model.why_needs_inputs:
@@ -120,15 +120,15 @@ class Engine(ABC):
 
     name: ClassVar[str]
     backend: ClassVar[str]
-    make_form: ClassVar[Callable[[Model, Start], Form]] = Form
+    make_form: ClassVar[Callable[[Model, EngineStart], WeightForm]] = WeightForm
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         self.model, self.start, self.form = model, start, type(self).make_form(model, start)
         self.example = start.example  # the number of the next example
-        self.holding = holding.holding_for(model)
+        self.rescaling = rescaling.rescaling_for(model)
         roles = Role.STUDENT, Role.BATCH, Role.VELOCITY, Role.AVERAGE
         kinds = [of_role(model.row_places, role) for role in roles]
-        self.ties = Ties(start.rows.weight, model.fixed_rows, kinds)
+        self.ties = RowTies(start.rows.weight, model.fixed_rows, kinds)
         self.ties.restore(self.form.starting_rows, self.form.fixed)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -164,13 +164,13 @@ class Engine(ABC):
 
     def _begin(self) -> None:
         start, form = self.start, self.form
-        rows, exponents = holding.at_start(
-            self.holding, form.starting_rows, start.exponents, form.seen
+        rows, exponents = rescaling.at_start(
+            self.rescaling, form.starting_rows, start.exponents, form.seen
         )
         self.restore(start.example, EngineState(rows, start.scalars, start.memory, exponents))
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
-        """Rows that were stored with this `Form.basis`."""
+        """Rows that were stored with this `WeightForm.basis`."""
         if (turned := self.form.from_basis(rows, basis)) is not rows:
             turned = turned.to(self.model.device)
             if not torch.equal(turned.cpu(), rows):
@@ -196,7 +196,7 @@ class Engine(ABC):
             *self.form.split(snapshot.rows), snapshot.scalars.cpu().numpy().copy(), memory
         )
         with np.errstate(all="ignore"):
-            return holding.with_exponents(self.holding, state, snapshot.exponents)
+            return rescaling.with_exponents(self.rescaling, state, snapshot.exponents)
 
     def snapshot(self) -> EngineState:
         return copied(self._view())
@@ -212,8 +212,8 @@ class Engine(ABC):
         return self._view().rows.square().sum(-1).cpu().numpy()
 
     def exponents(self) -> Tensor:
-        """For the `Start` of a later fit."""
-        return holding.passed_on(self.holding, self._view().exponents)
+        """For the `EngineStart` of a later fit."""
+        return rescaling.passed_on(self.rescaling, self._view().exponents)
 
     def scalars(self) -> Tensor:
         return copied(self._view().scalars)
@@ -226,7 +226,7 @@ def copied(value: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), value)
 
 
-def _restored(kind: type[Engine], model: Model, start: Start, *progress: Any) -> Engine:
+def _restored(kind: type[Engine], model: Model, start: EngineStart, *progress: Any) -> Engine:
     with plain_torch():
         engine = kind(model, start)
         engine.restore(*progress)

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._support.seeds import stream_key
 from ..dynamics.span import Span, factorised
 from ..dynamics.starting import Handover
-from .ties import Ties
+from .ties import RowTies
 
 _NEGLIGIBLE = 1e-11  # the part of a direction outside a span, where it counts as inside
 
@@ -45,14 +45,14 @@ def turned_at_random(factor: Tensor, known: int, rest: int, key: Key) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Compact:
+class CompactReplicas:
     """Replicas that are independent of each other, given their coordinates."""
 
     directions: Tensor  # [known, N], orthonormal
     # [replicas, rows, known + private]. The last go along random directions outside the known ones.
     coordinates: Tensor
 
-    def beside(self, first: Tensor, key: Key) -> "Compact":
+    def beside(self, first: Tensor, key: Key) -> "CompactReplicas":
         """With directions that begin with the orthonormal rows `first`."""
         known, size = self.directions.shape
         outside = self.directions - self.directions @ first.T @ first
@@ -65,15 +65,15 @@ class Compact:
             private = turned_at_random(private, added, size - len(directions), (*key, known))
             basis = torch.linalg.qr(change.T, mode="complete")[0]
             coordinates += private[..., :added] @ basis[:, known:].T
-        return Compact(directions, torch.cat([coordinates, private[..., added:]], -1))
+        return CompactReplicas(directions, torch.cat([coordinates, private[..., added:]], -1))
 
-    def with_rows(self, shared: Tensor, key: Key) -> "Compact":
+    def with_rows(self, shared: Tensor, key: Key) -> "CompactReplicas":
         """With more rows, `[count, N]`, that are the same in every replica."""
         nonzero = shared[shared.any(1)]
         wider = self.beside(Span(nonzero).directions, key) if len(nonzero) else self
         rows = wider.coordinates.new_zeros(len(wider.coordinates), len(shared), wider.width)
         rows[..., : len(wider.directions)] = shared @ wider.directions.T
-        return Compact(wider.directions, torch.cat([wider.coordinates, rows], 1))
+        return CompactReplicas(wider.directions, torch.cat([wider.coordinates, rows], 1))
 
     @property
     def width(self) -> int:
@@ -89,14 +89,14 @@ class Compact:
 
 class Population(NamedTuple):
     weight: Tensor  # float64 [count, rows, N]: the first replicas, or one that stands for all
-    others: Compact | None = None
+    others: CompactReplicas | None = None
 
     def handed_over(self, handover: Handover, key: Key) -> "Population":
         added, others = handover.added, self.others
         weight = torch.cat([self.weight, added.expand(len(self.weight), -1, -1)], 1)
         if others is not None:
             others = others.with_rows(added, (*key, "teacher"))
-            others = Compact(others.directions, others.coordinates[:, handover.sources])
+            others = CompactReplicas(others.directions, others.coordinates[:, handover.sources])
         return Population(weight[:, handover.sources], others)
 
     def weights(self, key: Key) -> Tensor:
@@ -115,7 +115,9 @@ class Population(NamedTuple):
     def to(self, device: torch.device) -> "Population":
         if self.others is None:
             return Population(self.weight.to(device))
-        others = Compact(self.others.directions.to(device), self.others.coordinates.to(device))
+        others = CompactReplicas(
+            self.others.directions.to(device), self.others.coordinates.to(device)
+        )
         return Population(self.weight.to(device), others)
 
 
@@ -130,8 +132,8 @@ def random_starts(learners: list[Tensor], replicas: int, key: Key) -> Population
 
     first = turned(gaussian_rows(like, 1, rows, size, 0, (*key, "first")))
     for weight, own in zip(learners, first.split([len(x) for x in learners], 1), strict=True):
-        Ties(weight[None], like[:0], [slice(None)]).restore(own, like[:0])
+        RowTies(weight[None], like[:0], [slice(None)]).restore(own, like[:0])
     if replicas == 1:
         return Population(first)
     others = turned(gaussian_rows(like, replicas - 1, rows, 0, size, (*key, "others")))
-    return Population(first, Compact(like[:0], others))
+    return Population(first, CompactReplicas(like[:0], others))

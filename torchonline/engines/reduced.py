@@ -6,15 +6,19 @@ triangular factor of the Gram matrix of all the rest, whose direction is uniform
 `eigenspaces.py` joins several such parts, for inputs with a covariance.
 """
 
+from dataclasses import replace
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._support.seeds import stream_key
 from ..dynamics.model import Model
-from ..dynamics.span import Span
-from ..dynamics.state import split_coordinates
-from .base import Form, Start
-from .population import Compact, Key, Population, turned_at_random
+from ..dynamics.span import Span, directions_of
+from ..dynamics.state import gram, split_coordinates
+from .base import EngineStart, WeightForm
+from .population import CompactReplicas, Key, Population, turned_at_random
 
 _FIXED_ROWS_FIRST = 1e4  # their weight where the starting rows cannot be matched as well
 _FEW_EIGENVALUES = 16
@@ -73,10 +77,10 @@ def _why_spectrum_is_not(model: Model) -> str | None:
     )
 
 
-class Reduction(Form):
+class OverlapForm(WeightForm):
     """Takes the rows of `start` to `[C | P]`, and such rows back to a `Population`."""
 
-    def __init__(self, span: Span, start: Start) -> None:
+    def __init__(self, span: Span, start: EngineStart) -> None:
         weight, others = start.rows
         self._span, self.fixed, self._seed = span, span.coordinates, start.seed
         self._count = count = weight.shape[1]
@@ -112,11 +116,11 @@ class Reduction(Form):
             axes = torch.eye(self._count, span.dimensions - span.size).to(rows)
             own = torch.nn.functional.pad(self._own[0].from_basis(axes[None])[0], (span.size, 0))
             directions = torch.cat([span.directions, span.from_basis(own)])
-            return Population(weight, Compact(directions, rows[whole:].clone()))
+            return Population(weight, CompactReplicas(directions, rows[whole:].clone()))
         rest = span.dimensions - span.size - self._own[1].dimensions
         lifted = self._lifted(rows[whole:], self._own[1], rest, (*key, "others"))
         coordinates = _with_private(lifted, len(self._directions), self._count)
-        return Population(weight, Compact(self._directions, coordinates))
+        return Population(weight, CompactReplicas(self._directions, coordinates))
 
     def _lifted(self, rows: Tensor, own: Span, rest: int, key: Key) -> Tensor:
         """In the coordinates that the start had, and those of `rest` more dimensions."""
@@ -165,3 +169,93 @@ def _landmarks(fixed: Tensor, starts: Tensor) -> Tensor:
     rows = torch.nn.functional.normalize(rows, dim=-1, eps=1e-300)
     rows[:, : len(fixed)] *= _FIXED_ROWS_FIRST
     return rows
+
+
+def reduced_form(model: Model, start: EngineStart) -> WeightForm:
+    if model.inputs.spectrum is None:
+        return OverlapForm(model.span, start)
+    return EigenspaceForm(model, start)
+
+
+class EigenspaceForm(WeightForm):
+    def __init__(self, model: Model, start: EngineStart) -> None:
+        assert model.inputs.spectrum is not None
+        self._spectrum = spectrum = model.inputs.spectrum
+        self._seed, self._rows = start.seed, model.rows
+        levels, large = spectrum.levels, large_eigenspaces(model)
+        small = np.flatnonzero(~np.isin(levels.of_axis, large))
+        small = small[levels.of_axis[small].argsort(kind="stable")]
+        self._small_levels = levels.of_axis[small]
+        places = [small, *(np.flatnonzero(levels.of_axis == level) for level in large)]
+        self._axes = [torch.from_numpy(place).to(model.device) for place in places]
+
+        weight, fixed = map(spectrum.to_axes, (start.rows.weights(start.key), model.fixed_rows))
+        self._spaces = [
+            OverlapForm(
+                Span(fixed[:, axes]),
+                replace(
+                    start, rows=Population(weight[..., axes]), seed=stream_key(start.seed, number)
+                ),
+            )
+            for number, axes in enumerate(self._axes[1:])
+        ]
+        self.starting_rows = self._joined(
+            weight[..., self._axes[0]], [space.starting_rows for space in self._spaces]
+        )
+        padded = [torch.nn.functional.pad(x.fixed, (0, 2 * self._rows)) for x in self._spaces]
+        self.fixed = self._joined(fixed[:, self._axes[0]], padded)
+        deviations = spectrum.deviations
+        self.deviations = self._joined(
+            deviations[self._axes[0]],
+            [deviations[axes[0]].expand(padded[0].shape[1]) for axes in self._axes[1:]],
+        )
+        self._directions = directions_of(self.fixed * self.deviations, model.span.coordinates)
+        self.fixed = self.fixed[:, : -len(large) * self._rows].contiguous()
+
+    def _joined(self, small: Tensor, spaces: list[Tensor]) -> Tensor:
+        parts = [space.split([space.shape[-1] - self._rows, self._rows], -1) for space in spaces]
+        return torch.cat([small, *(C for C, _ in parts), *(P for _, P in parts)], -1)
+
+    def _apart(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        count, width = len(self._spaces), self._spaces[0].starting_rows.shape[-1] - self._rows
+        small, *parts = rows.split(
+            [len(self._axes[0]), *[width] * count, *[self._rows] * count], -1
+        )
+        return small, [torch.cat(parts[number::count], -1) for number in range(count)]
+
+    def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        seen, directions = (x.cpu().numpy() for x in (self.seen(rows), self._directions))
+        seen = np.ascontiguousarray(seen)
+        inside = gram(seen, directions)
+        rest = seen - gram(inside, np.ascontiguousarray(directions.T))
+        return inside, gram(rest, rest)
+
+    def population(self, rows: Tensor, example: int) -> Population:
+        """Every replica gets N weights, since its private directions differ by eigenspace."""
+        small, parts = self._apart(rows)
+        weight = rows.new_empty(*rows.shape[:2], len(self._spectrum.variances))
+        weight[..., self._axes[0]] = small
+        for number, (space, part) in enumerate(zip(self._spaces, parts, strict=True)):
+            key = self._seed, "eigenspace", number, example
+            weight[..., self._axes[1 + number]] = space.population(part, example).weights(key)
+        return Population(self._weights(weight))
+
+    def basis(self, rows: Tensor) -> list[Tensor]:
+        small = len(self._axes[0])
+        own = [x[..., :small].cpu().contiguous() for x in (self.fixed, self.starting_rows)]
+        return own + [part for space in self._spaces for part in space.basis(rows)]
+
+    def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
+        """Another build may find other eigenvectors, so each eigenspace is turned on its own."""
+        (small, parts), now = self._apart(rows), self.basis(rows)
+        if not all(map(torch.equal, basis[:2], now[:2])):
+            small = small.clone()
+            ends = np.flatnonzero(np.diff(self._small_levels, prepend=-1, append=-1))
+            for own in (slice(*pair) for pair in pairwise(ends)):
+                old, new = ([part[..., own] for part in x[:2]] for x in (basis, now))
+                small[..., own] = realigned(small[..., own], old, new)
+        spaces = [
+            space.from_basis(part, basis[2 + 2 * number : 4 + 2 * number])
+            for number, (space, part) in enumerate(zip(self._spaces, parts, strict=True))
+        ]
+        return self._joined(small, spaces)

@@ -3,10 +3,10 @@
 from .._support.messages import warn
 from ..compiler import CannotCompile
 from ..dynamics.model import Model
-from .base import Engine, Start
+from .base import Engine, EngineStart
 from .compiled.cuda import FusedOverlap
 from .compiled.overlap import CompiledOverlap
-from .compiled.plan import compilable_program
+from .compiled.spec import compilable_program
 from .compiled.weights import CompiledWeights
 from .eager.overlap import TorchOverlap
 from .eager.weights import TorchWeights
@@ -48,7 +48,9 @@ def choose(model: Model, engine: str, backend: str) -> type[Engine]:
     return chosen
 
 
-def start_engine(model: Model, engine: str, backend: str, start: Start, quiet: bool) -> Engine:
+def start_engine(
+    model: Model, engine: str, backend: str, start: EngineStart, quiet: bool
+) -> Engine:
     """The chosen engine. Unless `quiet`, it says so where it has to fall back to torch."""
     chosen = _fastest(model, engine, backend)
     try:

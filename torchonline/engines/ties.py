@@ -11,7 +11,7 @@ from torch import Tensor
 _ROUNDING = 1e-13  # as a share of a row's length
 
 
-class Ties:
+class RowTies:
     """Which of `rows`, `[replicas, rows, N]`, equal an earlier one or one of the `fixed` rows.
 
     Only rows of one of the `kinds` are compared with each other, and only the first kind with the

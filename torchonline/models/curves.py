@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._support.gaussian.adaptive import Unresolved
-from .._support.gaussian.mesh import CORE, Crossings, PanelMesh, make_mesh
+from .._support.gaussian.mesh import CORE, MarginValues, PanelMesh, make_mesh
 from .._support.torch_internals import DispatchMode, named_arguments
 from .activations import Activation, activate
 from .value_sets import SIGNS, Traced, operation_name, trace_values
@@ -88,13 +88,13 @@ class Curve:
         except Unresolved as error:
             return str(error)
 
-    def _margins(self, fields: np.ndarray) -> list[Crossings]:
+    def _margins(self, fields: np.ndarray) -> list[MarginValues]:
         # With a length that no other axis has, so that a margin's axis of fields can be told.
         padded = np.pad(fields, (0, _BATCH + -len(fields) % _BATCH), "edge")
         given = torch.from_numpy(padded).to(self._device)
         with torch.no_grad(), _MarginReader(len(padded)) as reader:
             self._apply(given)
-        return [Crossings(values[:, : len(fields)], levels) for values, levels in reader.margins]
+        return [MarginValues(values[:, : len(fields)], levels) for values, levels in reader.margins]
 
     def _mesh_or_none(self, reach: float) -> PanelMesh | None:
         try:
@@ -168,7 +168,7 @@ class _MarginReader(DispatchMode):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._count = count
-        self.margins: list[Crossings] = []
+        self.margins: list[MarginValues] = []
 
     def _add(self, values: Tensor, levels: Any = None) -> None:
         """What has no axis of fields, such as the result of a mask, is listed as NaN."""
@@ -176,7 +176,7 @@ class _MarginReader(DispatchMode):
         if self._count in values.shape:
             rows = values.detach().cpu().double().movedim(values.shape.index(self._count), -1)
             columns = rows.numpy().reshape(-1, self._count).copy()
-        self.margins.append(Crossings(columns, levels))
+        self.margins.append(MarginValues(columns, levels))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = operation_name(func), named_arguments(func, args, kwargs or {})

@@ -16,8 +16,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_p
 from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from .._support.files import append_bytes
-from .._support.paths import texts_without_folders
+from .._support.files import append_bytes, texts_without_folders
 from .charts import Curves
 from .own_files import event_files
 

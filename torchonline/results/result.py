@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from .._support.files import write_atomically
-from .._support.paths import texts_without_folders, without_folders
+from .._support.files import texts_without_folders, without_folders, write_atomically
 from .._support.version import __version__
 from ..dynamics.variables import SPREAD_SUFFIX, THEORY_SUFFIX, free_name
 from . import netcdf, own_files, plotting

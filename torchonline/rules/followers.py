@@ -62,16 +62,16 @@ class Averaged(_WithVector):
         check_parameter(self, "rate", arguments.number, 0)
 
 
-class Split(NamedTuple):
+class UnwrappedRule(NamedTuple):
     rule: Any  # without Momentum and Averaged
     beta: float | None = None
     rate: float | None = None
 
 
-def split(rule: Any) -> Split:
+def split(rule: Any) -> UnwrappedRule:
     """Takes `Momentum` and `Averaged` out of the library's wrappers, however they are nested."""
     if type(rule) not in (Momentum, Averaged, Scheduled, WeightDecay):
-        return Split(rule)
+        return UnwrappedRule(rule)
     inner = split(rule.rule)
     if isinstance(rule, Scheduled | WeightDecay):
         same = inner.rule is rule.rule

@@ -42,7 +42,7 @@ def step(
         return value.unflatten(0, axes) if has_rows else value
 
     optimizer = kind([parameter], **options)
-    rest = None if is_torchs else _Rest(optimizer, parameter, options)
+    rest = None if is_torchs else _OptimizerExtras(optimizer, parameter, options)
     if state is not None:
         own = tree_map(as_rows, state)
         if rest is not None:
@@ -52,13 +52,13 @@ def step(
         optimizer.step()
         state = dict(optimizer.state[parameter])
     else:
-        with _RowsApart(kind.__name__, parameter):
+        with _RowMixingGuard(kind.__name__, parameter):
             optimizer.step()
         state = rest.with_own_state()
     return by_replica(parameter), tree_map(by_replica, state)
 
 
-class _Rest:
+class _OptimizerExtras:
     """What an optimiser holds beside the parameter's state: in its group, on itself, and so on."""
 
     def __init__(self, optimizer: Optimizer, parameter: Tensor, options: dict[str, Any]) -> None:
@@ -159,7 +159,7 @@ class _Rest:
         )
 
 
-class _RowsApart(DispatchMode):
+class _RowMixingGuard(DispatchMode):
     """Watches every step, since an optimiser may begin to clip or normalise only after many."""
 
     def __init__(self, name: str, parameter: Tensor) -> None:

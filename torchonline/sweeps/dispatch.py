@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 
-from .._support.progress import Bar
+from .._support.messages import ProgressBar
 from ..results.folder import Signature
 from ..training.interrupts import deferred_signals
 from .grid import Point
@@ -49,7 +49,7 @@ class Dispatcher:
             with deferred_signals(*fatal) as signals:
                 # miniters=0 keeps the bar's clock going through a long point.
                 shown = None if trains else False
-                bar = Bar(shown, len(points), unit="point", miniters=0, smoothing=0)
+                bar = ProgressBar(shown, len(points), unit="point", miniters=0, smoothing=0)
                 helpers = Helpers(self._threads if self._executor is None else 0, len(left))
                 batch = self._batch(list(left), count, trains, helpers)
                 try:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._support.paths import texts_without_folders, without_folders
+from .._support.files import texts_without_folders, without_folders
 from ..dynamics.observables import Values
 from ..training.stage import Stage
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import xarray as xr
 
-from .._support.paths import without_folders
+from .._support.files import without_folders
 from ..dynamics.checks.guards import reachable_values
 from ..dynamics.observables import Values
 from ..dynamics.variables import extra_dimensions

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._support.files import remove_partial_files, write_atomically
-from .._support.paths import without_folders
+from .._support.files import remove_partial_files, without_folders, write_atomically
 from .._support.version import __version__
 from ..dynamics.observables import Values
 from ..results import charts, own_files

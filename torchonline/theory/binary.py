@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from ..compiler import CannotCompile, trace
-from ..compiler.analysis import Analysis
+from ..compiler.margins import MarginAnalysis
 from ..dynamics import binary
 from ..dynamics.binary import WeightedNetwork
 from ..dynamics.lesson import Lesson
@@ -53,7 +53,7 @@ def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str 
 def _needs_only_covariances(lesson: Lesson) -> bool:
     """For linear units: whether the rule's averages hold for any fields with those."""
     try:
-        degree = Analysis(trace(lesson), ("field", "fixed_field")).degree
+        degree = MarginAnalysis(trace(lesson), ("field", "fixed_field")).degree
     except CannotCompile:
         return False
     return degree <= 1 or analytic.find_entry(lesson) is not None

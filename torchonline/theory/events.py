@@ -10,7 +10,7 @@ import numpy as np
 
 from .._support.gaussian.adaptive import Unresolved
 from .._support.gaussian.roots import FLANK, Cuts, even_grid, joined
-from ..compiler.analysis import BEND, SWITCH
+from ..compiler.margins import BEND, SWITCH
 from ..dynamics.state import State, squares
 from .averages.nesting import CROSSING, outer_cuts
 from .averages.sampler import RANDOM, Lines, Points, as_uniform

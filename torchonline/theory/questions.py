@@ -9,8 +9,7 @@ import numpy as np
 import xarray as xr
 
 from .._support import arguments
-from .._support.messages import collected_warnings, warn
-from .._support.progress import Bar
+from .._support.messages import ProgressBar, collected_warnings, warn
 from .._support.threads import plain_torch
 from ..dynamics.config import Config
 from ..dynamics.measures import measure
@@ -182,7 +181,7 @@ def optimal_schedule(
         raise ValueError(
             f"knots must be at most {_MOST_KNOTS}, got {knots}; 32 are usually enough."
         )
-    bar = Bar(None, math.inf, bar_format="Searching for a schedule: {n} tried [{elapsed}]")
+    bar = ProgressBar(None, math.inf, bar_format="Searching for a schedule: {n} tried [{elapsed}]")
 
     def search(system: System, way: Way) -> tuple[np.ndarray, float]:
         optimiser = schedule.Optimiser(system, way, t_max, most, bar)

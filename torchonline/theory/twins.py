@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler.proportions import Names
+from ..compiler.proportions import ProportionProver
 from ..dynamics.layout import Role
 from ..dynamics.model import Model
 from ..dynamics.state import State, scaled, squares
@@ -171,7 +171,7 @@ class Twins:
         rounded = classes._replace(ratios=classes.ratios.copy())
         rounded.ratios[np.abs(rounded.ratios - 1) <= self._rounding] = 1
         rounded.ratios[np.abs(rounded.ratios + 1) <= self._rounding] = -1
-        changes = [x.push[0].factor for x in self._updates.of(Names(), rounded, t)]
+        changes = [x.push[0].factor for x in self._updates.of(ProportionProver(), rounded, t)]
         with np.errstate(all="ignore"):
             ratios = np.divide(changes, np.take(changes, classes.first))
         start, model = self._start, self._model
@@ -184,7 +184,7 @@ class Twins:
         """Split until the classes' updates are in the classes' ratios, around `t` or always."""
         classes = classes._replace(ratios=classes.ratios / classes.ratios[classes.first])
         while True:
-            names = Names()
+            names = ProportionProver()
             updates = zip(self._updates.of(names, classes, t), classes.ratios, strict=True)
             keys = [change.key(names, ratio) for change, ratio in updates]
             if (finer := classes.split_by(keys)).size == classes.size:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler import CannotCompile, trace
-from ..compiler.proportions import Names, Value
+from ..compiler.proportions import Monomial, ProportionProver
 from ..dynamics.learner import Turn
 from ..dynamics.model import Model
 
@@ -31,10 +31,10 @@ class Classes(NamedTuple):
 class Change(NamedTuple):
     """An entry's answers, with one value for each of its learner's lessons."""
 
-    push: list[Value]  # f or g
-    shrinkage: list[Value]
+    push: list[Monomial]  # f or g
+    shrinkage: list[Monomial]
 
-    def key(self, names: Names, ratio: float) -> Hashable:
+    def key(self, names: ProportionProver, ratio: float) -> Hashable:
         """Equal for two entries that stay in the ratio of their `ratio`s."""
         return names.atom("push", self.push, ratio), names.atom("shrinkage", self.shrinkage)
 
@@ -46,7 +46,7 @@ class Updates:
         self._model, self._scalars = model, scalars
         self._owners = model.row_owners[model.student_rows]
 
-    def of(self, names: Names, classes: Classes, t: float | None) -> list[Change]:
+    def of(self, names: ProportionProver, classes: Classes, t: float | None) -> list[Change]:
         """Of each entry: at all times, or between the switches on either side of `t`."""
         units, readouts = list[Change](), list[Change]()
         for index, learner in enumerate(self._model.learners):
@@ -60,7 +60,10 @@ class Updates:
 
     def are_free_of_scale(self, units: np.ndarray, t: float) -> bool:
         """Whether these units' f is proportional to them, so that any length serves as well."""
-        entries, names = np.arange(len(self._owners) + self._model.readouts.stop), Names()
+        entries, names = (
+            np.arange(len(self._owners) + self._model.readouts.stop),
+            ProportionProver(),
+        )
         plain, doubled = (
             self.of(names, Classes(entries, np.where(np.isin(entries, units), ratio, 1.0)), t)
             for ratio in (1.0, 2.0)
@@ -68,27 +71,27 @@ class Updates:
         return all(plain[i].key(names, 1) == doubled[i].key(names, 2) for i in units)
 
     def _answers(
-        self, names: Names, classes: Classes, t: float | None, index: int, turn: Turn
-    ) -> list[list[Value]]:
+        self, names: ProportionProver, classes: Classes, t: float | None, index: int, turn: Turn
+    ) -> list[list[Monomial]]:
         """f, λ and g."""
         model, (lesson, tutor) = self._model, turn
         own = np.flatnonzero(self._owners == index).tolist()
 
-        def entry(name: Hashable, place: int, power: int = 1) -> Value:
+        def entry(name: Hashable, place: int, power: int = 1) -> Monomial:
             return names.atom((name, classes.first[place])).times(classes.ratios[place] ** power)
 
-        def fields(learner: int | None) -> list[Value]:
+        def fields(learner: int | None) -> list[Monomial]:
             if learner is None:
                 return [
                     names.atom(("teacher", i)) for i in range(lesson.sample.fixed_field.shape[1])
                 ]
             return [entry("field", i) for i in np.flatnonzero(self._owners == learner).tolist()]
 
-        def readouts(learner: int) -> list[Value]:
+        def readouts(learner: int) -> list[Monomial]:
             places = np.r_[model.scalars_of(learner)]
             if model.learners[learner].trains_readout:
                 return [entry("readout", len(self._owners) + i) for i in places]
-            return [Value(x) for x in self._scalars[places].tolist()]
+            return [Monomial(x) for x in self._scalars[places].tolist()]
 
         inputs = {
             "field": fields(index),
@@ -108,7 +111,7 @@ class Updates:
             return [[names.atom((index, i)) for i in own]] * 3
         values, frame = names.run(program, inputs, t, lesson.recording.calls), program.frame
         parts = [
-            [values[slot] for slot in slots] or [Value(0.0)] * len(own)
+            [values[slot] for slot in slots] or [Monomial(0.0)] * len(own)
             for slots in (frame.change, frame.shrinkage, frame.scalar_change)
         ]
         if any(step.primitive is None and step.replay is None for step in program.instructions):

@@ -13,7 +13,7 @@ from ..dynamics.model import Model
 from ..dynamics.span import factorised
 from ..dynamics.starting import hand_over, same_rules
 from ..engines import selection
-from ..engines.base import Engine, Start
+from ..engines.base import Engine, EngineStart
 from .fit import Fit
 from .history import History
 from .prediction import Prediction
@@ -56,7 +56,7 @@ def begin(
 
     origin = example - round(schedule.now * model.size)
     rows, scalars = students.handed_over(handover, key), handover.scalars(scalars)
-    start = Start(rows, scalars, None, replicas, seed, example, origin, threads, exponents)
+    start = EngineStart(rows, scalars, None, replicas, seed, example, origin, threads, exponents)
     start = replace(start, memory=_memory(model, start, running))
     same_rule = previous is not None and previous.settings[-1]["rule"] == rule_in_words(model)
     was_warned = same_rule and previous is not None and previous.fit.engine.backend == "torch"
@@ -87,7 +87,7 @@ def _stream_seed(model: Model, beginning: Beginning, previous: Stage | None) -> 
     return previous.fit.engine.start.seed if previous and keeps_teacher else beginning.seed
 
 
-def _memory(model: Model, start: Start, running: Stage | None) -> Any:
+def _memory(model: Model, start: EngineStart, running: Stage | None) -> Any:
     """A rule that is the same object keeps its state; a new one starts afresh."""
     kept, old = same_rules(model, running.model if running else None), []
     if running is not None and kept:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._support.progress import Progress
+from .._support.messages import time_bar
 from ..dynamics.building import is_unchanged
 from ..results.result import Result
 from .callbacks import Event
@@ -86,7 +86,7 @@ class Loop:
             return True
         stage.was_stopped = False
         pace = fit.pace(point_by_point=bool(self._options.callbacks))
-        progress = Progress(self._options.progress, fit.schedule.t_max)
+        progress = time_bar(self._options.progress, fit.schedule.t_max)
         due = time.monotonic() + CHECKPOINT_SECONDS
         try:
             while not fit.is_done:

@@ -11,7 +11,7 @@ from ..dynamics.measures import measure
 from ..dynamics.model import Model
 from ..dynamics.network import Network, takes_majority
 from ..dynamics.observables import Values
-from ..engines import holding
+from ..engines import rescaling
 from ..engines.base import Engine
 from .fit import Fit
 from .history import History
@@ -74,7 +74,7 @@ def with_unstored_exponents(engine: Engine, rows: Tensor) -> tuple[Tensor, Tenso
     """Formats 1 and 2 held a short row near Q = 10⁻²⁰⁰, and did not keep its true length."""
     Q = rows.square().sum(-1)
     exponents = torch.where(Q == 0, -torch.inf, torch.where(Q < 1e-180, torch.nan, 0.0)).to(Q)
-    return holding.at_start(engine.holding, rows, exponents, engine.form.seen)
+    return rescaling.at_start(engine.rescaling, rows, exponents, engine.form.seen)
 
 
 def check_unstored_basis(fit: Fit, path: Path, recorded: History) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..dynamics.model import Model
 from ..dynamics.starting import Handover
 from ..dynamics.state import State
-from ..engines.base import Start
-from ..engines.holding import HELD_Q
+from ..engines.base import EngineStart
+from ..engines.rescaling import HELD_Q
 from ..theory.analysis.fluctuations import Origin, Spread
 from ..theory.analysis.system import why_no_analysis
 from ..theory.binary import why_no_binary_theory
@@ -68,7 +68,7 @@ class Prediction:
         model: Model,
         method: str | None,
         schedule: Schedule,
-        replicas: Start,
+        replicas: EngineStart,
         handover: Handover,
         students: TheoryState | None,
         fluctuations: bool,
@@ -142,7 +142,7 @@ class Prediction:
         self,
         model: Model,
         courses: list[Course],
-        replicas: Start,
+        replicas: EngineStart,
         handover: Handover,
         students: TheoryState | None,
     ) -> list[Origin]:
@@ -174,7 +174,7 @@ class Prediction:
         self,
         model: Model,
         method: str,
-        replicas: Start,
+        replicas: EngineStart,
         handover: Handover,
         students: TheoryState | None,
     ) -> tuple[list[Course], Tensor]:
@@ -231,7 +231,7 @@ class Prediction:
         return replace(self, _latest=None)
 
 
-def _of_first(replicas: Start) -> TheoryState:
+def _of_first(replicas: EngineStart) -> TheoryState:
     """Replica 0 as it is. The theory holds a short row at a smaller length than an engine does."""
     weight, scalars = replicas.rows.weight[:1], replicas.scalars[0].cpu().numpy()
     if replicas.exponents is None:

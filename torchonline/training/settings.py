@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._support.files import texts_without_folders, without_folders
 from .._support.fingerprints import fingerprint
-from .._support.paths import texts_without_folders, without_folders
 from .._support.torch_internals import tree_leaves, tree_map_only
 from .._support.version import __version__
 from ..dynamics.checks.samples import with_own_scalars

@@ -31,7 +31,7 @@ _GAPS = np.diff(_NODES)
 _GAP_ENDS = np.stack([np.r_[0, _NODES[1:-1]], np.r_[_NODES[1:-1], 1]], 1)
 
 
-class Nodes(NamedTuple):
+class PanelNodes(NamedTuple):
     """Points of the integrals, in panels."""
 
     owners: np.ndarray  # [panels]: the integral that each belongs to
@@ -39,7 +39,7 @@ class Nodes(NamedTuple):
     weights: np.ndarray  # [panels, order], with the standard normal density
 
 
-class Values(NamedTuple):
+class IntegrandValues(NamedTuple):
     """An integrand's answer."""
 
     columns: np.ndarray  # [columns, panels, order]
@@ -51,14 +51,16 @@ def normal_density(z: np.ndarray) -> np.ndarray:
     return np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi)
 
 
-class Refined(NamedTuple):
-    nodes: Nodes
+class RefinedPanels(NamedTuple):
+    nodes: PanelNodes
     values: np.ndarray  # [columns, panels, order]
     scales: np.ndarray  # [columns]: the sum of all the integrals of |value| × factor
     chosen: np.ndarray  # of all the panels that the integrand was given, in order: those kept
 
 
-def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: float) -> Refined:
+def refine(
+    integrand: Callable[[PanelNodes], IntegrandValues], edges: np.ndarray, tolerance: float
+) -> RefinedPanels:
     """Split the panels between `edges`, `[integrals, cuts]`, until the integrand is smooth on each.
 
     A rough panel shrinks to the gap between its nodes that looks most like a jump, again and
@@ -81,7 +83,7 @@ def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: f
         # A cut is only known to its rounding, so the end nodes keep clear of that.
         clear = np.minimum(_CLEARANCE * (np.abs(low) + 0.01), 1e-3 * width)
         points = points.clip(low + clear, low + width - clear)
-        nodes = Nodes(owners, points, width * _WEIGHTS * normal_density(points))
+        nodes = PanelNodes(owners, points, width * _WEIGHTS * normal_density(points))
         values, factors, least_scales = integrand(nodes)
         masses = nodes.weights * factors
         sizes = np.einsum("...n,...n->...", np.abs(values), masses)
@@ -96,9 +98,9 @@ def refine(integrand: Callable[[Nodes], Values], edges: np.ndarray, tolerance: f
         chosen.append(smooth)
         if not (rough.any() or closed.any()):
             *parts, columns = zip(*kept, strict=True)
-            nodes = Nodes(*map(np.concatenate, parts))
+            nodes = PanelNodes(*map(np.concatenate, parts))
             values = np.concatenate(columns, 1)
-            return Refined(nodes, values, scales, np.concatenate(chosen))
+            return RefinedPanels(nodes, values, scales, np.concatenate(chosen))
         if rough.sum() > _MOST_ROUGH_PANELS * len(edges):
             break
         settled = settled + sizes[:, smooth].sum(1)
@@ -128,7 +130,7 @@ def _sides(panels: np.ndarray) -> np.ndarray:
     return np.stack([lows, lows, highs, highs], 1)
 
 
-def totals(nodes: Nodes, values: np.ndarray, count: int) -> np.ndarray:
+def totals(nodes: PanelNodes, values: np.ndarray, count: int) -> np.ndarray:
     """The `count` integrals of each column: `[columns, count]`."""
     panels = np.einsum("cpn,pn->cp", values, nodes.weights)
     return np.stack([np.bincount(nodes.owners, column, count) for column in panels])

@@ -29,12 +29,12 @@ _TOO_ROUGH = f"it has more than {_MOST_PANELS:,} jumps, kinks or waves there"
 CORE = 16.0  # the least reach of a mesh
 
 
-class Crossings(NamedTuple):
+class MarginValues(NamedTuple):
     values: np.ndarray  # [columns, fields]
     levels: np.ndarray | None  # sorted; None stands for every whole number
 
 
-Margins = Callable[[np.ndarray], Sequence[Crossings]]
+Margins = Callable[[np.ndarray], Sequence[MarginValues]]
 
 
 class PanelMesh(NamedTuple):
@@ -80,7 +80,7 @@ def _margin_values(margins: Margins, stage: int, fields: np.ndarray) -> np.ndarr
     return margins(fields)[stage].values
 
 
-class _Panels(NamedTuple):
+class _FittedPanels(NamedTuple):
     nodes: np.ndarray  # [panels, nodes]
     values: np.ndarray  # [columns, panels, nodes]
     terms: np.ndarray  # the same, as Chebyshev coefficients
@@ -93,7 +93,7 @@ class _Panels(NamedTuple):
         return (abs(self.terms[..., -3:]).sum(-1) > self.allowed).any(0)
 
 
-class _Fit:
+class _PolynomialFitter:
     """Fits polynomials to a function with several columns of values."""
 
     def __init__(
@@ -105,7 +105,7 @@ class _Fit:
         sizes = abs(self(edges[:-1], edges[1:]).values)
         self.size = float(np.clip(sizes[np.isfinite(sizes)].max(initial=0), 1e-290, 1))
 
-    def __call__(self, low: np.ndarray, high: np.ndarray) -> _Panels:
+    def __call__(self, low: np.ndarray, high: np.ndarray) -> _FittedPanels:
         width, far = high - low, np.maximum(abs(low), abs(high))
         # Nodes at the ends let no jump hide. They keep clear of the rounding of a cut.
         clear = np.minimum(32 * _EPS * far, 1e-3 * width)
@@ -115,29 +115,29 @@ class _Fit:
         values = values.reshape(len(values), *nodes.shape)
         noise = self.rounding * far / width * np.ptp(values, axis=-1)
         allowed = self.tolerance * np.maximum(abs(values).max(-1), self.size) + noise
-        return _Panels(nodes, values, values @ _FIT, noise, allowed)
+        return _FittedPanels(nodes, values, values @ _FIT, noise, allowed)
 
 
 def _is_sliver(low: np.ndarray, high: np.ndarray, share: float = 5e-13) -> np.ndarray:
     return high - low < share * np.maximum(np.maximum(abs(low), abs(high)), 1e-8)
 
 
-_Test = Callable[[_Fit, _Panels], np.ndarray]
+_Test = Callable[[_PolynomialFitter, _FittedPanels], np.ndarray]
 
 
 def _resolved(
     function: Function, edges: np.ndarray, is_unclear: _Test | None = None
-) -> tuple[_Fit, np.ndarray, np.ndarray]:
+) -> tuple[_PolynomialFitter, np.ndarray, np.ndarray]:
     """`_refined`, at the best precision that the function's own noise allows."""
     for precision in _PRECISIONS:
         with suppress(Unresolved):
-            fit = _Fit(function, edges, *precision)
+            fit = _PolynomialFitter(function, edges, *precision)
             return fit, *_refined(fit, edges, is_unclear)
     raise Unresolved(_TOO_ROUGH)
 
 
 def _refined(
-    fit: _Fit, edges: np.ndarray, is_unclear: _Test | None
+    fit: _PolynomialFitter, edges: np.ndarray, is_unclear: _Test | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Halve the panels that are rough or unclear. Returns the edges, and the panels' terms."""
     low, high, terms = edges[:-1], edges[1:], []
@@ -160,7 +160,7 @@ def _cut_at_levels(margin: Function, levels: np.ndarray | None, edges: np.ndarra
     def rank(values: np.ndarray) -> np.ndarray:
         return np.ceil(values) if levels is None else np.searchsorted(levels, values)
 
-    def may_cross_twice(fit: _Fit, panels: _Panels) -> np.ndarray:
+    def may_cross_twice(fit: _PolynomialFitter, panels: _FittedPanels) -> np.ndarray:
         centre, swing = panels.terms[..., 0], abs(panels.terms[..., 1:]).sum(-1)
         slopes = abs(chebyshev.chebder(panels.terms, axis=-1))
         turns = slopes[..., 0] * (1 + 1e-9) < slopes[..., 1:].sum(-1)
@@ -192,7 +192,7 @@ def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
-def _merged(fit: _Fit, edges: np.ndarray) -> np.ndarray:
+def _merged(fit: _PolynomialFitter, edges: np.ndarray) -> np.ndarray:
     """Without the edges across which one polynomial gives the values on both sides."""
     is_untried = np.r_[False, np.ones(len(edges) - 2, bool), False]
     while is_untried.any():
@@ -213,7 +213,7 @@ def _merged(fit: _Fit, edges: np.ndarray) -> np.ndarray:
     return edges
 
 
-def _refuse_poles(function: Function, fit: _Fit, edges: np.ndarray) -> None:
+def _refuse_poles(function: Function, fit: _PolynomialFitter, edges: np.ndarray) -> None:
     """A pole leaves tiny panels that tower over their surroundings, and still hold some mass."""
     is_tiny = _is_sliver(edges[:-1], edges[1:], 100 * fit.rounding)
     if is_tiny.any():
@@ -241,7 +241,7 @@ def _with_jumps_located(function: Function, edges: np.ndarray, share: float) -> 
     return located
 
 
-def _described(fit: _Fit, edges: np.ndarray) -> PanelMesh:
+def _described(fit: _PolynomialFitter, edges: np.ndarray) -> PanelMesh:
     panels = fit(edges[:-1], edges[1:])
     values, allowed, terms = panels.values[0], panels.allowed[0], panels.terms[0]
     degree = np.flatnonzero(~(abs(terms) <= allowed[:, None]).all(0)).max(initial=0)

@@ -22,7 +22,7 @@ _APART = 1e-8
 _NODES, _NUMBERS_AT_ONCE = 56, 2**14
 
 
-class _Terms(NamedTuple):
+class _TermIndices(NamedTuple):
     """The index arrays for all i ≤ j and a ≤ b."""
 
     fields: np.ndarray  # [4, terms]: i, j, a and b
@@ -35,7 +35,7 @@ class _Terms(NamedTuple):
 
 
 @cache
-def _terms(gates: int, count: int) -> _Terms:
+def _terms(gates: int, count: int) -> _TermIndices:
     pairs = (itertools.combinations_with_replacement(range(n), 2) for n in (gates, count))
     fields = np.array([(*ij, *ab) for ij, ab in itertools.product(*pairs)])
     ordered = np.sort(fields)
@@ -46,7 +46,9 @@ def _terms(gates: int, count: int) -> _Terms:
     of_four = np.flatnonzero(sizes == 4)
     sets, set_of = np.unique(ordered[of_four], axis=0, return_inverse=True)
     edges, sets = (np.moveaxis(x[:, _EDGES], -1, 0) for x in (ordered, sets))
-    return _Terms(fields.T, ordered[:, :3].T, edges[:2], shares, of_four, set_of.ravel(), sets)
+    return _TermIndices(
+        fields.T, ordered[:, :3].T, edges[:2], shares, of_four, set_of.ravel(), sets
+    )
 
 
 @cache

@@ -13,16 +13,17 @@ import numpy as np
 from ..messages import warn
 from .adaptive import Unresolved
 from .mesh import CORE, PanelMesh
-from .nodes import (
+from .quadrature import (
     LEAST_SPAN,
-    Integrand,
+    MeshedFunction,
     Quadrature,
+    SplitFields,
     chunks,
     cut_panels,
     edges_within,
+    gaps_by_quadrature,
     legendre_nodes,
 )
-from .pairs import SplitFields, gaps_by_quadrature
 
 _TERMS = 128
 _TRUNCATION = 1e-11  # of a series, as a share of the result
@@ -32,7 +33,7 @@ _NOT_FINITE = "its square is not finite there, or grows too fast to have a mean"
 _PROBES = np.arange(-38, 38.1, 0.5)
 
 
-class Response:
+class CurveMoments:
     """What `curve` makes of fields with these means and deviations, which have one axis.
 
     Attributes:
@@ -41,7 +42,7 @@ class Response:
         series: the coefficients of the normalised Hermite polynomials from degree 1.
     """
 
-    def __init__(self, curve: Integrand, centres: np.ndarray, deviations: np.ndarray) -> None:
+    def __init__(self, curve: MeshedFunction, centres: np.ndarray, deviations: np.ndarray) -> None:
         self.curve, self.centres, self.deviations = curve, centres, deviations
         is_finite = np.isfinite(centres + deviations)
         fields, places = np.unique((centres + 1j * deviations)[is_finite], return_inverse=True)
@@ -56,7 +57,12 @@ class Response:
         self._left_out = np.maximum(left_out, 0) + 1e-15 * self._square
 
     def square_gap(
-        self, i: np.ndarray, other: "Response", j: np.ndarray, sides: np.ndarray, own: np.ndarray
+        self,
+        i: np.ndarray,
+        other: "CurveMoments",
+        j: np.ndarray,
+        sides: np.ndarray,
+        own: np.ndarray,
     ) -> np.ndarray:
         """⟨(g(u) − h(v))²⟩ for each field u of `i` here and v of `j` in `other`.
 
@@ -114,12 +120,12 @@ def _reach(centres: np.ndarray, deviations: np.ndarray, spans: np.ndarray | floa
     return 2.0 ** (np.ceil(bits / steps) * steps)
 
 
-def mesh_for(curve: Integrand, deviation: float) -> PanelMesh:
+def mesh_for(curve: MeshedFunction, deviation: float) -> PanelMesh:
     """The mesh for a centred field. Raises `Unresolved` if there is none."""
     return curve.mesh(float(_reach(np.zeros(()), np.array(deviation), LEAST_SPAN)))
 
 
-def steps_of(curve: Integrand, deviation: float) -> tuple[np.ndarray, np.ndarray]:
+def steps_of(curve: MeshedFunction, deviation: float) -> tuple[np.ndarray, np.ndarray]:
     """For a centred field: where a step function jumps, in deviations, and its values between."""
     if not deviation:
         return np.empty(0), curve(np.zeros(1))
@@ -136,7 +142,7 @@ def _groups(*keys: np.ndarray) -> Iterator[tuple[list[float], np.ndarray]]:
     )
 
 
-def _expanded(curve: Integrand, centres: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+def _expanded(curve: MeshedFunction, centres: np.ndarray, deviations: np.ndarray) -> np.ndarray:
     """For each field: its span, g₀ at its centre, ⟨(g − g₀)²⟩, and the series of g − g₀."""
     table = np.full((len(centres), 3 + _TERMS), np.nan)
     for part in chunks(np.full(len(centres), 10)):

@@ -18,7 +18,7 @@ _QUARTERS = np.arange(5) / 4
 DIP, FLANK = -1, -2  # in place of a function's number: a dip's bottom, and where it has doubled
 
 
-class Functions(NamedTuple):
+class LineFunctions(NamedTuple):
     """Functions of the place on a line, which are evaluated together."""
 
     at: Callable[[np.ndarray, np.ndarray], np.ndarray]  # (lines, places) → [functions, points]
@@ -54,7 +54,7 @@ def even_grid(low: float, high: float, cells: int) -> np.ndarray:
     return low + (high - low) * np.r_[0, (np.arange(cells) + 0.4142135623) / cells, 1]
 
 
-def find_cuts(stages: Sequence[Functions], grid: np.ndarray, count: int, least: float) -> Cuts:
+def find_cuts(stages: Sequence[LineFunctions], grid: np.ndarray, count: int, least: float) -> Cuts:
     """The zeros and dips on `count` lines, between the ends of `grid`, to within about `least`.
 
     A stage's functions need only be continuous between the zeros of the stages before it. Those
@@ -101,7 +101,7 @@ def _is_wide(lines: np.ndarray, places: np.ndarray, least: float) -> np.ndarray:
 
 
 def _own_values(
-    stage: Functions, functions: np.ndarray, lines: np.ndarray, trials: np.ndarray
+    stage: LineFunctions, functions: np.ndarray, lines: np.ndarray, trials: np.ndarray
 ) -> np.ndarray:
     """Row i of `trials`, put into function `functions[i]` on the line `lines[i]`."""
     values = stage.at(np.repeat(lines, trials.shape[1]), trials.ravel())
@@ -109,7 +109,7 @@ def _own_values(
 
 
 def _crossings(
-    stage: Functions, wide: np.ndarray, values: np.ndarray, count: int
+    stage: LineFunctions, wide: np.ndarray, values: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The function, the cell and the level of each crossing."""
     below, above = (
@@ -133,7 +133,7 @@ def _crossings(
 
 
 def _roots(
-    stage: Functions, lines: np.ndarray, places: np.ndarray, values: np.ndarray, least: float
+    stage: LineFunctions, lines: np.ndarray, places: np.ndarray, values: np.ndarray, least: float
 ) -> Cuts:
     """Narrow each bracket around its secant's zero. One round settles a linear function."""
     wide = _is_wide(lines, places, least)
@@ -162,7 +162,7 @@ def _roots(
 
 
 def _dips(
-    stage: Functions, lines: np.ndarray, places: np.ndarray, values: np.ndarray, least: float
+    stage: LineFunctions, lines: np.ndarray, places: np.ndarray, values: np.ndarray, least: float
 ) -> tuple[Cuts, Cuts]:
     """Follow each turn towards 0. Gives their lowest points, and cuts for those that stay above."""
     wide, slopes = _is_wide(lines, places, least), np.sign(np.diff(values))

@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ...compiler.code import Array, Code, Index
-from ...compiler.lanes import F64, I64, Lanes, fma, sqrt, where
+from ...compiler.code import F64, I64, Array, Code, Index, Lanes, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
 from .overlap_step import HUGE, OverlapStep, can_lead
-from .plan import KernelSpec
+from .spec import KernelSpec
 
 _LONGEST_UNROLLED_FOLD = 16  # columns
 
@@ -111,7 +110,7 @@ class AppendingStep(OverlapStep):
                 pivot = self._rows(p) + basis
                 square = self._dot(pivot, 0, pivot, 0, length)
                 leads, root = can_lead(square), sqrt(square)
-                if len(plan.holding.holds) > 1:  # or a NaN would reach the other learners
+                if len(plan.rescaling.holds) > 1:  # or a NaN would reach the other learners
                     with code.when((where(square < HUGE, 0.0, 1.0) > 0.0).any()):
                         for j in code.rolled(0, length):
                             pivot[j] = where(leads, pivot[j], 0.0)

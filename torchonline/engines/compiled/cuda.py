@@ -11,19 +11,24 @@ import torch
 from torch import Tensor
 
 from ...compiler import Program, cuda
-from ...compiler.code import Array, Code, Variable
-from ...compiler.lanes import F64, I64, Lanes
+from ...compiler.code import F64, I64, Array, Code, Lanes, LoopVariable
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.model import Model
-from ..base import Start
-from ..eigenspaces import reduced_form
-from ..reduced import why_not_reducible
-from .answer import KERNELS_KEPT, answer_samples, check_answers
-from .engine import CompiledEngine
-from .overlap_step import Draws, OverlapStep, aside_example, aside_freedom
-from .plan import KernelSpec, make_plan
-from .random_numbers import ChiSquare, normal_pair, replica_streams, uniform, word, words_of
-from .structure import freedom, overlap_table
+from ..base import EngineStart
+from ..reduced import reduced_form, why_not_reducible
+from .engine import KERNELS_KEPT, CompiledEngine, answer_samples, check_answers
+from .inputs import freedom, overlap_table
+from .overlap_step import OverlapStep, aside_example, aside_freedom
+from .random_numbers import (
+    ChiSquare,
+    DrawCounts,
+    normal_pair,
+    replica_streams,
+    uniform,
+    word,
+    words_of,
+)
+from .spec import KernelSpec, make_plan
 
 
 class FusedOverlap(CompiledEngine):
@@ -38,7 +43,7 @@ class FusedOverlap(CompiledEngine):
     def bytes_per_replica(cls, model: Model) -> int:
         return super().bytes_per_replica(model) + 8 * _most_draws(make_plan(model, True))
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
         plan, device = self._plan, model.device
         check_answers(model, plan.program, self._answer_samples)
@@ -75,10 +80,10 @@ class FusedOverlap(CompiledEngine):
 
 
 def _most_draws(plan: KernelSpec) -> int:
-    return Draws.of(plan).total + Draws.aside(plan).total
+    return DrawCounts.of(plan).total + DrawCounts.aside(plan).total
 
 
-def _draw(code: Code, room: Array, draws: Draws, chi_square: ChiSquare, key: Lanes) -> Slots:
+def _draw(code: Code, room: Array, draws: DrawCounts, chi_square: ChiSquare, key: Lanes) -> Slots:
     """One example's random numbers, from the words that the CPU's blocks use."""
     z: Slots = Registers() if code.unrolls else room
     pairs = draws.pairs
@@ -86,7 +91,7 @@ def _draw(code: Code, room: Array, draws: Draws, chi_square: ChiSquare, key: Lan
         z[pair], z[pairs + pair] = (x.to(F64) for x in normal_pair(bits))
     for j in code.loop(draws.uniforms):
         z[2 * pairs + 1 + j] = uniform(word(key, pairs + j))
-    square = Variable(chi_square.attempt(z[2 * pairs - 1], key))
+    square = LoopVariable(chi_square.attempt(z[2 * pairs - 1], key))
     with code.when(square.value < 0.0):
         square.value = chi_square.exactly(code, z[2 * pairs - 1], key)
     z[2 * pairs] = square.value
@@ -121,13 +126,15 @@ def fused_source(plan: KernelSpec) -> Callable[..., None]:
             chi_square = ChiSquare(freedom(plan, table, size))
 
             def aside(example: Lanes, k: int) -> Slots:
-                room = column + (length + Draws.of(plan).total)
+                room = column + (length + DrawCounts.of(plan).total)
                 own = ChiSquare(aside_freedom(plan, table, size, k))
                 key = word(stream, aside_example(example, k))
-                return _draw(code, room, Draws.aside(plan), own, key)
+                return _draw(code, room, DrawCounts.aside(plan), own, key)
 
             for example in code.loop(first, stop):
-                z = _draw(code, column + length, Draws.of(plan), chi_square, word(stream, example))
+                z = _draw(
+                    code, column + length, DrawCounts.of(plan), chi_square, word(stream, example)
+                )
                 step(z, partial(aside, example), example, origin)
             for j in copied:
                 column[j] = state[j]
@@ -136,14 +143,14 @@ def fused_source(plan: KernelSpec) -> Callable[..., None]:
 
 
 @lru_cache(KERNELS_KEPT)
-def _fused_kernel(plan: KernelSpec, device: torch.device) -> cuda.Kernel:
-    return cuda.Kernel(fused_source(plan), plan.unrolls(1), device)
+def _fused_kernel(plan: KernelSpec, device: torch.device) -> cuda.CudaKernel:
+    return cuda.CudaKernel(fused_source(plan), plan.unrolls(1), device)
 
 
 @lru_cache(KERNELS_KEPT)
-def _sample_kernel(program: Program, device: torch.device) -> cuda.Kernel:
+def _sample_kernel(program: Program, device: torch.device) -> cuda.CudaKernel:
     def kernel(code: Code, samples: Array, count: Lanes) -> None:
         with code.when(cuda.thread_number(code) == 0):
             answer_samples(code, program, samples, count)
 
-    return cuda.Kernel(kernel, False, device)
+    return cuda.CudaKernel(kernel, False, device)

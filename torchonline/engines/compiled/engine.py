@@ -4,17 +4,21 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...compiler import CannotCompile, Program, cpu, primitives
+from ...compiler.code import F64, Array, Code, Lanes, fma
 from ...compiler.cpu import aligned_zeros
+from ...compiler.primitives import Slots
+from ...compiler.tracer import given_parts
 from ...dynamics.model import Model
-from ..base import Engine, EngineState, Start
-from .answer import check_answers, sample_kernel
-from .plan import KernelSpec, make_plan
+from ..base import Engine, EngineStart, EngineState
+from .spec import KernelSpec, make_plan
 
 _WORTH_THREADS = 5e-4  # seconds of work
 
@@ -31,7 +35,7 @@ class CompiledEngine(Engine):
     def _plan_for(cls, model: Model) -> KernelSpec:
         return make_plan(model, cls.name == "overlap")
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         self._plan = self._plan_for(model)
         self._layout = self._plan.layout
         super().__init__(model, start)
@@ -72,7 +76,7 @@ class CompiledEngine(Engine):
         )
 
 
-class Batch:
+class ReplicaSlice:
     """Consecutive replicas that one call of a kernel advances, in groups of `width` lanes."""
 
     def __init__(self, replicas: range, width: int, length: int, scratch: int) -> None:
@@ -107,7 +111,10 @@ class CpuEngine(CompiledEngine):
         workers = min(self.start.threads, units)
         ends = [min(replicas, units * k // workers * unit) for k in range(workers + 1)]
         self._work = [
-            [Batch(*batch, self._layout[-1].stop, scratch) for batch in widths(range(*share))]
+            [
+                ReplicaSlice(*batch, self._layout[-1].stop, scratch)
+                for batch in widths(range(*share))
+            ]
             for share in pairwise(ends)
         ]
         self._batches = [batch for batches in self._work for batch in batches]
@@ -122,10 +129,10 @@ class CpuEngine(CompiledEngine):
         parts = [b.by_replica(b.states[:, place.start : place.stop]) for b in self._batches]
         return torch.from_numpy(np.concatenate(parts))
 
-    def _run(self, train: Callable[[Batch], None], stop: int) -> None:
+    def _run(self, train: Callable[[ReplicaSlice], None], stop: int) -> None:
         """`train` takes a batch up to the example `stop`."""
 
-        def work(batches: list[Batch]) -> None:
+        def work(batches: list[ReplicaSlice]) -> None:
             for batch in batches:
                 train(batch)
 
@@ -141,3 +148,70 @@ class CpuEngine(CompiledEngine):
         if examples:
             self._seconds_per_example = (time.perf_counter() - began) / examples
         self.example = stop
+
+
+KERNELS_KEPT = 256
+
+
+def answer(
+    code: Code,
+    plan: KernelSpec,
+    slots: Slots,
+    state: Array,
+    example: Lanes,
+    origin: Lanes,
+    size: Lanes,
+    together: int = 1,
+) -> None:
+    """Ask the model, whose fields and noise are in `slots`, and move θ and the memory.
+
+    `origin` is the number of the example at t = 0, and `size` is N as a float. `together` is as in
+    `primitives.run`.
+    """
+    frame, at = plan.program.frame, plan.layout
+    if "t" in plan.reads:
+        slots[frame.t.start] = (example - origin) / size
+    if "counts" in plan.reads:
+        slots[frame.counts.start] = example.to(F64)
+        slots[frame.counts.start + 1] = (example - origin).to(F64)
+    for source, target in ((at.scalars, frame.scalars), (at.memory, frame.memory)):
+        for j in code.loop(len(target)):
+            slots[target.start + j] = state[source.start + j]
+    primitives.run(code, plan.program, slots, together)
+    for j in code.loop(len(frame.scalar_change)):
+        g = slots[frame.scalar_change.start + j]
+        state[at.scalars.start + j] = fma(g, 1.0 / size, state[at.scalars.start + j])
+    for j in code.loop(len(frame.memory)):
+        state[at.memory.start + j] = slots[frame.next_memory.start + j]
+
+
+def answer_samples(code: Code, program: Program, samples: Array, count: Lanes) -> None:
+    for row in code.rolled(0, count):
+        primitives.run(code, program, samples + row * len(program.constants))
+
+
+@lru_cache(KERNELS_KEPT)
+def sample_kernel(program: Program) -> cpu.CpuKernel:
+    def kernel(code: Code, samples: Array, count: Lanes) -> None:
+        answer_samples(code, program, samples, count)
+
+    return cpu.CpuKernel(kernel, unrolls=False)
+
+
+def check_answers(model: Model, program: Program, run: Callable[[np.ndarray, int], None]) -> None:
+    """Raise unless `run(samples, count)`, which fills in `[count, slots]`, agrees with PyTorch."""
+    given = torch.cat([part.flatten(1) for part in given_parts(model).values()], 1).cpu().numpy()
+    samples = np.tile(program.constants, (len(given), 1))
+    samples[:, : given.shape[1]] = given
+    run(samples, len(samples))
+    update = model.sample_update
+    for slots, part in zip(program.frame[-len(update) :], update, strict=True):
+        if slots:
+            expected = torch.as_tensor(part).cpu().double().numpy()
+            expected = expected.reshape(len(expected), -1) if expected.ndim > 2 else expected
+            scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            # A rule may call a function in float32, which torch computes less exactly.
+            if not np.allclose(samples[:, slots], expected, 1e-5, 1e-6 * scale + 1e-14, True):
+                raise CannotCompile(
+                    "its compiled code does not give the answers that PyTorch gives"
+                )

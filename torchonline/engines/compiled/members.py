@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ...compiler.code import Array, Code, Index, smaller
-from ...compiler.lanes import F64, Lanes, constant, fma, sqrt, where
+from ...compiler.code import F64, Array, Code, Index, Lanes, constant, fma, smaller, sqrt, where
 from ...compiler.program import consecutive
-from .overlap_step import TINY, Draws, OverlapStep, can_lead
-from .plan import KernelSpec
+from .overlap_step import TINY, OverlapStep, can_lead
+from .random_numbers import DrawCounts
+from .spec import KernelSpec
 
 _AT_ONCE = 6  # directions, so that their sums stay in registers
 
@@ -44,7 +44,7 @@ class MemberStep(OverlapStep):
     ) -> None:
         super().__init__(code, plan.within_block, state, table, constants, size)
         self._whole, self._span = plan, plan.within_block.span
-        self._outside = 2 * Draws.aside(plan).pairs  # the place of a random vector's χ²
+        self._outside = 2 * DrawCounts.aside(plan).pairs  # the place of a random vector's χ²
         small, rest, turns, saved = (
             state + (plan.layout.work.start + part.start) for part in consecutive(plan.member_work)
         )

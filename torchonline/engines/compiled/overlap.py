@@ -8,22 +8,26 @@ import torch
 
 from ..._support.seeds import stream_key
 from ...compiler import cpu
-from ...compiler.code import Array, Code, Variable
-from ...compiler.lanes import F64, I64, Lanes, where
+from ...compiler.code import F64, I64, Array, Code, Lanes, LoopVariable, where
 from ...dynamics.model import Model
 from ...dynamics.state import State
-from ..base import EngineState, Start, copied
-from ..eigenspaces import reduced_form
-from ..reduced import why_not_reducible
-from .answer import KERNELS_KEPT
+from ..base import EngineStart, EngineState, copied
+from ..reduced import reduced_form, why_not_reducible
 from .appending import AppendingStep
-from .engine import Batch, CpuEngine
-from .feed import BLOCK, Feed, block_streams, draw_kernel, scratch_length
+from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice
+from .inputs import freedom, overlap_table
 from .members import MemberStep, member_table
-from .overlap_step import Draws, OverlapStep, aside_example, aside_freedom, asides
-from .plan import KernelSpec, in_blocks
-from .random_numbers import replica_streams
-from .structure import freedom, overlap_table
+from .overlap_step import OverlapStep, aside_example, aside_freedom, asides
+from .random_numbers import (
+    BLOCK,
+    DrawBuffer,
+    DrawCounts,
+    block_streams,
+    draw_kernel,
+    replica_streams,
+    scratch_length,
+)
+from .spec import KernelSpec, in_blocks
 
 _WIDE, _NARROW = 16, 4
 
@@ -40,7 +44,7 @@ class CompiledOverlap(CpuEngine):
     def _plan_for(cls, model: Model) -> KernelSpec:
         return in_blocks(super()._plan_for(model), model.size)
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
         plan = self._plan
         self._share_out(_NARROW, partial(_widths, _widest(plan)), _aside_place(plan, asides(plan)))
@@ -77,12 +81,12 @@ class CompiledOverlap(CpuEngine):
         records = [batch.by_replica(record) for batch, record in self._record(stops).items()]
         return self._state_of(self._unpacked(torch.from_numpy(np.concatenate(records, 1))))
 
-    def _record(self, stops: Sequence[int]) -> dict[Batch, np.ndarray]:
+    def _record(self, stops: Sequence[int]) -> dict[ReplicaSlice, np.ndarray]:
         """Each batch's snapshots at the stops, `[stop, group, number, lane]`."""
         ends, length = np.array(stops, np.int64), self._layout.exponents.stop
         records = {b: np.empty((len(stops), b.groups, length, b.width)) for b in self._batches}
 
-        def train(batch: Batch) -> None:
+        def train(batch: ReplicaSlice) -> None:
             self._kernels[batch](
                 batch.states, self._streams[batch], batch.groups, batch.scratch, self._draw,
                 self._table, self._plan.program.constants, self.model.size, self.start.origin,
@@ -115,11 +119,13 @@ def _widths(wide: int, replicas: range) -> list[tuple[range, int]]:
 
 def _aside_place(plan: KernelSpec, aside: int) -> int:
     """Where the scratch space keeps the block of this further draw."""
-    return scratch_length(Draws.of(plan.within_block)) + aside * scratch_length(Draws.aside(plan))
+    return scratch_length(DrawCounts.of(plan.within_block)) + aside * scratch_length(
+        DrawCounts.aside(plan)
+    )
 
 
 @lru_cache(KERNELS_KEPT)
-def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.Kernel:
+def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.CpuKernel:
     inner, length, recorded = plan.within_block, plan.layout[-1].stop, plan.layout.exponents.stop
     kind = MemberStep if plan.members else AppendingStep if plan.appended else OverlapStep
 
@@ -140,12 +146,12 @@ def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.Kernel:
         records: Array,
     ) -> None:
         def run(step: OverlapStep, own: Array, begin: Lanes, end: Lanes) -> None:
-            feed = partial(Feed, draw, own, width)
-            inputs = feed(scratch, Draws.of(inner), freedom(inner, table, size))
+            feed = partial(DrawBuffer, draw, own, width)
+            inputs = feed(scratch, DrawCounts.of(inner), freedom(inner, table, size))
             others = [
                 feed(
                     scratch + _aside_place(plan, k),
-                    Draws.aside(plan),
+                    DrawCounts.aside(plan),
                     aside_freedom(plan, table, size, k),
                 )
                 for k in range(asides(plan))
@@ -164,7 +170,7 @@ def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.Kernel:
                 target[j] = source[j]
 
         for group in code.loop(groups):
-            state, reached = states.of(F64, width) + group * length, Variable(first)
+            state, reached = states.of(F64, width) + group * length, LoopVariable(first)
             step = kind(code, plan, state, table, constants, size)
             kept, has_blocks = state + plan.layout.block_start.start, bool(plan.layout.block_start)
             for index in code.loop(stop_count):
@@ -183,4 +189,4 @@ def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.Kernel:
                     reached.value = last
                 copy(records.of(F64, width) + (index * groups + group) * recorded, state)
 
-    return cpu.Kernel(train, inner.unrolls(width))
+    return cpu.CpuKernel(train, inner.unrolls(width))

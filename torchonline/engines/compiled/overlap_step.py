@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ...compiler.code import Array, Code, Index
-from ...compiler.lanes import F64, I64, Lanes, constant, fma, sqrt, where
+from ...compiler.code import F64, I64, Array, Code, Index, Lanes, constant, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
-from .answer import answer
+from .engine import answer
+from .inputs import PickedCluster, fixed_rows_in, freedom
 from .lengths import hold_lengths
-from .overlap_drift import Drift
-from .plan import KernelSpec
-from .structure import Cluster, fixed_rows_in, freedom
+from .random_numbers import DrawCounts
+from .spec import KernelSpec
 
 TINY, HUGE = 1e-290, 1e290
 
@@ -18,29 +17,6 @@ TINY, HUGE = 1e-290, 1e290
 def can_lead(square: Lanes) -> Lanes:
     """Whether later rows may be turned by a row of this squared length: not zero, not diverged."""
     return where(square < HUGE, square, 0.0) >= TINY
-
-
-class Draws(NamedTuple):
-    """How many random numbers an example takes. They are kept in this order, with χ² between."""
-
-    pairs: int  # of normals: D + M for the input, then the rule's, and the last makes χ²
-    uniforms: int  # the rule's, then one that picks a random view
-
-    @staticmethod
-    def of(plan: KernelSpec) -> "Draws":
-        frame = plan.program.frame
-        pairs = (plan.input_length + len(frame.normals) + 2) // 2
-        return Draws(pairs, len(frame.uniforms) + plan.views.is_random)
-
-    @staticmethod
-    def aside(plan: KernelSpec) -> "Draws":
-        """For each of the `asides`."""
-        more = 2 if plan.members else len(plan.row_layout.drifting)
-        return Draws((plan.row_length + more + 1) // 2 if more else 1, 0)
-
-    @property
-    def total(self) -> int:
-        return 2 * self.pairs + 1 + self.uniforms
 
 
 def asides(plan: KernelSpec) -> int:
@@ -64,7 +40,7 @@ def aside_example(example: Lanes, aside: int) -> Lanes:
     return example + ((aside + 1) << 48)
 
 
-class _Weighted(NamedTuple):
+class _WeightedRow(NamedTuple):
     """A row, with each coordinate times the inputs' variance along it."""
 
     row: Array
@@ -94,7 +70,7 @@ class OverlapStep:
         self._has_spectrum = plan.inputs == "covariance"
         self._constants, self._size = constants, size.to(F64)
         self._inverse_size = 1.0 / self._size
-        self._chi_square = 2 * Draws.of(plan).pairs  # its place among the random numbers
+        self._chi_square = 2 * DrawCounts.of(plan).pairs  # its place among the random numbers
 
     def before(self, example: Lanes, begin: Lanes) -> None:
         """For steps that learn in blocks: before each example of a run from `begin`."""
@@ -118,13 +94,15 @@ class OverlapStep:
         answer(code, plan, slots, self.state, example, origin, self._size, self.units_at_once)
         self._learn(slots, z, aside, example)
         if plan.row_layout.drifting:
-            drift = Drift(code, plan, self.state, self._scratch(plan.layout.turns), self._dot)
+            drift = OverlapDrift(
+                code, plan, self.state, self._scratch(plan.layout.turns), self._dot
+            )
             for a in range(drift.count):
-                drift.draw(a, own := aside(a), own[2 * Draws.aside(plan).pairs])
+                drift.draw(a, own := aside(a), own[2 * DrawCounts.aside(plan).pairs])
             drift.turn(slots[plan.program.frame.shares[-1]])
 
     def _hold_lengths(self, example: Lanes) -> None:
-        with self.code.when(example % self.plan.holding.period == 0):
+        with self.code.when(example % self.plan.rescaling.period == 0):
             hold_lengths(self.code, self.plan, self.state, self._square, self._Q, self._scale)
 
     def _scratch(self, place: range, constants: Array | None = None) -> Slots:
@@ -166,7 +144,7 @@ class OverlapStep:
     def _covariance(self, i: Index, other: Slots, first: Index, count: Index) -> Lanes:
         """Of the fields of row i and of another row."""
         row = self._row(i)[0]
-        seen = _Weighted(row, self._table) if self._has_spectrum else row
+        seen = _WeightedRow(row, self._table) if self._has_spectrum else row
         return self._dot(other, first, seen, 0, count)
 
     def _scale(self, i: Index, factor: Lanes) -> None:
@@ -185,7 +163,7 @@ class OverlapStep:
             for j in code.loop(plan.row_length):
                 z[j] *= self._table[j]
         if plan.inputs == "clusters":
-            cluster = Cluster(code, plan, self._table, self._chance(z))
+            cluster = PickedCluster(code, plan, self._table, self._chance(z))
             cluster.show_labels(slots)
             deviation, mean = cluster.deviation, cluster.number * plan.span
             for j in code.loop(plan.span):
@@ -258,7 +236,7 @@ class OverlapStep:
             for j in code.loop(plan.basis):
                 row[j] = fma(step, z[j], row[j])
         for k, first in enumerate(range(plan.basis, plan.row_length, plan.rows)):
-            square = aside(k - 1)[2 * Draws.aside(plan).pairs] if k else z[self._chi_square]
+            square = aside(k - 1)[2 * DrawCounts.aside(plan).pairs] if k else z[self._chi_square]
             if self._has_spectrum:
                 square *= self._table[first] * self._table[first]
             if plan.rows == 1:
@@ -315,3 +293,71 @@ class OverlapStep:
                 state[place] = fma(cosine, kept, sine * other)
                 # In this form exactly nothing is left of a row that equals row j.
                 spare[i] = (a * other - b * kept) * inverse
+
+
+Dot = Callable[[Slots, Index, Slots, Index, Index], Lanes]  # two arrays, their starts, a length
+
+
+class OverlapDrift:
+    """`work` has room for a row of U for each drifting row."""
+
+    def __init__(self, code: Code, plan: KernelSpec, state: Slots, work: Slots, dot: Dot) -> None:
+        self.code, self.state, self.work, self.dot = code, state, work, dot
+        self.rows, self.length = plan.row_layout.drifting, plan.row_length
+        self.count = len(self.rows)
+        self.width = self.length + self.count
+
+    def draw(self, a: int, z: Slots, square: Lanes) -> None:
+        """Row a of the Gaussian rows. `square` is a χ² that lacks `count` − 1 − a degrees."""
+        code, work, first = self.code, self.work, a * self.width
+        for j in code.loop(self.length + a):
+            work[first + j] = z[j]
+        if spare := self.count - 1 - a:
+            square = square + self.dot(z, self.length + a, z, self.length + a, spare)
+        work[first + self.length + a] = sqrt(square)
+        for j in code.loop(spare):
+            work[first + self.length + a + 1 + j] = 0.0 * square
+
+    def turn(self, loss: Lanes) -> None:
+        """With c = 1 − `loss`, once every row is drawn."""
+        code, state, work, width = self.code, self.state, self.work, self.width
+        for a in code.loop(self.count):
+            for b in code.loop(self.count):
+                self._remove(a * width, state, self._start_of(b), self.length)
+            self._orthonormalise(a, 0)
+        kept, taken = 1.0 - loss, sqrt(loss * (2.0 - loss))
+        # Only these rows use the last columns of P, which with the extra ones are folded back.
+        shared = self.length - self.count
+        for a in code.loop(self.count):
+            row, own = self._start_of(a), a * width
+            for j in code.loop(self.length):
+                work[own + j] = fma(kept, state[row + j], taken * work[own + j])
+            for j in code.loop(shared):
+                state[row + j] = work[own + j]
+            for j in code.loop(self.length, width):
+                work[own + j] = taken * work[own + j]
+        for a in code.loop(self.count):
+            self._orthonormalise(a, shared, into=self._start_of(a) + shared)
+
+    def _start_of(self, a: Index) -> Index:
+        return (self.rows.start + a) * self.length
+
+    def _remove(self, first: Index, other: Slots, start: Index, length: int) -> Lanes:
+        along = self.dot(self.work, first, other, start, length)
+        for j in self.code.loop(length):
+            self.work[first + j] = fma(-along, other[start + j], self.work[first + j])
+        return along
+
+    def _orthonormalise(self, a: Index, column: int, into: Index | None = None) -> None:
+        """Row a against the earlier ones, from `column` on. Its factor goes `into` the state."""
+        work, first, length = self.work, a * self.width + column, self.width - column
+        for b in self.code.loop(a):
+            along = self._remove(first, work, b * self.width + column, length)
+            if into is not None:
+                self.state[into + b] = along
+        norm = sqrt(self.dot(work, first, work, first, length))
+        if into is not None:
+            self.state[into + a] = norm
+        inverse = 1.0 / where(norm > 1e-150, norm, 1.0)
+        for j in self.code.loop(length):
+            work[first + j] *= inverse

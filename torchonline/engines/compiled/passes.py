@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
 
-from ...compiler.code import Array, Variable
-from ...compiler.lanes import F64, I64, Lanes, constant, converted, fma
+from ...compiler.code import F64, I64, Array, Lanes, LoopVariable, constant, converted, fma
 
 _WIDTHS = (16, 4, 1)  # each takes what the one before leaves of a row
 Update = tuple[Lanes | float, Lanes | float]  # kept and step, in row ← kept · row + step · last
@@ -15,7 +14,7 @@ def _sums_along(size: Lanes, count: int, terms: Callable[..., list[Lanes]]) -> l
     """`totals = terms(j, width, *totals)` along a row. Every pass adds in this one order."""
     code, sums, first = size.code, [], constant(size.code, 0, I64)
     for width in _WIDTHS:
-        totals = [Variable(constant(code, 0, F64, width)) for _ in range(count)]
+        totals = [LoopVariable(constant(code, 0, F64, width)) for _ in range(count)]
         stop = size - size % width
         for j in code.rolled(first, stop, width):
             values = terms(j, width, *(total.value for total in totals))

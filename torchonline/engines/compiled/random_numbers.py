@@ -6,13 +6,30 @@ An example's key starts a SplitMix64 sequence, whose words become normals and un
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._support.seeds import stream_key
-from ...compiler.code import Code, Index, Variable
-from ...compiler.lanes import F32, F64, I32, Lanes, constant, fma, library, sqrt, where
+from ...compiler import cpu
+from ...compiler.code import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Array,
+    Code,
+    Index,
+    Lanes,
+    LoopVariable,
+    constant,
+    fma,
+    library,
+    sqrt,
+    where,
+)
 from ...compiler.primitives import polynomial
+from .spec import KernelSpec
 
 GOLDEN = 0x9E3779B97F4A7C15
 _MANY_WORDS = 10
@@ -67,7 +84,7 @@ def words_of(code: Code, key: Lanes, count: Index) -> Iterator[tuple[Index, Lane
         for position in code.loop(count):
             yield position, word(key, position)
     for _ in code.once_if(count >= _MANY_WORDS):
-        a, b, c = (Variable(word(key, k)) for k in range(3))
+        a, b, c = (LoopVariable(word(key, k)) for k in range(3))
         for position in code.loop(count):
             bits, a.value, b.value, c.value = sfc64(a.value, b.value, c.value, position + 1)
             yield position, bits
@@ -117,8 +134,10 @@ class ChiSquare:
 
     def exactly(self, code: Code, first_normal: Lanes, first_key: Lanes) -> Lanes:
         """For one lane: the full test of the same proposal, then new ones until one passes."""
-        normal, key, d = Variable(first_normal), Variable(first_key), self._d
-        result = Variable(where(self._is_one, first_normal * first_normal, constant(code, -1, F64)))
+        normal, key, d = LoopVariable(first_normal), LoopVariable(first_key), self._d
+        result = LoopVariable(
+            where(self._is_one, first_normal * first_normal, constant(code, -1, F64))
+        )
         with code.repeat_while(lambda: result.value < 0.0):
             z, w = normal.value, 1.0 + normal.value * self._spread
             v, other = w * w * w, key.value ^ -1
@@ -126,3 +145,115 @@ class ChiSquare:
             result.value = where(library("log", uniform(key.value)) < bound, 2 * d * v, -1.0)
             normal.value, key.value = normal_pair(word(other, 0))[0], word(other, 1)
         return result.value
+
+
+class DrawCounts(NamedTuple):
+    """How many random numbers an example takes. They are kept in this order, with χ² between."""
+
+    pairs: int  # of normals: D + M for the input, then the rule's, and the last makes χ²
+    uniforms: int  # the rule's, then one that picks a random view
+
+    @staticmethod
+    def of(plan: KernelSpec) -> "DrawCounts":
+        frame = plan.program.frame
+        pairs = (plan.input_length + len(frame.normals) + 2) // 2
+        return DrawCounts(pairs, len(frame.uniforms) + plan.views.is_random)
+
+    @staticmethod
+    def aside(plan: KernelSpec) -> "DrawCounts":
+        """For each of the `asides`."""
+        more = 2 if plan.members else len(plan.row_layout.drifting)
+        return DrawCounts((plan.row_length + more + 1) // 2 if more else 1, 0)
+
+    @property
+    def total(self) -> int:
+        return 2 * self.pairs + 1 + self.uniforms
+
+
+BLOCK = 64  # the most examples × replicas whose random numbers are drawn together
+_LANES_DRAWN, _GENERATORS = 32, 16
+_MANY_NUMBERS = 40  # of an example; a whole block of them would crowd the rows out of the cache
+
+
+def block_streams(streams: np.ndarray) -> np.ndarray:
+    """`[group, BLOCK]`: each group's streams, then the same one example further on, and so on."""
+    ahead = np.arange(BLOCK // streams.shape[1], dtype=np.uint64)[:, None] * np.uint64(GOLDEN)
+    return (streams[:, None] + ahead).reshape(-1, BLOCK)
+
+
+def scratch_length(draws: DrawCounts) -> int:
+    """The random numbers of a block, then its keys and words."""
+    return BLOCK * (draws.total + 1 + draws.pairs)
+
+
+def _draw_block(
+    code: Code,
+    scratch: Array,
+    streams: Array,
+    block: Lanes,
+    example: Lanes,
+    pairs: Lanes,
+    uniforms: Lanes,
+    freedom: Lanes,
+) -> None:
+    """Random number j of stream k at `example` lands at j * block + k."""
+    chi_square, last_normal, count = ChiSquare(freedom), 2 * pairs - 1, 2 * pairs + 1 + uniforms
+    for first in code.rolled(0, block, _LANES_DRAWN):
+        z = (scratch + first).of(F64, _LANES_DRAWN, block)
+        words = (z + count).of(I64, _LANES_DRAWN, block)
+        words[0] = word((streams + first).of(I64, _LANES_DRAWN)[0], example)
+        # Short loops keep their values in registers, and overlap better in the processor.
+        for part in code.rolled(0, _LANES_DRAWN, _GENERATORS):
+            own = (words.of(I64) + part).of(I64, _GENERATORS, block)
+            for pair, bits in words_of(code, own[0], pairs):
+                own[1 + pair] = bits
+        halves = (words + 1).of(I32, 2 * _LANES_DRAWN, 2 * block)
+        low, high = (range(k, 2 * _LANES_DRAWN, 2) for k in (0, 1))
+        radii = z.of(F32, _LANES_DRAWN, 2 * block)
+        for pair in code.loop(pairs):
+            radii[pair] = radius(halves[pair].shuffled(high))
+        for pair in code.loop(pairs):
+            z[pair], z[pairs + pair] = around_circle(radii[pair], halves[pair].shuffled(low))
+        for j in code.loop(uniforms):
+            z[2 * pairs + 1 + j] = uniform(word(words[0], pairs + j))
+
+        z[2 * pairs] = squares = chi_square.attempt(z[last_normal], words[0])
+        with code.when((squares < 0.0).any()):
+            for lane in code.rolled(0, _LANES_DRAWN):
+                own = (scratch + first + lane).of(F64, 1, block)
+                with code.when(own[2 * pairs] < 0.0):
+                    key = own.of(I64, 1, block)[count]
+                    own[2 * pairs] = chi_square.exactly(code, own[last_normal], key)
+
+
+@cache
+def draw_kernel() -> cpu.CpuKernel:
+    """It serves every plan, so it is compiled on its own."""
+    return cpu.CpuKernel(_draw_block, unrolls=False)
+
+
+class DrawBuffer:
+    """The random numbers of one example after another. `draw` is the `draw_kernel`."""
+
+    def __init__(
+        self,
+        draw: Array,
+        streams: Array,
+        width: int,
+        scratch: Array,
+        draws: DrawCounts,
+        freedom: Lanes,
+    ) -> None:
+        self._block = block = _LANES_DRAWN if draws.total > _MANY_NUMBERS else BLOCK
+        self._draw = lambda first: draw.code.call_kernel(
+            draw, scratch, streams, block, first, *draws, freedom
+        )
+        self._scratch, self._width = scratch, width
+        self._first = LoopVariable(constant(draw.code, -block, I64))
+
+    def numbers(self, example: Lanes) -> Array:
+        with example.code.when(example - self._first.value >= self._block // self._width):
+            self._draw(example)
+            self._first.value = example
+        used = example - self._first.value
+        return (self._scratch + used * self._width).of(F64, self._width, self._block)

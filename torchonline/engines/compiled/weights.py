@@ -11,20 +11,17 @@ import numpy as np
 import torch
 
 from ...compiler import cpu
-from ...compiler.code import Array, Code, Index, Variable
-from ...compiler.lanes import F64, I64, Lanes, constant, sqrt
+from ...compiler.code import F64, I64, Array, Code, Index, Lanes, LoopVariable, constant, sqrt
 from ...compiler.primitives import Registers
 from ...dynamics.layout import RowBlock
 from ...dynamics.model import Model
-from ..base import EngineState, Start
-from .answer import KERNELS_KEPT, answer
-from .engine import Batch, CpuEngine
+from ..base import EngineStart, EngineState
+from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, answer
+from .inputs import INPUTS, InputMemory, PickedCluster, gaussian_input, input_table, wide_room
 from .lengths import hold_lengths
 from .passes import combine, dot, fill, products, weighted_dot
-from .plan import KernelSpec
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
-from .structure import Cluster, input_table
-from .weights_inputs import INPUTS, Source, gaussian_input, wide_room
+from .spec import KernelSpec
 
 _PAIRS_AT_ONCE = 8
 
@@ -38,7 +35,7 @@ class CompiledWeights(CpuEngine):
             return "compiled code cannot call a function for its inputs"
         return model.why_needs_inputs
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
         scratch = wide_room(model.size, 2) + len(model.row_layout.drifting) * model.size
         self._share_out(1, lambda replicas: [(replicas, 1)], int(scratch))  # type: ignore[arg-type]
@@ -52,7 +49,7 @@ class CompiledWeights(CpuEngine):
         self._begin()
 
     def _queue(self, stop: int) -> None:
-        def train(batch: Batch) -> None:
+        def train(batch: ReplicaSlice) -> None:
             first = batch.replicas.start
             self._kernel(
                 batch.states, self._weight[first:], self._streams[first:], batch.groups,
@@ -89,7 +86,7 @@ def _groups(rows: int, fixed: int) -> list[tuple[range, int, int]]:
     return [(range(firsts[0], firsts[-1] + 1, most), *kind) for kind, firsts in runs]
 
 
-class _Replica:
+class _WeightsStep:
     """One replica's part of the kernel."""
 
     def __init__(
@@ -152,10 +149,10 @@ class _Replica:
         """Give row k its shares of others. Returns what is left to do, and whether it moves."""
         code, frame, slots, size = self.code, self.frame, self.slots, self.size
         i = block.rows.start + k
-        step, kept = slots[frame.change.start + i] / size, Variable(constant(code, 1, F64))
+        step, kept = slots[frame.change.start + i] / size, LoopVariable(constant(code, 1, F64))
         if frame.shrinkage:
             kept.value = 1 - slots[frame.shrinkage.start + i] / size
-        moves = Variable(is_waiting * ((step != 0.0) + (kept.value != 1.0)))
+        moves = LoopVariable(is_waiting * ((step != 0.0) + (kept.value != 1.0)))
         for first, column in sources:
             share, other = slots[frame.shares.start + column + k], self.weight + (first + k) * size
             with code.when(is_waiting * (share != 0.0)):
@@ -163,7 +160,7 @@ class _Replica:
                 kept.value = moves.value = 1
         return (kept.value, step), moves.value
 
-    def hold_lengths(self, source: Source, x: Array) -> None:
+    def hold_lengths(self, source: InputMemory, x: Array) -> None:
         def square(i: Index) -> Lanes:
             return dot(row := self.weight + i * self.size, row, self.size)
 
@@ -173,7 +170,7 @@ class _Replica:
         with self.code.unrolling(False):
             hold_lengths(self.code, self.plan, self.state, square, Q, partial(self._scale, x=x))
 
-    def drift(self, source: Source, key: Lanes) -> None:
+    def drift(self, source: InputMemory, key: Lanes) -> None:
         """Turn the orthonormal last rows towards new ones, which are orthogonal to them all."""
         code, rows, size = self.code, self.plan.row_layout.drifting, self.size
         old, new = self.weight + rows.start * size, source.scratch + wide_room(size, 2)
@@ -198,17 +195,17 @@ class _Replica:
         view = views.pick(example, uniform(_aside(key))).to(I64)
         return self.fixed + (views.first + view * views.width) * self.size
 
-    def draw(self, source: Source, key: Lanes, place: Lanes) -> Array:
+    def draw(self, source: InputMemory, key: Lanes, place: Lanes) -> Array:
         """The example's input. A cluster shows its labels at once."""
         draw_input, _ = INPUTS[self.plan.inputs]
         if self.plan.inputs != "clusters":
             return draw_input(self.code, source, key, place)
-        cluster = Cluster(self.code, self.plan, source.data, uniform(_aside(key)))
+        cluster = PickedCluster(self.code, self.plan, source.data, uniform(_aside(key)))
         cluster.show_labels(self.slots)
         mean = self.fixed + cluster.number * self.size
         return draw_input(self.code, source, key, place, mean, cluster.deviation)
 
-    def _covariance(self, source: Source, row: Array, other: Array) -> Lanes:
+    def _covariance(self, source: InputMemory, row: Array, other: Array) -> Lanes:
         """Of two rows' fields."""
         if self.plan.inputs == "covariance":
             return weighted_dot(row, other, source.data, self.size)
@@ -235,7 +232,7 @@ class _Replica:
         for j in code.loop(len(wanted)):
             self.slots[wanted.start + j] = drawn[j]
 
-    def show(self, source: Source, key: Lanes) -> None:
+    def show(self, source: InputMemory, key: Lanes) -> None:
         """Everything but the fields that the model reads."""
         code, plan, frame, slots, size = self.code, self.plan, self.frame, self.slots, self.size
         aside = _aside(key)
@@ -255,7 +252,7 @@ class _Replica:
 
 
 @lru_cache(KERNELS_KEPT)
-def _weights_kernel(plan: KernelSpec) -> cpu.Kernel:
+def _weights_kernel(plan: KernelSpec) -> cpu.CpuKernel:
     _, kind = INPUTS[plan.inputs]
 
     def train(
@@ -273,22 +270,22 @@ def _weights_kernel(plan: KernelSpec) -> cpu.Kernel:
         first: Lanes,
         stop: Lanes,
     ) -> None:
-        source = Source(size, scratch, data, data_count)
+        source = InputMemory(size, scratch, data, data_count)
         for index in code.loop(replicas):
             state, weight = (
                 states + index * plan.layout[-1].stop,
                 weights + index * plan.rows * size,
             )
             replica, last = (
-                _Replica(code, plan, state, weight, fixed, size),
-                Variable(scratch.place),
+                _WeightsStep(code, plan, state, weight, fixed, size),
+                LoopVariable(scratch.place),
             )
             for example in code.loop(first, stop):
                 key = word(streams.of(I64)[index], example)
                 x = replica.draw(source, key, example & 1)
                 shown = replica.shown_rows(key, example)
                 replica.catch_up(example > first, Array.at(last.value, kind), x, shown)
-                with code.when(example % plan.holding.period == 0):
+                with code.when(example % plan.rescaling.period == 0):
                     replica.hold_lengths(source, x)
                 replica.show(source, key)
                 replica.ask(example, origin)
@@ -299,4 +296,4 @@ def _weights_kernel(plan: KernelSpec) -> cpu.Kernel:
                 final = Array.at(last.value, kind)
                 replica.catch_up(stop > first, final, final, fixed)
 
-    return cpu.Kernel(train, plan.unrolls(1))
+    return cpu.CpuKernel(train, plan.unrolls(1))

@@ -7,9 +7,8 @@ from torch import Tensor
 from ..._support.seeds import next_seed
 from ..._support.torch_internals import standard_gamma
 from ...dynamics.model import Model
-from ..base import Start
-from ..eigenspaces import reduced_form
-from ..reduced import basis_size, factor_freedoms, row_length, why_not_reducible
+from ..base import EngineStart
+from ..reduced import basis_size, factor_freedoms, reduced_form, row_length, why_not_reducible
 from . import drift
 from .graphs import Feed
 from .stepper import TorchEngine
@@ -29,7 +28,7 @@ class TorchOverlap(TorchEngine):
     def bytes_per_replica(cls, model: Model) -> int:
         return 8 * (6 * model.rows * row_length(model) + 2 * model.noise.normals)
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         self._basis, views = basis_size(model), model.views
         width, self._freedoms = row_length(model), factor_freedoms(model)
         shown = views.width * model.span.size * views.is_random

@@ -11,8 +11,8 @@ from ..._support.seeds import keyed_generator
 from ...dynamics.example import Example, Update
 from ...dynamics.layout import as_slice
 from ...dynamics.model import Model
-from .. import holding
-from ..base import Engine, EngineState, Start, copied
+from .. import rescaling
+from ..base import Engine, EngineStart, EngineState, copied
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -24,7 +24,7 @@ class TorchEngine(Engine):
 
     backend = "torch"
 
-    def __init__(self, model: Model, start: Start, numbers_per_input: int) -> None:
+    def __init__(self, model: Model, start: EngineStart, numbers_per_input: int) -> None:
         super().__init__(model, start)
         self._radii = radii = self.starting_lengths[..., None]
         self._scalars = radii.new_empty(model.scalars, start.replicas).T  # as fields lie
@@ -34,7 +34,7 @@ class TorchEngine(Engine):
         self._size = radii.new_full((), model.size)
         self._seen_fixed = self.form.seen(self.form.fixed)
         self._exponents = radii.new_empty(start.replicas, model.rows)
-        self._look_every = self.holding.period
+        self._look_every = self.rescaling.period
         if self.ties:
             self._look_every = min(self._look_every, GRAPH_LENGTH)
         noise = model.noise
@@ -123,15 +123,17 @@ class TorchEngine(Engine):
 
     def _hold_lengths(self) -> None:
         rows, exponents = self._rows(), self._exponents
-        for hold in self.holding.holds:
+        for hold in self.rescaling.holds:
             own = as_slice(hold.rows)
             Q = self.form.seen(rows[:, own]).square().sum(-1)
-            exponents[:, own] = holding.marked(holding.TENSORS, exponents[:, own], Q)
+            exponents[:, own] = rescaling.marked(rescaling.TENSORS, exponents[:, own], Q)
             if not hold.is_scaled:
                 continue
-            groups = [[holding.units(hold, x) for x in firsts] for firsts in holding.groups(hold)]
-            answers = holding.rescaled(
-                holding.TENSORS,
+            groups = [
+                [rescaling.units(hold, x) for x in firsts] for firsts in rescaling.groups(hold)
+            ]
+            answers = rescaling.rescaled(
+                rescaling.TENSORS,
                 [exponents[:, parts[0]] for parts in groups],
                 [self._squares(parts[0])[..., 0] for parts in groups],
             )

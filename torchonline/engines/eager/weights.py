@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._support.seeds import next_seed
 from ...dynamics.model import Model
-from ..base import Start
+from ..base import EngineStart
 from . import drift
 from .graphs import Feed
 from .stepper import TorchEngine
@@ -22,7 +22,7 @@ class TorchWeights(TorchEngine):
     def bytes_per_replica(cls, model: Model) -> int:
         return 8 * model.size * ((12 if model.changes_weights else 4) * model.rows + 2)
 
-    def __init__(self, model: Model, start: Start) -> None:
+    def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start, model.size)
         self._weight = self._radii.new_empty(start.replicas, model.rows, model.size)
         self._fixed = self.form.fixed

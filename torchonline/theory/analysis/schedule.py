@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._support.progress import Bar
+from ..._support.messages import ProgressBar
 from ...dynamics.state import State
 from ..averages.base import Moments
 from ..averages.ways import FIRST_POINTS, Trial, Way
@@ -30,7 +30,9 @@ class _Converged(Exception):
 class Optimiser:
     """Its variables are the logarithms of the factor at the knots."""
 
-    def __init__(self, system: System, way: Way, t_max: float, most: float, bar: Bar) -> None:
+    def __init__(
+        self, system: System, way: Way, t_max: float, most: float, bar: ProgressBar
+    ) -> None:
         self._system, self._t_max, self._top, self._bar = system, t_max, np.log(most), bar
         self._averages, accuracy = way.build(Trial(FIRST_POINTS))
         self._accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-6), is_rough=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._support.progress import Bar
+from ..._support.messages import ProgressBar
 from ..budget import NoTheory
 from .rest import NEUTRAL, distance
 from .steady import Search, Steady, polished, refuse_time
@@ -58,7 +58,9 @@ class Continuation:
     def limit(self) -> float:
         low, high = self._low, self._high
         step, has_failed = 4 * _FINEST * self._longest_step(), False
-        with Bar(None, 1, bar_format="Following the steady state: {l_bar}{bar}| {elapsed}") as bar:
+        with ProgressBar(
+            None, 1, bar_format="Following the steady state: {l_bar}{bar}| {elapsed}"
+        ) as bar:
             while (last := self._passed[-1]).x != high:
                 bar.update((last.x - low) / (high - low))
                 step = min(step, longest := self._longest_step(), key=abs)

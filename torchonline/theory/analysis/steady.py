@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._support.progress import Bar
+from ..._support.messages import ProgressBar
 from ...dynamics.observables import Values
 from ...dynamics.state import State, scaled
 from ..averages.ways import FIRST_POINTS, Trial, Way
@@ -147,10 +147,14 @@ class Search:
         return found
 
     def in_the_end(self) -> Steady:
-        with Bar(None, math.inf, bar_format="Following the ODE: t = {n:.3g} [{elapsed}]") as bar:
+        with ProgressBar(
+            None, math.inf, bar_format="Following the ODE: t = {n:.3g} [{elapsed}]"
+        ) as bar:
             return self._settled(self._system, self._system.start, bar, None)
 
-    def _settled(self, system: System, state: State, bar: Bar, like: Steady | None) -> Steady:
+    def _settled(
+        self, system: System, state: State, bar: ProgressBar, like: Steady | None
+    ) -> Steady:
         t, end = 0.0, 4 / min(self._rate(system, state) or 1, 1)
         polish = partial(polished, self._system, like=like)
         for _ in range(_LEGS):
@@ -195,7 +199,7 @@ class Search:
             )
         return replace(found, creeping=state) if found.rest.is_neutral.any() else found
 
-    def _without_length(self, state: State, trend: int, bar: Bar) -> Steady:
+    def _without_length(self, state: State, trend: int, bar: ProgressBar) -> Steady:
         system = self._system
         state = scaled(state, _ENDLESS**trend / np.sqrt(state.Q[system.rows.leaders]))
         rates = [self._rate(system, scaled(state, np.full(system.count, x))) for x in (1, 2)]

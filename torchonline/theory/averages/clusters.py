@@ -9,8 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..._support.gaussian.adaptive import Nodes, Values, normal_density, refine, totals
-from ..._support.gaussian.shifted import Field
+from ..._support.gaussian.adaptive import (
+    IntegrandValues,
+    PanelNodes,
+    normal_density,
+    refine,
+    totals,
+)
+from ..._support.gaussian.closed_forms import GaussianField
 from ...dynamics.observables import output_matrix
 from ...dynamics.state import State, gram
 from ..budget import NoTheory
@@ -66,7 +72,7 @@ def perceptron(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
     f = rule.eta * labels
 
     def averages(t: float, state: State) -> Moments:
-        fields = Field(
+        fields = GaussianField(
             -np.sign(labels) * gram(means, state.coordinates), np.outer(variances, state.Q)
         )
         chances = ndtr(fields.margin)
@@ -123,11 +129,11 @@ class LineAverages:
             fields = centres[cluster] + widths[cluster] * z
             return held | sampler.random(fields[:, None], views=cluster)
 
-        def integrand(nodes: Nodes) -> Values:
+        def integrand(nodes: PanelNodes) -> IntegrandValues:
             z = nodes.points
             answers = sampler.answers(lines(np.repeat(nodes.owners, z.shape[1]), z.ravel()))
             f, *extras = answers.numpy().reshape(-1, *z.shape)
-            return Values(np.stack([f * z, f, f * f, *extras]), priors[nodes.owners, None])
+            return IntegrandValues(np.stack([f * z, f, f * f, *extras]), priors[nodes.owners, None])
 
         count = len(priors)
         cuts = inner_cuts(sampler, ("field",), lines, count, reach, 1e-15).table(count, reach)

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from ...compiler import Program, cpu, primitives, trace
-from ...compiler.code import Array, Code
-from ...compiler.lanes import F64, Lanes, fma
+from ...compiler.code import F64, Array, Code, Lanes, fma
 from ...compiler.tracer import given_parts
 from ...dynamics.lesson import Lesson
 from .sampler import Points, as_uniform
@@ -119,7 +118,7 @@ def _length(program: Program) -> int:
 
 
 @lru_cache(_KERNELS_KEPT)
-def _kernel(program: Program) -> cpu.Kernel:
+def _kernel(program: Program) -> cpu.CpuKernel:
     frame, (rows, fields) = program.frame, _sizes(program)
     noise = [*frame.normals, *frame.uniforms]
     together = _MOST_TOGETHER if _MOST_TOGETHER * _length(program) <= _LONGEST else 1
@@ -160,4 +159,4 @@ def _kernel(program: Program) -> cpu.Kernel:
                 for place, terms in enumerate(zip(*each, strict=True)):
                     own[place] = reduce(lambda total, x: fma(x[0], x[1], total), terms, own[place])
 
-    return cpu.Kernel(kernel, unrolls=True)
+    return cpu.CpuKernel(kernel, unrolls=True)

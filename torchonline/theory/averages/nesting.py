@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._support.gaussian.adaptive import Unresolved
-from ..._support.gaussian.roots import Cuts, Functions, even_grid, find_cuts, joined
-from ...compiler.analysis import BEND, FACTOR
+from ..._support.gaussian.roots import Cuts, LineFunctions, even_grid, find_cuts, joined
+from ...compiler.margins import BEND, FACTOR
 from .sampler import Lines, Points, Sampler
 
 _HEIGHTS = np.array([-5.03, 0.31, 4.97])  # of the inner variable, at which the outer is searched
@@ -98,7 +98,7 @@ class _Curves:
             return np.where(np.abs(gap) < 1e-12 + 100 * self._least, 0, gap)  # on a shared curve
 
         never = np.zeros(len(first), bool)
-        cuts = find_cuts([Functions(gaps, never, never)], grid, count, 1e-11 * grid[-1])
+        cuts = find_cuts([LineFunctions(gaps, never, never)], grid, count, 1e-11 * grid[-1])
         # Where the ridges of two smooth bumps cross, nothing else tells the size of the patch.
         is_ridge = np.array([self._margins[i].kind == FACTOR for i in self._chosen] * 2)
         is_ridge &= any(margin.kind == BEND for margin in self._margins)

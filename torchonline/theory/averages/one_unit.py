@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._support.gaussian.adaptive import Nodes, Values, normal_density, refine, totals
+from ..._support.gaussian.adaptive import (
+    IntegrandValues,
+    PanelNodes,
+    normal_density,
+    refine,
+    totals,
+)
 from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, squares
 from ..distance import along_and_across, over, unit_rows
@@ -101,7 +107,7 @@ class _Line(NamedTuple):
     """The rule along the field of a student of this length, averaged over its noise."""
 
     length: float
-    nodes: Nodes
+    nodes: PanelNodes
     values: (
         np.ndarray
     )  # f, f² and any λ and g for each label, then the difference of f between labels
@@ -172,7 +178,7 @@ class LabelAverages(_OneUnit):
     def _tabulate(self, held: Points, length: float, cosine: np.ndarray, sine: np.ndarray) -> _Line:
         noise_scale = np.zeros(2 + self.sampler.extras)
 
-        def integrand(nodes: Nodes) -> Values:
+        def integrand(nodes: PanelNodes) -> IntegrandValues:
             nonlocal noise_scale
             chances, boundary = self._lessons(nodes.points, cosine, sine)
             chance = chances.mean(1)
@@ -186,7 +192,7 @@ class LabelAverages(_OneUnit):
             contrast = values[0, :1] - values[0, 1:]
             factors = np.concatenate([*[chance] * len(values), boundary.mean(0)[None]])
             least = np.r_[np.repeat(noise_scale, 2), noise_scale[0]]
-            return Values(np.concatenate([*values, contrast]), factors, least)
+            return IntegrandValues(np.concatenate([*values, contrast]), factors, least)
 
         reach = self.mesh.reach
         panel = self.outer_panel if noise_width(self.sampler) else self.mesh.panel
@@ -218,10 +224,10 @@ class LabelAverages(_OneUnit):
         importance: np.ndarray,
         scale: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        def integrand(nodes: Nodes) -> Values:
+        def integrand(nodes: PanelNodes) -> IntegrandValues:
             field, label = (_at_nodes(part, nodes) for part in (u, labels))
             values = self.ask(held, field, label, nodes.points)
-            return Values(values, importance.ravel()[nodes.owners, None], scale)
+            return IntegrandValues(values, importance.ravel()[nodes.owners, None], scale)
 
         def lines(line: np.ndarray, z: np.ndarray) -> Points:
             return self.points(held, u.ravel()[line], labels.ravel()[line], z)
@@ -316,23 +322,25 @@ class PlaneAverages(_OneUnit):
         reach = self.mesh.reach
         least = 1e-15 / max(sine.min(), 1e-14)  # z is no more exact than the field that it makes
         inner_scale = np.zeros(2 + self.sampler.extras)
-        rounds: list[tuple[Nodes, Nodes, np.ndarray]] = []
+        rounds: list[tuple[PanelNodes, PanelNodes, np.ndarray]] = []
 
         def plane(angle: np.ndarray, y: np.ndarray, z: np.ndarray) -> Points:
             return self.points(
                 held, centres[angle] * y + widths[angle] * z, teachers[angle] * y, None
             )
 
-        def outer(nodes: Nodes) -> Values:
+        def outer(nodes: PanelNodes) -> IntegrandValues:
             nonlocal inner_scale
             angle, y = nodes.owners[:, None], nodes.points
             v, centre = teachers[angle] * y, centres[angle] * y
             width = np.broadcast_to(widths[angle], y.shape)
 
-            def inner(lines: Nodes) -> Values:
+            def inner(lines: PanelNodes) -> IntegrandValues:
                 u = _at_nodes(centre, lines) + _at_nodes(width, lines) * lines.points
                 values = self.ask(held, u, _at_nodes(v, lines), None)
-                return Values(values, nodes.weights.ravel()[lines.owners, None], inner_scale)
+                return IntegrandValues(
+                    values, nodes.weights.ravel()[lines.owners, None], inner_scale
+                )
 
             def along(line: np.ndarray, z: np.ndarray) -> Points:
                 return plane(nodes.owners[line // y.shape[1]], y.ravel()[line], z)
@@ -341,7 +349,9 @@ class PlaneAverages(_OneUnit):
             lines, values, inner_scale, *_ = refine(inner, edges, tolerance * _INNER_SHARE)
             rounds.append((nodes, lines, values))
             columns = totals(lines, np.concatenate([values[:1] * lines.points, values]), v.size)
-            return Values(columns.reshape(-1, *v.shape), 1.0, np.r_[inner_scale[0], inner_scale])
+            return IntegrandValues(
+                columns.reshape(-1, *v.shape), 1.0, np.r_[inner_scale[0], inner_scale]
+            )
 
         edges = np.tile(_edges(sine, self.outer_panel, reach, ratio=3), (len(sine), 1))
         grid = even_grid(-reach, reach, 32)
@@ -366,7 +376,7 @@ def _slope(cosine: np.ndarray, sine: np.ndarray) -> np.ndarray:
     return cosine / np.maximum(sine, 1e-150)
 
 
-def _at_nodes(values: np.ndarray, nodes: Nodes) -> np.ndarray:
+def _at_nodes(values: np.ndarray, nodes: PanelNodes) -> np.ndarray:
     """One value for each integral, repeated at its nodes."""
     return np.repeat(values.ravel()[nodes.owners, None], nodes.points.shape[1], 1)
 

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._support.gaussian.adaptive import Nodes, Unresolved, Values, normal_density, refine, totals
+from ..._support.gaussian.adaptive import (
+    IntegrandValues,
+    PanelNodes,
+    Unresolved,
+    normal_density,
+    refine,
+    totals,
+)
 from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, dot, squares
 from ..distance import over, unit_rows
@@ -207,8 +214,8 @@ def refuse_narrow_bumps(cloud: Cloud, visits: Visits, tolerance: float) -> None:
 
     for move in _moves(cloud, visits, _LINES_FOR_A_STATE):
 
-        def integrand(nodes: Nodes, lines: Lines = move.lines) -> Values:
-            return Values(columns(lines, nodes.owners, nodes.points))
+        def integrand(nodes: PanelNodes, lines: Lines = move.lines) -> IntegrandValues:
+            return IntegrandValues(columns(lines, nodes.owners, nodes.points))
 
         edges = np.sort(np.hstack([move.edges, np.tile([-4.0, -2, 0, 2, 4], (count, 1))]))
         nodes, values, *_ = refine(integrand, edges, tolerance / 10)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._support.gaussian.adaptive import Unresolved
-from ..._support.gaussian.roots import Cuts, Functions, find_cuts, joined
+from ..._support.gaussian.roots import Cuts, LineFunctions, find_cuts, joined
 from ...compiler import CannotCompile, trace
-from ...compiler.analysis import FACTOR, Analysis, Margin, Stage
+from ...compiler.margins import FACTOR, MarginAnalysis, MarginStage, TracedMargin
 from ...dynamics.example import Example
 from ...dynamics.state import State, dot
 from .base import Moments, Setting
@@ -40,7 +40,7 @@ class Sampler:
         read: list[str] = [name for name in ("t", "Q", "R") if name in lesson.reads]
         self.changing = tuple(read + ["scalars"] * lesson.moves_scalars)
         self._points_at_once = max(256, _NUMBERS_AT_ONCE // self.width)
-        self._analyses: dict[tuple[str, ...], Analysis] = {}
+        self._analyses: dict[tuple[str, ...], MarginAnalysis] = {}
 
     def held(self, t: float | np.ndarray, state: State) -> Points:
         """The parts that are not random. `t` and `state` may have one batch axis."""
@@ -116,13 +116,13 @@ class Sampler:
             return str(error)
         return None
 
-    def analysis(self, varying: tuple[str, ...]) -> Analysis | None:
+    def analysis(self, varying: tuple[str, ...]) -> MarginAnalysis | None:
         """How the law depends on these parts of an example, or None if it cannot be traced."""
         if self._why_no_program is None and varying not in self._analyses:
-            self._analyses[varying] = Analysis(trace(self.lesson), varying)
+            self._analyses[varying] = MarginAnalysis(trace(self.lesson), varying)
         return self._analyses.get(varying)
 
-    def margins(self, varying: tuple[str, ...]) -> list[Margin]:
+    def margins(self, varying: tuple[str, ...]) -> list[TracedMargin]:
         analysis = self.analysis(varying)
         return [] if analysis is None else analysis.margins
 
@@ -156,7 +156,9 @@ class Sampler:
             return joined([])
         size = max(1, _SLOTS_AT_ONCE // analysis.stages[0].size)
 
-        def margins(stage: Stage, first: int, line: np.ndarray, place: np.ndarray) -> np.ndarray:
+        def margins(
+            stage: MarginStage, first: int, line: np.ndarray, place: np.ndarray
+        ) -> np.ndarray:
             self.setting.budget.spend(_COST_OF_A_STAGE + len(line) * stage.work / 4)
             parts = []
             for start in range(0, len(line), size):
@@ -170,7 +172,7 @@ class Sampler:
         found, total, together = [], 0, max(1, size // len(grid))
         for first in range(0, count, together):
             stages = [
-                Functions(
+                LineFunctions(
                     partial(margins, stage, first),
                     np.array([margin.period > 0 for margin in stage.margins]),
                     np.array([not (m.is_straight or m.kind == FACTOR) for m in stage.margins]),

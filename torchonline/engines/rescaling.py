@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import CannotCompile, Program, trace
-from ..compiler.proportions import Names, Value
+from ..compiler.proportions import Monomial, ProportionProver
 from ..dynamics.layout import Role
 from ..dynamics.model import Model
 from ..dynamics.state import State
@@ -28,7 +28,7 @@ _LOST_Q = 1e-280
 _ZERO, _LOST = -math.inf, math.inf
 
 
-class Hold(NamedTuple):
+class LearnerRescaling(NamedTuple):
     """One learner's units. Other rows are named by their first, and there are as many."""
 
     rows: range
@@ -38,12 +38,12 @@ class Hold(NamedTuple):
     needs_direction: bool
 
 
-class Holding(NamedTuple):
-    holds: tuple[Hold, ...]
+class Rescaling(NamedTuple):
+    holds: tuple[LearnerRescaling, ...]
     period: int  # examples between two looks at the lengths
 
 
-class Maths(NamedTuple):
+class _MathFunctions(NamedTuple):
     """The functions for one kind of value: tensors, or a kernel's lanes."""
 
     where: Callable[..., Any]
@@ -51,11 +51,11 @@ class Maths(NamedTuple):
     exp: Callable[..., Any]
 
 
-TENSORS = Maths(torch.where, torch.log, torch.exp)
-_known: WeakKeyDictionary[Model, Holding] = WeakKeyDictionary()
+TENSORS = _MathFunctions(torch.where, torch.log, torch.exp)
+_known: WeakKeyDictionary[Model, Rescaling] = WeakKeyDictionary()
 
 
-def holding_for(model: Model) -> Holding:
+def rescaling_for(model: Model) -> Rescaling:
     if model not in _known:
         holds = tuple(_hold(model, index) for index in range(len(model.learners)))
         kept = (
@@ -64,11 +64,11 @@ def holding_for(model: Model) -> Holding:
             if hold.is_scaled
         )
         # Such a shrinkage could take a row from HELD_Q to nothing between two rare looks.
-        _known[model] = Holding(holds, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
+        _known[model] = Rescaling(holds, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
     return _known[model]
 
 
-def _hold(model: Model, index: int) -> Hold:
+def _hold(model: Model, index: int) -> LearnerRescaling:
     firsts = {role: at.start for (role, i), at in model.row_places.items() if i == index}
     roles = Role.STUDENT, Role.VELOCITY, Role.BATCH
     rows = model.row_places[Role.STUDENT, index]
@@ -82,18 +82,18 @@ def _hold(model: Model, index: int) -> Hold:
     except CannotCompile:
         is_scaled = False
     needs_direction = model.learners[index].needs_direction
-    return Hold(rows, together, firsts.get(Role.AVERAGE), is_scaled, needs_direction)
+    return LearnerRescaling(rows, together, firsts.get(Role.AVERAGE), is_scaled, needs_direction)
 
 
 def _is_scale_free(model: Model, program: Program, rows: list[int]) -> bool:
     """Whether scaling these rows scales their f alike, and changes nothing else."""
-    frame, names = program.frame, Names()
+    frame, names = program.frame, ProportionProver()
     with_overlap = [run.first + i for run in model.row_layout.overlaps for i in range(run.length)]
     powers = {frame.field[i]: 1 for i in rows} | {frame.Q[i]: 2 for i in rows}
     powers |= {frame.R[column]: 1 for column, i in enumerate(with_overlap) if i in rows}
     changes = [frame.change[i] for i in rows]
 
-    def update(scale: float) -> list[Value]:
+    def update(scale: float) -> list[Monomial]:
         """With those rows' f divided by the scale."""
         inputs = {
             name: [names.atom(slot).times(scale ** powers.get(slot, 0)) for slot in slots]
@@ -109,7 +109,7 @@ def _is_scale_free(model: Model, program: Program, rows: list[int]) -> bool:
     return update(1.0) == update(math.pi)
 
 
-def marked(maths: Maths, exponent: Any, Q: Any) -> Any:
+def marked(maths: _MathFunctions, exponent: Any, Q: Any) -> Any:
     """A student row's exponent after a look at its Q, as the inputs see it."""
     is_zero = exponent == _ZERO
     return maths.where(
@@ -117,7 +117,9 @@ def marked(maths: Maths, exponent: Any, Q: Any) -> Any:
     )
 
 
-def rescaled(maths: Maths, exponents: list[Any], squares: list[Any]) -> list[tuple[Any, Any]]:
+def rescaled(
+    maths: _MathFunctions, exponents: list[Any], squares: list[Any]
+) -> list[tuple[Any, Any]]:
     """For a student row and then any average: the factor to apply, and the new exponent."""
     where, held = maths.where, math.log(HELD_Q) / 2
     known = [where(x != x, 10 * held, x) for x in exponents]  # an unknown length stays held
@@ -133,17 +135,17 @@ def rescaled(maths: Maths, exponents: list[Any], squares: list[Any]) -> list[tup
     ]
 
 
-def groups(hold: Hold) -> list[tuple[int, ...]]:
+def groups(hold: LearnerRescaling) -> list[tuple[int, ...]]:
     """The first rows that each answer of `rescaled` is for. The first of each has the exponent."""
     return [hold.together] if hold.average is None else [hold.together, (hold.average,)]
 
 
-def units(hold: Hold, first: int) -> slice:
+def units(hold: LearnerRescaling, first: int) -> slice:
     return slice(first, first + len(hold.rows))
 
 
 def at_start(
-    holding: Holding, rows: Tensor, exponents: Tensor | None, seen: Callable[[Tensor], Tensor]
+    rescaling: Rescaling, rows: Tensor, exponents: Tensor | None, seen: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The rows and exponents to begin with, given those that an earlier fit has `passed_on`."""
     if exponents is None:
@@ -151,38 +153,38 @@ def at_start(
     is_zero, exponents = exponents == _ZERO, exponents.nan_to_num(torch.nan, 0, 0)
     if exponents.any():
         rows = rows.expand(len(exponents), -1, -1).clone()
-        for own, sharing in _unscaled(holding):
+        for own, sharing in _unscaled(rescaling):
             # A row that would underflow stays just above that, so that it keeps its direction.
             least = (1e5 * _LOST_Q**0.5 / rows[:, own].norm(dim=-1)).log().clamp(max=0)
             factor, exponents[:, own] = exponents[:, own].fmax(least).exp(), 0
             for part in sharing:
                 rows[:, part] *= factor[..., None]
     Q = seen(rows).square().sum(-1)
-    for own in (units(hold, hold.rows.start) for hold in holding.holds):
+    for own in (units(hold, hold.rows.start) for hold in rescaling.holds):
         before = torch.where(is_zero[:, own], _ZERO, exponents[:, own])
         exponents[:, own] = marked(TENSORS, before, Q[:, own])
     return rows, exponents
 
 
-def _unscaled(holding: Holding) -> Iterator[tuple[slice, list[slice]]]:
-    for hold in holding.holds:
+def _unscaled(rescaling: Rescaling) -> Iterator[tuple[slice, list[slice]]]:
+    for hold in rescaling.holds:
         for firsts in () if hold.is_scaled else groups(hold):
             yield units(hold, firsts[0]), [units(hold, first) for first in firsts]
 
 
-def passed_on(holding: Holding, exponents: Tensor) -> Tensor:
+def passed_on(rescaling: Rescaling, exponents: Tensor) -> Tensor:
     """With an exponent of its own for every row."""
     exponents = exponents.clone()
-    for hold in holding.holds:
+    for hold in rescaling.holds:
         for first in hold.together[1:]:
             exponents[:, units(hold, first)] = exponents[:, units(hold, hold.rows.start)]
     return exponents
 
 
-def with_exponents(holding: Holding, state: State, exponents: Tensor) -> State:
+def with_exponents(rescaling: Rescaling, state: State, exponents: Tensor) -> State:
     """The marks become those of a `State`, which knows of rows that vanished since a look."""
     found, is_short = exponents.cpu().numpy().copy(), state.Q < _LOST_Q
-    for hold in holding.holds if found.any() or is_short.any() else ():
+    for hold in rescaling.holds if found.any() or is_short.any() else ():
         rows = units(hold, hold.rows.start)
         own, was_zero = found[..., rows], found[..., rows] == _ZERO
         # A row that has grown again is right, unless its scale or its answers meanwhile were not.

@@ -13,8 +13,8 @@ from ...compiler.program import consecutive
 from ...dynamics.layout import RowLayout
 from ...dynamics.lesson import Lesson, Views
 from ...dynamics.model import Model
-from ..holding import Holding, holding_for
 from ..reduced import basis_size, factor_freedoms
+from ..rescaling import Rescaling, rescaling_for
 
 _LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to compile
 _LONGEST_UNROLLED_WIDE = 300  # with many lanes, longer code no longer fits the registers
@@ -23,7 +23,7 @@ _MOST_APPENDED = 6
 _MANY_MEMBERS, _MEMBERS_IN_BLOCK = 40, 10
 
 
-class Layout(NamedTuple):
+class StateLayout(NamedTuple):
     """Where one replica keeps what. A `EngineState` is the first four."""
 
     rows: range  # [C | P], row by row; the weights engine keeps its rows elsewhere
@@ -43,7 +43,7 @@ class KernelSpec:
     program: Program
     views: Views
     row_layout: RowLayout
-    holding: Holding
+    rescaling: Rescaling
     reads: frozenset[str]  # of t, counts and Q
     inputs: str  # their kind
     span: int  # the number of a fixed row's coordinates; 0 for the weights engine
@@ -102,7 +102,7 @@ class KernelSpec:
         return min(self.rows, 8, max(1, 4 * vector_lanes() // lanes)) if self.appended else 1
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> StateLayout:
         frame = self.program.frame
         sizes = [self.rows * self.row_length, len(frame.scalars), len(frame.memory), self.rows]
         sizes += [self.rows * self.row_layout.is_spherical, len(self.program.constants), self.rows]
@@ -111,7 +111,7 @@ class KernelSpec:
         sizes.append(sum(sizes[:4]) * bool(self.appended or self.members))
         work = self.rows * (self.input_length + self.rows) * bool(self.appended)
         sizes.append(sum(self.member_work) if self.members else work)
-        return Layout(*consecutive(sizes))
+        return StateLayout(*consecutive(sizes))
 
     @property
     def member_work(self) -> list[int]:
@@ -135,8 +135,8 @@ def make_plan(model: Model, reduced: bool) -> KernelSpec:
         span = basis if kind == "covariance" else model.span.size
         sizes = span, basis, len(factor_freedoms(model))
     reads = model.reads & {"t", "counts", "Q"}
-    program, holding = compilable_program(model), holding_for(model)
-    return KernelSpec(program, model.views, model.row_layout, holding, reads, kind, *sizes)
+    program, rescaling = compilable_program(model), rescaling_for(model)
+    return KernelSpec(program, model.views, model.row_layout, rescaling, reads, kind, *sizes)
 
 
 def in_blocks(plan: KernelSpec, size: int) -> KernelSpec:

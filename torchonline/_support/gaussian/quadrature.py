@@ -1,7 +1,8 @@
 """⟨(g(u) − h(v))²⟩ by quadrature, for fields too nearly parallel for a series to converge."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy  # which loads scipy.special only when that is used
@@ -9,16 +10,79 @@ import scipy  # which loads scipy.special only when that is used
 from .adaptive import normal_density
 from .cubature import gauss_hermite
 from .mesh import PanelMesh, ragged
-from .nodes import (
-    LEAST_SPAN,
-    Integrand,
-    Quadrature,
-    chunks,
-    cut_panels,
-    edges_within,
-    legendre_nodes,
-    two_nodes,
-)
+
+LEAST_SPAN = 8.5  # standard deviations
+_PANELS_AT_ONCE = 2**11
+
+
+class MeshedFunction(Protocol):
+    def __call__(self, fields: np.ndarray) -> np.ndarray: ...
+
+    def mesh(self, reach: float) -> PanelMesh: ...
+
+
+class Quadrature(NamedTuple):
+    """Nodes and weights for standard normals, in rows that each belong to one of the integrals."""
+
+    owners: np.ndarray
+    nodes: np.ndarray
+    weights: np.ndarray
+
+    def mean(self, values: np.ndarray, count: int) -> np.ndarray:
+        return np.bincount(self.owners, np.einsum("pn,pn->p", values, self.weights), count)
+
+
+def chunks(panels: np.ndarray) -> list[np.ndarray]:
+    """Runs of the entries that have so many panels each, small enough for the cache."""
+    ends = np.flatnonzero(np.diff(panels.cumsum() // _PANELS_AT_ONCE)) + 1
+    return np.split(np.arange(len(panels)), ends) if len(panels) else []
+
+
+def edges_within(mesh: PanelMesh, centres: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The first one's index, and their count."""
+    first = np.searchsorted(mesh.edges, centres - radii)
+    return first, np.searchsorted(mesh.edges, centres + radii) - first
+
+
+def cut_panels(
+    mesh: PanelMesh, centres: np.ndarray, deviations: np.ndarray, cuts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The owners and ends of the panels between `cuts` and the edges, in standard deviations."""
+    edges = np.r_[-np.inf, mesh.edges[1:-1], np.inf]
+    ranks = np.searchsorted(edges, centres[:, None] + deviations[:, None] * cuts)
+    cells, within = ragged(np.diff(ranks).ravel() + 1)
+    (owners, cell), above = divmod(cells, len(cuts) - 1), ranks[:, :-1].ravel()[cells] + within
+    centre, deviation = centres[owners], np.maximum(deviations, 1e-300)[owners]
+    is_last = above == ranks[:, 1:].ravel()[cells]
+    low = np.where(within == 0, cuts[cell], (edges[above - 1] - centre) / deviation)
+    high = np.where(is_last, cuts[cell + 1], (edges[above] - centre) / deviation)
+    return owners, *(end.clip(cuts[cell], cuts[cell + 1]) for end in (low, high))  # type: ignore[return-value]
+
+
+@cache
+def _sixteen_nodes() -> tuple[np.ndarray, np.ndarray]:
+    return np.polynomial.legendre.leggauss(16)
+
+
+def legendre_nodes(owners: np.ndarray, low: np.ndarray, high: np.ndarray) -> Quadrature:
+    (nodes, weights), half = _sixteen_nodes(), (high - low)[:, None] / 2
+    z = low[:, None] + half * (1 + nodes)
+    return Quadrature(owners, z, half * weights * normal_density(z))
+
+
+def two_nodes(owners: np.ndarray, low: np.ndarray, high: np.ndarray) -> Quadrature:
+    """Exact for a function that is straight on each panel, and for its square."""
+    side, middle, width = np.where(low > 0, -1.0, 1.0), (low + high) / 2, high - low
+    mass = abs(scipy.special.ndtr(side * high) - scipy.special.ndtr(side * low))
+    at_low, at_high = normal_density(low) / mass, normal_density(high) / mass
+    mean, is_narrow = at_low - at_high, width < 3e-3  # where these differences lose their digits
+    variance = np.where(is_narrow, width**2 / 12, 1 + low * at_low - high * at_high - mean**2)
+    mean = np.where(is_narrow, middle * (1 - variance), mean)
+    # Two nodes with that mean and variance, placed so that both lie inside the panel.
+    ratio = np.sqrt(np.where(is_narrow, 1, (mean - low) / (high - mean)))[:, None] ** [1, -1]
+    nodes = mean[:, None] + np.sqrt(variance)[:, None] * ratio * [-1, 1]
+    return Quadrature(owners, nodes, mass[:, None] / (1 + ratio**2))
+
 
 _SMOOTH, _VERY_SMOOTH = 5, 30  # a mesh's room in standard deviations, for 32 and for 10 nodes
 
@@ -26,7 +90,7 @@ _SMOOTH, _VERY_SMOOTH = 5, 30  # a mesh's room in standard deviations, for 32 an
 class SplitFields(NamedTuple):
     """Fields `centres` + `shared` x + `own` y, where only the normal x is common to a pair."""
 
-    curve: Integrand
+    curve: MeshedFunction
     mesh: PanelMesh
     centres: np.ndarray
     shared: np.ndarray

@@ -13,14 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .evaluation import evaluate
-from .program import Frame, Instruction, Program
+from .program import Instruction, Program, ProgramFrame, evaluate
 
 # A switch is a jump or a kink. A bend is where a smooth function turns, as tanh(a) does at a = ±1.
 # A factor is one of a product that feeds either, since products have roots that lie close together.
 SWITCH, FACTOR, BEND = "switch", "factor", "bend"
 
-_INPUTS = Frame._fields[: Frame._fields.index("change")]
+_INPUTS = ProgramFrame._fields[: ProgramFrame._fields.index("change")]
 _LINEAR = ("add", "sub", "neg", "copy", "single", "where")
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _EXTREMES = ("maximum", "minimum")
@@ -49,7 +48,7 @@ _SMOOTH_NAMES += " binary_cross_entropy_with_logits"
 _SMOOTH = _SMOOTH_NAMES.split()
 
 
-class Margin(NamedTuple):
+class TracedMargin(NamedTuple):
     """(The value in `slot` − `level`) / `period`. With a period, every whole number is a root."""
 
     kind: str
@@ -61,7 +60,7 @@ class Margin(NamedTuple):
     is_straight: bool  # whether it is linear between the roots of earlier stages
 
 
-class _Facts(NamedTuple):
+class _SlotFacts(NamedTuple):
     """What is known of one slot."""
 
     inputs: frozenset[str] = frozenset()
@@ -73,12 +72,12 @@ class _Facts(NamedTuple):
     is_positive: bool = False  # and monotonic in a value that has margins of its own
 
 
-class Stage:
+class MarginStage:
     """Margins that are continuous between the roots of the stages before."""
 
     def __init__(
         self,
-        margins: list[Margin],
+        margins: list[TracedMargin],
         instructions: Sequence[Instruction],
         program: Program,
         size: int,
@@ -112,7 +111,7 @@ class Stage:
         return (slots[self._slots] - self._levels) / self._periods
 
 
-class Analysis:
+class MarginAnalysis:
     """How a program depends on the parts of its frame named in `varying`, with the rest held.
 
     Attributes:
@@ -122,16 +121,16 @@ class Analysis:
     """
 
     def __init__(self, program: Program, varying: Sequence[str]) -> None:
-        self._facts = [_Facts()] * len(program.constants)
+        self._facts = [_SlotFacts()] * len(program.constants)
         for name, slots in zip(_INPUTS, program.frame, strict=False):
             moves = int(name in varying)
             degree = math.inf if moves and name == "uniforms" else moves
             self._facts[slots.start : slots.stop] = [
-                _Facts(frozenset([name]), frozenset(), degree, moves)
+                _SlotFacts(frozenset([name]), frozenset(), degree, moves)
             ] * len(slots)
         self._instructions = list(program.instructions)
         self._pairs: dict[tuple, int] = {}
-        self._found: dict[tuple, Margin] = {}
+        self._found: dict[tuple, TracedMargin] = {}
         self.unread: str | None = None
         feeding = _feeding_slots(program)
         for step in program.instructions:
@@ -143,7 +142,7 @@ class Analysis:
         self.margins = sorted(self._found.values(), key=self._stage_of)
         instructions = [*self._instructions, *self._pair_instructions(len(program.constants))]
         self.stages = [
-            Stage(list(margins), instructions, program, len(self._facts))
+            MarginStage(list(margins), instructions, program, len(self._facts))
             for _, margins in itertools.groupby(self.margins, self._stage_of)
         ]
 
@@ -151,21 +150,21 @@ class Analysis:
     def is_smooth(self) -> bool:
         return self.unread is None and all(margin.kind != SWITCH for margin in self.margins)
 
-    def _stage_of(self, margin: Margin) -> int:
+    def _stage_of(self, margin: TracedMargin) -> int:
         return self._facts[margin.slot].stage
 
-    def _of(self, operand: float) -> _Facts:
+    def _of(self, operand: float) -> _SlotFacts:
         """An operand is a slot, or a float that stands for itself."""
-        return _Facts() if isinstance(operand, float) else self._facts[operand]
+        return _SlotFacts() if isinstance(operand, float) else self._facts[operand]
 
-    def _follow(self, step: Instruction, operands: list, feeds: bool) -> _Facts:
+    def _follow(self, step: Instruction, operands: list, feeds: bool) -> _SlotFacts:
         """The facts of one result. Its margins are added on the way."""
         name, given = step.primitive, [self._of(operand) for operand in operands]
         inputs, gates, degree, piece_degree, stage, unknown, _ = _joined(given)
         is_step = name in STEPS
         if name is None and step.replay is None:
             unknown = step.source
-        known = partial(_Facts, inputs, inputs if is_step else gates, unknown=unknown)
+        known = partial(_SlotFacts, inputs, inputs if is_step else gates, unknown=unknown)
         if name is None and piece_degree and step.source.removeprefix("aten.") not in _SMOOTH:
             self.unread = self.unread or step.source
         if not degree:
@@ -177,7 +176,7 @@ class Analysis:
                         self.unread = self.unread or facts.unknown
                     stage = max(stage, facts.stage + 1)
                     is_straight = facts.piece_degree == 1
-                    margin = Margin(kind, slot, level, period, *facts[:2], is_straight)
+                    margin = TracedMargin(kind, slot, level, period, *facts[:2], is_straight)
                     if kind == SWITCH or (slot, level, period) not in self._found:
                         self._found[slot, level, period] = margin
 
@@ -250,9 +249,9 @@ def operands_of(step: Instruction, j: int) -> list:
     return [x if isinstance(x, float) else x[j] for x in step.operands]
 
 
-def _joined(given: list[_Facts]) -> _Facts:
+def _joined(given: list[_SlotFacts]) -> _SlotFacts:
     inputs, gates, *numbers, _ = zip(*given, strict=True)
-    return _Facts(frozenset().union(*inputs), frozenset().union(*gates), *map(max, numbers))
+    return _SlotFacts(frozenset().union(*inputs), frozenset().union(*gates), *map(max, numbers))
 
 
 def _read_slots(step: Instruction) -> list[np.ndarray]:
