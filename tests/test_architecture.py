@@ -60,6 +60,13 @@ def test_one_module_has_all_of_torchs_private_names():
     assert users == ["torch_internals.py"]
 
 
+def test_one_module_has_all_undocumented_attributes_of_scipys_solvers():
+    names = "h_abs|max_step|rtol|atol|newton_tol|jac|lu|solve_lu|I|J"
+    pattern = rf"\.({names})\b|solver\.f\b|scipy[.\w]*\._"
+    users = [x.name for x in PACKAGE.rglob("*.py") if re.search(pattern, x.read_text("utf-8"))]
+    assert users == ["scipy_internals.py"]
+
+
 def test_engines_know_nothing_of_teachers_readouts_or_kinds_of_rule():
     for path in (PACKAGE / "engines").rglob("*.py"):
         assert not {"models", "rules"} & set(imported_parts(path))

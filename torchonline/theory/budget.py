@@ -1,18 +1,27 @@
-"""How much work a theory may take, and the error by which it gives up."""
+"""How a theory gives up: its errors, its doubts, and its cap on work."""
 
-WORK = 3e9  # about a minute
+from typing import NamedTuple
+
+WORK = 3e9  # the usual cap, which is about a minute
 
 
 class NoTheory(ValueError):
-    """There is no theory for this problem and rule, or it could not be computed reliably."""
+    """There is no theory for this model, or it could not be computed reliably."""
 
 
 class EndsEarly(NoTheory):
-    """A theory that ends before the time `t` may well be had."""
+    """The theory failed at the time `t`, so one for a shorter time may succeed."""
 
     def __init__(self, reason: str, t: float = 0.0) -> None:
         super().__init__(reason)
         self.t = t
+
+
+class Doubt(NamedTuple):
+    """Why a finished solution cannot be trusted after the time `t`."""
+
+    t: float
+    cause: str
 
 
 class Budget:
@@ -30,7 +39,7 @@ class Budget:
         self.left -= units
 
     def require(self, units: float) -> None:
-        """Give up now, if work that is sure to come does not fit."""
+        """Raise `EndsEarly` now, if work that is sure to come does not fit."""
         if units > self.left:
             raise EndsEarly(
                 f"the theory reached its cap on work at t = {self.t:.6g}; a shorter time, a "

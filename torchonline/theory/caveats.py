@@ -9,16 +9,17 @@ from .snapshot import TheoryState
 from .trajectory import Trajectory
 
 _FEW_DIRECTIONS = 50
-_LONG_MEAN = 0.05  # as a share of the squared length of the noise
-# As a share of a row's Q. Up to the second, it is what the spectrum gives a random row anyway.
-_MUCH_CHANCE, _MOST_CHANCE = 0.15, 0.25
-_ALIGNED = 9  # a squared overlap, over that of a random start
+_LONG_MEAN = 0.05  # a cluster's squared mean, as a share of its noise's squared length
+# The standard deviation of Q between runs, as a share of Q, above which Q does not concentrate. The
+# bound rises towards the second number where a random row scatters that much anyway.
+_WIDE, _WIDEST = 0.15, 0.25
+_ALIGNED = 9  # a row is aligned with an axis at this multiple of a random row's squared overlap
 
 
 def caveat(model: Model, times: np.ndarray, found: Trajectory) -> str | None:
-    """The note that goes with the ODE's solution."""
+    """The note for a solution whose order parameters do not concentrate, or None."""
     cause = uneven_inputs(model)
-    for t in times[: len(found.states.Q)][is_length_chance(model, found)][:1]:
+    for t in times[: len(found.states.Q)][length_fluctuates(model, found)][:1]:
         cause = cause or f"by t = {t:g}, much of a unit's Q is chance along a few eigenvectors"
     if cause is None:
         return None
@@ -29,6 +30,7 @@ def caveat(model: Model, times: np.ndarray, found: Trajectory) -> str | None:
 
 
 def uneven_inputs(model: Model) -> str | None:
+    """Why the inputs alone keep the order parameters from concentrating, or None."""
     if (spectrum := model.inputs.spectrum) is not None:
         shares = (spectrum.variances / spectrum.variances.sum()).sort(descending=True).values
         if (dimension := 1 / float(shares.square().sum())) < min(_FEW_DIRECTIONS, model.size / 2):
@@ -47,17 +49,20 @@ def uneven_inputs(model: Model) -> str | None:
     return None
 
 
-def is_length_chance(model: Model, found: Trajectory) -> np.ndarray:
-    """For each time, whether much of a student's Q is chance along a few axes."""
+def length_fluctuates(model: Model, found: Trajectory) -> np.ndarray:
+    """Whether a student's Q differs widely between runs, at each time."""
     spectrum = model.inputs.spectrum
     random = 0 if spectrum is None else float(spectrum.variances.norm() / spectrum.variances.sum())
-    share = min(max(1.3 * random, _MUCH_CHANCE), _MOST_CHANCE)
-    return is_chance(model, found, found.states.Q, share)
+    share = min(max(1.3 * random, _WIDE), _WIDEST)
+    return fluctuates(model, found, found.states.Q, share)
 
 
-def is_chance(model: Model, found: Trajectory, squares: np.ndarray, share: float) -> np.ndarray:
-    """For each time, whether chance along a few axes moves a student's entry of `squares`,
-    `[t, rows]`, by more than the `share`, and by more than it would under white inputs."""
+def fluctuates(model: Model, found: Trajectory, squares: np.ndarray, share: float) -> np.ndarray:
+    """Whether a student's entry of `squares`, `[t, rows]`, differs between runs, at each time.
+
+    The scatter along a few eigenvectors of the covariance must move it by more than the `share`,
+    and by more than it would under white inputs.
+    """
     if found.chance is None:
         return np.zeros(len(squares), bool)
     shares = over(found.chance[: len(squares)], squares)[:, model.student_rows]
@@ -65,8 +70,11 @@ def is_chance(model: Model, found: Trajectory, squares: np.ndarray, share: float
 
 
 def unaligned_spikes(model: Model, start: TheoryState) -> np.ndarray:
-    """For each level of the spectrum, whether the ODE leaves out the chance there, although a
-    student has no more than a chance overlap with it."""
+    """Which levels of the spectrum are spikes that a student starts unaligned with.
+
+    The ODE leaves out the random overlap with a spike in the teachers' span. That matters where the
+    student has no larger overlap than a random one.
+    """
     spectrum = model.inputs.spectrum
     assert spectrum is not None
     levels, own = spectrum.levels, model.student_rows

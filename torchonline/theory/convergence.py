@@ -13,9 +13,8 @@ from .averages.between import Between, CloudProducts, Gathering, SignProducts
 from .averages.many_units import ProductAverages, SobolAverages
 from .averages.probing import Visits, refuse_narrow_bumps, unseen_shares
 from .averages.ways import FIRST_POINTS, Trial, Way, ways_for
-from .budget import EndsEarly, NoTheory
+from .budget import Doubt, EndsEarly, NoTheory
 from .distance import over
-from .doubts import Doubt
 from .flow import Pushes
 from .trajectory import ODE, Trajectory
 from .velocity import Accuracy

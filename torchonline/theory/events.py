@@ -1,6 +1,9 @@
-"""Finds the moments at which the law changes abruptly, so that no step passes over one.
+"""Finds events: the times at which a rule changes abruptly, so that no step passes over one.
 
-A switch in t alone is found beforehand. One in Q, R or θ is found after each step, on its path.
+A rule switches where a margin, such as the difference of the two sides of a comparison, changes
+sign. A switch in t alone is a break, and is found beforehand. A switch in Q, R or θ is found after
+each step, along its path. It is sharp if it does not depend on the example, because the averages
+themselves then have a jump or a kink.
 """
 
 from collections.abc import Callable
@@ -17,36 +20,44 @@ from .averages.sampler import RANDOM, Lines, Points, as_uniform
 from .budget import NoTheory
 from .pupil import Pupil
 
-_PROBES = 6  # examples
-_NUDGE = 1e-11  # a margin that this relative change of the state would cancel is rounding
+_PROBES = 6  # the number of fixed examples on which switches are looked for
+_NUDGE = 1e-11  # a switch that this relative change of the state removes is only rounding
 
-Path = Callable[[np.ndarray], tuple[np.ndarray, State]]  # t and the state, at shares of a step
+# Gives t and the state at shares of one step, from 0 at its start to 1 at its end.
+StepPath = Callable[[np.ndarray], tuple[np.ndarray, State]]
 
 
 class Events:
-    """Those of all lessons."""
+    """The events of all lessons between the times `begin` and `end`."""
 
     def __init__(self, pupils: list[Pupil], begin: float, end: float) -> None:
         each = [_LessonEvents(pupil, begin, end) for pupil in pupils]
         self.breaks = sorted({t for events in each for t in events.breaks})
-        self._of_state = [events for events in each if events.depend_on_state]
-        self.depend_on_state = bool(self._of_state)
+        self._state_dependent = [events for events in each if events.depend_on_state]
+        self.depend_on_state = bool(self._state_dependent)
 
-    def first_on(self, path: Path, least: float) -> tuple[float, bool] | None:
+    def first_on(self, path: StepPath, least: float) -> tuple[float, bool] | None:
         """The first event inside a step, as a share of it, and whether it is a sharp one."""
-        return min(filter(None, (x.first_on(path, least) for x in self._of_state)), default=None)
+        return min(
+            filter(None, (x.first_on(path, least) for x in self._state_dependent)), default=None
+        )
 
-    def first_sharp_on(self, path: Path) -> float | None:
-        shares = (events.first_sharp_on(path) for events in self._of_state)
+    def first_sharp_on(self, path: StepPath) -> float | None:
+        """The first sharp event inside a step, as a share of it."""
+        shares = (events.first_sharp_on(path) for events in self._state_dependent)
         return min((share for share in shares if share is not None), default=None)
 
     def lie_between(self, t: float, states: State) -> bool:
-        """Whether a margin that no example moves changes sign within a batch of states."""
-        return any(events.lie_between(t, states) for events in self._of_state)
+        """Whether a batch of states lies on both sides of a sharp switch."""
+        return any(events.lie_between(t, states) for events in self._state_dependent)
 
 
 class _LessonEvents:
-    """A switch may depend on the example too, so it is looked for on a few fixed examples."""
+    """The events of one lesson.
+
+    A switch may depend on the example too, so it is looked for on a few fixed examples. A cut is a
+    place along a line of inputs at which the rule switches.
+    """
 
     def __init__(self, pupil: Pupil, begin: float, end: float) -> None:
         self._sampler = sampler = pupil.sampler
@@ -62,7 +73,7 @@ class _LessonEvents:
         of_state = set(sampler.changing) - {"t"}
         margins = sampler.margins(sampler.changing) if of_state else []
         self.depend_on_state = any(margin.inputs & of_state for margin in margins)
-        # A switch that no example moves makes the averages themselves jump or kink.
+        # The sharp switches: those that do not depend on the example.
         self._sharp = [
             index
             for index, m in enumerate(margins)
@@ -76,8 +87,8 @@ class _LessonEvents:
         margins = [margin for margin in self._sampler.margins((name,)) if margin.kind != BEND]
         return len(margins) > 1 and any(m.inputs & set(self._sampler.changing) for m in margins)
 
-    def _meetings(self, lines: Lines, grid: np.ndarray, state: State) -> Cuts:
-        """Where cuts pass each other, as when two windows on a field overlap only for a moment."""
+    def _crossings(self, lines: Lines, grid: np.ndarray, state: State) -> Cuts:
+        """Where cuts pass each other, as when two windows on a field overlap only briefly."""
         lengths = {
             "field": np.sqrt(state.Q),
             "fixed_field": np.sqrt(squares(self._sampler.setting.shown).max(0)),
@@ -95,7 +106,7 @@ class _LessonEvents:
             found.append(Cuts(*(part[cuts.functions == CROSSING] for part in cuts)))
         return joined(found)
 
-    def first_on(self, path: Path, least: float) -> tuple[float, bool] | None:
+    def first_on(self, path: StepPath, least: float) -> tuple[float, bool] | None:
         cuts = self._cuts_on(path, least, _NUDGE)
         inside = np.flatnonzero((cuts.places > least) & (cuts.places < 1 - least))
         if not len(inside):
@@ -103,11 +114,11 @@ class _LessonEvents:
         first = inside[cuts.places[inside].argmin()]
         return float(cuts.places[first]), cuts.functions[first] in self._sharp
 
-    def first_sharp_on(self, path: Path) -> float | None:
+    def first_sharp_on(self, path: StepPath) -> float | None:
         cuts = self._cuts_on(path, 1e-12, 0.0)
         return min(cuts.places[np.isin(cuts.functions, self._sharp)].tolist(), default=None)
 
-    def _cuts_on(self, path: Path, least: float, nudge: float) -> Cuts:
+    def _cuts_on(self, path: StepPath, least: float, nudge: float) -> Cuts:
         latest: dict[float, tuple[np.ndarray, Points]] = {}  # most stages ask for the same points
 
         def lines(line: np.ndarray, share: np.ndarray, nudge: float = 0.0) -> Points:
@@ -158,12 +169,13 @@ class _LessonEvents:
     ) -> Cuts:
         try:
             cuts = self._sampler.cuts(varying, lines, _PROBES, grid, least, nudged)
-            cuts = joined([cuts, self._meetings(lines, grid, state)])
+            cuts = joined([cuts, self._crossings(lines, grid, state)])
         except Unresolved:
             raise NoTheory("the rule switches or turns too often in time to follow") from None
         return Cuts(*(part[cuts.functions != FLANK] for part in cuts))
 
     def _breaks(self, start: State, begin: float, end: float) -> list[float]:
+        """The times at which the rule switches on t alone."""
         sampler, span = self._sampler, end - begin
 
         def lines(line: np.ndarray, t: np.ndarray) -> Points:

@@ -13,7 +13,7 @@ from .budget import WORK, Budget, EndsEarly, NoTheory
 from .convergence import converge
 from .modal.ode import ModalODE
 from .snapshot import TheoryState
-from .survivors import Survivors, gone_at, run_on
+from .subgroup import Subgroup, diverged_at_start, spliced
 from .trajectory import ODE, Trajectory
 
 METHODS = ("auto", "analytic", "numeric")
@@ -91,12 +91,12 @@ def _integrate(
     used, times = "analytic" if all(entries.values()) else "numeric", np.asarray(times, np.float64)
 
     def of_survivors(are_gone: np.ndarray) -> Trajectory:
-        survivors = Survivors(model, are_gone)
+        survivors = Subgroup(model, ~are_gone)
         own = survivors.part_of(start)
         found = _integrate(survivors.model, own, times, method, is_optional, share, kind)
         return survivors.among_all(found)
 
-    if (are_gone := gone_at(model, start)).all():
+    if (are_gone := diverged_at_start(model, start)).all():
         return _already_diverged(model, start, times, used)
     if are_gone.any():
         return of_survivors(are_gone)
@@ -108,7 +108,7 @@ def _integrate(
     if found.diverged_at is None or found.are_gone is None or found.are_gone.all():
         return found
     count = int(np.isfinite(found.states.Q).all(1).sum())
-    return run_on(found, of_survivors(found.are_gone), count)
+    return spliced(found, of_survivors(found.are_gone), count)
 
 
 def _budget(model: Model, method: str, is_optional: bool, share: float) -> Budget:

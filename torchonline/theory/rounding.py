@@ -1,7 +1,8 @@
-"""Whether rounding decides a curve, as it does from a start on an unstable, symmetric state.
+"""Tests whether rounding decides a curve, as it does from an unstable, symmetric start.
 
-No symmetry is looked for. Each check is nudged by about as much as the weights are rounded. If it
-then takes another path than the solution, anywhere on the way, the solution's own is chance too.
+No symmetry is looked for. A check is a second, coarser solution, and each is perturbed by about as
+much as the weights are rounded. If a check then leaves the solution anywhere on the way, the
+solution's own path depends on rounding too.
 """
 
 from dataclasses import replace
@@ -16,15 +17,15 @@ from ..dynamics.state import State, squares
 from .averages.base import Averages, Moments
 from .snapshot import TheoryState
 
-_NUDGE = 1 / 24  # of the rounding of a length, of which an overlap gets only a part
+_NUDGE = 1 / 24  # a share of a length's rounding error, of which an overlap gets only a part
 _LEAST_NUDGE = 1e-14  # the averages' own rounding adds up to this on a plateau
-_FAINT = 1e-2  # the share of its usual length below which a row's direction counts for less
+_SHORT = 1e-2  # below this share of its usual length, a row's direction gets less weight
 
 
 def rounding_of(model: Model, start: TheoryState) -> float:
-    """The share of a length by which the start or the teachers may be off.
+    """The relative rounding error of the start and the teachers.
 
-    Float64 weights that were converted from float32 have the rounding of that.
+    Float64 weights that were converted from float32 have the rounding of float32.
     """
     rows = torch.cat([model.task.teacher_rows, start.mean.to(model.task.teacher_rows)])
     was_single = ((rows == rows.float()).all(1) & (rows != rows.bfloat16()).any(1)).any()
@@ -33,7 +34,7 @@ def rounding_of(model: Model, start: TheoryState) -> float:
 
 
 class Nudge:
-    """That of the check with this number."""
+    """The small random perturbation of one check. The check's `number` seeds it."""
 
     def __init__(self, rounding: float, number: int) -> None:
         self._size, self._number = max(_NUDGE * rounding, _LEAST_NUDGE), number
@@ -43,13 +44,20 @@ class Nudge:
         return self._size * normals / max(1, shape[-1] ** 0.5 / 4)
 
     def of_start(self, start: State, Q: np.ndarray, is_trained: np.ndarray) -> State:
-        """`Q` is 0 for rows that must stay, and `is_trained` marks the scalars that may move."""
+        """The perturbed start.
+
+        `Q` is 0 for rows that must stay, and `is_trained` marks the scalars that may move.
+        """
         shift = np.sqrt(Q)[:, None] * self._pattern(start.coordinates.shape, 0)
         scalars = start.scalars * (1 + is_trained * self._pattern(start.scalars.shape, 1))
         return replace(start, coordinates=start.coordinates + shift, scalars=scalars)
 
     def of_pushes(self, pushes: Averages, shape: tuple[int, int]) -> Averages:
-        """It stands for the teachers' rounding, which a start near zero would outgrow."""
+        """The averages with a perturbed drift.
+
+        This stands for the teachers' rounding. Perturbing a start near zero would not be enough,
+        because the student soon outgrows it.
+        """
         pattern = self._pattern(shape, 2)
 
         def nudged(t: float, state: State) -> Moments:
@@ -60,7 +68,7 @@ class Nudge:
 
 
 class Route(NamedTuple):
-    """The students' overlaps along the way, which do not depend on the chart."""
+    """The students' overlaps along a solution, in a form that is the same in any coordinates."""
 
     times: np.ndarray
     along: np.ndarray  # [t, units, directions of the teachers]
@@ -74,16 +82,20 @@ class Route(NamedTuple):
         return Route(times, along, own.gram, own.scalars)
 
     def apart_from(self, other: "Route") -> np.ndarray:
-        """At each time, the largest difference of a cosine or a size; 0 once one has diverged."""
+        """The largest difference of a cosine or a size at each time; 0 once one has diverged."""
         longest = np.nan_to_num(self.gram.diagonal(0, 1, 2), posinf=0).max(initial=0)
-        faint = _FAINT**2 * min(longest, 1) or 1.0
+        short = _SHORT**2 * min(longest, 1) or 1.0
         with np.errstate(all="ignore"):
-            differences = np.abs(self._bearings(faint) - other._bearings(faint))
+            differences = np.abs(self._bounded(short) - other._bounded(short))
         return np.nan_to_num(differences, posinf=0).max(1)
 
-    def _bearings(self, faint: float) -> np.ndarray:
-        """They are bounded, since a small delay changes the size of what is diverging."""
-        lengths = np.sqrt(self.gram.diagonal(0, 1, 2).clip(0) + faint)[..., None]
+    def _bounded(self, short: float) -> np.ndarray:
+        """The cosines, lengths and readouts, mapped into [−1, 1].
+
+        Unbounded sizes would not do, since a small delay changes a diverging length greatly.
+        `short` is added to each squared length.
+        """
+        lengths = np.sqrt(self.gram.diagonal(0, 1, 2).clip(0) + short)[..., None]
         readouts = self.readouts / (1 + np.abs(self.readouts).max(1, initial=0, keepdims=True))
         parts = self.along / lengths, self.gram / lengths / lengths.mT, 1 / (1 + lengths), readouts
         return np.hstack([part.reshape(len(self.times), -1) for part in parts])

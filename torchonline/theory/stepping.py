@@ -1,4 +1,7 @@
-"""Follows the ODE with SciPy's steppers: explicit at first, and implicit once it turns stiff."""
+"""Integrates an ODE with SciPy's solvers: explicit at first, and implicit once it turns stiff.
+
+An event is a time at which the rule changes abruptly; see `events.py`. No step crosses one.
+"""
 
 import itertools
 from bisect import bisect
@@ -9,29 +12,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._support.scipy_internals import derivative, next_step_size, radau, take_step
 from ..dynamics.state import State
 from .budget import NoTheory
-from .events import Events, Path
+from .events import Events, StepPath
 from .velocity import Velocity
 
 _STEPS_BETWEEN_STIFFNESS_TESTS = 12
-_MOMENT = 1e-3
-_HOP = 1e-6  # of the usual step: so short that Euler's method is exact
-_AT_AN_END = 1e-9  # of a step: an event this close to its end is not inside it
-_TINY_STEP, _SOON = 1e-11, 1e-4  # of the time that has passed
-_LARGEST_JACOBIAN, _LARGEST_SPECTRUM = 3000, 1000
+_LOOK_AHEAD = 1e-3  # a time; see `_look_ahead`
+_HOP = 1e-6  # a share of the usual step, so short that Euler's method is exact over it
+_AT_AN_END = 1e-9  # an event within this share of a step's end does not count as inside the step
+_TINY_STEP, _SOON = 1e-11, 1e-4  # shares of the time that has passed
+_LARGEST_JACOBIAN, _LARGEST_SPECTRUM = 3000, 1000  # numbers of entries
 
 
 class Steps(NamedTuple):
+    """An ODE's solution at the times that were asked for, and the steps that led there."""
+
     vectors: np.ndarray  # [times, entries], NaN once diverged
     diverged_at: float | None
     middles: list[tuple[float, np.ndarray]]  # t and the vector, roughly halfway through each step
-    ends: list[tuple[float, np.ndarray]]  # the same at the end of each step
+    ends: list[tuple[float, np.ndarray]]  # t and the vector at the end of each step
     after_events: list[int]  # the steps that began at the start or at an event
-    pieces: list[tuple[float, float, Any]]  # each step's start, its clock's 0, and its dense output
+    pieces: list[tuple[float, float, Any]]  # each step's start, time offset and dense output
 
     def at(self, t: float) -> np.ndarray:
-        """The vector at any time, where the steps were followed with `is_dense`."""
+        """The vector at any time. `follow` must have been called with `is_dense`."""
         _, zero, dense = self.pieces[max(0, bisect(self.pieces, t, key=itemgetter(0)) - 1)]
         return dense(t - zero)
 
@@ -45,7 +51,11 @@ def follow(
     is_dense: bool = False,
     make_stepper: "Callable[..., Stepper] | None" = None,
 ) -> Steps:
-    """Solve the ODE for `times`. No step crosses an event, or sees the rule beyond a break."""
+    """Solve the ODE for `times`, or until `diverged(t, y)`.
+
+    `breaks` are the events whose times are known beforehand. The solver restarts at each, and never
+    evaluates the rule on its other side.
+    """
     states = np.full((len(times), len(velocity.start)), np.nan)
     states[0], done, y = velocity.start, 1, velocity.start
     steps = Steps(states, None, [], [], [], [])
@@ -71,7 +81,8 @@ def follow(
                         before, after = (before, middle) if past else (middle, after)
                     stop = float(begin + after)
                 elif 0 < after - before < _TINY_STEP * after:
-                    # The clock runs out of digits before a length that blows up reaches its bound.
+                    # Where a length blows up at a finite time, t runs out of digits before the
+                    # length reaches the bound for divergence. So the length is extrapolated.
                     soon = y + (y - earlier) * _SOON * after / (after - before)
                     stop = float(begin + after) if diverged(begin + after, soon) else None
                 reached = int(np.searchsorted(elapsed, after, side="right"))
@@ -85,11 +96,17 @@ def follow(
 
 
 class _NearSwitch(Exception):
-    """Differences across a jump give a huge false Jacobian, with which an implicit step stalls."""
+    """A finite difference would cross a jump of the rule.
+
+    That gives a huge false Jacobian, with which an implicit step stalls.
+    """
 
 
 class Stepper:
-    """One stretch of time. Its clock starts at 0, so that it can resolve a singular start."""
+    """Takes the steps from one break to the next.
+
+    Its times count from `begin`, so that they have the digits to resolve a singular start.
+    """
 
     def __init__(
         self, velocity: Velocity, events: Events, begin: float, end: float, y: np.ndarray
@@ -100,10 +117,10 @@ class Stepper:
         self._inside = (begin * (1 + 1e-13), end * (1 - 1e-13))
         self._steps, self._stiff = 0, False
         self._dense: Any = None
-        self._growth = 0.0  # the rate of the Jacobian's fastest unstable mode
+        self._growth_rate = 0.0  # the rate of the Jacobian's fastest unstable mode
         self._usual_step = self._accuracy.first_step / velocity.rows.pace
-        self._moment = _MOMENT / velocity.rows.pace
-        self._ahead: float | None = None  # while it nears a sharp event: a bound on the time left
+        self._look_ahead_time = _LOOK_AHEAD / velocity.rows.pace
+        self._time_left: float | None = None  # a bound on the time to a sharp event that is near
         self._restart(0.0, y, self._length, self._usual_step)
         self._look_ahead()
 
@@ -121,15 +138,17 @@ class Stepper:
             self._restart(self._solver.t, self._solver.y, self._length, self._usual_step)
         self._steps += 1
         if (settled := self._ode.settled(self._solver.y)) is not None:
-            self._restart(self._solver.t, settled, self._solver.t_bound, self._solver.h_abs)
+            self._restart(
+                self._solver.t, settled, self._solver.t_bound, next_step_size(self._solver)
+            )
         if not self._stiff and self._steps % _STEPS_BETWEEN_STIFFNESS_TESTS == 0:
             self._switch_if_stiff()
         before, y = self._solver.t, self._solver.y
         if not self._events.depend_on_state:
             self._advance()
             return before, self._solver.t, self._solver.y
-        if self._ahead is None:
-            self._usual_step = max(self._solver.h_abs, 1e-3 * self._usual_step)
+        if self._time_left is None:
+            self._usual_step = max(next_step_size(self._solver), 1e-3 * self._usual_step)
         if (left := self._time_to_sharp_event()) is not None and left < self._hop:
             return self._hop_over(left)
         self._advance(np.inf if left is None else 0.97 * left)
@@ -138,7 +157,7 @@ class Stepper:
             left, is_sharp = event
             if is_sharp and left > self._hop:
                 self._restart(before, y, self._length, left / 2)
-                self._ahead = 2 * left
+                self._time_left = 2 * left
             else:
                 self._restart(before, y, before + left, left)
             self._advance()
@@ -146,28 +165,36 @@ class Stepper:
 
     @property
     def _hop(self) -> float:
+        """The longest time that one Euler step may take to cross a sharp event."""
         return max(_HOP * min(self._usual_step, 1.0), 1e-11 * self._solver.t)
 
     def _time_to_sharp_event(self) -> float | None:
-        """At the present velocity. A step across a jump is inexact, so steps stop short of one."""
-        t, y, slope = self._solver.t, self._solver.y, self._solver.f
-        reach, was_near = min(self._ahead or self._solver.h_abs, self._length - t), self._ahead
-        self._ahead, ends = None, self._ode.seen(np.stack([y, y + reach * slope]))
+        """The time to the next sharp event at the present dy/dt, or None if none is near.
+
+        A step across a jump of the averages is inexact, so steps stop short of one.
+        """
+        t, y, slope = self._solver.t, self._solver.y, derivative(self._solver)
+        reach, was_near = (
+            min(self._time_left or next_step_size(self._solver), self._length - t),
+            self._time_left,
+        )
+        self._time_left, ends = None, self._ode.seen(np.stack([y, y + reach * slope]))
         if not (was_near or self._events.lie_between(self._inside[0] + t, ends)):
             return None
         ray = self._path(t, reach, lambda later: y[:, None] + slope[:, None] * (later - t))
         if (share := self._events.first_sharp_on(ray)) is None:
             return None
-        if not was_near or share < 0.5:  # otherwise the student is only coming to rest there
-            self._ahead = share * reach
+        if not was_near or share < 0.5:  # otherwise the state only converges to the switch
+            self._time_left = share * reach
         return share * reach
 
     def _hop_over(self, left: float) -> tuple[float, float, np.ndarray]:
-        t, y, slope = self._solver.t, self._solver.y, self._solver.f
+        """Cross the event that is the time `left` away with one Euler step."""
+        t, y, slope = self._solver.t, self._solver.y, derivative(self._solver)
         after = min(t + 1.0001 * left + 1e-14 * (1 + t), self._length)
         self._restart(after, y + slope * (after - t), self._length, self._usual_step)
         self._dense = lambda later: (y + np.multiply.outer(later - t, slope)).T
-        self._ahead = None
+        self._time_left = None
         return t, after, self._solver.y
 
     def _restart(self, t: float, y: np.ndarray, end: float, step: float) -> None:
@@ -177,18 +204,15 @@ class Stepper:
         if self._stiff:
             with suppress(_NearSwitch):
                 self._solver = self._implicit(*arguments, first_step=first)
-                self._solver.newton_tol = 0.03
                 return
         self._stiff = False
         explicit = integrate.RK45 if self._accuracy.is_rough else integrate.DOP853
         self._solver = explicit(*arguments, first_step=first)
 
     def _implicit(self, *arguments: Any, first_step: float | None) -> Any:
-        from scipy import integrate
+        return radau(*arguments, jac=self._jacobian, first_step=first_step)
 
-        return integrate.Radau(*arguments, jac=self._jacobian, first_step=first_step)
-
-    def _path(self, before: float, length: float, vectors: Callable) -> Path:
+    def _path(self, before: float, length: float, vectors: Callable) -> StepPath:
         def path(shares: np.ndarray) -> tuple[np.ndarray, State]:
             elapsed = before + shares * length
             return (self._begin + elapsed).clip(*self._inside), self._ode.seen(vectors(elapsed).T)
@@ -196,7 +220,7 @@ class Stepper:
         return path
 
     def _first_event(self, before: float, after: float) -> tuple[float, bool] | None:
-        """How long after `before` it comes, and whether it is sharp."""
+        """The time from `before` to the last step's first event, and whether that is sharp."""
         length = after - before
         least = max(_AT_AN_END, 1e-12 * (self._begin + after) / length)
         if least > 0.1:
@@ -207,27 +231,25 @@ class Stepper:
     def _advance(self, longest: float = np.inf) -> None:
         solver = self._solver
         # A long implicit step would damp an unstable mode that is still below the tolerance.
-        solver.max_step = min(longest, 1 / self._growth if self._stiff and self._growth else np.inf)
-        # The tolerances follow the student, to keep the digits of a vanishing error or length.
+        longest_step = min(
+            longest, 1 / self._growth_rate if self._stiff and self._growth_rate else np.inf
+        )
+        # The tolerances are set for each step, so that a vanishing error keeps its digits.
         tolerance = self._accuracy.tolerance
         if self._stiff:  # Radau's error estimate is two orders lower than its result
             tolerance = max(tolerance, 0.1 * tolerance ** (2 / 3))
-        solver.rtol, solver.atol = 0.0, self._tolerances(solver.y, tolerance)
-        if solver.t >= self._horizon and (solver.step_size or 1.0) < self._moment / 10:
+        tolerances = self._tolerances(solver.y, tolerance)
+        if solver.t >= self._horizon and (solver.step_size or 1.0) < self._look_ahead_time / 10:
             self._look_ahead()
         if solver.t < self._horizon:
-            solver.atol = np.fmax(solver.atol, self._tolerances(self._soon, tolerance))
+            tolerances = np.fmax(tolerances, self._tolerances(self._soon, tolerance))
         try:
-            solver.step()
+            has_stepped = take_step(solver, longest_step, tolerances)
         except _NearSwitch:
             self._stiff = False
-            self._restart(solver.t, solver.y, solver.t_bound, solver.h_abs)
+            self._restart(solver.t, solver.y, solver.t_bound, next_step_size(solver))
             return self._advance(longest)
-        except ValueError as error:
-            if "infs or NaNs" not in str(error):
-                raise
-            solver.status = "failed"
-        if solver.status == "failed":
+        if not has_stepped:
             raise NoTheory(
                 f"the ODE cannot be followed past t = {self._begin + solver.t:.6g}, where the "
                 "rule's averages are singular or not finite"
@@ -236,12 +258,13 @@ class Stepper:
         return None
 
     def _look_ahead(self) -> None:
-        """For a moment, take tolerances from where the student is heading.
+        """Predict the state a short time ahead, whose tolerances apply until then.
 
-        From a length or an error near 0, purely relative ones would crawl through many decades.
+        From a length or an error near 0, purely relative tolerances would force tiny steps through
+        many decades.
         """
-        self._horizon, y = self._solver.t + self._moment, self._solver.y
-        self._soon = y + self._moment * self._velocity(self._horizon, y)
+        self._horizon, y = self._solver.t + self._look_ahead_time, self._solver.y
+        self._soon = y + self._look_ahead_time * self._velocity(self._horizon, y)
 
     def dense_output(self) -> Any:
         if self._dense is None:
@@ -249,25 +272,26 @@ class Stepper:
         return self._dense
 
     def _time(self, elapsed: float) -> float:
+        """The rule's t, kept strictly between the two breaks."""
         return min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
 
     def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         return self._ode(self._time(elapsed), y)
 
-    def _nudges(self, y: np.ndarray) -> np.ndarray:
+    def _difference_steps(self, y: np.ndarray) -> np.ndarray:
         """Steps for finite differences, well above the averages' own error."""
         relative = self._accuracy.tolerance**0.5
         return self._tolerances(y, relative) + 30 * self._tolerances(y, 0.0)
 
     def _jacobian(self, elapsed: float, y: np.ndarray) -> np.ndarray:
-        here, nudges = self._velocity(elapsed, y), self._nudges(y)
-        self._refuse_near_switch(elapsed, y, np.diag(nudges))
-        columns = [self._velocity(elapsed, y + step) - here for step in np.diag(nudges)]
-        jacobian = np.nan_to_num(np.stack(columns, 1) / nudges, posinf=0, neginf=0)
-        balanced = np.nan_to_num(jacobian * nudges / nudges[:, None], posinf=0, neginf=0)
+        here, sizes = self._velocity(elapsed, y), self._difference_steps(y)
+        self._refuse_near_switch(elapsed, y, np.diag(sizes))
+        columns = [self._velocity(elapsed, y + step) - here for step in np.diag(sizes)]
+        jacobian = np.nan_to_num(np.stack(columns, 1) / sizes, posinf=0, neginf=0)
+        balanced = np.nan_to_num(jacobian * sizes / sizes[:, None], posinf=0, neginf=0)
         rates = np.linalg.eigvals(balanced) if len(y) <= _LARGEST_SPECTRUM else np.zeros(1)
-        error = 3 * self._accuracy.tolerance**0.5 * np.abs(rates).max()  # of the differences
-        self._growth = max(rates.real.max() - error, 0.0)
+        error = 3 * self._accuracy.tolerance**0.5 * np.abs(rates).max()  # of the finite differences
+        self._growth_rate = max(rates.real.max() - error, 0.0)
         return jacobian
 
     def _refuse_near_switch(self, elapsed: float, y: np.ndarray, steps: np.ndarray) -> None:
@@ -278,7 +302,7 @@ class Stepper:
 
     @property
     def _columns_of_jacobian(self) -> int:
-        """How many differences it takes."""
+        """The number of finite differences that a Jacobian takes."""
         return len(self._solver.y)
 
     def _switch_if_stiff(self) -> None:
@@ -295,11 +319,11 @@ class Stepper:
 
     def _fastest_rate(self, elapsed: float, y: np.ndarray) -> float:
         """The Jacobian's spectral radius, roughly, by power iteration."""
-        here, nudges = self._velocity(elapsed, y), self._nudges(y)
+        here, sizes = self._velocity(elapsed, y), self._difference_steps(y)
         direction, rates = np.cos(np.arange(len(y))), []
         for _ in range(5):
             direction = direction / np.abs(direction).max()
-            direction = (self._velocity(elapsed, y + nudges * direction) - here) / nudges
+            direction = (self._velocity(elapsed, y + sizes * direction) - here) / sizes
             rates.append(np.abs(direction).max())
             if not 0 < rates[-1] < np.inf:
                 return 0.0

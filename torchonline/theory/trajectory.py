@@ -16,11 +16,11 @@ from ..dynamics.state import State, scaled
 from .averages.base import Averages
 from .averages.probing import Visits
 from .batches import Batches
-from .budget import Budget
+from .budget import Budget, Doubt
 from .chart import Chart
-from .doubts import Doubt, of_held_rows, of_twins
 from .events import Events
 from .flow import Flow, one_at_a_time
+from .proofs import held_row_doubts
 from .pupil import pupils_of
 from .rounding import Nudge, Route, rounding_of
 from .snapshot import TheoryState
@@ -168,8 +168,8 @@ class ODE:
         judged = np.hstack([*curves.values()])
         doubts: list[Doubt] = []
         if beside is None:
-            doubts += of_twins(self._twins, self.rows, self.pupils, pushes, path.times, path.states)
-            doubts += of_held_rows(model, self._edges, path.times, path.states)
+            doubts += self._twins.doubts(self.rows, self.pupils, pushes, path.times, path.states)
+            doubts += held_row_doubts(model, self._edges, path.times, path.states)
         found = Trajectory(
             states,
             path.diverged_at,

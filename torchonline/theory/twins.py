@@ -1,8 +1,9 @@
-"""Units that start alike and learn alike stay alike, as do copies of one student.
+"""Keeps twins parallel: units that start parallel and learn alike, such as copies of one student.
 
-The ODE cannot be left to keep them so. Two sign units that are a rounding error apart disagree on
-enough examples to part for good. A twin may be a multiple of the other, as are perceptrons that
-start from zero with two learning rates. Twins are joined only while the rules' traces prove it.
+The ODE would not do so by itself. Two sign units that are a rounding error apart disagree on enough
+examples to part for good. A twin may be a multiple of the other, as are perceptrons that start from
+zero with two learning rates. Twins are joined only while the rules' traces prove that they stay
+parallel.
 """
 
 from bisect import bisect_left
@@ -17,35 +18,41 @@ from ..compiler.proportions import ProportionProver
 from ..dynamics.layout import Role
 from ..dynamics.model import Model
 from ..dynamics.state import State, scaled, squares
+from .averages.base import Averages
+from .budget import Doubt
 from .distance import over
-from .updates import Classes, Updates
+from .proofs import Multiples, UpdateProver
+from .pupil import Pupil
+from .velocity import Rows
 
 _ROUNDING_OF_SQUARES = 1e-14
-_NO_DIFFERENCE = 1e-13  # of ⟨f²⟩
+_NO_DIFFERENCE = 1e-13  # a share of ⟨f²⟩
+_TIME_TO_PART = 0.05  # by this time, units that really part have begun to
 
 
-class Parting(NamedTuple):
+class _Parting(NamedTuple):
     """From the time `t` on, some units of these classes are not known to stay parallel."""
 
     t: float
-    before: Classes
-    after: Classes
+    before: Multiples
+    after: Multiples
 
 
 class Twins:
-    """`start` has Euclidean overlaps, which are right to the share `rounding` of a length.
+    """The twins of a model, for each interval between the switches of its rules.
 
-    `edges` has the first time, each time at which a rule switches, and the last time.
+    `start` has Euclidean overlaps, with the relative error `rounding`. `edges` has the first time,
+    each time at which a rule switches, and the last time.
     """
 
     def __init__(self, model: Model, start: State, rounding: float, edges: Sequence[float]) -> None:
         self._model, self._start, self._rounding = model, start, max(rounding, 1e-13)
         self._units = model.student_rows.stop - model.student_rows.start
         self._owners = model.row_owners[model.student_rows]
-        self._updates = Updates(model, start.scalars)
-        self._ends: list[float] = []  # of the stretches of time in which there are twins
+        self._prover = UpdateProver(model, start.scalars)
+        self._ends: list[float] = []  # the end of each interval of time that has twins
         self._maps: list[tuple[np.ndarray, ...]] = []
-        self.partings: list[Parting] = []
+        self._partings: list[_Parting] = []
         classes = self._parallel()
         if len(set(classes.first[: self._units].tolist())) == self._units:
             return
@@ -56,7 +63,7 @@ class Twins:
             before, classes = classes, classes._replace(first=self._alike(classes))
             classes = self._proved(classes, middle)
             if classes.size > before.size:
-                self.partings.append(Parting(begin, before, classes))
+                self._partings.append(_Parting(begin, before, classes))
             if classes.size == len(classes.first):
                 return
             self._ends.append(np.inf if classes.size == lasting.size else end)
@@ -65,29 +72,60 @@ class Twins:
                 return
 
     def joined(self, t: float, state: State) -> State:
-        """With the first twin's numbers in the place of the others'. It takes rates too."""
+        """The state or its rates, with each twin replaced by a multiple of its class's first."""
         stretch = bisect_left(self._ends, t)
         return state if stretch == len(self._ends) else _mapped(state, *self._maps[stretch])
 
     def along(self, times: np.ndarray, states: State) -> State:
-        """`joined` for the states `[t, ...]`."""
+        """The states `[t, ...]`, each `joined` at its time."""
         if not self._ends:
             return states
         return State.stack([self.joined(t, states[i]) for i, t in enumerate(times)])
 
-    def still_parallel(self, parting: Parting, state: State, Q: np.ndarray) -> State:
-        """As if the units had not parted, but with their present squared lengths `Q`."""
+    def doubts(
+        self,
+        rows: Rows,
+        pupils: Sequence[Pupil],
+        pushes: Averages,
+        times: np.ndarray,
+        states: State,
+    ) -> Iterator[Doubt]:
+        """The first time at which units learn alike although no proof joins them.
+
+        Under a rule with jumps, rounding parts such units at once. It does so in every check too,
+        so the checks would not show it.
+        """
+        for parting in self._partings:
+            jumps = {pupil.index for pupil in pupils if pupil.sampler.jumps_with_field}
+            first, last = np.searchsorted(times, parting.t + np.array([0, _TIME_TO_PART]), "right")
+            at = min(max(first, last - 1), len(times) - 1)
+            if not jumps or not np.isfinite(Q := rows.whole(states[at]).Q).all():
+                continue
+            parallel = rows.seen(self._still_parallel(parting, states[at], Q))
+            for pair in self._left_together(parting, Q, pushes(times[at], parallel).noise):
+                if not jumps.isdisjoint(pair):
+                    labels = " and ".join(dict.fromkeys(rows.model.learners[i].label for i in pair))
+                    yield Doubt(
+                        parting.t,
+                        f"at t = {parting.t:.6g}, units of {labels} are parallel and learn alike, "
+                        "but nothing proves that they go on to, and rounding would part them; "
+                        "write their rules in the same way, or start them apart",
+                    )
+                    return
+
+    def _still_parallel(self, parting: _Parting, state: State, Q: np.ndarray) -> State:
+        """The state in which the units have not parted, but have the squared lengths `Q`."""
         rows, ratios, *_ = self._map(parting.before)
         ratios = np.sign(ratios) * np.sqrt(over(Q, Q[rows]))
         scalars = np.arange(self._model.scalars)
         return _mapped(state, rows, ratios, scalars, np.ones(len(scalars)))
 
-    def left_together(
-        self, parting: Parting, Q: np.ndarray, products: np.ndarray
+    def _left_together(
+        self, parting: _Parting, Q: np.ndarray, products: np.ndarray
     ) -> Iterator[tuple[int, int]]:
-        """The learners of each two parted units whose f keep them parallel all the same.
+        """The learners of each pair of parted units whose f keep them parallel all the same.
 
-        `products` is ⟨f fᵀ⟩ in a state that is `still_parallel`.
+        `products` is ⟨f fᵀ⟩ in the state from `_still_parallel`.
         """
         (before, ratios), after = parting.before, parting.after.first[: self._units]
         scales = over(np.sign(ratios[: self._units]), np.sqrt(Q[self._model.student_rows]))
@@ -99,7 +137,7 @@ class Twins:
         yield from map(tuple, self._owners[np.argwhere(np.triu(is_parted & is_together))].tolist())
 
     def _places(self, role: Role) -> np.ndarray:
-        """For each unit, or each readout, its row or scalar in this role; −1 where it has none."""
+        """The row or scalar that each unit or readout has in this role; −1 where it has none."""
         model, found = self._model, list[int]()
         is_row = role not in (Role.READOUT, Role.READOUT_SUM, Role.SHRINKAGE_SUM)
         places = model.row_places if is_row else model.scalar_places
@@ -108,7 +146,7 @@ class Twins:
             found += places.get((role, index), [-1] * count)
         return np.array(found, int)
 
-    def _map(self, classes: Classes) -> tuple[np.ndarray, ...]:
+    def _map(self, classes: Multiples) -> tuple[np.ndarray, ...]:
         """The source and the ratio of each row, and of each scalar."""
         units, count = self._units, len(self._start.scatter)
         rows, ratios = np.arange(count), np.ones(count)
@@ -123,13 +161,14 @@ class Twins:
         return rows, ratios, scalars, factors
 
     def _is_multiple(self, rows: np.ndarray, of: np.ndarray, ratios: np.ndarray) -> np.ndarray:
+        """Whether the `rows` start as these multiples of the rows `of`, up to rounding."""
         start = self._start
         inside = squares(start.coordinates[rows] - ratios[:, None] * start.coordinates[of])
         outside = start.spread[rows] + ratios**2 * start.spread[of]
         allowed = self._rounding**2 * start.Q[rows] + _ROUNDING_OF_SQUARES * outside
         return inside + outside - 2 * ratios * start.scatter[rows, of] <= allowed
 
-    def _parallel(self) -> Classes:
+    def _parallel(self) -> Multiples:
         """The units that start parallel. Any two trained readouts do, unless just one is 0."""
         start, rows = self._start, self._places(Role.STUDENT)
         products, first = start.gram[np.ix_(rows, rows)], np.arange(self._units)
@@ -143,13 +182,16 @@ class Twins:
                 first[i], ratios[i] = j, ratio
         readouts = start.scalars[self._model.readouts]
         whole = np.r_[first, np.full(len(readouts), self._units)]
-        classes = Classes(whole, np.r_[ratios, np.where(readouts, readouts, 1)])
+        classes = Multiples(whole, np.r_[ratios, np.where(readouts, readouts, 1)])
         moves = [x.trains_readout for x in self._model.learners for _ in range(x.lesson.scalars)]
         keys = [(x == 0,) if moves[i] else i for i, x in enumerate(readouts)]
         return classes.split_by([None] * self._units + keys)
 
-    def _alike(self, classes: Classes) -> np.ndarray:
-        """`first`, once the classes are split by all that is not in the rules' answers."""
+    def _alike(self, classes: Multiples) -> np.ndarray:
+        """The classes' new `first`, after they are split by what the rules' traces do not show.
+
+        That is momentum, normalisation, and the sums of an unfinished batch.
+        """
         start, model, units = self._start, self._model, self._units
         first, ratios = classes.first[:units], classes.ratios[:units]
         is_alone = np.zeros(len(classes.first), bool)
@@ -166,12 +208,15 @@ class Twins:
         keys += [None] * (len(is_alone) - units)
         return classes.split_by([i if is_alone[i] else key for i, key in enumerate(keys)]).first
 
-    def _with_ratios_of_updates(self, classes: Classes, t: float) -> Classes:
-        """A start at zero has any ratio, and another has its own only up to rounding."""
+    def _with_ratios_of_updates(self, classes: Multiples, t: float) -> Multiples:
+        """The classes with exact ratios, taken from the updates where the start allows that.
+
+        A start at zero allows any ratio. Any other start has its ratio only up to rounding.
+        """
         rounded = classes._replace(ratios=classes.ratios.copy())
         rounded.ratios[np.abs(rounded.ratios - 1) <= self._rounding] = 1
         rounded.ratios[np.abs(rounded.ratios + 1) <= self._rounding] = -1
-        changes = [x.push[0].factor for x in self._updates.of(ProportionProver(), rounded, t)]
+        changes = [x.step[0].factor for x in self._prover.traced(ProportionProver(), rounded, t)]
         with np.errstate(all="ignore"):
             ratios = np.divide(changes, np.take(changes, classes.first))
         start, model = self._start, self._model
@@ -180,12 +225,12 @@ class Twins:
         fits &= np.isfinite(ratios) & (ratios != 0)
         return classes._replace(ratios=np.where(fits, ratios, rounded.ratios))
 
-    def _proved(self, classes: Classes, t: float | None) -> Classes:
-        """Split until the classes' updates are in the classes' ratios, around `t` or always."""
+    def _proved(self, classes: Multiples, t: float | None) -> Multiples:
+        """Split the classes until their updates are in their ratios, around `t` or always."""
         classes = classes._replace(ratios=classes.ratios / classes.ratios[classes.first])
         while True:
             names = ProportionProver()
-            updates = zip(self._updates.of(names, classes, t), classes.ratios, strict=True)
+            updates = zip(self._prover.traced(names, classes, t), classes.ratios, strict=True)
             keys = [change.key(names, ratio) for change, ratio in updates]
             if (finer := classes.split_by(keys)).size == classes.size:
                 return classes

@@ -19,9 +19,8 @@ from ..theory.analysis.system import why_no_analysis
 from ..theory.binary import why_no_binary_theory
 from ..theory.budget import NoTheory
 from ..theory.caveats import uneven_inputs
-from ..theory.runs.classes import classes_of
-from ..theory.runs.forecast import Scattered
-from ..theory.runs.mixing import Course, Mean, mean_of, spread_of
+from ..theory.runs.forecast import NoConcentration
+from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, mean_of, spread_of
 from ..theory.snapshot import TheoryState
 from ..theory.velocity import LEAST_Q
 from .history import History
@@ -35,7 +34,7 @@ class _Latest(NamedTuple):
     model: Model
     method: str
     schedule: Schedule
-    mean: Mean
+    mean: MeanForecast
     origins: list[Origin] | None = None  # how each course's runs start, where it has fluctuations
     covariances: list[np.ndarray] | None = None  # of each course's runs at the end
 
@@ -96,7 +95,7 @@ class Prediction:
                 shortfalls=(),
                 diverged_at=None,
                 _latest=None,
-                _runs_differ=runs_differ or isinstance(error, Scattered),
+                _runs_differ=runs_differ or isinstance(error, NoConcentration),
             )
         trajectory, values = mean.whole.trajectory, mean.whole.values
         times = times[: len(trajectory.states.scalars)]
@@ -141,7 +140,7 @@ class Prediction:
     def _origins(
         self,
         model: Model,
-        courses: list[Course],
+        courses: list[ReplicaClass],
         replicas: EngineStart,
         handover: Handover,
         students: TheoryState | None,
@@ -177,11 +176,11 @@ class Prediction:
         replicas: EngineStart,
         handover: Handover,
         students: TheoryState | None,
-    ) -> tuple[list[Course], Tensor]:
+    ) -> tuple[list[ReplicaClass], Tensor]:
         """Where the theory starts, and the rows that it takes as fixed beforehand."""
         weight, everyone = replicas.rows.weight, np.arange(replicas.replicas)
         if students is not None:
-            courses = [Course(everyone, students.handed_over(handover))]
+            courses = [ReplicaClass(everyone, students.handed_over(handover))]
             if method == "auto" and len(weight) > 1:
                 courses = classes_of(model, weight, courses[0])
             means = (_nonzero(course.start.mean) for course in courses if course.weight)
@@ -208,7 +207,9 @@ class Prediction:
                 "or start a new Trainer from the student"
             )
         measured = _of_first(replicas)
-        return [Course(everyone, measured)], torch.cat([model.fixed_rows, _nonzero(weight[0])])
+        return [ReplicaClass(everyone, measured)], torch.cat(
+            [model.fixed_rows, _nonzero(weight[0])]
+        )
 
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])

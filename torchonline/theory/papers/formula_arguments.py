@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 
 from ..._support import arguments
 
-Values: TypeAlias = float | np.ndarray
+Numbers: TypeAlias = float | np.ndarray
 
 
 def require(name: str, values: np.ndarray, valid: np.ndarray, expected: str) -> np.ndarray:
+    """The `values`, or a `ValueError` that names the first one that is not `valid`."""
     if not valid.all():
         raise ValueError(f"{name} must be {expected}, got {float(values[~valid][0])!r}.")
     return values
@@ -34,7 +35,7 @@ def cosines(name: str, value: ArrayLike) -> np.ndarray:
     return np.clip(values, -1, 1)
 
 
-def whole(name: str, value: ArrayLike, *, infinite: bool = False) -> np.ndarray:
+def whole_numbers(name: str, value: ArrayLike, *, infinite: bool = False) -> np.ndarray:
     """Whole numbers from 1 up, as floats. `infinite` lets `math.inf` through."""
     expected = "a whole number of at least 1" + (", or math.inf" if infinite else "")
     arguments.unmasked(name, value)
@@ -57,13 +58,13 @@ def broadcast(**named: np.ndarray) -> tuple[np.ndarray, ...]:
         ) from None
 
 
-def plain(values: ArrayLike) -> Values:
+def float_or_array(values: ArrayLike) -> Numbers:
     """A float where every argument was a scalar, and otherwise an array of its own."""
     result = np.array(values, dtype=np.float64)
     return result if result.ndim else float(result)
 
 
-def relax(start: Values, rate: Values, source: Values, t: Values) -> np.ndarray:
+def relax(start: Numbers, rate: Numbers, source: Numbers, t: Numbers) -> np.ndarray:
     """y(t) for dy/dt = source − rate·y, at any sign of the rate; it overflows to inf."""
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         exponent = -np.multiply(rate, t)

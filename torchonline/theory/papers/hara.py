@@ -15,7 +15,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..._support import arguments
-from .formula_arguments import Values, at_least, broadcast, plain, positive, relax, whole
+from .formula_arguments import (
+    Numbers,
+    at_least,
+    broadcast,
+    float_or_array,
+    positive,
+    relax,
+    whole_numbers,
+)
 
 __all__ = [
     "Overlaps",
@@ -35,8 +43,8 @@ __all__ = [
 class Overlaps(NamedTuple):
     """A student unit's overlap with a teacher unit, `R`, and with a student unit, `Q`."""
 
-    R: Values
-    Q: Values
+    R: Numbers
+    Q: Numbers
 
 
 def error(
@@ -47,7 +55,7 @@ def error(
     perturbation_var: ArrayLike,
     gamma: ArrayLike = 1.0,
     initial_error: ArrayLike | None = None,
-) -> Values:
+) -> Numbers:
     """ε_g(t) summed over the outputs, for N → ∞: eqs. 27 and 28 of Hara et al., and 36 for SNP.
 
         ε_g(t) = ε_g(0) exp(−λt) + M b η² (1 − exp(−λt))/λ
@@ -56,10 +64,15 @@ def error(
     exponentially. `initial_error` is ε_g(0), also summed. None means M, which is the error of
     unit-length students orthogonal to unit-length teachers.
     """
-    t, start, eta, units, c, b = _rule(
-        eta, units, perturbation_var, gamma, t=at_least("t", t), **_start(initial_error, units)
+    t, start, eta, units, c, b = _rule_constants(
+        eta,
+        units,
+        perturbation_var,
+        gamma,
+        t=at_least("t", t),
+        **_initial_error(initial_error, units),
     )
-    return plain(relax(start, eta * _margin(eta, c), units * b * eta**2, t))
+    return float_or_array(relax(start, eta * _stability_margin(eta, c), units * b * eta**2, t))
 
 
 def overlaps(
@@ -78,7 +91,7 @@ def overlaps(
 
     Teachers have unit length, and every unit starts at `initial_R` and `initial_Q`.
     """
-    t, r0, q0, eta, units, c, b = _rule(
+    t, r0, q0, eta, units, c, b = _rule_constants(
         eta,
         units,
         perturbation_var,
@@ -96,8 +109,8 @@ def overlaps(
     r = relax(r0, eta, eta, t)
     # Q as R² plus the squared length across the teacher, so that no two terms cancel.
     across = np.maximum(q0 - r0**2, 0) - (1 - r0) ** 2 * np.expm1(-c * eta**2 * t)
-    q = r**2 + relax(across, eta * _margin(eta, c), 2 * b * eta**2, t)
-    return Overlaps(plain(r), plain(q))
+    q = r**2 + relax(across, eta * _stability_margin(eta, c), 2 * b * eta**2, t)
+    return Overlaps(float_or_array(r), float_or_array(q))
 
 
 def cross_overlaps(
@@ -126,33 +139,33 @@ def cross_overlaps(
     )
     gap = relax(teachers - r_kl - r_lk + q_kl, 2 * eta * (1 - eta), 0.0, t)
     r_kl, r_lk = (relax(start, eta, eta * teachers, t) for start in (r_kl, r_lk))
-    return Overlaps(plain(r_kl), plain(r_kl + r_lk - teachers + gap))
+    return Overlaps(float_or_array(r_kl), float_or_array(r_kl + r_lk - teachers + gap))
 
 
 def residual_per_output(
     *, eta: ArrayLike, units: ArrayLike, perturbation_var: ArrayLike, gamma: ArrayLike = 1.0
-) -> Values:
+) -> Numbers:
     """RE = bη/(2 − cη): eq. 29 of Hara et al., 37 for SNP, and 31 at `optimal_eta`.
 
     ε_g tends to M·RE. From `stability_limit` on it grows without bound, and this returns inf.
     """
-    eta, units, c, b = _rule(positive("eta", eta), units, perturbation_var, gamma)
+    eta, units, c, b = _rule_constants(positive("eta", eta), units, perturbation_var, gamma)
     with np.errstate(divide="ignore"):
-        return plain(b * eta / np.maximum(_margin(eta, c), 0.0))
+        return float_or_array(b * eta / np.maximum(_stability_margin(eta, c), 0.0))
 
 
-def stability_limit(*, units: ArrayLike, gamma: ArrayLike = 1.0) -> Values:
+def stability_limit(*, units: ArrayLike, gamma: ArrayLike = 1.0) -> Numbers:
     """2/c: eq. 28 of Hara et al. settles if and only if 0 < η < 2/c."""
-    units, gamma = broadcast(units=whole("units", units), gamma=at_least("gamma", gamma))
-    return plain(2 / _crosstalk(units, gamma))
+    units, gamma = broadcast(units=whole_numbers("units", units), gamma=at_least("gamma", gamma))
+    return float_or_array(2 / _coefficient_c(units, gamma))
 
 
-def optimal_eta(*, units: ArrayLike, gamma: ArrayLike = 1.0) -> Values:
+def optimal_eta(*, units: ArrayLike, gamma: ArrayLike = 1.0) -> Numbers:
     """1/c, the η at which ε_g relaxes fastest: eq. 30 of Hara et al., and 38 for SNP."""
     return stability_limit(units=units, gamma=gamma) / 2
 
 
-def optimal_gamma(*, eta: ArrayLike, units: ArrayLike) -> Values:
+def optimal_gamma(*, eta: ArrayLike, units: ArrayLike) -> Numbers:
     """The γ ≥ 0 with the least residual error at a given η: eq. 33 of Hara et al., corrected.
 
         γ = max(0, 1 − 2η/(a + √(a² + Mη²))),    a = 1 − (M + 1)η
@@ -160,8 +173,8 @@ def optimal_gamma(*, eta: ArrayLike, units: ArrayLike) -> Values:
     It is 1 at η = 0, and 0 from η = 4/(3M + 8) on, where the printed formula turns negative.
     No γ is stable for η ≥ 2/(M + 2), which raises `ValueError`.
     """
-    eta, units = broadcast(eta=at_least("eta", eta), units=whole("units", units))
-    limit = 2 / _crosstalk(units, 0.0)
+    eta, units = broadcast(eta=at_least("eta", eta), units=whole_numbers("units", units))
+    limit = 2 / _coefficient_c(units, 0.0)
     unstable = eta >= limit
     if unstable.any():
         raise ValueError(
@@ -171,16 +184,18 @@ def optimal_gamma(*, eta: ArrayLike, units: ArrayLike) -> Values:
     a = 1 - (units + 1) * eta
     total = np.abs(a) + np.sqrt(a**2 + units * eta**2)
     # For a < 0 the sum a + √(a² + Mη²) cancels; it equals Mη²/total.
-    return plain(np.maximum(0, 1 - 2 * eta / np.where(a >= 0, total, units * eta**2 / total)))
+    return float_or_array(
+        np.maximum(0, 1 - 2 * eta / np.where(a >= 0, total, units * eta**2 / total))
+    )
 
 
-def optimal_gamma_at_optimal_eta(*, units: ArrayLike) -> Values:
+def optimal_gamma_at_optimal_eta(*, units: ArrayLike) -> Numbers:
     """The γ with the least residual error when η follows `optimal_eta`: eq. 32 of Hara et al.
 
     γ = (2√(M² + 3M + 1) − (M + 2))/M
     """
-    m = whole("units", units)
-    return plain((2 * np.sqrt(m**2 + 3 * m + 1) - (m + 2)) / m)
+    m = whole_numbers("units", units)
+    return float_or_array((2 * np.sqrt(m**2 + 3 * m + 1) - (m + 2)) / m)
 
 
 def finite_size_error(
@@ -192,7 +207,7 @@ def finite_size_error(
     perturbation_var: ArrayLike,
     gamma: ArrayLike = 1.0,
     initial_error: ArrayLike | None = None,
-) -> Values:
+) -> Numbers:
     """The exact mean of ε_g over runs of DNP or SNP on N = `in_features` Gaussian inputs.
 
     Each of the round(tN) examples maps it as
@@ -203,14 +218,14 @@ def finite_size_error(
     `initial_error` is as in `error`. Random weights miss unit length at finite N, so pass a run's
     measured ε_g(0).
     """
-    t, n, start, eta, units, c, b = _rule(
+    t, n, start, eta, units, c, b = _rule_constants(
         eta,
         units,
         perturbation_var,
         gamma,
         t=at_least("t", t),
-        in_features=whole("in_features", in_features),
-        **_start(initial_error, units),
+        in_features=whole_numbers("in_features", in_features),
+        **_initial_error(initial_error, units),
     )
     return _recursion(t, n, start, eta, c, units * b)
 
@@ -223,61 +238,61 @@ def finite_size_gradient_error(
     units: ArrayLike = 1,
     noise_var: ArrayLike = 0.0,
     initial_error: ArrayLike | None = None,
-) -> Values:
+) -> Numbers:
     """`finite_size_error` for `GradientRule` on linear units: c = 1 and b = `noise_var`/2.
 
     `noise_var` is the sum of the teacher's and the student's noise variances on one output.
     """
     t, n, start, eta, units, noise_var = broadcast(
         t=at_least("t", t),
-        in_features=whole("in_features", in_features),
-        **_start(initial_error, units),
+        in_features=whole_numbers("in_features", in_features),
+        **_initial_error(initial_error, units),
         eta=at_least("eta", eta),
-        units=whole("units", units),
+        units=whole_numbers("units", units),
         noise_var=at_least("noise_var", noise_var),
     )
     return _recursion(t, n, start, eta, 1.0, units * noise_var / 2)
 
 
-def _rule(
+def _rule_constants(
     eta: ArrayLike,
     units: ArrayLike,
     perturbation_var: ArrayLike,
     gamma: ArrayLike,
     **others: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """`others`, then η, M, c and b, all in one shape."""
+    """The arrays `others`, then η, M, c and b, all broadcast to one shape."""
     *rest, eta, units, variance, gamma = broadcast(
         **others,
         eta=at_least("eta", eta),
-        units=whole("units", units),
+        units=whole_numbers("units", units),
         perturbation_var=positive("perturbation_var", perturbation_var),
         gamma=at_least("gamma", gamma),
     )
     b = variance * (units + 2) * (units * (1 - gamma) ** 2 + 4) / 8
-    return *rest, eta, units, _crosstalk(units, gamma), b
+    return *rest, eta, units, _coefficient_c(units, gamma), b
 
 
-def _start(initial_error: ArrayLike | None, units: ArrayLike) -> dict[str, np.ndarray]:
-    start = whole("units", units) if initial_error is None else initial_error
+def _initial_error(initial_error: ArrayLike | None, units: ArrayLike) -> dict[str, np.ndarray]:
+    start = whole_numbers("units", units) if initial_error is None else initial_error
     return {"initial_error": at_least("initial_error", start)}
 
 
-def _crosstalk(units: np.ndarray, gamma: Values) -> np.ndarray:
+def _coefficient_c(units: np.ndarray, gamma: Numbers) -> np.ndarray:
     return units * (1 + gamma) + 2
 
 
-def _margin(eta: np.ndarray, c: Values) -> np.ndarray:
+def _stability_margin(eta: np.ndarray, c: Numbers) -> np.ndarray:
     """2 − cη, written so that it changes sign exactly at the float `stability_limit` returns."""
     return c * (2 / c - eta)
 
 
 def _recursion(
-    t: np.ndarray, n: np.ndarray, start: np.ndarray, eta: np.ndarray, c: Values, noise: np.ndarray
-) -> Values:
-    """round(tN) steps of y ← ρy + noise·η²/N, as the relaxation that passes through them."""
-    loss = eta * _margin(eta, c * (n + 2) / n) / n  # 1 − ρ
+    t: np.ndarray, n: np.ndarray, start: np.ndarray, eta: np.ndarray, c: Numbers, noise: np.ndarray
+) -> Numbers:
+    """y after round(tN) steps of y ← ρy + noise·η²/N, from the exponential through those steps."""
+    loss = eta * _stability_margin(eta, c * (n + 2) / n) / n  # 1 − ρ
     rate = -np.log1p(-loss)
     with np.errstate(invalid="ignore"):
         stretch = np.where(loss == 0, 1.0, rate / loss)
-    return plain(relax(start, rate, stretch * noise * eta**2 / n, np.rint(t * n)))
+    return float_or_array(relax(start, rate, stretch * noise * eta**2 / n, np.rint(t * n)))

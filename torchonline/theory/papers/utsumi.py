@@ -22,7 +22,16 @@ from numpy.typing import ArrayLike
 
 from ..._support import arguments
 from ...models.ensemble import _member_cosines, _mutual_cosines
-from .formula_arguments import Values, at_least, broadcast, cosines, plain, positive, relax, whole
+from .formula_arguments import (
+    Numbers,
+    at_least,
+    broadcast,
+    cosines,
+    float_or_array,
+    positive,
+    relax,
+    whole_numbers,
+)
 
 __all__ = [
     "Minimum",
@@ -45,29 +54,29 @@ _SHALLOWEST_DIP = 1e-9  # relative to the steady error; the integration cannot s
 class Overlaps(NamedTuple):
     """The paper's r_J as `R`, l² as `Q`, and r_BkJ as `r_BJ`, whose last axis is the member."""
 
-    R: Values
-    Q: Values
+    R: Numbers
+    Q: Numbers
     r_BJ: np.ndarray
 
 
 class SteadyState(NamedTuple):
     """The limits of ε_g, R_J and Q = l² as t → ∞."""
 
-    eps_g: Values
-    R_J: Values
-    Q: Values
+    eps_g: Numbers
+    R_J: Numbers
+    Q: Numbers
 
 
 class Minimum(NamedTuple):
     """The lowest ε_g of a learning curve, and its time: inf where it is only approached."""
 
-    t: Values
-    eps_g: Values
+    t: Numbers
+    eps_g: Numbers
 
 
-def error_from_cosine(R_J: ArrayLike) -> Values:
+def error_from_cosine(R_J: ArrayLike) -> Numbers:
     """ε_g = arccos(R_J)/π for sign units: eq. 27 of Utsumi et al., extended to R_J ≤ 0."""
-    return plain(np.arccos(cosines("R_J", R_J)) / math.pi)
+    return float_or_array(np.arccos(cosines("R_J", R_J)) / math.pi)
 
 
 def hebbian_overlaps(
@@ -91,8 +100,8 @@ def hebbian_overlaps(
     drift = 2 * eta * t / _SQRT_2PI
     mean_mutual = max(mutual.mean(), members.mean() ** 2)  # rounding must not give R_J > 1
     return Overlaps(
-        R=plain(drift * members.mean()),
-        Q=plain(1 + eta**2 * t + mean_mutual * drift**2),
+        R=float_or_array(drift * members.mean()),
+        Q=float_or_array(1 + eta**2 * t + mean_mutual * drift**2),
         r_BJ=np.multiply.outer(drift, mutual.mean(axis=1)),
     )
 
@@ -104,29 +113,29 @@ def hebbian_cosine(
     count: ArrayLike,
     cosine: ArrayLike,
     mutual_cosine: ArrayLike | None = None,
-) -> Values:
+) -> Numbers:
     """R_J(t) of Hebbian learning: eq. 50 of Utsumi et al., in a form that holds at t = 0.
 
     R_J = R_B a/√(1 + η²t + q̄a²),    a = √(2/π) ηt
     """
-    t, eta, cosine, bias, _ = _ensemble(
+    t, eta, cosine, bias, _ = _ensemble_constants(
         count, cosine, mutual_cosine, t=at_least("t", t), eta=at_least("eta", eta)
     )
     drift = 2 * eta * t / _SQRT_2PI
     across = np.hypot(np.sqrt(1 + eta**2 * t), np.sqrt(bias) * drift)
-    return plain(cosine * drift / np.hypot(cosine * drift, across))
+    return float_or_array(cosine * drift / np.hypot(cosine * drift, across))
 
 
 def hebbian_steady_cosine(
     *, count: ArrayLike, cosine: ArrayLike, mutual_cosine: ArrayLike | None = None
-) -> Values:
+) -> Numbers:
     """R_J(∞) = R_B/√q̄ of Hebbian learning at any η > 0: eq. 51 of Utsumi et al.
 
     Members that cancel (q̄ = 0, and so R_B = 0) teach nothing, and give 0.
     """
-    cosine, bias, _ = _ensemble(count, cosine, mutual_cosine)
+    cosine, bias, _ = _ensemble_constants(count, cosine, mutual_cosine)
     length = np.hypot(cosine, np.sqrt(bias))
-    return plain(cosine / np.where(length == 0, 1, length))
+    return float_or_array(cosine / np.where(length == 0, 1, length))
 
 
 def perceptron_steady_state(
@@ -138,9 +147,11 @@ def perceptron_steady_state(
 
     Only the length depends on η, K and q. It is inf for members that all agree (q̄ = 1).
     """
-    eta, cosine, _, variety = _ensemble(count, cosine, mutual_cosine, eta=positive("eta", eta))
+    eta, cosine, _, variety = _ensemble_constants(
+        count, cosine, mutual_cosine, eta=positive("eta", eta)
+    )
     length = _steady_length(eta, variety)
-    return SteadyState(error_from_cosine(cosine), plain(cosine), plain(length**2))
+    return SteadyState(error_from_cosine(cosine), float_or_array(cosine), float_or_array(length**2))
 
 
 def perceptron_minimum(
@@ -156,11 +167,11 @@ def perceptron_minimum(
     """
     # The squared length falls to about η², which must not underflow.
     eta = at_least("eta", positive("eta", eta), 1e-100)
-    points = _ensemble(count, cosine, mutual_cosine, eta=eta)
+    points = _ensemble_constants(count, cosine, mutual_cosine, eta=eta)
     found = np.empty((2, *points[0].shape))
     for index in np.ndindex(points[0].shape):
-        found[:, *index] = _dip(*(float(values[index]) for values in points))
-    return Minimum(plain(found[0]), plain(found[1]))
+        found[:, *index] = _lowest_error(*(float(values[index]) for values in points))
+    return Minimum(float_or_array(found[0]), float_or_array(found[1]))
 
 
 def linear_error(
@@ -171,7 +182,7 @@ def linear_error(
     cosine: ArrayLike,
     mutual_cosine: ArrayLike | None = None,
     noise_var: ArrayLike = 0.0,
-) -> Values:
+) -> Numbers:
     """ε_g(t) of the linear model that Utsumi et al. compare with: `GradientRule`, linear units.
 
         2 ε_g = 1 − 2a R_B + q̄(2a − 1) + (1 + q̄) exp(−λt) + η²(1 − q̄ + s)(1 − exp(−λt))/λ
@@ -180,7 +191,7 @@ def linear_error(
     student's noise variances. ε_g is against the true teacher, without noise. It holds for every
     η, and grows exponentially for η > 2.
     """
-    t, eta, noise_var, cosine, bias, variety = _ensemble(
+    t, eta, noise_var, cosine, bias, variety = _ensemble_constants(
         count,
         cosine,
         mutual_cosine,
@@ -193,7 +204,7 @@ def linear_error(
     inherited = bias * np.expm1(-eta * t) ** 2
     start = 1 - (cosine**2 + bias) * np.expm1(-(eta**2) * t)
     scatter = relax(start, eta * (2 - eta), eta**2 * (variety + noise_var), t)
-    return plain((along + inherited + scatter) / 2)
+    return float_or_array((along + inherited + scatter) / 2)
 
 
 def linear_steady_error(
@@ -203,7 +214,7 @@ def linear_steady_error(
     cosine: ArrayLike,
     mutual_cosine: ArrayLike | None = None,
     noise_var: ArrayLike = 0.0,
-) -> Values:
+) -> Numbers:
     """The limit of `linear_error` as t → ∞.
 
         2 ε_g = 1 − 2R_B + q̄ + η(1 − q̄ + s)/(2 − η)
@@ -211,7 +222,7 @@ def linear_steady_error(
     More and more varied members help for η < 1 and hurt for η > 1. For η ≥ 2 it is inf, except
     at η = 2 with q̄ = 1 and s = 0, where the student keeps its distance from the one teacher.
     """
-    eta, noise_var, cosine, bias, variety = _ensemble(
+    eta, noise_var, cosine, bias, variety = _ensemble_constants(
         count,
         cosine,
         mutual_cosine,
@@ -222,13 +233,13 @@ def linear_steady_error(
     with np.errstate(divide="ignore", invalid="ignore"):
         scatter = np.where(eta < 2, eta * noise / (2 - eta), math.inf)
     scatter = np.where((eta == 2) & (noise == 0), 2.0, scatter)
-    return plain(((1 - cosine) ** 2 + bias + scatter) / 2)
+    return float_or_array(((1 - cosine) ** 2 + bias + scatter) / 2)
 
 
-def _ensemble(
+def _ensemble_constants(
     count: ArrayLike, cosine: ArrayLike, mutual_cosine: ArrayLike | None, **others: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """`others`, then R_B, the bias q̄ − R_B² and the variety 1 − q̄, all in one shape.
+    """The arrays `others`, then R_B, the bias q̄ − R_B² and the variety 1 − q̄, all in one shape.
 
     The bias is the squared length of the mean member across the true teacher, and the variety is
     the mean squared distance of a member from the mean member.
@@ -236,7 +247,7 @@ def _ensemble(
     cosine = cosines("cosine", cosine)
     *rest, count, cosine, mutual = broadcast(
         **others,
-        count=whole("count", count, infinite=True),
+        count=whole_numbers("count", count, infinite=True),
         cosine=cosine,
         mutual_cosine=arguments.array(
             "mutual_cosine", cosine**2 if mutual_cosine is None else mutual_cosine
@@ -257,13 +268,13 @@ def _ensemble(
     return *rest, cosine, bias, np.maximum(1 - mutual, 0) * (1 - 1 / count)
 
 
-def _steady_length(eta: Values, variety: Values) -> np.ndarray:
+def _steady_length(eta: Numbers, variety: Numbers) -> np.ndarray:
     angle = 2 * np.arcsin(np.sqrt(variety / 2))  # arccos q̄, with its digits as q̄ → 1
     with np.errstate(invalid="ignore"):
         return np.where(variety == 0, math.inf, eta * angle / (_SQRT_2PI * variety))
 
 
-def _dip(eta: float, cosine: float, bias: float, variety: float) -> tuple[float, float]:
+def _lowest_error(eta: float, cosine: float, bias: float, variety: float) -> tuple[float, float]:
     """The time and the value of the lowest error, for one uniform ensemble.
 
     The student is s times the mean member plus a part across it of squared length p. So
@@ -294,17 +305,17 @@ def _dip(eta: float, cosine: float, bias: float, variety: float) -> tuple[float,
         s, p, l, angle = geometry(state)
         return l - s, 2 * (h * angle * l - p), l
 
-    def undecided(_: float, state: np.ndarray) -> float:
+    def dip_is_undecided(_: float, state: np.ndarray) -> float:
         s, p, l, angle = geometry(state)
         return min(p - h * angle * s, l * (l - steady_length))
 
-    undecided.terminal = True  # type: ignore[attr-defined]
+    dip_is_undecided.terminal = True  # type: ignore[attr-defined]
     solution = solve_ivp(
         flow,
         (0, 2000),
         np.array([0.0, 1.0, 0.0]),
         method="DOP853",
-        events=undecided,
+        events=dip_is_undecided,
         first_step=0.01,
         rtol=1e-12,
         atol=1e-300,

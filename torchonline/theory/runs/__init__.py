@@ -1,1 +1,1 @@
-"""The mean of a trainer's runs, where its inputs or its starts make that leave the ODE."""
+"""The mean of a trainer's runs, where their inputs or their starts make it differ from the ODE."""

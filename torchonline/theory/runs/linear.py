@@ -1,4 +1,4 @@
-"""Gradient descent on linear units, whose second moments close at any N."""
+"""Recognises gradient descent on linear units, whose second moments close at any N."""
 
 from ...dynamics.model import Model
 from ...dynamics.observables import Values
@@ -11,7 +11,8 @@ _QUADRATIC = {"eps_g", "eps_average", "eps_mean", "R", "Q", "R_matrix", "Q_matri
 def is_linear_descent(model: Model) -> bool:
     """Whether each example changes the rows by one linear map of themselves, plus noise.
 
-    Turns, members and a velocity's own steps would add terms of the size of the one in question.
+    Several tutors, an ensemble, and momentum without batches are excluded. Each would add terms as
+    large as the finite-size correction itself.
     """
     return not model.trains_readout and all(
         len(learner.turns) == 1
@@ -26,6 +27,7 @@ def is_linear_descent(model: Model) -> bool:
 
 
 def is_descent_on(model: Model, *activations: str) -> bool:
+    """Whether every learner does gradient descent on units with one of these activations."""
     return all(
         lesson.student.activation in activations and type(unwrapped(lesson)[0]) is GradientRule
         for lesson in model.lessons

@@ -1,4 +1,4 @@
-"""The modes of a covariance at a finite N.
+"""Finite-size terms under a covariance: exact for linear descent, and an estimate for other rules.
 
 The ODE gives a mode of the variance λ the noise λ⟨f²⟩/N, as if f did not depend on the input along
 that mode. It does, through the fields. By Gaussian fourth moments, a linear rule with the slope A
@@ -9,21 +9,35 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...dynamics.divergence import diverged_since
+from ...dynamics.measures import measure
 from ...dynamics.model import Model
-from ...dynamics.state import State
+from ...dynamics.state import State, scaled
 from ..averages.base import Averages, Moments
-from ..budget import Budget
+from ..averages.between import CloudProducts, Gathering
+from ..averages.ways import FIRST_POINTS, Trial, ways_for
+from ..budget import WORK, Budget
 from ..caveats import unaligned_spikes
 from ..distance import over
+from ..flow import Pushes, one_at_a_time
+from ..methods import integrate_early_part
 from ..modal.chart import ModalChart
 from ..modal.ode import ModalODE
+from ..pupil import pupils_of
 from ..snapshot import TheoryState
+from ..subgroup import Subgroup, diverged_at_start, spliced
+from ..trajectory import Trajectory
 from .linear import is_linear_descent
 
 _WIDER, _MOST_VARIATION = 1.2, 100
+_DEGREE = 8  # the modes in each bin: more than the ODE has, as no check covers the first examples
+_BLOCK, _MOST_BLOCKS = 256, 16  # the first examples are taken in blocks of this size
+_SLOW = 1e-3  # a change of ln ε_g in one example, below which the ODE takes over
 
 
 class FiniteChart(ModalChart):
+    """The modes' coordinates, with the finite-size term added to the noise."""
+
     def __init__(self, model: Model, start: TheoryState, degree: int, budget: Budget) -> None:
         super().__init__(model, start, degree, budget)
         # One half of the term is the square of the mean step. The map of batches has that already,
@@ -34,7 +48,7 @@ class FiniteChart(ModalChart):
         self._to_nodes = self._nodes.weights_for(self._modes)
         is_sign = any(learner.student.sign_outputs for learner in model.learners)
         self._has_slopes = not (is_sign or is_linear_descent(model))
-        # The members' differences feed back as a scatter does.
+        # The differences between an ensemble's members add to the term as a scatter does.
         members = model.views.of(self._teachers)
         apart = np.square(members - members.mean(0)).mean((0, 1))
         self._members = (self._to_nodes @ apart)[:, None, None]
@@ -53,7 +67,7 @@ class FiniteChart(ModalChart):
         if self._has_slopes:
             steps += self._members * (moments.response @ moments.response.mT)
             steps *= self._variation(pushes, t, self.seen(state))
-        # Nothing else would damp what rounding leaves unsymmetric.
+        # It is made symmetric, since nothing would damp an asymmetry from rounding.
         return moments._replace(noise=moments.noise + self.feedback * (steps + steps.mT) / 2)
 
     def _variation(self, pushes: Averages, t: float, seen: State) -> float:
@@ -70,7 +84,10 @@ class FiniteModalODE(ModalODE):
 
 
 class _AcrossChart(ModalChart):
-    """The averages take all scatter to be across the teacher. This leaves out what is along it."""
+    """The modes' coordinates, without the noise along the teacher's own axes.
+
+    The averages take all scatter to be across the teacher. This shows how much that matters.
+    """
 
     def _kept_noise(self, model: Model, start: TheoryState) -> np.ndarray:
         return super()._kept_noise(model, start) * (1 - shares_in_teacher(model))
@@ -81,9 +98,97 @@ class AcrossODE(ModalODE):
 
 
 def shares_in_teacher(model: Model) -> np.ndarray:
-    """For each level, the mean share of one of its axes in the variance of a teacher's field."""
+    """The mean share that one axis of each level has in the variance of a teacher's field."""
     spectrum, task = model.inputs.spectrum, model.task
     assert spectrum is not None
     rows = spectrum.to_axes(task.teacher_rows[task.truth_rows])
     parts, levels = (rows.square() * spectrum.variances).cpu().numpy(), spectrum.levels
     return np.bincount(levels.of_axis, over(parts, parts.sum(1)[:, None]).max(0)) / levels.counts
+
+
+def exact_mean(model: Model, start: TheoryState, times: np.ndarray, share: float) -> Trajectory:
+    """The mean of runs of linear descent.
+
+    The ODE with the finite-size term is exact for examples that come at random times. That blurs
+    the curve while one example still changes the error visibly, so the first examples are taken one
+    by one.
+    """
+
+    def of_survivors(are_gone: np.ndarray) -> Trajectory:
+        survivors = Subgroup(model, ~are_gone)
+        own = exact_mean(survivors.model, survivors.part_of(start), times, share)
+        return survivors.among_all(own)
+
+    if model.batch_size > 1 or (are_gone := diverged_at_start(model, start)).all():
+        return integrate_early_part(model, start, times, "auto", share, FiniteModalODE)
+    if are_gone.any():
+        return of_survivors(are_gone)
+    counts = np.rint(times * model.size).astype(np.int64)
+    first, count = _first_examples(model, start, counts)
+    if first.are_gone is None:
+        found = _continued(model, first, np.r_[count, counts[counts > count]], share)
+    elif first.are_gone.all():
+        found = first
+    else:
+        found = spliced(first, of_survivors(first.are_gone), int((counts < count).sum()))
+    blur = _SLOW * np.nanmax(measure(model, found.states)["eps_g"][1:], initial=0)
+    return replace(found, error=found.error + float(blur))
+
+
+def _first_examples(model: Model, start: TheoryState, counts: np.ndarray) -> tuple[Trajectory, int]:
+    """Take examples one by one, until the ODE can take over.
+
+    Returns the trajectory at those of the rising `counts` of examples that it reaches, and the
+    count at its end. If a learner diverges, it has all of the counts, with NaN from there on.
+    """
+    budget, size = Budget(WORK), model.size
+    chart = FiniteChart(model, start, _DEGREE, budget)
+    state, count, seen = chart.start, int(counts[0]), chart.seen(chart.start)
+    pushes, diverged = (
+        _exact_pushes(model, chart.fixed, seen, budget),
+        diverged_since(model, seen),
+    )
+    flow = one_at_a_time(model, lambda t, x: chart.pushed(pushes, t, x), model.rows)
+    found, error, are_gone = {count: state}, measure(model, seen)["eps_g"], None
+    wanted = set(counts.tolist())
+    for done in range(1, min(_BLOCK * _MOST_BLOCKS, counts[-1] - count) + 1):
+        rates, count = flow(count / size, state), count + 1
+        spreading = rates.scatter - chart.squares(rates.coordinates) / size
+        coordinates = state.coordinates + rates.coordinates / size
+        state = State(coordinates, state.scatter + spreading / size, state.scalars)
+        if (flags := diverged(count / size, seen := chart.seen(state))).any():
+            are_gone, state = flags, scaled(state, np.full(model.rows, np.nan))
+            found |= {n: state for n in wanted if n >= count}
+            break
+        if count in wanted:
+            found[count] = state
+        if not done % _BLOCK:
+            before, error = error, measure(model, seen)["eps_g"]
+            if not (np.abs(np.log(error / before)) > _SLOW * _BLOCK).any():
+                break
+    path = State.stack([*(found[n] for n in counts if n in found), state])
+    states, end = chart.read(path)
+    diverged_at, chance = None if are_gone is None else count / size, chart.chance(path)[:-1]
+    return Trajectory(
+        states[:-1], diverged_at, end, are_gone, method="analytic", chance=chance
+    ), count
+
+
+def _continued(model: Model, first: Trajectory, counts: np.ndarray, share: float) -> Trajectory:
+    """The `first` trajectory, continued with the ODE from its end, which is at `counts[0]`."""
+    later, places = np.unique(counts, return_inverse=True)
+    rest = integrate_early_part(model, first.end, later / model.size, "auto", share, FiniteModalODE)
+    early, places = first.states, places[1:][places[1:] < len(rest.states.Q)]
+    if rest.states.exponents is not None:
+        early = replace(early, exponents=np.zeros_like(early.Q))
+    states = [*(early[i] for i in range(len(early.Q))), *(rest.states[i] for i in places)]
+    chance = None if rest.chance is None else np.concatenate([first.chance, rest.chance[places]])
+    return replace(rest, states=State.stack(states), chance=chance)
+
+
+def _exact_pushes(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> Pushes:
+    pupils, between = pupils_of(model, fixed, start, budget), None
+    averages = [next(ways_for(pupil, "auto")).build(Trial(FIRST_POINTS))[0] for pupil in pupils]
+    if len(model.learners) > 1:
+        between = CloudProducts(Gathering(model, pupils, fixed), count=FIRST_POINTS, seed=0)
+    return Pushes(model, pupils, averages, between)

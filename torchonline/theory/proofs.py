@@ -1,6 +1,11 @@
-"""What the rules' traces prove about the units' updates, if some units are multiples of others."""
+"""Proves from the rules' traces that an update is a multiple of another.
 
-from collections.abc import Hashable, Sequence
+The theory needs this twice: to keep parallel units parallel (`twins.py`), and to hold a vanishing
+unit at a larger length than its own.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,53 +14,71 @@ from ..compiler import CannotCompile, trace
 from ..compiler.proportions import Monomial, ProportionProver
 from ..dynamics.learner import Turn
 from ..dynamics.model import Model
+from ..dynamics.state import State
+from .budget import Doubt
+from .velocity import LEAST_Q
 
 
-class Classes(NamedTuple):
-    """Entry i is `ratios[i]` times entry `first[i]`. Entries are all units, then all readouts."""
+class Multiples(NamedTuple):
+    """Classes of entries that are multiples of each other. The entries are all units, then all
+    readouts.
+
+    Entry i is `ratios[i]` times entry `first[i]`, the first of its class.
+    """
 
     first: np.ndarray
     ratios: np.ndarray
 
-    def split_by(self, keys: Sequence[Hashable]) -> "Classes":
+    def split_by(self, keys: Sequence[Hashable]) -> "Multiples":
+        """Finer classes, in each of which all entries have the same key."""
         seen: dict[Hashable, int] = {}
         pairs = zip(self.first.tolist(), keys, strict=True)
         first = np.array([seen.setdefault(pair, i) for i, pair in enumerate(pairs)])
-        return Classes(first, self.ratios / self.ratios[first])
+        return Multiples(first, self.ratios / self.ratios[first])
 
     @property
     def size(self) -> int:
+        """The number of classes."""
         return len(set(self.first.tolist()))
 
 
-class Change(NamedTuple):
-    """An entry's answers, with one value for each of its learner's lessons."""
+class TracedUpdate(NamedTuple):
+    """One entry's update as symbols, with one value for each of its learner's turns."""
 
-    push: list[Monomial]  # f or g
+    step: list[Monomial]  # f or g
     shrinkage: list[Monomial]
 
     def key(self, names: ProportionProver, ratio: float) -> Hashable:
-        """Equal for two entries that stay in the ratio of their `ratio`s."""
-        return names.atom("push", self.push, ratio), names.atom("shrinkage", self.shrinkage)
+        """A key that is equal for two entries if their updates keep them in the ratio of their
+        `ratio`s.
+        """
+        return names.atom("step", self.step, ratio), names.atom("shrinkage", self.shrinkage)
 
 
-class Updates:
-    """`scalars` is θ, which counts where it is not trained."""
+class UpdateProver:
+    """Runs the rules' traces on symbols. `scalars` is θ, whose values are used where it is not
+    trained.
+    """
 
     def __init__(self, model: Model, scalars: np.ndarray) -> None:
         self._model, self._scalars = model, scalars
         self._owners = model.row_owners[model.student_rows]
 
-    def of(self, names: ProportionProver, classes: Classes, t: float | None) -> list[Change]:
-        """Of each entry: at all times, or between the switches on either side of `t`."""
-        units, readouts = list[Change](), list[Change]()
+    def traced(
+        self, names: ProportionProver, classes: Multiples, t: float | None
+    ) -> list[TracedUpdate]:
+        """Each entry's update, given that the entries are these multiples of each other.
+
+        It holds between the switches on either side of `t`, or at all times if `t` is None.
+        """
+        units, readouts = list[TracedUpdate](), list[TracedUpdate]()
         for index, learner in enumerate(self._model.learners):
             turns = dict.fromkeys(learner.turns)
             answers = {x: self._answers(names, classes, t, index, x) for x in turns}
             f, shrinkage, g = zip(*(answers[turn] for turn in learner.turns), strict=True)
             for i in range(learner.units):
-                units.append(Change([x[i] for x in f], [x[i] for x in shrinkage]))
-            readouts += [Change([x[i] for x in g], []) for i in range(learner.lesson.scalars)]
+                units.append(TracedUpdate([x[i] for x in f], [x[i] for x in shrinkage]))
+            readouts += [TracedUpdate([x[i] for x in g], []) for i in range(learner.lesson.scalars)]
         return units + readouts
 
     def are_free_of_scale(self, units: np.ndarray, t: float) -> bool:
@@ -65,15 +88,15 @@ class Updates:
             ProportionProver(),
         )
         plain, doubled = (
-            self.of(names, Classes(entries, np.where(np.isin(entries, units), ratio, 1.0)), t)
+            self.traced(names, Multiples(entries, np.where(np.isin(entries, units), ratio, 1.0)), t)
             for ratio in (1.0, 2.0)
         )
         return all(plain[i].key(names, 1) == doubled[i].key(names, 2) for i in units)
 
     def _answers(
-        self, names: ProportionProver, classes: Classes, t: float | None, index: int, turn: Turn
+        self, names: ProportionProver, classes: Multiples, t: float | None, index: int, turn: Turn
     ) -> list[list[Monomial]]:
-        """f, λ and g."""
+        """The symbols for f, λ and g of the learner with this index."""
         model, (lesson, tutor) = self._model, turn
         own = np.flatnonzero(self._owners == index).tolist()
 
@@ -118,3 +141,30 @@ class Updates:
             # All results of such an operation share one slot, so the units cannot be compared.
             parts = [[names.atom(i, [x]) for i, x in enumerate(part)] for part in parts]
         return parts
+
+
+def held_row_doubts(
+    model: Model, edges: Sequence[float], times: np.ndarray, states: State
+) -> Iterator[Doubt]:
+    """The first time at which a held unit may be wrong.
+
+    A unit whose Q falls below `LEAST_Q` is held there, so its rule sees another length than the
+    true one. That is right only if its f is proportional to it. `edges` has the first time, each
+    time at which a rule switches, and the last time.
+    """
+    assert states.exponents is not None
+    is_held = states.exponents[:, model.student_rows] < 0
+    prover, proved = UpdateProver(model, states.scalars[0]), set[tuple[float, bytes]]()
+    for at in np.flatnonzero(is_held[1:].any(1)) + 1:
+        first = np.searchsorted(edges, times[at - 1], "right") - 1
+        for begin, end in pairwise(edges[first : np.searchsorted(edges, times[at]) + 1]):
+            if (claim := (begin, is_held[at].tobytes())) in proved:
+                continue
+            if not prover.are_free_of_scale(np.flatnonzero(is_held[at]), (begin + end) / 2):
+                yield Doubt(
+                    times[at - 1],
+                    f"by t = {times[at]:.6g} a unit's Q is below {LEAST_Q:g}, where it can be "
+                    "followed only if its f is proportional to it; try a shorter time",
+                )
+                return
+            proved.add(claim)

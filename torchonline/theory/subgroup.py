@@ -1,4 +1,4 @@
-"""The learners that go on when others have diverged. They depend on none of those."""
+"""Some learners of a model on their own, such as those that go on after others have diverged."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from .snapshot import TheoryState, taken
 from .trajectory import Trajectory
 
 
-def gone_at(model: Model, start: TheoryState) -> np.ndarray:
+def diverged_at_start(model: Model, start: TheoryState) -> np.ndarray:
     """Which learners have diverged before this start, or learn from one that has."""
     spreads = start.scatter.diagonal(0, -2, -1).reshape(-1, model.rows).sum(0)
     is_lost = ~(start.mean.isfinite().all(1).cpu().numpy() & np.isfinite(spreads))
@@ -18,26 +18,27 @@ def gone_at(model: Model, start: TheoryState) -> np.ndarray:
     return model.depends_on @ np.isin(range(len(model.learners)), owners)
 
 
-class Survivors:
-    """`model` has them alone. The flags `are_gone` are for the learners of the `whole` one."""
+class Subgroup:
+    """The learners that `are_kept`, as a `model` of their own. Their tutors must be kept too."""
 
-    def __init__(self, whole: Model, are_gone: np.ndarray) -> None:
-        kept = np.flatnonzero(~are_gone).tolist()
+    def __init__(self, whole: Model, are_kept: np.ndarray) -> None:
+        kept = np.flatnonzero(are_kept).tolist()
         numbers = {None: None} | {old: new for new, old in enumerate(kept)}
         learners = tuple(
             replace(x, turns=tuple(y._replace(tutor=numbers[y.tutor]) for y in x.turns))
             for x in (whole.learners[index] for index in kept)
         )
-        voters = () if are_gone[list(whole.voters)].any() else tuple(map(kept.index, whole.voters))
+        voters = tuple(map(kept.index, whole.voters)) if are_kept[list(whole.voters)].all() else ()
         self.model = replace(whole, learners=learners, voters=voters, observables={})
-        stays = np.r_[~are_gone, True]  # the last is a drifting teacher
+        stays = np.r_[are_kept, True]  # the last is a drifting teacher
         self._rows, self._scalars = stays[whole.row_owners], stays[whole.scalar_owners]
 
     def part_of(self, start: TheoryState) -> TheoryState:
+        """The kept learners' part of the whole model's start."""
         return start.taken(np.flatnonzero(self._rows), np.flatnonzero(self._scalars))
 
     def among_all(self, found: Trajectory) -> Trajectory:
-        """Their trajectory as one of the whole process, with NaN for the others."""
+        """The kept learners' trajectory as one of the whole model, with NaN for the others."""
         rows, scalars = (np.where(x, x.cumsum() - 1, -1) for x in (self._rows, self._scalars))
         own = found.states
         states = State(
@@ -50,7 +51,7 @@ class Survivors:
         return replace(found, states=states, end=found.end.taken(rows, scalars), chance=chance)
 
 
-def run_on(first: Trajectory, rest: Trajectory, count: int) -> Trajectory:
+def spliced(first: Trajectory, rest: Trajectory, count: int) -> Trajectory:
     """The `first` trajectory for `count` times, and then the `rest`, which may end sooner."""
 
     def joined(early: np.ndarray | None, late: np.ndarray | None) -> np.ndarray | None:

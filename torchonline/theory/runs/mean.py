@@ -1,0 +1,221 @@
+"""The mean over replicas that start from different weights.
+
+The starts are sorted into classes, within which the overlaps differ no more than those of random
+weights do. Each class gets a curve of its own, and the curves are averaged.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...dynamics.model import Model
+from ...dynamics.observables import Values
+from ...dynamics.starting import Handover
+from ...dynamics.variables import SPREAD_SUFFIX
+from ..analysis.fluctuations import Origin, Spread, spread_around
+from ..snapshot import TheoryState
+from .forecast import FiniteSizeState, Forecast, ForecastState, forecast, relative_gaps
+
+_MOST_GAP = 0.03  # the relative error in eps_g or Q at which the curve ends
+_MOST_CLASSES = 16
+_ROUNDING = 1e-6  # a share of a row's length, above the rounding of float32
+
+
+class ReplicaClass(NamedTuple):
+    """Some replicas, and the start that stands for them.
+
+    `weight` is its share in the mean. Where the replicas of a class still differ, fewer and coarser
+    classes show how much that matters. The estimated error is the sum of all curves, each times its
+    `error_weight`.
+    """
+
+    members: np.ndarray
+    start: TheoryState
+    weight: float = 1.0
+    error_weight: float = 0.0
+    carry: ForecastState = None
+
+    def handed_over(self, handover: Handover) -> "ReplicaClass":
+        carry = self.carry
+        if isinstance(carry, FiniteSizeState):
+            carry = carry._replace(ends=tuple(x.handed_over(handover) for x in carry.ends))
+        return self._replace(start=self.start.handed_over(handover), carry=carry)
+
+
+class MeanForecast(NamedTuple):
+    """The forecast for each class of replicas, and their mean."""
+
+    courses: list[ReplicaClass]
+    parts: list[Forecast]  # one for each class
+    whole: Forecast  # its values are the mean, and its states those of any one part
+
+    def at_end(self) -> list[ReplicaClass]:
+        """The classes, with the starts from which the next fit goes on."""
+        pairs = zip(self.courses, self.parts, strict=True)
+        return [x._replace(start=own.trajectory.end, carry=own.carry) for x, own in pairs]
+
+
+def mean_of(
+    model: Model, courses: list[ReplicaClass], times: np.ndarray, method: str
+) -> MeanForecast:
+    """The mean of the classes' forecasts, until its estimated error is too large."""
+    parts = []
+    for replicas in courses:
+        parts.append(
+            forecast(model, replicas.start, replicas.carry, times, method, 1 / len(courses))
+        )
+        times = times[: len(parts[-1].trajectory.states.scalars)]
+    if len(parts) == 1:
+        return MeanForecast(courses, parts, parts[0])
+    shortest = min(parts, key=lambda part: len(part.trajectory.states.scalars))
+    each = [{name: x[: len(times)] for name, x in part.values.items()} for part in parts]
+    values = _weighted(each, [x.weight for x in courses])
+    cruder = _weighted(each, [x.weight + x.error_weight for x in courses])
+    found = [
+        part.trajectory for part, replicas in zip(parts, courses, strict=True) if replicas.weight
+    ]
+    ends = [
+        x.diverged_at for x in found if x.diverged_at is not None and x.diverged_at <= times[-1]
+    ]
+    with np.errstate(all="ignore"):
+        count = int(np.logical_and.accumulate(relative_gaps(values, cruder) <= _MOST_GAP).sum())
+    error = np.nanmax(np.abs(values["eps_g"] - cruder["eps_g"])[:count], initial=0)
+    trajectory = replace(
+        shortest.trajectory,
+        error=float(error) + max(x.error for x in found),
+        diverged_at=min(ends, default=None),
+    )
+    whole = replace(shortest, trajectory=trajectory, values=values)
+    if count < len(times):
+        cause = (
+            f"the starts differ too much in their overlaps for {len(found)} curves to cover them"
+        )
+        whole = whole.until(count, cause, "the curve from their mean overlaps")
+    return MeanForecast(courses, parts, whole)
+
+
+def _weighted(each: list[Values], weights: list[float]) -> Values:
+    pairs = [pair for pair in zip(weights, each, strict=True) if pair[0]]
+    return {name: np.sum([w * own[name] for w, own in pairs], 0) for name in each[0]}
+
+
+def spread_of(
+    model: Model, mean: MeanForecast, times: np.ndarray, origins: list[Origin]
+) -> tuple[Spread, list[np.ndarray] | None]:
+    """The runs' standard deviations, from within and between the classes.
+
+    It also returns each class's last covariance, if all have one.
+    """
+    spreads, squares, weights, count = [], [], [], len(times)
+    for replicas, part, origin in zip(mean.courses, mean.parts, origins, strict=True):
+        if not replicas.weight:  # it only serves the estimate of the error
+            spreads.append(Spread(last=np.empty(0)))
+            continue
+        own = replace(part.trajectory, states=part.trajectory.states[:count])
+        spreads.append(spread := spread_around(model, replicas.start, times, own, origin))
+        offsets = {
+            k + SPREAD_SUFFIX: x[:count] - mean.whole.values[k] for k, x in part.values.items()
+        }
+        squares.append({name: x**2 + offsets[name] ** 2 for name, x in spread.values.items()})
+        weights.append(replicas.weight)
+    lasts = [spread.last for spread in spreads if spread.last is not None]
+    covariances = lasts if len(lasts) == len(spreads) else None
+    if len(spreads) == 1:
+        return spreads[0], covariances
+    if not all(squares):
+        return Spread(), None
+    values = {name: np.sqrt(x) for name, x in _weighted(squares, weights).items()}
+    first = max(spreads, key=lambda x: np.isnan(x.values.get("eps_g" + SPREAD_SUFFIX, 0)).sum())
+    return Spread(values, max(x.error for x in spreads), first.note), covariances
+
+
+class _Candidate(NamedTuple):
+    """A class of replicas that may still be cut in two."""
+
+    members: np.ndarray
+    scores: np.ndarray  # [members, overlaps]: see `_scores`
+
+
+def classes_of(model: Model, weight: Tensor, whole: ReplicaClass) -> list[ReplicaClass]:
+    """Sort the starts `weight`, `[replicas, rows, N]`, into classes. Replica 0 is in the first.
+
+    `whole` is the class of all. Independent draws of random weights stay one class. Otherwise the
+    class that differs most is cut in two, again and again.
+    """
+    spectrum = model.inputs.spectrum
+    rows, fixed = weight[:, model.student_rows], model.task.teacher_rows
+    metrics = [rows.new_ones(model.size)]
+    if spectrum is not None:
+        rows, fixed = spectrum.to_axes(rows), spectrum.to_axes(fixed)
+        metrics.append(spectrum.variances)
+
+    def scored(members: np.ndarray) -> _Candidate:
+        own = rows if len(members) == len(rows) else rows[torch.from_numpy(members)]
+        return _Candidate(members, np.hstack([_scores(own, fixed, metric) for metric in metrics]))
+
+    classes = coarser = [first := scored(whole.members)]
+    while len(classes) < _MOST_CLASSES:
+        worst = max(classes, key=lambda x: len(x.members) * _excess(x.scores))
+        if not worst.scores.size:
+            break
+        classes = [*(x for x in classes if x is not worst), *map(scored, _halves(worst))]
+        coarser = classes if len(classes) <= _MOST_CLASSES // 2 else coarser
+    if len(classes) == 1:
+        return [whole]
+
+    gain = 0.0
+    if any(x.scores.size for x in classes):
+        # The error of a class is about proportional to the variance of its overlaps.
+        fine, coarse = (
+            sum(len(x.members) * first.scores[x.members].var(0).sum() for x in each)
+            for each in (classes, coarser)
+        )
+        gain = max(1.0, fine / max(coarse - fine, 1e-3 * fine, 1e-300))
+    classes.sort(key=lambda x: x.members[0])
+    courses = []
+    for own in [*classes, *(x for x in coarser if gain and not _is_among(x, classes))]:
+        share, is_fine = len(own.members) / len(weight), _is_among(own, classes)
+        start = TheoryState.of(weight[torch.from_numpy(own.members)], spectrum)
+        start = replace(start, scalars=whole.start.scalars)
+        error_weight = gain * share * (_is_among(own, coarser) - is_fine)
+        courses.append(ReplicaClass(own.members, start, share * is_fine, error_weight))
+    return courses
+
+
+def _is_among(own: _Candidate, classes: list[_Candidate]) -> bool:
+    return any(x is own for x in classes)
+
+
+def _scores(rows: Tensor, fixed: Tensor, metric: Tensor) -> np.ndarray:
+    """The overlaps that differ between the replicas by more than chance, in standard deviations.
+
+    They are those of each row's deviation from the mean: with the mean, with `fixed`, and with the
+    other deviations. Chance is what a uniformly random direction of the same length would give.
+    """
+    count, units, size = rows.shape
+    rest = rows - (mean := rows.mean(0))
+    spreads = rest.square().sum(-1).mean(0).sqrt()
+    spreads = torch.where(spreads > _ROUNDING * mean.norm(dim=1), spreads, torch.inf)
+    rest /= spreads[:, None]
+    directions = torch.nn.functional.normalize(torch.cat([fixed, mean]) * metric, eps=1e-300)
+    along = (rest @ directions.T).flatten(1) * size**0.5
+    i, j = torch.triu_indices(units, units)
+    among = (rest * metric @ rest.mT)[:, i, j] * size / (2**0.5 * metric.norm())
+    scores = torch.cat([along, among], 1).cpu().numpy()
+    scores -= scores.mean(0)
+    return scores[:, scores.std(0) > max(2, 1 + 4 / count**0.5)]
+
+
+def _excess(scores: np.ndarray) -> float:
+    return float(np.square(scores).mean(0).sum())
+
+
+def _halves(own: _Candidate) -> list[np.ndarray]:
+    """Cut a class across the widest axis of its scores, where that leaves the least variance."""
+    places = own.scores @ np.linalg.svd(own.scores, full_matrices=False)[2][0]
+    order, sizes = places.argsort(kind="stable"), np.arange(1, len(places))
+    cut = (np.cumsum(places[order])[:-1] ** 2 / (sizes * sizes[::-1])).argmax() + 1
+    return [np.sort(own.members[part]) for part in np.split(order, [cut])]
