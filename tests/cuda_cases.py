@@ -8,7 +8,7 @@ import torch
 import torchonline as to
 from torchonline.dynamics.building import build_model
 from torchonline.dynamics.config import Config
-from torchonline.dynamics.starting import hand_over, starting_readouts, starting_teacher
+from torchonline.dynamics.starting import Carry
 from torchonline.engines.base import EngineStart
 from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.compiled.overlap import CompiledOverlap
@@ -138,11 +138,11 @@ def checked(student, teacher, rule, replicas, example=0, origin=0):
     """The arguments of an engine."""
     given = Config(student, teacher, rule, **arranged(student))
     model = build_model(given)
-    handover = hand_over(model, None, starting_teacher(model), starting_readouts(model))
-    rows = Population(given.starting_weight()[None]).handed_over(handover, (1, "students", 0))
+    carry = Carry().into(model)
+    rows = Population(given.starting_weight()[None]).handed_over(carry, (1, "students", 0))
     each = rows.weight.expand(replicas, -1, -1)
     memory = model.join_memory([model.initial_memory(i, each) for i in range(len(given.students))])
-    scalars = handover.scalars(rows.weight.new_empty(1, 0))
+    scalars = carry.scalars(rows.weight.new_empty(1, 0))
     return model, EngineStart(rows, scalars, memory, replicas, 2**63 + 11, example, origin)
 
 

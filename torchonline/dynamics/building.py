@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -25,23 +25,14 @@ from .measures import sample_overlaps
 from .model import Model
 from .network import Network, takes_majority
 from .span import factorised
+from .starting import Carry
 from .task import Task
 from .variables import check_label, student_key
 
 _LARGEST_BATCH = 10**15  # examples are counted in float64
 
 
-class Past(NamedTuple):
-    """What a later fit has to know of the one before."""
-
-    model: Model | None = None  # its checks and traces are kept for rules that have not changed
-    t: float = 0.0
-    runs_on: bool = False  # then the modules are no initial condition, and may hold NaN
-    readouts_differ: bool = False  # between the replicas
-    keeps_teacher: bool = False  # whether each replica goes on with its own drifted teacher
-
-
-def build_model(given: Config, past: Past = Past()) -> Model:  # noqa: B008
+def build_model(given: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
     """Refuse what cannot be run. Call it under `plain_torch`."""
     students = _students(given)
     rules, tutors = _rules(given.rule, students), _tutors(given.learns_from, students)
@@ -51,30 +42,32 @@ def build_model(given: Config, past: Past = Past()) -> Model:  # noqa: B008
     for network in networks:
         check_pair(network, task)
     _refuse_shared_weights(students)
-    factor = _teacher_factor(task, past)
+    factor = _teacher_factor(task, carry)
     moving = _moving_tensors(given, modules, factor is not None)
     learners = []
     for index, (name, student) in enumerate(students.items()):
         network = networks[index]
-        if not past.runs_on:
+        if not carry.keeps_students:
             starting_scalars(network)
         weight = (
-            student.weight.double() if past.runs_on else starting_weight(student, network.label)
+            student.weight.double()
+            if carry.keeps_students
+            else starting_weight(student, network.label)
         )
         rule, beta, rate = split(rules[index])
-        before = () if past.model is None else past.model.learners[index : index + 1]
+        before = () if carry.earlier is None else carry.earlier.learners[index : index + 1]
         check_lesson = partial(
             checks.check,
             network,
             rule=rule,
             weight=weight,
             moving_tensors=moving,
-            t=past.t,
+            t=carry.t,
             earlier=next((learner.lesson for learner in before), None),
-            readouts_differ=past.readouts_differ,
+            readouts_differ=carry.readouts_differ,
         )
         turns = _turns(index, networks, tutors[index], task, check_lesson)
-        is_readout_free = past.readouts_differ or any(x.lesson.moves_scalars for x in turns)
+        is_readout_free = carry.readouts_differ or any(x.lesson.moves_scalars for x in turns)
         if is_readout_free and network.readout is not None:
             network = replace(network, is_classifier=False)
         learners.append(Learner(name, rules[index], network, turns, beta or 0.0, rate))
@@ -202,10 +195,10 @@ def _voters(vote: Any, learners: list[Learner], task: Task) -> tuple[int, ...]:
     return tuple(voters)
 
 
-def _teacher_factor(task: Task, past: Past) -> Tensor | None:
-    if past.keeps_teacher:
-        assert past.model is not None
-        return past.model.teacher_factor.to(task.device)  # type: ignore[union-attr]
+def _teacher_factor(task: Task, carry: Carry) -> Tensor | None:
+    if carry.keeps_teacher:
+        assert carry.earlier is not None
+        return carry.earlier.teacher_factor.to(task.device)  # type: ignore[union-attr]
     return factorised(task.teacher_rows[task.truth_rows])[0] if task.drift else None
 
 

@@ -1,7 +1,7 @@
 """Where each row and scalar of a model comes from when a fit begins."""
 
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,75 +13,102 @@ from .model import Model
 from .span import factorised
 
 
-class Handover(NamedTuple):
-    """New row i is row `sources[i]` of the old rows followed by the shared rows `added`."""
+@dataclass(frozen=True, eq=False)
+class Carry:
+    """What passes from one fit to the next. All that the replicas do not keep starts anew.
 
-    sources: list[int]
-    added: Tensor  # a zero row, then any new teacher's
-    scalar_sources: list[int]  # likewise
-    added_scalars: Tensor  # a zero, then any new readouts
+    `build_model` needs to know what is kept. `into` then maps the old state to the new model's.
+    `Carry()` keeps nothing, as in a first fit.
+    """
+
+    earlier: Model | None = None  # its checks and traces are reused for rules that have not changed
+    t: float = 0.0
+    example: int = 0  # the number of the next example
+
+    keeps_students: bool = False  # then the modules are no initial condition, and may hold NaN
+    keeps_readouts: bool = False
+    keeps_teacher: bool = False  # each replica goes on with its own drifted teacher
+    readouts_differ: bool = False  # between the replicas
+
+    # The values of what starts anew, for all learners in order. They are None for what is kept.
+    weight: Tensor | None = None
+    readouts: Tensor | None = None
+    teacher: Tensor | None = None  # also None if it does not drift
+
+    # New row i is row `sources[i]` of the old rows followed by the rows `added`, which are a zero
+    # row and any new teacher's. The old scalars are followed by a zero and any new readouts.
+    sources: list[int] = field(default_factory=list)
+    added: Tensor = field(default_factory=lambda: torch.empty(0, 0))
+    scalar_sources: list[int] = field(default_factory=list)
+
+    def into(self, model: Model) -> "Carry":
+        """Map the old state to `model`. Readouts and a teacher that are not given are its own.
+
+        Unless the students are kept, the old state is just their weights. A velocity and an average
+        last as long as their rule, and an unfinished batch goes on.
+        """
+        before = self.earlier if self.keeps_students else None
+        readouts, teacher = self.readouts, self.teacher
+        if readouts is None and not self.keeps_readouts:
+            readouts = starting_readouts(model)
+        if teacher is None and not self.keeps_teacher:
+            teacher = starting_teacher(model)
+        students = {(Role.STUDENT, index): x.units for index, x in enumerate(model.learners)}
+        rows = layout.lay_out(students) if before is None else before.row_places
+        scalars = {} if before is None else before.scalar_places
+        zero_row, zero, kept = layout.count(rows), layout.count(scalars), self.kept_rules(model)
+
+        def row_sources(part: Part, place: range) -> Iterable[int]:
+            role, learner = part
+            if part == TEACHER and teacher is not None:
+                return range(zero_row + 1, zero_row + 1 + len(place))
+            if part in rows and (role not in (Role.VELOCITY, Role.AVERAGE) or learner in kept):
+                return rows[part]
+            return rows[Role.STUDENT, learner] if role is Role.AVERAGE else [zero_row] * len(place)
+
+        def scalar_sources(part: Part, place: range) -> Collection[int]:
+            if part[0] is Role.READOUT and readouts is not None:
+                return [zero + 1 + i - model.readouts.start for i in place]
+            return scalars.get(part, [zero] * len(place))
+
+        zeros = model.task.teacher_rows.new_zeros(1, model.size)
+        return replace(
+            self,
+            earlier=before,
+            readouts=readouts,
+            teacher=teacher,
+            sources=[i for pair in model.row_places.items() for i in row_sources(*pair)],
+            added=zeros if teacher is None else torch.cat([zeros, factorised(teacher)[1]]),
+            scalar_sources=[i for x in model.scalar_places.items() for i in scalar_sources(*x)],
+        )
+
+    def kept_rules(self, model: Model) -> list[int]:
+        """The learners that keep their rule's state, because the rule is the same object."""
+        before = self.earlier.learners if self.earlier and self.keeps_students else ()
+        return [
+            index
+            for index, (new, old) in enumerate(zip(model.learners, before, strict=False))
+            if new.rule is old.rule and new.lesson.memory_shape == old.lesson.memory_shape
+        ]
 
     def scalars(self, old: Tensor) -> Tensor:
-        """θ, from the old one. Both are `[replicas or 1, count]`."""
-        added = self.added_scalars.to(old).expand(len(old), -1)
-        return torch.cat([old, added], 1)[:, self.scalar_sources]
+        """The new model's scalars, from the `old` ones. Both are `[replicas or 1, count]`."""
+        parts = [old, old.new_zeros(len(old), 1)]
+        if self.readouts is not None:
+            parts.append(self.readouts.to(old).expand(len(old), -1))
+        return torch.cat(parts, 1)[:, self.scalar_sources]
 
     def exponents(self, old: Tensor) -> Tensor:
-        """Those of the rows, `[replicas, rows]`. An added row is as it seems."""
+        """The new rows' exponents, `[replicas, rows]`. An added row has the exponent 0."""
         return torch.nn.functional.pad(old, (0, len(self.added)))[:, self.sources]
 
 
 def starting_readouts(model: Model) -> Tensor:
-    """The students' own, one after another."""
+    """The students' readouts, one after another."""
     return torch.cat([starting_scalars(learner.student) for learner in model.learners])
 
 
 def starting_teacher(model: Model) -> Tensor | None:
-    """The module's rows, where they are moving rows."""
+    """The teacher's weights if they are among the moving rows, and otherwise None."""
     task = model.task
     return None if model.teacher_factor is None else task.teacher_rows[task.truth_rows]
-
-
-def same_rules(model: Model, before: Model | None) -> list[int]:
-    """The learners whose rule is the same object, even with a parameter changed in place."""
-    pairs = enumerate(zip(model.learners, before.learners if before else (), strict=False))
-    return [
-        i
-        for i, (a, b) in pairs
-        if a.rule is b.rule and a.lesson.memory_shape == b.lesson.memory_shape
-    ]
-
-
-def hand_over(
-    model: Model, before: Model | None, teacher: Tensor | None, readouts: Tensor | None
-) -> Handover:
-    """From the state of the model `before`, or else from the students' weights alone.
-
-    `teacher` starts a new path, and `readouts` replace the old ones. A velocity and an average last
-    as long as their rule, and an unfinished batch goes on.
-    """
-    alone = {(Role.STUDENT, index): x.units for index, x in enumerate(model.learners)}
-    rows = layout.lay_out(alone) if before is None else before.row_places
-    scalars = {} if before is None else before.scalar_places
-    zero_row, zero, kept = layout.count(rows), layout.count(scalars), same_rules(model, before)
-
-    def row_sources(part: Part, place: range) -> Iterable[int]:
-        role, learner = part
-        if part == TEACHER and teacher is not None:
-            return range(zero_row + 1, zero_row + 1 + len(place))
-        if part in rows and (role not in (Role.VELOCITY, Role.AVERAGE) or learner in kept):
-            return rows[part]
-        return rows[Role.STUDENT, learner] if role is Role.AVERAGE else [zero_row] * len(place)
-
-    def scalar_sources(part: Part, place: range) -> Collection[int]:
-        if part[0] is Role.READOUT and readouts is not None:
-            return [zero + 1 + i - model.readouts.start for i in place]
-        return scalars.get(part, [zero] * len(place))
-
-    nothing = model.task.teacher_rows.new_zeros(1, model.size)
-    return Handover(
-        [i for pair in model.row_places.items() for i in row_sources(*pair)],
-        nothing if teacher is None else torch.cat([nothing, factorised(teacher)[1]]),
-        [i for pair in model.scalar_places.items() for i in scalar_sources(*pair)],
-        nothing[0, :1] if readouts is None else torch.cat([nothing[0, :1], readouts]),
-    )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._support.seeds import stream_key
 from ..dynamics.span import Span, factorised
-from ..dynamics.starting import Handover
+from ..dynamics.starting import Carry
 from .ties import RowTies
 
 _NEGLIGIBLE = 1e-11  # the part of a direction outside a span, where it counts as inside
@@ -91,13 +91,13 @@ class Population(NamedTuple):
     weight: Tensor  # float64 [count, rows, N]: the first replicas, or one that stands for all
     others: CompactReplicas | None = None
 
-    def handed_over(self, handover: Handover, key: Key) -> "Population":
-        added, others = handover.added, self.others
+    def handed_over(self, carry: Carry, key: Key) -> "Population":
+        added, others = carry.added, self.others
         weight = torch.cat([self.weight, added.expand(len(self.weight), -1, -1)], 1)
         if others is not None:
             others = others.with_rows(added, (*key, "teacher"))
-            others = CompactReplicas(others.directions, others.coordinates[:, handover.sources])
-        return Population(weight[:, handover.sources], others)
+            others = CompactReplicas(others.directions, others.coordinates[:, carry.sources])
+        return Population(weight[:, carry.sources], others)
 
     def weights(self, key: Key) -> Tensor:
         """With N numbers for every replica, unless one stands for all."""

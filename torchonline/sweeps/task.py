@@ -15,8 +15,9 @@ from .._support.messages import collected_warnings
 from .._support.seeds import GLOBAL_GENERATORS
 from .._support.threads import one_torch_thread, plain_torch
 from .._support.version import __version__
-from ..dynamics.building import Past, build_model
+from ..dynamics.building import build_model
 from ..dynamics.divergence import DivergenceWarning
+from ..dynamics.starting import Carry
 from ..results.folder import Signature
 from ..training.loop import Control
 from ..training.preparation import Setup
@@ -89,7 +90,7 @@ class Task:
                 trainer = building.check_built(plan.build(**self._arguments))
             with plain_torch():
                 setup = setup_of(trainer)
-                model = build_model(setup.given, Past(setup.last_checked, trainer.t))
+                model = build_model(setup.given, Carry(setup.last_checked, trainer.t))
                 identity = identify(setup, model, trainer.t)
             if has_own_fit := own_fit.has_own_fit(trainer):
                 identity["settings"] |= own_fit.describe_fit(trainer)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dynamics.starting import Handover
+from ..dynamics.starting import Carry
 from ..models.covariance import Spectrum
 
 
@@ -36,15 +36,15 @@ class TheoryState:
         np.add.at(scatter, spectrum.levels.of_axis, (rest @ rest.mT).cpu().numpy() / len(weights))
         return TheoryState(mean, scatter)
 
-    def handed_over(self, handover: Handover) -> "TheoryState":
-        added, index = handover.added, handover.sources
+    def handed_over(self, carry: Carry) -> "TheoryState":
+        added, index = carry.added, carry.sources
         room = [(0, 0)] * (self.scatter.ndim - 2) + [(0, len(added))] * 2
         return TheoryState(
             torch.cat([self.mean.to(added), added])[index],
             np.pad(self.scatter, room).take(index, -2).take(index, -1),
-            handover.scalars(torch.from_numpy(self.scalars)[None])[0].numpy(),
+            carry.scalars(torch.from_numpy(self.scalars)[None])[0].numpy(),
             None if self.exponents is None else np.pad(self.exponents, room[-1])[index],
-            tuple(check.handed_over(handover) for check in self.checks),
+            tuple(check.handed_over(carry) for check in self.checks),
         )
 
     def taken(self, rows: np.ndarray, scalars: np.ndarray) -> "TheoryState":

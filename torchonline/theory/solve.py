@@ -19,7 +19,7 @@ from ..dynamics.divergence import DivergenceWarning, largest_squares
 from ..dynamics.measures import measure
 from ..dynamics.model import Model
 from ..dynamics.observe import Observable
-from ..dynamics.starting import hand_over, starting_readouts, starting_teacher
+from ..dynamics.starting import Carry
 from ..results.datasets import to_dataset
 from ..rules import Rule
 from .analysis.fluctuations import refuse_taken_names, spread_around
@@ -117,5 +117,5 @@ def posed(given: Config) -> tuple[Model, TheoryState]:
     pairs = zip(model.learners, given.students.values(), strict=True)
     for message in dict.fromkeys(slip for pair in pairs for slip in likely_slips(*pair)):
         warn(message)
-    handover = hand_over(model, None, starting_teacher(model), starting_readouts(model))
-    return model, TheoryState.of(given.starting_weight()[None]).handed_over(handover)
+    carry = Carry().into(model)
+    return model, TheoryState.of(given.starting_weight()[None]).handed_over(carry)

@@ -11,7 +11,7 @@ from .._support.seeds import stream_key
 from .._support.torch_internals import tree_map_only
 from ..dynamics.model import Model
 from ..dynamics.span import factorised
-from ..dynamics.starting import hand_over, same_rules
+from ..dynamics.starting import Carry
 from ..engines import selection
 from ..engines.base import Engine, EngineStart
 from .fit import Fit
@@ -35,7 +35,14 @@ def begin(
         model = replace(model, teacher_factor=factorised(teacher)[0])
     replicas, seed = options.replicas, _stream_seed(model, beginning, previous)
     running, key = previous if weight is None else None, (seed, "students", example)
-    handover = hand_over(model, running.model if running else None, teacher, readouts)
+    handover = Carry(
+        running.model if running else None,
+        keeps_students=running is not None,
+        keeps_readouts=readouts is None,
+        keeps_teacher=teacher is None,
+        readouts=readouts,
+        teacher=teacher,
+    ).into(model)
     units = [learner.units for learner in model.learners]
     if running is None:
         assert weight is not None
@@ -89,7 +96,7 @@ def _stream_seed(model: Model, beginning: Beginning, previous: Stage | None) -> 
 
 def _memory(model: Model, start: EngineStart, running: Stage | None) -> Any:
     """A rule that is the same object keeps its state; a new one starts afresh."""
-    kept, old = same_rules(model, running.model if running else None), []
+    kept, old = Carry(running.model if running else None, keeps_students=True).kept_rules(model), []
     if running is not None and kept:
 
         def moved(part: Tensor) -> Tensor:  # state that was not on the student's device stays

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..dynamics.model import Model
-from ..dynamics.starting import Handover
+from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..engines.base import EngineStart
 from ..engines.rescaling import HELD_Q
@@ -68,7 +68,7 @@ class Prediction:
         method: str | None,
         schedule: Schedule,
         replicas: EngineStart,
-        handover: Handover,
+        carry: Carry,
         students: TheoryState | None,
         fluctuations: bool,
     ) -> "Prediction":
@@ -80,7 +80,7 @@ class Prediction:
                 raise NoTheory("theory=None turns it off")
             if reason := why_no_binary_theory(model, replicas.rows.weight, fluctuations):
                 raise NoTheory(reason)
-            courses, known_rows = self._courses(model, method, replicas, handover, students)
+            courses, known_rows = self._courses(model, method, replicas, carry, students)
             runs_differ |= method == "auto" and (len(courses) > 1 or bool(uneven_inputs(model)))
             times = np.unique([schedule.now, *schedule.times, schedule.t_max])
             mean = mean_of(model, courses, times, method)
@@ -108,7 +108,7 @@ class Prediction:
         latest, spread = _Latest(model, method, schedule, mean), Spread()
         if fluctuations:
             try:
-                origins = self._origins(model, mean.courses, replicas, handover, students)
+                origins = self._origins(model, mean.courses, replicas, carry, students)
                 spread, covariances = spread_of(model, mean, times, origins)
                 latest = latest._replace(origins=origins, covariances=covariances)
             except Exception as error:
@@ -142,7 +142,7 @@ class Prediction:
         model: Model,
         courses: list[ReplicaClass],
         replicas: EngineStart,
-        handover: Handover,
+        carry: Carry,
         students: TheoryState | None,
     ) -> list[Origin]:
         if reason := why_no_analysis(model):
@@ -157,8 +157,8 @@ class Prediction:
             raise NoTheory("they did not reach the end of the fit before")
         before = self._latest.model
         is_same = (
-            handover.sources == list(range(before.rows))
-            and handover.scalar_sources == list(range(before.scalars))
+            carry.sources == list(range(before.rows))
+            and carry.scalar_sources == list(range(before.scalars))
             and model.trains_readout == before.trains_readout
             and torch.equal(model.fixed_rows.cpu(), before.fixed_rows.cpu())
         )
@@ -174,13 +174,13 @@ class Prediction:
         model: Model,
         method: str,
         replicas: EngineStart,
-        handover: Handover,
+        carry: Carry,
         students: TheoryState | None,
     ) -> tuple[list[ReplicaClass], Tensor]:
         """Where the theory starts, and the rows that it takes as fixed beforehand."""
         weight, everyone = replicas.rows.weight, np.arange(replicas.replicas)
         if students is not None:
-            courses = [ReplicaClass(everyone, students.handed_over(handover))]
+            courses = [ReplicaClass(everyone, students.handed_over(carry))]
             if method == "auto" and len(weight) > 1:
                 courses = classes_of(model, weight, courses[0])
             means = (_nonzero(course.start.mean) for course in courses if course.weight)
@@ -188,14 +188,14 @@ class Prediction:
         if self._latest is not None and self._known_rows is not None:
             courses, known = self._latest.mean.at_end(), self._known_rows.to(weight)
             ends = [course.start for course in courses if course.weight]
-            new = unknown_rows(torch.cat([model.fixed_rows, handover.added[1:]]), known)
+            new = unknown_rows(torch.cat([model.fixed_rows, carry.added[1:]]), known)
             foreseen = torch.cat([known, *(_nonzero(end.mean.to(weight)) for end in ends)])
             # Replica 0 is the one that a teacher can be made from, and is in the first course.
             tried = weight if len(courses) == 1 else weight[:1]
             if not follows_examples(
                 *evened(model.inputs, ends[0], new, foreseen, tried, model.student_rows)
             ):
-                return [x.handed_over(handover) for x in courses], torch.cat([known, new])
+                return [x.handed_over(carry) for x in courses], torch.cat([known, new])
             if replicas.replicas > 1:
                 raise NoTheory(
                     "a teacher was made from the trained student, and so is nearer to one replica "

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..dynamics.building import Past, build_model, is_unchanged
+from ..dynamics.building import build_model, is_unchanged
 from ..dynamics.config import Config
 from ..dynamics.model import Model
-from ..dynamics.starting import starting_readouts, starting_teacher
+from ..dynamics.starting import Carry, starting_readouts, starting_teacher
 from . import refusals, resuming
 from .beginning import begin
 from .feasibility import check_feasible
@@ -65,15 +65,17 @@ def prepare(
             raise refusals.nothing_to_train(now)
         if not len(schedule.times):
             return previous  # a cell that is run again: there is nothing to do, or to store
-    if previous is not None and past.runs_on and refusals.has_hidden_direction(previous):
+    if previous is not None and past.keeps_students and refusals.has_hidden_direction(previous):
         raise ValueError(f"A later fit cannot go on from the last. {refusals.HIDDEN_DIRECTION}")
     starts = setup.starts if previous is None else "shared"  # or an edit would undo the training
-    has_weights = previous.has_weights if previous and past.runs_on else isinstance(starts, Tensor)
-    start_apart = past.runs_on or has_weights or starts == "random"
+    has_weights = (
+        previous.has_weights if previous and past.keeps_students else isinstance(starts, Tensor)
+    )
+    start_apart = past.keeps_students or has_weights or starts == "random"
     check_feasible(model, options, len(schedule.times), start_apart, has_weights)
     seen = [int(student.examples_seen) for student in given.students.values()]
     beginning = Beginning(
-        weight=None if past.runs_on else given.starting_weight(),
+        weight=None if past.keeps_students else given.starting_weight(),
         readouts=None if keeps_scalars else starting_readouts(model),
         teacher=None if past.keeps_teacher else starting_teacher(model),
         seed=setup.seed,
@@ -92,18 +94,22 @@ def prepare(
     return stage
 
 
-def _past(setup: Setup, previous: Stage | None) -> tuple[Past, bool]:
+def _past(setup: Setup, previous: Stage | None) -> tuple[Carry, bool]:
     """What runs on from the fit before, and whether each replica's readouts do."""
     if previous is None:
-        return Past(setup.last_checked), False
+        return Carry(setup.last_checked), False
     given, left = setup.given, previous.left
     keeps_scalars = left.has_weights_of(given) and left.has_readouts_of(given)
     # One replica's trained readout does not fit the others' weights.
     runs_on = keeps_scalars if previous.shows_readout else left.has_weights_of(given)
     readouts_differ = previous.shows_readout and runs_on and setup.options.replicas > 1
     keeps_teacher = runs_on and left.has_teacher_of(given)
-    return Past(
-        previous.model, previous.fit.t, runs_on, readouts_differ, keeps_teacher
+    return Carry(
+        previous.model,
+        previous.fit.t,
+        keeps_students=runs_on,
+        readouts_differ=readouts_differ,
+        keeps_teacher=keeps_teacher,
     ), keeps_scalars
 
 
@@ -114,7 +120,9 @@ def _refuse_other_shapes(setup: Setup, model: Model) -> None:
         raise ValueError("The student no longer has the shape of starts; make a new Trainer.")
 
 
-def _repeats_interrupted(t_max: Any, times: Any, model: Model, past: Past, previous: Stage) -> bool:
+def _repeats_interrupted(
+    t_max: Any, times: Any, model: Model, past: Carry, previous: Stage
+) -> bool:
     schedule = previous.fit.schedule
     if not previous.was_interrupted or not np.array_equal(t_max, schedule.t_max):
         return False
@@ -127,7 +135,7 @@ def _repeats_interrupted(t_max: Any, times: Any, model: Model, past: Past, previ
     return same_times and _is_same_problem(model, past, previous)
 
 
-def _is_same_problem(model: Model, past: Past, previous: Stage) -> bool:
+def _is_same_problem(model: Model, past: Carry, previous: Stage) -> bool:
     keeps_teacher = model.teacher_factor is None or past.keeps_teacher
     return keeps_teacher and resuming.is_same_problem(model, previous)
 

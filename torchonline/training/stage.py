@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..dynamics.config import Config
 from ..dynamics.model import Model
-from ..dynamics.starting import Handover
+from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..engines.population import Population
 from ..theory.snapshot import TheoryState
@@ -57,7 +57,7 @@ class Stage:
     earlier: History
     settings: list[dict[str, Any]]  # of every fit, this one last
     beginning: Beginning
-    handover: Handover
+    handover: Carry
     first_snapshot: TheoryState | None  # of the students, for the theory; None where they ran on
     earlier_paths: list[tuple[Tensor, Tensor]]  # see `paths`
     shows_readout: bool  # whether this fit or an earlier one trains it

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...dynamics.model import Model
 from ...dynamics.observables import Values
-from ...dynamics.starting import Handover
+from ...dynamics.starting import Carry
 from ...dynamics.variables import SPREAD_SUFFIX
 from ..analysis.fluctuations import Origin, Spread, spread_around
 from ..snapshot import TheoryState
@@ -38,7 +38,7 @@ class ReplicaClass(NamedTuple):
     error_weight: float = 0.0
     carry: ForecastState = None
 
-    def handed_over(self, handover: Handover) -> "ReplicaClass":
+    def handed_over(self, handover: Carry) -> "ReplicaClass":
         carry = self.carry
         if isinstance(carry, FiniteSizeState):
             carry = carry._replace(ends=tuple(x.handed_over(handover) for x in carry.ends))
