@@ -12,7 +12,7 @@ from torchonline.dynamics.starting import Carry
 from torchonline.engines.base import EngineStart
 from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.compiled.overlap import CompiledOverlap
-from torchonline.engines.compiled.spec import make_plan
+from torchonline.engines.compiled.spec import make_spec
 from torchonline.engines.population import Population
 
 
@@ -150,8 +150,8 @@ class OneAtATime(CompiledOverlap):
     """Without the blocks of examples that only a CPU has, and that take other random numbers."""
 
     @classmethod
-    def _plan_for(cls, model):
-        return make_plan(model, reduced=True)
+    def _spec_for(cls, model):
+        return make_spec(model, reduced=True)
 
 
 def assert_fused_follows_cpu(name, device, replicas, examples):

@@ -9,7 +9,7 @@ from cuda_cases import CASES, checked, modules
 from torchonline.compiler import cuda, primitives
 from torchonline.compiler.code import Array, Code
 from torchonline.engines.compiled.cuda import fused_source
-from torchonline.engines.compiled.spec import make_plan
+from torchonline.engines.compiled.spec import make_spec
 
 pytestmark = pytest.mark.skipif(
     bool(cuda.why_not_installed())
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def ptx_of(name):
-    plan = make_plan(checked(*modules(name), replicas=1)[0], reduced=True)
-    return cuda.to_ptx(fused_source(plan), plan.unrolls(1))
+    spec = make_spec(checked(*modules(name), replicas=1)[0], reduced=True)
+    return cuda.to_ptx(fused_source(spec), spec.unrolls(1))
 
 
 def assembled(ptx, card):

@@ -12,8 +12,8 @@ import torchonline as to
 from torchonline.engines.compiled import overlap, spec
 
 
-def plan_of(trainer):
-    return trainer._stage.fit.engine._plan
+def spec_of(trainer):
+    return trainer._stage.fit.engine._spec
 
 
 @pytest.mark.parametrize("wide", [4, 8, 16])
@@ -28,7 +28,7 @@ def test_appended_columns_give_the_law_of_plain_weights(units, n):
     first, truth, count = rows(student), rows(teacher), 3000
     trainer = to.Trainer(student, teacher, to.DNP(0.05, 0.01), replicas=count, seed=0, theory=None)
     end = trainer.fit(27 / n, times=2).simulation.isel(t=-1)
-    assert plan_of(trainer).appended
+    assert spec_of(trainer).appended
     plain = plain_dnp(np.stack([first] * count), truth, 27, np.random.default_rng(0))
     for ours, theirs in ((end.Q_matrix, plain @ plain.mT), (end.R_matrix, plain @ truth.T)):
         for i, j in ((0, 0), (units - 1, units - 1), (1, units - 1)):
@@ -63,7 +63,7 @@ def test_blocks_of_members_give_the_law_of_plain_weights(count, n, Q, monkeypatc
     rule = to.WeightDecay(own_rule(), 0.1)
     trainer = to.Trainer(student, teachers, rule, replicas=replicas, seed=0, theory=None)
     ours = trainer.fit(stops[-1] / n, times=np.array(stops) / n).simulation
-    assert plan_of(trainer).members
+    assert spec_of(trainer).members
     R, lengths = plain @ rows(truth)[0], np.linalg.norm(plain, axis=-1)
     pairs = [(ours.R.values, R), (ours.l.values, lengths)]
     pairs += [(ours.R_BJ.values[..., k], plain @ members[k] / lengths) for k in (0, 11, count - 1)]
@@ -80,7 +80,7 @@ def test_fits_that_share_a_block_of_members_move_independently():
     trainer = to.Trainer(student, teachers, to.Hebbian(1.0), replicas=3000, seed=1, theory=None)
     for stop in (0.02, 0.04, 0.06):
         ours = trainer.fit(stop, times=[stop - 0.01, stop]).simulation
-    assert plan_of(trainer).members
+    assert spec_of(trainer).members
     overlaps = (ours.R_BJ * ours.l).values[..., -1]
     steps = 100 * np.diff(overlaps)
     mean = 0.49 * (2 / np.pi) ** 0.5

@@ -13,7 +13,7 @@ from torchonline.compiler import CannotCompile, cpu, cuda
 from torchonline.compiler.code import I64, Array, constant
 from torchonline.engines import selection
 from torchonline.engines.compiled import cuda as fused
-from torchonline.engines.compiled.spec import make_plan
+from torchonline.engines.compiled.spec import make_spec
 
 THREAD = np.zeros(1, np.int64)
 
@@ -48,12 +48,12 @@ def test_it_follows_the_cpu_kernel(name, on_host):
 
 
 def test_a_sweep_over_eta_and_size_needs_no_new_kernel():
-    def plan(size, rule):
-        return make_plan(checked(to.Student(size), to.Teacher(size), rule, 1)[0], reduced=True)
+    def spec(size, rule):
+        return make_spec(checked(to.Student(size), to.Teacher(size), rule, 1)[0], reduced=True)
 
-    first = plan(100, to.PerceptronRule(0.2))
-    assert first == plan(3000, to.PerceptronRule(0.7))
-    assert first != plan(100, to.AdaTron(0.2))
+    first = spec(100, to.PerceptronRule(0.2))
+    assert first == spec(3000, to.PerceptronRule(0.7))
+    assert first != spec(100, to.AdaTron(0.2))
 
 
 def test_a_kernel_that_gives_other_answers_than_torch_is_refused(on_host, monkeypatch):

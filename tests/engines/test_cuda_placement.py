@@ -183,7 +183,7 @@ def test_a_fit_on_a_pretended_gpu_gives_the_numbers_of_the_cpu(engine, monkeypat
     """With numeric theory, eps_test, a watched teacher, the write-back and a second fit."""
     monkeypatch.setattr(overlap, "_chi_square_on_cpu", overlap._chi_square)  # as on a device
     # A block's length decides which numbers an example gets.
-    monkeypatch.setattr("torchonline.engines.eager.stepper._LONGEST_BLOCK", 32)
+    monkeypatch.setattr("torchonline.engines.eager.engine._LONGEST_BLOCK", 32)
 
     def run(device):
         student, teachers, rule = with_built_in_rule("GradientRule", device)

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of learning."""
+"""Helpers that know nothing of learning: argument checks, files, seeds, messages and integrals."""

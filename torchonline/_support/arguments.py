@@ -13,7 +13,7 @@ from .memory import free_memory
 
 _TOO_SMALL_TO_CHECK = 2**24  # bytes; reading the limits would slow down a sweep of small fits
 _CPU = torch.device("cpu")
-_LONGEST_SHOWN = 400  # characters of a refused array
+_LONGEST_SHOWN = 400  # characters of a refused array that its message shows
 _BYTES_FOR_TIME = 192  # the least that recording one time takes
 
 
@@ -24,7 +24,7 @@ def _masked_count(value: Any) -> int:
 
 
 def unmasked(name: str, value: Any) -> None:
-    """Refuse masked entries, also in nested lists: a conversion would use what lies under them."""
+    """Refuse masked entries, also in nested lists, since a conversion would ignore the mask."""
     if count := _masked_count(value):
         raise ValueError(
             f"{name} must have no masked entries, got {count}; drop them, or replace them with "
@@ -62,6 +62,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
 
 
 def positive(name: str, value: Any) -> float:
+    """A finite number above 0."""
     result = number(name, value)
     if result <= 0:
         raise ValueError(f"{name} must be greater than 0, got {value!r}.")
@@ -75,7 +76,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, options: Sequence[str], otherwise: str = "") -> str:
-    """One of `options`. `otherwise` words what else the argument takes, for the message."""
+    """One of `options`. `otherwise` describes what else the argument takes, for the message."""
     if isinstance(value, str) and value in options:
         return str(value)
     valid = ", ".join(map(repr, options)) + (f", or {otherwise}" if otherwise else "")
@@ -85,14 +86,14 @@ def choice(name: str, value: Any, options: Sequence[str], otherwise: str = "") -
 
 
 def length(value: Sized) -> int:
-    """`len`, which by itself overflows on a huge range."""
+    """`len(value)`, also for a range so long that `len` overflows."""
     if isinstance(value, range):
         return max(0, -((value.start - value.stop) // value.step))
     return len(value)
 
 
 def shape(value: Any) -> tuple[int, ...]:
-    """That of an array of `value`, without making it."""
+    """The shape that an array of `value` would have, without making the array."""
     if hasattr(value, "shape"):
         return tuple(value.shape)
     if isinstance(value, range | list | tuple):
@@ -131,6 +132,7 @@ def _shown(value: Any) -> str:
 
 
 def finite_tensor(name: str, value: torch.Tensor) -> None:
+    """Refuse a tensor that holds NaN or infinite values."""
     bad = value.numel() - int(value.isfinite().sum())
     if bad:
         raise ValueError(f"{name} holds {bad} NaN or infinite values; replace them with numbers.")
@@ -158,6 +160,7 @@ def sample_times(times: Any) -> np.ndarray:
 
 
 def device(value: Any) -> torch.device:
+    """The device that `value` names, or torch's default for None."""
     try:
         result = torch.get_default_device() if value is None else torch.device(value)
     except RuntimeError:
@@ -189,7 +192,10 @@ def weight_dtype(name: str, value: Any) -> torch.dtype:
 
 
 def fits_in_memory(what: str, size: float, where: torch.device, fix: str) -> None:
-    """Refuse `size` bytes before the system starts to swap or ends the process."""
+    """Refuse to take `size` bytes if the system would then swap, or end the process.
+
+    The message begins with `what` and ends with `fix`.
+    """
     if where.type == "cuda":
         cached = torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where)
         free, limit = torch.cuda.mem_get_info(where)[0] + cached, ""

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves the old one."""
+"""Writing files safely, and keeping the writer's folder names out of them."""
 
 import os
 import re
@@ -14,7 +14,10 @@ _PAUSES = [0.05] * 10 + [0.5] * 19  # ten seconds in all
 
 
 def patiently(change: Callable[[], object]) -> None:
-    """Replace, rename or delete a file. Windows refuses that while a reader has it open."""
+    """Call `change`, which replaces, renames or deletes a file, and retry while it is refused.
+
+    Windows refuses such a change while a reader has the file open.
+    """
     for pause in _PAUSES:
         try:
             change()
@@ -25,7 +28,10 @@ def patiently(change: Callable[[], object]) -> None:
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """A link stays a link, and a file keeps its permissions."""
+    """Write a file so that a crash or a full disk leaves the old version.
+
+    A link stays a link, and a file keeps its permissions.
+    """
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -44,7 +50,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
 
 
 def _opened_like(new: Path, old: Path) -> BinaryIO:
-    """Nobody who may not read `old` can open `new`, not even for a moment."""
+    """Open `new` with the owner and permissions of `old`, and never with wider ones."""
     if not old.exists():
         return new.open("wb")
     status = old.stat()
@@ -77,11 +83,14 @@ _BARE = re.compile(rf"""(?<![^\s'"=(\[,]){_ROOT}[^\s'"]*[\\/]""")
 
 
 def without_folders(text: str) -> str:
-    """`/home/ada/rule.py` becomes `…/rule.py`."""
+    """`text` without the folders of absolute paths: `/home/ada/rule.py` becomes `…/rule.py`.
+
+    People pass their result files on, and those should not show the writer's folders.
+    """
     if "/" not in text and "\\" not in text:
         return text
     text = _QUOTED.sub("…/", text)
-    for own in (Path.cwd, Path.home):  # only here is it known where a name with spaces ends
+    for own in (Path.cwd, Path.home):  # these are known in full, so they may hold spaces
         with suppress(OSError, RuntimeError):
             if len((folder := own()).parts) > 1:
                 text = re.sub(rf"(?<![\w.]){re.escape(str(folder))}(?![\w.-])", "…", text)
@@ -89,5 +98,5 @@ def without_folders(text: str) -> str:
 
 
 def texts_without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Lists stay as they are: those of a fit's settings hold labels."""
+    """`without_folders` for each text among `values`. Lists hold labels, and stay as they are."""
     return {k: without_folders(v) if isinstance(v, str) else v for k, v in values.items()}

@@ -25,7 +25,7 @@ _Limit = tuple[int, int, str]  # its bytes, the bytes in use, and its name
 
 
 def free_memory() -> tuple[int, str]:
-    """The bytes left under the tightest limit, and words for that limit ("" for the machine)."""
+    """The bytes left under the tightest limit, and a phrase that names it ("" for the machine)."""
     options = [(psutil.virtual_memory().available, "")]
     for size, used, name in (*_process_limits(), *_cgroup_limits(), *_slurm_limits()):
         options.append((max(0, size - used), f" under {name} of {size / 2**30:,.1f} GiB"))
@@ -59,7 +59,7 @@ def _cgroup_limits() -> Iterator[_Limit]:
 
 
 def _cgroup_folders() -> Iterator[tuple[Path, str]]:
-    """The process's own groups and their parents, each with its kind of file system."""
+    """The folders of this process's control groups and their parents, each with its version."""
     with suppress(OSError):  # only Linux has these files
         groups = {}
         for line in os.fsdecode((_PROCESS / "cgroup").read_bytes()).splitlines():
@@ -76,7 +76,7 @@ def _cgroup_folders() -> Iterator[tuple[Path, str]]:
 
 
 def _slurm_limits() -> Iterator[_Limit]:
-    """Some clusters enforce these by watching the job, with no cgroup."""
+    """Slurm's limits, which some clusters enforce by watching the job and not by a cgroup."""
     for names in _SLURM_VARIABLES:
         size = 2**20
         for name in names:

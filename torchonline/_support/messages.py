@@ -1,4 +1,4 @@
-"""Warnings that point at the user's line, however deep in the package they arise."""
+"""What the user sees during a call: warnings that point at their own line, and progress bars."""
 
 import inspect
 import sys
@@ -16,7 +16,10 @@ _collected: ContextVar[_Collected | None] = ContextVar("collected", default=None
 
 @contextmanager
 def collected_warnings() -> Iterator[_Collected]:
-    """Hold back what `warn` says in this thread. `warnings.catch_warnings` is not thread-safe."""
+    """Collect this thread's calls of `warn` in a list, and do not show them.
+
+    `warnings.catch_warnings` would do that too, but it is not thread-safe.
+    """
     token = _collected.set(collected := _Collected())
     try:
         yield collected
@@ -25,6 +28,7 @@ def collected_warnings() -> Iterator[_Collected]:
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however deep in the package the call is."""
     if (collected := _collected.get()) is not None:
         collected.append((message, category))
         return
@@ -38,7 +42,10 @@ _PATIENCE = 1.0  # seconds
 
 
 class ProgressBar:
-    """With `shown=None` it appears only in a terminal or a notebook. `options` are tqdm's."""
+    """A tqdm bar with these `options`.
+
+    With `shown=None` it appears only in a terminal or a notebook, and only after a second.
+    """
 
     def __init__(self, shown: bool | None, total: float, **options: Any) -> None:
         self._is_shown = _has_screen() if shown is None else shown

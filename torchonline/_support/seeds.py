@@ -1,4 +1,4 @@
-"""Random streams that a seed fixes: keyed generators, and the global ones for users' code."""
+"""Random streams that a seed fixes: private generators, and the global ones for users' code."""
 
 import hashlib
 import random
@@ -15,12 +15,15 @@ GLOBAL_GENERATORS = fork_safe_lock()
 
 
 def stream_key(*parts: int | str) -> int:
-    """64 bits that depend on every bit of `parts`."""
+    """A 64-bit hash of `parts`, to seed a random stream with."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
 def keyed_generator(device: torch.device, *parts: int | str, offset: int = 0) -> torch.Generator:
-    """A private generator. Hashing first matters: torch's CPU generator drops the high 32 bits."""
+    """A private generator for `parts`.
+
+    They are hashed first, because torch's CPU generator drops the high 32 bits of a seed.
+    """
     return torch.Generator(device).manual_seed((stream_key(*parts) + offset) % 2**64)
 
 
@@ -46,4 +49,5 @@ def seeded_globals(seed: int) -> Iterator[None]:
 
 
 def next_seed(generator: torch.Generator) -> int:
+    """A seed for another generator, drawn from this one."""
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))

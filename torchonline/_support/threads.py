@@ -10,7 +10,7 @@ import torch
 
 
 def fork_safe_lock() -> Any:
-    """A lock that is free in a forked child, which lacks the thread that may have held it."""
+    """A lock that is free in a forked child, where the thread that held it does not exist."""
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -18,7 +18,7 @@ def fork_safe_lock() -> Any:
 
 
 class _TorchThreads:
-    """Counts the sections in progress, so that overlapping ones restore the user's setting."""
+    """The count of open `one_torch_thread` blocks, so that they restore the user's setting."""
 
     lock = fork_safe_lock()
     sections = 0

@@ -25,7 +25,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class DispatchMode(TorchDispatchMode):
-    """Sees each ATen operation in `__torch_dispatch__`."""
+    """A context whose `__torch_dispatch__` sees each of torch's basic (ATen) operations."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -48,7 +48,7 @@ def write_count(tensor: Tensor) -> int:
 
 
 def standard_gamma(shape: Tensor, generator: torch.Generator) -> Tensor:
-    """The public Gamma distribution takes no generator."""
+    """Gamma numbers from `generator`, which torch's public distribution does not take."""
     return torch._standard_gamma(shape, generator=generator)
 
 

@@ -1,4 +1,12 @@
-"""What a kernel is written with besides arithmetic: memory, loops, branches and calls."""
+"""What kernels are written with: values, arrays, loops and branches that write LLVM IR.
+
+A kernel is an ordinary Python function. It is run once on `Lanes`, and the instructions that it
+leaves in its `Code` are compiled. A value has a *lane* for each of several replicas, so kernels
+read like scalar code and become vector instructions at any width.
+
+No fast-math flag is set and each fused multiply-add is explicit. So NaN stays NaN, and a replica's
+bits do not depend on the width.
+"""
 
 import inspect
 import struct
@@ -36,7 +44,10 @@ def _comparison(on_floats: str, on_integers: str) -> Any:
 
 
 class Lanes:
-    """`width` numbers of one kind. Truth values count as 0 and 1 in arithmetic."""
+    """A kernel's value: `width` numbers of one `kind`, such as F64.
+
+    Computing with it writes an instruction. Truth values count as 0 and 1 in arithmetic.
+    """
 
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
 
@@ -55,7 +66,7 @@ class Lanes:
         return Lanes(self.code, self.code.emit(instruction), kind or self.kind, self.width)
 
     def to(self, kind: str) -> "Lanes":
-        """The same number. Integers are signed, and lose their high bits."""
+        """The same number in another kind. Integers are signed, and may lose their high bits."""
         if kind == self.kind:
             return self
         if self.kind == BOOL:
@@ -67,7 +78,7 @@ class Lanes:
         return self.like(f"{how} {self} to {type_of(kind, self.width)}", kind)
 
     def bits_as(self, kind: str) -> "Lanes":
-        """A lane of 64 bits makes two of 32."""
+        """The same bits, read as another kind. A lane of 64 bits makes two of 32."""
         width = self.width * int(SUFFIXES[self.kind][1:]) // int(SUFFIXES[kind][1:])
         name = self.code.emit(f"bitcast {self} to {type_of(kind, width)}")
         return Lanes(self.code, name, kind, width)
@@ -78,26 +89,26 @@ class Lanes:
         return Lanes(self.code, self.code.emit(f"extractelement {self}, i32 {index}"), self.kind)
 
     def part(self, index: int, width: int) -> "Lanes":
-        """One of the equal parts of this width. A value that is no wider stands for each."""
+        """Part `index` of `width` lanes. A value that is no wider stands for every part."""
         if width == 1 or self.width <= width:
             return self.lane(index) if width == 1 else self
         return self.shuffled(range(index * width, (index + 1) * width))
 
     def shuffled(self, lanes: Sequence[int], other: "Lanes | None" = None) -> "Lanes":
-        """These lanes. Those of `other` are numbered after its own."""
+        """A value made of these lanes. Those of `other` are numbered after this value's own."""
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         name = self.code.emit(f"shufflevector {self}, {self if other is None else other}, {mask}")
         return Lanes(self.code, name, self.kind, len(lanes))
 
     def sum(self) -> "Lanes":
-        """Over the lanes, pairwise and in a fixed order."""
+        """The sum over the lanes, taken pairwise and in a fixed order."""
         total = self
         while half := total.width // 2:
             total = total.part(0, half) + total.part(1, half)
         return total
 
     def any(self) -> "Lanes":
-        """Of truth values."""
+        """Whether any lane of a truth value is true."""
         packed = self.code.emit(f"bitcast {self} to i{self.width}")
         return Lanes(self.code, self.code.emit(f"icmp ne i{self.width} {packed}, 0"), BOOL)
 
@@ -111,7 +122,7 @@ class Lanes:
         return intrinsic("floor", a / b) if a.is_float else a.like(f"udiv {a}, {b.name}")
 
     def __rshift__(self, other: Any) -> "Lanes":
-        """An int32 keeps its sign; 64 bits are a word, and get zeros."""
+        """An int32 keeps its sign. An int64 counts as unsigned, so zeros are shifted in."""
         a, b = matched(self, other)
         return a.like(f"{'ashr' if a.kind == I32 else 'lshr'} {a}, {b.name}")
 
@@ -152,7 +163,7 @@ def converted(code: "Code", value: Any, kind: str, width: int) -> Lanes:
 
 
 def matched(*values: Any) -> list[Lanes]:
-    """All in the greatest width, and in the first of float64, float32 and the integers there."""
+    """The values, converted to their greatest width and to the first kind of F64, F32, I64, I32."""
     known = [value for value in values if isinstance(value, Lanes)]
     kinds = {value.kind for value in known}
     kind = next((kind for kind in (F64, F32, I64, I32) if kind in kinds), F64)
@@ -161,6 +172,7 @@ def matched(*values: Any) -> list[Lanes]:
 
 
 def where(condition: Lanes, yes: Any, no: Any) -> Lanes:
+    """`yes` in the lanes where `condition` holds, and `no` in the others."""
     code = condition.code
     truth = condition if condition.kind == BOOL else condition != 0
     if not isinstance(yes, Lanes) and not isinstance(no, Lanes):
@@ -191,7 +203,7 @@ def library(name: str, *values: Any) -> Lanes:
 
 
 def side_by_side(values: list[Lanes], width: int = 1) -> Lanes:
-    """Values of this width, as the parts of one."""
+    """One wide value whose parts are `values`, each of this width."""
     code, kind = values[0].code, matched(*values)[0].kind
     parts, total = [converted(code, value, kind, width) for value in values], len(values) * width
     if len(parts) == 1:
@@ -207,6 +219,7 @@ def side_by_side(values: list[Lanes], width: int = 1) -> Lanes:
 
 
 def fma(a: Any, b: Any, c: Any) -> Lanes:
+    """a · b + c, in one instruction where the processor has it."""
     return intrinsic("fmuladd", a, b, c)
 
 
@@ -220,7 +233,7 @@ Index = int | Lanes
 
 @dataclass(frozen=True)
 class Array:
-    """Memory. `array[i]` is the `width` numbers that start `i * stride` numbers in."""
+    """Memory in a kernel. `array[i]` is the `width` numbers that start `i * stride` numbers in."""
 
     code: "Code"
     address: str
@@ -233,6 +246,7 @@ class Array:
 
     @staticmethod
     def at(place: Lanes, kind: str) -> "Array":
+        """The array that starts at the address `place`."""
         return Array(place.code, place.name, kind)
 
     @property
@@ -268,7 +282,7 @@ class Array:
         return 4 if self.kind in (F32, I32) else 8
 
     def _gather(self, indices: Lanes) -> Lanes:
-        """Each lane from its own place, in an array of single float64."""
+        """A value whose lanes each come from their own index, in an array of single float64."""
         code, width = self.code, indices.width
         arguments = [
             Lanes(code, self._address(indices), "ptr", width),
@@ -318,7 +332,7 @@ class Code:
         self._lines.append(line)
 
     def emit(self, instruction: str) -> str:
-        """Returns the name of the instruction's result."""
+        """Write an instruction, and return the name of its result."""
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"{name} = {instruction}")
         return name
@@ -330,14 +344,14 @@ class Code:
         return Array(self, name, kind, width, width)
 
     def table(self, values: np.ndarray) -> Array:
-        """Integers that are part of the code."""
+        """An array of integers that are compiled into the code."""
         name = f"@table{next(self._numbers)}"
         listed = ", ".join(f"i64 {value}" for value in values.ravel().tolist())
         self._globals[name] = f"{name} = private constant [{values.size} x i64] [{listed}]"
         return Array(self, name, I64)
 
     def loop(self, first: Index, stop: Index | None = None) -> Iterator[Any]:
-        """Like `range`. It unrolls where the code does and the ends are constants."""
+        """A kernel's `range`. Python repeats the body if it `unrolls` and the ends are known."""
         first, stop = (0, first) if stop is None else (first, stop)
         if isinstance(first, int) and isinstance(stop, int) and (self.unrolls or stop - first < 2):
             return iter(range(first, stop))
@@ -345,7 +359,7 @@ class Code:
 
     @contextmanager
     def unrolling(self, unrolls: bool) -> Iterator[None]:
-        """For a part that uses no `Registers`."""
+        """Set `unrolls` for a part of the kernel. That part must not use `Registers`."""
         self.unrolls, before = unrolls, self.unrolls
         yield
         self.unrolls = before
@@ -359,6 +373,7 @@ class Code:
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Lanes]) -> Iterator[None]:
+        """A kernel's `while`."""
         label = f"loop{next(self._numbers)}"
         self.write(f"br label %{label}\n{label}:")
         with self.when(condition(), then=label):
@@ -366,7 +381,7 @@ class Code:
 
     @contextmanager
     def when(self, condition: Lanes, then: str | None = None) -> Iterator[None]:
-        """Like `if`, for a single number or truth value. `then` is a label to go on at."""
+        """A kernel's `if`, on one number or truth value. `then` is a label to jump to after it."""
         truth = condition if condition.kind == BOOL else condition != 0
         body, end = (f"{part}{next(self._numbers)}" for part in ("body", "end"))
         self.write(f"br {truth}, label %{body}, label %{end}\n{body}:")
@@ -374,7 +389,7 @@ class Code:
         self.write(f"br label %{then or end}\n{end}:")
 
     def once_if(self, condition: Lanes | bool) -> Iterator[None]:
-        """`when`, for a condition that may be known already."""
+        """`when` as a loop of one round or none, so that the condition may be a Python bool too."""
         if isinstance(condition, Lanes):
             with self.when(condition):
                 yield None
@@ -382,41 +397,44 @@ class Code:
             yield None
 
     def call(self, name: str, arguments: Sequence[Lanes], kind: str, width: int = 1) -> Lanes:
-        """A function that is defined elsewhere."""
+        """Call a function that is defined elsewhere."""
         result, types = type_of(kind, width), ", ".join(value.type for value in arguments)
         self._globals[name] = f"declare {result} @{name}({types})"
         listed = ", ".join(map(str, arguments))
         return Lanes(self, self.emit(f"call {result} @{name}({listed})"), kind, width)
 
     def call_kernel(self, kernel: Array, *arguments: Array | Index) -> None:
-        """Another compiled kernel, by its address."""
+        """Call another compiled kernel, by its address."""
         listed = (f"i64 {value}" if isinstance(value, int) else str(value) for value in arguments)
         self.write(f"call void {kernel.address}({', '.join(listed)})")
 
     def share(self, function: Callable[..., None], *arguments: Array | Lanes) -> None:
-        """`function(*arguments)`, compiled once for all its callers with these kinds."""
+        """Call `function`, which is compiled once for all callers with these kinds of argument."""
         name = "_".join([function.__name__, *(type(x).__name__ + x.kind for x in arguments)])
         if name not in self._globals:
             self._define(f"internal void @{name}", function, arguments)
         self.write(f"call void @{name}({', '.join(map(str, arguments))})")
 
     def define_entry(self, kernel: Callable[..., None], convention: str = "") -> None:
-        """`kernel(code, ...)` takes an address for each `Array`, and an int64 for each `Lanes`."""
+        """Write `kernel(code, ...)` as the function that is called from outside.
+
+        It takes an address for each `Array` parameter, and an int64 for each `Lanes`.
+        """
         _, *parameters = inspect.signature(kernel).parameters.values()
-        models = [
+        templates = [
             Array(self, "") if p.annotation is Array else Lanes(self, "", I64) for p in parameters
         ]
-        self._define(f"{convention} void @{ENTRY}", lambda *given: kernel(self, *given), models)
+        self._define(f"{convention} void @{ENTRY}", lambda *given: kernel(self, *given), templates)
 
     def _define(
-        self, head: str, body: Callable[..., None], models: Sequence[Array | Lanes]
+        self, head: str, body: Callable[..., None], templates: Sequence[Array | Lanes]
     ) -> None:
         outer, self._lines, self._private = (self._lines, self._private), [], []
         parameters = [
-            replace(model, address=f"%a{place}")
-            if isinstance(model, Array)
-            else Lanes(self, f"%a{place}", model.kind)
-            for place, model in enumerate(models)
+            replace(template, address=f"%a{place}")
+            if isinstance(template, Array)
+            else Lanes(self, f"%a{place}", template.kind)
+            for place, template in enumerate(templates)
         ]
         body(*parameters)
         # Without the attribute, LLVM would split vectors for AVX-512 in halves.
@@ -430,7 +448,7 @@ class Code:
     def accumulate(
         self, totals: list[Lanes], rounds: Index, step: Callable[..., list[Lanes]]
     ) -> list[Lanes]:
-        """`totals = step(index, *totals)`, for each index of a `loop`."""
+        """The totals after `totals = step(index, *totals)` for each index of `loop(rounds)`."""
         if self.unrolls and isinstance(rounds, int):
             for index in range(rounds):
                 totals = step(index, *totals)

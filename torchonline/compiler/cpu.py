@@ -1,4 +1,4 @@
-"""From a kernel to machine code for this processor. It lasts as long as the process."""
+"""Compiles a kernel for this processor. The machine code is kept in memory only."""
 
 import ctypes
 import inspect
@@ -17,7 +17,10 @@ LLVM_LOCK = fork_safe_lock()  # the fits of a sweep compile side by side
 
 
 class CpuKernel:
-    """Calling it releases the GIL. It takes integers, and an array or a kernel for each `Array`."""
+    """The machine code of the function `source`. Calling it releases the GIL.
+
+    It takes an integer for each `Lanes`, and a NumPy array or another kernel for each `Array`.
+    """
 
     def __init__(self, source: Callable[..., None], unrolls: bool) -> None:
         import llvmlite.binding as llvm
@@ -44,7 +47,10 @@ class CpuKernel:
 
 
 def _closed_with(kernel: CpuKernel, part: Any) -> Any:
-    """Left to the cycle collector, the part could be freed after its LLVM context, and crash."""
+    """Close an LLVM object when its kernel is freed.
+
+    The cycle collector could free it after its LLVM context, which would crash.
+    """
     weakref.finalize(kernel, part.close).atexit = False
     return part
 
@@ -58,7 +64,7 @@ def _as_integer(value: "np.ndarray | CpuKernel | int") -> int:
 
 @cache
 def processor() -> tuple[str, str]:
-    """The name and features to compile for."""
+    """The name and the features of the processor to compile for."""
     import llvmlite.binding as llvm
 
     if name := os.environ.get("TORCHONLINE_CPU"):
@@ -82,7 +88,7 @@ def _machine() -> Any:
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:
-    """Float64 that starts on a cache line and shares none with other threads' memory."""
+    """Float64 zeros that start on a cache line, and share no line with other threads' memory."""
     size = int(np.prod(shape))
     spacious = np.zeros(size + 32)
     start = -spacious.ctypes.data // 8 % 8 + 8

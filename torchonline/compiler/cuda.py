@@ -1,4 +1,4 @@
-"""From a kernel to PTX, and onto a GPU. This is the only code that talks to CUDA's driver."""
+"""Compiles a kernel to PTX, and runs it on a GPU. No other code talks to CUDA's driver."""
 
 import ctypes
 import importlib.metadata
@@ -32,6 +32,7 @@ def why_not_installed() -> str | None:
 
 
 def thread_number(code: Code) -> Lanes:
+    """The number of the thread that runs the kernel, counted over all blocks."""
     block, size, thread = (
         code.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", [], I32).to(I64)
         for name in ("ctaid", "ntid", "tid")
@@ -48,6 +49,7 @@ def _maths_library() -> bytes:
 
 
 def to_ptx(source: Callable[..., None], unrolls: bool) -> str:
+    """The kernel `source` in NVIDIA's portable assembly language."""
     import llvmlite.binding as llvm
 
     code = Code(unrolls, maths_prefix="__nv_")
@@ -72,7 +74,10 @@ def to_ptx(source: Callable[..., None], unrolls: bool) -> str:
 
 
 class CudaKernel:
-    """It takes integers, and a tensor on `device` for each `Array`."""
+    """The function `source`, loaded on a GPU.
+
+    It takes an integer for each `Lanes`, and a tensor on `device` for each `Array`.
+    """
 
     def __init__(self, source: Callable[..., None], unrolls: bool, device: torch.device) -> None:
         self._device = device
@@ -93,7 +98,7 @@ class CudaKernel:
 
 @cache
 def _primary_context(index: int) -> Any:
-    """The one that torch uses too."""
+    """The device's primary CUDA context, which torch uses too."""
     from cuda.bindings import driver
 
     _checked(driver.cuInit(0))
@@ -112,7 +117,7 @@ def _context(device: torch.device) -> Iterator[Any]:
 
 
 def _checked(answer: tuple) -> Any:
-    """The driver's functions return a status, and then their result if they have one."""
+    """The result of a driver call, which returns a status and then its result. A failure raises."""
     if answer[0]:
         raise RuntimeError(f"CUDA's driver answered {answer[0]!r}")
     return answer[-1]

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from .operations import remainder, single, trunc, where
+from .program import COMPARISONS
 from .symbols import ProgramBuilder, Symbol
 
 _LARGEST_EXACT = 2.0**53 - 1
-_COMPARISONS = ("lt", "le", "eq", "ne")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "maximum", "minimum")
 
 
@@ -31,11 +31,11 @@ class IntegerBuilder:
 
     def __init__(self, floats: ProgramBuilder) -> None:
         self._floats = floats
-        self._bits: dict[int, int] = {}  # for each slot whose value may be rounded
-        self._bounds: dict[int, float] = {}  # on the absolute value, where one is known
+        self._bits: dict[int, int] = {}  # from a slot that may be rounded to that of its bits
+        self._bounds: dict[int, float] = {}  # from a slot to a bound on its absolute value
 
     def of(self, value: Symbol, bound: Any = math.inf) -> Symbol:
-        """`value`, which holds whole numbers up to `bound`, for integer arithmetic."""
+        """`value` as a symbol with integer arithmetic. It holds whole numbers up to `bound`."""
         bounds = np.minimum(self._bound(value), bound)
         self._bounds.update(zip(value.slots.ravel().tolist(), np.ravel(bounds), strict=True))
         return Symbol(self, value.slots, value.literal)
@@ -66,6 +66,7 @@ class IntegerBuilder:
         return self.of(self._floats.fold(name, terms) + 0.0, bound)
 
     def bits(self, value: Symbol) -> Symbol:
+        """The slots that hold the 64 bits of `value`."""
         converted = self._floats.apply("to_bits", value).slots
         exact = np.vectorize(self._bits.get, [int])(value.slots, converted)
         return Symbol(self._floats, exact)
@@ -78,7 +79,7 @@ class IntegerBuilder:
         return Symbol(self, value.slots)
 
     def cast(self, value: Symbol, source: torch.dtype, dtype: torch.dtype) -> Symbol:
-        """What `dtype` holds for a `value` of the dtype `source`."""
+        """`value`, converted from the dtype `source` to `dtype` as torch would."""
         if not is_integer(dtype):
             value = Symbol(self._floats, value.slots, value.literal)
             if dtype in (source, torch.float64) or source == torch.bool:
@@ -113,19 +114,19 @@ class IntegerBuilder:
             return 0.0 - a if name == "neg" else where(a < 0.0, 0.0 - a, a)
         if name == "fmod":
             return a - a / others[0] * others[0]
-        assert name in (*_COMPARISONS, *_ARITHMETIC), name
+        assert name in (*COMPARISONS, *_ARITHMETIC), name
         result = self._floats.apply(f"int_{name}", *map(self.bits, (a, *others)))
-        return result if name in _COMPARISONS else self.from_bits(result)
+        return result if name in COMPARISONS else self.from_bits(result)
 
 
 def _bound_of(name: str, bounds: Any) -> np.ndarray:
-    """On the absolute value of a result, from `bounds` on those of its operands."""
+    """A bound on the absolute value of a result, from `bounds` on those of its operands."""
     with np.errstate(all="ignore"):
         if name in ("add", "sub"):
             return np.sum(bounds, 0)
         if name == "mul":
             return np.prod(np.maximum(bounds, 1), 0)
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         return np.ones_like(bounds[0])
     if name == "fmod":
         return np.min(bounds, 0)

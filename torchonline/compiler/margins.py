@@ -3,6 +3,9 @@
 A *margin* is a value inside the program that crosses 0 at such a place. For `a < b` it is a − b,
 and for `abs(a)` it is a. Sampling the answer can miss a narrow window, but the margins at the
 window's edges are plain functions whose roots can be found.
+
+A margin may itself jump at the roots of another. So margins are sorted into *stages*, and each is
+continuous between the roots of the earlier stages.
 """
 
 import itertools
@@ -13,43 +16,48 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .program import Instruction, Program, ProgramFrame, evaluate
+from .program import (
+    COMPARISONS,
+    INPUT_PARTS,
+    Instruction,
+    Program,
+    evaluate,
+    needed_instructions,
+)
 
-# A switch is a jump or a kink. A bend is where a smooth function turns, as tanh(a) does at a = ±1.
-# A factor is one of a product that feeds either, since products have roots that lie close together.
+# The kinds of margin. A switch is a jump or a kink. A bend is where a smooth function turns, as
+# tanh(a) does at a = ±1. A factor is one factor of a product that leads to a switch or a bend: the
+# product's roots may lie close together, and are easier to find in its factors.
 SWITCH, FACTOR, BEND = "switch", "factor", "bend"
 
-_INPUTS = ProgramFrame._fields[: ProgramFrame._fields.index("change")]
 _LINEAR = ("add", "sub", "neg", "copy", "single", "where")
-_COMPARISONS = ("lt", "le", "eq", "ne")
 _EXTREMES = ("maximum", "minimum")
 _ROUNDINGS = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "rint": 0.5}  # where each jumps, modulo 1
-STEPS = (*_COMPARISONS, *_ROUNDINGS)  # they are constant between the roots of their margins
+STEPS = (*COMPARISONS, *_ROUNDINGS)  # they are constant between the roots of their margins
 _BENDS: dict[str | None, tuple[float, ...]] = {"log1p": (-1.0,)}
 _BENDS |= dict.fromkeys(("sqrt", "log", "log2", "log10", "hypot"), (0.0,))
 _BENDS |= dict.fromkeys(("pow", None), (-1.0, 0.0, 1.0))
 _POSITIVE = ("exp", "exp2", "erfc", "erfcx")
 _USUAL_BENDS = (-1.0, 1.0)
 # Operations without machine code that are known to have no jump or kink.
-_SMOOTH_NAMES = "acosh asinh digamma erfinv gelu gelu_backward i0 lgamma logit mish mish_backward"
-_SMOOTH_NAMES += " polygamma sinc special_i0e special_i1 special_i1e special_ndtri xlogy"
-_SMOOTH_NAMES += (
-    " deg2rad rad2deg igamma igammac logaddexp2 logit_backward mvlgamma special_xlog1py"
-)
-_SMOOTH_NAMES += " special_bessel_j0 special_bessel_j1 special_entr special_zeta ldexp"
-_SMOOTH_NAMES += " special_hermite_polynomial_h special_hermite_polynomial_he"
-_SMOOTH_NAMES += " _linalg_det _linalg_solve_ex _softmax_backward_data addmv baddbmm convolution"
-_SMOOTH_NAMES += " constant_pad_nd cumprod diag_embed diagonal_scatter dot linalg_cholesky_ex"
-_SMOOTH_NAMES += (
-    " linalg_cross linalg_inv_ex linalg_matrix_exp linalg_solve_triangular logcumsumexp"
-)
-_SMOOTH_NAMES += " mse_loss native_layer_norm nansum std_mean tril triu var_mean"
-_SMOOTH_NAMES += " binary_cross_entropy_with_logits"
+_SMOOTH_NAMES = """
+    acosh asinh digamma erfinv gelu gelu_backward i0 lgamma logit mish mish_backward polygamma sinc
+    special_i0e special_i1 special_i1e special_ndtri xlogy deg2rad rad2deg igamma igammac logaddexp2
+    logit_backward mvlgamma special_xlog1py special_bessel_j0 special_bessel_j1 special_entr
+    special_zeta ldexp special_hermite_polynomial_h special_hermite_polynomial_he _linalg_det
+    _linalg_solve_ex _softmax_backward_data addmv baddbmm convolution constant_pad_nd cumprod
+    diag_embed diagonal_scatter dot linalg_cholesky_ex linalg_cross linalg_inv_ex linalg_matrix_exp
+    linalg_solve_triangular logcumsumexp mse_loss native_layer_norm nansum std_mean tril triu
+    var_mean binary_cross_entropy_with_logits
+"""
 _SMOOTH = _SMOOTH_NAMES.split()
 
 
 class TracedMargin(NamedTuple):
-    """(The value in `slot` − `level`) / `period`. With a period, every whole number is a root."""
+    """The margin (value of `slot` − `level`) / `period`.
+
+    With a period, every whole number counts as a root.
+    """
 
     kind: str
     slot: int
@@ -61,7 +69,7 @@ class TracedMargin(NamedTuple):
 
 
 class _SlotFacts(NamedTuple):
-    """What is known of one slot."""
+    """How one slot depends on the inputs. `inputs` and `gates` are as in `TracedMargin`."""
 
     inputs: frozenset[str] = frozenset()
     gates: frozenset[str] = frozenset()
@@ -69,11 +77,11 @@ class _SlotFacts(NamedTuple):
     piece_degree: float = 0  # the same between the roots of switches
     stage: int = 0  # how many margins lie on the longest path to it
     unknown: str = ""  # an operation on the way to it that cannot be computed here
-    is_positive: bool = False  # and monotonic in a value that has margins of its own
+    is_positive: bool = False  # like exp(a): dividing by it needs no margin beyond those of a
 
 
 class MarginStage:
-    """Margins that are continuous between the roots of the stages before."""
+    """The margins of one stage, with the instructions that compute them."""
 
     def __init__(
         self,
@@ -88,21 +96,15 @@ class MarginStage:
         self._periods = np.array([[margin.period or 1.0] for margin in margins])
         needed = np.zeros(size, bool)
         needed[self._slots] = True
-        self._instructions: list[Instruction] = []
-        for step in reversed(instructions):
-            if needed[step.results.start : step.results.stop].any():
-                self._instructions.insert(0, step)
-                needed[step.results.start : step.results.stop] = False
-                for operand in _read_slots(step):
-                    needed[operand] = True
-        parts = zip(_INPUTS, program.frame, strict=False)
+        self._instructions = needed_instructions(instructions, needed)
+        parts = zip(INPUT_PARTS, program.frame, strict=False)
         self._given = {name: slice(s.start, s.stop) for name, s in parts if needed[s].any()}
         self._fixed = np.flatnonzero(needed)
         self.work = len(margins) + sum(len(step.results) for step in self._instructions)
         self._constants = program.constants[self._fixed, None]
 
     def __call__(self, example: Mapping[str, np.ndarray]) -> np.ndarray:
-        """`[margins, points]`, from parts that are each `[points or 1, width]`."""
+        """The margins, `[margins, points]`, from inputs that are each `[points or 1, width]`."""
         slots = np.empty((self.size, max(map(len, example.values()))))
         slots[self._fixed] = self._constants
         for name, place in self._given.items():
@@ -112,17 +114,17 @@ class MarginStage:
 
 
 class MarginAnalysis:
-    """How a program depends on the parts of its frame named in `varying`, with the rest held.
+    """How a program depends on the inputs named in `varying`, while the others stay fixed.
 
     Attributes:
-        degree: of the update as a polynomial, or inf. Uniforms count as functions of normals.
-        margins: all of them, in the order of `stages`.
-        unread: an operation whose jumps are not among the margins, if there is one.
+        degree: the update's degree as a polynomial, or inf. Uniforms count as functions of normals.
+        margins: all margins, in the order of `stages`.
+        unread: the name of an operation whose jumps are not among the margins, if there is one.
     """
 
     def __init__(self, program: Program, varying: Sequence[str]) -> None:
         self._facts = [_SlotFacts()] * len(program.constants)
-        for name, slots in zip(_INPUTS, program.frame, strict=False):
+        for name, slots in zip(INPUT_PARTS, program.frame, strict=False):
             moves = int(name in varying)
             degree = math.inf if moves and name == "uniforms" else moves
             self._facts[slots.start : slots.stop] = [
@@ -137,7 +139,7 @@ class MarginAnalysis:
             for j, result in enumerate(step.results):
                 self._facts[result] = self._follow(step, operands_of(step, j), feeding[result])
 
-        outputs = itertools.chain(*program.frame[len(_INPUTS) :])
+        outputs = itertools.chain(*program.frame[len(INPUT_PARTS) :])
         self.degree = max(self._facts[slot].degree for slot in outputs)
         self.margins = sorted(self._found.values(), key=self._stage_of)
         instructions = [*self._instructions, *self._pair_instructions(len(program.constants))]
@@ -154,11 +156,11 @@ class MarginAnalysis:
         return self._facts[margin.slot].stage
 
     def _of(self, operand: float) -> _SlotFacts:
-        """An operand is a slot, or a float that stands for itself."""
+        """The facts of an operand, which is a slot or a float that stands for itself."""
         return _SlotFacts() if isinstance(operand, float) else self._facts[operand]
 
     def _follow(self, step: Instruction, operands: list, feeds: bool) -> _SlotFacts:
-        """The facts of one result. Its margins are added on the way."""
+        """The facts of one result of `step`. This also notes the margins that it has."""
         name, given = step.primitive, [self._of(operand) for operand in operands]
         inputs, gates, degree, piece_degree, stage, unknown, _ = _joined(given)
         is_step = name in STEPS
@@ -200,7 +202,7 @@ class MarginAnalysis:
         self, name: str | None, operands: list, feeds: bool
     ) -> Iterator[tuple[str, int, float, float]]:
         """The kind, slot, level and period of each margin that an operation may have."""
-        if name in _COMPARISONS or name in _EXTREMES:
+        if name in COMPARISONS or name in _EXTREMES:
             for a, b in itertools.combinations(operands, 2):
                 if isinstance(a, float) or isinstance(b, float):
                     slot, level = (b, a) if isinstance(a, float) else (a, b)
@@ -243,7 +245,7 @@ class MarginAnalysis:
 
 
 def operands_of(step: Instruction, j: int) -> list:
-    """Those of its result j: slots, and floats that stand for themselves."""
+    """The operands of `step`'s result j: slots, and floats that stand for themselves."""
     if step.is_fold or (step.primitive is None and step.replay is None):
         return list(np.atleast_2d(step.operands[0])[j])
     return [x if isinstance(x, float) else x[j] for x in step.operands]
@@ -254,16 +256,12 @@ def _joined(given: list[_SlotFacts]) -> _SlotFacts:
     return _SlotFacts(frozenset().union(*inputs), frozenset().union(*gates), *map(max, numbers))
 
 
-def _read_slots(step: Instruction) -> list[np.ndarray]:
-    return [operand for operand in step.operands if not isinstance(operand, float)]
-
-
 def _feeding_slots(program: Program) -> np.ndarray:
     """Which slots lead to an operation that is not a sum or a product."""
     feeds = np.zeros(len(program.constants), bool)
     for step in reversed(program.instructions):
         is_plain = step.primitive in (*_LINEAR, "mul")
         if not is_plain or feeds[step.results.start : step.results.stop].any():
-            for operand in _read_slots(step):
+            for operand in step.reads:
                 feeds[operand] = True
     return feeds

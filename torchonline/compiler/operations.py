@@ -1,7 +1,8 @@
-"""Elementwise ATen operations in terms of primitives, equal to torch's also at 0, inf and NaN.
+"""Torch's basic (ATen) elementwise operations, written in primitives.
 
-An entry's parameters are named as in the operation's schema; `dtype` is its result's. An entry
-returns None for arguments that it does not cover.
+They give torch's answers at 0, inf and NaN too. The parameters of an entry of `OPERATIONS` are
+named as in the operation's schema, and `dtype` is that of its result. An entry returns None for
+arguments that it does not cover.
 """
 
 from collections.abc import Callable
@@ -54,7 +55,7 @@ def _has_other_sign(rest: Symbol, divisor: Symbol) -> Symbol:
 
 
 def remainder(self: Symbol, other: Symbol) -> Symbol:
-    """With the divisor's sign. a − b floor(a/b) would dip below 0, as at 0.5 % 0.1."""
+    """The remainder with the divisor's sign. a − b floor(a/b) would be below 0 for 0.5 % 0.1."""
     rest = fmod(self, other)
     return where(_has_other_sign(rest, other), rest + other, rest)
 
@@ -83,7 +84,7 @@ def _pow(self: Symbol, exponent: Symbol, dtype: torch.dtype) -> Symbol | None:
 
 
 def _integer_power(base: Symbol, exponent: Symbol) -> Symbol | None:
-    """torch makes most negative powers 0, and wraps large ones."""
+    """A power of integers as in torch, where most negative powers are 0 and large ones wrap."""
     if base.literal in (1, -1):
         return where(fmod(exponent, 2.0) == 0.0, 1.0, base)
     if base.literal == 2:

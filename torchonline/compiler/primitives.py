@@ -44,7 +44,7 @@ fabs = partial(intrinsic, "fabs")
 
 
 def polynomial(x: Lanes, coefficients: tuple[float, ...]) -> Lanes:
-    """Horner's rule; the highest power comes first."""
+    """A polynomial by Horner's rule. The coefficient of the highest power comes first."""
     total = fma(x, coefficients[0], coefficients[1])
     for coefficient in coefficients[2:]:
         total = fma(total, x, coefficient)
@@ -52,7 +52,10 @@ def polynomial(x: Lanes, coefficients: tuple[float, ...]) -> Lanes:
 
 
 def exp(x: Lanes) -> Lanes:
-    """2ⁿ exp(r) with |r| ≤ ln 2 / 2, by Taylor's series: the library takes one lane at a time."""
+    """exp(x) as 2ⁿ exp(r) with |r| ≤ ln 2 / 2, by Taylor's series.
+
+    The maths library would take one lane at a time.
+    """
     x = where(x < -760.0, -760.0, x)
     x = where(x > 720.0, 720.0, x)
     magic = 1.5 * 2**52  # adding it leaves the nearest integer in the lowest bits
@@ -120,7 +123,7 @@ def _to_bits(x: Lanes) -> Lanes:
 
 
 def _on_bits(function: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Lanes]:
-    """For slots that hold the bits of an int64."""
+    """`function` of two integers, for slots that hold the bits of an int64."""
 
     def apply(a: Lanes, b: Lanes) -> Lanes:
         result = function(*matched(a.bits_as(I64), b.bits_as(I64)))
@@ -130,7 +133,7 @@ def _on_bits(function: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Lanes]:
 
 
 def _quotient(a: Lanes, b: Lanes) -> Lanes:
-    """Rounded towards 0. The processor must see neither 0 nor −1: either can end the model."""
+    """a / b, rounded towards 0. Dividing by 0 or −1 can crash, so both are handled apart."""
     divided = a.like(f"sdiv {a}, {where((b == 0) + (b == -1), 1, b).name}")
     return where(b == 0, -(2**63), where(b == -1, -a, divided))
 
@@ -160,9 +163,10 @@ PRIMITIVES |= {f"int_{name}": _on_bits(PRIMITIVES[name]) for name in _ALSO_ON_BI
 
 
 class Registers(dict[int, Any]):
-    """Slots that need no memory, for unrolled code. Unwritten ones are read from `constants`.
+    """A program's slots as values without memory, for unrolled code.
 
-    Each has `width` lanes, or one that stands for all.
+    A slot that has not been written is read from `constants`. Each has `width` lanes, or one lane
+    that stands for all.
     """
 
     def __init__(self, constants: Array | None = None, width: int = 1) -> None:
@@ -170,7 +174,7 @@ class Registers(dict[int, Any]):
         self._joined: dict[tuple[int, ...], Lanes] = {}
 
     def together(self, slots: Sequence[int]) -> Lanes:
-        """As the parts of one value."""
+        """One wide value whose parts are these slots."""
         if len(set(slots)) == 1:
             return self[slots[0]]
         if (key := tuple(slots)) not in self._joined:
@@ -178,7 +182,7 @@ class Registers(dict[int, Any]):
         return self._joined[key]
 
     def spread(self, first: int, count: int, value: Lanes) -> None:
-        """The inverse, for `count` slots in a row. Each slot is written only once."""
+        """Set `count` slots from `first` on to the parts of `value`. A slot is set only once."""
         self.update((first + k, value.part(k, self._width)) for k in range(count))
         self._joined[tuple(range(first, first + count))] = value
 
@@ -202,9 +206,9 @@ def length(program: Program) -> int:
 
 
 def run(code: Code, program: Program, slots: Slots, together: int = 1) -> None:
-    """Fill the update's slots from the example's.
+    """Write the code of `program`, which fills the update's slots from the example's.
 
-    In `Registers`, up to `together` results of an operation are computed as one value.
+    In `Registers`, up to `together` results of an operation are computed as one wide value.
     """
     for step in program.instructions:
         assert step.primitive is not None

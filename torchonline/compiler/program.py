@@ -1,4 +1,8 @@
-"""A traced law: a list of primitive operations on the numbered slots of one replica."""
+"""A traced rule as a list of simple operations, and a way to run it in NumPy.
+
+A *slot* is a numbered place for one float64 of one replica. A *primitive* is an elementwise
+operation that `primitives.py` has machine code for.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ import torch
 
 
 class CannotCompile(Exception):
-    """There is no correct machine code for this law. The message says why."""
+    """There is no correct machine code for this rule. The message says why."""
 
 
 def consecutive(lengths: list[int]) -> list[range]:
@@ -20,7 +24,7 @@ def consecutive(lengths: list[int]) -> list[range]:
 
 
 class ProgramFrame(NamedTuple):
-    """The slots of an `Example` and the memory, which are read, and then those of an `Update`."""
+    """The slots of a program's inputs, an `Example` and the memory, and then of its `Update`."""
 
     field: range
     fixed_field: range
@@ -40,11 +44,17 @@ class ProgramFrame(NamedTuple):
     shares: range
 
 
+INPUT_PARTS = ProgramFrame._fields[: ProgramFrame._fields.index("change")]
+COMPARISONS = ("lt", "le", "eq", "ne")  # the primitives whose result is 0 or 1
+
+
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """Slot `results[j]` becomes `primitive` of each operand's slot j. A float stands for itself.
+    """One primitive, applied to several slots at once.
 
-    In a fold the one operand is `[count, terms]`, and `primitive` combines the terms of each row.
+    Slot `results[j]` becomes `primitive` of each operand's slot j. An operand that is a float
+    stands for itself. In a *fold* the one operand is `[count, terms]`, and `primitive` combines the
+    terms of each row, as a sum does.
     """
 
     primitive: str | None  # None: an operation that cannot be compiled
@@ -52,14 +62,40 @@ class Instruction:
     operands: tuple[np.ndarray | float, ...]
     source: str  # the ATen operation that it is a part of
     is_fold: bool = False
-    # Where `primitive` is None: an elementwise operation on arrays of the operands' values. For any
-    # other operation this is None too, and the one operand lists the slots that it reads.
+    # An elementwise operation without a primitive can still be computed by this function. Any other
+    # operation without one has no `replay`, and its one operand lists the slots that it reads.
     replay: Callable[..., np.ndarray] | None = None
+
+    @property
+    def reads(self) -> list[np.ndarray]:
+        """The operands that are slots."""
+        return [operand for operand in self.operands if not isinstance(operand, float)]
+
+
+def needed_instructions(
+    instructions: Sequence[Instruction], needed: np.ndarray
+) -> list[Instruction]:
+    """The instructions on which the slots marked in `needed` depend.
+
+    Afterwards `needed` marks the slots that they read and do not compute.
+    """
+    kept = []
+    for step in reversed(instructions):
+        if needed[step.results.start : step.results.stop].any():
+            kept.append(step)
+            needed[step.results.start : step.results.stop] = False
+            for operand in step.reads:
+                needed[operand] = True
+    return kept[::-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Only `constants` holds the rule's numbers. Programs that differ only there are equal."""
+    """The instructions that take one example to its update.
+
+    Only `constants` holds the rule's numbers. Programs that differ only there are equal, so they
+    share their machine code.
+    """
 
     frame: ProgramFrame
     instructions: tuple[Instruction, ...]  # only those that the update needs
@@ -97,6 +133,7 @@ _RENAMED |= {name: "arc" + name[1:] for name in ("asin", "acos", "atan", "atan2"
 
 @cache
 def _function(primitive: str) -> Callable:
+    """The NumPy function that computes a primitive."""
     if primitive in ("erf", "erfc", "erfcx", "log_ndtr"):
         special = getattr(torch.special, primitive)
         return lambda x: special(torch.from_numpy(x)).numpy()

@@ -1,8 +1,9 @@
 """Proves from programs that one value is a multiple of another, whatever the inputs are.
 
-Each value is written as a number times a product of named atoms. Equal computations get equal
-names, and a number is moved out of every operation that is homogeneous. So `c * x <= 0` has the
-name of `x <= 0` for any positive c. Different names prove nothing: they may still be equal.
+Each value is written as a number times a product of *atoms*: numbered symbols for an input, or for
+an operation that is not a product. Equal computations get the same atom, and a number is moved out
+of every homogeneous operation. So `c * x <= 0` is the same atom as `x <= 0` for any positive c.
+Different atoms prove nothing, since their values may still be equal.
 """
 
 import math
@@ -16,13 +17,15 @@ import numpy as np
 from .margins import STEPS, operands_of
 from .program import Instruction, Program, evaluate
 
-_ROUNDING = 1e-14  # of a product of a few of the rule's numbers
+_ROUNDING = 1e-14  # the relative error in a product of a few of the rule's numbers
 _ODD = ("erf", "tanh", "sin", "tan", "sinh", "asin", "atan", "atanh")
 
 Term = tuple[tuple[int, int], ...]  # atoms with their powers; empty for a constant
 
 
 class Monomial(NamedTuple):
+    """`factor` times a product of atoms."""
+
     factor: float
     term: Term = ()
 
@@ -31,7 +34,7 @@ class Monomial(NamedTuple):
 
 
 class ProportionProver:
-    """Values can be compared only if they come from the same `ProportionProver`."""
+    """Numbers the atoms. Monomials can be compared only if they come from the same prover."""
 
     def __init__(self) -> None:
         self._atoms: dict[Hashable, list[tuple[list[float], int]]] = {}
@@ -41,7 +44,7 @@ class ProportionProver:
     def atom(
         self, label: Hashable, operands: Sequence[Monomial] = (), unit: float = 1.0
     ) -> Monomial:
-        """The operation `label` of the operands, each divided by `unit`."""
+        """The atom for the operation `label` on the operands, each divided by `unit`."""
         known = self._atoms.setdefault((label, *(x.term for x in operands)), [])
         factors = [x.factor / unit for x in operands]
         for others, atom in known:
@@ -60,16 +63,17 @@ class ProportionProver:
         t: float | None,
         source: Hashable,
     ) -> list[Monomial]:
-        """The value of every slot.
+        """The monomial of every slot, given those of the `inputs`.
 
-        With `t`, each switch on the time alone stays as it is then. An operation that is not a
-        primitive is the same as another only in programs with an equal `source`.
+        With `t`, each comparison or rounding that depends on the time alone takes its value at that
+        time. An operation that is not a primitive gets the same atom only in programs with an equal
+        `source`.
         """
         values = [Monomial(number) for number in program.constants.tolist()]
         for name, given in inputs.items():
             for slot, value in zip(getattr(program.frame, name), given, strict=False):
                 values[slot] = value
-        now = {} if t is None else dict.fromkeys(program.frame.t, t)  # what only the time moves
+        now = {} if t is None else dict.fromkeys(program.frame.t, t)  # slots that depend on t alone
         for place, step in enumerate(program.instructions):
             for j, result in enumerate(step.results):
                 slots = operands_of(step, j)
@@ -127,7 +131,7 @@ class ProportionProver:
                 return self.atom((name, last.factor), [first], size).times(scale)
             case _ if name in _ODD:
                 return self.atom(name, operands, sign).times(sign)
-        # A constant may be an integer's bits, which no tolerance suits.
+        # A constant may hold an integer's bits, so constants are compared exactly.
         constants = np.array([x.factor for x in operands if not x.term]).tobytes()
         return self.atom((name, constants), operands)
 
@@ -159,6 +163,7 @@ def _product(operands: Sequence[Monomial]) -> Monomial:
 
 
 def _computed(step: Instruction, numbers: list) -> float:
+    """One result of `step`, for operands that are these numbers."""
     places, slots = np.arange(len(numbers)), np.array([*numbers, 0.0])[:, None]
     operands = (places[None],) if step.is_fold else tuple(places[:, None])
     evaluate([replace(step, results=range(len(numbers), len(slots)), operands=operands)], slots)

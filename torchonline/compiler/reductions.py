@@ -1,4 +1,7 @@
-"""ATen's reductions, norms, products and computed indices, in terms of primitives."""
+"""ATen's reductions, products, computed indices, sorting and searching, written in primitives.
+
+Indexing and sorting become comparisons, so that the theory can find where their answers jump.
+"""
 
 import math
 from typing import Any
@@ -19,7 +22,7 @@ _PRODUCTS = {"mm": "mat2", "bmm": "mat2", "mv": "vec"}
 
 
 def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
-    """The operation's results, right but for axes of length 1; none for any other operation."""
+    """The results of the operation `name`, up to axes of length 1, or [] if it is not covered."""
     if name in _PRODUCTS:
         return [_product(symbol(given["self"]), symbol(given[_PRODUCTS[name]]))]
     if name == "addmm":
@@ -34,7 +37,7 @@ def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
     if name == "aminmax":
         return [*reduce("amin", given, symbol), *reduce("amax", given, symbol)]
     if name not in (*_FOLDS, *_COUNTS, *_OTHERS):
-        return order(name, given, symbol)
+        return _sort_or_search(name, given, symbol)
     x, axes = symbol(given["self"]), given.get("dim")
     axes = range(x.slots.ndim) if axes is None or axes == [] else np.atleast_1d(axes).tolist()
     slots = x.moved(axes, range(-len(axes), 0)).slots
@@ -44,7 +47,7 @@ def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
 
 
 def look_up(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
-    """Reading or writing at an index that is computed, by comparing it with every position."""
+    """Read or write at a computed index, by comparing that index with every position."""
     table, axis = symbol(given["self"]), given.get("dim", -1)
     if name in ("index", "take", "index_select") and table.slots.ndim == 1:
         index = given["indices"][0] if name == "index" else given["index"]
@@ -66,7 +69,7 @@ def look_up(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
         return [table]
     index = where(index < 0.0, index + count, index)
     found = where(index[..., None] == positions, options, -0.0).fold("add")
-    # Where torch would raise, NaN at least cannot pass for a result.
+    # A kernel cannot raise as torch does for an index out of range, so it gives NaN.
     return [where((index >= 0.0) * (index < count), found, math.nan)]
 
 
@@ -130,8 +133,8 @@ def _along_last_axis(name: str, x: Symbol) -> Symbol:
 _MOST_COMPARISONS = 4096  # for one example
 
 
-def order(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
-    """The operation's results, right but for axes of length 1; none for any other operation."""
+def _sort_or_search(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
+    """`reduce` for the operations that sort or search."""
     if name in ("bucketize", "searchsorted") and given.get("sorter") is None:
         table = given["boundaries" if name == "bucketize" else "sorted_sequence"]
         is_mixed = (
@@ -165,7 +168,7 @@ def order(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
 
 
 def _pairs(x: Symbol, descends: bool) -> tuple[Symbol, Symbol]:
-    """For each entry and each other one: whether the other comes first, and whether it ties."""
+    """Whether entry j comes before entry i, and whether they are equal, each as `[..., i, j]`."""
     own, other = x[..., None], x[..., None, :]
     low, high = (own, other) if descends else (other, own)
     is_before = where(high != high, low == low, low < high)  # NaN is the largest
@@ -173,14 +176,14 @@ def _pairs(x: Symbol, descends: bool) -> tuple[Symbol, Symbol]:
 
 
 def _ranks(x: Symbol, descends: bool) -> Symbol:
-    """Equal entries keep their order."""
+    """Each entry's place after sorting. Equal entries keep their order."""
     is_before, is_tie = _pairs(x, descends)
     is_earlier = x.build.constant(np.tri(x.slots.shape[-1], k=-1))
     return (is_before + is_tie * is_earlier).fold("add")
 
 
 def _running_extremes(x: Symbol, is_largest: bool) -> list[Symbol]:
-    """The last of equal entries counts, and a NaN is the extreme either way."""
+    """The values and indices of cummax or cummin. NaN wins, and so does the last of equals."""
     values, indices = [x[..., 0]], [where(x[..., 0], 0.0, 0.0)]
     for place in range(1, x.slots.shape[-1]):
         new, old = x[..., place], values[-1]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .program import Instruction, Program, ProgramFrame
+from .program import Instruction, Program, ProgramFrame, needed_instructions
 
 if TYPE_CHECKING:
     from .integers import IntegerBuilder
@@ -25,7 +25,7 @@ def _reflected(name: str) -> Callable[..., "Symbol"]:
 
 
 class Symbol:
-    """A tensor, as the slot that holds each of its elements. Truth values are 0 and 1."""
+    """A traced tensor: the slot that holds each of its elements. Truth values are 0 and 1."""
 
     def __init__(
         self,
@@ -57,11 +57,11 @@ class Symbol:
     __neg__, __abs__ = primitive("neg"), primitive("fabs")
 
 
-Symbols = Callable[[Any], Symbol]  # of a tensor or a number
+Symbols = Callable[[Any], Symbol]  # gives the symbol of a tensor or a number
 
 
 class ProgramBuilder:
-    """Collects instructions."""
+    """Collects the instructions and constants of a program, and hands out its slots."""
 
     def __init__(self, frame: ProgramFrame) -> None:
         self.frame = frame
@@ -105,22 +105,20 @@ class ProgramBuilder:
         return range(len(self._constants) - count, len(self._constants))
 
     def finish(self, results: dict[range, np.ndarray]) -> Program:
-        """`results` maps each destination to the slots to copy there."""
-        live = [Instruction("copy", to, (slots,), "") for to, slots in results.items() if to]
+        """The program that copies each value of `results`, some slots, to the slots of its key."""
+        copies = [Instruction("copy", to, (slots,), "") for to, slots in results.items() if to]
         needed = np.zeros(len(self._constants), dtype=bool)
         for slots in results.values():
             needed[slots] = True
-        for step in reversed(self._instructions):
-            if needed[step.results.start : step.results.stop].any():
-                live.append(step)
-                for operand in step.operands:
-                    if isinstance(operand, np.ndarray):
-                        needed[operand] = True
-        return Program(self.frame, tuple(reversed(live)), np.array(self._constants))
+        steps = (*needed_instructions(self._instructions, needed), *reversed(copies))
+        return Program(self.frame, steps, np.array(self._constants))
 
 
 def _distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of a batch name the same slots, so this removes the batch axis wherever it is."""
+    """The distinct rows of `table`, and each row's index among them.
+
+    Every example of a batch uses the same slots, so this removes the batch axis wherever it is.
+    """
     rows = table
     for axis in range(table.ndim - 1):
         if (rows == rows.take([0], axis)).all():

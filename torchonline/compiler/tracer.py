@@ -1,8 +1,8 @@
-"""Runs a law once, and writes down its ATen operations as a program.
+"""Runs a model or a lesson once, and writes down its basic (ATen) operations as a program.
 
-Each storage that depends on a signal has a shadow: an integer array with the slot of every
-element. Views and in-place writes then need no code, and an operation that only moves elements
-is traced by running it on the shadows.
+Each tensor storage that depends on a signal has a *shadow*: an integer array with the slot of every
+element. Views and in-place writes then need no code, and an operation that only moves elements is
+traced by running it on the shadows.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from ..dynamics.lesson import Lesson
 from ..dynamics.model import Model
 from .integers import IntegerBuilder, is_integer
 from .operations import OPERATIONS, where
-from .program import CannotCompile, Program, ProgramFrame, consecutive
+from .program import INPUT_PARTS, CannotCompile, Program, ProgramFrame, consecutive
 from .reductions import look_up, reduce
 from .symbols import ProgramBuilder, Symbol
 
@@ -46,7 +46,7 @@ _programs: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 
 def trace(lesson: Lesson | Model) -> Program:
-    """The law from fields to update, with its activation and noise. It is traced only once.
+    """The program from fields to update, with the activation and the noise. It is cached.
 
     The program may hold operations that cannot be compiled. Raises `CannotCompile` if there is no
     program at all.
@@ -62,11 +62,10 @@ def trace(lesson: Lesson | Model) -> Program:
 
 
 def given_parts(lesson: Lesson | Model) -> dict[str, Tensor]:
-    """The law's sample as the parts of a frame that are read, each `[batch, ...]`."""
+    """The sample examples of `lesson` as the inputs of its program, each `[batch, ...]`."""
     sample = vars(lesson.sample) | {"memory": lesson.sample_memory}
-    names = ProgramFrame._fields[: ProgramFrame._fields.index("change")]
     nothing = lesson.sample.field[:, :0]
-    return {name: nothing if sample[name] is None else sample[name] for name in names}
+    return {name: nothing if sample[name] is None else sample[name] for name in INPUT_PARTS}
 
 
 def _trace(lesson: Lesson | Model) -> Program:
@@ -101,6 +100,8 @@ def _trace(lesson: Lesson | Model) -> Program:
 
 
 class _ProgramTracer(DispatchMode):
+    """Sees each operation that torch runs, and adds its primitives to `build`."""
+
     def __init__(self, build: ProgramBuilder, batch: int) -> None:
         super().__init__()
         self.build, self._batch = build, batch
@@ -121,13 +122,13 @@ class _ProgramTracer(DispatchMode):
         constant = self._integers.constant if is_whole else self.build.constant
         if numbers.size % self._batch:
             return Symbol(self.build, constant(numbers).slots)
-        # It was made in a signal's shape, so its rows must share their slots as a signal's do.
+        # This constant may have a batch axis, and all examples must use the same slots.
         distinct, places = np.unique(numbers.ravel().view(np.int64), return_inverse=True)
         slots = constant(distinct.view(numbers.dtype)).slots
         return Symbol(self.build, slots[places.reshape(numbers.shape)])
 
     def symbol_in(self, dtype: torch.dtype, value: Any) -> Symbol:
-        """A tensor or a number as `dtype` holds it. Computing with integers is then exact."""
+        """The symbol of a tensor or a number, converted to `dtype`. Integers then stay exact."""
         if isinstance(value, Tensor):
             return self._integers.cast(self.symbol(value), value.dtype, dtype)
         if is_integer(dtype):
@@ -135,6 +136,7 @@ class _ProgramTracer(DispatchMode):
         return self.symbol(np.float32(value) if dtype == torch.float32 else value)
 
     def assign(self, value: Tensor, slots: np.ndarray) -> None:
+        """Note that the elements of the tensor `value` are in these slots."""
         if not value.numel():
             return
         if not self.is_traced(value):
@@ -188,7 +190,7 @@ class _ProgramTracer(DispatchMode):
     def _lower(
         self, func: Any, name: str, given: dict[str, Any], dtype: torch.dtype
     ) -> list[Symbol]:
-        """The operation's first results, as far as they are known."""
+        """The symbols of the operation's first results, as many as can be written in primitives."""
         if dtype not in _DTYPES:
             self.build.source += f" in {dtype}"
             return [self._replayed(func, given, dtype)] if name == "_to_copy" else []
@@ -197,7 +199,7 @@ class _ProgramTracer(DispatchMode):
         source = given.get("dtype") or getattr(given.get("self"), "dtype", dtype)
 
         def symbol(value: Any) -> Symbol:
-            """`self` is converted if a dtype is given. With integers, every operand is one."""
+            """An operand's symbol. `self` takes the dtype `source`, and makes integers of all."""
             if is_integer(source):
                 return self.symbol_in(source if value is given.get("self") else torch.int64, value)
             return (
@@ -239,12 +241,12 @@ class _ProgramTracer(DispatchMode):
         return None if result is None else self._held_in(dtype, result)
 
     def _held_in(self, dtype: torch.dtype, result: Symbol) -> Symbol:
-        """Rounded or wrapped as `dtype` would."""
+        """`result`, rounded or wrapped as a tensor of `dtype` would hold it."""
         exact = torch.int64 if is_integer(dtype) else torch.float64
         return result if dtype == torch.bool else self._integers.cast(result, exact, dtype)
 
     def _replayed(self, func: Any, given: dict[str, Any], dtype: torch.dtype) -> Symbol:
-        """An elementwise operation that cannot be compiled, but torch can do for the theory."""
+        """The symbol of an elementwise operation without a primitive, which torch computes."""
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         replay = _replay(
             func, given | dict.fromkeys(tensors), {k: v.dtype for k, v in tensors.items()}
@@ -257,6 +259,7 @@ class _ProgramTracer(DispatchMode):
         return self._integers.from_bits(result) if dtype == torch.int64 else result
 
     def _move(self, func: Any, given: dict[str, Any]) -> list[Symbol]:
+        """Trace an operation that only moves elements, by running it on their slot numbers."""
         others = {key: value for key, value in given.items() if key not in _MOVED_ARGUMENTS}
         if (
             given.get("accumulate")
@@ -275,7 +278,7 @@ class _ProgramTracer(DispatchMode):
     def _with_mask(
         self, func: Any, name: str, given: dict[str, Any], traced: list[Tensor]
     ) -> Tensor:
-        """`a[mask]` selects everything here, and `a[mask] = b` then becomes a `where`."""
+        """Trace a boolean index: `a[mask]` selects everything, and `a[mask] = b` is a `where`."""
         target, indices = given["self"], given["indices"]
         masks = [index for index in indices if index is not None]
         if len(masks) > 1 or given.get("accumulate"):
@@ -295,7 +298,7 @@ class _ProgramTracer(DispatchMode):
 
 
 def _replay(func: Any, others: dict[str, Any], dtypes: dict[str, torch.dtype]) -> Callable:
-    """`func` on slots. An int64 comes and goes as its bits."""
+    """`func` as a function of slots' values. An int64 is passed and returned as its bits."""
 
     def replay(*values: np.ndarray) -> np.ndarray:
         tensors = {}

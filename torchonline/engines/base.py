@@ -1,4 +1,4 @@
-"""What the trainer asks of every engine."""
+"""The interface of every engine, with its start, its state and the form of its rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -21,7 +21,10 @@ from .ties import RowTies
 
 @dataclass(frozen=True, eq=False)
 class EngineStart:
-    """Where a fit begins. Examples are numbered over the student's whole life."""
+    """The rows, scalars and random seed with which an engine begins a fit.
+
+    Examples are numbered over all the fits that the student has had.
+    """
 
     rows: Population
     scalars: Tensor  # [replicas, count], or [1, count]
@@ -31,10 +34,11 @@ class EngineStart:
     example: int  # the number of the first example
     origin: int  # the number of the example at t = 0
     threads: int = 1
-    exponents: Tensor | None = None  # [replicas, rows], of rows that an earlier fit has held
+    exponents: Tensor | None = None  # [replicas, rows], from an earlier fit; see `rescaling.py`
 
     @property
     def key(self) -> Key:
+        """The key for random numbers that are drawn at the start."""
         return self.seed, "start", self.example
 
 
@@ -45,19 +49,21 @@ class EngineState(NamedTuple):
     scalars: Tensor
     memory: Any
     exponents: Tensor  # see `rescaling.py`
-    # Some engines learn in blocks of examples, and cut one short only to show it. They go on from
-    # the block's start: this example number and state.
+    # Some engines learn in blocks of examples. If one is stopped inside a block, it replays that
+    # block later, from this example number and this state.
     block_start: "tuple[int, EngineState] | None" = None
 
 
 class WeightForm:
-    """How an engine holds the moving rows: here with N weights each.
+    """How an engine holds the moving rows. This base class holds N weights for each.
 
-    Under a covariance those are along its axes, unless users' code needs the weights themselves.
+    Under a covariance the weights are along its eigenvectors, unless users' code needs them as they
+    were given. The subclasses in `reduced.py` hold fewer numbers.
 
     Attributes:
-        fixed: the fixed rows, in the first of the same coordinates.
-        deviations: of the inputs along each coordinate, where they have a covariance.
+        starting_rows: the moving rows at the start, `[replicas or 1, rows, coordinates]`.
+        fixed: the fixed rows. They may have fewer coordinates, and are 0 in the rest.
+        deviations: the inputs' standard deviation along each coordinate, under a covariance.
     """
 
     deviations: Tensor | None = None
@@ -71,27 +77,27 @@ class WeightForm:
             self.fixed, self.starting_rows = map(spectrum.to_axes, (self.fixed, self.starting_rows))
 
     def seen(self, rows: Tensor) -> Tensor:
-        """The same rows in a basis in which their products are the fields' covariances."""
+        """The rows as the inputs see them: their products are the covariances of their fields."""
         if self.deviations is None:
             return self._model.inputs.seen(rows)
         return rows * self.deviations[: rows.shape[-1]]
 
     def split(self, rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """A `State`'s coordinates in the fixed rows' span, and its scatter."""
+        """A `State`'s parts: coordinates in the fixed rows' span, and the rest's Gram matrix."""
         return self._model.span.split(self.seen(rows))
 
     def population(self, rows: Tensor, example: int) -> Population:
-        """Of the first replicas, which stand at `example`."""
+        """The `Population` of the first replicas, whose `rows` these are at `example`."""
         return Population(self._weights(rows.clone()))
 
     def _weights(self, rows: Tensor) -> Tensor:
-        """From their N coordinates."""
+        """The weights of rows that have all N coordinates."""
         return rows if self._spectrum is None else self._spectrum.from_axes(rows)
 
     def basis(self, rows: Tensor) -> list[Tensor]:
-        """What must be stored with the rows to give them their meaning.
+        """What a checkpoint must store with the rows, so that `from_basis` can read them.
 
-        Another build may find other axes, and the weights take less room than those.
+        Another build of torch may find other eigenvectors. The weights take less room than those.
         """
         has_axes = self._spectrum is not None and self._spectrum.axes is not None
         return [self._weights(rows).cpu()] if has_axes else []
@@ -101,7 +107,7 @@ class WeightForm:
         return False
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
-        """Rows that were stored with this `basis`."""
+        """Rows that were stored with this `basis`, in this form's coordinates."""
         if not basis:
             return rows
         rows, weight = rows.to(self.fixed), basis[0].to(self.fixed)
@@ -110,13 +116,13 @@ class WeightForm:
 
 
 def wait_for(device: torch.device) -> None:
-    """Until the work queued on the current stream is done."""
+    """Wait until the work queued on the device's current stream is done."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
 class Engine(ABC):
-    """Replicas in training. Their path depends on `start` alone, not on where they pause."""
+    """The replicas of one fit. Their path depends on `start` alone, and not on where they pause."""
 
     name: ClassVar[str]
     backend: ClassVar[str]
@@ -155,14 +161,18 @@ class Engine(ABC):
 
     @abstractmethod
     def restore(self, example: int, snapshot: EngineState) -> None:
-        """Go on from an engine with the same `start`. All but the memory may be one for all."""
+        """Go on from the snapshot of an engine with the same `start`.
+
+        Each part but the memory may have one replica that stands for all.
+        """
 
     @property
     def starting_lengths(self) -> Tensor:
-        """`[replicas or 1, rows]`."""
+        """The rows' lengths at the start, `[replicas or 1, rows]`."""
         return self.form.starting_rows.norm(dim=-1)
 
     def _begin(self) -> None:
+        """Set the state to that of `start`. A subclass calls this at the end of `__init__`."""
         start, form = self.start, self.form
         rows, exponents = rescaling.at_start(
             self.rescaling, form.starting_rows, start.exponents, form.seen
@@ -170,7 +180,7 @@ class Engine(ABC):
         self.restore(start.example, EngineState(rows, start.scalars, start.memory, exponents))
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
-        """Rows that were stored with this `WeightForm.basis`."""
+        """Rows that were stored with this `WeightForm.basis`, with equal rows kept equal."""
         if (turned := self.form.from_basis(rows, basis)) is not rows:
             turned = turned.to(self.model.device)
             if not torch.equal(turned.cpu(), rows):
@@ -178,12 +188,12 @@ class Engine(ABC):
         return turned
 
     def train(self, stop: int) -> None:
-        """`advance` with nothing to record. It waits for the work, so that it can be timed."""
+        """Train up to this example number, and wait for the work, so that it can be timed."""
         self._queue(stop)
         wait_for(self.model.device)
 
     def advance(self, stops: Sequence[int]) -> State:
-        """Train up to each example number in turn. The states there are `[stop, replica]`."""
+        """Train up to each example number in turn, and return the states, `[stop, replica]`."""
         states = []
         for stop in stops:
             self._queue(stop)
@@ -199,21 +209,22 @@ class Engine(ABC):
             return rescaling.with_exponents(self.rescaling, state, snapshot.exponents)
 
     def snapshot(self) -> EngineState:
+        """A copy of the state now."""
         return copied(self._view())
 
     def population(self, count: int) -> Population:
-        """The first `count` replicas' rows, as they are held."""
+        """The rows of the first `count` replicas, without their exponents."""
         population = self.form.population(self._view().rows[:count], self.example)
         self.ties.restore(population.weight, self.model.fixed_rows)
         return population
 
     def squared_lengths(self) -> np.ndarray:
-        """`[replicas, rows]`: Euclidean, of the rows as they are held."""
+        """The rows' squared Euclidean lengths, `[replicas, rows]`, without their exponents."""
         return self._view().rows.square().sum(-1).cpu().numpy()
 
     def exponents(self) -> Tensor:
-        """For the `EngineStart` of a later fit."""
-        return rescaling.passed_on(self.rescaling, self._view().exponents)
+        """The rows' exponents, for the `EngineStart` of a later fit."""
+        return rescaling.for_next_fit(self.rescaling, self._view().exponents)
 
     def scalars(self) -> Tensor:
         return copied(self._view().scalars)
@@ -223,6 +234,7 @@ class Engine(ABC):
 
 
 def copied(value: Any) -> Any:
+    """`value`, with a contiguous copy of each tensor in it."""
     return tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), value)
 
 

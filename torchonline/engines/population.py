@@ -1,7 +1,7 @@
-"""Every replica's rows between two fits, without N numbers for each.
+"""Every replica's rows between two fits, without storing N numbers for each.
 
 Under Gaussian inputs a replica is known by its coordinates along a few shared directions. The rest
-of it points in uniformly random directions of its own, which are drawn only as far as a later
+of it points in uniformly random *private* directions. Those are drawn only as far as a later
 teacher, or real weights, need them.
 """
 
@@ -17,16 +17,16 @@ from ..dynamics.span import Span, factorised
 from ..dynamics.starting import Carry
 from .ties import RowTies
 
-_NEGLIGIBLE = 1e-11  # the part of a direction outside a span, where it counts as inside
+_NEGLIGIBLE = 1e-11  # a direction with less than this outside a span counts as inside
 
-Key = tuple[int | str, ...]  # for random numbers
+Key = tuple[int | str, ...]  # what `stream_key` hashes to seed some random numbers
 
 
 def gaussian_rows(like: Tensor, count: int, rows: int, known: int, rest: int, key: Key) -> Tensor:
-    """`count` sets of Gaussian rows. Their last `rest` dimensions are cut down to at most `rows`.
+    """`count` sets of `rows` Gaussian rows in `known` + `rest` dimensions.
 
-    Those keep the law of the rows' Gram matrix, by Bartlett's decomposition. A set does not depend
-    on `count`.
+    The last `rest` coordinates are replaced by at most `rows` that give the rows' Gram matrix the
+    same distribution, by Bartlett's decomposition. A set does not depend on `count`.
     """
     normals, squares = (np.random.default_rng(stream_key(*key, part)) for part in range(2))
     values = normals.standard_normal((count, rows, known + min(rows, rest)))
@@ -46,14 +46,16 @@ def turned_at_random(factor: Tensor, known: int, rest: int, key: Key) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class CompactReplicas:
-    """Replicas that are independent of each other, given their coordinates."""
+    """Replicas' rows, as coordinates along shared directions and along private ones.
+
+    The private directions are random, and independent from one replica to the next.
+    """
 
     directions: Tensor  # [known, N], orthonormal
-    # [replicas, rows, known + private]. The last go along random directions outside the known ones.
-    coordinates: Tensor
+    coordinates: Tensor  # [replicas, rows, known + private]
 
     def beside(self, first: Tensor, key: Key) -> "CompactReplicas":
-        """With directions that begin with the orthonormal rows `first`."""
+        """The same replicas, with shared directions that begin with the orthonormal `first`."""
         known, size = self.directions.shape
         outside = self.directions - self.directions @ first.T @ first
         _, lengths, axes = torch.linalg.svd(outside, full_matrices=False)
@@ -68,7 +70,7 @@ class CompactReplicas:
         return CompactReplicas(directions, torch.cat([coordinates, private[..., added:]], -1))
 
     def with_rows(self, shared: Tensor, key: Key) -> "CompactReplicas":
-        """With more rows, `[count, N]`, that are the same in every replica."""
+        """These replicas with more rows, `[count, N]`, that are the same in all of them."""
         nonzero = shared[shared.any(1)]
         wider = self.beside(Span(nonzero).directions, key) if len(nonzero) else self
         rows = wider.coordinates.new_zeros(len(wider.coordinates), len(shared), wider.width)
@@ -80,7 +82,7 @@ class CompactReplicas:
         return self.coordinates.shape[-1]
 
     def weights(self, key: Key) -> Tensor:
-        """`[replicas, rows, N]`."""
+        """The rows' weights, `[replicas, rows, N]`, with private directions drawn from `key`."""
         known, size = self.directions.shape
         private = turned_at_random(self.coordinates[..., known:], size - known, 0, key)
         outside = Span(self.directions).from_basis(torch.nn.functional.pad(private, (known, 0)))
@@ -88,10 +90,13 @@ class CompactReplicas:
 
 
 class Population(NamedTuple):
+    """The rows of all replicas: weights for the first ones, and coordinates for any others."""
+
     weight: Tensor  # float64 [count, rows, N]: the first replicas, or one that stands for all
     others: CompactReplicas | None = None
 
     def handed_over(self, carry: Carry, key: Key) -> "Population":
+        """The rows of the next fit, which `carry` takes from these and from its new rows."""
         added, others = carry.added, self.others
         weight = torch.cat([self.weight, added.expand(len(self.weight), -1, -1)], 1)
         if others is not None:
@@ -100,13 +105,13 @@ class Population(NamedTuple):
         return Population(weight[:, carry.sources], others)
 
     def weights(self, key: Key) -> Tensor:
-        """With N numbers for every replica, unless one stands for all."""
+        """N weights for each row of every replica, or of the one that stands for all."""
         if self.others is None:
             return self.weight
         return torch.cat([self.weight, self.others.weights((*key, "weights"))])
 
     def without(self, dead: Tensor) -> "Population":
-        """With NaN for these rows, `[replicas, rows]`. It writes in place."""
+        """Set the rows that are `dead`, `[replicas, rows]`, to NaN in place, and return `self`."""
         self.weight[dead[: len(self.weight)]] = torch.nan
         if self.others is not None:
             self.others.coordinates[dead[len(self.weight) :]] = torch.nan
@@ -122,7 +127,7 @@ class Population(NamedTuple):
 
 
 def random_starts(learners: list[Tensor], replicas: int, key: Key) -> Population:
-    """In each replica, each learner's `[units, N]` weights turned by its own random rotation."""
+    """Replicas in each of which a learner's `[units, N]` weights have their own random rotation."""
     like, rows, size = learners[0], sum(map(len, learners)), learners[0].shape[1]
     factors = [Span(weight).coordinates for weight in learners]
 

@@ -1,9 +1,13 @@
-"""The overlap engine's picture of the moving rows: a few coordinates in place of N weights.
+"""The overlap engine's form of the moving rows: a few coordinates in place of N weights.
 
-Row i is `[C_i | P_i]`. C holds its coordinates in a fixed orthonormal basis of D
-vectors: the fixed rows' span, then the moving rows at the start of the fit. P is a lower
-triangular factor of the Gram matrix of all the rest, whose direction is uniformly random.
-`eigenspaces.py` joins several such parts, for inputs with a covariance.
+Row i is `[C_i | P_i]`. C holds its coordinates in a fixed orthonormal basis of D vectors, which
+span the fixed rows and then the moving rows at the start of the fit. P is a lower triangular factor
+of the Gram matrix of all the rest, whose direction is uniformly random. For M moving rows, P is M ×
+M.
+
+Under a covariance the inputs are white within each eigenspace. So each large eigenspace has its own
+`[C | P]`, and the small ones keep all of their coordinates. A row is then those coordinates, every
+C, and every P.
 """
 
 from dataclasses import replace
@@ -20,39 +24,41 @@ from ..dynamics.state import gram, split_coordinates
 from .base import EngineStart, WeightForm
 from .population import CompactReplicas, Key, Population, turned_at_random
 
-_FIXED_ROWS_FIRST = 1e4  # their weight where the starting rows cannot be matched as well
+_FIXED_ROWS_FIRST = 1e4  # how much more the fixed rows count in `realigned` than the others
 _FEW_EIGENVALUES = 16
-_LEAST_SAVING = 8  # N over a row's length, at which more eigenvalues than that are worth it
+_LEAST_SAVING = 8  # with more eigenvalues than that, a row must be this much shorter than N
 
 
 def _white_length(model: Model) -> int:
-    """Of `[C | P]` in one space."""
+    """The length of `[C | P]` for white inputs, or for one eigenspace."""
     return len(model.fixed_rows) + 2 * model.rows
 
 
 def large_eigenspaces(model: Model) -> np.ndarray:
-    """The levels of the spectrum that have more axes than `[C | P]` has numbers."""
+    """The indices of the distinct eigenvalues whose eigenspaces are larger than `[C | P]`."""
     assert model.inputs.spectrum is not None
     return np.flatnonzero(model.inputs.spectrum.levels.counts > _white_length(model))
 
 
 def factor_freedoms(model: Model) -> list[int]:
-    """For each P, how many dimensions of its space the row's numbers leave."""
+    """The degrees of freedom of each P's χ²: its space's dimensions outside `[C | P]`."""
     spectrum = model.inputs.spectrum
     sizes = [model.size] if spectrum is None else spectrum.levels.counts[large_eigenspaces(model)]
     return [int(size) - _white_length(model) for size in sizes]
 
 
 def row_length(model: Model) -> int:
+    """How many numbers the overlap engine keeps for a row."""
     return model.size - sum(factor_freedoms(model))
 
 
 def basis_size(model: Model) -> int:
-    """D: all of a row's numbers that are not in a P."""
+    """D: how many of a row's numbers are not in a P."""
     return row_length(model) - model.rows * len(factor_freedoms(model))
 
 
 def why_not_reducible(model: Model) -> str | None:
+    """Why the overlap engine cannot run the model, or None."""
     if not model.inputs.is_gaussian:
         return f"overlaps are exact for Gaussian inputs only, not for {model.inputs.kind} inputs"
     needed = _white_length(model) + max(0, len(model.row_layout.drifting) - 1)
@@ -78,7 +84,7 @@ def _why_spectrum_is_not(model: Model) -> str | None:
 
 
 class OverlapForm(WeightForm):
-    """Takes the rows of `start` to `[C | P]`, and such rows back to a `Population`."""
+    """Rows as `[C | P]`, for inputs that are white apart from means in the fixed rows' span."""
 
     def __init__(self, span: Span, start: EngineStart) -> None:
         weight, others = start.rows
@@ -106,7 +112,10 @@ class OverlapForm(WeightForm):
         return split_coordinates(rows.cpu().numpy(), self._span.size)
 
     def population(self, rows: Tensor, example: int) -> Population:
-        """It has the right law jointly with any fixed vector. Replica 0 gets N weights."""
+        """The rows with a random direction for P. At least replica 0 gets N weights.
+
+        They have the right distribution jointly with any fixed vector.
+        """
         span, key = self._span, (self._seed, "lift", example)
         whole = min(len(rows), len(self._own[0].coordinates))
         weight = span.from_basis(self._lifted(rows[:whole], self._own[0], 0, key))
@@ -123,7 +132,7 @@ class OverlapForm(WeightForm):
         return Population(weight, CompactReplicas(self._directions, coordinates))
 
     def _lifted(self, rows: Tensor, own: Span, rest: int, key: Key) -> Tensor:
-        """In the coordinates that the start had, and those of `rest` more dimensions."""
+        """The rows in the start's coordinates and `rest` more, with a random direction for P."""
         size, basis = self._span.size, self._span.size + self._count
         known = own.dimensions - own.size
         random = turned_at_random(rows[..., basis:], known, rest, key)
@@ -132,26 +141,29 @@ class OverlapForm(WeightForm):
         return torch.cat([rows[..., :size], inside, random[..., known:]], -1)
 
     def basis(self, rows: Tensor) -> list[Tensor]:
-        """The coordinates of the fixed and the starting rows, which fix all of it that matters."""
+        """The coordinates of the fixed and of the starting rows, which determine the basis."""
         starts = self.starting_rows[..., : -self._count]
         return [self.fixed.cpu(), starts.cpu().contiguous()]
 
     def is_left_to_rounding(self) -> bool:
-        """A row that depends on earlier ones adds a noise direction, which later ones may use."""
+        """Whether a fixed row uses a basis vector that rounding has chosen.
+
+        A row that depends linearly on earlier ones adds such a vector.
+        """
         fixed = self.fixed.cpu()
         is_noise = fixed.diagonal().abs() < 1e-10 * fixed.norm(dim=1)
         return bool((fixed[:, is_noise].abs() > 1e-10 * fixed.norm(dim=1, keepdim=True)).any())
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
-        """Where rows depend on one another, rounding decides the basis: builds differ in it."""
+        """The stored rows in this basis, which can differ where rows are linearly dependent."""
         return realigned(rows, basis, self.basis(rows))
 
 
 def realigned(rows: Tensor, before: list[Tensor], now: list[Tensor]) -> Tensor:
-    """Turned as the fixed and the starting rows were, from their old coordinates to the new."""
+    """`rows`, rotated as the fixed and starting rows must be to go from `before` to `now`."""
     if all(map(torch.equal, before, now)):
         return rows
-    old, new = _landmarks(*before), _landmarks(*now)
+    old, new = _reference_rows(*before), _reference_rows(*now)
     left, _, right = torch.linalg.svd(old.mT @ new)
     size = old.shape[-1]
     return torch.cat([rows[..., :size] @ (left @ right).to(rows), rows[..., size:]], -1)
@@ -163,7 +175,8 @@ def _with_private(coordinates: Tensor, known: int, count: int) -> Tensor:
     return torch.cat([coordinates[..., :known], Span(private).coordinates], -1)
 
 
-def _landmarks(fixed: Tensor, starts: Tensor) -> Tensor:
+def _reference_rows(fixed: Tensor, starts: Tensor) -> Tensor:
+    """The rows that `realigned` matches, as unit vectors with more weight on the fixed ones."""
     padded = torch.nn.functional.pad(fixed, (0, starts.shape[-1] - fixed.shape[-1]))
     rows = torch.cat([padded.expand(len(starts), -1, -1), starts.nan_to_num(0, 0, 0)], 1)
     rows = torch.nn.functional.normalize(rows, dim=-1, eps=1e-300)
@@ -172,12 +185,15 @@ def _landmarks(fixed: Tensor, starts: Tensor) -> Tensor:
 
 
 def reduced_form(model: Model, start: EngineStart) -> WeightForm:
+    """The overlap engine's form for this model's inputs."""
     if model.inputs.spectrum is None:
         return OverlapForm(model.span, start)
     return EigenspaceForm(model, start)
 
 
 class EigenspaceForm(WeightForm):
+    """Rows under a covariance, with an `OverlapForm` for each large eigenspace."""
+
     def __init__(self, model: Model, start: EngineStart) -> None:
         assert model.inputs.spectrum is not None
         self._spectrum = spectrum = model.inputs.spectrum
@@ -213,10 +229,12 @@ class EigenspaceForm(WeightForm):
         self.fixed = self.fixed[:, : -len(large) * self._rows].contiguous()
 
     def _joined(self, small: Tensor, spaces: list[Tensor]) -> Tensor:
+        """Whole rows, from their coordinates in the small eigenspaces and each `[C | P]`."""
         parts = [space.split([space.shape[-1] - self._rows, self._rows], -1) for space in spaces]
         return torch.cat([small, *(C for C, _ in parts), *(P for _, P in parts)], -1)
 
     def _apart(self, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The inverse of `_joined`."""
         count, width = len(self._spaces), self._spaces[0].starting_rows.shape[-1] - self._rows
         small, *parts = rows.split(
             [len(self._axes[0]), *[width] * count, *[self._rows] * count], -1
@@ -231,7 +249,7 @@ class EigenspaceForm(WeightForm):
         return inside, gram(rest, rest)
 
     def population(self, rows: Tensor, example: int) -> Population:
-        """Every replica gets N weights, since its private directions differ by eigenspace."""
+        """N weights for every replica, since a private direction must stay in its eigenspace."""
         small, parts = self._apart(rows)
         weight = rows.new_empty(*rows.shape[:2], len(self._spectrum.variances))
         weight[..., self._axes[0]] = small
@@ -246,7 +264,7 @@ class EigenspaceForm(WeightForm):
         return own + [part for space in self._spaces for part in space.basis(rows)]
 
     def from_basis(self, rows: Tensor, basis: list[Tensor]) -> Tensor:
-        """Another build may find other eigenvectors, so each eigenspace is turned on its own."""
+        """The stored rows in this basis. Each eigenspace's axes may differ, so each is rotated."""
         (small, parts), now = self._apart(rows), self.basis(rows)
         if not all(map(torch.equal, basis[:2], now[:2])):
             small = small.clone()

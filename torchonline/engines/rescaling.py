@@ -1,13 +1,15 @@
-"""Rows that shrink without end, as AdaTron's do under noisy labels, would underflow.
+"""Keeps rows that shrink without end, as AdaTron's do under noisy labels, from underflowing.
 
-If the trace proves that a unit learns alike at every scale, the engines hold its row at a length
-that float64 can compute with, and count what they have added in an exponent: the true row is
-exp(exponent) times the held one. Any other row shrinks as it is, and is marked once it is lost.
+A unit is *free of scale* if scaling its row scales its f alike, and changes nothing else. Where the
+trace proves that, the engines *hold* a very short row at Q = `HELD_Q`, and count the missing factor
+in an *exponent*: the true row is exp(exponent) times the held one. Any other row shrinks as it is,
+and its exponent gets a mark once it has underflowed.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,8 +18,10 @@ import torch
 from torch import Tensor
 
 from ..compiler import CannotCompile, Program, trace
+from ..compiler.code import Array, Index, Lanes, library, where
+from ..compiler.program import INPUT_PARTS
 from ..compiler.proportions import Monomial, ProportionProver
-from ..dynamics.layout import Role
+from ..dynamics.layout import Role, as_slice
 from ..dynamics.model import Model
 from ..dynamics.state import State
 
@@ -29,46 +33,61 @@ _ZERO, _LOST = -math.inf, math.inf
 
 
 class LearnerRescaling(NamedTuple):
-    """One learner's units. Other rows are named by their first, and there are as many."""
+    """How one learner's rows are rescaled.
 
-    rows: range
-    together: tuple[int, ...]  # the rows that share its exponent: its own, a velocity and a batch
+    `together` and `average` give the first of as many rows as the learner has units.
+    """
+
+    rows: range  # its weights
+    together: tuple[int, ...]  # the rows that share one exponent: weights, velocity and batch
     average: int | None
-    is_scaled: bool
-    needs_direction: bool
+    is_scaled: bool  # whether every unit is free of scale, so that its row may be held
+    needs_direction: bool  # whether its answers depend on a row's direction, however short it is
+
+    @property
+    def groups(self) -> list[tuple[int, ...]]:
+        """The first rows of each group that shares an exponent. A group's first row keeps it."""
+        return [self.together] if self.average is None else [self.together, (self.average,)]
+
+    def units_at(self, first: int) -> slice:
+        """One row for each of the learner's units, from the row `first`."""
+        return slice(first, first + len(self.rows))
 
 
 class Rescaling(NamedTuple):
-    holds: tuple[LearnerRescaling, ...]
-    period: int  # examples between two looks at the lengths
+    """How a model's rows are rescaled."""
+
+    learners: tuple[LearnerRescaling, ...]
+    period: int  # examples between two checks of the lengths
 
 
 class _MathFunctions(NamedTuple):
-    """The functions for one kind of value: tensors, or a kernel's lanes."""
+    """The functions for one kind of value, so that tensors and kernels share each formula."""
 
     where: Callable[..., Any]
     log: Callable[..., Any]
     exp: Callable[..., Any]
 
 
-TENSORS = _MathFunctions(torch.where, torch.log, torch.exp)
+_TENSORS = _MathFunctions(torch.where, torch.log, torch.exp)
+_LANES = _MathFunctions(where, partial(library, "log"), partial(library, "exp"))
 _known: WeakKeyDictionary[Model, Rescaling] = WeakKeyDictionary()
 
 
 def rescaling_for(model: Model) -> Rescaling:
     if model not in _known:
-        holds = tuple(_hold(model, index) for index in range(len(model.learners)))
+        learners = tuple(_learner_rescaling(model, index) for index in range(len(model.learners)))
         kept = (
             1 - torch.as_tensor(learner.lesson.sample_update.shrinkage) / model.size
-            for learner, hold in zip(model.learners, holds, strict=True)
-            if hold.is_scaled
+            for learner, own in zip(model.learners, learners, strict=True)
+            if own.is_scaled
         )
-        # Such a shrinkage could take a row from HELD_Q to nothing between two rare looks.
-        _known[model] = Rescaling(holds, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
+        # A shrinkage near N could take a row from HELD_Q to underflow within 64 examples.
+        _known[model] = Rescaling(learners, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
     return _known[model]
 
 
-def _hold(model: Model, index: int) -> LearnerRescaling:
+def _learner_rescaling(model: Model, index: int) -> LearnerRescaling:
     firsts = {role: at.start for (role, i), at in model.row_places.items() if i == index}
     roles = Role.STUDENT, Role.VELOCITY, Role.BATCH
     rows = model.row_places[Role.STUDENT, index]
@@ -87,40 +106,43 @@ def _hold(model: Model, index: int) -> LearnerRescaling:
 
 def _is_scale_free(model: Model, program: Program, rows: list[int]) -> bool:
     """Whether scaling these rows scales their f alike, and changes nothing else."""
-    frame, names = program.frame, ProportionProver()
+    frame, prover = program.frame, ProportionProver()
     with_overlap = [run.first + i for run in model.row_layout.overlaps for i in range(run.length)]
     powers = {frame.field[i]: 1 for i in rows} | {frame.Q[i]: 2 for i in rows}
     powers |= {frame.R[column]: 1 for column, i in enumerate(with_overlap) if i in rows}
     changes = [frame.change[i] for i in rows]
 
     def update(scale: float) -> list[Monomial]:
-        """With those rows' f divided by the scale."""
+        """The update for rows at this scale, with their f divided by it."""
         inputs = {
-            name: [names.atom(slot).times(scale ** powers.get(slot, 0)) for slot in slots]
-            for name, slots in frame._asdict().items()
-            if slots.stop <= frame.change.start
+            name: [prover.atom(slot).times(scale ** powers.get(slot, 0)) for slot in slots]
+            for name, slots in zip(INPUT_PARTS, frame, strict=False)
         }
-        values = names.run(program, inputs, None, None)
+        values = prover.run(program, inputs, None, None)
         return [
-            names.atom("update", [values[slot]], scale if slot in changes else 1.0)
+            prover.atom("update", [values[slot]], scale if slot in changes else 1.0)
             for slot in range(frame.change.start, frame[-1].stop)
         ]
 
     return update(1.0) == update(math.pi)
 
 
-def marked(maths: _MathFunctions, exponent: Any, Q: Any) -> Any:
-    """A student row's exponent after a look at its Q, as the inputs see it."""
+def _marked(maths: _MathFunctions, exponent: Any, Q: Any) -> Any:
+    """A student row's exponent, with the mark that its Q calls for."""
     is_zero = exponent == _ZERO
     return maths.where(
         Q < _LOST_Q, maths.where(is_zero, _ZERO, _LOST), maths.where(is_zero, 0.0, exponent)
     )
 
 
-def rescaled(
+def _rescaled(
     maths: _MathFunctions, exponents: list[Any], squares: list[Any]
 ) -> list[tuple[Any, Any]]:
-    """For a student row and then any average: the factor to apply, and the new exponent."""
+    """The factor to apply and the new exponent, for a student's row and then for any average.
+
+    The two share an exponent, unless the student is shorter by more than `_GAP`. A NaN exponent
+    means that the true length is unknown, as in old checkpoints.
+    """
     where, held = maths.where, math.log(HELD_Q) / 2
     known = [where(x != x, 10 * held, x) for x in exponents]  # an unknown length stays held
     logs = [x + 0.5 * maths.log(Q) for x, Q in zip(known, squares, strict=True)]
@@ -135,62 +157,112 @@ def rescaled(
     ]
 
 
-def groups(hold: LearnerRescaling) -> list[tuple[int, ...]]:
-    """The first rows that each answer of `rescaled` is for. The first of each has the exponent."""
-    return [hold.together] if hold.average is None else [hold.together, (hold.average,)]
+def rescale_tensors(
+    rescaling: Rescaling, rows: Tensor, exponents: Tensor, seen: Callable[[Tensor], Tensor]
+) -> None:
+    """Check the lengths of a torch engine's rows, and change rows and exponents in place.
+
+    `seen` is `WeightForm.seen`.
+    """
+    for learner in rescaling.learners:
+        own = as_slice(learner.rows)
+        Q = seen(rows[:, own]).square().sum(-1)
+        exponents[:, own] = _marked(_TENSORS, exponents[:, own], Q)
+        if not learner.is_scaled:
+            continue
+        groups = [[learner.units_at(first) for first in firsts] for firsts in learner.groups]
+        answers = _rescaled(
+            _TENSORS,
+            [exponents[:, parts[0]] for parts in groups],
+            [rows[:, parts[0]].square().sum(-1) for parts in groups],
+        )
+        for parts, (factor, exponent) in zip(groups, answers, strict=True):
+            exponents[:, parts[0]] = exponent
+            for part in parts:
+                rows[:, part].mul_(factor[..., None])
 
 
-def units(hold: LearnerRescaling, first: int) -> slice:
-    return slice(first, first + len(hold.rows))
+def rescale_in_kernel(
+    rescaling: Rescaling,
+    exponents: Array,
+    Q: Callable[[Index], Lanes],
+    square: Callable[[Index], Lanes],
+    scale: Callable[[Index, Lanes], None],
+    has_covariance: bool,
+) -> None:
+    """Write the code that does what `rescale_tensors` does.
+
+    Row i has the overlap `Q(i)` and the squared length `square(i)`, which differ only under a
+    covariance. `scale(i, factor)` multiplies the row.
+    """
+    code = exponents.code
+    for learner in rescaling.learners:
+        for k in code.loop(len(learner.rows)):
+            i = learner.rows.start + k
+            exponents[i] = _marked(_LANES, exponents[i], overlap := Q(i))
+            if not learner.is_scaled:
+                continue
+            own = square(i) if has_covariance else overlap
+            with code.when((where(exponents[i] != 0.0, 0.0, own) < 2 * HELD_Q).any()):
+                rows = [firsts[0] + k for firsts in learner.groups]
+                answers = _rescaled(
+                    _LANES, [exponents[j] for j in rows], [own, *map(square, rows[1:])]
+                )
+                for firsts, j, answer in zip(learner.groups, rows, answers, strict=True):
+                    factor, exponents[j] = answer
+                    for first in firsts:
+                        scale(first + k, factor)
 
 
 def at_start(
     rescaling: Rescaling, rows: Tensor, exponents: Tensor | None, seen: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The rows and exponents to begin with, given those that an earlier fit has `passed_on`."""
+    """The rows and exponents to begin a fit with.
+
+    `exponents` come from `for_next_fit`, or are None. Rows that this fit cannot hold are scaled
+    back to their true length.
+    """
     if exponents is None:
         exponents = rows.new_full(rows.shape[:2], _ZERO)
     is_zero, exponents = exponents == _ZERO, exponents.nan_to_num(torch.nan, 0, 0)
     if exponents.any():
         rows = rows.expand(len(exponents), -1, -1).clone()
-        for own, sharing in _unscaled(rescaling):
+        unscaled = (learner for learner in rescaling.learners if not learner.is_scaled)
+        for own, *others in (map(x.units_at, firsts) for x in unscaled for firsts in x.groups):
             # A row that would underflow stays just above that, so that it keeps its direction.
             least = (1e5 * _LOST_Q**0.5 / rows[:, own].norm(dim=-1)).log().clamp(max=0)
             factor, exponents[:, own] = exponents[:, own].fmax(least).exp(), 0
-            for part in sharing:
+            for part in (own, *others):
                 rows[:, part] *= factor[..., None]
     Q = seen(rows).square().sum(-1)
-    for own in (units(hold, hold.rows.start) for hold in rescaling.holds):
+    for own in (as_slice(learner.rows) for learner in rescaling.learners):
         before = torch.where(is_zero[:, own], _ZERO, exponents[:, own])
-        exponents[:, own] = marked(TENSORS, before, Q[:, own])
+        exponents[:, own] = _marked(_TENSORS, before, Q[:, own])
     return rows, exponents
 
 
-def _unscaled(rescaling: Rescaling) -> Iterator[tuple[slice, list[slice]]]:
-    for hold in rescaling.holds:
-        for firsts in () if hold.is_scaled else groups(hold):
-            yield units(hold, firsts[0]), [units(hold, first) for first in firsts]
-
-
-def passed_on(rescaling: Rescaling, exponents: Tensor) -> Tensor:
-    """With an exponent of its own for every row."""
+def for_next_fit(rescaling: Rescaling, exponents: Tensor) -> Tensor:
+    """The exponents, with each shared one copied to every row that shares it."""
     exponents = exponents.clone()
-    for hold in rescaling.holds:
-        for first in hold.together[1:]:
-            exponents[:, units(hold, first)] = exponents[:, units(hold, hold.rows.start)]
+    for learner in rescaling.learners:
+        for first in learner.together[1:]:
+            exponents[:, learner.units_at(first)] = exponents[:, as_slice(learner.rows)]
     return exponents
 
 
 def with_exponents(rescaling: Rescaling, state: State, exponents: Tensor) -> State:
-    """The marks become those of a `State`, which knows of rows that vanished since a look."""
+    """`state` with its exponents, in which the engine's marks are replaced by those of a `State`.
+
+    Rows that have underflowed since the last check are marked too.
+    """
     found, is_short = exponents.cpu().numpy().copy(), state.Q < _LOST_Q
-    for hold in rescaling.holds if found.any() or is_short.any() else ():
-        rows = units(hold, hold.rows.start)
+    for learner in rescaling.learners if found.any() or is_short.any() else ():
+        rows = as_slice(learner.rows)
         own, was_zero = found[..., rows], found[..., rows] == _ZERO
-        # A row that has grown again is right, unless its scale or its answers meanwhile were not.
-        stays_lost = (own == _LOST) & (hold.is_scaled or hold.needs_direction)
+        # A row that has underflowed and grown again is right, unless its old value still matters.
+        stays_lost = (own == _LOST) & (learner.is_scaled or learner.needs_direction)
         is_zero = was_zero & ~state.coordinates[..., rows, :].any(-1) & (state.Q[..., rows] == 0)
-        unknown = np.where(was_zero & hold.needs_direction, np.inf, -np.inf)
+        unknown = np.where(was_zero & learner.needs_direction, np.inf, -np.inf)
         is_unknown = stays_lost | (is_short[..., rows] & ~is_zero)
         own[...] = np.where(is_unknown, unknown, np.where(np.isinf(own), 0.0, own))
     return replace(state, exponents=found)

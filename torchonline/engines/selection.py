@@ -1,4 +1,4 @@
-"""Which engine runs a model."""
+"""Chooses the engine and the back end that run a model."""
 
 from .._support.messages import warn
 from ..compiler import CannotCompile
@@ -16,8 +16,8 @@ BACKENDS = ("auto", "compiled", "torch")
 
 _FASTEST_FIRST: dict[str, tuple[type[Engine], ...]] = {
     "cpu": (CompiledOverlap, CompiledWeights, TorchOverlap, TorchWeights),
-    # The fused kernel has not yet passed on a real GPU. TorchOverlap runs all that it runs, so in
-    # this place only backend="compiled" reaches it.
+    # The fused kernel has not yet passed on a real GPU. It comes last, so that only
+    # backend="compiled" reaches it.
     "cuda": (TorchOverlap, TorchWeights, FusedOverlap),
 }
 _ELSEWHERE = (TorchOverlap, TorchWeights)
@@ -51,7 +51,7 @@ def choose(model: Model, engine: str, backend: str) -> type[Engine]:
 def start_engine(
     model: Model, engine: str, backend: str, start: EngineStart, quiet: bool
 ) -> Engine:
-    """The chosen engine. Unless `quiet`, it says so where it has to fall back to torch."""
+    """Start the fastest engine. If compiling fails, use torch, and warn unless `quiet`."""
     chosen = _fastest(model, engine, backend)
     try:
         return chosen(model, start)

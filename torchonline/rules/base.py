@@ -1,4 +1,4 @@
-"""The three kinds of rule. Each is a pure function whose leading axes are a batch."""
+"""The three kinds of rule. Each is a pure function, and the leading axes of tensors are a batch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class StatefulRule(_TrainsReadout, ABC):
         """f and the next state. Here the state has the signals' batch axes in front."""
 
     def shrinkage(self, s: Signals) -> Tensor | float:
-        """λ, as in `Rule`."""
+        """λ: a number, or a tensor whose last axis is 1 or the student's units."""
         return 0.0
 
 
@@ -50,7 +50,10 @@ class WeightRule(_TrainsReadout, ABC):
     """Any change of the weights. It runs on the weights engine with torch, without theory."""
 
     def initial_state(self, weight: Tensor) -> Any:
-        """None, a tensor, or tuples, lists and dicts of them, for `weight`: `[..., units, N]`."""
+        """The state for `weight`, `[..., units, N]`: None, a tensor, or containers of tensors.
+
+        The containers may be tuples, lists and dicts.
+        """
         return None
 
     @abstractmethod
@@ -60,8 +63,8 @@ class WeightRule(_TrainsReadout, ABC):
 
 AnyRule = Rule | StatefulRule | WeightRule
 
-# Marks a field that a built-in rule gained after a release. Stored runs name their rule in words,
-# so those words leave the field out while it has its default.
+# Marks a field that a built-in rule gained after a release. Stored runs describe their rule as
+# text, which leaves the field out while it has its default, so that older runs still match.
 ADDED_LATER = {"added_later": True}
 
 

@@ -13,7 +13,7 @@ from .wrappers import Scheduled, WeightDecay
 
 @dataclass(frozen=True)
 class _WithVector(Rule):
-    """The vector is not a part of f, so a trainer takes this wrapper off: see `split`."""
+    """A wrapper that adds a vector for each unit. It is not part of f, so `split` removes it."""
 
     rule: Rule | StatefulRule
 
@@ -63,13 +63,15 @@ class Averaged(_WithVector):
 
 
 class UnwrappedRule(NamedTuple):
+    """A rule, and the parameters of the `Momentum` and `Averaged` that were around it."""
+
     rule: Any  # without Momentum and Averaged
     beta: float | None = None
     rate: float | None = None
 
 
 def split(rule: Any) -> UnwrappedRule:
-    """Takes `Momentum` and `Averaged` out of the library's wrappers, however they are nested."""
+    """Take `Momentum` and `Averaged` out of the library's wrappers, however they are nested."""
     if type(rule) not in (Momentum, Averaged, Scheduled, WeightDecay):
         return UnwrappedRule(rule)
     inner = split(rule.rule)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Knots:
-    """`values` at times from 0 to `t_max` that are evenly spaced in ln(1 + t).
+    """A factor that has `values` at times from 0 to `t_max`, evenly spaced in ln(1 + t).
 
-    Between two of them the factor is a power of 1 + t, and after `t_max` it stays as it is.
+    Between two of those times it is a power of 1 + t, and after `t_max` it is constant.
     """
 
     t_max: float
@@ -23,7 +23,7 @@ class Knots:
         vars(self).update(_changes=logs.diff(), _numbers=torch.arange(len(logs) - 1).to(logs))
 
     def __call__(self, t: Any) -> Tensor:
-        """For times of any shape."""
+        """The factor at times of any shape."""
         t = t if isinstance(t, Tensor) else torch.tensor(t, dtype=torch.float64, device="cpu")
         place = t.log1p() * ((len(self.values) - 1) / math.log1p(self.t_max))
         if len(self.values) == 1:

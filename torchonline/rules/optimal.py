@@ -13,11 +13,11 @@ from .signals import Signals
 
 @dataclass(frozen=True)
 class Channel:
-    """All that the best rule needs to know of its teachers."""
+    """How the labels relate to the true teacher: all that `OptimalRule` needs to know."""
 
     flip_prob: float
     noise_var: float  # on a field of variance 1
-    cosine: float = 1.0  # R_B
+    cosine: float = 1.0  # R_B: between a member and the true teacher
     mean_cosine: float = 1.0  # q̄: between two members that are drawn independently
 
     @staticmethod
@@ -95,21 +95,23 @@ class OptimalRule(Rule):
 
 
 def _least_cosine(cosine: Tensor) -> Tensor:
+    """The floor under the cosine in the formula. `OptimalRule` says why there is one."""
     return (0.55 - 10 * cosine).clamp(max=0.5)
 
 
 def _hazard(margin: Tensor) -> Tensor:
-    """φ/Φ through erfcx, which keeps its digits where both underflow."""
+    """φ/Φ, computed through erfcx, which keeps its digits where both underflow."""
     return math.sqrt(2 / math.pi) / torch.special.erfcx(-math.sqrt(0.5) * margin)
 
 
 def _for_channel(channel: Channel, s: Signals) -> Tensor:
+    """f of `OptimalRule` with a teacher."""
     flips, q = min(channel.flip_prob, 1 - channel.flip_prob), channel.mean_cosine
     label = s.target * math.copysign(1, channel.cosine * (1 - 2 * channel.flip_prob))
-    # In units of the best cosine that the members allow.
+    # The cosine and the length are measured in units of the best cosine that the members allow.
     best = abs(channel.cosine) / math.sqrt(q)
     cosine, length = s.R_J / best, s.Q.sqrt() / best
-    # From a zero start l = ρ, and at first l is the better guide: ρ has noise of the order 1/√N.
+    # From a zero start l = ρ. While both are small l is used, since ρ has noise of order 1/√N.
     is_young = (length < 0.4) & (cosine < length + 0.15) & (cosine > length - 0.15)
     cosine = torch.maximum(cosine, _least_cosine(cosine))
     ratio = torch.where(is_young, 1.0, length / cosine)  # l/ρ

@@ -1,7 +1,7 @@
 """One step of a `torch.optim` optimiser as a pure function, for all replicas at once.
 
-Each step makes a new optimiser, and gives it what the last one had come to hold. Its one parameter
-has the units of every replica as rows.
+Each step makes a new optimiser, and gives it the state that the last one ended with. Its one
+parameter has the units of every replica as rows.
 """
 
 import copy
@@ -28,7 +28,7 @@ def step(
     kind: type[Optimizer], options: dict[str, Any], weight: Tensor, gradient: Tensor, state: Any
 ) -> tuple[Tensor, dict[Any, Any]]:
     """The weights after the step, and the next state."""
-    is_torchs = kind.__module__.startswith("torch.optim.")  # elementwise, and tidy with its state
+    is_torchs = kind.__module__.startswith("torch.optim.")  # those keep all state in `state[p]`
     parameter, axes = weight.flatten(0, -2).clone(), weight.shape[:-1]
     parameter.grad = gradient.flatten(0, -2)
 
@@ -42,48 +42,48 @@ def step(
         return value.unflatten(0, axes) if has_rows else value
 
     optimizer = kind([parameter], **options)
-    rest = None if is_torchs else _OptimizerExtras(optimizer, parameter, options)
+    extras = None if is_torchs else _OptimizerExtras(optimizer, parameter, options)
     if state is not None:
         own = tree_map(as_rows, state)
-        if rest is not None:
-            rest.restore(own.pop(_ELSEWHERE, {}))
+        if extras is not None:
+            extras.restore(own.pop(_ELSEWHERE, {}))
         optimizer.state[parameter] = own
-    if rest is None:
+    if extras is None:
         optimizer.step()
         state = dict(optimizer.state[parameter])
     else:
         with _RowMixingGuard(kind.__name__, parameter):
             optimizer.step()
-        state = rest.with_own_state()
+        state = extras.with_own_state()
     return by_replica(parameter), tree_map(by_replica, state)
 
 
 class _OptimizerExtras:
-    """What an optimiser holds beside the parameter's state: in its group, on itself, and so on."""
+    """Saves and restores what an optimiser keeps outside `state[p]`, such as its attributes."""
 
     def __init__(self, optimizer: Optimizer, parameter: Tensor, options: dict[str, Any]) -> None:
         self._optimizer, self._parameter = optimizer, parameter
-        # The rule's checks see to it that the options do not change.
+        # The options need no saving, since the rule's checks refuse a change of them.
         self._seen = {id(x) for x in (*options.values(), *tree_leaves(options))}
-        self._places = dict(self._places_in("self", optimizer))
-        self._places["the parameter"] = vars(parameter)
-        self._fresh = {name: self._mark(value) for name, value in self._entries()}
+        self._dicts = dict(self._dicts_in("self", optimizer))
+        self._dicts["the parameter"] = vars(parameter)
+        self._fresh = {name: self._digest(value) for name, value in self._entries()}
 
-    def _places_in(self, name: str, value: Any) -> Iterator[tuple[str, dict[Any, Any]]]:
+    def _dicts_in(self, name: str, value: Any) -> Iterator[tuple[str, dict[Any, Any]]]:
         """Every dict that a new optimiser has, also those of the objects in it."""
         if isinstance(value, (*_PLAIN, Tensor)) or self._is_fixed(value):
             return
         if isinstance(value, list | tuple):
             for index, part in enumerate(value):
-                yield from self._places_in(f"{name}[{index}]", part)
+                yield from self._dicts_in(f"{name}[{index}]", part)
         elif isinstance(value, dict) or hasattr(value, "__dict__"):
             self._seen.add(id(value))
             yield name, (place := value if isinstance(value, dict) else vars(value))
             for key, part in self._items(place):
-                yield from self._places_in(f"{name}.{key}", part)
+                yield from self._dicts_in(f"{name}.{key}", part)
 
     def _items(self, place: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
-        """With a name for a key that stands for the parameter, which is new at each step."""
+        """The entries of a dict. The parameter is new at each step, so as a key it gets a name."""
         names = {id(self._parameter): "(its id)"}
         for key, value in place.items():
             if key is not self._parameter:
@@ -92,11 +92,11 @@ class _OptimizerExtras:
                 yield "(parameter)", value
 
     def _entries(self) -> Iterator[tuple[tuple[str, Any], Any]]:
-        for name, place in self._places.items():
+        for name, place in self._dicts.items():
             yield from (((name, key), value) for key, value in self._items(place))
 
     def _is_fixed(self, value: Any) -> bool:
-        """Whether it never changes, or its changes are followed elsewhere."""
+        """Whether `value` needs no saving: it never changes, or it is saved in another place."""
         if isinstance(value, Tensor) and self._is_parameter(value):
             return True
         is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
@@ -105,15 +105,15 @@ class _OptimizerExtras:
     def _is_parameter(self, value: Tensor) -> bool:
         return value.untyped_storage().data_ptr() == self._parameter.untyped_storage().data_ptr()
 
-    def _mark(self, value: Any) -> Any:
-        """Equal marks mean that a new optimiser has this value too."""
+    def _digest(self, value: Any) -> Any:
+        """A stand-in for `value`. If it equals that in a new optimiser, nothing needs saving."""
         if isinstance(value, _PLAIN):
             return repr(value)
         if self._is_fixed(value):
             return id(value)
         if isinstance(value, list | tuple):
-            return [self._mark(part) for part in value]
-        try:  # a tensor may have been made from the weights, which are others by the next step
+            return [self._digest(part) for part in value]
+        try:  # a tensor is always saved, since a new optimiser may make it from later weights
             return object() if isinstance(value, Tensor) else pickle.dumps(value)
         except Exception:  # anything's __reduce__ may raise anything
             return object()
@@ -123,18 +123,21 @@ class _OptimizerExtras:
         for name, entries in changes.items():
             for key, held in entries.items():
                 if held:
-                    self._places[name][keys.get(key, key)] = held[0]
+                    self._dicts[name][keys.get(key, key)] = held[0]
                 else:
-                    del self._places[name][keys.get(key, key)]
+                    del self._dicts[name][keys.get(key, key)]
 
     def with_own_state(self) -> dict[Any, Any]:
-        """Each changed entry is in a list, which is empty if the entry has been deleted."""
+        """`state[p]`, with every other entry that differs from a new optimiser's.
+
+        Each of those is in a list, which is empty if the entry has been deleted.
+        """
         now = dict(self._entries())
         changes: dict[str, dict[Any, Any]] = {}
         for name, key in self._fresh | now:
             if (name, key) not in now:
                 changes.setdefault(name, {})[key] = []
-            elif self._mark(value := now[name, key]) != self._fresh.get((name, key)):
+            elif self._digest(value := now[name, key]) != self._fresh.get((name, key)):
                 changes.setdefault(name, {})[key] = [self._storable(f"{name}.{key}", value)]
         own = self._storable("its state", self._optimizer.state[self._parameter])
         return own | ({_ELSEWHERE: changes} if changes else {})
@@ -160,7 +163,10 @@ class _OptimizerExtras:
 
 
 class _RowMixingGuard(DispatchMode):
-    """Watches every step, since an optimiser may begin to clip or normalise only after many."""
+    """Refuses an operation across the parameter's rows, which would mix the replicas.
+
+    It watches every step, since an optimiser may begin to clip or normalise only after many.
+    """
 
     def __init__(self, name: str, parameter: Tensor) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from .signals import Signals
 
 
 def _error_change(s: Signals, perturbed: Tensor, baseline: Tensor) -> Tensor:
-    """E at the fields `perturbed` less E at `baseline`. Both trials share the output noise."""
+    """E at the fields `perturbed` minus E at `baseline`. Both trials share the output noise."""
     aim = s.target - (s.output - s.respond(s.field))
     first, second = s.respond(perturbed), s.respond(baseline)
     # a² − b² as (a − b)(a + b), which keeps its digits for small perturbations.

@@ -11,6 +11,8 @@ from .signals import Signals
 
 @dataclass(frozen=True)
 class RuleWithRate(Rule):
+    """A rule with a learning rate η."""
+
     eta: float
 
     def __post_init__(self) -> None:

@@ -12,6 +12,8 @@ from .signals import Signals
 
 @dataclass(frozen=True)
 class Wrapper(Rule):
+    """A rule that answers as `rule` does, except where a subclass says otherwise."""
+
     rule: Rule
 
     def __post_init__(self) -> None:

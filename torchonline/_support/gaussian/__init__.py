@@ -1,1 +1,1 @@
-"""Gaussian integration. Nothing here knows of the rest of the package."""
+"""Gaussian integrals. Nothing here knows of rules or models."""

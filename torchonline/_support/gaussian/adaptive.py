@@ -1,4 +1,8 @@
-"""Many one-dimensional integrals at once, of functions with jumps and kinks in unknown places."""
+"""Many one-dimensional Gaussian integrals at once, for functions with jumps in unknown places.
+
+Each integral is cut into *panels*: intervals with a Gauss–Lobatto rule of their own. A panel is
+*rough* if a polynomial does not fit the function there, and rough panels are split.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,7 +26,8 @@ def _lobatto() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     nodes = np.concatenate([[-1], np.sort(last.deriv().roots().real), [1]])
     weights = 1 / (_ORDER * (_ORDER - 1) * last(nodes) ** 2)
     tail = np.linalg.inv(legendre.legvander(nodes, _ORDER - 1))[-3:]
-    # Nodes at a panel's ends let no jump hide. Just inside them, a jump at a cut costs nothing.
+    # The end nodes show a jump anywhere in the panel. They lie just inside it, so that a jump
+    # exactly at its end does not make it rough.
     return ((nodes + 1) / 2).clip(1e-11, 1 - 1e-11), weights, tail
 
 
@@ -32,7 +37,7 @@ _GAP_ENDS = np.stack([np.r_[0, _NODES[1:-1]], np.r_[_NODES[1:-1], 1]], 1)
 
 
 class PanelNodes(NamedTuple):
-    """Points of the integrals, in panels."""
+    """The quadrature nodes of several integrals, panel by panel."""
 
     owners: np.ndarray  # [panels]: the integral that each belongs to
     points: np.ndarray  # [panels, order]
@@ -40,10 +45,10 @@ class PanelNodes(NamedTuple):
 
 
 class IntegrandValues(NamedTuple):
-    """An integrand's answer."""
+    """What an integrand returns at some `PanelNodes`. Each column is one function to integrate."""
 
     columns: np.ndarray  # [columns, panels, order]
-    factors: np.ndarray | float = 1.0  # how much each value matters; the first panels resolve them
+    factors: np.ndarray | float = 1.0  # the weight of each value's error; it must be smooth
     least_scales: np.ndarray | float = 0.0  # for columns in which larger terms have cancelled
 
 
@@ -52,10 +57,12 @@ def normal_density(z: np.ndarray) -> np.ndarray:
 
 
 class RefinedPanels(NamedTuple):
+    """The panels on which `refine` has settled, with the integrand's values there."""
+
     nodes: PanelNodes
     values: np.ndarray  # [columns, panels, order]
     scales: np.ndarray  # [columns]: the sum of all the integrals of |value| × factor
-    chosen: np.ndarray  # of all the panels that the integrand was given, in order: those kept
+    chosen: np.ndarray  # for each panel that the integrand was given, in order: whether it is kept
 
 
 def refine(
@@ -63,15 +70,15 @@ def refine(
 ) -> RefinedPanels:
     """Split the panels between `edges`, `[integrals, cuts]`, until the integrand is smooth on each.
 
-    A rough panel shrinks to the gap between its nodes that looks most like a jump, again and
-    again, until its error is below `tolerance` times the scale of each column. What it has given
-    up on either side then makes new panels.
+    A rough panel shrinks to the gap between its nodes that looks most like a jump, again and again,
+    until its error is below `tolerance` times the scale of each column. The intervals that it has
+    left on either side then become new panels.
     """
     if edges.size > _MOST_PANELS:
         raise Unresolved("it has too many jumps")
     owners = np.repeat(np.arange(len(edges)), edges.shape[1] - 1)
     low, high = edges[:, :-1].ravel(), edges[:, 1:].ravel()
-    panels = np.stack([low, low, high, high], 1)  # a panel, inside what it has shrunk from
+    panels = np.stack([low, low, high, high], 1)  # its ends, between its first ends
     kept: list[tuple[np.ndarray, ...]] = []
     chosen: list[np.ndarray] = []
     settled = scales = np.zeros(1)
@@ -80,14 +87,14 @@ def refine(
         owners, panels = owners[wide], panels[wide]
         low, width = panels[:, 1:2], panels[:, 2:3] - panels[:, 1:2]
         points = low + width * _NODES
-        # A cut is only known to its rounding, so the end nodes keep clear of that.
+        # A cut has a rounding error, so the end nodes stay further than that from it.
         clear = np.minimum(_CLEARANCE * (np.abs(low) + 0.01), 1e-3 * width)
         points = points.clip(low + clear, low + width - clear)
         nodes = PanelNodes(owners, points, width * _WEIGHTS * normal_density(points))
         values, factors, least_scales = integrand(nodes)
         masses = nodes.weights * factors
         sizes = np.einsum("...n,...n->...", np.abs(values), masses)
-        # What a panel gives up leaves the sums for some rounds, so the scales must not fall.
+        # The sums lack the sides of shrinking panels for some rounds, so a scale never falls.
         scales = np.maximum(np.maximum(settled + sizes.sum(1), least_scales), scales)
         errors = np.abs(np.einsum("cpn,kn->kcp", values, _TAIL)).sum(0) * masses.sum(-1)
         errors /= np.where(scales > 0, scales, np.inf)[:, None]
@@ -121,7 +128,7 @@ def _suspect_gap(values: np.ndarray) -> np.ndarray:
 
 
 def _sides(panels: np.ndarray) -> np.ndarray:
-    """Three new panels for each. Halving the longer side makes sure of progress."""
+    """Three panels that cover both sides of each shrunk one. The longer side is halved."""
     start, low, high, end = panels.T
     left = low - start > end - high
     middle = np.where(left, start + low, high + end) / 2

@@ -1,4 +1,7 @@
-"""⟨g(u) h(v)⟩ for named activations of two centred, jointly Gaussian fields."""
+"""Closed forms of ⟨g(u)⟩ and ⟨g(u) h(v)⟩ for named activations of jointly Gaussian fields.
+
+The names are "sign", "erf" for erf(u/√2), "linear" and "relu".
+"""
 
 from typing import NamedTuple
 
@@ -8,12 +11,12 @@ from .adaptive import normal_density
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    """top / bottom, and 0 for a field of no variance."""
+    """top / bottom, and 0 where `bottom` is 0."""
     return top / np.where(bottom == 0, np.inf, bottom)
 
 
 def closed_form(g: str, h: str, uu: np.ndarray, vv: np.ndarray, uv: np.ndarray) -> np.ndarray:
-    """For "sign", "erf" (erf(u/√2)), "linear" and "relu", from the variances and the covariance."""
+    """⟨g(u) h(v)⟩ for centred fields with the variances `uu` and `vv`, and the covariance `uv`."""
     if g > h:
         g, h, uu, vv = h, g, vv, uu
     if g == h == "relu":
@@ -30,7 +33,7 @@ def closed_form(g: str, h: str, uu: np.ndarray, vv: np.ndarray, uv: np.ndarray) 
         value = half * np.sqrt(2 / np.pi) * ratio(uv, u_spread if u_steps else v_spread)
     else:
         value = half * uv
-    if h == "sign":  # sgn(0) = 1 is not odd: what is left is the mean of g
+    if h == "sign":  # a field that is always 0 has the sign 1, which leaves the mean of g
         mean = {"relu": np.sqrt(uu / (2 * np.pi)), "sign": uu == 0}.get(g, 0.0)
         value = np.where(vv == 0, mean, value)
     return value
@@ -40,11 +43,13 @@ _FAR = 40.0  # standard deviations, beyond which float64 sees no tail
 
 
 class GaussianField(NamedTuple):
+    """The mean and the variance of a field."""
+
     mean: np.ndarray
     variance: np.ndarray
 
     def widened(self, name: str) -> "GaussianField":
-        """erf(u/√2) is the mean of sgn(u + a standard normal)."""
+        """The field whose mean sign is erf(u/√2) if `name` is "erf", or else this field."""
         return GaussianField(self.mean, self.variance + (name == "erf"))
 
     @property
@@ -57,7 +62,7 @@ class GaussianField(NamedTuple):
 
 
 def closed_mean(name: str, u: GaussianField) -> np.ndarray:
-    """For "sign", "erf" (erf(u/√2)) and "relu"."""
+    """⟨g(u)⟩, where g is "sign", "erf" or "relu"."""
     from scipy.special import erf, ndtr
 
     h = u.widened(name).margin
@@ -69,7 +74,7 @@ def closed_mean(name: str, u: GaussianField) -> np.ndarray:
 def closed_product(
     name: str, u: GaussianField, v: GaussianField, covariance: np.ndarray
 ) -> np.ndarray:
-    """Likewise. Both orthants come from Owen's T function."""
+    """⟨g(u) g(v)⟩, where g is "sign", "erf" or "relu", through Owen's T function."""
     from scipy.special import ndtr, owens_t
 
     u, v = u.widened(name), v.widened(name)

@@ -1,4 +1,4 @@
-"""Points and weights for the standard normal law in many dimensions."""
+"""Points and weights for the standard normal distribution in many dimensions."""
 
 import itertools
 import math
@@ -35,6 +35,7 @@ def sparse_grid(dimensions: int, level: int) -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def gauss_hermite(order: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes and weights of this order for one standard normal."""
     nodes, weights = hermegauss(order)
     return nodes, weights / weights.sum()
 
@@ -42,7 +43,7 @@ def gauss_hermite(order: int) -> tuple[np.ndarray, np.ndarray]:
 def product_grid(
     orders: tuple[int, ...], least_weight: float, most_points: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A Gauss–Hermite rule of its own order on each axis, without the corners of no weight."""
+    """A product of Gauss–Hermite rules of these orders, without the points below `least_weight`."""
     points, weights = np.empty((1, 0)), np.ones(1)
     for order in orders:
         nodes, factors = gauss_hermite(order)
@@ -55,7 +56,7 @@ def product_grid(
 
 
 def sobol_size(count: int, blocks: int, dimensions: int) -> int:
-    """Of each block, for at least `count` points in all."""
+    """The size that each of `blocks` blocks needs, for at least `count` points in all."""
     return 2 ** int(np.ceil(np.log2(max(count / blocks, 256, 16 * dimensions))))
 
 

@@ -1,8 +1,8 @@
-"""Cuts a function of one variable into panels, on each of which a polynomial fits it.
+"""Cuts a function of one variable into intervals, or *panels*, on which polynomials fit it.
 
-Samples alone can miss a narrow window. So the cuts start from the function's *margins*: values
-inside it at whose levels it may jump, kink or turn. Each margin is a polynomial between the cuts
-of the earlier ones, so all its crossings can be found.
+Samples alone can miss a narrow window. So the cuts start from the function's *margins*:
+intermediate values of its computation, at whose levels it may jump, kink or turn. Each margin is a
+polynomial between the cuts of the earlier ones, so all its crossings can be found.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,10 +26,12 @@ _PRECISIONS = ((1e-13, 256 * _EPS), (1e-10, 256 * _EPS), (1e-6, 3e-7))
 _MOST_PANELS = 2**16
 _BLIND_PANELS = 2**13
 _TOO_ROUGH = f"it has more than {_MOST_PANELS:,} jumps, kinks or waves there"
-CORE = 16.0  # the least reach of a mesh
+CORE = 16.0  # every mesh covers at least the fields between ± this
 
 
 class MarginValues(NamedTuple):
+    """One margin at some fields, and the levels at which the function may not be smooth."""
+
     values: np.ndarray  # [columns, fields]
     levels: np.ndarray | None  # sorted; None stands for every whole number
 
@@ -38,14 +40,19 @@ Margins = Callable[[np.ndarray], Sequence[MarginValues]]
 
 
 class PanelMesh(NamedTuple):
+    """The panels of a function, and how smooth it is on them."""
+
     edges: np.ndarray  # [panels + 1]
     values: np.ndarray  # [panels]: in the middle of each
     degree: int  # the highest of any panel's polynomial
-    rooms: np.ndarray  # [panels + 1]: see `room`
-    finest: float  # the least width over which it changes; 0 if it jumps
+    rooms: np.ndarray  # [panels + 1]: `room` at each edge
+    finest: float  # the least width over which the function changes; 0 if it jumps
 
     def room(self, fields: np.ndarray) -> np.ndarray:
-        """The width over which it is smooth, at most half the distance to a jump or a kink."""
+        """The width over which the function is smooth at each field.
+
+        That is at most half the distance to the nearest jump or kink.
+        """
         right = np.searchsorted(self.edges, fields).clip(1, len(self.edges) - 1)
         left, right = (self.rooms[k] + abs(fields - self.edges[k]) / 2 for k in (right - 1, right))
         return np.minimum(left, right)
@@ -57,7 +64,9 @@ def make_mesh(
     reach: float,
     is_blind: bool,
 ) -> PanelMesh:
-    """On ±`reach`, a power of 2. `is_blind` says that the margins need not show every jump.
+    """The mesh of `function` between ±`reach`, which is a power of 2.
+
+    `is_blind` says that the margins may not show every jump, so the cuts start from a fine grid.
 
     Raises:
         Unresolved: with the cause.
@@ -81,6 +90,8 @@ def _margin_values(margins: Margins, stage: int, fields: np.ndarray) -> np.ndarr
 
 
 class _FittedPanels(NamedTuple):
+    """A function's values and its polynomials, on each of some panels."""
+
     nodes: np.ndarray  # [panels, nodes]
     values: np.ndarray  # [columns, panels, nodes]
     terms: np.ndarray  # the same, as Chebyshev coefficients
@@ -89,7 +100,7 @@ class _FittedPanels(NamedTuple):
 
     @property
     def is_rough(self) -> np.ndarray:
-        """NaN is not rough: it passes to the integrals."""
+        """Whether the polynomial misses the function. NaN is not rough, and reaches the result."""
         return (abs(self.terms[..., -3:]).sum(-1) > self.allowed).any(0)
 
 
@@ -107,7 +118,7 @@ class _PolynomialFitter:
 
     def __call__(self, low: np.ndarray, high: np.ndarray) -> _FittedPanels:
         width, far = high - low, np.maximum(abs(low), abs(high))
-        # Nodes at the ends let no jump hide. They keep clear of the rounding of a cut.
+        # The end nodes show any jump in the panel. They stay clear of a cut's rounding error.
         clear = np.minimum(32 * _EPS * far, 1e-3 * width)
         nodes = low[:, None] + width[:, None] * (1 + _NODES) / 2
         nodes = nodes.clip((low + clear)[:, None], (high - clear)[:, None])
@@ -119,6 +130,7 @@ class _PolynomialFitter:
 
 
 def _is_sliver(low: np.ndarray, high: np.ndarray, share: float = 5e-13) -> np.ndarray:
+    """Whether a panel is narrower than this share of its distance from 0."""
     return high - low < share * np.maximum(np.maximum(abs(low), abs(high)), 1e-8)
 
 
@@ -128,7 +140,7 @@ _Test = Callable[[_PolynomialFitter, _FittedPanels], np.ndarray]
 def _resolved(
     function: Function, edges: np.ndarray, is_unclear: _Test | None = None
 ) -> tuple[_PolynomialFitter, np.ndarray, np.ndarray]:
-    """`_refined`, at the best precision that the function's own noise allows."""
+    """The fitter and the answer of `_refined`, at the best precision that the function allows."""
     for precision in _PRECISIONS:
         with suppress(Unresolved):
             fit = _PolynomialFitter(function, edges, *precision)
@@ -139,7 +151,7 @@ def _resolved(
 def _refined(
     fit: _PolynomialFitter, edges: np.ndarray, is_unclear: _Test | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Halve the panels that are rough or unclear. Returns the edges, and the panels' terms."""
+    """Halve the panels that are rough or unclear. Returns the edges and the Chebyshev terms."""
     low, high, terms = edges[:-1], edges[1:], []
     lows: list[np.ndarray] = []
     while len(low):
@@ -157,6 +169,8 @@ def _refined(
 
 
 def _cut_at_levels(margin: Function, levels: np.ndarray | None, edges: np.ndarray) -> np.ndarray:
+    """`edges`, with a new one wherever `margin` crosses one of its `levels`."""
+
     def rank(values: np.ndarray) -> np.ndarray:
         return np.ceil(values) if levels is None else np.searchsorted(levels, values)
 
@@ -187,13 +201,13 @@ def _cut_at_levels(margin: Function, levels: np.ndarray | None, edges: np.ndarra
 
 
 def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For lists of these lengths, one after another: each entry's list, and its place in that."""
+    """Each entry's list and its place in that list, for lists of these lengths laid end to end."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
 def _merged(fit: _PolynomialFitter, edges: np.ndarray) -> np.ndarray:
-    """Without the edges across which one polynomial gives the values on both sides."""
+    """`edges`, without those across which one polynomial gives the values on both sides."""
     is_untried = np.r_[False, np.ones(len(edges) - 2, bool), False]
     while is_untried.any():
         k = np.flatnonzero(is_untried)
@@ -214,7 +228,7 @@ def _merged(fit: _PolynomialFitter, edges: np.ndarray) -> np.ndarray:
 
 
 def _refuse_poles(function: Function, fit: _PolynomialFitter, edges: np.ndarray) -> None:
-    """A pole leaves tiny panels that tower over their surroundings, and still hold some mass."""
+    """Raise `Unresolved` for tiny panels with values so large that they affect the integrals."""
     is_tiny = _is_sliver(edges[:-1], edges[1:], 100 * fit.rounding)
     if is_tiny.any():
         low, high = edges[:-1][is_tiny], edges[1:][is_tiny]
@@ -225,7 +239,7 @@ def _refuse_poles(function: Function, fit: _PolynomialFitter, edges: np.ndarray)
 
 
 def _with_jumps_located(function: Function, edges: np.ndarray, share: float) -> np.ndarray:
-    """With one edge for each run of panels that are no wider than rounding, where it jumps."""
+    """`edges`, with each run of slivers replaced by one edge at the jump that caused them."""
     is_sliver = _is_sliver(edges[:-1], edges[1:], share)
     low, high = edges[~np.r_[False, is_sliver]], edges[~np.r_[is_sliver, False]]
     is_apart = np.sign(low) * np.sign(high) > 0
@@ -242,6 +256,7 @@ def _with_jumps_located(function: Function, edges: np.ndarray, share: float) -> 
 
 
 def _described(fit: _PolynomialFitter, edges: np.ndarray) -> PanelMesh:
+    """The mesh with these edges."""
     panels = fit(edges[:-1], edges[1:])
     values, allowed, terms = panels.values[0], panels.allowed[0], panels.terms[0]
     degree = np.flatnonzero(~(abs(terms) <= allowed[:, None]).all(0)).max(initial=0)

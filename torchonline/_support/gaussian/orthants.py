@@ -4,8 +4,9 @@ By Stein's lemma, the second moments of x where some fields are positive are
 
     P I + Σ_(k ≠ q) n_k r_(q|k)ᵀ P(the others are positive | h_k = h_q = 0) / 2π
 
-Here P is the chance of that region, and r_(q|k) the direction of what n_k leaves of n_q. Only the P
-of four different fields needs an integral, that of Plackett. Leading axes are a batch.
+Here P is the chance of that region, and r_(q|k) is the direction of n_q's part orthogonal to n_k.
+A pair (k, q) is called an *edge*. Only the P of four different fields needs an integral, that of
+Plackett. Leading axes are a batch.
 """
 
 import itertools
@@ -64,7 +65,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _left_of(vectors: np.ndarray, directions: np.ndarray, cosines: np.ndarray) -> np.ndarray:
-    """What unit `directions` leave of unit `vectors`, with the digits of a small angle."""
+    """The part of unit `vectors` orthogonal to unit `directions`, accurate at small angles too."""
     apart = vectors - np.sign(cosines)[..., None] * directions
     return apart - _dot(apart, directions)[..., None] * directions
 
@@ -74,21 +75,21 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 class Orthants:
-    """`directions` is `[batch, fields, dimensions]`."""
+    """Averages over fields along the unit vectors `directions`, `[batch, fields, dimensions]`."""
 
     def __init__(self, directions: np.ndarray) -> None:
         batch, count, _ = directions.shape
         own = np.broadcast_to(_APART * np.eye(count), (batch, count, count))
         self._n = n = _unit(np.concatenate([directions, own], -1))
         self.cosines = np.einsum("vkd,vqd->vkq", n, n)
-        self._left = _left_of(n[:, None], n[:, :, None], self.cosines)  # [k, q]: of n_q, by n_k
+        self._left = _left_of(n[:, None], n[:, :, None], self.cosines)  # [k, q]: n_q across n_k
         self.sines = np.sqrt(_dot(self._left, self._left))
         self.angles = np.arctan2(self.sines, self.cosines)
         self.both = (np.pi - self.angles) / (2 * np.pi)  # ⟨Θ Θ⟩
         self.products = self.sines / (2 * np.pi) + self.cosines * self.both  # ⟨relu relu⟩
 
     def gated_products(self, gates: int) -> np.ndarray:
-        """`[batch, i, j, a, b]`, where i and j run over the first `gates` fields."""
+        """⟨Θ(h_i) Θ(h_j) relu(h_a) relu(h_b)⟩ as `[batch, i, j, a, b]`, for i, j < `gates`."""
         batch, count, _ = self._n.shape
         terms, cosines, angles = _terms(gates, count), self.cosines, self.angles
         (i, j, a, b), (k, q), (x, y, z) = terms.fields, terms.edges, terms.triples
@@ -110,7 +111,11 @@ class Orthants:
         return whole
 
     def _chance_of_four(self, given: np.ndarray, *sets: np.ndarray) -> np.ndarray:
-        """Along the path on which every cosine is multiplied by s. `given` has covariances."""
+        """The chance that four fields are positive, by Plackett's integral.
+
+        It runs along the path on which every cosine is multiplied by s. `given[:, k]` holds the
+        fields' covariances given h_k.
+        """
         (k, q, m, n), (left, weights) = sets, _path()
         # The covariances of two fields given h_k, over s.
         a, b = np.stack([q, m, n, m, n, m]), np.stack([q, m, n, q, q, n])
@@ -126,7 +131,7 @@ class Orthants:
 
 
 def _chance_on_edges(across: np.ndarray, *sets: np.ndarray) -> np.ndarray:
-    """That fields m and n are positive, given that k and q are 0."""
+    """The chance that fields m and n are positive, given that fields k and q are 0."""
     k, q, m, n = sets
     axis, others = across[:, None, k, q], across[:, np.stack([k, k]), np.stack([m, n])]
     first, second = _unit(_left_of(others, axis, _dot(others, axis))).swapaxes(0, 1)

@@ -1,4 +1,8 @@
-"""⟨(g(u) − h(v))²⟩ by quadrature, for fields too nearly parallel for a series to converge."""
+"""Quadrature for Gaussian fields, with rules that are cut at the edges of a function's mesh.
+
+`gaps_by_quadrature` gives ⟨(g(u) − h(v))²⟩ for fields that are too nearly parallel for the series
+of `responses.py`. A *span* is the number of standard deviations that a rule covers on each side.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -16,13 +20,15 @@ _PANELS_AT_ONCE = 2**11
 
 
 class MeshedFunction(Protocol):
+    """A function of a field, which can make its own mesh between ±`reach`."""
+
     def __call__(self, fields: np.ndarray) -> np.ndarray: ...
 
     def mesh(self, reach: float) -> PanelMesh: ...
 
 
 class Quadrature(NamedTuple):
-    """Nodes and weights for standard normals, in rows that each belong to one of the integrals."""
+    """Nodes and weights for standard normals. Row i belongs to the integral `owners[i]`."""
 
     owners: np.ndarray
     nodes: np.ndarray
@@ -33,13 +39,13 @@ class Quadrature(NamedTuple):
 
 
 def chunks(panels: np.ndarray) -> list[np.ndarray]:
-    """Runs of the entries that have so many panels each, small enough for the cache."""
+    """The indices of entries with so many `panels` each, in runs that fit the processor's cache."""
     ends = np.flatnonzero(np.diff(panels.cumsum() // _PANELS_AT_ONCE)) + 1
     return np.split(np.arange(len(panels)), ends) if len(panels) else []
 
 
 def edges_within(mesh: PanelMesh, centres: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The first one's index, and their count."""
+    """The index of the mesh's first edge within each radius of its centre, and their count."""
     first = np.searchsorted(mesh.edges, centres - radii)
     return first, np.searchsorted(mesh.edges, centres + radii) - first
 
@@ -47,7 +53,10 @@ def edges_within(mesh: PanelMesh, centres: np.ndarray, radii: np.ndarray) -> tup
 def cut_panels(
     mesh: PanelMesh, centres: np.ndarray, deviations: np.ndarray, cuts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The owners and ends of the panels between `cuts` and the edges, in standard deviations."""
+    """The panels between `cuts` and the mesh's edges, for fields of these centres and deviations.
+
+    Returns the field that each panel belongs to, and its two ends in standard deviations.
+    """
     edges = np.r_[-np.inf, mesh.edges[1:-1], np.inf]
     ranks = np.searchsorted(edges, centres[:, None] + deviations[:, None] * cuts)
     cells, within = ragged(np.diff(ranks).ravel() + 1)
@@ -65,13 +74,14 @@ def _sixteen_nodes() -> tuple[np.ndarray, np.ndarray]:
 
 
 def legendre_nodes(owners: np.ndarray, low: np.ndarray, high: np.ndarray) -> Quadrature:
+    """A Gauss–Legendre rule of 16 nodes on each panel."""
     (nodes, weights), half = _sixteen_nodes(), (high - low)[:, None] / 2
     z = low[:, None] + half * (1 + nodes)
     return Quadrature(owners, z, half * weights * normal_density(z))
 
 
 def two_nodes(owners: np.ndarray, low: np.ndarray, high: np.ndarray) -> Quadrature:
-    """Exact for a function that is straight on each panel, and for its square."""
+    """A rule that is exact for a function that is straight on each panel, and for its square."""
     side, middle, width = np.where(low > 0, -1.0, 1.0), (low + high) / 2, high - low
     mass = abs(scipy.special.ndtr(side * high) - scipy.special.ndtr(side * low))
     at_low, at_high = normal_density(low) / mass, normal_density(high) / mass
@@ -88,7 +98,10 @@ _SMOOTH, _VERY_SMOOTH = 5, 30  # a mesh's room in standard deviations, for 32 an
 
 
 class SplitFields(NamedTuple):
-    """Fields `centres` + `shared` x + `own` y, where only the normal x is common to a pair."""
+    """The fields u or v of some pairs, as `centres` + `shared` x + `own` y.
+
+    x and y are standard normals. The two fields of a pair have the same x, and independent y.
+    """
 
     curve: MeshedFunction
     mesh: PanelMesh
@@ -101,7 +114,10 @@ class SplitFields(NamedTuple):
         return edges_within(self.mesh, self.centres[part], radii * (self.shared[part] != 0))
 
     def cuts(self, part: np.ndarray, steps: np.ndarray, span: float) -> tuple[np.ndarray, ...]:
-        """Owners and places in x. The mean over y rounds a sharp edge off over a few `steps`."""
+        """Where to cut the integrals over x: the entry of `part` that each cut is for, and its x.
+
+        The mean over y smooths a sharp edge over a few `steps`, so several cuts go around it.
+        """
         first, counts = self.edges(part, span)
         owners, within = ragged(counts)
         k, entry = first[owners] + within, part[owners]
@@ -114,7 +130,7 @@ class SplitFields(NamedTuple):
         return owners, np.r_[places[~is_sharp], around.ravel()]
 
     def given(self, entries: np.ndarray, x: np.ndarray, span: float) -> np.ndarray:
-        """The mean and the variance over y."""
+        """The mean and the variance of the curve's value over y, at each x."""
         centres, own = self.centres[entries] + self.shared[entries] * x, self.own[entries]
         if not self.mesh.degree:
             return self._of_steps(centres, own, span)
@@ -129,7 +145,7 @@ class SplitFields(NamedTuple):
         return found
 
     def _of_steps(self, centres: np.ndarray, own: np.ndarray, span: float) -> np.ndarray:
-        """The same, from the chance that y takes the field past each jump."""
+        """`given` for a step function, from the chance that y takes the field past each jump."""
         jumps, values = self.mesh.edges[1:-1], self.mesh.values
         first, here, last = (np.searchsorted(jumps, centres + k * span * own) for k in (-1, 0, 1))
         origins = np.where(own > 0, values[here], self.curve(centres))
@@ -148,6 +164,7 @@ class SplitFields(NamedTuple):
     def _rules(
         self, centres: np.ndarray, own: np.ndarray, span: float
     ) -> Iterator[tuple[np.ndarray, Quadrature]]:
+        """The cheapest exact rule over y for each entry, as runs of entries with their rule."""
         mesh, rest, cuts = self.mesh, np.arange(len(own)), np.array([-span, span])
         if mesh.degree > 1:
             room, cuts = mesh.room(centres) * (LEAST_SPAN / span), _bulk_cuts(span)
@@ -165,7 +182,10 @@ class SplitFields(NamedTuple):
 
 
 def gaps_by_quadrature(pair: list[SplitFields], span: float) -> np.ndarray:
-    """Given x the two are independent, so the gap is a sum of squares and keeps its digits."""
+    """⟨(g(u) − h(v))²⟩ for the fields u and v of `pair`.
+
+    Given x the two are independent, so the result is a sum of squares, and keeps its digits.
+    """
     ratios = [np.nan_to_num(side.own / abs(side.shared), posinf=span) for side in pair]
     steps, bulk = (4 * np.maximum(*ratios)).clip(1e-100, 4 * span), _bulk_cuts(span)
     counts = sum(side.edges(slice(None), span)[1] for side in pair)
@@ -194,7 +214,10 @@ def _bulk_cuts(span: float) -> np.ndarray:
 
 
 def _evenly_where_cheaper(rule: Quadrature, spacings: np.ndarray, span: float) -> Quadrature:
-    """The mean over y is smooth whatever the curve is, so evenly spaced nodes are exact too."""
+    """`rule`, with evenly spaced nodes for each integral that needs fewer of those.
+
+    The mean over y is smooth whatever the curve is, so evenly spaced nodes are exact too.
+    """
     width = rule.nodes.shape[1]
     rows = np.ceil(2 * span / spacings / width)
     is_even = rows < np.bincount(rule.owners)

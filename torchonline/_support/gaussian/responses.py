@@ -1,8 +1,8 @@
 """Averages of any function g of a Gaussian field, and ⟨(g(u) − h(v))²⟩ for two such fields.
 
-A pair comes from its two Hermite series where Parseval's identity bounds what they leave out, and
-otherwise from a quadrature. Every rule is cut at the edges of the function's mesh, and is chosen
-from one entry's own numbers, so no value depends on its batch.
+A pair's average comes from the two Hermite series where Parseval's identity bounds what they leave
+out, and otherwise from `quadrature.py`. Every rule is cut at the edges of the function's mesh. It
+is chosen from one entry's own numbers, so no value depends on the rest of its batch.
 """
 
 from collections.abc import Iterator
@@ -26,15 +26,15 @@ from .quadrature import (
 )
 
 _TERMS = 128
-_TRUNCATION = 1e-11  # of a series, as a share of the result
-_LEAST_SHARE = 1e-4  # of the squares that cancel in a result from series
-_SPANS = np.array([LEAST_SPAN, 12.5, 20.5, 36.5])  # more for what lies in the tails
+_TRUNCATION = 1e-11  # the most that a series may leave out, as a share of the result
+_LEAST_SHARE = 1e-4  # a result below this share of the squares that cancel in it needs quadrature
+_SPANS = np.array([LEAST_SPAN, 12.5, 20.5, 36.5])  # standard deviations; wider for heavy tails
 _NOT_FINITE = "its square is not finite there, or grows too fast to have a mean"
 _PROBES = np.arange(-38, 38.1, 0.5)
 
 
 class CurveMoments:
-    """What `curve` makes of fields with these means and deviations, which have one axis.
+    """The moments of `curve`'s values, for fields with these means and deviations, each 1-D.
 
     Attributes:
         mean, variance: of the curve's values. They are NaN, with a warning that names the cause,
@@ -66,7 +66,8 @@ class CurveMoments:
     ) -> np.ndarray:
         """⟨(g(u) − h(v))²⟩ for each field u of `i` here and v of `j` in `other`.
 
-        Their correlation is `sides` (1 − `own`), in which form a small angle keeps its digits.
+        Their correlation is `sides` × (1 − `own`), with `sides` = ±1. In this form a small angle
+        keeps its digits.
         """
         gaps = (self._origin[i] - other._origin[j] + (self._shift[i] - other._shift[j])) ** 2
         gaps += self.variance[i] + other.variance[j]
@@ -105,7 +106,7 @@ class CurveMoments:
 
 
 def unknown(cause: str) -> float:
-    """NaN, with a warning."""
+    """Warn that an error cannot be computed for this cause, and return NaN."""
     warn(
         "Errors such as eps_g are NaN where an activation cannot be integrated over the range of "
         f"its fields: {cause}. A Trainer's test_size counts the error instead."
@@ -114,7 +115,7 @@ def unknown(cause: str) -> float:
 
 
 def _reach(centres: np.ndarray, deviations: np.ndarray, spans: np.ndarray | float) -> np.ndarray:
-    """Of the mesh that these fields need: a power of 2, of which few are used for huge fields."""
+    """How far the mesh must reach for these fields: a power of 2, in larger steps for huge ones."""
     bits = np.log2(np.maximum(abs(centres) + 1.5 * spans * deviations, CORE))
     steps = np.select([bits < 12, bits < 64], [1, 4], 64)
     return 2.0 ** (np.ceil(bits / steps) * steps)
@@ -126,7 +127,7 @@ def mesh_for(curve: MeshedFunction, deviation: float) -> PanelMesh:
 
 
 def steps_of(curve: MeshedFunction, deviation: float) -> tuple[np.ndarray, np.ndarray]:
-    """For a centred field: where a step function jumps, in deviations, and its values between."""
+    """A step function's jumps, in deviations of a centred field, and its values between them."""
     if not deviation:
         return np.empty(0), curve(np.zeros(1))
     mesh = mesh_for(curve, deviation)
@@ -135,7 +136,7 @@ def steps_of(curve: MeshedFunction, deviation: float) -> tuple[np.ndarray, np.nd
 
 
 def _groups(*keys: np.ndarray) -> Iterator[tuple[list[float], np.ndarray]]:
-    """Each combination of the keys' values, and its places."""
+    """Each distinct combination of the keys' values, and the indices at which it occurs."""
     combinations, which = np.unique(np.stack(keys, 1), axis=0, return_inverse=True)
     return (
         (key, np.flatnonzero(which.ravel() == k)) for k, key in enumerate(combinations.tolist())
@@ -143,7 +144,7 @@ def _groups(*keys: np.ndarray) -> Iterator[tuple[list[float], np.ndarray]]:
 
 
 def _expanded(curve: MeshedFunction, centres: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-    """For each field: its span, g₀ at its centre, ⟨(g − g₀)²⟩, and the series of g − g₀."""
+    """A row for each field: its span, the value g₀ at its centre, ⟨(g − g₀)²⟩, and `_series`."""
     table = np.full((len(centres), 3 + _TERMS), np.nan)
     for part in chunks(np.full(len(centres), 10)):
         values = curve(centres[part, None] + deviations[part, None] * _PROBES)
@@ -180,7 +181,10 @@ def _expanded(curve: MeshedFunction, centres: np.ndarray, deviations: np.ndarray
 
 
 def _series(rule: Quadrature, values: np.ndarray, count: int) -> np.ndarray:
-    """`[count, terms]`, by the recurrence He(n + 1) = z He(n) − n He(n − 1)."""
+    """The Hermite coefficients of `values`, `[count, terms]`.
+
+    They follow from the recurrence He(n + 1) = z He(n) − n He(n − 1).
+    """
     sums = np.empty((_TERMS, count))
     starts = np.searchsorted(rule.owners, np.arange(count)) * rule.nodes.shape[1]
     z, now = rule.nodes.ravel(), (rule.weights * values).ravel()

@@ -1,4 +1,8 @@
-"""Where functions cross zero or come close to it, along many lines at once."""
+"""Where functions cross zero or come close to it, along many lines at once.
+
+A *dip* is a place where a function turns back before it reaches zero. A *cell* is the interval
+between two neighbouring points of a line's grid.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,7 +19,7 @@ _BESIDE = np.array([-1e-5, -1e-9, 1e-9, 1e-5])  # of a line's length; such point
 _AROUND = np.array([-3e-2, -1e-4, -1e-8, 1e-8, 1e-4, 3e-2])  # of a bracket, around its estimate
 _QUARTERS = np.arange(5) / 4
 
-DIP, FLANK = -1, -2  # in place of a function's number: a dip's bottom, and where it has doubled
+DIP, FLANK = -1, -2  # in `Cuts.functions`: a dip's bottom, and where its height has doubled
 
 
 class LineFunctions(NamedTuple):
@@ -27,6 +31,8 @@ class LineFunctions(NamedTuple):
 
 
 class Cuts(NamedTuple):
+    """Places on numbered lines at which a function has a zero or a dip."""
+
     lines: np.ndarray
     places: np.ndarray
     functions: np.ndarray  # the number of the function that is zero there, over all stages
@@ -50,7 +56,7 @@ def joined(parts: Sequence[Cuts]) -> Cuts:
 
 
 def even_grid(low: float, high: float, cells: int) -> np.ndarray:
-    """Its inner points avoid round numbers, at which a function could be exactly 0."""
+    """An even grid whose inner points avoid round numbers, where a function could be exactly 0."""
     return low + (high - low) * np.r_[0, (np.arange(cells) + 0.4142135623) / cells, 1]
 
 
@@ -92,18 +98,19 @@ def find_cuts(stages: Sequence[LineFunctions], grid: np.ndarray, count: int, lea
 
 
 def _blur(places: np.ndarray, least: float) -> np.ndarray:
+    """How far from each place rounding may put a root."""
     return _ROUNDING * np.abs(places) + least
 
 
 def _is_wide(lines: np.ndarray, places: np.ndarray, least: float) -> np.ndarray:
-    """For each cell: whether it is on one line, and not just the two sides of a root."""
+    """Whether each cell lies on one line, and is more than the two sides of a root."""
     return (lines[1:] == lines[:-1]) & (np.diff(places) > 5 * _blur(places[1:], least))
 
 
 def _own_values(
     stage: LineFunctions, functions: np.ndarray, lines: np.ndarray, trials: np.ndarray
 ) -> np.ndarray:
-    """Row i of `trials`, put into function `functions[i]` on the line `lines[i]`."""
+    """The values of function `functions[i]` on the line `lines[i]`, at the places `trials[i]`."""
     values = stage.at(np.repeat(lines, trials.shape[1]), trials.ravel())
     return values.reshape(-1, *trials.shape)[functions, np.arange(len(trials))]
 
@@ -135,7 +142,7 @@ def _crossings(
 def _roots(
     stage: LineFunctions, lines: np.ndarray, places: np.ndarray, values: np.ndarray, least: float
 ) -> Cuts:
-    """Narrow each bracket around its secant's zero. One round settles a linear function."""
+    """The roots between the grid's points, from brackets narrowed around the secant's zero."""
     wide = _is_wide(lines, places, least)
     functions, cells, levels = _crossings(stage, wide, values, lines[-1] + 1)
     both, lines = cells[:, None] + [0, 1], lines[cells]
@@ -164,7 +171,7 @@ def _roots(
 def _dips(
     stage: LineFunctions, lines: np.ndarray, places: np.ndarray, values: np.ndarray, least: float
 ) -> tuple[Cuts, Cuts]:
-    """Follow each turn towards 0. Gives their lowest points, and cuts for those that stay above."""
+    """Follow each turn towards 0. Returns the lowest points, and cuts for the dips among them."""
     wide, slopes = _is_wide(lines, places, least), np.sign(np.diff(values))
     turns = (slopes[:, :-1] * slopes[:, 1:] < 0) & wide[:-1] & wide[1:] & stage.may_dip[:, None]
     functions, cells = np.nonzero(turns)

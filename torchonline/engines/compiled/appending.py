@@ -1,10 +1,11 @@
 """The overlap engine's step for several rows on a CPU, without rotations at every example.
 
-What the rows' coordinates leave of an input is a new direction, so it becomes a new column of P.
-After a block of examples, Gram–Schmidt folds P back into a triangle. The law stays exact.
+The part of an input outside the rows' coordinates is a new direction, so it is appended to P as a
+new column. After a block of examples, Gram–Schmidt *folds* P back into a triangle. This is exact.
 
-Meanwhile the rows lie column by column. So several units share each instruction where there are too
-few replicas to fill it. Each number meets the same arithmetic, so the bits do not depend on that.
+During a block the rows are stored column by column. So several units can share each instruction
+where there are too few replicas to fill it. Each number goes through the same arithmetic either
+way, so its bits do not depend on the number of replicas.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import numpy as np
 
 from ...compiler.code import F64, I64, Array, Code, Index, Lanes, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
-from .overlap_step import HUGE, OverlapStep, can_lead
+from .overlap_step import HUGE, OverlapStep, is_valid_pivot
 from .spec import KernelSpec
 
 _LONGEST_UNROLLED_FOLD = 16  # columns
@@ -23,115 +24,122 @@ class AppendingStep(OverlapStep):
     def __init__(
         self,
         code: Code,
-        plan: KernelSpec,
+        spec: KernelSpec,
         state: Array,
         table: Array,
         constants: Array,
         size: Lanes,
     ) -> None:
-        super().__init__(code, plan, state, table, constants, size)
-        self.units_at_once = plan.units_at_once(state.width)
-        self._work = state + plan.layout.work.start
+        super().__init__(code, spec, state, table, constants, size)
+        self.units_at_once = spec.units_at_once(state.width)
+        self._work = state + spec.layout.work.start
 
     def _rows(self, first: Index, count: int = 1) -> Array:
-        """Its entry j is column j of `count` rows."""
+        """`count` rows from `first` on, as an array whose entry j is their column j."""
         width = self.state.width
-        return (self._work + first).of(F64, count * width, self.plan.rows * width)
+        return (self._work + first).of(F64, count * width, self.spec.rows * width)
 
     def _row(self, i: Index) -> tuple[Array, Index]:
-        return self._rows(i), self.plan.input_length
+        return self._rows(i), self.spec.input_length
 
     def _groups(self, first: Index = 0) -> Iterator[tuple[Index, int]]:
-        """The first row and the size of each group that shares instructions, from about `first`."""
+        """The first row and size of each group that shares instructions, from that of `first`."""
         count = self.units_at_once
-        whole, rest = divmod(self.plan.rows, count)
+        whole, rest = divmod(self.spec.rows, count)
         for group in self.code.loop(first // count, whole):
             yield group * count, count
         if rest:
             yield whole * count, rest
 
     def before(self, example: Lanes, begin: Lanes) -> None:
-        code, plan = self.code, self.plan
+        code, spec = self.code, self.spec
         with code.when(example == begin):
-            for i in code.rolled(0, plan.rows):
-                for j in code.rolled(0, plan.row_length):
-                    self._rows(i)[j] = self.state[i * plan.row_length + j]
-                for j in code.rolled(plan.row_length, plan.input_length):
+            for i in code.rolled(0, spec.rows):
+                for j in code.rolled(0, spec.row_length):
+                    self._rows(i)[j] = self.state[i * spec.row_length + j]
+                for j in code.rolled(spec.row_length, spec.input_length):
                     self._rows(i)[j] = 0.0
 
-    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes, int], Array]) -> None:
-        code, plan = self.code, self.plan
-        with code.when((plan.block_start(example + 1) > example) + (example + 1 == end)):
+    def after(self, example: Lanes, end: Lanes, extra_draw: Callable[[Lanes, int], Array]) -> None:
+        code, spec = self.code, self.spec
+        with code.when((spec.block_start(example + 1) > example) + (example + 1 == end)):
             self._fold()
         with code.when(example + 1 == end):
-            for i in code.rolled(0, plan.rows):
-                for j in code.rolled(0, plan.row_length):
-                    self.state[i * plan.row_length + j] = self._rows(i)[j]
+            for i in code.rolled(0, spec.rows):
+                for j in code.rolled(0, spec.row_length):
+                    self.state[i * spec.row_length + j] = self._rows(i)[j]
 
-    def _hold_lengths(self, example: Lanes) -> None:
+    def _rescale_rows(self, example: Lanes) -> None:
         with self.code.unrolling(False):  # it runs rarely, and would double the time to compile
-            super()._hold_lengths(example)
+            super()._rescale_rows(example)
 
-    def _show_fields(self, slots: Slots, z: Slots) -> None:
+    def _write_fields(self, slots: Slots, z: Slots) -> None:
         for i, count in self._groups():
-            first = self.plan.program.frame.field.start + i
-            fields = self._dot(self._rows(i, count), 0, z, 0, self.plan.input_length - 1)
+            first = self.spec.program.frame.field.start + i
+            fields = self._dot(self._rows(i, count), 0, z, 0, self.spec.input_length - 1)
             if isinstance(slots, Registers):
                 slots.spread(first, count, fields)  # type: ignore[arg-type]
             else:
                 slots.of(F64, fields.width, slots.width)[first] = fields
 
-    def _add(self, slots: Slots, z: Slots, aside: Callable[[int], Slots], example: Lanes) -> None:
-        code, plan = self.code, self.plan
-        # The directions that no example has taken yet belong to the rest, which takes the next one.
-        own, square = plan.row_length + example % plan.appended, z[self._chi_square]
-        for j in range(plan.row_length, plan.input_length):
+    def _add(
+        self, slots: Slots, z: Slots, extra_draw: Callable[[int], Slots], example: Lanes
+    ) -> None:
+        code, spec = self.code, self.spec
+        # Columns that no example has used yet count as outside. All of that part goes to `own`.
+        own, square = spec.row_length + example % spec.appended, z[self._chi_square]
+        for j in range(spec.row_length, spec.input_length):
             is_taken = own > j
             square = where(is_taken, square, fma(z[j], z[j], square))
             z[j] = where(is_taken, z[j], 0.0)
         z[own] = sqrt(square)
         for i, count in self._groups():
-            first, rows = plan.program.frame.change.start + i, self._rows(i, count)
+            first, rows = spec.program.frame.change.start + i, self._rows(i, count)
             if isinstance(slots, Registers):
                 f = slots.together(range(first, first + count))  # type: ignore[arg-type]
             else:
                 f = slots.of(F64, rows.width, slots.width)[first]
             step = f * self._inverse_size
-            for j in code.loop(plan.input_length):
+            for j in code.loop(spec.input_length):
                 rows[j] = fma(step, z[j], rows[j])
 
     def _fold(self) -> None:
-        """Modified Gram–Schmidt. The triangle gathers behind the last column, and then moves up."""
-        code, plan, basis = self.code, self.plan, self.plan.basis
-        length = plan.input_length - basis
-        numbers = code.table(np.repeat(np.arange(plan.rows), self.state.width))
+        """Make P a triangle again, by modified Gram–Schmidt.
+
+        The triangle is built after the last column, and then copied to P's place.
+        """
+        code, spec, basis = self.code, self.spec, self.spec.basis
+        length = spec.input_length - basis
+        numbers = code.table(np.repeat(np.arange(spec.rows), self.state.width))
         with code.unrolling(length <= _LONGEST_UNROLLED_FOLD):
-            for p in code.rolled(0, plan.rows):
+            for p in code.rolled(0, spec.rows):
                 pivot = self._rows(p) + basis
                 square = self._dot(pivot, 0, pivot, 0, length)
-                leads, root = can_lead(square), sqrt(square)
-                if len(plan.rescaling.holds) > 1:  # or a NaN would reach the other learners
+                is_valid, root = is_valid_pivot(square), sqrt(square)
+                if len(spec.rescaling.learners) > 1:  # or a NaN would reach the other learners
                     with code.when((where(square < HUGE, 0.0, 1.0) > 0.0).any()):
                         for j in code.rolled(0, length):
-                            pivot[j] = where(leads, pivot[j], 0.0)
+                            pivot[j] = where(is_valid, pivot[j], 0.0)
                 for i, count in self._groups(p + 1):
                     rows = self._rows(i, count) + basis
-                    follows = where(leads, numbers.of(I64, rows.width, self.state.width)[i], 0) > p
-                    # A true quotient is exactly 1 for a row that equals the pivot.
+                    follows = (
+                        where(is_valid, numbers.of(I64, rows.width, self.state.width)[i], 0) > p
+                    )
+                    # Dividing gives exactly 1 for a row equal to the pivot. A reciprocal would not.
                     share = where(follows, self._dot(rows, 0, pivot, 0, length) / square, 0.0)
                     rows[length + p] = where(follows, share * root, 0.0)
                     for j in code.loop(length):
                         rows[j] = fma(-share, pivot[j], rows[j])
                 pivot[length + p] = root
-        for j in code.rolled(0, plan.rows * plan.rows * self.state.width, self._chunk):
-            self._flat(basis)[j] = self._flat(plan.input_length)[j]
-        for j in code.rolled(0, plan.appended * plan.rows * self.state.width, self._chunk):
-            self._flat(plan.row_length)[j] = 0.0
+        for j in code.rolled(0, spec.rows * spec.rows * self.state.width, self._chunk):
+            self._flat(basis)[j] = self._flat(spec.input_length)[j]
+        for j in code.rolled(0, spec.appended * spec.rows * self.state.width, self._chunk):
+            self._flat(spec.row_length)[j] = 0.0
 
     @property
     def _chunk(self) -> int:
-        """A number of numbers that a column is a multiple of."""
-        return self.state.width * (self.plan.rows if self.plan.rows <= self.units_at_once else 1)
+        """How many numbers to copy at once. A column's length is a multiple of it."""
+        return self.state.width * (self.spec.rows if self.spec.rows <= self.units_at_once else 1)
 
     def _flat(self, column: int) -> Array:
         return (self._rows(0) + column).of(F64, self._chunk, 1)

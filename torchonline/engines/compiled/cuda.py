@@ -18,7 +18,7 @@ from ..base import EngineStart
 from ..reduced import reduced_form, why_not_reducible
 from .engine import KERNELS_KEPT, CompiledEngine, answer_samples, check_answers
 from .inputs import freedom, overlap_table
-from .overlap_step import OverlapStep, aside_example, aside_freedom
+from .overlap_step import OverlapStep, extra_example, extra_freedom
 from .random_numbers import (
     ChiSquare,
     DrawCounts,
@@ -28,7 +28,7 @@ from .random_numbers import (
     word,
     words_of,
 )
-from .spec import KernelSpec, make_plan
+from .spec import KernelSpec, make_spec
 
 
 class FusedOverlap(CompiledEngine):
@@ -41,25 +41,25 @@ class FusedOverlap(CompiledEngine):
 
     @classmethod
     def bytes_per_replica(cls, model: Model) -> int:
-        return super().bytes_per_replica(model) + 8 * _most_draws(make_plan(model, True))
+        return super().bytes_per_replica(model) + 8 * _most_draws(make_spec(model, True))
 
     def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
-        plan, device = self._plan, model.device
-        check_answers(model, plan.program, self._answer_samples)
-        self._kernel = _fused_kernel(plan, device)
+        spec, device = self._spec, model.device
+        check_answers(model, spec.program, self._answer_samples)
+        self._kernel = _fused_kernel(spec, device)
         streams = replica_streams(start.seed, self.name, start.replicas).view(np.int64)
         self._streams = torch.from_numpy(streams).to(device)
-        self._constants = torch.from_numpy(plan.program.constants).to(device)
+        self._constants = torch.from_numpy(spec.program.constants).to(device)
         self._table = overlap_table(model, self.form)
         # [number, replica], so that neighbouring threads read neighbouring addresses.
-        length = self._layout[-1].stop + _most_draws(plan)
+        length = self._layout[-1].stop + _most_draws(spec)
         self._states = self._constants.new_zeros(length, start.replicas)
         self._begin()
 
     def _answer_samples(self, samples: np.ndarray, count: int) -> None:
         on_device = torch.from_numpy(samples).to(self.model.device)
-        _sample_kernel(self._plan.program, self.model.device)(1, on_device, count)
+        _sample_kernel(self._spec.program, self.model.device)(1, on_device, count)
         samples[...] = on_device.cpu().numpy()
 
     def _write(self, place: range, values: Tensor) -> None:
@@ -79,8 +79,8 @@ class FusedOverlap(CompiledEngine):
             self.example = stop
 
 
-def _most_draws(plan: KernelSpec) -> int:
-    return DrawCounts.of(plan).total + DrawCounts.aside(plan).total
+def _most_draws(spec: KernelSpec) -> int:
+    return DrawCounts.of(spec).total + DrawCounts.extra(spec).total
 
 
 def _draw(code: Code, room: Array, draws: DrawCounts, chi_square: ChiSquare, key: Lanes) -> Slots:
@@ -98,8 +98,9 @@ def _draw(code: Code, room: Array, draws: DrawCounts, chi_square: ChiSquare, key
     return z
 
 
-def fused_source(plan: KernelSpec) -> Callable[..., None]:
-    kept, length = plan.layout.slots.start, plan.layout[-1].stop
+def fused_source(spec: KernelSpec) -> Callable[..., None]:
+    """The kernel in which each thread trains one replica."""
+    kept, length = spec.layout.slots.start, spec.layout[-1].stop
 
     def train(
         code: Code,
@@ -122,20 +123,20 @@ def fused_source(plan: KernelSpec) -> Callable[..., None]:
             copied = range(kept * code.unrolls)
             for j in copied:
                 state[j] = column[j]
-            step = OverlapStep(code, plan, state, table, constants, size)
-            chi_square = ChiSquare(freedom(plan, table, size))
+            step = OverlapStep(code, spec, state, table, constants, size)
+            chi_square = ChiSquare(freedom(spec, table, size))
 
-            def aside(example: Lanes, k: int) -> Slots:
-                room = column + (length + DrawCounts.of(plan).total)
-                own = ChiSquare(aside_freedom(plan, table, size, k))
-                key = word(stream, aside_example(example, k))
-                return _draw(code, room, DrawCounts.aside(plan), own, key)
+            def extra_draw(example: Lanes, k: int) -> Slots:
+                room = column + (length + DrawCounts.of(spec).total)
+                own = ChiSquare(extra_freedom(spec, table, size, k))
+                key = word(stream, extra_example(example, k))
+                return _draw(code, room, DrawCounts.extra(spec), own, key)
 
             for example in code.loop(first, stop):
                 z = _draw(
-                    code, column + length, DrawCounts.of(plan), chi_square, word(stream, example)
+                    code, column + length, DrawCounts.of(spec), chi_square, word(stream, example)
                 )
-                step(z, partial(aside, example), example, origin)
+                step(z, partial(extra_draw, example), example, origin)
             for j in copied:
                 column[j] = state[j]
 
@@ -143,8 +144,8 @@ def fused_source(plan: KernelSpec) -> Callable[..., None]:
 
 
 @lru_cache(KERNELS_KEPT)
-def _fused_kernel(plan: KernelSpec, device: torch.device) -> cuda.CudaKernel:
-    return cuda.CudaKernel(fused_source(plan), plan.unrolls(1), device)
+def _fused_kernel(spec: KernelSpec, device: torch.device) -> cuda.CudaKernel:
+    return cuda.CudaKernel(fused_source(spec), spec.unrolls(1), device)
 
 
 @lru_cache(KERNELS_KEPT)

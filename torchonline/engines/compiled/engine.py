@@ -1,4 +1,4 @@
-"""What the compiled engines share: each replica's state as a run of numbers, laid out by a plan."""
+"""What the compiled engines share: the replicas' memory, threads, and the call of the model."""
 
 import time
 from abc import abstractmethod
@@ -18,38 +18,40 @@ from ...compiler.primitives import Slots
 from ...compiler.tracer import given_parts
 from ...dynamics.model import Model
 from ..base import Engine, EngineStart, EngineState
-from .spec import KernelSpec, make_plan
+from .spec import KernelSpec, make_spec
 
-_WORTH_THREADS = 5e-4  # seconds of work
+_WORTH_THREADS = 5e-4  # seconds of work, above which starting threads pays
 
 
 class CompiledEngine(Engine):
+    """An engine that keeps each replica's state as a run of numbers, in a `StateLayout`."""
+
     backend = "compiled"
 
     @classmethod
     def bytes_per_replica(cls, model: Model) -> int:
-        layout = cls._plan_for(model).layout
+        layout = cls._spec_for(model).layout
         return 8 * (layout[-1].stop + 3 * (len(layout.rows) or model.rows * model.size))
 
     @classmethod
-    def _plan_for(cls, model: Model) -> KernelSpec:
-        return make_plan(model, cls.name == "overlap")
+    def _spec_for(cls, model: Model) -> KernelSpec:
+        return make_spec(model, cls.name == "overlap")
 
     def __init__(self, model: Model, start: EngineStart) -> None:
-        self._plan = self._plan_for(model)
-        self._layout = self._plan.layout
+        self._spec = self._spec_for(model)
+        self._layout = self._spec.layout
         super().__init__(model, start)
 
     @abstractmethod
     def _write(self, place: range, values: Tensor) -> None:
-        """`values` is `[replicas or 1, len(place)]`."""
+        """Set these numbers of each replica to `values`, `[replicas or 1, len(place)]`."""
 
     @abstractmethod
     def _read(self, place: range) -> Tensor:
-        """`[replicas, len(place)]`."""
+        """These numbers of each replica, `[replicas, len(place)]`."""
 
     def _begin(self) -> None:
-        self._write(self._layout.slots, torch.from_numpy(self._plan.program.constants)[None])
+        self._write(self._layout.slots, torch.from_numpy(self._spec.program.constants)[None])
         if self._layout.radii:
             self._write(self._layout.radii, self.starting_lengths)
         super()._begin()
@@ -64,12 +66,12 @@ class CompiledEngine(Engine):
         return self._unpacked(self._read(range(self._layout.exponents.stop)))
 
     def _unpacked(self, numbers: Tensor) -> EngineState:
-        """From the first numbers of each replica, on the last axis."""
+        """The state, from the first numbers of each replica on the last axis."""
         parts = (numbers[..., at.start : at.stop] for at in self._layout[:4])
         rows, scalars, memory, exponents = parts
         shape = self.model.memory_shape
         return EngineState(
-            rows.unflatten(-1, (self._plan.rows, self._plan.row_length)),
+            rows.unflatten(-1, (self._spec.rows, self._spec.row_length)),
             scalars,
             None if shape is None else memory.unflatten(-1, shape),
             exponents,
@@ -85,13 +87,13 @@ class ReplicaSlice:
         self.scratch = aligned_zeros(scratch)
 
     def in_lanes(self, values: np.ndarray) -> np.ndarray:
-        """`[group, ..., lane]`, from a row for each replica of the run. Spare lanes repeat."""
+        """This slice's part of `[replica, ...]` as `[group, ..., lane]`. Spare lanes repeat."""
         lanes = np.minimum(np.arange(self.groups * self.width), len(self.replicas) - 1)
         taken = values[self.replicas.start + lanes]
         return np.moveaxis(taken.reshape(self.groups, self.width, *values.shape[1:]), 1, -1)
 
     def by_replica(self, lanes: np.ndarray) -> np.ndarray:
-        """`[..., replica, number]`, from `[..., group, number, lane]`."""
+        """`[..., group, number, lane]` as `[..., replica, number]`."""
         rows = lanes.swapaxes(-1, -2).reshape(
             *lanes.shape[:-3], self.groups * self.width, lanes.shape[-2]
         )
@@ -99,42 +101,42 @@ class ReplicaSlice:
 
 
 class CpuEngine(CompiledEngine):
-    """Its kernels allocate nothing and release the GIL, so workers are plain Python threads."""
+    """A compiled engine on a CPU. Its kernels release the GIL, so its workers are plain threads."""
 
-    def _share_out(
+    def _divide_replicas(
         self, unit: int, widths: Callable[[range], list[tuple[range, int]]], scratch: int
     ) -> None:
-        """Give each worker a multiple of `unit` replicas, which `widths` cuts into batches."""
-        check_answers(self.model, self._plan.program, sample_kernel(self._plan.program))
+        """Check the compiled rule, and give each worker a multiple of `unit` replicas.
+
+        `widths` cuts a worker's replicas into slices, each with its number of lanes.
+        """
+        check_answers(self.model, self._spec.program, sample_kernel(self._spec.program))
         replicas = self.start.replicas
         units = -(-replicas // unit)
         workers = min(self.start.threads, units)
         ends = [min(replicas, units * k // workers * unit) for k in range(workers + 1)]
         self._work = [
-            [
-                ReplicaSlice(*batch, self._layout[-1].stop, scratch)
-                for batch in widths(range(*share))
-            ]
+            [ReplicaSlice(*part, self._layout[-1].stop, scratch) for part in widths(range(*share))]
             for share in pairwise(ends)
         ]
-        self._batches = [batch for batches in self._work for batch in batches]
+        self._slices = [part for parts in self._work for part in parts]
         self._seconds_per_example = 0.0
 
     def _write(self, place: range, values: Tensor) -> None:
         rows = values.expand(self.start.replicas, -1).numpy()
-        for batch in self._batches:
-            batch.states[:, place.start : place.stop] = batch.in_lanes(rows)
+        for part in self._slices:
+            part.states[:, place.start : place.stop] = part.in_lanes(rows)
 
     def _read(self, place: range) -> Tensor:
-        parts = [b.by_replica(b.states[:, place.start : place.stop]) for b in self._batches]
+        parts = [b.by_replica(b.states[:, place.start : place.stop]) for b in self._slices]
         return torch.from_numpy(np.concatenate(parts))
 
     def _run(self, train: Callable[[ReplicaSlice], None], stop: int) -> None:
-        """`train` takes a batch up to the example `stop`."""
+        """Call `train` for each slice, which takes it up to the example `stop`."""
 
-        def work(batches: list[ReplicaSlice]) -> None:
-            for batch in batches:
-                train(batch)
+        def work(parts: list[ReplicaSlice]) -> None:
+            for part in parts:
+                train(part)
 
         examples, began = stop - self.example, time.perf_counter()
         own, *others = self._work
@@ -144,7 +146,7 @@ class CpuEngine(CompiledEngine):
                 work(own)
                 list(running)
         else:
-            work(self._batches)
+            work(self._slices)
         if examples:
             self._seconds_per_example = (time.perf_counter() - began) / examples
         self.example = stop
@@ -153,9 +155,9 @@ class CpuEngine(CompiledEngine):
 KERNELS_KEPT = 256
 
 
-def answer(
+def call_model(
     code: Code,
-    plan: KernelSpec,
+    spec: KernelSpec,
     slots: Slots,
     state: Array,
     example: Lanes,
@@ -163,21 +165,21 @@ def answer(
     size: Lanes,
     together: int = 1,
 ) -> None:
-    """Ask the model, whose fields and noise are in `slots`, and move θ and the memory.
+    """Write the model's code, given its fields and noise in `slots`, and update θ and the memory.
 
     `origin` is the number of the example at t = 0, and `size` is N as a float. `together` is as in
     `primitives.run`.
     """
-    frame, at = plan.program.frame, plan.layout
-    if "t" in plan.reads:
+    frame, at = spec.program.frame, spec.layout
+    if "t" in spec.reads:
         slots[frame.t.start] = (example - origin) / size
-    if "counts" in plan.reads:
+    if "counts" in spec.reads:
         slots[frame.counts.start] = example.to(F64)
         slots[frame.counts.start + 1] = (example - origin).to(F64)
     for source, target in ((at.scalars, frame.scalars), (at.memory, frame.memory)):
         for j in code.loop(len(target)):
             slots[target.start + j] = state[source.start + j]
-    primitives.run(code, plan.program, slots, together)
+    primitives.run(code, spec.program, slots, together)
     for j in code.loop(len(frame.scalar_change)):
         g = slots[frame.scalar_change.start + j]
         state[at.scalars.start + j] = fma(g, 1.0 / size, state[at.scalars.start + j])
@@ -186,12 +188,15 @@ def answer(
 
 
 def answer_samples(code: Code, program: Program, samples: Array, count: Lanes) -> None:
+    """Write code that runs `program` on each of `count` rows of slots."""
     for row in code.rolled(0, count):
         primitives.run(code, program, samples + row * len(program.constants))
 
 
 @lru_cache(KERNELS_KEPT)
 def sample_kernel(program: Program) -> cpu.CpuKernel:
+    """The program alone as a kernel, for `check_answers`."""
+
     def kernel(code: Code, samples: Array, count: Lanes) -> None:
         answer_samples(code, program, samples, count)
 

@@ -1,4 +1,10 @@
-"""The weights engine's inputs. Each function returns the N numbers of the example with this key."""
+"""The code that kernels need for each kind of input.
+
+A covariance or clusters reach a kernel as a table of numbers. The overlap engine applies that table
+to its white random numbers. The weights engine calls the function that `INPUTS` lists for the kind,
+which returns the N numbers of the example with a given key. It keeps the previous input too, so
+`place` says which of its buffers to fill.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,9 +40,10 @@ from .spec import KernelSpec
 
 
 def input_table(model: Model, form: WeightForm) -> Tensor:
-    """For clusters, a row for each: its bound among the uniforms, its deviation and its labels.
+    """The numbers that describe the inputs to a kernel.
 
-    For a covariance, the deviation of the input along each of the form's coordinates.
+    For clusters there is a row for each: its cumulative prior, its deviation and its labels. For a
+    covariance there is the inputs' deviation along each of the form's coordinates.
     """
     if (mixture := model.inputs.mixture) is not None:
         return torch.column_stack([mixture.bounds, mixture.deviations, mixture.labels]).flatten()
@@ -49,33 +56,33 @@ def overlap_table(model: Model, form: WeightForm) -> Tensor:
     return torch.cat([input_table(model, form), form.fixed.new_tensor(freedoms), *form.fixed])
 
 
-def fixed_rows_in(plan: KernelSpec, table: Array) -> Array:
-    """Of an `overlap_table`."""
-    if plan.inputs == "clusters":
-        return table + plan.views.count * _cluster_length(plan)
-    return table + (plan.row_length + plan.factors) if plan.inputs == "covariance" else table
+def fixed_rows_in(spec: KernelSpec, table: Array) -> Array:
+    """The fixed rows in an `overlap_table`."""
+    if spec.has_clusters:
+        return table + spec.views.count * _cluster_length(spec)
+    return table + (spec.row_length + spec.factors) if spec.has_covariance else table
 
 
-def freedom(plan: KernelSpec, table: Array, size: Lanes, factor: int = 0) -> Lanes:
-    """Of the χ² for the part of an input that the coordinates of this P's space leave."""
-    if plan.inputs == "covariance":
-        return table[plan.row_length + factor].to(I64)
-    return size - plan.input_length
+def freedom(spec: KernelSpec, table: Array, size: Lanes, factor: int = 0) -> Lanes:
+    """The degrees of freedom of the χ² for the input's part outside `[C | P]`, for P `factor`."""
+    if spec.has_covariance:
+        return table[spec.row_length + factor].to(I64)
+    return size - spec.input_length
 
 
-def _cluster_length(plan: KernelSpec) -> int:
-    return 2 + len(plan.program.frame.fixed_field)
+def _cluster_length(spec: KernelSpec) -> int:
+    return 2 + len(spec.program.frame.fixed_field)
 
 
 class PickedCluster:
-    """The one that the uniform number `chance` picks."""
+    """The cluster that the uniform number `pick` selects from an `input_table`."""
 
-    def __init__(self, code: Code, plan: KernelSpec, table: Array, chance: Lanes) -> None:
-        self._code, self._plan, self._table, length = code, plan, table, _cluster_length(plan)
+    def __init__(self, code: Code, spec: KernelSpec, table: Array, pick: Lanes) -> None:
+        self._code, self._spec, self._table, length = code, spec, table, _cluster_length(spec)
         (self.number,) = code.accumulate(
-            [constant(code, 0, I64, chance.width)],
-            plan.views.count - 1,
-            lambda c, number: [number + (chance >= table[c * length]).to(I64)],
+            [constant(code, 0, I64, pick.width)],
+            spec.views.count - 1,
+            lambda c, number: [number + (pick >= table[c * length]).to(I64)],
         )
         self._first = self.number * length
 
@@ -83,8 +90,8 @@ class PickedCluster:
     def deviation(self) -> Lanes:
         return self._table[self._first + 1]
 
-    def show_labels(self, slots: Slots) -> None:
-        labels = self._plan.program.frame.fixed_field
+    def write_labels(self, slots: Slots) -> None:
+        labels = self._spec.program.frame.fixed_field
         for j in self._code.loop(len(labels)):
             slots[labels.start + j] = self._table[self._first + (2 + j)]
 
@@ -94,32 +101,33 @@ _PAIRS_AT_ONCE = 32
 
 
 class InputMemory(NamedTuple):
+    """Where the weights engine's kernel finds and keeps its inputs."""
+
     size: Lanes  # N
-    # With room for three inputs in float32, two in float64, and then the rows of a drift.
-    scratch: Array
+    scratch: Array  # three inputs in float32, two in float64, and then the rows of a drift
     data: Array  # a data set, or the `input_table`
-    data_count: Lanes
+    data_count: Lanes  # the number of a data set's rows
 
 
-def room(size: Index, place: Index) -> Index:
-    """Where the scratch space keeps input number `place`: N float32, in whole blocks."""
+def input_offset(size: Index, place: Index) -> Index:
+    """Where the scratch space keeps float32 input number `place`. Each has some padding."""
     return place * _PAIRS_AT_ONCE * ((size - 1) // (2 * _PAIRS_AT_ONCE) + 1)
 
 
-def wide_room(size: Index, place: Index) -> Index:
-    """Likewise, for N float64."""
-    return room(size, 3 + 2 * place)
+def wide_input_offset(size: Index, place: Index) -> Index:
+    """Where the scratch space keeps float64 input number `place`."""
+    return input_offset(size, 3 + 2 * place)
 
 
-def gaussian_input(code: Code, source: InputMemory, key: Lanes, place: Index) -> Array:
-    """From SFC64 generators that the key seeds, which take half the time of hashing each word."""
-    x = (source.scratch + room(source.size, place)).of(F32)
+def gaussian_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
+    """A white input, from SFC64 generators that the key seeds. They are faster than hashing."""
+    x = (memory.scratch + input_offset(memory.size, place)).of(F32)
     keys = key + code.table(np.arange(_GENERATORS)).of(I64, _GENERATORS)[0] * GOLDEN
     a, b, c = (LoopVariable(word(keys, k * _GENERATORS)) for k in range(3))
     step = LoopVariable(constant(code, 1, I64, _GENERATORS))
 
     def halves() -> Lanes:
-        """Any half of a word may pair with any other, which saves sorting them."""
+        """Random int32s. Any two of them make a pair, so they need no particular order."""
         words = []
         for _ in range(_PAIRS_AT_ONCE // 2 // _GENERATORS):
             bits, a.value, b.value, c.value = sfc64(a.value, b.value, c.value, step.value)
@@ -127,9 +135,9 @@ def gaussian_input(code: Code, source: InputMemory, key: Lanes, place: Index) ->
             words.append(bits)
         return side_by_side(words, _GENERATORS).bits_as(I32)
 
-    # Each round ends the pairs of the one before, and so need not wait for its own square roots.
+    # Each round uses the radii from the round before, so it need not wait for its square roots.
     radii, angles = LoopVariable(radius(halves())), LoopVariable(halves())
-    for first in code.rolled(0, source.size, 2 * _PAIRS_AT_ONCE):
+    for first in code.rolled(0, memory.size, 2 * _PAIRS_AT_ONCE):
         normals = (x + first).of(F32, _PAIRS_AT_ONCE)
         normals[0], normals[1] = around_circle(radii.value, angles.value)
         radii.value = radius(halves())
@@ -139,42 +147,45 @@ def gaussian_input(code: Code, source: InputMemory, key: Lanes, place: Index) ->
 
 def shaped_input(
     code: Code,
-    source: InputMemory,
+    memory: InputMemory,
     key: Lanes,
     place: Index,
     shape: Callable[..., Lanes],
     row: Array,
 ) -> Array:
-    """`shape` of each white number and the number of `row` in its place."""
-    z, x = gaussian_input(code, source, key, 2), source.scratch + wide_room(source.size, place)
-    fill(x, source.size, shape, z, row)
+    """An input whose entry j is `shape(z[j], row[j])`, for a white input z."""
+    z, x = (
+        gaussian_input(code, memory, key, 2),
+        memory.scratch + wide_input_offset(memory.size, place),
+    )
+    fill(x, memory.size, shape, z, row)
     return x
 
 
-def covariance_input(code: Code, source: InputMemory, key: Lanes, place: Index) -> Array:
-    return shaped_input(code, source, key, place, mul, source.data)
+def covariance_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
+    return shaped_input(code, memory, key, place, mul, memory.data)
 
 
 def cluster_input(
-    code: Code, source: InputMemory, key: Lanes, place: Index, mean: Array, deviation: Lanes
+    code: Code, memory: InputMemory, key: Lanes, place: Index, mean: Array, deviation: Lanes
 ) -> Array:
-    return shaped_input(code, source, key, place, partial(fma, deviation), mean)
+    return shaped_input(code, memory, key, place, partial(fma, deviation), mean)
 
 
-def binary_input(code: Code, source: InputMemory, key: Lanes, place: Index) -> Array:
-    x = (source.scratch + room(source.size, place)).of(F32)
+def binary_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
+    x = (memory.scratch + input_offset(memory.size, place)).of(F32)
     masks = code.table(1 << np.arange(32)).of(I64, 32)[0].to(I32)
-    for part in code.loop((source.size + 31) // 32):
+    for part in code.loop((memory.size + 31) // 32):
         bits = (word(key, part) >> 32).to(I32)
         x.of(F32, 32)[part] = where(masks & bits, constant(code, 1, F32), -1)
     return x
 
 
-def data_input(code: Code, source: InputMemory, key: Lanes, place: Index) -> Array:
-    return source.data + source.size * (uniform(word(key, 0)) * source.data_count).to(I64)
+def data_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
+    return memory.data + memory.size * (uniform(word(key, 0)) * memory.data_count).to(I64)
 
 
-# With the kind of number that each gives.
+# For each kind of input: the function that draws it, and the kind of number that it gives.
 INPUTS: dict[str, tuple[Callable[..., Array], str]] = {
     "gaussian": (gaussian_input, F32),
     "covariance": (covariance_input, F64),

@@ -1,9 +1,12 @@
 """The overlap engine's step for one row and a large cyclic ensemble, on a CPU.
 
-A block of examples shows only a few members. So it is learnt in the span U of those and the truth,
-with one more coordinate for the rest r of the student, and a new P. The direction of that P is
-uniformly random among all others, and is drawn once, at the block's end. For a point inside a
-block it is turned back from there, example by example. So all points have their joint law.
+A block of examples shows only a few members. So it is learnt in few coordinates: an orthonormal
+basis U of those members and the true teacher, the direction of the student's rest r outside U, and
+a new P.
+
+The direction of that P is uniformly random among all others, and is drawn once, at the block's end.
+For a recorded time inside a block, the direction is rotated back from the block's end, example by
+example. So the records in one block have their exact joint distribution.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,50 +16,50 @@ from torch import Tensor
 
 from ...compiler.code import F64, Array, Code, Index, Lanes, constant, fma, smaller, sqrt, where
 from ...compiler.program import consecutive
-from .overlap_step import TINY, OverlapStep, can_lead
+from .overlap_step import TINY, OverlapStep, is_valid_pivot
 from .random_numbers import DrawCounts
 from .spec import KernelSpec
 
 _AT_ONCE = 6  # directions, so that their sums stay in registers
 
 
-def member_table(plan: KernelSpec, fixed: Tensor) -> Tensor:
-    """For each block: the triangle of its teachers' coordinates in U, and then U by columns."""
-    views = plan.views
-    members = torch.arange(-(-views.count // plan.members) * plan.members, device=fixed.device)
-    rows = views.first + members.clamp(max=views.count - 1).reshape(-1, plan.members)
+def member_table(spec: KernelSpec, fixed: Tensor) -> Tensor:
+    """Each block's numbers: the triangle of its teachers' coordinates in U, then U by columns."""
+    views = spec.views
+    members = torch.arange(-(-views.count // spec.members) * spec.members, device=fixed.device)
+    rows = views.first + members.clamp(max=views.count - 1).reshape(-1, spec.members)
     shown = torch.nn.functional.pad(fixed[torch.nn.functional.pad(rows, (1, 0))], (0, 1))
     directions, triangles = torch.linalg.qr(shown.mT)
     return torch.cat([triangles.mT.flatten(1), directions.flatten(1)], 1).flatten()
 
 
 class MemberStep(OverlapStep):
-    """`table` is a `member_table`."""
+    """The step within a block of members. `table` is a `member_table`."""
 
     def __init__(
         self,
         code: Code,
-        plan: KernelSpec,
+        spec: KernelSpec,
         state: Array,
         table: Array,
         constants: Array,
         size: Lanes,
     ) -> None:
-        super().__init__(code, plan.within_block, state, table, constants, size)
-        self._whole, self._span = plan, plan.within_block.span
-        self._outside = 2 * DrawCounts.aside(plan).pairs  # the place of a random vector's χ²
-        small, rest, turns, saved = (
-            state + (plan.layout.work.start + part.start) for part in consecutive(plan.member_work)
+        super().__init__(code, spec.within_block, state, table, constants, size)
+        self._whole, self._span = spec, spec.within_block.span
+        self._outside = 2 * DrawCounts.extra(spec).pairs  # the place of a random vector's χ²
+        small, rest, drift, saved = (
+            state + (spec.layout.work.start + part.start) for part in consecutive(spec.member_work)
         )
         self._small = small  # [U's coordinates | along r | P]
         self._rest = rest  # r, as [C | P], and then 1/|r|
-        self._turns = turns  # for each example, P's parts along its old direction and across it
-        self._saved = saved  # the state at a point inside the block
+        self._turns = drift  # for each example, P's parts along its old direction and across it
+        self._saved = saved  # the state at a recorded time inside the block
 
     def _row(self, i: Index) -> tuple[Array, Index]:
-        return self._small, self.plan.row_length
+        return self._small, self.spec.row_length
 
-    def _view(self, example: Lanes, chance: Lanes | None) -> Lanes:
+    def _view(self, example: Lanes, pick: Lanes | None) -> Lanes:
         return example - self._whole.block_start(example)
 
     def before(self, example: Lanes, begin: Lanes) -> None:
@@ -67,35 +70,35 @@ class MemberStep(OverlapStep):
         self._used = smaller(whole.views.first + (self._block + 1) * whole.members, whole.basis)
         self._turn = self._turns + 2 * self._view(example, None)
         with self.code.when((whole.block_start(example) == example) + (example == begin)):
-            self._enter()
+            self._begin_block()
 
     def _lengthen(self, P: Array, along: Lanes, across_squared: Lanes) -> None:
         self._turn[0], self._turn[1] = along, across_squared
         super()._lengthen(P, along, across_squared)
 
-    def reach(self, end: Lanes) -> Lanes:
+    def run_end(self, end: Lanes) -> Lanes:
         whole, count = self._whole, self._whole.views.count
         first = whole.block_start(end - 1)
         return first + smaller(count - first % count, whole.members)
 
-    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes, int], Array]) -> None:
+    def after(self, example: Lanes, end: Lanes, extra_draw: Callable[[Lanes, int], Array]) -> None:
         code, whole, count = self.code, self._whole, self._whole.views.count
         with code.when(example + 1 == end):
             for place, saved in self._places_to_save():
                 saved[0] = place[0]
         with code.when(whole.block_start(example + 1) > example):
             block = example // count * -(-count // whole.members) + self._block
-            z = aside(block, 0)
+            z = extra_draw(block, 0)
             with code.when(example >= end), code.unrolling(False):
                 for place, saved in self._places_to_save():
                     place[0] = saved[0]
                 self._make_direction(z)
                 for back in code.rolled(0, example + 1 - end):
-                    self._turn_back(z, aside(block * whole.members + back, 1), back)
-            self._leave(z)
+                    self._turn_back(z, extra_draw(block * whole.members + back, 1), back)
+            self._end_block(z)
 
     def _places_to_save(self) -> Iterator[tuple[Array, Array]]:
-        layout, length = self._whole.layout, self.plan.row_length
+        layout, length = self._whole.layout, self.spec.row_length
         for j in self.code.rolled(0, length):
             yield self._small + j, self._saved + j
         for j in self.code.rolled(0, layout.exponents.stop - layout.scalars.start):
@@ -104,7 +107,8 @@ class MemberStep(OverlapStep):
     def _make_direction(self, z: Array, other: Array | None = None) -> None:
         """Make the random vector `z` a unit vector, orthogonal to U, r and the `other` direction.
 
-        Past the row's coordinates it has one along the other's rest, and one across that.
+        After the row's coordinates, `z` has two more for its part outside them: one along the
+        outside part of `other`, and one across that.
         """
         rest, last = self._rest, self._whole.basis
         inside = self._in_span(z)
@@ -123,29 +127,31 @@ class MemberStep(OverlapStep):
             z[j] *= inverse
 
     def _join_outside(self, z: Array, across: Lanes) -> None:
+        """Merge the two outside coordinates of `z` into one."""
         last = self._whole.basis
         z[last + 1], z[last + 2] = sqrt(fma(z[last + 1], z[last + 1], across * across)), 0.0
 
     def _turn_back(self, direction: Array, z: Array, back: Lanes) -> None:
-        """Make P's `direction` that before the example which lies `back` from the block's last."""
+        """Rotate P's `direction` back over one example, which is `back` before the block's last."""
         along, across_squared = (self._turn[k - 2 * back] for k in (0, 1))
-        # A replica that diverges later in the block is still sound at this point.
-        is_sound = can_lead(square := fma(along, along, across_squared))
-        cosine = where(is_sound, along / sqrt(square), 1.0)
-        sine = where(is_sound, sqrt(across_squared / square), 0.0)
+        # A replica that diverges later in the block must still be finite at the recorded time.
+        is_valid = is_valid_pivot(square := fma(along, along, across_squared))
+        cosine = where(is_valid, along / sqrt(square), 1.0)
+        sine = where(is_valid, sqrt(across_squared / square), 0.0)
         self._make_direction(z, direction)
         for j in self.code.rolled(0, self._whole.basis + 2):
             direction[j] = fma(cosine, direction[j], sine * z[j])
         self._join_outside(direction, sine * z[self._whole.basis + 2])
 
     def _direction(self, k: int, j: Lanes) -> Lanes:
+        """Coordinate j of U's vector k."""
         return (self.fixed + j * self._span)[self._span**2 + k]
 
     def _parts(self) -> Iterator[range]:
         return (range(k, min(k + _AT_ONCE, self._span)) for k in range(0, self._span, _AT_ONCE))
 
     def _in_span(self, vector: Array) -> list[Lanes]:
-        """U times the vector."""
+        """The coordinates of `vector` in U."""
         found, zero = [], constant(self.code, 0, F64, self.state.width)
         for part in self._parts():
 
@@ -159,7 +165,7 @@ class MemberStep(OverlapStep):
     def _add_span(
         self, target: Array, first: Callable[[Lanes], Lanes], shares: list[Lanes]
     ) -> None:
-        """Entry j becomes `first(j)` plus that of Uᵀ times the shares."""
+        """Set `target[j]` to `first(j)` plus entry j of the vector with the `shares` in U."""
         for part in self._parts():
             for j in self.code.rolled(0, self._used):
                 total = target[j] if part.start else first(j)
@@ -169,7 +175,8 @@ class MemberStep(OverlapStep):
         for j in self.code.rolled(self._used, self._whole.basis):
             target[j] = first(j)
 
-    def _enter(self) -> None:
+    def _begin_block(self) -> None:
+        """Split the row into its coordinates in U and its rest r."""
         row, small, rest, last = self.state, self._small, self._rest, self._whole.basis
         with self.code.unrolling(False):
             inside = self._in_span(row)
@@ -182,8 +189,8 @@ class MemberStep(OverlapStep):
         rest[last] = where(square < TINY, 1.0, row[last])
         rest[last + 1] = 1.0 / sqrt(where(square < TINY, 1.0, square))
 
-    def _leave(self, z: Array) -> None:
-        """P turns along what U and r leave of the random vector `z`."""
+    def _end_block(self, z: Array) -> None:
+        """Put the row together again. P points along the random `z`'s part outside U and r."""
         row, small, rest, last = self.state, self._small, self._rest, self._whole.basis
         outside, inverse = fma(z[last + 1], z[last + 1], z[self._outside]), rest[last + 1]
         with self.code.unrolling(False):

@@ -17,7 +17,7 @@ from .appending import AppendingStep
 from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice
 from .inputs import freedom, overlap_table
 from .members import MemberStep, member_table
-from .overlap_step import OverlapStep, aside_example, aside_freedom, asides
+from .overlap_step import OverlapStep, extra_draw_count, extra_example, extra_freedom
 from .random_numbers import (
     BLOCK,
     DrawBuffer,
@@ -41,22 +41,23 @@ class CompiledOverlap(CpuEngine):
         return why_not_reducible(model)
 
     @classmethod
-    def _plan_for(cls, model: Model) -> KernelSpec:
-        return in_blocks(super()._plan_for(model), model.size)
+    def _spec_for(cls, model: Model) -> KernelSpec:
+        return in_blocks(super()._spec_for(model), model.size)
 
     def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
-        plan = self._plan
-        self._share_out(_NARROW, partial(_widths, _widest(plan)), _aside_place(plan, asides(plan)))
+        spec = self._spec
+        scratch = _extra_place(spec, extra_draw_count(spec))
+        self._divide_replicas(_NARROW, partial(_widths, _widest(spec)), scratch)
         table = (
-            member_table(plan, self.form.fixed) if plan.members else overlap_table(model, self.form)
+            member_table(spec, self.form.fixed) if spec.members else overlap_table(model, self.form)
         )
         self._table, self._draw = table.numpy(), draw_kernel()
         # Two fits that share a block of members must not share its random directions.
-        seed = stream_key(start.seed, start.example) if plan.members else start.seed
+        seed = stream_key(start.seed, start.example) if spec.members else start.seed
         streams = replica_streams(seed, self.name, start.replicas)
-        self._kernels = {batch: _overlap_kernel(self._plan, batch.width) for batch in self._batches}
-        self._streams = {batch: block_streams(batch.in_lanes(streams)) for batch in self._batches}
+        self._kernels = {part: _overlap_kernel(self._spec, part.width) for part in self._slices}
+        self._streams = {part: block_streams(part.in_lanes(streams)) for part in self._slices}
         self._begin()
 
     def restore(self, example: int, snapshot: EngineState) -> None:
@@ -78,56 +79,60 @@ class CompiledOverlap(CpuEngine):
         self._record([stop])
 
     def advance(self, stops: Sequence[int]) -> State:
-        records = [batch.by_replica(record) for batch, record in self._record(stops).items()]
+        records = [part.by_replica(record) for part, record in self._record(stops).items()]
         return self._state_of(self._unpacked(torch.from_numpy(np.concatenate(records, 1))))
 
     def _record(self, stops: Sequence[int]) -> dict[ReplicaSlice, np.ndarray]:
-        """Each batch's snapshots at the stops, `[stop, group, number, lane]`."""
+        """Train, and return each slice's states at the stops, `[stop, group, number, lane]`."""
         ends, length = np.array(stops, np.int64), self._layout.exponents.stop
-        records = {b: np.empty((len(stops), b.groups, length, b.width)) for b in self._batches}
+        records = {b: np.empty((len(stops), b.groups, length, b.width)) for b in self._slices}
 
-        def train(batch: ReplicaSlice) -> None:
-            self._kernels[batch](
-                batch.states, self._streams[batch], batch.groups, batch.scratch, self._draw,
-                self._table, self._plan.program.constants, self.model.size, self.start.origin,
-                self._block_start, ends, len(stops), records[batch],
+        def train(part: ReplicaSlice) -> None:
+            self._kernels[part](
+                part.states, self._streams[part], part.groups, part.scratch, self._draw,
+                self._table, self._spec.program.constants, self.model.size, self.start.origin,
+                self._block_start, ends, len(stops), records[part],
             )  # fmt: skip
 
         self._run(train, stops[-1])
-        self._block_start = max(self._block_start, self._plan.block_start(stops[-1]))
+        self._block_start = max(self._block_start, self._spec.block_start(stops[-1]))
         return records
 
 
-def _widest(plan: KernelSpec) -> int:
-    """Blocks at the full width would overflow the first-level cache, or the registers."""
-    if plan.appended > 4:
+def _widest(spec: KernelSpec) -> int:
+    """The most lanes to use. With blocks, more would overflow the cache or the registers."""
+    if spec.appended > 4:
         return cpu.vector_lanes()
-    return 2 * cpu.vector_lanes() if plan.appended > 2 or plan.members else _WIDE
+    return 2 * cpu.vector_lanes() if spec.appended > 2 or spec.members else _WIDE
 
 
 def _widths(wide: int, replicas: range) -> list[tuple[range, int]]:
-    """Wide groups, and narrower ones for the rest unless it nearly fills another."""
-    batches = []
+    """The replicas in slices, each with its lanes: wide first, then narrower for what is left."""
+    parts = []
     for width, worth_a_group in ((wide, max(2, wide - _NARROW + 1)), (_NARROW, 2), (1, 1)):
         rest = len(replicas) % width
         taken = len(replicas) - (0 if rest >= worth_a_group else rest)
         if taken:
-            batches.append((replicas[:taken], width))
+            parts.append((replicas[:taken], width))
         replicas = replicas[taken:]
-    return batches
+    return parts
 
 
-def _aside_place(plan: KernelSpec, aside: int) -> int:
-    """Where the scratch space keeps the block of this further draw."""
-    return scratch_length(DrawCounts.of(plan.within_block)) + aside * scratch_length(
-        DrawCounts.aside(plan)
-    )
+def _extra_place(spec: KernelSpec, number: int) -> int:
+    """Where the scratch space keeps the block of the extra draw with this number."""
+    main, extra = DrawCounts.of(spec.within_block), DrawCounts.extra(spec)
+    return scratch_length(main) + number * scratch_length(extra)
 
 
 @lru_cache(KERNELS_KEPT)
-def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.CpuKernel:
-    inner, length, recorded = plan.within_block, plan.layout[-1].stop, plan.layout.exponents.stop
-    kind = MemberStep if plan.members else AppendingStep if plan.appended else OverlapStep
+def _overlap_kernel(spec: KernelSpec, width: int) -> cpu.CpuKernel:
+    """The kernel that trains `groups` groups of `width` replicas, from the example `first`.
+
+    It writes their states at each of the `stops` to `records`. `size` is N, and `origin` is the
+    number of the example at t = 0.
+    """
+    inner, length, recorded = spec.within_block, spec.layout[-1].stop, spec.layout.exponents.stop
+    kind = MemberStep if spec.members else AppendingStep if spec.appended else OverlapStep
 
     def train(
         code: Code,
@@ -146,24 +151,24 @@ def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.CpuKernel:
         records: Array,
     ) -> None:
         def run(step: OverlapStep, own: Array, begin: Lanes, end: Lanes) -> None:
-            feed = partial(DrawBuffer, draw, own, width)
-            inputs = feed(scratch, DrawCounts.of(inner), freedom(inner, table, size))
+            buffer = partial(DrawBuffer, draw, own, width)
+            inputs = buffer(scratch, DrawCounts.of(inner), freedom(inner, table, size))
             others = [
-                feed(
-                    scratch + _aside_place(plan, k),
-                    DrawCounts.aside(plan),
-                    aside_freedom(plan, table, size, k),
+                buffer(
+                    scratch + _extra_place(spec, k),
+                    DrawCounts.extra(spec),
+                    extra_freedom(spec, table, size, k),
                 )
-                for k in range(asides(plan))
+                for k in range(extra_draw_count(spec))
             ]
 
-            def aside(number: Lanes, k: int) -> Array:
-                return others[k].numbers(aside_example(number, k))
+            def extra_draw(number: Lanes, k: int) -> Array:
+                return others[k].numbers(extra_example(number, k))
 
-            for example in code.loop(begin, step.reach(end)):
+            for example in code.loop(begin, step.run_end(end)):
                 step.before(example, begin)
-                step(inputs.numbers(example), partial(aside, example), example, origin)
-                step.after(example, end, aside)
+                step(inputs.numbers(example), partial(extra_draw, example), example, origin)
+                step.after(example, end, extra_draw)
 
         def copy(target: Array, source: Array) -> None:
             for j in code.rolled(0, recorded):
@@ -171,13 +176,14 @@ def _overlap_kernel(plan: KernelSpec, width: int) -> cpu.CpuKernel:
 
         for group in code.loop(groups):
             state, reached = states.of(F64, width) + group * length, LoopVariable(first)
-            step = kind(code, plan, state, table, constants, size)
-            kept, has_blocks = state + plan.layout.block_start.start, bool(plan.layout.block_start)
+            step = kind(code, spec, state, table, constants, size)
+            kept, has_blocks = state + spec.layout.block_start.start, bool(spec.layout.block_start)
             for index in code.loop(stop_count):
                 stop = stops.of(I64)[index]
-                last = plan.block_start(stop)
+                last = spec.block_start(stop)
                 last = where(last > reached.value, last, reached.value)
-                # Whole blocks first. One that the stop cuts short is shown, and later run again.
+                # The first round runs the whole blocks before the stop. If the stop is inside a
+                # block, the second runs up to it. That block is replayed after the recording.
                 for is_cut in code.rolled(0, 1 + has_blocks):
                     if has_blocks:
                         with code.when(is_cut == 0):

@@ -5,39 +5,41 @@ from typing import NamedTuple
 
 from ...compiler.code import F64, I64, Array, Code, Index, Lanes, constant, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
-from .engine import answer
+from ..rescaling import rescale_in_kernel
+from .engine import call_model
 from .inputs import PickedCluster, fixed_rows_in, freedom
-from .lengths import hold_lengths
 from .random_numbers import DrawCounts
 from .spec import KernelSpec
 
 TINY, HUGE = 1e-290, 1e290
 
 
-def can_lead(square: Lanes) -> Lanes:
-    """Whether later rows may be turned by a row of this squared length: not zero, not diverged."""
+def is_valid_pivot(square: Lanes) -> Lanes:
+    """Whether a row of this squared length may rotate later rows: it is not zero or diverged."""
     return where(square < HUGE, square, 0.0) >= TINY
 
 
-def asides(plan: KernelSpec) -> int:
-    """How many further draws an example takes: one for each drifting row, or for each later P.
+def extra_draw_count(spec: KernelSpec) -> int:
+    """How many draws of random numbers an example takes besides its main one.
 
-    Members take one for each block, and one for each example after a point inside a block.
+    There is one for each drifting row, or for each P after the first. `members.py` needs two: one
+    at the end of a block, and one for each example after a recorded time inside a block.
     """
-    return len(plan.row_layout.drifting) or plan.factors - 1 or 2 * (plan.members > 0)
+    return len(spec.row_layout.drifting) or spec.factors - 1 or 2 * (spec.members > 0)
 
 
-def aside_freedom(plan: KernelSpec, table: Array, size: Lanes, aside: int) -> Lanes:
-    if plan.row_layout.drifting:
-        return size - (plan.row_length + len(plan.row_layout.drifting) - 1)
-    if plan.members:
-        return size - (plan.row_length + 1)
-    return freedom(plan, table, size, aside + 1)
+def extra_freedom(spec: KernelSpec, table: Array, size: Lanes, number: int) -> Lanes:
+    """The degrees of freedom of the χ² in the extra draw with this number."""
+    if spec.row_layout.drifting:
+        return size - (spec.row_length + len(spec.row_layout.drifting) - 1)
+    if spec.members:
+        return size - (spec.row_length + 1)
+    return freedom(spec, table, size, number + 1)
 
 
-def aside_example(example: Lanes, aside: int) -> Lanes:
-    """The number whose random words make this draw. No run comes near it."""
-    return example + ((aside + 1) << 48)
+def extra_example(example: Lanes, number: int) -> Lanes:
+    """The example number whose random numbers serve an extra draw. No run comes near it."""
+    return example + ((number + 1) << 48)
 
 
 class _WeightedRow(NamedTuple):
@@ -52,60 +54,70 @@ class _WeightedRow(NamedTuple):
 
 
 class OverlapStep:
-    """`state` is the replicas' memory, and `table` an `overlap_table`."""
+    """Writes the code of one example.
+
+    `state` is the replicas' numbers in the spec's `StateLayout`, and `table` is an `overlap_table`.
+    `before`, `after` and `run_end` are hooks for the subclasses that learn in blocks of examples.
+    """
 
     units_at_once = 1
 
     def __init__(
         self,
         code: Code,
-        plan: KernelSpec,
+        spec: KernelSpec,
         state: Array,
         table: Array,
         constants: Array,
         size: Lanes,
     ) -> None:
-        self.code, self.plan, self.state = code, plan, state
-        self._table, self.fixed = table, fixed_rows_in(plan, table)
-        self._has_spectrum = plan.inputs == "covariance"
+        self.code, self.spec, self.state = code, spec, state
+        self._table, self.fixed = table, fixed_rows_in(spec, table)
         self._constants, self._size = constants, size.to(F64)
         self._inverse_size = 1.0 / self._size
-        self._chi_square = 2 * DrawCounts.of(plan).pairs  # its place among the random numbers
+        self._chi_square = 2 * DrawCounts.of(spec).pairs  # its place among the random numbers
 
     def before(self, example: Lanes, begin: Lanes) -> None:
-        """For steps that learn in blocks: before each example of a run from `begin`."""
+        """Write what precedes each example of a run that starts at the example `begin`."""
 
-    def after(self, example: Lanes, end: Lanes, aside: Callable[[Lanes, int], Array]) -> None:
-        """After each. At last `state` has the rows at the `end`. `aside(n, k)` is draw n of k."""
+    def after(self, example: Lanes, end: Lanes, extra_draw: Callable[[Lanes, int], Array]) -> None:
+        """Write what follows each example. After the last, `state` must be that at `end`.
 
-    def reach(self, end: Lanes) -> Lanes:
-        """How far a run has to go in order to know the state at the `end`."""
+        `extra_draw(n, k)` gives the random numbers of extra draw k for the number n.
+        """
+
+    def run_end(self, end: Lanes) -> Lanes:
+        """The example at which a run must end in order to know the state at `end`."""
         return end
 
     def __call__(
-        self, z: Slots, aside: Callable[[int], Slots], example: Lanes, origin: Lanes
+        self, z: Slots, extra_draw: Callable[[int], Slots], example: Lanes, origin: Lanes
     ) -> None:
-        """Train on the example with the random numbers `z`, which it changes, and those `aside`."""
-        code, plan = self.code, self.plan
-        self._hold_lengths(example)
-        slots = self._scratch(plan.layout.slots, self._constants)
-        self._give_structure(slots, z)
-        self._show(slots, z, example)
-        answer(code, plan, slots, self.state, example, origin, self._size, self.units_at_once)
-        self._learn(slots, z, aside, example)
-        if plan.row_layout.drifting:
-            drift = OverlapDrift(
-                code, plan, self.state, self._scratch(plan.layout.turns), self._dot
-            )
+        """Train on one example. Its random numbers are `z`, which this changes, and the extras."""
+        code, spec = self.code, self.spec
+        self._rescale_rows(example)
+        slots = self._scratch(spec.layout.slots, self._constants)
+        self._shape_input(slots, z)
+        self._write_signals(slots, z, example)
+        call_model(code, spec, slots, self.state, example, origin, self._size, self.units_at_once)
+        self._learn(slots, z, extra_draw, example)
+        if spec.row_layout.drifting:
+            work = self._scratch(spec.layout.drift)
+            drift = OverlapDrift(code, spec, self.state, work, self._dot)
             for a in range(drift.count):
-                drift.draw(a, own := aside(a), own[2 * DrawCounts.aside(plan).pairs])
-            drift.turn(slots[plan.program.frame.shares[-1]])
+                drift.draw(a, own := extra_draw(a), own[2 * DrawCounts.extra(spec).pairs])
+            drift.turn(slots[spec.program.frame.shares[-1]])
 
-    def _hold_lengths(self, example: Lanes) -> None:
-        with self.code.when(example % self.plan.rescaling.period == 0):
-            hold_lengths(self.code, self.plan, self.state, self._square, self._Q, self._scale)
+    def _rescale_rows(self, example: Lanes) -> None:
+        spec = self.spec
+        with self.code.when(example % spec.rescaling.period == 0):
+            exponents = self.state + spec.layout.exponents.start
+            rescale_in_kernel(
+                spec.rescaling, exponents, self._Q, self._square, self._scale, spec.has_covariance
+            )
 
     def _scratch(self, place: range, constants: Array | None = None) -> Slots:
+        """Work space: registers in unrolled code, and otherwise this place in the state."""
         return (
             Registers(constants, self.state.width)
             if self.code.unrolls
@@ -114,11 +126,11 @@ class OverlapStep:
 
     def _row(self, i: Index) -> tuple[Array, Index]:
         """Row i, and how many of its entries can differ from 0."""
-        length = self.plan.row_length
-        return self.state + i * length, length - self.plan.rows + i + 1
+        length = self.spec.row_length
+        return self.state + i * length, length - self.spec.rows + i + 1
 
     def _dot(self, a: Slots, first_a: Index, b: Slots, first_b: Index, count: Index) -> Lanes:
-        """In two sums, which halves the chain of dependent additions."""
+        """A dot product, in two sums, which halves the chain of dependent additions."""
         width = max(self.state.width, getattr(a, "width", 1))
 
         def add(j: Index, total: Lanes) -> Lanes:
@@ -142,9 +154,9 @@ class OverlapStep:
         return self._covariance(i, row, 0, count)
 
     def _covariance(self, i: Index, other: Slots, first: Index, count: Index) -> Lanes:
-        """Of the fields of row i and of another row."""
+        """The covariance of the fields of row i and of the row at `other[first]`."""
         row = self._row(i)[0]
-        seen = _WeightedRow(row, self._table) if self._has_spectrum else row
+        seen = _WeightedRow(row, self._table) if self.spec.has_covariance else row
         return self._dot(other, first, seen, 0, count)
 
     def _scale(self, i: Index, factor: Lanes) -> None:
@@ -152,68 +164,70 @@ class OverlapStep:
         for j in self.code.loop(count):
             row[j] *= factor
 
-    def _chance(self, z: Slots) -> Lanes:
+    def _view_uniform(self, z: Slots) -> Lanes:
         """The uniform number that picks a random view."""
-        return z[self._chi_square + 1 + len(self.plan.program.frame.uniforms)]
+        return z[self._chi_square + 1 + len(self.spec.program.frame.uniforms)]
 
-    def _give_structure(self, slots: Slots, z: Slots) -> None:
-        """Make the white input in `z` into one of the model."""
-        code, plan = self.code, self.plan
-        if self._has_spectrum:
-            for j in code.loop(plan.row_length):
+    def _shape_input(self, slots: Slots, z: Slots) -> None:
+        """Give the white input in `z` the model's covariance or clusters."""
+        code, spec = self.code, self.spec
+        if spec.has_covariance:
+            for j in code.loop(spec.row_length):
                 z[j] *= self._table[j]
-        if plan.inputs == "clusters":
-            cluster = PickedCluster(code, plan, self._table, self._chance(z))
-            cluster.show_labels(slots)
-            deviation, mean = cluster.deviation, cluster.number * plan.span
-            for j in code.loop(plan.span):
+        if spec.has_clusters:
+            cluster = PickedCluster(code, spec, self._table, self._view_uniform(z))
+            cluster.write_labels(slots)
+            deviation, mean = cluster.deviation, cluster.number * spec.span
+            for j in code.loop(spec.span):
                 z[j] = fma(deviation, z[j], self.fixed[mean + j])
-            for j in code.loop(plan.span, plan.input_length):
+            for j in code.loop(spec.span, spec.input_length):
                 z[j] *= deviation
             z[self._chi_square] *= deviation * deviation
 
-    def _show(self, slots: Slots, z: Slots, example: Lanes) -> None:
-        """The fields, and whatever else the model reads."""
-        code, plan, frame, views = self.code, self.plan, self.plan.program.frame, self.plan.views
+    def _write_signals(self, slots: Slots, z: Slots, example: Lanes) -> None:
+        """Fill the slots with the fields, and with whatever else the model reads."""
+        code, spec, frame, views = self.code, self.spec, self.spec.program.frame, self.spec.views
         uniforms = self._chi_square + 1
-        chance = self._chance(z) if views.is_random else None
-        first = views.first + self._view(example, chance) * views.width
+        pick = self._view_uniform(z) if views.is_random else None
+        first = views.first + self._view(example, pick) * views.width
         last = views.first + (views.count - 1) * views.width  # its length serves for all views
         for i in code.loop(views.width):
-            field = self._dot(self.fixed, (first + i) * plan.span, z, 0, self._used_by(last + i))
+            field = self._dot(self.fixed, (first + i) * spec.span, z, 0, self._used_by(last + i))
             slots[frame.fixed_field.start + i] = field
-        self._show_fields(slots, z)
-        for i in code.loop(plan.rows * ("Q" in plan.reads)):
+        self._write_fields(slots, z)
+        for i in code.loop(spec.rows * ("Q" in spec.reads)):
             slots[frame.Q.start + i] = self._Q(i)
         column = frame.R.start
-        for moving, other, length in plan.row_layout.overlaps:
+        for moving, other, length in spec.row_layout.overlaps:
             for i in code.loop(length):
-                if plan.row_layout.drifting:
+                if spec.row_layout.drifting:
                     where_is = self._row(other + i)[0], 0, self._row(moving + i)[1]
                 else:
-                    where_is = self.fixed, (other + i) * plan.span, self._used_by(other + i)
+                    where_is = self.fixed, (other + i) * spec.span, self._used_by(other + i)
                 slots[column + i] = self._covariance(moving + i, *where_is)
             column += length
-        for target, source in ((frame.normals, plan.input_length), (frame.uniforms, uniforms)):
+        for target, source in ((frame.normals, spec.input_length), (frame.uniforms, uniforms)):
             for j in code.loop(len(target)):
                 slots[target.start + j] = z[source + j]
 
-    def _view(self, example: Lanes, chance: Lanes | None) -> Lanes:
-        return self.plan.views.pick(example, chance).to(I64)
+    def _view(self, example: Lanes, pick: Lanes | None) -> Lanes:
+        return self.spec.views.pick(example, pick).to(I64)
 
-    def _show_fields(self, slots: Slots, z: Slots) -> None:
-        for i in self.code.loop(self.plan.rows):
+    def _write_fields(self, slots: Slots, z: Slots) -> None:
+        for i in self.code.loop(self.spec.rows):
             row, length = self._row(i)
-            slots[self.plan.program.frame.field.start + i] = self._dot(row, 0, z, 0, length)
+            slots[self.spec.program.frame.field.start + i] = self._dot(row, 0, z, 0, length)
 
     def _used_by(self, fixed_row: Index) -> Index:
-        """How many of its coordinates can differ from 0. In one space they are a triangle."""
-        return self.plan.span if self._has_spectrum else fixed_row + 1
+        """How many of a fixed row's coordinates can differ from 0. White inputs give a triangle."""
+        return self.spec.span if self.spec.has_covariance else fixed_row + 1
 
-    def _learn(self, slots: Slots, z: Slots, aside: Callable[[int], Slots], example: Lanes) -> None:
+    def _learn(
+        self, slots: Slots, z: Slots, extra_draw: Callable[[int], Slots], example: Lanes
+    ) -> None:
         """W ← (1 − λ/N) W + A W + f xᵀ/N."""
-        code, plan, frame = self.code, self.plan, self.plan.program.frame
-        for block, sources in plan.row_layout.with_columns():
+        code, spec, frame = self.code, self.spec, self.spec.program.frame
+        for block, sources in spec.row_layout.with_columns():
             for k in code.loop(len(block.rows) * bool(frame.shrinkage or sources)):
                 i = block.rows.start + k
                 if frame.shrinkage:
@@ -223,30 +237,34 @@ class OverlapStep:
                     share = slots[frame.shares.start + column + k]
                     for j in code.loop(used):
                         row[j] = fma(share, source[j], row[j])
-        self._add(slots, z, aside, example)
-        for block in (block for block in plan.row_layout.blocks if block.is_spherical):
+        self._add(slots, z, extra_draw, example)
+        for block in (block for block in spec.row_layout.blocks if block.is_spherical):
             for i in code.loop(block.rows.start, block.rows.stop):
-                self._scale(i, self.state[plan.layout.radii.start + i] / sqrt(self._square(i)))
+                self._scale(i, self.state[spec.layout.radii.start + i] / sqrt(self._square(i)))
 
-    def _add(self, slots: Slots, z: Slots, aside: Callable[[int], Slots], example: Lanes) -> None:
+    def _add(
+        self, slots: Slots, z: Slots, extra_draw: Callable[[int], Slots], example: Lanes
+    ) -> None:
         """W += f xᵀ/N."""
-        code, plan, frame = self.code, self.plan, self.plan.program.frame
-        for i in code.loop(plan.rows):
+        code, spec, frame = self.code, self.spec, self.spec.program.frame
+        for i in code.loop(spec.rows):
             row, step = self._row(i)[0], slots[frame.change.start + i] * self._inverse_size
-            for j in code.loop(plan.basis):
+            for j in code.loop(spec.basis):
                 row[j] = fma(step, z[j], row[j])
-        for k, first in enumerate(range(plan.basis, plan.row_length, plan.rows)):
-            square = aside(k - 1)[2 * DrawCounts.aside(plan).pairs] if k else z[self._chi_square]
-            if self._has_spectrum:
+        for k, first in enumerate(range(spec.basis, spec.row_length, spec.rows)):
+            square = (
+                extra_draw(k - 1)[2 * DrawCounts.extra(spec).pairs] if k else z[self._chi_square]
+            )
+            if spec.has_covariance:
                 square *= self._table[first] * self._table[first]
-            if plan.rows == 1:
+            if spec.rows == 1:
                 row, step = self._row(0)[0], slots[frame.change.start] * self._inverse_size
                 self._lengthen(row + first, fma(step, z[first], row[first]), step * step * square)
             else:
                 self._update_factor(slots, z, first, square)
 
     def _lengthen(self, P: Array, along: Lanes, across_squared: Lanes) -> None:
-        """A lone row's P, from its parts along its old direction and across it."""
+        """Set P of a model with one row, from its new parts along its old direction and across."""
         P[0] = sqrt(fma(along, along, across_squared))
 
     def _update_factor(self, slots: Slots, z: Slots, first: int, square: Lanes) -> None:
@@ -254,15 +272,15 @@ class OverlapStep:
 
         P begins at the column `first`, and c² is `square`.
         """
-        code, plan, state = self.code, self.plan, self.state
-        spare = self._scratch(plan.layout.spare)
+        code, spec, state = self.code, self.spec, self.state
+        spare = self._scratch(spec.layout.spare)
 
         def pairs(j: Index) -> Iterator[tuple[Index, Index]]:
             """Each row that has an entry in column j of P, and that entry's place."""
-            return ((i, i * plan.row_length + first + j) for i in code.loop(j, plan.rows))
+            return ((i, i * spec.row_length + first + j) for i in code.loop(j, spec.rows))
 
         def turn(back: Index, square: Lanes, length: Lanes) -> list[Lanes]:
-            j = plan.rows - 1 - back
+            j = spec.rows - 1 - back
             square = fma(z[first + j], z[first + j], square)
             longer = sqrt(square)
             inverse = 1.0 / longer
@@ -273,20 +291,20 @@ class OverlapStep:
                 spare[i] = fma(cosine, other, -sine * kept)
             return [square, longer]
 
-        for i in code.loop(plan.rows):
+        for i in code.loop(spec.rows):
             spare[i] = 0.0
         # Turn the frame until the input's part outside the basis lies along the spare column alone.
         square = square + TINY
-        _, length = code.accumulate([square, sqrt(square)], plan.rows, turn)
-        for i in code.loop(plan.rows):
-            f = slots[plan.program.frame.change.start + i]
+        _, length = code.accumulate([square, sqrt(square)], spec.rows, turn)
+        for i in code.loop(spec.rows):
+            f = slots[spec.program.frame.change.start + i]
             spare[i] = fma(f, length * self._inverse_size, spare[i])
         # Fold the spare column back into P.
-        for j in code.loop(plan.rows):
-            a, b = state[j * plan.row_length + first + j], spare[j]
-            leads = can_lead(square := fma(a, a, b * b))
-            a, b = where(leads, a, 1.0), where(leads, b, 0.0)
-            inverse = 1.0 / sqrt(where(leads, square, 1.0))
+        for j in code.loop(spec.rows):
+            a, b = state[j * spec.row_length + first + j], spare[j]
+            is_valid = is_valid_pivot(square := fma(a, a, b * b))
+            a, b = where(is_valid, a, 1.0), where(is_valid, b, 0.0)
+            inverse = 1.0 / sqrt(where(is_valid, square, 1.0))
             cosine, sine = a * inverse, b * inverse
             for i, place in pairs(j):
                 kept, other = state[place], spare[i]
@@ -299,16 +317,21 @@ Dot = Callable[[Slots, Index, Slots, Index, Index], Lanes]  # two arrays, their 
 
 
 class OverlapDrift:
-    """`work` has room for a row of U for each drifting row."""
+    """Writes the code that turns the drifting rows, which are the last ones.
 
-    def __init__(self, code: Code, plan: KernelSpec, state: Slots, work: Slots, dot: Dot) -> None:
+    They are orthonormal rows E, and become cE + sU for new random orthonormal rows U. U is drawn as
+    an input is: coordinates along the basis and P's columns, and then a factor of the Gram matrix
+    of the rest, in one extra column for each drifting row. `work` has room for U.
+    """
+
+    def __init__(self, code: Code, spec: KernelSpec, state: Slots, work: Slots, dot: Dot) -> None:
         self.code, self.state, self.work, self.dot = code, state, work, dot
-        self.rows, self.length = plan.row_layout.drifting, plan.row_length
+        self.rows, self.length = spec.row_layout.drifting, spec.row_length
         self.count = len(self.rows)
         self.width = self.length + self.count
 
     def draw(self, a: int, z: Slots, square: Lanes) -> None:
-        """Row a of the Gaussian rows. `square` is a χ² that lacks `count` − 1 − a degrees."""
+        """Fill Gaussian row a from `z`. `square` is a χ² that lacks `count` − 1 − a degrees."""
         code, work, first = self.code, self.work, a * self.width
         for j in code.loop(self.length + a):
             work[first + j] = z[j]
@@ -319,7 +342,7 @@ class OverlapDrift:
             work[first + self.length + a + 1 + j] = 0.0 * square
 
     def turn(self, loss: Lanes) -> None:
-        """With c = 1 − `loss`, once every row is drawn."""
+        """Orthonormalise the drawn rows to U, and set E to cE + sU with c = 1 − `loss`."""
         code, state, work, width = self.code, self.state, self.work, self.width
         for a in code.loop(self.count):
             for b in code.loop(self.count):
@@ -343,13 +366,17 @@ class OverlapDrift:
         return (self.rows.start + a) * self.length
 
     def _remove(self, first: Index, other: Slots, start: Index, length: int) -> Lanes:
+        """Subtract from a work row its part along the unit row `other`, and return that part."""
         along = self.dot(self.work, first, other, start, length)
         for j in self.code.loop(length):
             self.work[first + j] = fma(-along, other[start + j], self.work[first + j])
         return along
 
     def _orthonormalise(self, a: Index, column: int, into: Index | None = None) -> None:
-        """Row a against the earlier ones, from `column` on. Its factor goes `into` the state."""
+        """Orthonormalise work row a against the earlier ones, from `column` on.
+
+        With `into`, its row of the triangular factor is written to that place in the state.
+        """
         work, first, length = self.work, a * self.width + column, self.width - column
         for b in self.code.loop(a):
             along = self._remove(first, work, b * self.width + column, length)

@@ -1,4 +1,4 @@
-"""The weights engine's passes along rows of N numbers."""
+"""The weights engine's loops along rows of N numbers. One such loop is a *pass*."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -6,12 +6,12 @@ from operator import add
 
 from ...compiler.code import F64, I64, Array, Lanes, LoopVariable, constant, converted, fma
 
-_WIDTHS = (16, 4, 1)  # each takes what the one before leaves of a row
+_WIDTHS = (16, 4, 1)  # a pass uses each width in turn, on what is left of the row
 Update = tuple[Lanes | float, Lanes | float]  # kept and step, in row ← kept · row + step · last
 
 
 def _sums_along(size: Lanes, count: int, terms: Callable[..., list[Lanes]]) -> list[Lanes]:
-    """`totals = terms(j, width, *totals)` along a row. Every pass adds in this one order."""
+    """`count` sums along a row, by `totals = terms(j, width, *totals)`, in one fixed order."""
     code, sums, first = size.code, [], constant(size.code, 0, I64)
     for width in _WIDTHS:
         totals = [LoopVariable(constant(code, 0, F64, width)) for _ in range(count)]
@@ -51,7 +51,10 @@ def products(
     updates: Sequence[Update] = (),
     last: Array | None = None,
 ) -> list[Lanes]:
-    """Each row's product with x, after the first rows have taken their `updates`."""
+    """Each row's product with x, in one pass that first applies `updates` to the first rows.
+
+    `last` is the input that the updates add, and is x by default.
+    """
     code, found = size.code, size.code.private(len(rows))
     factors = (converted(code, value, F64, 1) for update in updates for value in update)
     code.share(_products, size, found, x, last or x, *rows, *factors)
@@ -70,6 +73,7 @@ def combine(
 
 
 def weighted_dot(row: Array, other: Array, deviations: Array, size: Lanes) -> Lanes:
+    """The covariance of two rows' fields, for inputs with these `deviations`."""
     size.code.share(_weighted_dot, found := size.code.private(1), row, other, deviations, size)
     return found[0]
 
@@ -83,7 +87,7 @@ def _weighted_dot(found: Array, row: Array, other: Array, deviations: Array, siz
 
 
 def fill(row: Array, size: Lanes, entry: Callable[..., Lanes], *sources: Array) -> None:
-    """Each number of the row becomes `entry` of the sources' numbers in its place."""
+    """Set `row[j]` to `entry` of each source's number j."""
 
     def terms(j: Lanes, width: int) -> list[Lanes]:
         row.of(F64, width, 1)[j] = entry(*(_at(source, j, width) for source in sources))

@@ -1,6 +1,7 @@
-"""Counter-based random numbers: each is a pure function of seed, replica, example and position.
+"""The kernels' random numbers. Each is a pure function of seed, replica, example and position.
 
-An example's key starts a SplitMix64 sequence, whose words become normals and uniforms.
+A *word* is 64 random bits. An example's *key* starts a SplitMix64 sequence of words, which become
+normals and uniforms. On a CPU, the overlap engine draws them for several examples at once.
 """
 
 import math
@@ -46,8 +47,9 @@ def replica_streams(seed: int, engine: str, count: int) -> np.ndarray:
 
 @cache
 def _series() -> tuple[tuple[float, ...], ...]:
-    """L, S and C, to float32 accuracy: −2 ln m = s L(s²) for s = (m − 1)/(m + 1), sin h = h S(h²)
-    and cos h = C(h²).
+    """The polynomials L, S and C for logarithm, sine and cosine, to float32 accuracy.
+
+    −2 ln m = s L(s²) for s = (m − 1)/(m + 1), sin h = h S(h²), and cos h = C(h²).
     """
 
     def fit(function: Callable, top: float, degree: int) -> tuple[float, ...]:
@@ -62,6 +64,7 @@ def _series() -> tuple[tuple[float, ...], ...]:
 
 
 def mix(z: Lanes) -> Lanes:
+    """SplitMix64's hash of 64 bits."""
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
     return z ^ (z >> 31)
@@ -79,7 +82,7 @@ def sfc64(a: Lanes, b: Lanes, c: Lanes, step: Index) -> tuple[Lanes, Lanes, Lane
 
 
 def words_of(code: Code, key: Lanes, count: Index) -> Iterator[tuple[Index, Lanes]]:
-    """Each position with its word. Many come faster from a generator that the key seeds."""
+    """The first `count` words of `key`, with their positions. For many, SFC64 is faster."""
     for _ in code.once_if(count < _MANY_WORDS):
         for position in code.loop(count):
             yield position, word(key, position)
@@ -91,7 +94,7 @@ def words_of(code: Code, key: Lanes, count: Index) -> Iterator[tuple[Index, Lane
 
 
 def uniform(bits: Lanes) -> Lanes:
-    """Strictly between 0 and 1, from the top 52 bits."""
+    """A uniform number strictly between 0 and 1, from the top 52 bits."""
     return ((bits >> 12) | (0x3FF << 52)).bits_as(F64) - (1.0 - 2.0**-53)
 
 
@@ -101,7 +104,7 @@ def normal_pair(bits: Lanes) -> tuple[Lanes, Lanes]:
 
 
 def radius(high: Lanes) -> Lanes:
-    """±√(−2 ln u), for the uniform u in the lower 31 bits of a random int32, and its sign."""
+    """±√(−2 ln u), where a random int32 gives the sign, and u from its lower 31 bits."""
     u = fma((high & (2**31 - 1)).to(F32), 2.0**-31, 2.0**-32)
     # u = 2^exponent · m, with m within a factor √2 of 1.
     offset = u.bits_as(I32) - _ROOT_HALF
@@ -112,14 +115,17 @@ def radius(high: Lanes) -> Lanes:
 
 
 def around_circle(signed: Lanes, low: Lanes) -> tuple[Lanes, Lanes]:
-    """The point at a `radius`, and at the angle in the right half plane of a random int32."""
+    """A point at the `signed` radius. The random int32 `low` gives its angle, within ±π/2."""
     _, sine, cosine = _series()
     h = low.to(F32) * (math.pi / 2 * 2.0**-31)
     return signed * polynomial(h * h, cosine), signed * h * polynomial(h * h, sine)
 
 
 class ChiSquare:
-    """Marsaglia and Tsang's exact method. A normal makes the proposal, and a key the test."""
+    """χ² numbers by Marsaglia and Tsang's exact method.
+
+    A normal number makes the proposal, and a key makes the uniform number that tests it.
+    """
 
     def __init__(self, freedom: Lanes) -> None:
         self._is_one = freedom == 1
@@ -127,13 +133,13 @@ class ChiSquare:
         self._spread = 1.0 / sqrt(9 * self._d)
 
     def attempt(self, normal: Lanes, key: Lanes) -> Lanes:
-        """The proposal if a squeeze accepts it, as it nearly always does, or −1."""
+        """The proposal if a cheap test accepts it, as it nearly always does, and otherwise −1."""
         w, square = fma(normal, self._spread, 1.0), normal * normal
         room = (1.0 - uniform(key)) * where(w < 1.0, w, 1.0) * where(self._is_one, 0, 108 * self._d)
         return where(room > square * square, 2 * self._d * w * w * w, -1.0)
 
     def exactly(self, code: Code, first_normal: Lanes, first_key: Lanes) -> Lanes:
-        """For one lane: the full test of the same proposal, then new ones until one passes."""
+        """One lane's χ², from the full test of the same proposal and then of new ones."""
         normal, key, d = LoopVariable(first_normal), LoopVariable(first_key), self._d
         result = LoopVariable(
             where(self._is_one, first_normal * first_normal, constant(code, -1, F64))
@@ -148,22 +154,23 @@ class ChiSquare:
 
 
 class DrawCounts(NamedTuple):
-    """How many random numbers an example takes. They are kept in this order, with χ² between."""
+    """How many random numbers one draw has. They are kept as normals, one χ², and uniforms."""
 
-    pairs: int  # of normals: D + M for the input, then the rule's, and the last makes χ²
+    pairs: int  # of normals: the input's, then the rule's, and a last one for the χ²
     uniforms: int  # the rule's, then one that picks a random view
 
     @staticmethod
-    def of(plan: KernelSpec) -> "DrawCounts":
-        frame = plan.program.frame
-        pairs = (plan.input_length + len(frame.normals) + 2) // 2
-        return DrawCounts(pairs, len(frame.uniforms) + plan.views.is_random)
+    def of(spec: KernelSpec) -> "DrawCounts":
+        """The counts of an example's main draw."""
+        frame = spec.program.frame
+        pairs = (spec.input_length + len(frame.normals) + 2) // 2
+        return DrawCounts(pairs, len(frame.uniforms) + spec.views.is_random)
 
     @staticmethod
-    def aside(plan: KernelSpec) -> "DrawCounts":
-        """For each of the `asides`."""
-        more = 2 if plan.members else len(plan.row_layout.drifting)
-        return DrawCounts((plan.row_length + more + 1) // 2 if more else 1, 0)
+    def extra(spec: KernelSpec) -> "DrawCounts":
+        """The counts of each extra draw. `extra_draw_count` says what those are for."""
+        more = 2 if spec.members else len(spec.row_layout.drifting)
+        return DrawCounts((spec.row_length + more + 1) // 2 if more else 1, 0)
 
     @property
     def total(self) -> int:
@@ -172,17 +179,17 @@ class DrawCounts(NamedTuple):
 
 BLOCK = 64  # the most examples × replicas whose random numbers are drawn together
 _LANES_DRAWN, _GENERATORS = 32, 16
-_MANY_NUMBERS = 40  # of an example; a whole block of them would crowd the rows out of the cache
+_MANY_NUMBERS = 40  # with more for each example, a whole block would crowd the cache
 
 
 def block_streams(streams: np.ndarray) -> np.ndarray:
-    """`[group, BLOCK]`: each group's streams, then the same one example further on, and so on."""
+    """A block's streams, `[group, BLOCK]`: a group's own, then those one example on, and so on."""
     ahead = np.arange(BLOCK // streams.shape[1], dtype=np.uint64)[:, None] * np.uint64(GOLDEN)
     return (streams[:, None] + ahead).reshape(-1, BLOCK)
 
 
 def scratch_length(draws: DrawCounts) -> int:
-    """The random numbers of a block, then its keys and words."""
+    """The room that a block needs for its random numbers, its keys and its words."""
     return BLOCK * (draws.total + 1 + draws.pairs)
 
 
@@ -196,7 +203,7 @@ def _draw_block(
     uniforms: Lanes,
     freedom: Lanes,
 ) -> None:
-    """Random number j of stream k at `example` lands at j * block + k."""
+    """Draw a block's numbers. Number j of stream k at `example` is `scratch[j * block + k]`."""
     chi_square, last_normal, count = ChiSquare(freedom), 2 * pairs - 1, 2 * pairs + 1 + uniforms
     for first in code.rolled(0, block, _LANES_DRAWN):
         z = (scratch + first).of(F64, _LANES_DRAWN, block)
@@ -228,12 +235,15 @@ def _draw_block(
 
 @cache
 def draw_kernel() -> cpu.CpuKernel:
-    """It serves every plan, so it is compiled on its own."""
+    """The kernel that draws a block. It serves every spec, so it is compiled only once."""
     return cpu.CpuKernel(_draw_block, unrolls=False)
 
 
 class DrawBuffer:
-    """The random numbers of one example after another. `draw` is the `draw_kernel`."""
+    """Hands out one example's random numbers after another, and draws a new block when needed.
+
+    `draw` is the address of the `draw_kernel`.
+    """
 
     def __init__(
         self,

@@ -1,7 +1,4 @@
-"""All that a kernel is compiled for. Fits with equal plans share one kernel.
-
-N, the number of replicas and the rule's numbers are not part of it, but are passed at run time.
-"""
+"""All that a kernel is compiled for, and where it keeps each replica's numbers."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,7 +21,7 @@ _MANY_MEMBERS, _MEMBERS_IN_BLOCK = 40, 10
 
 
 class StateLayout(NamedTuple):
-    """Where one replica keeps what. A `EngineState` is the first four."""
+    """Each part's place among one replica's numbers. The first four are an `EngineState`."""
 
     rows: range  # [C | P], row by row; the weights engine keeps its rows elsewhere
     scalars: range
@@ -32,25 +29,39 @@ class StateLayout(NamedTuple):
     exponents: range
     radii: range  # the lengths that spherical rows keep
     slots: range  # the program's, unless they are in registers
-    spare: range  # one more column of P, likewise
-    turns: range  # room for the drifting rows' new directions, likewise
-    block_start: range  # the first four as they were there, if it learns in blocks
+    spare: range  # one more column of P, unless it is in registers
+    drift: range  # the drifting rows' new directions, unless they are in registers
+    block_start: range  # the first four parts at the start of the block, if there are blocks
     work: range  # the rows in the form that they have during a block
 
 
 @dataclass(frozen=True)
 class KernelSpec:
+    """All that a kernel's code depends on. Fits with equal specs share one kernel.
+
+    N, the number of replicas and the rule's numbers are passed at run time. `reduced.py` defines D,
+    M and P. The weights engine has 0 for `span`, `basis` and `factors`.
+    """
+
     program: Program
     views: Views
     row_layout: RowLayout
     rescaling: Rescaling
-    reads: frozenset[str]  # of t, counts and Q
-    inputs: str  # their kind
-    span: int  # the number of a fixed row's coordinates; 0 for the weights engine
-    basis: int  # D; likewise
-    factors: int  # how many P a row has; likewise
+    reads: frozenset[str]  # which of t, counts and Q the model reads
+    inputs: str  # the kind of input
+    span: int  # the number of a fixed row's coordinates
+    basis: int  # D
+    factors: int  # how many P a row has
     appended: int = 0  # how many columns P gains before they are folded back; see `appending.py`
     members: int = 0  # how many of a large ensemble a block shows; see `members.py`
+
+    @property
+    def has_covariance(self) -> bool:
+        return self.inputs == "covariance"
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.inputs == "clusters"
 
     @property
     def rows(self) -> int:
@@ -58,7 +69,7 @@ class KernelSpec:
 
     @property
     def row_length(self) -> int:
-        """D, and M for each P."""
+        """How many numbers a row has: D, and M for each P."""
         return self.basis + self.factors * self.rows
 
     @property
@@ -74,14 +85,14 @@ class KernelSpec:
 
     @cached_property
     def within_block(self) -> "KernelSpec":
-        """As one example sees it. Of a large ensemble, only the truth and a few members exist."""
+        """The spec of one example's step. In a block of members, only those and the truth exist."""
         if not (count := self.members):
             return self
-        plan = replace(
+        spec = replace(
             self, views=Views(1, count, 1, False), span=count + 1, basis=count + 2, members=0
         )
-        vars(plan)["layout"] = self.layout
-        return plan
+        vars(spec)["layout"] = self.layout
+        return spec
 
     def unrolls(self, lanes: int) -> bool:
         """Whether to write the step without loops, and with the program's slots in registers."""
@@ -89,7 +100,7 @@ class KernelSpec:
             3 * self.rows + self.views.width + (self.inputs != "gaussian")
         )
         step += 20 * self.rows**2 * max(0, self.factors - 1)
-        step += 4 * len(self.row_layout.drifting) * len(self.layout.turns)
+        step += 4 * len(self.row_layout.drifting) * len(self.layout.drift)
         if self.appended:
             step = self.input_length * (2 * self.rows + self.views.width / 4)
         longest = _LONGEST_UNROLLED if lanes <= 4 or self.appended else _LONGEST_UNROLLED_WIDE
@@ -98,7 +109,7 @@ class KernelSpec:
         )
 
     def units_at_once(self, lanes: int) -> int:
-        """How many rows of so many replicas share each value, where the rows lie by columns."""
+        """How many rows share each instruction, with this many replicas in its lanes."""
         return min(self.rows, 8, max(1, 4 * vector_lanes() // lanes)) if self.appended else 1
 
     @cached_property
@@ -122,13 +133,15 @@ class KernelSpec:
 
 
 def compilable_program(model: Lesson | Model) -> Program:
+    """The model's program. Raises `CannotCompile` unless all of it has machine code."""
     program = trace(model)
     if reason := program.why_not_compiled:
         raise CannotCompile(reason)
     return program
 
 
-def make_plan(model: Model, reduced: bool) -> KernelSpec:
+def make_spec(model: Model, reduced: bool) -> KernelSpec:
+    """The spec for the overlap engine if `reduced`, and otherwise for the weights engine."""
     sizes, kind = (0, 0, 0), model.inputs.kind
     if reduced:
         basis = basis_size(model)
@@ -139,22 +152,22 @@ def make_plan(model: Model, reduced: bool) -> KernelSpec:
     return KernelSpec(program, model.views, model.row_layout, rescaling, reads, kind, *sizes)
 
 
-def in_blocks(plan: KernelSpec, size: int) -> KernelSpec:
-    """The faster form of an overlap engine's plan for a CPU, where there is one."""
-    views, is_white = plan.views, plan.inputs == "gaussian"
+def in_blocks(spec: KernelSpec, size: int) -> KernelSpec:
+    """An overlap engine's spec with blocks of examples, where those are faster on a CPU."""
+    views, is_white = spec.views, spec.inputs == "gaussian"
     if (
         is_white
-        and plan.rows == views.width == 1
+        and spec.rows == views.width == 1
         and views.count >= _MANY_MEMBERS
         and not views.is_random
-        and size > plan.row_length + 1
+        and size > spec.row_length + 1
     ):
-        return replace(plan, members=_MEMBERS_IN_BLOCK)
+        return replace(spec, members=_MEMBERS_IN_BLOCK)
     if (
-        1 < plan.rows <= _MOST_APPENDING
-        and plan.inputs != "covariance"
-        and not plan.row_layout.drifting
+        1 < spec.rows <= _MOST_APPENDING
+        and not spec.has_covariance
+        and not spec.row_layout.drifting
     ):
-        appending = replace(plan, appended=min(plan.rows, _MOST_APPENDED))
-        return appending if size > appending.input_length else plan
-    return plan
+        appending = replace(spec, appended=min(spec.rows, _MOST_APPENDED))
+        return appending if size > appending.input_length else spec
+    return spec

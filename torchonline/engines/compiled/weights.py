@@ -1,7 +1,8 @@
 """The weights engine on a CPU: one replica at a time, vectorised along N.
 
-Reading rows from the cache takes longer than the arithmetic, so an example's update waits for the
-next input, and one pass over a row updates it and takes its field, and those of other rows too.
+Reading rows from the cache takes longer than the arithmetic. So an example's update stays *pending*
+until the next input is drawn, and then one pass over a few rows both updates them and takes their
+fields.
 """
 
 from functools import lru_cache, partial
@@ -16,9 +17,16 @@ from ...compiler.primitives import Registers
 from ...dynamics.layout import RowBlock
 from ...dynamics.model import Model
 from ..base import EngineStart, EngineState
-from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, answer
-from .inputs import INPUTS, InputMemory, PickedCluster, gaussian_input, input_table, wide_room
-from .lengths import hold_lengths
+from ..rescaling import rescale_in_kernel
+from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, call_model
+from .inputs import (
+    INPUTS,
+    InputMemory,
+    PickedCluster,
+    gaussian_input,
+    input_table,
+    wide_input_offset,
+)
 from .passes import combine, dot, fill, products, weighted_dot
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
 from .spec import KernelSpec
@@ -37,9 +45,9 @@ class CompiledWeights(CpuEngine):
 
     def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
-        scratch = wide_room(model.size, 2) + len(model.row_layout.drifting) * model.size
-        self._share_out(1, lambda replicas: [(replicas, 1)], int(scratch))  # type: ignore[arg-type]
-        self._kernel = _weights_kernel(self._plan)
+        scratch = wide_input_offset(model.size, 2) + len(model.row_layout.drifting) * model.size
+        self._divide_replicas(1, lambda replicas: [(replicas, 1)], int(scratch))  # type: ignore[arg-type]
+        self._kernel = _weights_kernel(self._spec)
         self._weight = cpu.aligned_zeros(start.replicas, model.rows, model.size)
         self._fixed = cpu.aligned_zeros(*model.fixed_rows.shape)
         self._fixed[...] = self.form.fixed.numpy()
@@ -49,11 +57,11 @@ class CompiledWeights(CpuEngine):
         self._begin()
 
     def _queue(self, stop: int) -> None:
-        def train(batch: ReplicaSlice) -> None:
-            first = batch.replicas.start
+        def train(part: ReplicaSlice) -> None:
+            first = part.replicas.start
             self._kernel(
-                batch.states, self._weight[first:], self._streams[first:], batch.groups,
-                batch.scratch, self._fixed, self._data, len(self._data), self.model.size,
+                part.states, self._weight[first:], self._streams[first:], part.groups,
+                part.scratch, self._fixed, self._data, len(self._data), self.model.size,
                 self.start.origin, self.example, stop,
             )  # fmt: skip
 
@@ -67,15 +75,16 @@ class CompiledWeights(CpuEngine):
         self._weight[...] = snapshot.rows.numpy()
 
 
-def _aside(key: Lanes) -> Lanes:
-    """The stream of everything but the input."""
+def _noise_stream(key: Lanes) -> Lanes:
+    """The key for all of an example's random numbers except its input."""
     return mix(key ^ -1)
 
 
 def _groups(rows: int, fixed: int) -> list[tuple[range, int, int]]:
-    """How a block's rows share passes: the groups' first rows, and their moving and fixed counts.
+    """The groups of rows that share a pass, as runs of groups with the same sizes.
 
-    A pass reads the inputs once for all its rows, but their sums must fit the registers.
+    Each run has its groups' first rows, and their counts of moving and of fixed rows. A pass reads
+    the inputs once for all its rows, but their sums must fit the registers.
     """
     most = 4 if cpu.vector_lanes() > 4 else 1
 
@@ -87,95 +96,105 @@ def _groups(rows: int, fixed: int) -> list[tuple[range, int, int]]:
 
 
 class _WeightsStep:
-    """One replica's part of the kernel."""
+    """Writes the code of one example for one replica."""
 
     def __init__(
-        self, code: Code, plan: KernelSpec, state: Array, weight: Array, fixed: Array, size: Lanes
+        self, code: Code, spec: KernelSpec, state: Array, weight: Array, fixed: Array, size: Lanes
     ) -> None:
-        self.code, self.plan, self.frame, self.size = code, plan, plan.program.frame, size
+        self.code, self.spec, self.frame, self.size = code, spec, spec.program.frame, size
         self.state, self.weight, self.fixed = state, weight, fixed
-        self.slots = state + plan.layout.slots.start
+        self.slots = state + spec.layout.slots.start
 
-    def catch_up(self, is_waiting: Lanes, last: Array, x: Array, shown: Array) -> None:
-        """Make the update for the input `last` if it `is_waiting`, and take the fields of `x`.
+    def update_and_take_fields(
+        self, is_pending: Lanes, last: Array, x: Array, shown: Array
+    ) -> None:
+        """Make the update for the input `last` if it `is_pending`, and take the fields of `x`.
 
         `shown` is the first of the fixed rows that the example shows.
         """
-        code, size, width = self.code, self.size, self.plan.views.width
+        code, size, width = self.code, self.size, self.spec.views.width
         fields, paired = self.slots + self.frame.fixed_field.start, 0
-        for block, sources in self.plan.row_layout.with_columns():
+        for block, sources in self.spec.row_layout.with_columns():
             for firsts, count, fixed_count in _groups(len(block.rows), width - paired):
                 for k in code.rolled(firsts.start, firsts.stop, firsts.step):
                     numbers = (paired + k + i for i in range(fixed_count))
-                    beside = [(shown + i * size, fields + i) for i in numbers]
-                    self._catch_up_rows(block, sources, k, count, is_waiting, last, x, beside)
+                    fixed_rows = [(shown + i * size, fields + i) for i in numbers]
+                    self._update_rows(block, sources, k, count, is_pending, last, x, fixed_rows)
             paired = min(width, paired + len(block.rows))
         for i in code.rolled(paired, width):
             fields[i] = dot(shown + i * size, x, size)
 
-    def _catch_up_rows(
+    def _update_rows(
         self,
         block: RowBlock,
         sources: list[tuple[int, int]],
         first: Lanes,
         count: int,
-        is_waiting: Lanes,
+        is_pending: Lanes,
         last: Array,
         x: Array,
-        beside: list[tuple[Array, Array]],
+        fixed_rows: list[tuple[Array, Array]],
     ) -> None:
-        """`count` rows of the block in one pass. `beside` are fixed rows, with their fields."""
+        """Update `count` rows of the block in one pass, which takes the fields of `fixed_rows`.
+
+        Each of `fixed_rows` is a row, with the place for its field.
+        """
         code, size = self.code, self.size
         numbers = [block.rows.start + first + k for k in range(count)]
         own = [(self.weight + i * size, self.slots + self.frame.field.start + i) for i in numbers]
-        rows, fields = zip(*own, *beside, strict=True)
+        rows, fields = zip(*own, *fixed_rows, strict=True)
         updates, changes = zip(
-            *(self._update(block, sources, first + k, is_waiting) for k in range(count)),
+            *(self._update(block, sources, first + k, is_pending) for k in range(count)),
             strict=True,
         )
-        moves = is_waiting * sum((step != 0.0) + (kept != 1.0) for kept, step in updates)
+        moves = is_pending * sum((step != 0.0) + (kept != 1.0) for kept, step in updates)
         for condition, update in ((moves == 0, ()), (moves, (updates, last))):
             with code.when(condition):
                 for field, value in zip(fields, products(rows, x, size, *update), strict=True):
                     field[0] = value
         for i, row, has_changed in zip(numbers, rows, changes, strict=False):
             for _ in code.once_if(block.is_spherical and has_changed):
-                radius = self.state[self.plan.layout.radii.start + i]
+                radius = self.state[self.spec.layout.radii.start + i]
                 self._scale(i, radius / sqrt(dot(row, row, size)), x)
 
     def _update(
-        self, block: RowBlock, sources: list[tuple[int, int]], k: Lanes, is_waiting: Lanes
+        self, block: RowBlock, sources: list[tuple[int, int]], k: Lanes, is_pending: Lanes
     ) -> tuple[tuple[Lanes, Lanes], Lanes]:
-        """Give row k its shares of others. Returns what is left to do, and whether it moves."""
+        """Add to the block's row k its shares of other rows.
+
+        Returns the factors `(kept, step)` that are still to apply, and whether the row moves.
+        """
         code, frame, slots, size = self.code, self.frame, self.slots, self.size
         i = block.rows.start + k
         step, kept = slots[frame.change.start + i] / size, LoopVariable(constant(code, 1, F64))
         if frame.shrinkage:
             kept.value = 1 - slots[frame.shrinkage.start + i] / size
-        moves = LoopVariable(is_waiting * ((step != 0.0) + (kept.value != 1.0)))
+        moves = LoopVariable(is_pending * ((step != 0.0) + (kept.value != 1.0)))
         for first, column in sources:
             share, other = slots[frame.shares.start + column + k], self.weight + (first + k) * size
-            with code.when(is_waiting * (share != 0.0)):
+            with code.when(is_pending * (share != 0.0)):
                 combine(self.weight + i * size, kept.value, share, other, size)
                 kept.value = moves.value = 1
         return (kept.value, step), moves.value
 
-    def hold_lengths(self, source: InputMemory, x: Array) -> None:
+    def rescale_rows(self, memory: InputMemory, x: Array) -> None:
         def square(i: Index) -> Lanes:
             return dot(row := self.weight + i * self.size, row, self.size)
 
         def Q(i: Index) -> Lanes:
-            return self._covariance(source, row := self.weight + i * self.size, row)
+            return self._covariance(memory, row := self.weight + i * self.size, row)
 
         with self.code.unrolling(False):
-            hold_lengths(self.code, self.plan, self.state, square, Q, partial(self._scale, x=x))
+            spec, scale = self.spec, partial(self._scale, x=x)
+            exponents = self.state + spec.layout.exponents.start
+            rescale_in_kernel(spec.rescaling, exponents, Q, square, scale, spec.has_covariance)
 
-    def drift(self, source: InputMemory, key: Lanes) -> None:
+    def drift(self, memory: InputMemory, key: Lanes) -> None:
         """Turn the orthonormal last rows towards new ones, which are orthogonal to them all."""
-        code, rows, size = self.code, self.plan.row_layout.drifting, self.size
-        old, new = self.weight + rows.start * size, source.scratch + wide_room(size, 2)
+        code, rows, size = self.code, self.spec.row_layout.drifting, self.size
+        old, new = self.weight + rows.start * size, memory.scratch + wide_input_offset(size, 2)
         for a in code.rolled(0, len(rows)):
-            own, normals = new + a * size, gaussian_input(code, source, word(mix(key ^ 1), a), 2)
+            own, normals = new + a * size, gaussian_input(code, memory, word(mix(key ^ 1), a), 2)
             fill(own, size, lambda z: z, normals)
             for others, count in ((old, len(rows)), (new, a)):
                 for b in code.rolled(0, count):
@@ -191,38 +210,38 @@ class _WeightsStep:
         self.slots[self.frame.field.start + i] = field
 
     def shown_rows(self, key: Lanes, example: Lanes) -> Array:
-        views = self.plan.views
-        view = views.pick(example, uniform(_aside(key))).to(I64)
+        views = self.spec.views
+        view = views.pick(example, uniform(_noise_stream(key))).to(I64)
         return self.fixed + (views.first + view * views.width) * self.size
 
-    def draw(self, source: InputMemory, key: Lanes, place: Lanes) -> Array:
-        """The example's input. A cluster shows its labels at once."""
-        draw_input, _ = INPUTS[self.plan.inputs]
-        if self.plan.inputs != "clusters":
-            return draw_input(self.code, source, key, place)
-        cluster = PickedCluster(self.code, self.plan, source.data, uniform(_aside(key)))
-        cluster.show_labels(self.slots)
+    def draw(self, memory: InputMemory, key: Lanes, place: Lanes) -> Array:
+        """Draw the example's input. For clusters this also writes the labels to their slots."""
+        draw_input, _ = INPUTS[self.spec.inputs]
+        if not self.spec.has_clusters:
+            return draw_input(self.code, memory, key, place)
+        cluster = PickedCluster(self.code, self.spec, memory.data, uniform(_noise_stream(key)))
+        cluster.write_labels(self.slots)
         mean = self.fixed + cluster.number * self.size
-        return draw_input(self.code, source, key, place, mean, cluster.deviation)
+        return draw_input(self.code, memory, key, place, mean, cluster.deviation)
 
-    def _covariance(self, source: InputMemory, row: Array, other: Array) -> Lanes:
-        """Of two rows' fields."""
-        if self.plan.inputs == "covariance":
-            return weighted_dot(row, other, source.data, self.size)
+    def _covariance(self, memory: InputMemory, row: Array, other: Array) -> Lanes:
+        """The covariance of two rows' fields."""
+        if self.spec.has_covariance:
+            return weighted_dot(row, other, memory.data, self.size)
         return dot(row, other, self.size)
 
-    def ask(self, example: Lanes, origin: Lanes) -> None:
-        """Leave the model's update in the slots. In registers, units share each instruction."""
+    def call_model(self, example: Lanes, origin: Lanes) -> None:
+        """Write the model's update to the slots. In registers, units share each instruction."""
         code, frame = self.code, self.frame
         slots = Registers(self.slots) if code.unrolls else self.slots
         size, together = self.size.to(F64), cpu.vector_lanes()
-        answer(code, self.plan, slots, self.state, example, origin, size, together)
+        call_model(code, self.spec, slots, self.state, example, origin, size, together)
         for slot in (*frame.change, *frame.shrinkage, *frame.shares) if code.unrolls else ():
             self.slots[slot] = slots[slot]
 
     def _draw_normals(self, key: Lanes) -> None:
-        """The rule's own. Word k gives numbers 2k and 2k + 1."""
-        code, wanted, width = self.code, self.plan.program.frame.normals, _PAIRS_AT_ONCE
+        """Draw the normals that the model reads. Word k gives the numbers 2k and 2k + 1."""
+        code, wanted, width = self.code, self.spec.program.frame.normals, _PAIRS_AT_ONCE
         drawn = code.private(len(wanted) + 2 * width)
         numbers = code.table(np.arange(width)).of(I64, width)[0]
         for first in code.rolled(0, (len(wanted) + 1) // 2, width):
@@ -232,28 +251,32 @@ class _WeightsStep:
         for j in code.loop(len(wanted)):
             self.slots[wanted.start + j] = drawn[j]
 
-    def show(self, source: InputMemory, key: Lanes) -> None:
-        """Everything but the fields that the model reads."""
-        code, plan, frame, slots, size = self.code, self.plan, self.frame, self.slots, self.size
-        aside = _aside(key)
+    def write_signals(self, memory: InputMemory, key: Lanes) -> None:
+        """Fill the slots with all that the model reads, except the fields."""
+        code, spec, frame, slots, size = self.code, self.spec, self.frame, self.slots, self.size
+        noise = _noise_stream(key)
         if frame.normals:
-            self._draw_normals(aside)
+            self._draw_normals(noise)
         for j in code.rolled(0, len(frame.uniforms)):
-            slots[frame.uniforms.start + j] = uniform(word(aside, len(frame.normals) + j))
-        for i in code.rolled(0, plan.rows * ("Q" in plan.reads)):
+            slots[frame.uniforms.start + j] = uniform(word(noise, len(frame.normals) + j))
+        for i in code.rolled(0, spec.rows * ("Q" in spec.reads)):
             row = self.weight + i * size
-            slots[frame.Q.start + i] = self._covariance(source, row, row)
-        column, others = frame.R.start, self.weight if plan.row_layout.drifting else self.fixed
-        for moving, other, length in plan.row_layout.overlaps:
+            slots[frame.Q.start + i] = self._covariance(memory, row, row)
+        column, others = frame.R.start, self.weight if spec.row_layout.drifting else self.fixed
+        for moving, other, length in spec.row_layout.overlaps:
             for i in code.rolled(0, length):
                 rows = self.weight + (moving + i) * size, others + (other + i) * size
-                slots[column + i] = self._covariance(source, *rows)
+                slots[column + i] = self._covariance(memory, *rows)
             column += length
 
 
 @lru_cache(KERNELS_KEPT)
-def _weights_kernel(plan: KernelSpec) -> cpu.CpuKernel:
-    _, kind = INPUTS[plan.inputs]
+def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
+    """The kernel that trains `replicas` replicas, from the example `first` up to `stop`.
+
+    `size` is N, and `origin` is the number of the example at t = 0.
+    """
+    _, kind = INPUTS[spec.inputs]
 
     def train(
         code: Code,
@@ -270,30 +293,25 @@ def _weights_kernel(plan: KernelSpec) -> cpu.CpuKernel:
         first: Lanes,
         stop: Lanes,
     ) -> None:
-        source = InputMemory(size, scratch, data, data_count)
+        memory = InputMemory(size, scratch, data, data_count)
         for index in code.loop(replicas):
-            state, weight = (
-                states + index * plan.layout[-1].stop,
-                weights + index * plan.rows * size,
-            )
-            replica, last = (
-                _WeightsStep(code, plan, state, weight, fixed, size),
-                LoopVariable(scratch.place),
-            )
+            state = states + index * spec.layout[-1].stop
+            step = _WeightsStep(code, spec, state, weights + index * spec.rows * size, fixed, size)
+            last = LoopVariable(scratch.place)  # the address of the previous input
             for example in code.loop(first, stop):
                 key = word(streams.of(I64)[index], example)
-                x = replica.draw(source, key, example & 1)
-                shown = replica.shown_rows(key, example)
-                replica.catch_up(example > first, Array.at(last.value, kind), x, shown)
-                with code.when(example % plan.rescaling.period == 0):
-                    replica.hold_lengths(source, x)
-                replica.show(source, key)
-                replica.ask(example, origin)
-                if plan.row_layout.drifting:
-                    replica.drift(source, key)
+                x = step.draw(memory, key, example & 1)
+                shown = step.shown_rows(key, example)
+                step.update_and_take_fields(example > first, Array.at(last.value, kind), x, shown)
+                with code.when(example % spec.rescaling.period == 0):
+                    step.rescale_rows(memory, x)
+                step.write_signals(memory, key)
+                step.call_model(example, origin)
+                if spec.row_layout.drifting:
+                    step.drift(memory, key)
                 last.value = x.place
             with code.when(stop > first):
                 final = Array.at(last.value, kind)
-                replica.catch_up(stop > first, final, final, fixed)
+                step.update_and_take_fields(stop > first, final, final, fixed)
 
-    return cpu.CpuKernel(train, plan.unrolls(1))
+    return cpu.CpuKernel(train, spec.unrolls(1))

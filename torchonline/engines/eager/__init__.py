@@ -1,1 +1,1 @@
-"""The torch back end: the rule itself, on any device, with replicas as its batch."""
+"""The torch back end. It calls the rule itself, on any device, with the replicas as its batch."""

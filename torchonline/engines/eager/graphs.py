@@ -1,4 +1,4 @@
-"""Steps replayed as one CUDA graph, since a step is too small to outlast its own launches."""
+"""Replays steps as one CUDA graph, since launching their operations takes longer than the work."""
 
 import gc
 import threading
@@ -15,11 +15,11 @@ from ..._support.torch_internals import DispatchMode, tree_leaves
 Feed = dict[str, Tensor]  # everything that differs from one example to the next
 GRAPH_LENGTH = 16
 
-_capturing = threading.Lock()  # a capture starts by waiting for the device, which ends any other
+_capturing = threading.Lock()  # a capture waits for the device, which would abort another
 
 
 class HostTraffic(DispatchMode):
-    """Lists the operations that wait for `device` or copy from the host. No graph can hold one."""
+    """Lists the operations that wait for `device` or copy from the host, which no graph can do."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class HostTraffic(DispatchMode):
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Freeing an earlier fit's graph would spoil a capture."""
+    """Pause the garbage collector, since freeing an earlier fit's graph would spoil a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -62,21 +62,25 @@ def _no_garbage_collection() -> Iterator[None]:
 def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """A function that repeats the GPU work of `work`. Capturing runs it once, to warm up."""
     with _capturing, _no_garbage_collection(), torch.cuda.device(device):
-        own, aside, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        aside.wait_stream(own)
+        own, side, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(own)
         # `torch.cuda.graph` alone would leave its stream current if the capture failed.
-        with torch.cuda.stream(aside):
+        with torch.cuda.stream(side):
             try:
                 work()
             finally:
-                own.wait_stream(aside)
-            with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
+                own.wait_stream(side)
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 work()
     return graph.replay
 
 
 class GraphedSteps:
-    """`step` must read nothing that varies but its feed and `written`, and write only there."""
+    """Runs `step` for `GRAPH_LENGTH` examples at a time, as a CUDA graph.
+
+    `step` may read nothing that varies except its feed and the tensors that `written` returns, and
+    may write only to those tensors.
+    """
 
     def __init__(self, step: Callable[[Feed], None], written: Callable[[], list[Tensor]]) -> None:
         self._step, self._written = step, written
@@ -85,7 +89,7 @@ class GraphedSteps:
         self._replay: Callable[[], None] | None = None
 
     def run(self, feeds: Feed) -> int:
-        """Train on whole graphs' worth of `feeds`, and return how many examples that was."""
+        """Train on as many of `feeds` as fill whole graphs, and return that number of examples."""
         whole = len(next(iter(feeds.values()))) // GRAPH_LENGTH * GRAPH_LENGTH
         if whole and (not self._buffers or self._is_stale()):
             self._buffers = {name: part[:GRAPH_LENGTH].clone() for name, part in feeds.items()}
@@ -99,7 +103,7 @@ class GraphedSteps:
         return whole
 
     def _is_stale(self) -> bool:
-        """A graph writes to addresses, and a restored engine has its state at a new one."""
+        """Whether the state has moved from the addresses in the graph, as it does on a restore."""
         pairs = zip(self._targets, self._written(), strict=True)
         return self._replay is not None and any(a.data_ptr() != b.data_ptr() for a, b in pairs)
 

@@ -1,4 +1,7 @@
-"""The overlap engine in torch operations. Replicas are the last axis, where they vectorise."""
+"""The overlap engine in torch operations. `reduced.py` describes its rows [C | P].
+
+The replicas are the last axis, along which torch vectorises.
+"""
 
 import numpy as np
 import torch
@@ -9,9 +12,8 @@ from ..._support.torch_internals import standard_gamma
 from ...dynamics.model import Model
 from ..base import EngineStart
 from ..reduced import basis_size, factor_freedoms, reduced_form, row_length, why_not_reducible
-from . import drift
+from .engine import TorchEngine, bartlett, drifted, gram_schmidt
 from .graphs import Feed
-from .stepper import TorchEngine
 
 _TINY = 1e-290  # keeps an input without variance from making 0/0
 
@@ -38,27 +40,27 @@ class TorchOverlap(TorchEngine):
         self._factor, *self._later_factors = (self._table[:, own] for own in self._columns)  # P
         self._products = torch.empty_like(self._table)
         self._singles: Tensor | None = None
-        # Made once, because a view takes as long as a product.
+        # These views are made once, because making one takes as long as a product.
         self._field_rows = self._radii.new_empty(model.rows, start.replicas)
         self._field = self._field_rows.T
         self._fixed = self.form.fixed
         self._begin()
 
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
-        if self._singles is None:  # fresh memory for each block would cost a page fault a page
+        if self._singles is None:  # reused, since fresh memory for each block costs page faults
             shape = (length, *self._table.shape[1:])
             self._singles = self._table.new_empty(shape, dtype=torch.float32)
             self._z = self._table.new_empty(shape)
         z, model = self._z.copy_(self._singles.normal_(generator=generator)), self.model
         chi_square = _chi_square_on_cpu if z.device.type == "cpu" else _chi_square
         squares = [chi_square(z[:, 0], freedom, generator) for freedom in self._freedoms]
-        self._give_structure(z, squares, view)
+        self._shape_inputs(z, squares, view)
         inside, shown = z[:, : self._fixed.shape[1]], model.views.of(self._fixed)[view]
         if shown.shape[1] == 1:  # the replicas share each example's view
             fields = (shown[:, 0] @ inside).mT
         else:
             fields = (shown * inside.mT[:, :, None]).sum(-1)
-        # For the whole block, since a step is short.
+        # c is the length of the input outside the row's coordinates, here divided by N.
         feed = {f"c{k}": square.sqrt_() / self._size for k, square in enumerate(squares)}
         feed |= {"z": z, "fixed_field": fields}
         if count := len(model.row_layout.drifting):
@@ -66,12 +68,12 @@ class TorchOverlap(TorchEngine):
             normals = z.new_empty(*like.shape, width + count).normal_(generator=generator)
             for a in range(count):
                 like[..., a] = chi_square(like[..., a], model.size - width - a, generator)
-            normals[..., width:] = drift.bartlett(normals[..., width:], like)
-            feed["turns"] = normals
+            normals[..., width:] = bartlett(normals[..., width:], like)
+            feed["drift_normals"] = normals
         return feed
 
-    def _give_structure(self, z: Tensor, squares: list[Tensor], view: Tensor) -> None:
-        """Make a block of white inputs into those of the model, in place."""
+    def _shape_inputs(self, z: Tensor, squares: list[Tensor], view: Tensor) -> None:
+        """Give a block of white inputs the model's clusters or covariance, in place."""
         if (mixture := self.model.inputs.mixture) is not None:
             z.mul_(mixture.deviations[view][:, None])
             z[:, : self._fixed.shape[1]] += self._fixed[view].mT
@@ -106,19 +108,19 @@ class TorchOverlap(TorchEngine):
                 _update_factor(P, g, z[self._columns[k]], feed[f"c{k}"] * size)
 
     def _drift(self, feed: Feed, loss: Tensor) -> None:
-        """Only these rows use the last columns of P, into which the new ones are folded."""
+        """Turn the drifting rows, and fold their new directions into their own columns of P."""
         count = len(self.model.row_layout.drifting)
         rows = self._rows()[:, -count:]
-        wider = drift.turned(torch.nn.functional.pad(rows, (0, count)), feed["turns"], loss)
+        wider = drifted(torch.nn.functional.pad(rows, (0, count)), feed["drift_normals"], loss)
         rows[..., :-count] = wider[..., : -2 * count]
-        rows[..., -count:] = drift.gram_schmidt(wider[..., -2 * count :])[0]
+        rows[..., -count:] = gram_schmidt(wider[..., -2 * count :])[0]
 
     def _rows(self) -> Tensor:
         return self._table.permute(2, 0, 1)
 
 
 def _chi_square_on_cpu(like: Tensor, freedom: int, generator: torch.Generator) -> Tensor:
-    """NumPy is three times as fast there."""
+    """χ² numbers from NumPy, which is three times as fast as torch on a CPU."""
     numbers = np.random.Generator(np.random.SFC64(next_seed(generator)))
     return torch.from_numpy(numbers.chisquare(freedom, tuple(like.shape)))
 
@@ -146,8 +148,8 @@ def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:
     for pair, cosine, sine in reversed(list(zip(columns, cosines, sines, strict=True))):
         rotate(pair, cosine, sine)
     spare.addcmul_(g, lengths[0])
-    # Fold the spare column back into P. A row that is zero or has diverged must turn no other, so
-    # for both the quotients are made NaN, which then means no turn.
+    # Fold the spare column back into P. A row that is zero or has diverged must rotate no other.
+    # Its quotients come out as NaN, and are replaced by those of no rotation.
     for pair, kept, other in zip(columns, P.diagonal().T, spare, strict=True):
         length = torch.hypot(kept, other).nan_to_num_(torch.nan, torch.nan)
         rotate(pair, (kept / length).nan_to_num_(1.0), (other / length).nan_to_num_(0.0))

@@ -1,4 +1,4 @@
-"""The weights engine in torch operations: the plain dynamics, which every problem can run on."""
+"""The weights engine in torch operations: the plain dynamics, which can run every model."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,8 @@ from torch import Tensor
 from ..._support.seeds import next_seed
 from ...dynamics.model import Model
 from ..base import EngineStart
-from . import drift
+from .engine import TorchEngine, drifted
 from .graphs import Feed
-from .stepper import TorchEngine
 
 
 class TorchWeights(TorchEngine):
@@ -42,7 +41,7 @@ class TorchWeights(TorchEngine):
             feed["seed"] = next_seed(generator) + torch.arange(length, device="cpu")
         if count := len(self.model.row_layout.drifting):
             normals = self._weight.new_empty(*feed["x"].shape[:2], count, self.model.size)
-            feed["turns"] = normals.normal_(generator=generator)
+            feed["drift_normals"] = normals.normal_(generator=generator)
         return feed
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
@@ -59,6 +58,7 @@ class TorchWeights(TorchEngine):
         }
 
     def _shown(self, feed: Feed) -> Tensor:
+        """The fields of the fixed rows that this example shows."""
         shown, x = self.model.views.of(self._fixed), feed["x"]
         shown = shown[feed["view"]] if len(shown) > 1 else shown
         return x @ shown[0].T if len(shown) == 1 else (shown @ x[..., None])[..., 0]
@@ -71,7 +71,7 @@ class TorchWeights(TorchEngine):
 
     def _drift(self, feed: Feed, loss: Tensor) -> None:
         rows = self._weight[:, self.model.row_layout.drifting.start :]
-        rows.copy_(drift.turned(rows, feed["turns"], loss))
+        rows.copy_(drifted(rows, feed["drift_normals"], loss))
 
     def _rows(self) -> Tensor:
         return self._weight

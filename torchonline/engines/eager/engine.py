@@ -11,8 +11,8 @@ from ..._support.seeds import keyed_generator
 from ...dynamics.example import Example, Update
 from ...dynamics.layout import as_slice
 from ...dynamics.model import Model
-from .. import rescaling
 from ..base import Engine, EngineStart, EngineState, copied
+from ..rescaling import rescale_tensors
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -20,23 +20,27 @@ _LONGEST_BLOCK = 1024
 
 
 class TorchEngine(Engine):
-    """A step reads only its feed and writes only in place, so that a CUDA graph can replay it."""
+    """An engine whose step is made of torch operations.
+
+    Random numbers are drawn for a block of examples at once, as a `Feed`. A step reads only its
+    feed and the state, and writes only in place, so that a CUDA graph can replay it.
+    """
 
     backend = "torch"
 
     def __init__(self, model: Model, start: EngineStart, numbers_per_input: int) -> None:
         super().__init__(model, start)
         self._radii = radii = self.starting_lengths[..., None]
-        self._scalars = radii.new_empty(model.scalars, start.replicas).T  # as fields lie
+        self._scalars = radii.new_empty(model.scalars, start.replicas).T  # strided like the fields
         self._spherical = [as_slice(b.rows) for b in model.row_layout.blocks if b.is_spherical]
         self._memory: Any = None
-        # By a Python number a GPU would divide through its reciprocal, and so miss exact times.
+        # N is a tensor, because a GPU divides by a Python number inexactly, through its reciprocal.
         self._size = radii.new_full((), model.size)
         self._seen_fixed = self.form.seen(self.form.fixed)
         self._exponents = radii.new_empty(start.replicas, model.rows)
-        self._look_every = self.rescaling.period
+        self._check_every = self.rescaling.period
         if self.ties:
-            self._look_every = min(self._look_every, GRAPH_LENGTH)
+            self._check_every = min(self._check_every, GRAPH_LENGTH)
         noise = model.noise
         numbers_per_input *= 1 + len(model.row_layout.drifting)
         numbers = start.replicas * (numbers_per_input + noise.normals + noise.uniforms)
@@ -51,7 +55,7 @@ class TorchEngine(Engine):
 
     @abstractmethod
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
-        """The engine's own part of the feed. `view` is `[length, replicas or 1]`."""
+        """The inputs of a block. `view`, `[length, replicas or 1]`, picks a teacher or cluster."""
 
     @abstractmethod
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
@@ -95,7 +99,7 @@ class TorchEngine(Engine):
             self._drift(feed, update.shares[:, -1:])
 
     def _taken_shares(self, shares: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The terms of A W."""
+        """The terms of A W, each with the rows that it is added to."""
         for block, sources in self.model.row_layout.with_columns():
             for first, column in sources:
                 count = len(block.rows)
@@ -106,7 +110,7 @@ class TorchEngine(Engine):
         return self._rows()[:, rows].square().sum(-1, keepdim=True)
 
     def _overlaps(self, rows: Tensor) -> Tensor | None:
-        """`Example.R`, from `[replica, row, ...]` as the inputs see them."""
+        """`Example.R`, from the rows as the inputs see them, `[replica, row, ...]`."""
         shape = self.model.row_layout
         others = rows if shape.drifting else self._seen_fixed[None]
         parts = [
@@ -121,29 +125,8 @@ class TorchEngine(Engine):
             return 1 - update.shrinkage / self.model.size
         return (1 - update.shrinkage.to(update.change) / self._size).unsqueeze(-1)
 
-    def _hold_lengths(self) -> None:
-        rows, exponents = self._rows(), self._exponents
-        for hold in self.rescaling.holds:
-            own = as_slice(hold.rows)
-            Q = self.form.seen(rows[:, own]).square().sum(-1)
-            exponents[:, own] = rescaling.marked(rescaling.TENSORS, exponents[:, own], Q)
-            if not hold.is_scaled:
-                continue
-            groups = [
-                [rescaling.units(hold, x) for x in firsts] for firsts in rescaling.groups(hold)
-            ]
-            answers = rescaling.rescaled(
-                rescaling.TENSORS,
-                [exponents[:, parts[0]] for parts in groups],
-                [self._squares(parts[0])[..., 0] for parts in groups],
-            )
-            for parts, (factor, exponent) in zip(groups, answers, strict=True):
-                exponents[:, parts[0]] = exponent
-                for part in parts:
-                    rows[:, part].mul_(factor[..., None])
-
     def _graphable(self) -> bool:
-        """Python with effects of its own, and copies from the host, cannot be replayed."""
+        """Whether a CUDA graph can replay the steps. It cannot run Python or copy from the host."""
         model, is_long = self.model, self._block_length >= GRAPH_LENGTH
         is_plain = model.why_needs_inputs is None and not model.needs_matching
         return model.device.type == "cuda" and is_long and is_plain
@@ -157,12 +140,12 @@ class TorchEngine(Engine):
             index, offset = divmod(done, self._block_length)
             if self._block[0] != index:
                 self._block = (index, self._draw_block(index))
-            if done % self._look_every == 0:
-                self._hold_lengths()
+            if done % self._check_every == 0:
+                rescale_tensors(self.rescaling, self._rows(), self._exponents, self.form.seen)
                 self.ties.restore(self._rows(), self.form.fixed)
                 self.ties.restore_scalars(self._scalars)
             count = min(stop - self.example, self._block_length - offset)
-            count = min(count, self._look_every - done % self._look_every)
+            count = min(count, self._check_every - done % self._check_every)
             # Graphs start at fixed places, so that an example has one alignment in memory
             # wherever the run pauses: cuBLAS chooses its order of summation by that.
             if self._graph is not None and offset % GRAPH_LENGTH:
@@ -178,7 +161,7 @@ class TorchEngine(Engine):
             self._step(dict(zip(feeds, parts, strict=True)))
 
     def _draw_block(self, index: int) -> Feed:
-        """Blocks are counted from the start of the fit, so that pauses do not move them."""
+        """The feed of a block. Blocks count from the fit's start, so pauses do not move them."""
         model, start, length = self.model, self.start, self._block_length
         keys = (start.seed, self.name, start.example)
         like: dict[str, Any] = {
@@ -218,3 +201,30 @@ class TorchEngine(Engine):
         self._rows().copy_(snapshot.rows)
         self._scalars.copy_(snapshot.scalars)
         self._exponents.copy_(snapshot.exponents)
+
+
+def drifted(rows: Tensor, normals: Tensor, loss: Tensor) -> Tensor:
+    """Orthonormal `rows` E after one example's drift: (1 − loss) E + √(1 − (1 − loss)²) U.
+
+    U is made from `normals`, which have the shape of E. It is orthonormal, and orthogonal to E.
+    """
+    _, directions = gram_schmidt(normals - normals @ rows.mT @ rows)
+    loss = loss[..., None]
+    return (1 - loss) * rows + (loss * (2 - loss)).sqrt() * directions
+
+
+def gram_schmidt(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Triangular L and orthonormal E with `rows` = L E. Torch's QR would wait for a GPU."""
+    factor, directions = rows.new_zeros(*rows.shape[:2], rows.shape[1]), rows.clone()
+    for a in range(rows.shape[1]):
+        factor[:, a, a] = length = directions[:, a].norm(dim=-1)
+        directions[:, a] /= length.clamp(min=1e-300)[:, None]
+        later, direction = directions[:, a + 1 :], directions[:, a, None]
+        factor[:, a + 1 :, a] = along = (later * direction).sum(-1)
+        later -= along[..., None] * direction
+    return factor, directions
+
+
+def bartlett(normals: Tensor, squares: Tensor) -> Tensor:
+    """A factor of the Gram matrix of Gaussian rows, from `[..., rows, rows]` normals and χ²."""
+    return normals.tril(-1) + torch.diag_embed(squares.sqrt())
