@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 from problems import Formula, linear
-from torchonline.dynamics.arrangement import Arrangement, check
 
 from torchonline.compiler.tracer import given_parts
+from torchonline.dynamics.building import build_model
+from torchonline.dynamics.config import Config
 from torchonline.engines.compiled.engine import sample_kernel
 from torchonline.engines.compiled.spec import compilable_program
 
@@ -16,27 +17,27 @@ EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -3, 127, 200, -129, 1e-310, 1e300, np.i
 
 
 def checked(rule, student, teacher):
-    return check(Arrangement(student, teacher, rule))
+    return build_model(Config(student, teacher, rule))
 
 
-def both_ways(law, u, v):
+def both_ways(model, u, v):
     """f for the fields u and v, [count, units], from machine code and from PyTorch."""
-    program, rows = compilable_program(law), torch.arange(len(u)) % len(law.sample.field)
-    parts = {name: part[rows] for name, part in given_parts(law).items()}
+    program, rows = compilable_program(model), torch.arange(len(u)) % len(model.sample.field)
+    parts = {name: part[rows] for name, part in given_parts(model).items()}
     parts |= {"field": u, "fixed_field": v}
     given = torch.cat(list(parts.values()), 1).numpy()
     slots = np.tile(program.constants, (len(u), 1))
     slots[:, : given.shape[1]] = given
     sample_kernel(program)(slots, len(slots))
     del parts["memory"]
-    return slots[:, program.frame.change], law(replace(law.sample, **parts)).change.numpy()
+    return slots[:, program.frame.change], model(replace(model.sample, **parts)).change.numpy()
 
 
 def assert_same(expression, rtol=1e-11):
-    law = checked(Formula(lambda s: expression(s.field, s.teacher_field)), *linear(20, 3))
+    model = checked(Formula(lambda s: expression(s.field, s.teacher_field)), *linear(20, 3))
     generator = torch.Generator().manual_seed(1)
     u, v = 2 * torch.randn(2, 64, 3, dtype=torch.float64, generator=generator)
-    np.testing.assert_allclose(*both_ways(law, u, v), rtol=rtol, atol=1e-11)
+    np.testing.assert_allclose(*both_ways(model, u, v), rtol=rtol, atol=1e-11)
 
 
 def at_edges(expression):
@@ -47,7 +48,7 @@ def at_edges(expression):
         f = expression(s.field, s.teacher_field).double()
         return f if is_checked else f.nan_to_num(0, 0, 0)
 
-    law = checked(Formula(formula), *linear(20, 3))
+    model = checked(Formula(formula), *linear(20, 3))
     is_checked = True
     u, v = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=torch.float64)] * 2).T
-    return both_ways(law, torch.stack([u, v, u], 1), torch.stack([v, u, u], 1))
+    return both_ways(model, torch.stack([u, v, u], 1), torch.stack([v, u, u], 1))

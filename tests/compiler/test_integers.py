@@ -54,11 +54,11 @@ def assert_same_digits(expression):
         whole = expression((s.field * 1e17).long() + 1, (s.teacher_field * 1e3).long())
         return (whole % 1009).double()
 
-    law = checked(Formula(digits), *linear(20, 3))
+    model = checked(Formula(digits), *linear(20, 3))
     u, v = torch.randn(2, 200, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-    compiled, expected = both_ways(law, u, v)
+    compiled, expected = both_ways(model, u, v)
     np.testing.assert_array_equal(compiled, expected)
-    program = trace(law)  # as the theory runs it
+    program = trace(model)  # as the theory runs it
     slots = np.tile(program.constants[:, None], len(u))
     slots[program.frame.field], slots[program.frame.fixed_field] = u.T, v.T
     evaluate(program.instructions, slots)
@@ -104,8 +104,8 @@ def test_the_theory_finds_a_window_behind_large_integers(parity):
 
 
 def test_a_truncated_quotient_is_first_rounded_to_float32():
-    law = checked(
+    model = checked(
         Formula(lambda s: torch.div(s.field.float(), 0.1, rounding_mode="trunc")), *linear(20, 3)
     )
     u = torch.arange(30.0, dtype=torch.float64).reshape(10, 3)
-    np.testing.assert_array_equal(*both_ways(law, u, u))
+    np.testing.assert_array_equal(*both_ways(model, u, u))

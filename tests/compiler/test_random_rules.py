@@ -76,7 +76,7 @@ def evaluate(tree, s):
 @settings(max_examples=80)
 @given(st.tuples(of_two, trees, trees))
 def test_compiled_code_gives_torchs_answers(tree):
-    law = checked(Formula(lambda s: evaluate(tree, s)), *linear(20, 3))
+    model = checked(Formula(lambda s: evaluate(tree, s)), *linear(20, 3))
     generator = torch.Generator().manual_seed(1)
     u, v = 2 * torch.randn(2, 1000, 3, dtype=torch.float64, generator=generator)
-    np.testing.assert_allclose(*both_ways(law, u, v), rtol=1e-8, atol=1e-11)
+    np.testing.assert_allclose(*both_ways(model, u, v), rtol=1e-8, atol=1e-11)

@@ -65,12 +65,12 @@ def test_a_kernel_that_gives_other_answers_than_torch_is_refused(on_host, monkey
 def test_only_an_explicit_choice_takes_the_fused_kernel(monkeypatch):
     monkeypatch.setattr(cuda, "why_not_installed", lambda: None)
     with pretended_gpu():
-        law, _ = checked(*modules("perceptron", "cuda"), replicas=2)
+        model, _ = checked(*modules("perceptron", "cuda"), replicas=2)
         for engine in selection.ENGINES:
-            assert selection.choose(law, engine, "auto").backend == "torch"
-        assert selection.choose(law, "auto", "compiled") is fused.FusedOverlap
+            assert selection.choose(model, engine, "auto").backend == "torch"
+        assert selection.choose(model, "auto", "compiled") is fused.FusedOverlap
         with pytest.raises(ValueError, match="weights engine is not compiled for cuda"):
-            selection.choose(law, "weights", "compiled")
+            selection.choose(model, "weights", "compiled")
 
 
 def test_without_the_cuda_extra_the_error_gives_the_install_command(monkeypatch):
