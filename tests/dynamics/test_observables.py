@@ -11,7 +11,7 @@ from scipy import special
 
 import torchonline as to
 from torchonline.dynamics.description import describe_student, describe_task
-from torchonline.dynamics.observables import against_truth
+from torchonline.dynamics.measures import against_truth
 from torchonline.dynamics.state import State
 from torchonline.models.activations import activate
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchonline.dynamics.observe import (
+from torchonline.dynamics.observables import (
     Overlaps,
     check_observables,
     observable_marks,

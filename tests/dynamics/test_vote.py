@@ -6,7 +6,7 @@ import torch
 from scipy import integrate, special
 
 import torchonline as to
-from torchonline.dynamics.vote import majority_error
+from torchonline.dynamics.majority import majority_error
 
 
 def of_gram(gram):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._support import arguments
 from ..models import Student
 from ..rules.followers import split
-from . import checks, observe
+from . import checks, observables
 from .config import Config
 from .description import (
     check_pair,
@@ -84,8 +84,8 @@ def build_model(given: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
     if given.observe is None:
         return model
     sample = sample_overlaps(model)
-    functions = observe.check_observables(given.observe, sample)
-    if stale := observe.stale_reads(functions, sample, moving):
+    functions = observables.check_observables(given.observe, sample)
+    if stale := observables.stale_reads(functions, sample, moving):
         raise ValueError(
             f"A function in observe reads {stale}, which keeps its starting value until the fit "
             "ends. Read o.R, o.Q, o.T or o.readout."

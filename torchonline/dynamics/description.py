@@ -109,7 +109,7 @@ def describe_task(
         rows.append(_rows(title, other))
         watched[name] = (_network(title, other, other), slice(start, start + other.units))
         check_flip_prob(f"{title}.flip_prob", other.flip_prob, other)
-    if watched and not input_model.gaussian_fields:
+    if watched and input_model.why_not_gaussian:
         raise ValueError(
             "watch records eps_g, which is defined for Gaussian or 'binary' inputs only; "
             f"got {input_model.kind} inputs. Leave watch out, and measure in a later step."
@@ -166,7 +166,6 @@ def _on_clusters(
     _check_memory(students, clusters.means.numel())
     first_label, first = next(iter(students.items()))
     input_model = describe_clusters(clusters, inputs, first.weight.dtype, first.weight.device)
-    assert input_model.mixture is not None
     means, labels = input_model.mixture.means, input_model.mixture.labels
     for label, student in students.items():
         if input_model.size != student.in_features:

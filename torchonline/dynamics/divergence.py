@@ -35,11 +35,7 @@ def divergence_test(model: Model, starts: np.ndarray) -> Callable[[Any, State], 
     diverges with its tutor.
     """
     task, depends_on = model.task, model.depends_on
-    scale = max(1.0, float(squares(task.teacher_coordinates).max()))
-    if (spectrum := task.inputs.spectrum) is not None:  # an update counts with its square
-        scale = max(scale, float(spectrum.variances.max()) ** 2)
-    if (mixture := task.inputs.mixture) is not None:
-        scale = max(scale, float(mixture.variances.max()), float(mixture.labels.square().max()))
+    scale = max(task.inputs.usual_Q, float(squares(task.teacher_coordinates).max()))
     scales = np.fmax.reduce(np.where(depends_on, starts, scale), -1, initial=scale)
 
     def test(t: Any, state: State) -> np.ndarray:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from .model import Model
-from .observables import Values
 from .state import State
-from .variables import is_per_learner
+from .variables import Values, is_per_learner
 
 _OF_VOTERS = ("eps_vote", "eps_vote_error", "eps_mean")
 

@@ -9,15 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from .._support.torch_internals import tree_leaves, tree_map_only
 from ..rules import StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
 from .example import Dealer, Draw, Example, Update, ask, build_signals
-from .matching import MatchSignals
 from .network import Network
 from .recording import Recording
 from .task import Task
+
+_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 
 
 @dataclass(frozen=True)
@@ -153,3 +156,32 @@ def initial_memory(rule: AnyRule, weight: Tensor) -> Any:
         )
     state = torch.atleast_1d(torch.as_tensor(state).detach())
     return state.to(weight.device, torch.float64).expand(len(weight), *state.shape).clone()
+
+
+class MatchSignals(TorchFunctionMode):
+    """Brings a rule's constants to the signals' dtype and device, where torch would refuse them."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self._like = like
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if name == "__setitem__" and isinstance(args[2], Tensor):
+            return func(*args[:2], args[2].to(args[0]))
+        leaves = tree_leaves((args, kwargs))
+        meets_signal = any(isinstance(v, Tensor) and v.dtype == self._like.dtype for v in leaves)
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        written = args[0] if is_in_place or name in _AUGMENTED else kwargs.get("out")
+
+        def matched(value: Tensor) -> Tensor:
+            widens = meets_signal and value.is_floating_point() and value is not written
+            return value.to(self._like) if widens else value.to(self._like.device)
+
+        args, kwargs = tree_map_only(Tensor, matched, (args, kwargs))
+        result = func(*args, **kwargs)
+        if self._like.device.type == "cpu":
+            return result
+        # What the rule makes goes there at once, or writing into it would change only a copy.
+        return tree_map_only(Tensor, lambda value: value.to(self._like.device), result)

@@ -1,22 +1,25 @@
 """Every variable of a model: each learner's, and those of the learners together."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 
-from . import observe
+from . import observables
 from .divergence import largest_squares
+from .errors import error_on_task, generalisation_error
 from .groups import by_learner, with_learners_at, without_learners
 from .layout import Role
 from .model import Model
-from .observables import (
-    Values,
-    against_truth,
-    error_on_task,
-    watched_errors,
-)
-from .short_rows import at_any_scale
-from .state import State, gram, scaled
-from .voters import voters_errors
+from .network import Network
+from .state import State, dot, gram, scaled, squares
+from .task import Task
+from .variables import Values
+from .vote import voters_errors
+
+_OF_DIRECTIONS = ("R_J", "R_BJ", "cosine_between")
+_OF_LENGTHS = ("Q", "R", "R_matrix", "Q_matrix")
 
 
 def measure(model: Model, state: State) -> Values:
@@ -40,9 +43,9 @@ def _observed_beside(model: Model, state: State, is_gone: np.ndarray) -> Values:
     units = torch.from_numpy(is_gone[..., model.row_owners[model.student_rows]])
     readout = vars(known)["readout"]
     trials = [
-        observe.observed(
+        observables.observed(
             model.observables,
-            observe.Overlaps(
+            observables.Overlaps(
                 known.R.masked_fill(units[..., None], value),
                 known.Q.masked_fill(units[..., None] | units[..., None, :], value),
                 known.T,
@@ -87,8 +90,45 @@ def _measured(model: Model, state: State) -> Values:
     if model.voters:
         values |= voters_errors(model, aligned, truth)
     if model.observables:
-        values |= observe.observed(model.observables, _overlaps(model, aligned, teachers))
+        values |= observables.observed(model.observables, _overlaps(model, aligned, teachers))
     return values
+
+
+def against_truth(student: Network, task: Task, state: State, teachers: np.ndarray) -> Values:
+    """The errors and overlaps of one student, over the leading axes of `state`.
+
+    `teachers` has the coordinates of the task's teachers, in the basis that `state` uses. It
+    may have the same leading axes.
+    """
+    truth, inside, Q = teachers[..., task.truth_rows, :], state.coordinates, state.Q
+    values = {}
+    if task.why_not_gaussian is None:
+        values["eps_g"] = error_on_task(student, task, state, truth)
+    if task.pairs_with(student):
+        R = dot(inside, truth)
+        values["R_J"] = _cosine(R, Q, truth).mean(-1)
+        values["R"] = R.mean(-1)
+    values["Q"], values["l"] = Q.mean(-1), np.sqrt(Q).mean(-1)
+    values["R_matrix"] = gram(inside, truth)
+    values["Q_matrix"] = state.gram
+    if task.members and task.pairs_with(student):
+        members = teachers[task.shown_rows].reshape(task.members, *truth.shape)
+        overlap = dot(inside[..., None, :, :], members)
+        values["R_BJ"] = _cosine(overlap, Q[..., None, :], members).mean(-1)
+    return values
+
+
+def watched_errors(student: Network, task: Task, state: State, teachers: np.ndarray) -> np.ndarray:
+    errors = [
+        generalisation_error(student, state, network, teachers[rows])
+        for network, rows in task.watched.values()
+    ]
+    return np.stack(errors, -1)
+
+
+def _cosine(overlap: np.ndarray, Q: np.ndarray, teacher: np.ndarray) -> np.ndarray:
+    lengths = np.sqrt(Q) * np.sqrt(squares(teacher))
+    return np.clip(overlap / np.where(lengths == 0, np.inf, lengths), -1, 1)
 
 
 def beside_teachers(model: Model, state: State) -> tuple[State, np.ndarray]:
@@ -128,7 +168,7 @@ def _cosines(model: Model, state: State) -> np.ndarray:
     return between
 
 
-def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observe.Overlaps:
+def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observables.Overlaps:
     truth = teachers[..., model.task.truth_rows, :]
     students = state.part(model.student_rows, model.readouts)
     T = gram(truth, truth)
@@ -136,11 +176,74 @@ def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observe.Overl
     # A readout for only some of the units would be paired with the wrong ones.
     readout = students.scalars[..., : None if all(x.lesson.scalars for x in model.learners) else 0]
     parts = gram(students.coordinates, truth), students.gram, T, readout
-    return observe.Overlaps(*(torch.tensor(part, device="cpu") for part in parts))
+    return observables.Overlaps(*(torch.tensor(part, device="cpu") for part in parts))
 
 
-def sample_overlaps(model: Model) -> observe.Overlaps:
+def sample_overlaps(model: Model) -> observables.Overlaps:
     """Made-up ones of the right shapes, to try observables on."""
     truth, rows = teacher_coordinates(model)[model.task.truth_rows], model.rows
     coordinates = 0.3 * np.cos(np.arange(rows * truth.shape[1])).reshape(rows, -1)
     return _overlaps(model, State(coordinates, np.eye(rows), np.ones(model.scalars)), truth)
+
+
+# Rows that are too short for float64, and so are held with an exponent.
+
+
+def with_exponent(model: Model, state: State, exponent: float) -> np.ndarray:
+    """`[..., learners]`: whether one of a learner's units has this exponent."""
+    assert state.exponents is not None
+    rows = map(model.rows_of, range(len(model.learners)))
+    return np.stack([(state.exponents[..., own] == exponent).any(-1) for own in rows], -1)
+
+
+def as_answering(model: Model, state: State) -> State:
+    """The state without exponents in which each learner gives the answers that it really gives."""
+    if state.exponents is None or not state.exponents.any():
+        return state
+    keeps = np.array([x.needs_direction for x in model.learners] + [True])[model.row_owners]
+    return scaled(state, np.exp(np.where(keeps & (state.exponents != -np.inf), 0, state.exponents)))
+
+
+def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], Values]) -> Values:
+    """The variables of a state with exponents, from a function that can `measure` one without.
+
+    Lengths may underflow to 0, so directions are taken from the rows as they are held.
+    """
+    if (exponents := state.exponents) is None or not exponents.any():
+        return measure(model, state)
+    held, scales = measure(model, state), np.exp(exponents)
+    real = measure(model, scaled(state, scales))
+    values = measure(model, as_answering(model, state))
+    values |= {name: real[name] for name in _OF_LENGTHS if name in real}
+    if model.observables:
+        shorter = np.where(exponents == 0, 1, np.geomspace(1e-3, 1e-9, exponents.shape[-1]))
+        others = measure(model, scaled(state, shorter))
+        underflows = ((scales**2 * state.Q < 1e-290) & (exponents != 0)).any(-1)
+        has_no_direction = np.isneginf(exponents).any(-1)
+        for name in model.observables:
+            values[name] = np.where(
+                underflows,
+                _past_underflow(real[name], held[name], others[name], has_no_direction),
+                real[name],
+            )
+    own = [model.rows_of(index) for index in range(len(model.learners))]
+    lengths = scales * np.sqrt(state.Q)  # float64 holds them long after their squares
+    each = [{"l": lengths[..., rows].mean(-1)} for rows in own]
+    values |= by_learner(model, each, exponents.ndim - 1)
+    if "eps_mean" in values and model.learners[model.voters[0]].needs_direction:
+        rows, relative = np.array([np.r_[own[i]] for i in model.voters]), np.zeros_like(scales)
+        relative[..., rows] = exponents[..., rows] - exponents[..., rows].max(-2, keepdims=True)
+        values["eps_mean"] = measure(model, scaled(state, np.exp(relative)))["eps_mean"]
+    directions = {name: held[name] for name in _OF_DIRECTIONS if name in held}
+    return values | without_learners(model, directions, with_exponent(model, state, -np.inf))
+
+
+def _past_underflow(
+    real: np.ndarray, held: np.ndarray, shorter: np.ndarray, has_no_direction: Any
+) -> np.ndarray:
+    """An observable whose Q underflows. One that no length changes is that of the held rows."""
+    is_of_directions, is_finite = np.isclose(held, shorter, 1e-9, 0), np.isfinite(real)
+    is_known = np.where(is_finite, np.isclose(held, real, 1e-9, 0), ~has_no_direction)
+    return np.where(
+        is_of_directions, np.where(is_known, held, np.nan), np.where(is_finite, real, np.nan)
+    )

@@ -23,9 +23,8 @@ from ..models.inputs import InputModel
 from . import layout
 from .example import Example, Update
 from .layout import SOURCES, TEACHER, OverlapRun, Part, Role, RowBlock, RowLayout, as_slice
-from .learner import Learner, Turn
+from .learner import Learner, Noise, Turn
 from .lesson import Lesson, Views, initial_memory
-from .noise import Noise
 from .span import Span
 from .task import Task
 

@@ -1,150 +1,240 @@
-"""From the state to R_J, eps_g and the rest: one definition for simulation and theory.
+"""Users' own functions of the overlaps: their checks, and their values."""
 
-This is NumPy without BLAS, where a value does not depend on the batch that it is computed in.
-So the chunks that a run happens to be cut into leave no trace in its result.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from .._support.gaussian import closed_forms
-from .cluster_error import cluster_error
-from .curve_error import Term, chance_of_mistake, square_of_sum, with_teacher
-from .network import Network
-from .state import State, dot, gram, squares
-from .task import Task
+from .._support.threads import plain_torch
+from .._support.torch_internals import write_count
+from ..rules.signals import RuleError
+from .checks import guards, stale
+from .recording import Recorder, Recording
+from .variables import THEORY_SUFFIX, VARIABLES, Values, is_built_in
 
-Values = dict[str, np.ndarray]
+_BATCH = 37
+# Torch's vector loops round otherwise than their scalar tails. A batch of a multiple of this has no
+# tail, so that a value does not depend on where a run's chunks end.
+_WHOLE_VECTORS = 32
+_NUMBERS_AT_ONCE = 2**20
+_LONGEST_NAME = 200  # bytes; netCDF allows 256
+_EXAMPLE = "{'m': lambda o: o.R[..., 0, 0]}"
+_KEEP_THE_BATCH = (
+    "The leading axes are a batch of times and replicas. Index from the end, as in "
+    "o.R[..., 0, 0], and reduce over the last axes only, as in o.R.amax((-2, -1)) for o.R.max()."
+)
 
 
-def against_truth(student: Network, task: Task, state: State, teachers: np.ndarray) -> Values:
-    """The errors and overlaps of one student, over the leading axes of `state`.
+@dataclass(frozen=True, eq=False, repr=False)
+class Overlaps:
+    """What an observable reads: float64 tensors on the CPU, with any leading axes."""
 
-    `teachers` has the coordinates of the task's teachers, in the basis that `state` uses. It
-    may have the same leading axes.
+    R: Tensor  # [..., units, teacher units]
+    Q: Tensor  # [..., units, units]
+    T: Tensor  # [..., teacher units, teacher units]
+    readout: Tensor  # [..., count]; with a count of 0 it cannot be read, except through `vars`
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if name == "readout" and not value.shape[-1]:  # a sum over nothing would be a silent 0
+            raise AttributeError(
+                "o.readout does not exist, because a student has no readout; give it one, as in "
+                "Student(..., readout='sum')."
+            )
+        return value
+
+
+Observable = Callable[[Overlaps], Tensor]
+
+
+def check_observables(observe: Any, sample: Overlaps) -> dict[str, Observable]:
+    """Refuse an observable that would give a wrong curve. `sample` is the start of the run."""
+    if observe is None:
+        return {}
+    if not isinstance(observe, Mapping):
+        raise TypeError(f"observe must be a dict such as {_EXAMPLE}, got {observe!r}.")
+    for name, function in observe.items():
+        if not isinstance(name, str) or not callable(function):
+            raise TypeError(
+                f"observe must map names to functions, as in {_EXAMPLE}; "
+                f"got {name!r}: {function!r}."
+            )
+        if cause := _fault_of_name(name, observe):
+            raise ValueError(f"observe cannot use the name {name!r}: {cause}. Choose another.")
+    with plain_torch():
+        for name, function in observe.items():
+            _check(f"observe[{name!r}]", function, sample)
+    return {str(name): function for name, function in observe.items()}
+
+
+def observed(functions: Mapping[str, Observable], overlaps: Overlaps) -> Values:
+    """Each function's values over the leading axes. Overlaps that are not finite give NaN."""
+    if not functions:
+        return {}
+    with plain_torch():
+        shape, flat = _flattened(overlaps)
+        values = {name: np.full(shape.numel(), np.nan) for name in functions}
+        finite = [part.isfinite().flatten(1).all(1) for part in vars(flat).values()]
+        rows = torch.stack(finite).all(0).nonzero()[:, 0]
+        each = sum(part.shape[1:].numel() for part in vars(flat).values())
+        for block in rows.split(max(1, _NUMBERS_AT_ONCE // each)) if len(rows) else ():
+            for name, function in functions.items():
+                values[name][block.numpy()] = _answers(function, flat, block).numpy()
+    return {name: value.reshape(shape) for name, value in values.items()}
+
+
+def observable_marks(
+    functions: Mapping[str, Observable], sample: Overlaps
+) -> tuple[Tensor, list[Recording]]:
+    """The answers to made-up overlaps, `[functions, batch]`, and the calls behind them.
+
+    Only the shapes of `sample` count. The answers have passed through asinh, so that large ones
+    do not hide a change in the others.
     """
-    truth, inside, Q = teachers[..., task.truth_rows, :], state.coordinates, state.Q
-    values = {}
-    if task.why_not_gaussian is None:
-        values["eps_g"] = error_on_task(student, task, state, truth)
-    if task.pairs_with(student):
-        R = dot(inside, truth)
-        values["R_J"] = _cosine(R, Q, truth).mean(-1)
-        values["R"] = R.mean(-1)
-    values["Q"], values["l"] = Q.mean(-1), np.sqrt(Q).mean(-1)
-    values["R_matrix"] = gram(inside, truth)
-    values["Q_matrix"] = state.gram
-    if task.members and task.pairs_with(student):
-        members = teachers[task.shown_rows].reshape(task.members, *truth.shape)
-        overlap = dot(inside[..., None, :, :], members)
-        values["R_BJ"] = _cosine(overlap, Q[..., None, :], members).mean(-1)
-    return values
+    with plain_torch():
+        answers = torch.empty(len(functions), _BATCH, dtype=torch.float64, device="cpu")
+        recordings = []
+        for row, function in zip(answers, functions.values(), strict=True):
+            recorder, answer, overlaps = _recorded(function, sample)
+            recordings.append(recorder.finish(answer, {f"o.{k}": v for k, v in overlaps.items()}))
+            row.copy_(answer.double().asinh())
+    return answers, recordings
 
 
-def error_on_task(student: Network, task: Task, state: State, truth: np.ndarray) -> np.ndarray:
-    if (mixture := task.inputs.mixture) is not None:
-        return cluster_error(student, state, mixture, truth, task.is_classified_by(student))
-    return generalisation_error(student, state, task.teacher, truth)
+def stale_reads(
+    functions: Mapping[str, Observable], sample: Overlaps, tensors: Mapping[str, Tensor]
+) -> str | None:
+    """The name of the first of `tensors` that a function reads."""
+    with plain_torch():
+        records = [(_recorded(function, sample)[0], function) for function in functions.values()]
+        read = {stale.first_read(recorder, function, tensors) for recorder, function in records}
+    return next((name for name in tensors if name in read), None)
 
 
-def watched_errors(student: Network, task: Task, state: State, teachers: np.ndarray) -> np.ndarray:
-    errors = [
-        generalisation_error(student, state, network, teachers[rows])
-        for network, rows in task.watched.values()
-    ]
-    return np.stack(errors, -1)
+def _fault_of_name(name: str, others: Mapping[str, Any]) -> str | None:
+    stem = name.removesuffix(THEORY_SUFFIX)
+    if is_built_in(name):
+        return "a variable or dimension of the result has it"
+    if stem != name and (stem in VARIABLES or stem in others):
+        return f"to_dataframe gives it to the theory of {stem}"
+    if not name or name != name.strip():
+        return "it must not be empty, or start or end with a space"
+    if "/" in name or not name.isprintable() or name == "." or name.startswith("_nc4"):
+        return "netCDF cannot store a '/', an unprintable character, a lone '.' or a leading '_nc4'"
+    if len(name.encode()) > _LONGEST_NAME:
+        return f"it is longer than {_LONGEST_NAME} bytes"
+    return None
 
 
-def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.ndarray:
-    """`[..., outputs, units]`. For the student, pass its `scalars`: they are its readout now."""
-    if network.readout is None:
-        return np.eye(network.units)
-    return (network.readout.cpu().numpy() if scalars is None else scalars)[..., None, :]
+def _flattened(overlaps: Overlaps) -> tuple[torch.Size, Overlaps]:
+    """With one batch axis, which is how every function is checked and called."""
+    parts = [(part, -1 if name == "readout" else -2) for name, part in vars(overlaps).items()]
+    shape = torch.Size(np.broadcast_shapes(*(part.shape[:own] for part, own in parts)))
+    whole = [(part.expand(*shape, *part.shape[own:]), own) for part, own in parts]
+    return shape, Overlaps(*(part.reshape(shape.numel(), *part.shape[own:]) for part, own in whole))
 
 
-def _cosine(overlap: np.ndarray, Q: np.ndarray, teacher: np.ndarray) -> np.ndarray:
-    lengths = np.sqrt(Q) * np.sqrt(squares(teacher))
-    return np.clip(overlap / np.where(lengths == 0, np.inf, lengths), -1, 1)
+def _answers(function: Observable, flat: Overlaps, rows: Tensor) -> Tensor:
+    """For these rows, of which the function gets a copy. NaN where a matrix defeats it."""
+    size = -(-len(rows) // _WHOLE_VECTORS) * _WHOLE_VECTORS
+    given = rows.repeat(-(-size // len(rows)))[:size]
+    try:
+        answer = function(Overlaps(*(part[given] for part in vars(flat).values())))
+    except torch.linalg.LinAlgError:
+        if len(rows) == 1:
+            return flat.R.new_full((1,), torch.nan)
+        return torch.cat([_answers(function, flat, half) for half in rows.chunk(2)])
+    if answer.shape != given.shape:
+        raise ValueError(
+            f"An observable gave the shape {list(answer.shape)} for a batch of {len(given)}. "
+            + _KEEP_THE_BATCH
+        )
+    return answer[: len(rows)].detach().cpu().double()
 
 
-def generalisation_error(
-    student: Network, state: State, teacher: Network, rows: np.ndarray
-) -> np.ndarray:
-    classifies = student.is_classifier and teacher.is_classifier
-    if classifies and (polarity := student.polarity * teacher.polarity):
-        own = student.answering_units
-        rows = np.ascontiguousarray(polarity * rows[..., teacher.answering_units, :])
-        return _disagreement(state.part(slice(own[0], own[-1] + 1), slice(0)), rows)
-    is_linear = student.activation == teacher.activation == "linear"
-    if is_linear and student.readout is None and teacher.readout is None:
-        return 0.5 * (squares(state.coordinates - rows) + state.spread).sum(-1)
-    ours, theirs = output_matrix(student, state.scalars), output_matrix(teacher)
-    if is_linear:
-        gap = np.einsum("...oi,...id->...od", ours, state.coordinates) - gram(theirs, rows.mT)
-        outside = (state.scatter * gram(ours.mT, ours.mT)).sum(-1).sum(-1)
-        return 0.5 * (squares(gap).sum(-1) + np.maximum(outside, 0))
-    alone = [(student, np.arange(student.units), state.scalars)]
-    error = mean_output_error(alone, state, teacher, rows)
-    if classifies:
-        return chance_of_mistake(error, (student, 0.0, state.Q), (teacher, 0.0, squares(rows)))
-    return error
+def _made_up(sample: Overlaps) -> Overlaps:
+    """Overlaps of real rows, from random to nearly learnt. Checkpoints hold the answers to them."""
+    (units, teachers), count = sample.R.shape[-2:], vars(sample)["readout"].shape[-1]
+    size, random = 2 * (units + teachers), np.random.RandomState(0)  # whose stream never changes
+    teacher = random.standard_normal((_BATCH, teachers, size)) / size**0.5
+    noise = random.standard_normal((_BATCH, units, size)) / size**0.5
+    learnt = np.linspace(-0.6, 0.99, _BATCH)[:, None, None]
+    student = learnt * teacher[:, np.arange(units) % teachers] + np.sqrt(1 - learnt**2) * noise
+    student *= np.exp(random.uniform(-1.5, 1, (_BATCH, 1, 1)))
+    readout = 0.5 + random.standard_normal((_BATCH, count))
+    parts = student @ teacher.mT, student @ student.mT, teacher @ teacher.mT, readout
+    return Overlaps(*map(torch.from_numpy, parts))
 
 
-def mean_output_error(
-    students: Sequence[tuple[Network, np.ndarray, np.ndarray]],
-    state: State,
-    teacher: Network,
-    rows: np.ndarray,
-) -> np.ndarray:
-    """Of the mean of these students' outputs. Each comes with its rows in `state` and its θ."""
-    if any(callable(network.activation) for network in (teacher, *(x[0] for x in students))):
-        terms = [
-            Term(network, own, output_matrix(network, scalars).sum(-2) / len(students))
-            for network, own, scalars in students
-        ]
-        true_rows = state.coordinates.shape[-2] + np.arange(teacher.units)
-        terms.append(Term(teacher, true_rows, -output_matrix(teacher).sum(-2)))
-        return 0.5 * square_of_sum(terms, with_teacher(state, rows))
-    Q, products, overlaps = state.Q, state.gram, gram(state.coordinates, rows)
-    true = (teacher, output_matrix(teacher), squares(rows))
-    sides = [
-        ((network, output_matrix(network, scalars), Q[..., own]), own)
-        for network, own, scalars in students
-    ]
-    square = sum(
-        _output_product(a, b, products[..., i[:, None], j]) for a, i in sides for b, j in sides
+def _recorded(function: Observable, sample: Overlaps) -> tuple[Recorder, Tensor, dict[str, Tensor]]:
+    overlaps = _made_up(sample)
+    with Recorder(vars(overlaps)) as recorder:
+        return recorder, function(overlaps), vars(overlaps)
+
+
+def _check(who: str, function: Observable, sample: Overlaps) -> None:
+    overlaps, rows = _made_up(sample), torch.arange(_BATCH, device="cpu")
+    answer = _first_call(who, function, _made_up(sample))
+    rounding = 1e-12 + 1e-6 * float(answer.abs().nan_to_num(0, 0, 0).median())
+    try:
+        alone = torch.cat([_answers(function, overlaps, row) for row in rows[::3, None]])
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise ValueError(f"{who} fails on another batch: {error}\n{_KEEP_THE_BATCH}") from error
+    first, again, moved = guards.repeated(lambda: _answers(function, overlaps, rows), function, "f")
+    if moved or not torch.allclose(first, again, rtol=1e-6, atol=1e-12, equal_nan=True):
+        cause = f"changes {moved}" if moved else "answers the same overlaps differently"
+        raise ValueError(
+            f"{who} is not pure: it {cause} on each call. It must depend on the overlaps alone."
+        )
+    if not torch.allclose(alone, answer[::3], rtol=1e-6, atol=rounding, equal_nan=True):
+        raise _mixes_the_batch(who)
+    try:
+        observed({who: function}, sample)
+    except Exception as error:  # users' code may raise anything
+        raise ValueError(
+            f"{who} fails on the overlaps that the run starts with: {error}"
+        ) from error
+
+
+def _first_call(who: str, function: Observable, overlaps: Overlaps) -> Tensor:
+    escapes = guards.EscapeGuard(_BATCH, who, "an overlap")
+    escapes.follow(vars(overlaps))
+    before = {name: write_count(part) for name, part in vars(overlaps).items()}
+    try:
+        with guards.RandomnessGuard(who, "It must depend on the overlaps alone."), escapes:
+            answer = function(overlaps)
+    except RuleError as error:
+        raise ValueError(*error.args) from error
+    except Exception as error:  # users' code may raise anything
+        hint = f"\n{_KEEP_THE_BATCH}" if isinstance(error, RuntimeError | IndexError) else ""
+        raise ValueError(
+            f"{who} fails on a batch of {_BATCH} made-up overlaps, where o.R has the shape "
+            f"{list(overlaps.R.shape)}. {type(error).__name__}: {error}{hint}"
+        ) from error
+    for name, part in vars(overlaps).items():
+        if write_count(part) != before[name]:
+            raise ValueError(
+                f"{who} writes into o.{name} in place. Work on o.{name}.clone(), or write "
+                "`a = a * b` for `a *= b`."
+            )
+    if escapes.reduces_over_batch:
+        raise _mixes_the_batch(who)
+    if not isinstance(answer, Tensor) or answer.shape != (_BATCH,):
+        got = list(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
+        raise ValueError(
+            f"{who} must return a tensor of the shape [...], here [{_BATCH}] for an o.R of "
+            f"{list(overlaps.R.shape)}; got {got}. {_KEEP_THE_BATCH} For several numbers, use "
+            "several names."
+        )
+    if answer.is_complex():
+        raise ValueError(f"{who} returns complex numbers; take .real or .abs() of them.")
+    return answer.detach().cpu().double()
+
+
+def _mixes_the_batch(who: str) -> ValueError:
+    return ValueError(
+        f"{who} mixes the batch: one replica's value depends on the others. {_KEEP_THE_BATCH}"
     )
-    cross = sum(_output_product(side, true, overlaps[..., own, :]) for side, own in sides)
-    lengths = square / len(sides) ** 2 + _output_product(true, true, gram(rows, rows))
-    return np.maximum(0.5 * lengths - cross / len(sides), 0)
-
-
-def _disagreement(state: State, rows: np.ndarray) -> np.ndarray:
-    """The angle over π, from atan2: arccos cannot resolve angles below 10⁻⁸."""
-    length = np.sqrt(squares(rows))
-    direction = rows / np.where(length == 0, 1, length)[..., None]
-    along = dot(state.coordinates, direction)
-    across = np.sqrt(squares(state.coordinates - along[..., None] * direction) + state.spread)
-    # A zero student always answers +1, which is wrong half of the time.
-    is_zero = (along == 0) & (across == 0)
-    return np.where(is_zero, 0.5 * (length > 0), np.arctan2(across, along) / np.pi).mean(-1)
-
-
-_Side = tuple[Network, np.ndarray, np.ndarray]  # with its output matrix and its fields' variances
-
-
-def _output_product(first: _Side, second: _Side, ab: np.ndarray) -> np.ndarray:
-    """Σ_outputs ⟨the first's output · the second's⟩, where `ab` has the fields' covariances."""
-    (a, a_outputs, aa), (b, b_outputs, bb) = first, second
-    if a.readout is None and b.readout is None:
-        i, j = np.diag_indices(a.units)
-        weights = np.ones(a.units)
-    else:
-        i, j = np.indices((a.units, b.units)).reshape(2, -1)
-        weights = a_outputs[..., 0, i] * b_outputs[..., 0, j]
-    moments = [np.ascontiguousarray(part) for part in (aa[..., i], bb[..., j], ab[..., i, j])]
-    if first is second:  # a rounding error in a cosine of 1 would grow to its square root
-        moments[2] = np.where(i == j, moments[0], moments[2])
-    products = closed_forms.closed_form(str(a.activation), str(b.activation), *moments)
-    return np.ascontiguousarray(products * weights).sum(-1)

@@ -124,7 +124,4 @@ class Task:
             return (
                 f"the teacher, a {type(self.custom_teacher).__name__}, has hooks or its own methods"
             )
-        if not self.inputs.gaussian_fields:
-            source = "a data set" if self.inputs.kind == "data" else "a callable"
-            return f"inputs from {source} need not give Gaussian fields"
-        return None
+        return self.inputs.why_not_gaussian

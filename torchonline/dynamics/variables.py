@@ -3,6 +3,10 @@
 import re
 from collections.abc import Container
 
+import numpy as np
+
+Values = dict[str, np.ndarray]  # variables by name
+
 # The dimensions after `replica` and `t`. Where there are several learners, `learner` comes first.
 _OF_EACH_LEARNER: dict[str, tuple[str, ...]] = {
     "eps_g": (),

@@ -1,8 +1,8 @@
-"""Where the inputs come from."""
+"""The input model: one class for each kind of input, and the check of what users pass for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,49 +16,101 @@ from .covariance import GaussianInputs, Spectrum, spectrum_of
 
 @dataclass(frozen=True, eq=False)
 class InputModel:
-    kind: str  # "gaussian", "covariance", "clusters", "binary", "data" or "callable"
-    size: int
+    """White Gaussian inputs. Each other kind is a subclass, which overrides what differs."""
+
+    size: int  # N
     dtype: torch.dtype
     device: torch.device
-    data: Tensor | None = None
-    sampler: Callable[[int, torch.Generator], Any] | None = None
+    # The numbers of the kinds that have any. Kernels and averages are written around them.
     spectrum: Spectrum | None = None
     mixture: Mixture | None = None
+    data: Tensor | None = None
+    sampler: Callable[[int, torch.Generator], Any] | None = None
 
-    @property
-    def is_gaussian(self) -> bool:
-        """Whether the inputs are Gaussian, at least within each cluster."""
-        return self.kind in ("gaussian", "covariance", "clusters")
-
-    @property
-    def gaussian_fields(self) -> bool:
-        """Whether the fields are so at large N, as the theory and eps_g assume."""
-        return self.is_gaussian or self.kind == "binary"
-
-    def seen(self, rows: Tensor) -> Tensor:
-        """Float64 `rows` as the inputs see them: their products are the fields' covariances."""
-        spectrum = self.spectrum
-        return rows if spectrum is None else spectrum.to_axes(rows) * spectrum.deviations
+    kind: ClassVar[str] = "gaussian"  # as a result's settings name it
+    is_gaussian: ClassVar[bool] = True  # at least within each cluster
+    # The theory and eps_g assume that the fields are Gaussian at large N.
+    why_not_gaussian: ClassVar[str | None] = None
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, N]` inputs."""
-        like: dict[str, Any] = {"generator": generator, "device": self.device}
-        if self.data is not None:
-            return self.data[torch.randint(len(self.data), (count,), **like)]
-        if self.sampler is not None:
-            return self._call_sampler(self.sampler, count, generator)
-        if self.mixture is not None:
-            return self.mixture.around(self.mixture.draw((count,), generator), generator)
-        if self.spectrum is not None:
-            normals = torch.randn(count, self.size, dtype=self.dtype, **like)
-            return self.spectrum.from_axes(normals * self.spectrum.deviations)
-        if self.kind == "binary":
-            return torch.randint(2, (count, self.size), dtype=self.dtype, **like).mul_(2).sub_(1)
-        return torch.randn(count, self.size, dtype=self.dtype, **like)
+        return torch.randn(
+            count, self.size, generator=generator, dtype=self.dtype, device=self.device
+        )
 
-    def _call_sampler(self, sampler: Callable, count: int, generator: torch.Generator) -> Tensor:
+    def seen(self, rows: Tensor) -> Tensor:
+        """Float64 `rows` in a basis in which their products are the fields' covariances."""
+        return rows
+
+    @property
+    def usual_Q(self) -> float:
+        """A squared length that these inputs may give a student that is not diverging."""
+        return 1.0
+
+
+class CorrelatedInputs(InputModel):
+    kind = "covariance"
+    spectrum: Spectrum
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        normals = super().sample(count, generator)
+        return self.spectrum.from_axes(normals * self.spectrum.deviations)
+
+    def seen(self, rows: Tensor) -> Tensor:
+        return self.spectrum.to_axes(rows) * self.spectrum.deviations
+
+    @property
+    def usual_Q(self) -> float:
+        """The largest variance counts twice: once in the update, and once in the field."""
+        return max(1.0, float(self.spectrum.variances.max()) ** 2)
+
+
+class ClusteredInputs(InputModel):
+    kind = "clusters"
+    mixture: Mixture
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        return self.mixture.around(self.mixture.draw((count,), generator), generator)
+
+    @property
+    def usual_Q(self) -> float:
+        mixture = self.mixture
+        return max(1.0, float(mixture.variances.max()), float(mixture.labels.square().max()))
+
+
+class BinaryInputs(InputModel):
+    kind = "binary"
+    is_gaussian = False
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        like: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
+        return torch.randint(2, (count, self.size), generator=generator, **like).mul_(2).sub_(1)
+
+
+class DataInputs(InputModel):
+    """The rows of a data set, sampled with replacement."""
+
+    kind = "data"
+    is_gaussian = False
+    why_not_gaussian = "inputs from a data set need not give Gaussian fields"
+    data: Tensor
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        rows = torch.randint(len(self.data), (count,), generator=generator, device=self.device)
+        return self.data[rows]
+
+
+class SampledInputs(InputModel):
+    """Inputs from a function of the user's."""
+
+    kind = "callable"
+    is_gaussian = False
+    why_not_gaussian = "inputs from a callable need not give Gaussian fields"
+    sampler: Callable[[int, torch.Generator], Any]
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
         with seeded_globals(next_seed(generator)):  # in case it ignores the generator
-            drawn = sampler(count, generator)
+            drawn = self.sampler(count, generator)
         shape = tuple(drawn.shape) if _is_table(drawn) else type(drawn)
         if shape != (count, self.size):
             raise ValueError(
@@ -92,14 +144,14 @@ def _as_rows(name: str, table: Any, dtype: torch.dtype, device: torch.device) ->
 
 def describe_clusters(
     clusters: Clusters, inputs: Any, dtype: torch.dtype, device: torch.device
-) -> InputModel:
+) -> ClusteredInputs:
     if not (isinstance(inputs, str) and inputs == "gaussian"):
         shown = repr(inputs) if isinstance(inputs, str) else f"a {type(inputs).__name__}"
         raise ValueError(
             f"Clusters make their own inputs, so inputs= cannot be given with them; got {shown}."
         )
     mixture = mixture_of(clusters, device)
-    return InputModel("clusters", mixture.means.shape[1], dtype, device, mixture=mixture)
+    return ClusteredInputs(mixture.means.shape[1], dtype, device, mixture=mixture)
 
 
 def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.device) -> InputModel:
@@ -107,8 +159,9 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
         raise TypeError("Clusters have their own labels; pass them as teacher, not as inputs.")
     if isinstance(inputs, GaussianInputs):
         spectrum = spectrum_of(inputs, size, device)
-        kind = "gaussian" if spectrum is None else "covariance"
-        return InputModel(kind, size, dtype, device, spectrum=spectrum)
+        if spectrum is None:
+            return InputModel(size, dtype, device)
+        return CorrelatedInputs(size, dtype, device, spectrum=spectrum)
     if _is_table(inputs):
         if len(inputs.shape) != 2 or inputs.shape[1] != size:
             raise ValueError(
@@ -117,17 +170,15 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
             )
         if not len(inputs):
             raise ValueError(f"inputs is empty, with shape {tuple(inputs.shape)}; it needs a row.")
-        return InputModel(
-            "data", size, dtype, device, data=_as_rows("inputs", inputs, dtype, device)
-        )
+        return DataInputs(size, dtype, device, data=_as_rows("inputs", inputs, dtype, device))
     if callable(inputs):
-        input_model = InputModel("callable", size, dtype, device, sampler=inputs)
-        input_model.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
-        return input_model
+        sampled = SampledInputs(size, dtype, device, sampler=inputs)
+        sampled.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
+        return sampled
     others = (
         "GaussianInputs(covariance), a [P, N] tensor, array or table, or a function "
         "(count, generator) -> [count, N]"
     )
     shown = inputs if isinstance(inputs, str) else type(inputs)
     kind = arguments.choice("inputs", shown, ["gaussian", "binary"], others)
-    return InputModel(kind, size, dtype, device)
+    return (BinaryInputs if kind == "binary" else InputModel)(size, dtype, device)

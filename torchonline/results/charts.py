@@ -7,8 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ..dynamics.observables import Values
-from ..dynamics.variables import SPREAD_SUFFIX, is_built_in, is_per_learner, student_key
+from ..dynamics.variables import SPREAD_SUFFIX, Values, is_built_in, is_per_learner, student_key
 
 MAIN_VARIABLES = ("eps_g", "R_J", "Q", "R")
 COUNTED_ERRORS = ("eps_test", "eps_train")  # which take the place of a missing eps_g

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..dynamics.observables import Values
-from ..dynamics.variables import LEARNER_DIMENSIONS, extra_dimensions
+from ..dynamics.variables import LEARNER_DIMENSIONS, Values, extra_dimensions
 
 
 def named_dimensions(watched: Sequence[str], learners: Sequence[str]) -> dict[str, Sequence[str]]:

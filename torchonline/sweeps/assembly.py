@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..dynamics.observables import Values
 from ..dynamics.variables import (
+    Values,
     extra_dimensions,
     free_name,
     is_built_in,

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..dynamics.model import Model
-from ..dynamics.observables import Values
-from ..dynamics.variables import SPREAD_SUFFIX, VARIABLES
+from ..dynamics.variables import SPREAD_SUFFIX, VARIABLES, Values
 from ..training.old_formats import with_present_errors
 from .outcome import Outcome
 

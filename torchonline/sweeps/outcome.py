@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._support.files import texts_without_folders, without_folders
-from ..dynamics.observables import Values
+from ..dynamics.variables import Values
 from ..training.stage import Stage
 
 

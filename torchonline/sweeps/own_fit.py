@@ -9,8 +9,7 @@ import xarray as xr
 
 from .._support.files import without_folders
 from ..dynamics.checks.guards import reachable_values
-from ..dynamics.observables import Values
-from ..dynamics.variables import extra_dimensions
+from ..dynamics.variables import Values, extra_dimensions
 from ..results.result import Result
 from ..training.trainer import Trainer
 from .outcome import Outcome

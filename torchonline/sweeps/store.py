@@ -13,7 +13,7 @@ import numpy as np
 
 from .._support.files import remove_partial_files, without_folders, write_atomically
 from .._support.version import __version__
-from ..dynamics.observables import Values
+from ..dynamics.variables import Values
 from ..results import charts, own_files
 from ..results import folder as folders
 from ..results.picture import write_picture

@@ -7,9 +7,9 @@ import torch
 
 from ..dynamics.measures import measure, teacher_coordinates
 from ..dynamics.model import Model
-from ..dynamics.observables import Values
 from ..dynamics.span import Span
 from ..dynamics.state import State, gram, split_coordinates
+from ..dynamics.variables import Values
 from .snapshot import TheoryState
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from ..dynamics.errors import output_matrix
 from ..dynamics.network import Network
-from ..dynamics.observables import output_matrix
 from ..dynamics.state import State, dot, gram, squares
 from ..dynamics.task import Task
 

@@ -18,7 +18,7 @@ from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning, largest_squares
 from ..dynamics.measures import measure
 from ..dynamics.model import Model
-from ..dynamics.observe import Observable
+from ..dynamics.observables import Observable
 from ..dynamics.starting import Carry
 from ..results.datasets import to_dataset
 from ..rules import Rule

@@ -7,11 +7,10 @@ import numpy as np
 
 from ..dynamics.divergence import divergence_test
 from ..dynamics.groups import with_learners_at, without_learners
-from ..dynamics.measures import measure
+from ..dynamics.measures import as_answering, measure, with_exponent
 from ..dynamics.model import Model
-from ..dynamics.observables import Values
-from ..dynamics.short_rows import as_answering, with_exponent
 from ..dynamics.state import State
+from ..dynamics.variables import Values
 from ..engines.base import Engine
 from . import measurement
 from .history import History

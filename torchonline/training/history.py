@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ..dynamics.groups import with_axes
-from ..dynamics.observables import Values
+from ..dynamics.variables import Values
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,9 @@ from ..dynamics.binary import unknown_errors
 from ..dynamics.groups import by_learner
 from ..dynamics.measures import beside_teachers, learner_state
 from ..dynamics.model import Model
-from ..dynamics.observables import Values
 from ..dynamics.state import State, gram
 from ..dynamics.task import Task
+from ..dynamics.variables import Values
 from ..engines.base import Engine
 from ..models.curves import are_signs
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..dynamics.measures import measure
 from ..dynamics.model import Model
 from ..dynamics.network import Network, takes_majority
-from ..dynamics.observables import Values
+from ..dynamics.variables import Values
 from ..engines import rescaling
 from ..engines.base import Engine
 from .fit import Fit

@@ -23,7 +23,7 @@ from ..dynamics.lesson import Lesson, initial_memory
 from ..dynamics.measures import sample_overlaps
 from ..dynamics.model import Model
 from ..dynamics.network import Network
-from ..dynamics.observe import observable_marks
+from ..dynamics.observables import observable_marks
 from ..dynamics.recording import Recording, numbers_of
 from ..dynamics.task import Task
 from ..models.activations import activate
@@ -260,7 +260,7 @@ def fingerprints(model: Model, starts: Starts = "shared") -> dict[str, Tensor]:
     fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=task.device)
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
         found["the activations"] = torch.cat(custom)
-    if not task.inputs.gaussian_fields or task.custom_teacher is not None:
+    if task.why_not_gaussian:
         white = dataclasses.replace(task.inputs, spectrum=None)  # whose axes differ by build
         sample = white.sample(4, torch.Generator(task.device).manual_seed(0))
         found["the inputs"] = sample if task.inputs.data is None else task.inputs.data

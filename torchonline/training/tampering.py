@@ -13,7 +13,7 @@ from ..dynamics.building import is_unchanged
 from ..dynamics.config import Config
 from ..dynamics.measures import sample_overlaps
 from ..dynamics.model import Model
-from ..dynamics.observe import observable_marks
+from ..dynamics.observables import observable_marks
 from ..dynamics.variables import student_key
 from .preparation import Setup
 from .settings import in_words

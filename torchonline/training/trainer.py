@@ -19,7 +19,7 @@ from ..dynamics.checks.advice import likely_slips
 from ..dynamics.config import Config, Students
 from ..dynamics.description import Teachers
 from ..dynamics.model import Model
-from ..dynamics.observe import Observable
+from ..dynamics.observables import Observable
 from ..engines.selection import BACKENDS, ENGINES
 from ..models import Teacher
 from ..results.datasets import to_dataset

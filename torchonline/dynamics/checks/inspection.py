@@ -16,8 +16,7 @@ from ...rules import Rule, StatefulRule, WeightRule
 from ...rules.base import AnyRule
 from ...rules.signals import RuleError
 from ..example import GIVE_A_READOUT, Dealer, Draw, Example, Update, ask, build_signals
-from ..lesson import Lesson, initial_memory
-from ..matching import MatchSignals
+from ..lesson import Lesson, MatchSignals, initial_memory
 from ..network import Network
 from ..recording import Recorder, Recording
 from ..task import Task

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...dynamics.observables import Values
 from ...dynamics.state import State
+from ...dynamics.variables import Values
 from ..distance import over
 from .system import System
 

@@ -12,9 +12,8 @@ import numpy as np
 
 from ...dynamics.measures import beside_teachers
 from ...dynamics.model import Model
-from ...dynamics.observables import Values
 from ...dynamics.state import State
-from ...dynamics.variables import SPREAD_SUFFIX
+from ...dynamics.variables import SPREAD_SUFFIX, Values
 from ..averages.ways import Trial, Way
 from ..budget import WORK, Budget, NoTheory
 from ..distance import over

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from ..._support.messages import ProgressBar
-from ...dynamics.observables import Values
 from ...dynamics.state import State, scaled
+from ...dynamics.variables import Values
 from ..averages.ways import FIRST_POINTS, Trial, Way
 from ..budget import NoTheory
 from ..velocity import growth

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...dynamics.lesson import Lesson
-from ...dynamics.matching import MatchSignals
-from ...dynamics.observables import output_matrix
+from ...dynamics.errors import output_matrix
+from ...dynamics.lesson import Lesson, MatchSignals
 from ...dynamics.state import State, gram, squares
 from ...rules import (
     DNP,

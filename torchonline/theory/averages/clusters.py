@@ -17,7 +17,7 @@ from ..._support.gaussian.adaptive import (
     totals,
 )
 from ..._support.gaussian.closed_forms import GaussianField
-from ...dynamics.observables import output_matrix
+from ...dynamics.errors import output_matrix
 from ...dynamics.state import State, gram
 from ..budget import NoTheory
 from ..distance import over

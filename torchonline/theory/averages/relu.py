@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..._support.gaussian.orthants import Orthants
+from ...dynamics.errors import output_matrix
 from ...dynamics.lesson import Lesson
-from ...dynamics.observables import output_matrix
 from ...dynamics.state import State, squares
 from ...rules import GradientRule
 from ..distance import over, square_root

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from ...dynamics.divergence import diverged_since
+from ...dynamics.errors import output_matrix
 from ...dynamics.measures import measure, teacher_coordinates
 from ...dynamics.model import Model
-from ...dynamics.observables import Values, output_matrix
 from ...dynamics.span import Span
 from ...dynamics.state import State, gram
+from ...dynamics.variables import Values
 from ..analysis.choosing import first_that_suits
 from ..averages.analytic import unwrapped
 from ..averages.base import Averages, Moments

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...dynamics.measures import measure, teacher_coordinates
 from ...dynamics.model import Model
-from ...dynamics.observables import Values
 from ...dynamics.state import State
+from ...dynamics.variables import Values
 from ..budget import NoTheory
 from ..caveats import caveat, fluctuates, length_fluctuates, unaligned_spikes, uneven_inputs
 from ..methods import integrate_early_part, unsupported

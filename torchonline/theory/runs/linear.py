@@ -1,7 +1,7 @@
 """Recognises gradient descent on linear units, whose second moments close at any N."""
 
 from ...dynamics.model import Model
-from ...dynamics.observables import Values
+from ...dynamics.variables import Values
 from ...rules import GradientRule
 from ..averages.analytic import find_entry, unwrapped
 

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ...dynamics.model import Model
-from ...dynamics.observables import Values
 from ...dynamics.starting import Carry
-from ...dynamics.variables import SPREAD_SUFFIX
+from ...dynamics.variables import SPREAD_SUFFIX, Values
 from ..analysis.fluctuations import Origin, Spread, spread_around
 from ..snapshot import TheoryState
 from .forecast import FiniteSizeState, Forecast, ForecastState, forecast, relative_gaps
