@@ -12,7 +12,7 @@ from problems import Formula, Margin, fit, linear, run_python, single
 
 import torchonline as to
 from torchonline.compiler import cpu, operations, trace, tracer
-from torchonline.dynamics.checks import inspection
+from torchonline.dynamics.checks import rule_check
 
 
 def test_a_sweep_over_parameters_compiles_once():
@@ -39,12 +39,12 @@ def test_a_rule_is_checked_and_traced_once_for_simulation_and_theory(monkeypatch
         return lambda *arguments: (calls.append(function.__name__), function(*arguments))[1]
 
     monkeypatch.setattr(tracer, "_trace", counted(tracer._trace))
-    checks = inspection._Inspection
-    monkeypatch.setattr(checks, "check_repeatable", counted(checks.check_repeatable))
+    checks = rule_check._RuleCheck
+    monkeypatch.setattr(checks, "check_pure", counted(checks.check_pure))
     trainer = to.Trainer(*single(), Margin(0.5, 0.5))
     trainer.fit(0.1)
     assert trainer.fit(0.2).theory is not None
-    assert calls == ["check_repeatable", "_trace"]
+    assert calls == ["check_pure", "_trace"]
 
 
 def test_an_unknown_operation_falls_back_with_one_warning():

@@ -84,8 +84,8 @@ def remembering():
     ("function", "cause"),
     [
         (lambda o: first(o) + torch.randn(()), "draws random numbers itself, with torch.randn"),
-        (lambda o: first(o) + random.random(), "not pure: it changes random"),
-        (lambda o: first(o) + np.random.rand(), "not pure: it changes np.random"),
+        (lambda o: first(o) + random.random(), "draws random numbers itself, from random"),
+        (lambda o: first(o) + np.random.rand(), "draws random numbers itself, from np.random"),
         (counting(), "not pure: it changes count"),
         (remembering(), "not pure: it changes seen"),
         (lambda o: first(o).mul_(2), r"writes into o\.R in place"),

@@ -134,7 +134,7 @@ BAD = {
     "1/t": (lambda s: s.target / s.t, "infinity.*t = 0"),
     "nan parameter": (Margin(1.0, math.nan), "kappa is NaN"),
     "assigning": (assigning, "changes its signals by assigning to s.field"),
-    "in place": (in_place, r"changes its signals.*s\.target\.clone"),
+    "in place": (in_place, r"changes what it reads.*s\.target\.clone"),
     "shrinkage": (BadShrinkage(1.0), "shrinkage must be.*keepdim"),
     "state": (BadState(1.0), "state of the shape"),
     "no state": (NoState(1.0), "pair"),

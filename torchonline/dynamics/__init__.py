@@ -1,1 +1,1 @@
-"""The law of learning, the state that it moves, and what is measured of that state."""
+"""The model of learning, the state that it moves, and what is measured of that state."""

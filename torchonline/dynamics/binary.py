@@ -1,4 +1,4 @@
-"""Where inputs of ±1 give fields that are near enough to Gaussian for the errors' formulas.
+"""Decides whether inputs of ±1 give fields near enough to Gaussian for the errors' formulas.
 
 A field w·x has the fourth cumulant −2κ, with κ = Σ wᵢ⁴/(Σ wᵢ²)², which is 3/N for random weights.
 Edgeworth's series makes an error wrong by about κ/4 of itself, and by more where an activation
@@ -22,7 +22,7 @@ from .task import Task
 _MOST_BIAS = 0.025  # as a share of the error
 _GAUSSIAN = "give Gaussian fields"
 _Z = np.linspace(-12, 12, 481) + 0.01
-_WAVE_NUMBERS = np.arange(5, 2**14, 0.5)  # beyond the bell of a Gaussian field's own
+_WAVE_NUMBERS = np.arange(5, 2**14, 0.5)  # past the peak that a Gaussian field has at 0
 
 _grains: WeakKeyDictionary[Task, np.ndarray] = WeakKeyDictionary()
 
@@ -113,14 +113,14 @@ def why_not_normal(
 
 
 def directions(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Of length 1 or 0, and the lengths. Scaling first keeps the squares of short rows."""
+    """The rows at length 1 or 0, and their lengths. They are scaled first, against underflow."""
     scales = rows.abs().amax(-1, keepdim=True).clamp(min=1e-300)
     lengths = (rows := rows / scales).norm(dim=-1, keepdim=True)
     return rows.div_(lengths.clamp(min=1)), (lengths * scales)[..., 0]
 
 
 def _is_sparse(unit_rows: Tensor, weight_of_tails: float = 3.0) -> bool:
-    """The rows of a replica that has diverged do not count."""
+    """Whether too few weights matter in any row. A replica that has diverged does not count."""
     kappa = float(unit_rows.square().square_().sum(-1).nan_to_num(0).max())
     return kappa * weight_of_tails / 12 > _MOST_BIAS
 

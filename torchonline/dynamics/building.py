@@ -1,8 +1,9 @@
-"""From what the user gave to a checked `Model`."""
+"""Builds a `Model` from a `Config`. The trainer, the theory and `check_rule` all start here."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,9 @@ from torch import Tensor
 from .._support import arguments
 from ..models import Student
 from ..rules.followers import split
-from . import checks, observables
+from . import observables
+from .checks import rule_check
+from .checks.advice import likely_slips
 from .config import Config
 from .description import (
     check_pair,
@@ -32,18 +35,21 @@ from .variables import check_label, student_key
 _LARGEST_BATCH = 10**15  # examples are counted in float64
 
 
-def build_model(given: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
-    """Refuse what cannot be run. Call it under `plain_torch`."""
-    students = _students(given)
-    rules, tutors = _rules(given.rule, students), _tutors(given.learns_from, students)
+def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
+    """Check what the user gave, and freeze it. Call it under `plain_torch`.
+
+    `carry` is what a later fit takes over from the one before.
+    """
+    students = _students(config)
+    rules, tutors = _rules(config.rule, students), _tutors(config.learns_from, students)
     modules = {student_key(name): student for name, student in students.items()}
     networks = [describe_student(student, label) for label, student in modules.items()]
-    task = describe_task(modules, given.teacher, given.inputs, given.watch)
+    task = describe_task(modules, config.teacher, config.inputs, config.watch)
     for network in networks:
         check_pair(network, task)
     _refuse_shared_weights(students)
     factor = _teacher_factor(task, carry)
-    moving = _moving_tensors(given, modules, factor is not None)
+    moving = _moving_tensors(config, modules, factor is not None)
     learners = []
     for index, (name, student) in enumerate(students.items()):
         network = networks[index]
@@ -57,7 +63,7 @@ def build_model(given: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
         rule, beta, rate = split(rules[index])
         before = () if carry.earlier is None else carry.earlier.learners[index : index + 1]
         check_lesson = partial(
-            checks.check,
+            rule_check.check_lesson,
             network,
             rule=rule,
             weight=weight,
@@ -75,16 +81,17 @@ def build_model(given: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
     model = Model(
         task=task,
         learners=tuple(learners),
-        batch_size=arguments.integer("batch_size", given.batch_size),
+        batch_size=arguments.integer("batch_size", config.batch_size),
         teacher_factor=factor,
-        voters=_voters(given.vote, learners, task),
+        voters=_voters(config.vote, learners, task),
         observables={},
+        advice=tuple(dict.fromkeys(chain(*map(likely_slips, learners, students.values())))),
     )
     _refuse_unsupported(model)
-    if given.observe is None:
+    if config.observe is None:
         return model
     sample = sample_overlaps(model)
-    functions = observables.check_observables(given.observe, sample)
+    functions = observables.check_observables(config.observe, sample)
     if stale := observables.stale_reads(functions, sample, moving):
         raise ValueError(
             f"A function in observe reads {stale}, which keeps its starting value until the fit "
@@ -95,14 +102,14 @@ def build_model(given: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
 
 def is_unchanged(model: Model) -> bool:
     """Whether every rule still computes what it did when it was checked."""
-    return all(map(checks.is_unchanged, model.lessons))
+    return all(map(rule_check.is_unchanged, model.lessons))
 
 
-def _students(given: Config) -> dict[str | None, Student]:
-    if isinstance(given.student, list | tuple):
+def _students(config: Config) -> dict[str | None, Student]:
+    if isinstance(config.student, list | tuple):
         raise TypeError("Several students go in a dict, by name: {'first': ..., 'second': ...}.")
-    students = given.students
-    if given.student is not students.get(None) and not (
+    students = config.students
+    if config.student is not students.get(None) and not (
         students and all(isinstance(name, str) and name for name in students)
     ):
         raise TypeError(
@@ -203,7 +210,7 @@ def _teacher_factor(task: Task, carry: Carry) -> Tensor | None:
 
 
 def _moving_tensors(
-    given: Config, students: Mapping[str, Student], teacher_moves: bool
+    config: Config, students: Mapping[str, Student], teacher_moves: bool
 ) -> dict[str, Tensor]:
     """The modules' own tensors, which keep their starting values until a fit ends."""
     found = {
@@ -212,7 +219,7 @@ def _moving_tensors(
         for name in ("weight", "readout", "examples_seen")
         if (tensor := getattr(student, name)) is not None
     }
-    return found | ({"teacher.weight": given.drifting_weight} if teacher_moves else {})
+    return found | ({"teacher.weight": config.drifting_weight} if teacher_moves else {})
 
 
 def _turns(

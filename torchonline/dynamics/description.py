@@ -1,4 +1,4 @@
-"""Checks that the user's modules fit together, and freezes them into a `Task`."""
+"""Checks that the user's modules fit together, and freezes them into `Network`s and a `Task`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -140,7 +140,7 @@ def check_pair(student: Network, task: Task) -> None:
 
 
 def _as_it_answers(network: Network, teacher: Teacher, input_model: InputModel) -> Network:
-    """With the number and the kind of outputs that the teacher's own code gives."""
+    """The network, with the number and the kind of outputs that the teacher's own code gives."""
     count = next(prime for prime in _PRIMES if teacher.weight.numel() % prime)
     x = input_model.sample(count, torch.Generator(input_model.device).manual_seed(0)).to(
         teacher.weight.dtype
@@ -154,7 +154,7 @@ def _as_it_answers(network: Network, teacher: Teacher, input_model: InputModel) 
             f"count={count}."
         )
     arguments.finite_tensor("What teacher(x) returned", labels)
-    # Without a proof its activation may vouch for it, since each label that is counted is checked.
+    # A sign activation is enough without a proof, since each label that is counted is checked.
     is_declared = network.is_classifier and are_signs(labels)
     is_proved = values is not None and values <= SIGNS
     return replace(network, outputs=labels.shape[1], is_classifier=is_proved or is_declared)
@@ -264,7 +264,7 @@ def check_start(name: str, rows: Tensor, spherical: bool) -> None:
 
 
 def starting_scalars(student: Network) -> Tensor:
-    """θ as the student has it, checked as an initial condition."""
+    """The student's own θ, checked as an initial condition."""
     if (readout := student.readout) is None:
         return torch.empty(0, dtype=torch.float64, device=student.device)
     arguments.finite_tensor(f"{student.label}.readout", readout)

@@ -27,7 +27,7 @@ def error_on_task(student: Network, task: Task, state: State, truth: np.ndarray)
 
 
 def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.ndarray:
-    """`[..., outputs, units]`. For the student, pass its `scalars`: they are its readout now."""
+    """The readout as `[..., outputs, units]`. For a student pass `scalars`, its present readout."""
     if network.readout is None:
         return np.eye(network.units)
     return (network.readout.cpu().numpy() if scalars is None else scalars)[..., None, :]
@@ -62,14 +62,14 @@ def mean_output_error(
     teacher: Network,
     rows: np.ndarray,
 ) -> np.ndarray:
-    """Of the mean of these students' outputs. Each comes with its rows in `state` and its θ."""
+    """The error of these students' mean output. Each comes with its rows in `state` and its θ."""
     if any(callable(network.activation) for network in (teacher, *(x[0] for x in students))):
         terms = [
-            Term(network, own, output_matrix(network, scalars).sum(-2) / len(students))
+            OutputTerm(network, own, output_matrix(network, scalars).sum(-2) / len(students))
             for network, own, scalars in students
         ]
         true_rows = state.coordinates.shape[-2] + np.arange(teacher.units)
-        terms.append(Term(teacher, true_rows, -output_matrix(teacher).sum(-2)))
+        terms.append(OutputTerm(teacher, true_rows, -output_matrix(teacher).sum(-2)))
         return 0.5 * square_of_sum(terms, with_teacher(state, rows))
     Q, products, overlaps = state.Q, state.gram, gram(state.coordinates, rows)
     true = (teacher, output_matrix(teacher), squares(rows))
@@ -118,7 +118,7 @@ def _output_product(first: _Side, second: _Side, ab: np.ndarray) -> np.ndarray:
 # Activations without a closed form.
 
 
-class Term(NamedTuple):
+class OutputTerm(NamedTuple):
     """A network's share in a sum of outputs."""
 
     network: Network
@@ -127,14 +127,14 @@ class Term(NamedTuple):
 
 
 def with_teacher(state: State, rows: np.ndarray) -> State:
-    """With the teacher's `rows` after the state's own."""
+    """The state with the teacher's `rows` added after its own."""
     inside, added = state.coordinates, rows.shape[-2]
     rows = np.broadcast_to(rows, (*inside.shape[:-2], *rows.shape[-2:]))
     scatter = np.pad(state.scatter, [(0, 0)] * (inside.ndim - 2) + [(0, added)] * 2)
     return State(np.concatenate([inside, rows], -2), scatter, state.scalars)
 
 
-def square_of_sum(terms: Sequence[Term], state: State) -> np.ndarray:
+def square_of_sum(terms: Sequence[OutputTerm], state: State) -> np.ndarray:
     """Σ_outputs ⟨(Σ wᵢ gᵢ)²⟩, as (Σ wᵢ)(Σ wᵢ ⟨gᵢ²⟩) − Σ_(i<j) wᵢ wⱼ ⟨(gᵢ − gⱼ)²⟩.
 
     For one unit against another only the last term is left, so a small error keeps its digits.
@@ -172,7 +172,7 @@ def square_gaps(
     sides: np.ndarray,
     own: np.ndarray,
 ) -> np.ndarray:
-    """`[..., pairs]`, for the units `i` and `j` at each entry of the leading axes."""
+    """⟨(gᵢ − hⱼ)²⟩ for the pairs of units `i` and `j`, as `[..., pairs]`."""
     entries = np.arange(own.size // len(i))[:, None]
     i, j = ((entries * (len(x.mean) // len(entries)) + k).ravel() for x, k in ((g, i), (h, j)))
     return g.square_gap(i, h, j, sides.ravel(), own.ravel()).reshape(own.shape)
@@ -197,8 +197,9 @@ def angles_between(state: State, i: np.ndarray, j: np.ndarray) -> tuple[np.ndarr
 def chance_of_mistake(
     half_square: np.ndarray, *sides: tuple[Network, np.ndarray | float, np.ndarray]
 ) -> np.ndarray:
-    """From ½ Σ ⟨(teacher − student)²⟩ of classifiers, each with its fields' means and variances.
+    """The chance that two classifiers disagree, from ½ Σ ⟨(teacher − student)²⟩.
 
+    Each side comes with the means and the variances of its fields.
     A field that is always 0 makes torch.sign answer 0, which counts as a coin toss.
     """
     total = half_square / 2
@@ -215,7 +216,7 @@ def chance_of_mistake(
 def cluster_error(
     student: Network, state: State, mixture: Mixture, means: np.ndarray, classifies: bool
 ) -> np.ndarray:
-    """`means` has the clusters' coordinates, in the basis that `state` uses."""
+    """eps_g on clusters. `means` has their coordinates, in the basis that `state` uses."""
     labels, priors, variances = mixture.on_host()
     Q, total = state.Q, np.zeros(state.scalars.shape[:-1])
     for c in np.flatnonzero(priors):
@@ -265,7 +266,7 @@ def _closed(
 def _numeric(
     student: Network, fields: GaussianField, i: np.ndarray, j: np.ndarray, state: State
 ) -> tuple[np.ndarray, ...]:
-    """The same, for any activation."""
+    """The moments of `_closed`, for any activation."""
     g = response(student, fields.mean, np.sqrt(fields.variance))
     mean, variance = (part.reshape(fields.mean.shape) for part in (g.mean, g.variance))
     between = variance[..., i] + variance[..., j] + (mean[..., i] - mean[..., j]) ** 2

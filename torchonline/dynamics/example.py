@@ -1,4 +1,4 @@
-"""From the fields of one example, through the signals, to the rule's answer."""
+"""One example: its fields, the signals that a rule reads of them, and the rule's answer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +39,8 @@ class Example:
 
 
 class Update(NamedTuple):
+    """What one example changes. `model.py` has the equation that these go into."""
+
     change: Tensor  # f, or a WeightRule's change of the weights
     shrinkage: Tensor | float  # λ
     memory: Any  # the rule's next state
@@ -76,6 +78,7 @@ class Dealer:
 
 
 def build_signals(student: Network, task: Task, example: Example, dealer: Dealer) -> Signals:
+    """The `s` that a rule reads. Each signal is computed when it is first read."""
     student, teacher = student.with_scalars(example.scalars), task.teacher
     if task.has_tutor and example.fixed_scalars is not None:
         teacher = teacher.with_scalars(example.fixed_scalars)
@@ -140,7 +143,7 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
 
 
 def ask(rule: AnyRule, example: Example, signals: Signals, memory: Any) -> Update:
-    """The only place that calls a rule's methods."""
+    """The rule's answer to an example. This is the only place that calls a rule's methods."""
     shrinkage: Tensor | float = 0.0
     if isinstance(rule, WeightRule):
         assert example.weight is not None and example.x is not None

@@ -1,4 +1,4 @@
-"""The values of several learners: joined along one axis, and NaN for those that are gone."""
+"""The values of several learners: joined along one axis, and NaN for those that have diverged."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _OF_VOTERS = ("eps_vote", "eps_vote_error", "eps_mean")
 
 
 def by_learner(model: Model, each: Sequence[Values], leading: int) -> Values:
-    """With an axis of learners after the `leading` ones, and NaN where a learner has no entry."""
+    """The learners' values, joined along an axis after the `leading` ones and padded with NaN."""
     if not model.names:
         return each[0]
     joined = {}
@@ -35,7 +35,7 @@ def with_axes(array: np.ndarray, count: int) -> np.ndarray:
 
 
 def with_learners_at(model: Model, state: State, chosen: np.ndarray, value: float) -> State:
-    """With `value` for all numbers of the `chosen` learners, `[..., learners]`."""
+    """The state with `value` for all numbers of the `chosen` learners, `[..., learners]`."""
     chosen = np.concatenate([chosen, np.zeros_like(chosen[..., :1])], -1)
     rows, scalars = chosen[..., model.row_owners], chosen[..., model.scalar_owners]
     return State(
@@ -48,7 +48,7 @@ def with_learners_at(model: Model, state: State, chosen: np.ndarray, value: floa
 
 
 def without_learners(model: Model, values: Values, chosen: np.ndarray) -> Values:
-    """With NaN in each variable that includes one of the `chosen` learners, `[..., learners]`."""
+    """Blanks each variable that includes one of the `chosen` learners, `[..., learners]`."""
 
     def mask(name: str) -> Any:
         if not model.names:

@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 
 class Role(Enum):
-    """In the order of the rows. A row draws only on earlier ones, so factors stay triangular."""
+    """What a moving row or a scalar is for. The rows are laid out in this order.
+
+    A row takes shares of earlier rows only, which keeps the engines' factors triangular.
+    """
 
     BATCH = "the sum of f xᵀ/N over the unfinished batch"
     VELOCITY = "Momentum's P"
@@ -20,10 +23,11 @@ class Role(Enum):
     SHRINKAGE_SUM = "the sum of λ/N over the unfinished batch"
 
 
-Part = tuple[Role, int]  # with the number of the learner that it belongs to
+Part = tuple[Role, int]  # a role, and the number of the learner that has it
 Places = Mapping[Part, range]
 TEACHER: Part = (Role.TEACHER, 0)
 
+# The roles of which a row in each role takes a share.
 SOURCES = {
     Role.VELOCITY: (Role.BATCH,),
     Role.STUDENT: (Role.BATCH, Role.VELOCITY),
@@ -32,6 +36,7 @@ SOURCES = {
 
 
 def lay_out(sizes: Mapping[Part, int]) -> dict[Part, range]:
+    """Consecutive places for the parts that are not empty, by role and then by learner."""
     order = list(Role)
     parts = sorted(filter(sizes.get, sizes), key=lambda part: (order.index(part[0]), part[1]))
     ends = pairwise(accumulate((sizes[part] for part in parts), initial=0))
@@ -43,7 +48,7 @@ def count(places: Places) -> int:
 
 
 def of_role(places: Places, role: Role) -> slice:
-    """Those of all learners, which follow one another."""
+    """The places that all learners have in one role. They follow one another."""
     own = [place for (kind, _), place in places.items() if kind is role]
     return slice(own[0].start, own[-1].stop) if own else slice(0, 0)
 
@@ -53,7 +58,7 @@ def as_slice(place: range) -> slice:
 
 
 class RowBlock(NamedTuple):
-    """Rows that move alike."""
+    """The rows that one learner has in one role."""
 
     rows: range
     sources: tuple[int, ...] = ()  # the first rows of the blocks that it takes a share of
@@ -61,7 +66,10 @@ class RowBlock(NamedTuple):
 
 
 class OverlapRun(NamedTuple):
-    """Moving row `first + i` with row `other + i`, which is fixed unless any rows drift."""
+    """The overlaps of moving row `first + i` with row `other + i`, for i below `length`.
+
+    The other row is a moving one if any rows drift, and otherwise a fixed one.
+    """
 
     first: int
     other: int
@@ -80,7 +88,7 @@ class RowLayout(NamedTuple):
         return any(block.is_spherical for block in self.blocks)
 
     def with_columns(self) -> Iterator[tuple[RowBlock, list[tuple[int, int]]]]:
-        """Each block with its sources and their first columns in `Update.shares`, last first.
+        """The blocks from last to first, each with its sources and their columns in the shares.
 
         In this order a block is changed only after all that read it.
         """

@@ -20,6 +20,8 @@ _POOLS = {"normal": "normals", "uniform": "uniforms"}
 
 
 class Turn(NamedTuple):
+    """One source of a learner's labels. A learner with several tutors asks them in turn."""
+
     lesson: Lesson
     tutor: int | None  # the learner whose labels it takes; None for the teacher's
 
@@ -34,12 +36,14 @@ class Passing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Learner:
+    """A student with its rule and its sources of labels."""
+
     name: str | None  # None for a student that was not given in a dict
-    rule: AnyRule  # as it was given; the laws have it without Momentum and Averaged
+    rule: AnyRule  # as it was given; the lessons have it without Momentum and Averaged
     student: Network
-    turns: tuple[Turn, ...]  # taken in turn; tutors that are alike share a law
-    beta: float
-    rate: float | None  # of its average
+    turns: tuple[Turn, ...]  # tutors that are alike share a lesson
+    beta: float  # of its Momentum, or 0
+    rate: float | None  # of its Averaged, or None
 
     @property
     def label(self) -> str:
@@ -51,7 +55,7 @@ class Learner:
 
     @property
     def lesson(self) -> Lesson:
-        """For what is the same in all of its lessons."""
+        """Its first lesson, to be asked what all of its lessons have in common."""
         return self.turns[0].lesson
 
     @property
@@ -68,7 +72,10 @@ class Learner:
         return bool(np.ptp(self.student.curve(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
 
     def passing(self, ends: Any, batch_size: int, in_limit: bool = False) -> dict[Role, Passing]:
-        """Without the shrinkage. `ends` is 1 at a batch's last example, and otherwise 0."""
+        """How one example moves the row of each role, apart from the shrinkage.
+
+        `ends` is 1 at a batch's last example, and otherwise 0. `in_limit` asks for N → ∞.
+        """
         beta, share = self.beta, (self.rate or 0) / self.lesson.task.size
         forgotten = -math.expm1(-share * batch_size) if in_limit else 1 - (1 - share) ** batch_size
         averaged, direct = ends * forgotten, ends * (1 - beta)
@@ -100,7 +107,7 @@ class Noise:
         self.normals, self.uniforms = counts.values()
 
     def columns(self, index: int, turn: Turn, kind: str) -> list[slice]:
-        """Those of the example's normals or uniforms that the lesson's law takes, in its order."""
+        """The columns of the example's normals or uniforms that this turn takes, in its order."""
         return [self._columns[key] for key in _keys(index, turn) if key[0] == kind]
 
     def for_turn(self, index: int, turn: Turn, example: Example) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""One student's answer to one example: from the fields to f, λ, g and the rule's next state.
+"""A `Lesson`: one student's checked rule, with one kind of label.
 
-Its student's rows count as moving, and its teacher's as fixed. A `Model` joins such laws.
+It turns the fields of an example into f, λ, g and the rule's next state. To a lesson the student's
+rows move and the teacher's are fixed, even where the teacher is another learner.
 """
 
 from contextlib import nullcontext
@@ -47,14 +48,14 @@ class Views:
         return uniform * self.count // 1 if self.is_random else example % self.count
 
     def of(self, rows: Any) -> Any:
-        """`[count, width, ...]`, from a tensor or array with an entry for each fixed row."""
+        """Each view's entries, `[count, width, ...]`, of an array with one for each fixed row."""
         shown = rows[self.first : self.first + self.count * self.width]
         return shown.reshape(self.count, self.width, *rows.shape[1:])
 
 
 @dataclass(frozen=True, eq=False)
 class Lesson:
-    """A rule on a problem, once it has passed `checks.check`. Calling it answers one example."""
+    """A rule that has passed `check_lesson`. Calling it answers one example."""
 
     student: Network
     task: Task  # with a tutor in the place of the teacher, if the labels are a tutor's
@@ -62,19 +63,19 @@ class Lesson:
     draws: tuple[Draw, ...]  # the columns of Example.normals and Example.uniforms, noise included
     reads: frozenset[str]  # the signals that the rule reads; R_J brings Q and R with it
     needs_matching: bool  # whether it has to run under MatchSignals
-    sample: Example  # varied signals, with a batch size unlike any other axis
+    sample: Example  # made-up examples, in a batch whose length no other axis has
     sample_memory: Any
-    sample_update: Update  # the answer to them
+    sample_update: Update  # the rule's answer to the sample
     recording: Recording  # of the calls behind that answer
     sources: tuple[Recording, ...]  # of the user's code for inputs and labels
 
     def __call__(self, example: Example, memory: Any = None) -> Update:
-        """`example` has one batch axis. `change` and `scalar_change` come in the fields' dtype."""
+        """The rule's answer, in the fields' dtype. `example` has one batch axis."""
         signals = build_signals(self.student, self.task, example, Dealer(example))
         with MatchSignals(example.field) if self.needs_matching else nullcontext():
             f, shrinkage, memory, g, _ = ask(self.rule, example, signals, memory)
         dtype = example.field.dtype
-        f = f if f.dtype == dtype else f.to(dtype)  # even an idle call shows in torch's step
+        f = f if f.dtype == dtype else f.to(dtype)  # even a needless `to` slows torch's step
         return Update(f, shrinkage, memory, None if g is None else g.to(dtype))
 
     @property
@@ -110,7 +111,7 @@ class Lesson:
 
     @property
     def memory_shape(self) -> tuple[int, ...] | None:
-        """Of one replica's memory, where that is a single tensor."""
+        """The shape of one replica's memory, if that is a single tensor."""
         return tuple(self.sample_memory.shape[1:]) if isinstance(self.rule, StatefulRule) else None
 
     @property
@@ -128,7 +129,7 @@ class Lesson:
 
     @property
     def why_needs_inputs(self) -> str | None:
-        """Why fields are not enough, so that it must run in Python on real weights and inputs."""
+        """Why the lesson must run in Python on real weights and inputs, or None if fields do."""
         if self.changes_weights:
             return f"{self.name} is a WeightRule, which needs the weights themselves, on torch"
         return None if self.task.custom_teacher is None else self.task.why_not_gaussian

@@ -1,4 +1,4 @@
-"""The error of a majority of sign units, from their overlaps.
+"""The error of a majority of classifiers, from their overlaps.
 
 Every formula here takes the correlations of the fields, `[count, 1 + V, 1 + V]`, with the
 teacher's first. BLAS and LAPACK see one matrix at a time, so no value depends on its batch.
@@ -60,7 +60,10 @@ def majority_error(
 
 
 def correlations(gram: np.ndarray) -> np.ndarray:
-    """Zero rows all answer +1. Since x and −x are as likely, they act as one independent field."""
+    """The fields' correlations, from their Gram matrices.
+
+    Zero rows all answer +1. Since x and −x are equally likely, they act as one independent field.
+    """
     lengths = np.sqrt(np.maximum(gram.diagonal(0, 1, 2), 0))
     is_zero = lengths == 0
     lengths[is_zero] = np.inf
@@ -96,7 +99,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _of_three(cosines: np.ndarray) -> np.ndarray:
-    """By Plackett's identity, as the teacher's cosines grow from 0 to their values, as s ρᵢ:
+    """The error of three voters, by Plackett's identity. The teacher's cosines grow as s ρᵢ:
 
         ε = 1/2 − (1/π²) Σᵢ ∫₀¹ ds ρᵢ θᵢ(s) / √(1 − s² ρᵢ²).
 
@@ -123,8 +126,9 @@ def _of_three(cosines: np.ndarray) -> np.ndarray:
 
 
 def _of_many(cosines: np.ndarray) -> tuple[float, float]:
-    """Exact along one direction of the input, and a mean over fixed Sobol points across it.
+    """The error of five or more voters, and its uncertainty.
 
+    It is exact along one direction of the input, and a mean over fixed Sobol points across it.
     The same points are applied to voters that are all alike, whose answer is known, and their
     error there is taken off. So voters that are alike are exact, and those nearly so gain much.
     """
@@ -193,7 +197,7 @@ def sobol_points(voters: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _of_alike(voters: int, rho: float, mutual: float) -> float:
-    """For voters with the cosine `rho` to the teacher and `mutual` ≥ rho² to each other.
+    """The error of voters with the cosine `rho` to the teacher and `mutual` ≥ rho² to each other.
 
     Their fields are a shared one plus √(1 − mutual) times a normal of their own. Given the median
     of those normals, the error is 1/2 − 2T, with Owen's T.
@@ -208,8 +212,9 @@ def _of_alike(voters: int, rho: float, mutual: float) -> float:
 
 
 def step_majority_error(networks: Sequence[Network], gram: np.ndarray) -> np.ndarray:
-    """`[2, ...]`: the chance and its error. The teacher comes first, in `gram` too.
+    """The error of a majority of classifiers that may change their answers at any fields.
 
+    It gives `[2, ...]`: the chance and its uncertainty. The teacher comes first, in `gram` too.
     It is exact along one direction of the input, and a mean over fixed Sobol points across it.
     """
     found = np.full((2, *gram.shape[:-2]), np.nan)

@@ -1,4 +1,4 @@
-"""Every variable of a model: each learner's, and those of the learners together."""
+"""Computes every variable of a result from a `State`, for simulation and theory alike."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ _OF_LENGTHS = ("Q", "R", "R_matrix", "Q_matrix")
 
 
 def measure(model: Model, state: State) -> Values:
-    """Over the leading axes of `state`, whose coordinates are those in `model.span`.
+    """All variables, over the leading axes of `state`, whose coordinates are in `model.span`.
 
     A learner that is not finite is NaN, and so is every variable that includes it.
     """
@@ -35,7 +35,7 @@ def measure(model: Model, state: State) -> Values:
 
 
 def _observed_beside(model: Model, state: State, is_gone: np.ndarray) -> Values:
-    """The observables, where they are the same whatever the learners that are gone may hold."""
+    """The observables whose values do not depend on the learners that have diverged."""
     if not model.observables:
         return {}
     state = state if state.exponents is None else scaled(state, np.exp(state.exponents))
@@ -147,6 +147,7 @@ def beside_teachers(model: Model, state: State) -> tuple[State, np.ndarray]:
 
 
 def teacher_coordinates(model: Model) -> np.ndarray:
+    """The teachers' rows in the basis of `beside_teachers`."""
     factor = model.teacher_factor
     return model.task.teacher_coordinates if factor is None else factor.cpu().numpy()
 
@@ -156,7 +157,7 @@ def learner_state(model: Model, state: State, index: int, role: Role = Role.STUD
 
 
 def _cosines(model: Model, state: State) -> np.ndarray:
-    """As a mean over pairs of units, and NaN between learners of different widths."""
+    """The cosines between learners: a mean over paired units, or NaN for different widths."""
     products, lengths, count = state.gram, np.sqrt(state.Q), len(model.learners)
     scales = lengths[..., None] * lengths[..., None, :]
     cosines = np.clip(products / np.where(scales == 0, np.inf, scales), -1, 1)
@@ -180,7 +181,7 @@ def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observables.O
 
 
 def sample_overlaps(model: Model) -> observables.Overlaps:
-    """Made-up ones of the right shapes, to try observables on."""
+    """Made-up overlaps of the right shapes, to try observables on."""
     truth, rows = teacher_coordinates(model)[model.task.truth_rows], model.rows
     coordinates = 0.3 * np.cos(np.arange(rows * truth.shape[1])).reshape(rows, -1)
     return _overlaps(model, State(coordinates, np.eye(rows), np.ones(model.scalars)), truth)
@@ -197,7 +198,10 @@ def with_exponent(model: Model, state: State, exponent: float) -> np.ndarray:
 
 
 def as_answering(model: Model, state: State) -> State:
-    """The state without exponents in which each learner gives the answers that it really gives."""
+    """A state without exponents, in which each learner gives its true answers.
+
+    A unit whose activation jumps at 0 keeps its held length, since only its direction matters.
+    """
     if state.exponents is None or not state.exponents.any():
         return state
     keeps = np.array([x.needs_direction for x in model.learners] + [True])[model.row_owners]
@@ -241,7 +245,10 @@ def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], V
 def _past_underflow(
     real: np.ndarray, held: np.ndarray, shorter: np.ndarray, has_no_direction: Any
 ) -> np.ndarray:
-    """An observable whose Q underflows. One that no length changes is that of the held rows."""
+    """An observable's values where Q underflows.
+
+    If the lengths do not change it, it is taken from the rows as they are held.
+    """
     is_of_directions, is_finite = np.isclose(held, shorter, 1e-9, 0), np.isfinite(real)
     is_known = np.where(is_finite, np.isclose(held, real, 1e-9, 0), ~has_no_direction)
     return np.where(

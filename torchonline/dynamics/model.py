@@ -1,12 +1,13 @@
-"""The one definition of learning, which every engine and the theory apply.
+"""The `Model`: the one definition of learning, which every engine and the theory apply.
 
-The state is moving rows W, scalars θ and a memory. There are fixed rows too, of which each example
-shows a few. From the rows' fields, the model gives f, λ, A, g and the next memory, and then
+The state has moving rows W, which are vectors of length N, a few scalars θ, and the rules' memory.
+There are also fixed rows, of which each example shows a few. From the fields W x of an input x, the
+model gives the update f, the shrinkage λ, the shares A, the scalars' change g and the next memory:
 
     W ← (1 − λ/N) W + A W + f xᵀ/N        θ ← θ + g/N
 
-A is strictly lower triangular. The last rows may drift. Which rows are students, teachers or
-velocities, and what θ means, is known only on this side of `Model`.
+A is strictly lower triangular. The last rows may drift. An engine does not know which rows are
+students, teachers or velocities, nor what θ means.
 """
 
 import math
@@ -31,18 +32,20 @@ from .task import Task
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Learners that see the same examples. Calling it answers one example."""
+    """Learners that see the same examples of one task. Calling it gives one example's update."""
 
     task: Task
     learners: tuple[Learner, ...]
     batch_size: int
-    # Where the true teacher is moving rows E: the L that makes its weights L E. Otherwise None.
+    # A drifting teacher's weights are L E, with orthonormal moving rows E. This is L, or None.
     teacher_factor: Tensor | None
-    voters: tuple[int, ...]
+    voters: tuple[int, ...]  # the numbers of the learners that vote
     observables: Mapping[str, Callable[..., Tensor]]
+    advice: tuple[str, ...] = ()  # warnings of likely slips, for the caller to give once
 
     @cached_property
     def row_places(self) -> dict[Part, range]:
+        """Which moving rows each learner has in each role."""
         sizes = {TEACHER: 0 if self.teacher_factor is None else len(self.teacher_factor)}
         for index, learner in enumerate(self.learners):
             has = {
@@ -56,6 +59,7 @@ class Model:
 
     @cached_property
     def scalar_places(self) -> dict[Part, range]:
+        """Which entries of θ each learner has in each role."""
         sizes, in_batches = {}, self.batch_size > 1
         for index, learner in enumerate(self.learners):
             sizes[Role.READOUT, index] = learner.lesson.scalars
@@ -110,7 +114,10 @@ class Model:
         return RowLayout(tuple(blocks), tuple(overlaps), places.get(TEACHER, range(0)))
 
     def _overlaps(self, index: int) -> list[OverlapRun]:
-        """For s.R. A drifting unit i is made of the rows E up to i: a run for each diagonal."""
+        """The overlaps from which a learner's s.R is made.
+
+        Unit i of a drifting teacher mixes the rows E up to i, so each diagonal of L needs a run.
+        """
         rows = self.row_places[Role.STUDENT, index]
         if not any("R" in lesson.reads for lesson in self.learners[index].lessons):
             return []
@@ -132,7 +139,7 @@ class Model:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether it is no more than the law of one student and its teacher."""
+        """Whether one student learns from the teacher, with no other rows that move."""
         return len(self.row_places) == 1 and not self.is_group
 
     @cached_property
@@ -145,11 +152,12 @@ class Model:
 
     @property
     def names(self) -> list[str]:
-        """Of the learners; empty for a student that was not given in a dict."""
+        """The learners' names. There are none if the student was not given in a dict."""
         return [learner.name for learner in self.learners if learner.name is not None]
 
     @property
     def name(self) -> str:
+        """The names of the rules, for messages."""
         return " with ".join(dict.fromkeys(lesson.name for lesson in self.lessons))
 
     @cached_property
@@ -182,7 +190,7 @@ class Model:
 
     @cached_property
     def span(self) -> Span:
-        """Of the fixed rows, as the inputs see them."""
+        """The span of the fixed rows, as the inputs see them."""
         if self.teacher_factor is None:
             return self.task.span
         return Span(self.task.seen_rows[len(self.row_layout.drifting) :])
@@ -193,6 +201,7 @@ class Model:
 
     @cached_property
     def reads(self) -> frozenset[str]:
+        """The signals that any rule reads, and "counts" if the example's number matters."""
         counts = self.batch_size > 1 or any(len(x.turns) > 1 for x in self.learners)
         return frozenset(["counts"] * counts).union(*(lesson.reads for lesson in self.lessons))
 
@@ -220,14 +229,14 @@ class Model:
 
     @cached_property
     def memory_shape(self) -> tuple[int, ...] | None:
-        """Of one replica's memory, where that is a single tensor."""
+        """The shape of one replica's memory, if that is a single tensor."""
         shapes = [learner.lesson.memory_shape for learner in self.learners]
         if len(shapes) == 1 or not any(shapes):
             return shapes[0]
         return (sum(math.prod(shape) for shape in shapes if shape),)
 
     def split_memory(self, memory: Any) -> list[Any]:
-        """Each learner's part of a tensor or an array with any leading axes."""
+        """Each learner's part of the memory, a tensor or an array with any leading axes."""
         if len(self.learners) == 1 or memory is None:
             return [memory] * len(self.learners)
         parts, first = [], 0
@@ -243,12 +252,12 @@ class Model:
         return torch.cat([part.double().flatten(1) for part in parts if part is not None], 1)
 
     def initial_memory(self, index: int, rows: Tensor) -> Any:
-        """Of one learner, where all moving rows are `rows`, `[replicas, rows, N]`."""
+        """One learner's first memory. `rows` has all moving rows, `[replicas, rows, N]`."""
         return initial_memory(self.learners[index].lesson.rule, rows[:, self.rows_of(index)])
 
     @property
     def why_needs_inputs(self) -> str | None:
-        """Why fields are not enough, so that it must run in Python on real weights and inputs."""
+        """Why the model must run in Python on real weights and inputs, or None if fields do."""
         return next(
             (lesson.why_needs_inputs for lesson in self.lessons if lesson.why_needs_inputs), None
         )
@@ -272,16 +281,16 @@ class Model:
         return parts
 
     def __call__(self, example: Example, memory: Any = None) -> Update:
-        """`example` has one batch axis, and the fields and Q of all moving rows."""
+        """The update of all rows. `example` has one batch axis, and every row's field and Q."""
         if self.is_plain:
             return self.lessons[0](example, memory)
         answers = [
             self._answer(index, example, own) for index, own in enumerate(self.split_memory(memory))
         ]
-        return _Passed(self, example, answers).update()
+        return _UpdateOfRows(self, example, answers).update()
 
     def _answer(self, index: int, example: Example, memory: Any) -> Update:
-        """The learner's own update, from the lesson whose turn it is."""
+        """The learner's own update, from the tutor whose turn it is."""
         turns = self.learners[index].turns
         if len(turns) == 1:
             return turns[0].lesson(self._example_for(index, turns[0], example), memory)
@@ -334,12 +343,12 @@ class Model:
 
     @property
     def recording(self) -> Any:
-        """Equal for equal programs."""
+        """A key that is equal for two models with the same program."""
         return self.lessons[0].recording if self.is_plain else self
 
     @cached_property
     def sample(self) -> Example:
-        """Varied signals, with a batch size unlike any other axis."""
+        """Made-up examples for the compiler to trace, in a batch whose length no other axis has."""
         if self.is_plain:
             return self.lessons[0].sample
         widths = {
@@ -376,12 +385,12 @@ class Model:
         return self(self.sample, self.sample_memory)
 
 
-class _Passed:
-    """The learners' answers to one example, passed on to all rows and scalars."""
+class _UpdateOfRows:
+    """Turns the learners' answers to one example into the update of all rows and scalars."""
 
     def __init__(self, model: Model, example: Example, answers: list[Update]) -> None:
         self.model, self.example, self.answers = model, example, answers
-        self.ends: Any = 1.0
+        self.ends: Any = 1.0  # 1 at the last example of a batch, and otherwise 0
         if model.batch_size > 1:
             assert example.counts is not None
             left = _remainder(example.counts[:, 1:] + 1, model.batch_size)
@@ -437,7 +446,7 @@ class _Passed:
                 yield own - self._due(own, role, index)
 
     def _due(self, own: Any, role: Role, index: int) -> Any:
-        """λ or g: the batch's sum at its last example, and otherwise 0."""
+        """The λ or g to apply now: the batch's sum at its last example, and otherwise 0."""
         if self.model.batch_size == 1:
             return own
         earlier = self.example.scalars[:, self.model.scalars_of(index, role)]
@@ -445,7 +454,7 @@ class _Passed:
 
 
 def _remainder(whole: Tensor, period: int) -> Tensor:
-    """Compiled, this is much faster than `%`.
+    """`whole % period`, in a form that is much faster when it is compiled.
 
     A GPU divides through the reciprocal, so without the half a multiple could fall just short.
     """

@@ -47,7 +47,7 @@ class Network:
 
     @property
     def gain(self) -> float:
-        """A classifier's outputs over the activations of its answering units."""
+        """The factor from the activation of a classifier's answering unit to its output."""
         return lone_weight(self.readout)
 
     @property

@@ -1,7 +1,10 @@
-"""Users' own functions of the overlaps: their checks, and their values."""
+"""Observables: the functions of the overlaps that users pass as `observe`.
+
+This file checks them, and computes their values.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +12,8 @@ import torch
 from torch import Tensor
 
 from .._support.threads import plain_torch
-from .._support.torch_internals import write_count
 from ..rules.signals import RuleError
-from .checks import guards, stale
+from .checks.purity import PurityCheck, first_read
 from .recording import Recorder, Recording
 from .variables import THEORY_SUFFIX, VARIABLES, Values, is_built_in
 
@@ -110,7 +112,7 @@ def stale_reads(
     """The name of the first of `tensors` that a function reads."""
     with plain_torch():
         records = [(_recorded(function, sample)[0], function) for function in functions.values()]
-        read = {stale.first_read(recorder, function, tensors) for recorder, function in records}
+        read = {first_read(recorder, function, tensors) for recorder, function in records}
     return next((name for name in tensors if name in read), None)
 
 
@@ -130,7 +132,7 @@ def _fault_of_name(name: str, others: Mapping[str, Any]) -> str | None:
 
 
 def _flattened(overlaps: Overlaps) -> tuple[torch.Size, Overlaps]:
-    """With one batch axis, which is how every function is checked and called."""
+    """The leading shape, and the overlaps with one batch axis in its place."""
     parts = [(part, -1 if name == "readout" else -2) for name, part in vars(overlaps).items()]
     shape = torch.Size(np.broadcast_shapes(*(part.shape[:own] for part, own in parts)))
     whole = [(part.expand(*shape, *part.shape[own:]), own) for part, own in parts]
@@ -138,7 +140,7 @@ def _flattened(overlaps: Overlaps) -> tuple[torch.Size, Overlaps]:
 
 
 def _answers(function: Observable, flat: Overlaps, rows: Tensor) -> Tensor:
-    """For these rows, of which the function gets a copy. NaN where a matrix defeats it."""
+    """The function's values on a copy of these rows; NaN where it meets a singular matrix."""
     size = -(-len(rows) // _WHOLE_VECTORS) * _WHOLE_VECTORS
     given = rows.repeat(-(-size // len(rows)))[:size]
     try:
@@ -155,10 +157,10 @@ def _answers(function: Observable, flat: Overlaps, rows: Tensor) -> Tensor:
     return answer[: len(rows)].detach().cpu().double()
 
 
-def _made_up(sample: Overlaps) -> Overlaps:
-    """Overlaps of real rows, from random to nearly learnt. Checkpoints hold the answers to them."""
+def _made_up(sample: Overlaps, seed: int = 0) -> Overlaps:
+    """Overlaps of students from random to nearly trained. Checkpoints hold the answers to them."""
     (units, teachers), count = sample.R.shape[-2:], vars(sample)["readout"].shape[-1]
-    size, random = 2 * (units + teachers), np.random.RandomState(0)  # whose stream never changes
+    size, random = 2 * (units + teachers), np.random.RandomState(seed)  # a fixed stream
     teacher = random.standard_normal((_BATCH, teachers, size)) / size**0.5
     noise = random.standard_normal((_BATCH, units, size)) / size**0.5
     learnt = np.linspace(-0.6, 0.99, _BATCH)[:, None, None]
@@ -176,21 +178,23 @@ def _recorded(function: Observable, sample: Overlaps) -> tuple[Recorder, Tensor,
 
 
 def _check(who: str, function: Observable, sample: Overlaps) -> None:
-    overlaps, rows = _made_up(sample), torch.arange(_BATCH, device="cpu")
-    answer = _first_call(who, function, _made_up(sample))
-    rounding = 1e-12 + 1e-6 * float(answer.abs().nan_to_num(0, 0, 0).median())
-    try:
-        alone = torch.cat([_answers(function, overlaps, row) for row in rows[::3, None]])
-    except (RuntimeError, IndexError, ValueError) as error:
-        raise ValueError(f"{who} fails on another batch: {error}\n{_KEEP_THE_BATCH}") from error
-    first, again, moved = guards.repeated(lambda: _answers(function, overlaps, rows), function, "f")
-    if moved or not torch.allclose(first, again, rtol=1e-6, atol=1e-12, equal_nan=True):
-        cause = f"changes {moved}" if moved else "answers the same overlaps differently"
-        raise ValueError(
-            f"{who} is not pure: it {cause} on each call. It must depend on the overlaps alone."
-        )
-    if not torch.allclose(alone, answer[::3], rtol=1e-6, atol=rounding, equal_nan=True):
-        raise _mixes_the_batch(who)
+    fix = "It must depend on the overlaps alone."
+    mixes = f"{who} mixes the batch: one replica's value depends on the others. {_KEEP_THE_BATCH}"
+    purity = PurityCheck(function, who, "an overlap", RuleError, fix, fix, mixes)
+    answer, overlaps = _first_call(purity, _made_up(sample)), vars(_made_up(sample))
+    # The function may compute in float32, and its answer may be a small difference of large terms.
+    usual = float(answer.abs().nan_to_num(0, 0, 0).median())
+    purity = replace(purity, error=ValueError, rtol=1e-6, atol=1e-12 + 1e-6 * usual)
+
+    def call(parts: dict[str, Tensor]) -> Tensor:
+        try:
+            return function(Overlaps(**{name: part.clone() for name, part in parts.items()}))
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ValueError(f"{who} fails on another batch: {error}\n{_KEEP_THE_BATCH}") from error
+
+    purity.check_repeatable(lambda: call(overlaps))
+    others = vars(_made_up(sample, seed=1))
+    purity.check_rows_apart(call, overlaps, others, answer, _BATCH)
     try:
         observed({who: function}, sample)
     except Exception as error:  # users' code may raise anything
@@ -199,13 +203,11 @@ def _check(who: str, function: Observable, sample: Overlaps) -> None:
         ) from error
 
 
-def _first_call(who: str, function: Observable, overlaps: Overlaps) -> Tensor:
-    escapes = guards.EscapeGuard(_BATCH, who, "an overlap")
-    escapes.follow(vars(overlaps))
-    before = {name: write_count(part) for name, part in vars(overlaps).items()}
+def _first_call(purity: PurityCheck, overlaps: Overlaps) -> Tensor:
+    who, parts = purity.who, {f"o.{name}": part for name, part in vars(overlaps).items()}
     try:
-        with guards.RandomnessGuard(who, "It must depend on the overlaps alone."), escapes:
-            answer = function(overlaps)
+        with purity.refusing_writes(parts), purity.watching(parts, _BATCH):
+            answer = purity.code(overlaps)
     except RuleError as error:
         raise ValueError(*error.args) from error
     except Exception as error:  # users' code may raise anything
@@ -214,14 +216,6 @@ def _first_call(who: str, function: Observable, overlaps: Overlaps) -> Tensor:
             f"{who} fails on a batch of {_BATCH} made-up overlaps, where o.R has the shape "
             f"{list(overlaps.R.shape)}. {type(error).__name__}: {error}{hint}"
         ) from error
-    for name, part in vars(overlaps).items():
-        if write_count(part) != before[name]:
-            raise ValueError(
-                f"{who} writes into o.{name} in place. Work on o.{name}.clone(), or write "
-                "`a = a * b` for `a *= b`."
-            )
-    if escapes.reduces_over_batch:
-        raise _mixes_the_batch(who)
     if not isinstance(answer, Tensor) or answer.shape != (_BATCH,):
         got = list(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
         raise ValueError(
@@ -232,9 +226,3 @@ def _first_call(who: str, function: Observable, overlaps: Overlaps) -> Tensor:
     if answer.is_complex():
         raise ValueError(f"{who} returns complex numbers; take .real or .abs() of them.")
     return answer.detach().cpu().double()
-
-
-def _mixes_the_batch(who: str) -> ValueError:
-    return ValueError(
-        f"{who} mixes the batch: one replica's value depends on the others. {_KEEP_THE_BATCH}"
-    )

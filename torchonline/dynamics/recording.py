@@ -30,7 +30,10 @@ _MOST_LISTED = 1024  # a larger tensor counts by its fingerprint
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """Two equal `calls` are the same computation. Each number comes with its tolerance."""
+    """What some code computed. Equal `calls` mean the same computation.
+
+    Each number comes with its tolerance.
+    """
 
     calls: tuple[str, ...]
     # The calls without their numbers, which another machine may round otherwise.
@@ -40,7 +43,7 @@ class Recording:
     library_numbers: list[tuple[float, float]]  # that built-in rules and torch's classes passed
 
 
-class _Step(NamedTuple):
+class _Call(NamedTuple):
     name: str
     arguments: list[Any]
     result: Any
@@ -53,7 +56,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, given: Any = ()) -> None:
         super().__init__()
         self._calls: list[str] = []
-        self._steps: list[_Step] = []
+        self._steps: list[_Call] = []
         self._own: list[Any] = []  # numbers, tensors and arrays
         self._library: list[Any] = []
         self._made: dict[int, tuple[int, Tensor]] = {}  # holding them keeps their ids unique
@@ -66,7 +69,7 @@ class Recorder(TorchFunctionMode):
                 self._made.setdefault(id(part), (len(self._made), part))
 
     def finish(self, answer: Any, names: Mapping[str, Any] | None = None) -> Recording:
-        """Call it after leaving the mode. `names` has what users' code was given to read."""
+        """The recording, once the mode has been left. `names` has what the code was given."""
         calls = (*self._calls, self._described(answer, self._own), *map(_digest, self._outside))
         own, library = (
             [x for v in part for x in numbers_of(v)] for part in (self._own, self._library)
@@ -93,7 +96,7 @@ class Recorder(TorchFunctionMode):
         caller, numbers = _calling_module(), self._own
         if caller.startswith(("torch.", "torchonline.")):
             numbers = [] if caller.startswith(_SIGNAL_MODULES) else self._library
-        self._steps.append(_Step(name, [*args, *kwargs.items()], result, numbers is self._own))
+        self._steps.append(_Call(name, [*args, *kwargs.items()], result, numbers is self._own))
         self._calls.append(name + self._described((args, kwargs), numbers))
         self.follow(result)
         return result
@@ -129,7 +132,7 @@ class Recorder(TorchFunctionMode):
         return repr(value) if is_plain else type(value).__name__
 
 
-def _formula(steps: list[_Step], answer: Any, names: Mapping[str, Any]) -> tuple[str, ...]:
+def _formula(steps: list[_Call], answer: Any, names: Mapping[str, Any]) -> tuple[str, ...]:
     """A line such as "lt(#0, _)" for each step. Numbers and other tensors are written as "_"."""
     known = {id(value): name for name, value in names.items() if isinstance(value, Tensor)}
 
@@ -152,7 +155,7 @@ def _formula(steps: list[_Step], answer: Any, names: Mapping[str, Any]) -> tuple
 
 
 def _unwrapped(value: Any) -> Any:
-    """Inside `vmap` and `grad`, a tensor only wraps the one that has the values."""
+    """The tensor that has the values. Inside `vmap` and `grad`, `value` only wraps it."""
     return torch.func.debug_unwrap(value) if isinstance(value, Tensor) else value
 
 
@@ -170,7 +173,7 @@ def _digest(value: Tensor | np.ndarray) -> str:
 
 
 def numbers_of(value: Any) -> list[tuple[float, float]]:
-    """Those of a number, a tensor or an array, with tolerances for another machine's rounding."""
+    """The numbers in a scalar, tensor or array, with tolerances for another machine's rounding."""
     if isinstance(value, int | float):
         return [(float(value), _ROUNDING * abs(value))]
     tensor = _on_host(value)

@@ -1,4 +1,4 @@
-"""The span of some rows, and other rows' place relative to it."""
+"""The span of some rows, and the coordinates of other rows in it."""
 
 import copy
 from functools import cached_property
@@ -54,7 +54,7 @@ class Span:
         return inside.cpu().numpy(), (outside @ outside.mT).cpu().numpy()
 
     def outside(self, rows: Tensor) -> Tensor:
-        """What the span leaves of float64 `rows`."""
+        """The part of float64 `rows` that is orthogonal to the span."""
         return self._parts(rows)[1].neg_()
 
     def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The state that a law moves, in the form that simulation and theory share."""
+"""The state that a model moves, in the form that simulation and theory share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ class State:
     """
 
     coordinates: np.ndarray  # [..., rows, directions]: along fixed orthonormal directions
-    scatter: np.ndarray  # [..., rows, rows]: the Gram matrix of what those leave
+    scatter: np.ndarray  # [..., rows, rows]: the Gram matrix of the rows' remainders
     scalars: np.ndarray  # [..., count]: θ
     memory: np.ndarray | None = None  # [..., any shape]: a StatefulRule's state
     # [..., rows]: a row that is very short is really exp(exponent) times the row that is held here.
@@ -47,7 +47,7 @@ class State:
         )
 
     def mixed(self, mixing: np.ndarray, scalars: np.ndarray) -> "State":
-        """Of the rows `mixing` W, with other `scalars`."""
+        """The state of the rows `mixing` @ W, with other `scalars`."""
         coordinates = np.einsum("ij,...jd->...id", mixing, self.coordinates)
         return State(coordinates, gram(gram(mixing, self.scatter), mixing), scalars)
 
@@ -58,7 +58,7 @@ class State:
 
 
 def scaled(state: State, scales: np.ndarray) -> State:
-    """With each row multiplied by its scale. The scatter may have an axis of nodes."""
+    """The state with each row multiplied by its scale. The scatter may have one more axis."""
     column = scales[..., None]
     products = column * column.mT
     if state.scatter.ndim > state.coordinates.ndim:

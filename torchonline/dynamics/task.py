@@ -19,7 +19,7 @@ from .span import Span
 class Task:
     """The teachers and the inputs, frozen. Engines and theory read this in place of the modules."""
 
-    teacher: Network  # the truth's activation and readout, with the shown teachers' noise
+    teacher: Network  # the true teacher's activation and readout, with the shown teachers' noise
     # Float64 [rows, N]: the truth's units, then each member's, then each watched teacher's.
     # For clusters they are the means, and `teacher` only tells what kind their labels are.
     teacher_rows: Tensor
@@ -33,7 +33,10 @@ class Task:
     has_tutor: bool = False  # whether `teacher` is another learner's network, not the truth's
 
     def taught_by(self, tutor: Network) -> "Task":
-        """With the tutor as the one member. Its rows move, so these only keep their place."""
+        """The task as a pupil sees it, with its tutor as the one member of an ensemble.
+
+        The tutor's rows move, so the rows that are added here only hold their place.
+        """
         truth = self.teacher_rows[self.truth_rows]
         return replace(
             self,
@@ -70,10 +73,12 @@ class Task:
 
     @property
     def truth_rows(self) -> slice:
+        """The rows of the true teacher, against which errors are measured."""
         return slice(0, self.truth_units)
 
     @property
     def shown_rows(self) -> slice:
+        """The rows that make the labels: an ensemble's members, or else the true teacher."""
         first, count = self.truth_units, self.teacher.units * self.members
         return slice(first, first + count) if self.members else self.truth_rows
 
@@ -83,7 +88,7 @@ class Task:
 
     @cached_property
     def seen_rows(self) -> Tensor:
-        """`teacher_rows` as the inputs see them. Every overlap is one of such rows."""
+        """`teacher_rows` in a basis in which their products are the fields' covariances."""
         return self.inputs.seen(self.teacher_rows)
 
     @cached_property

@@ -65,7 +65,7 @@ def check_label(what: str, name: str) -> None:
 
 
 def free_name(name: str, taken: Container[object]) -> str:
-    """With underscores added until it is not taken. A sweep's keys keep their own names."""
+    """The name, with underscores added until it is not taken, as by one of a sweep's keys."""
     while name in taken:
         name += "_"
     return name

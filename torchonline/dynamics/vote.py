@@ -33,7 +33,7 @@ def voters_errors(model: Model, state: State, truth: np.ndarray) -> Values:
 def _of_majority(
     voters: list[Network], rows: list[np.ndarray], state: State, teacher: Network, truth: np.ndarray
 ) -> Values:
-    """`rows` has each voter's rows in `state`."""
+    """The error of the voters' majority. `rows` has each voter's rows in `state`."""
     if len(voters) <= 2:  # to toss a coin at a tie is to ask one of them at random
         errors = [
             generalisation_error(x, _alone(x, state, own), teacher, truth)

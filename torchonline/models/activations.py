@@ -52,7 +52,7 @@ def activation_slope(activation: Activation, field: Tensor) -> Tensor:
 
 
 def in_float64(activation: Activation) -> Activation:
-    """A module with parameters, such as PReLU, refuses fields of another dtype."""
+    """A float64 copy of a module such as PReLU, which would refuse fields of another dtype."""
     has_tensors = isinstance(activation, torch.nn.Module) and activation.state_dict()
     return copy.deepcopy(activation).double().requires_grad_(False) if has_tensors else activation  # type: ignore[union-attr]
 

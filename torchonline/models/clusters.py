@@ -93,7 +93,7 @@ class Clusters(nn.Module):
 
 
 def mixture_of(clusters: Clusters, device: torch.device) -> Mixture:
-    """The buffers as they are now."""
+    """The checked copy of the module's buffers, as they are now."""
     return _checked(clusters.means, clusters.labels, clusters.priors, clusters.variances, device)
 
 

@@ -113,7 +113,7 @@ class GaussianInputs:
 
 
 def spectrum_of(inputs: GaussianInputs, size: int, device: torch.device) -> Spectrum | None:
-    """None for the identity."""
+    """The spectrum on `device`, or None if the covariance is the identity."""
     if inputs.in_features != size:
         raise ValueError(
             f"The covariance of inputs has the size {inputs.in_features}, but the student has "

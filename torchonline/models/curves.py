@@ -11,18 +11,14 @@ from .._support.gaussian.adaptive import Unresolved
 from .._support.gaussian.mesh import CORE, MarginValues, PanelMesh, make_mesh
 from .._support.torch_internals import DispatchMode, named_arguments
 from .activations import Activation, activate
-from .value_sets import SIGNS, Traced, operation_name, trace_values
+from .value_sets import SIGNS, TracedValues, operation_name, trace_values
 
 _BATCH = 211
 # Torch's vector loops round otherwise than their scalar tails. A multiple of this has no tail.
 _WHOLE_VECTORS = 64
 _ROUNDING = 1e-6  # of float32
-_BENDS = (
-    0.0,
-    1.0,
-    3.0,
-    16.0,
-)  # with either sign, where the usual functions kink, turn or level off
+# The usual activations kink, turn or level off at these fields, with either sign.
+_BENDS = (0.0, 1.0, 3.0, 16.0)
 _STRAIGHT_NAMES = (
     "add sub rsub mul neg sum mean clone copy _to_copy where masked_fill fill cat stack"
 )
@@ -34,28 +30,30 @@ _remembered: dict[tuple[Any, float], PanelMesh | str] = {}
 
 
 class Curve:
+    """An activation that takes NumPy arrays, with what its trace proves of it."""
+
     def __init__(self, activation: Activation, device: torch.device) -> None:
         self._activation, self._device = activation, device
         self._meshes: dict[float, PanelMesh | str] = {}  # or the cause that there is none
 
     def __call__(self, fields: np.ndarray) -> np.ndarray:
-        """Computed where the activation's parameters are, if it has any."""
+        """The values, computed on the device that has the activation's parameters."""
         flat = np.zeros(fields.size + -fields.size % _WHOLE_VECTORS)
         flat[: fields.size] = fields.ravel()
         values = self._apply(torch.from_numpy(flat).to(self._device))
         return values.detach().cpu().double().numpy()[: fields.size].reshape(fields.shape)
 
     def _apply(self, fields: Tensor) -> Tensor:
-        """With the axes of a batch of units, which is what an activation is written for."""
+        """Call the activation with the axes `[batch, units]`, for which users write it."""
         return activate(self._activation, fields[:, None])[:, 0]
 
-    def _trace(self) -> Traced:
+    def _trace(self) -> TracedValues:
         fields = torch.linspace(-6.01, 6.02, _BATCH, dtype=torch.float64, device=self._device)
         with torch.no_grad():
             return trace_values(self._apply, fields)
 
     @cached_property
-    def _traced(self) -> Traced:
+    def _traced(self) -> TracedValues:
         return self._trace()
 
     def is_same(self, other: "Curve") -> bool:
@@ -66,7 +64,7 @@ class Curve:
         return signature is not None and signature == other._traced.signature
 
     def mesh(self, reach: float) -> PanelMesh:
-        """Of the fields within ±`reach`. Raises `Unresolved` if there is none."""
+        """Panels on which polynomials fit it, within ±`reach`. Raises `Unresolved` if none do."""
         if reach not in self._meshes:
             signature = self._trace().signature  # now, since the user may have changed the function
             if (found := _remembered.get((signature, reach))) is None:
@@ -126,7 +124,7 @@ class Curve:
 
     @property
     def _widest_reach(self) -> float:
-        """A straight-through sign, u + (sgn(u) − u), loses its digits in a huge field."""
+        """The largest field to try. In a huge one, u + (sgn(u) − u) would lose its digits."""
         return 2.0**24 if self._traced.values is None else 2.0**64
 
     @cached_property
@@ -163,7 +161,7 @@ def is_classifier(curve: Curve, readout: Tensor | None) -> bool:
 
 
 class _MarginReader(DispatchMode):
-    """Lists the margins of each operation, for `count` fields."""
+    """Lists the margins of each operation: the values at whose levels it may jump or kink."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
@@ -171,7 +169,7 @@ class _MarginReader(DispatchMode):
         self.margins: list[MarginValues] = []
 
     def _add(self, values: Tensor, levels: Any = None) -> None:
-        """What has no axis of fields, such as the result of a mask, is listed as NaN."""
+        """List a margin. One without an axis of fields, as after a mask, is listed as NaN."""
         columns = np.full((1, self._count), np.nan)
         if self._count in values.shape:
             rows = values.detach().cpu().double().movedim(values.shape.index(self._count), -1)

@@ -15,7 +15,7 @@ def respond(activation: Activation, readout: Tensor | None, field: Tensor) -> Te
 
 
 def standard_normal(shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-    """Drawn in float64 where the generator lives, so that a seed means one model on any device."""
+    """Normals in float64 from the generator's device, so that a seed gives one model anywhere."""
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(
             f"generator must be like torch.Generator().manual_seed(0), got {generator!r}."

@@ -65,7 +65,7 @@ def _shaped(name: str, value: Any, words: str, *shapes: tuple[int, ...]) -> np.n
 def split(
     teacher: Tensor, R: np.ndarray, squares: np.ndarray, Q: np.ndarray | None
 ) -> tuple[Tensor, Tensor]:
-    """For rows of length 1: their part in the span of `teacher`, and a factor F of Q − R T⁻¹ Rᵀ.
+    """The unit-length rows' part in the span of `teacher`, and a factor F of Q − R T⁻¹ Rᵀ.
 
     F has a column for each new direction that is needed. Without a matrix Q, the units' rests are
     orthogonal to one another.
@@ -105,7 +105,7 @@ def split(
 
 
 def _refuse_overlaps_of_zero_rows(overlaps: np.ndarray, squares: np.ndarray) -> None:
-    """They have no cosines, so the tolerance does not apply to them."""
+    """Refuse any overlap of a zero row. It has no cosines, so the tolerance does not apply."""
     for unit in np.flatnonzero((squares == 0) & overlaps.any(1)):
         raise ValueError(
             f"No weights have these overlaps: unit {unit} has Q = 0, so all of its overlaps must "
@@ -118,7 +118,7 @@ def _nonzero(lengths: np.ndarray) -> np.ndarray:
 
 
 def _rounding(teacher: Tensor, R: np.ndarray, Q: np.ndarray) -> float:
-    """A smaller rest is noise. Its root would turn a student that equals its teacher by 10⁻⁴."""
+    """The variance below which a rest is noise, whose root would turn a student by 10⁻⁴."""
     with np.errstate(over="ignore"):
         may_be_float32 = all((part.astype(np.float32) == part).all() for part in (R, Q))
     if may_be_float32:

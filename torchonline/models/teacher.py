@@ -12,7 +12,7 @@ from .perceptron import Perceptron, orthonormal_rows, standard_normal
 
 
 def check_flip_prob(name: str, value: Any, network: Perceptron, may_flip: bool = False) -> float:
-    """`may_flip` is for a network whose own methods decide what it answers."""
+    """The checked probability. `may_flip` is for a network whose own methods make its answers."""
     probability = arguments.number(name, value, 0, 1)
     if not probability or may_flip:
         return probability

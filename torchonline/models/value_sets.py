@@ -25,36 +25,41 @@ _ANALYTIC_NAMES += " atan asinh sigmoid mm bmm mv addmm sum mean prod clone _to_
 _ANALYTIC = _ANALYTIC_NAMES.split()
 
 
-class Traced(NamedTuple):
+class TracedValues(NamedTuple):
+    """What one traced call shows of a function."""
+
     answer: Any
     values: frozenset[float] | None  # all that it gives, but for ties of no probability
     # Equal for two functions that compute the same. None if the trace has lost sight of the input.
     signature: tuple[str, ...] | None
 
 
-class _Facts(NamedTuple):
+class _ValueFacts(NamedTuple):
+    """What is known of every entry of a tensor."""
+
     values: frozenset[float] | None = None
     is_whole: bool = False
     is_analytic: bool = False  # in the input, so that it is 0 either everywhere or almost nowhere
     name: str = "?"
 
 
-def trace_values(function: Callable[[Tensor], Any], given: Tensor) -> Traced:
-    """The length of `given` must be a prime that divides the size of none of its constants."""
-    with (tracer := _Tracer(given)):
+def trace_values(function: Callable[[Tensor], Any], given: Tensor) -> TracedValues:
+    """Trace one call. The length of `given` must be a prime that divides no constant's size."""
+    with (tracer := _ValueTracer(given)):
         answer = function(given)
     if not isinstance(answer, Tensor):
-        return Traced(answer, None, None)
+        return TracedValues(answer, None, None)
     facts, seen = tracer.facts(answer), answer.detach().cpu().double().flatten().tolist()
-    # The answers show a function that wrote to its tensors through NumPy. A tie gives 0.
+    # A function may have written to its tensors through NumPy, so its answers are checked too.
+    # A tie gives 0.
     is_true = not tracer.has_branched and (facts.values or set()) >= set(seen) - {0}
     signature = (*tracer.calls, facts.name, repr(seen))
     is_lost = tracer.has_branched or tracer.has_left_torch
-    return Traced(answer, facts.values if is_true else None, None if is_lost else signature)
+    return TracedValues(answer, facts.values if is_true else None, None if is_lost else signature)
 
 
 def operation_name(func: Any) -> str:
-    """The same for an operation and its in-place form."""
+    """The name of an ATen operation, which its in-place form shares."""
     return func.overloadpacket.__name__.removesuffix("_")
 
 
@@ -69,28 +74,28 @@ def _listed(values: Tensor) -> frozenset[float] | None:
     return found if len(found) <= _MOST_VALUES else None
 
 
-class _Tracer(DispatchMode):
+class _ValueTracer(DispatchMode):
     """Keeps the facts of each storage, which hold for all of its entries."""
 
     def __init__(self, given: Tensor) -> None:
         super().__init__()
         self._batch, self._kept = len(given), [given]  # so that no address is used twice
-        self._facts = {_place(given): _Facts(is_analytic=True, name="input")}
+        self._facts = {_place(given): _ValueFacts(is_analytic=True, name="input")}
         self.calls: list[str] = []
         self.has_branched = self.has_left_torch = False
 
-    def facts(self, value: Any) -> _Facts:
+    def facts(self, value: Any) -> _ValueFacts:
         if isinstance(value, int | float):
-            return _Facts(frozenset([float(value)]), value % 1 == 0, True, repr(value))
+            return _ValueFacts(frozenset([float(value)]), value % 1 == 0, True, repr(value))
         if _place(value) in self._facts:
             return self._facts[_place(value)]
         if value.numel() % self._batch == 0:  # it may have been made from the input outside torch
             self.has_left_torch = True
-            return _Facts()
+            return _ValueFacts()
         values = _listed(value)
         self.has_left_torch |= value.numel() > _MOST_VALUES**2 or value.layout != torch.strided
         name = "?" if self.has_left_torch else f"{value.dtype}{value.detach().cpu().tolist()}"
-        return _Facts(values, not value.is_floating_point(), True, name)
+        return _ValueFacts(values, not value.is_floating_point(), True, name)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = operation_name(func), named_arguments(func, args, kwargs or {})
@@ -110,7 +115,7 @@ class _Tracer(DispatchMode):
         if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
             return result
 
-        def of(value: Any) -> _Facts:
+        def of(value: Any) -> _ValueFacts:
             return before[id(value)] if isinstance(value, Tensor) else self.facts(value)
 
         for index, output in enumerate(x for x in outputs if x.numel()):
@@ -122,25 +127,25 @@ class _Tracer(DispatchMode):
                 is_whole |= all(of(x).is_whole for x in leaves if type(x) in (int, float, Tensor))
             is_analytic = name in _ANALYTIC and not is_whole
             is_analytic &= all(facts.is_analytic for facts in before.values())
-            new = _Facts(values, is_whole, is_analytic, f"#{len(self.calls)}.{index}")
+            new = _ValueFacts(values, is_whole, is_analytic, f"#{len(self.calls)}.{index}")
             is_all = output.numel() * output.element_size() >= output.untyped_storage().nbytes()
             if writes_in_place(func) and not is_all:  # the rest of the storage stays as it was
-                old = self._facts.get(_place(output), _Facts())
-                new = _Facts(_union([old, new]), name=new.name)
+                old = self._facts.get(_place(output), _ValueFacts())
+                new = _ValueFacts(_union([old, new]), name=new.name)
             self._facts[_place(output)] = new
             self._kept.append(output)
         return result
 
 
-def _union(parts: list[_Facts]) -> frozenset[float] | None:
+def _union(parts: list[_ValueFacts]) -> frozenset[float] | None:
     known = [part.values for part in parts if part.values is not None]
     return frozenset().union(*known) if len(known) == len(parts) else None
 
 
 def _values(
-    func: Any, name: str, given: dict[str, Any], of: Callable[[Any], _Facts], output: Tensor
+    func: Any, name: str, given: dict[str, Any], of: Callable[[Any], _ValueFacts], output: Tensor
 ) -> frozenset[float] | None:
-    """Those that the operation's first output can have, where they are few."""
+    """The values that the operation's first output can have, or None if they are many."""
 
     def held(values: frozenset[float] | None, dtype: torch.dtype = output.dtype) -> Tensor:
         return torch.tensor(sorted(values or ()), dtype=torch.float64, device="cpu").to(dtype)
@@ -156,7 +161,9 @@ def _values(
         keys = _MOVES.get(name, ("self", "values" if is_write else "value"))
         values = _union([of(x) for x in tree_leaves([given[key] for key in keys])])
         return values and _listed(held(values))
-    own = of(given["self"]) if isinstance(given.get("self"), Tensor | int | float) else _Facts()
+    own = (
+        of(given["self"]) if isinstance(given.get("self"), Tensor | int | float) else _ValueFacts()
+    )
     if own.values is None:
         if name in ("sign", "sgn"):
             return SIGNS if own.is_analytic else SIGNS | {0.0}

@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 
 from .._support.files import without_folders
-from ..dynamics.checks.guards import reachable_values
+from ..dynamics.checks.purity import reachable_values
 from ..dynamics.variables import Values, extra_dimensions
 from ..results.result import Result
 from ..training.trainer import Trainer

@@ -12,7 +12,6 @@ from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
 from ..dynamics.building import build_model
-from ..dynamics.checks.advice import likely_slips
 from ..dynamics.config import Config, Students
 from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning, largest_squares
@@ -114,8 +113,7 @@ def solve(
 def posed(given: Config) -> tuple[Model, TheoryState]:
     """The checked model, and its start at the modules. Call it under `plain_torch`."""
     model = build_model(given)
-    pairs = zip(model.learners, given.students.values(), strict=True)
-    for message in dict.fromkeys(slip for pair in pairs for slip in likely_slips(*pair)):
+    for message in model.advice:
         warn(message)
     carry = Carry().into(model)
     return model, TheoryState.of(given.starting_weight()[None]).handed_over(carry)

@@ -15,7 +15,6 @@ from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
 from ..dynamics.building import build_model
-from ..dynamics.checks.advice import likely_slips
 from ..dynamics.config import Config, Students
 from ..dynamics.description import Teachers
 from ..dynamics.model import Model
@@ -196,9 +195,8 @@ class Trainer:
         return fit_with(self, setup._replace(given=given), t_max, times)
 
     def _advise(self, model: Model, given: Config) -> None:
-        for learner, student in zip(model.learners, given.students.values(), strict=True):
-            for message in likely_slips(learner, student):
-                self._warn_once(message)
+        for message in model.advice:
+            self._warn_once(message)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings_given:

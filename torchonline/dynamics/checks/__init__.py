@@ -1,5 +1,1 @@
-"""Tries a rule on a small batch before anything runs: is it pure, and what does it need?"""
-
-from .inspection import check, is_unchanged
-
-__all__ = ["check", "is_unchanged"]
+"""What is checked of users' code before anything runs, and the advice that they get."""

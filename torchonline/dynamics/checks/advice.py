@@ -1,4 +1,4 @@
-"""Combinations that run, but are most likely a slip. Each function yields warnings' texts."""
+"""Advice on combinations of a rule and a student that run, but are most likely a mistake."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,13 +22,14 @@ from ..lesson import Lesson
 
 
 def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
+    """The text of a warning for each likely mistake of this learner."""
     lesson = learner.lesson
     yield from _missing_slope(lesson)
     if lesson.moves_scalars:
         return
     rule: Any = lesson.rule
     while type(rule).readout_change in (Wrapper.readout_change, Scheduled.readout_change):
-        rule = rule.rule  # these pass it on
+        rule = rule.rule  # these wrappers only pass the readout's change on
     if any(map(_trains_readout, getattr(rule, "__dict__", {}).values())):
         yield (
             f"{lesson.name} holds a rule that would train the readout, but does not train it. Pass "

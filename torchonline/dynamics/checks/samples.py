@@ -1,4 +1,4 @@
-"""Made-up examples to try a rule on."""
+"""Made-up examples to try a rule on. Checkpoints hold the answers, so they must not change."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67)
 
 
 def batch_size(student: Network, task: Task) -> int:
-    """Unlike any other axis, so that a forgotten `keepdim` cannot broadcast by luck."""
+    """A length that no other axis has, so that a forgotten `keepdim` cannot broadcast by luck."""
     widths = (student.units, task.teacher.units, task.size)
     return next(prime for prime in _PRIMES if all(width % prime for width in widths))
 
@@ -24,7 +24,7 @@ def batch_size(student: Network, task: Task) -> int:
 def sample_example(
     student: Network, task: Task, rule: AnyRule, generator: torch.Generator, spread: float = 1.0
 ) -> Example:
-    """Signals that differ in every row. The rule's random numbers are left out."""
+    """A batch whose rows all differ. The rule's random numbers are left out."""
     batch, units = batch_size(student, task), student.units
 
     def draw(distribution: Any, *shape: int) -> Tensor:
@@ -43,19 +43,19 @@ def sample_example(
     if isinstance(rule, WeightRule):
         weight = draw(torch.randn, units, task.size) / task.size**0.5
         example = replace(example, weight=weight, x=draw(torch.randn, task.size))
-    if student.readout is not None:  # last, so that the others are as stored runs know them
+    if student.readout is not None:  # drawn last, so that it leaves the other numbers alone
         example = replace(example, scalars=spread * draw(torch.randn, units))
     if task.has_tutor and task.teacher.readout is not None:
         example = replace(example, fixed_scalars=spread * draw(torch.randn, task.teacher.units))
     teacher = task.teacher
     if teacher.outputs != (teacher.units if teacher.readout is None else 1):
-        # Its own code gives other outputs than its activation and readout would.
+        # The teacher's own code gives other outputs than its activation and readout would.
         example = replace(example, label=draw(torch.randn, teacher.outputs).sign())
     return example
 
 
 def with_own_scalars(example: Example, student: Network) -> Example:
-    """`example`, with θ as the student has it."""
+    """The example with the student's own readout as θ."""
     readout = student.readout
     return (
         example if readout is None else replace(example, scalars=readout.expand_as(example.field))
@@ -63,7 +63,7 @@ def with_own_scalars(example: Example, student: Network) -> Example:
 
 
 def at_start(example: Example, student: Network, task: Task, weight: Tensor, t: float) -> Example:
-    """`example`, moved to the time and the student that the run starts with."""
+    """The example, moved to the time and the student that the run starts with."""
     weight = task.inputs.seen(weight)
     Q = weight.norm(dim=-1).square().to(example.field).expand_as(example.field)
     R = example.R

@@ -1,4 +1,4 @@
-"""The checks that every back end, and the theory, make on a rule before they use it."""
+"""Tries a rule on a batch of made-up examples, and makes a `Lesson` of it if it passes."""
 
 import math
 import numbers
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._support.torch_internals import tree_leaves, tree_map, tree_map_only, write_count
+from ..._support.torch_internals import tree_map, tree_map_only
 from ...rules import Rule, StatefulRule, WeightRule
 from ...rules.base import AnyRule
 from ...rules.signals import RuleError
@@ -20,7 +20,8 @@ from ..lesson import Lesson, MatchSignals, initial_memory
 from ..network import Network
 from ..recording import Recorder, Recording
 from ..task import Task
-from . import guards, samples, stale
+from . import samples
+from .purity import PurityCheck, are_same, first_read, tensors_of
 
 _KEEPDIM = "After a sum over the last axis pass keepdim=True, and widen with .expand_as(s.field)."
 _OVER_THE_BATCH = (
@@ -28,9 +29,18 @@ _OVER_THE_BATCH = (
     "axis alone, as in .sum(-1, keepdim=True) or .norm(dim=-1, keepdim=True) for .sum() or "
     ".norm(), and index with [..., i]."
 )
+_STALE = (
+    "which keeps its starting value until the fit ends. If that value is meant, take a copy with "
+    ".clone() beforehand."
+)
+_INSTEAD_OF_STALE = {
+    ".weight": "Read s.field, s.Q or s.R, or write a WeightRule.",
+    ".readout": "Read s.readout or s.respond.",
+    ".examples_seen": "Read s.t.",
+}
 
 
-def check(
+def check_lesson(
     student: Network,
     task: Task,
     rule: Any,
@@ -42,7 +52,8 @@ def check(
 ) -> Lesson:
     """Refuse a rule that would give a wrong curve. `weight` and `t` are where the run starts.
 
-    A rule that still makes the very calls of the `earlier` law keeps that law's checks and trace.
+    `moving_tensors` are the modules' own, which a fit keeps out of date until it ends.
+    A rule that makes the same calls as in the `earlier` lesson keeps its checks and its trace.
     `readouts_differ` says that each replica has its own, so that the module's is not theirs.
     """
     if not isinstance(rule, Rule | StatefulRule | WeightRule):
@@ -64,22 +75,22 @@ def check(
         raise RuleError(
             "The rule's readout_change must be a method, `def readout_change(self, s)`."
         )
-    return _Inspection(student, task, rule).run(weight, moving_tensors, t, earlier, readouts_differ)
+    return _RuleCheck(student, task, rule).run(weight, moving_tensors, t, earlier, readouts_differ)
 
 
 def is_unchanged(lesson: Lesson) -> bool:
     """Whether the rule still computes what it did when it was checked."""
-    inspection = _Inspection(lesson.student, lesson.task, lesson.rule)
-    inspection.needs_matching = lesson.needs_matching
-    return _is_same(lesson, *inspection.record(lesson.sample, lesson.sample_memory)[:2])
+    rule_check = _RuleCheck(lesson.student, lesson.task, lesson.rule)
+    rule_check.needs_matching = lesson.needs_matching
+    return _is_same(lesson, *rule_check.record(lesson.sample, lesson.sample_memory)[:2])
 
 
 def _is_same(lesson: Lesson, recording: Recording, update: Update) -> bool:
-    return recording.calls == lesson.recording.calls and _same(update, lesson.sample_update)
+    return recording.calls == lesson.recording.calls and are_same(update, lesson.sample_update)
 
 
-class _OpenDealer(Dealer):
-    """Makes up random numbers as they are asked for."""
+class _EndlessDealer(Dealer):
+    """A dealer for the first call, which makes up as many random numbers as are asked for."""
 
     def __init__(self, example: Example) -> None:
         super().__init__(example)
@@ -96,12 +107,28 @@ class _OpenDealer(Dealer):
         return values
 
 
-class _Inspection:
+class _RuleCheck:
+    """Calls one rule several times, and gathers what its `Lesson` has to know."""
+
     def __init__(self, student: Network, task: Task, rule: AnyRule) -> None:
         self.student, self.task, self.rule = student, task, rule
         self.generator = torch.Generator().manual_seed(0)
         self.needs_matching = False
         self.reads: list[str] = []
+        self.purity = PurityCheck(
+            rule,
+            who="The rule",
+            reads="a signal",
+            error=RuleError,
+            instead_of_drawing=(
+                "Draw with s.randn(width) or s.rand(width), which follow the trainer's seed."
+            ),
+            instead_of_counting=(
+                "In place of a counter read s.t, keep a memory in a StatefulRule, and draw with "
+                "s.randn or s.rand."
+            ),
+            mixes_the_batch=_OVER_THE_BATCH,
+        )
 
     def run(
         self,
@@ -122,20 +149,14 @@ class _Inspection:
         # After one step the state differs between the rows too.
         trains_readout = first.scalar_change is not None
         if first.memory is not None and not trains_readout:
-            # Stored runs know the state after a step with the student's own readout.
+            # Checkpoints hold the state after a step with the student's own readout.
             first = self.call(samples.with_own_scalars(example, self.student), state)
         state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
         recording, update, recorder = self.record(example, state)
-        sources = stale.record_sources(self.task)
-        stale.refuse_stale_reads(
-            self.student.label,
-            self.task,
-            moving_tensors,
-            self.rule,
-            recorder,
-            sources,
-            trains_readout or readouts_differ,
-        )
+        sources = _record_sources(self.task)
+        fixed = None if trains_readout or readouts_differ else f"{self.student.label}.readout"
+        stale = {name: tensor for name, tensor in moving_tensors.items() if name != fixed}
+        self.refuse_stale_reads(stale, recorder, sources)
         if (
             earlier is not None
             and earlier.rule is self.rule
@@ -143,10 +164,7 @@ class _Inspection:
         ):
             recording = earlier.recording
         else:
-            self.check_signals_untouched(example, state)
-            self.check_repeatable(example, state)
-            self.check_rows_apart(example, state, update)
-            self.check_batch_size_is_free(example, state, update)
+            self.check_pure(example, state, update)
         return Lesson(
             student=self.student,
             task=self.task,
@@ -185,10 +203,9 @@ class _Inspection:
 
     def first_call(self, example: Example, state: Any) -> tuple[Example, tuple[Draw, ...], Update]:
         """Watch what the rule does, and find out how many random numbers it takes."""
-        dealer, escapes = _OpenDealer(example), guards.EscapeGuard(len(example.field))
-        escapes.follow((vars(example), state))
+        dealer = _EndlessDealer(example)
         try:
-            with guards.RandomnessGuard(), escapes:
+            with self.purity.watching((vars(example), state), len(example.field)):
                 update = self.call(example, state, dealer)
         except (RuntimeError, IndexError) as error:
             if not self.needs_matching:
@@ -200,8 +217,6 @@ class _Inspection:
                 "from 0.05 to 150, where s.field has "
                 f"the shape {list(example.field.shape)}: {error}\n{hint}".rstrip()
             ) from error
-        if escapes.reduces_over_batch:
-            raise RuleError(_OVER_THE_BATCH)
         normals, uniforms = (
             torch.cat([example.field[:, :0], *parts], -1) for parts in dealer.dealt.values()
         )
@@ -247,7 +262,7 @@ class _Inspection:
         for name, answer in zip(
             ("change", "shrinkage", "state", "readout_change"), update, strict=False
         ):
-            if not all(tensor.isfinite().all() for tensor in _tensors(answer)):
+            if not all(tensor.isfinite().all() for tensor in tensors_of(answer)):
                 assert example.t is not None and example.Q is not None
                 raise RuleError(
                     f"The rule returns NaN or infinity (in its {name}) at the start of the run, "
@@ -255,82 +270,46 @@ class _Inspection:
                     "roots and logarithms with clamp or torch.where, as in 1 / s.t.clamp(min=1)."
                 )
 
-    def check_signals_untouched(self, example: Example, state: Any) -> None:
+    def check_pure(self, example: Example, state: Any, update: Update) -> None:
         signals = build_signals(self.student, self.task, example, Dealer(example))
-        watched = {f"s.{name}": getattr(signals, name) for name in self.reads}
-        if isinstance(self.rule, WeightRule):
-            watched |= {"weight": example.weight, "x": example.x}
-        versions = {name: write_count(tensor) for name, tensor in watched.items()}
-        self.ask(example, signals, state)
-        for name, tensor in watched.items():
-            if write_count(tensor) != versions[name]:
-                raise RuleError(
-                    f"The rule changes its signals: it writes into {name} in place. Work on "
-                    f"{name}.clone(), or write `a = a * b` for `a *= b`."
-                )
-
-    def check_repeatable(self, example: Example, state: Any) -> None:
-        update, again, moved = guards.repeated(lambda: self.call(example, state), self.rule, "self")
-        if moved and "random" in moved:
-            raise RuleError(
-                f"The rule draws random numbers itself, from {moved}. " + guards.USE_OWN_RANDOMNESS
-            )
-        if moved or not _same(update, again):
-            cause = f"it changes {moved}" if moved else "it answers the same signals differently"
-            raise RuleError(
-                f"The rule is not pure: {cause} on each call. In place of a counter read s.t, keep "
-                "a memory in a StatefulRule, and draw with s.randn or s.rand."
-            )
-
-    def check_rows_apart(self, example: Example, state: Any, update: Update) -> None:
-        """Replace two rows in three: the answers to the rest must stay."""
-        kept = torch.arange(len(example.field), device=example.field.device) % 3 == 1
-        others = vars(
-            samples.sample_example(self.student, self.task, self.rule, self.generator, spread=3)
+        read = {f"s.{name}": getattr(signals, name) for name in self.reads}
+        if example.weight is not None and example.x is not None:
+            read |= {"weight": example.weight, "x": example.x}
+        with self.purity.refusing_writes(read):
+            self.ask(example, signals, state)
+        self.purity.check_repeatable(lambda: self.call(example, state))
+        other = samples.sample_example(self.student, self.task, self.rule, self.generator, spread=3)
+        self.purity.check_rows_apart(
+            lambda inputs: self.call(Example(**inputs[0]), inputs[1]),
+            (vars(example), state),
+            (vars(other), tree_map(lambda _: None, state)),
+            update,
+            len(example.field),
         )
 
-        def mixed(ours: Any, theirs: Any = None) -> Any:
-            if not _has_batch(ours, kept):
-                return ours
-            theirs = ours.flip(0) if theirs is None else theirs
-            return torch.where(kept.reshape(-1, *[1] * (ours.ndim - 1)), ours, theirs)
+    def refuse_stale_reads(
+        self, stale: Mapping[str, Tensor], of_rule: Recorder, sources: Mapping[str, Recorder]
+    ) -> None:
+        if name := first_read(of_rule, self.rule, stale):
+            fix = _INSTEAD_OF_STALE.get(name.removeprefix(self.student.label), "")
+            raise RuleError(f"The rule, or an activation, reads {name}, {_STALE} {fix}".rstrip())
+        for who, recorder in sources.items():
+            if name := first_read(recorder, self.task.inputs.sampler, stale):
+                raise ValueError(f"{who} reads {name}, {_STALE}")
 
-        def kept_rows(answer: Update) -> Any:
-            return tree_map(lambda part: part[kept] if _has_batch(part, kept) else part, answer)
 
-        changed = Example(
-            **{name: mixed(ours, others[name]) for name, ours in vars(example).items()}
-        )
-        if not _same(kept_rows(update), kept_rows(self.call(changed, tree_map(mixed, state)))):
-            raise RuleError(_OVER_THE_BATCH)
-
-    def check_batch_size_is_free(self, example: Example, state: Any, update: Update) -> None:
-        """The same rows, several times over, must get the same answers."""
-
-        def repeated(part: Any) -> Any:
-            return torch.cat([part] * 3) if _has_batch(part, example.field[:, 0]) else part
-
-        signals, longer_state, expected = tree_map(repeated, (vars(example), state, update))
-        if not _same(expected, self.call(Example(**signals), longer_state)):
-            raise RuleError(_OVER_THE_BATCH)
+def _record_sources(task: Task) -> dict[str, Recorder]:
+    """Records the user's code that makes inputs and labels. The keys name it in messages."""
+    if task.inputs.sampler is None and task.custom_teacher is None:
+        return {}
+    with Recorder() as of_inputs:
+        x = task.inputs.sample(2, torch.Generator(task.device).manual_seed(0))
+    sources = {"The function given as inputs": of_inputs}
+    if task.custom_teacher is not None:
+        with Recorder(x) as sources["The teacher's own code"]:
+            task.custom_labels(x)
+    return sources
 
 
 def _shape(value: Any) -> Any:
     return list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-
-
-def _has_batch(value: Any, rows: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.shape[:1] == rows.shape
-
-
-def _tensors(answer: Any) -> list[Tensor]:
-    parts = (part for part in tree_leaves(answer) if isinstance(part, Tensor | numbers.Real))
-    return [torch.as_tensor(part).double() for part in parts]
-
-
-def _same(first: Any, second: Any) -> bool:
-    ours, theirs = _tensors(first), _tensors(second)
-    return len(ours) == len(theirs) and all(
-        a.shape == b.shape and (a.equal(b) or a.allclose(b, rtol=1e-9, atol=0, equal_nan=True))
-        for a, b in zip(ours, theirs, strict=True)
-    )
