@@ -13,7 +13,7 @@ from torchonline.dynamics.lesson import Lesson
 from torchonline.dynamics.starting import starting_readouts
 from torchonline.theory import solve
 from torchonline.theory.averages import fused
-from torchonline.theory.averages.many_units import FixedCloud, SobolAverages
+from torchonline.theory.averages.clouds import FixedCloud, SobolAverages
 from torchonline.theory.budget import Budget
 from torchonline.theory.snapshot import TheoryState
 from torchonline.theory.trajectory import ODE
@@ -31,8 +31,8 @@ def cloud_at_start(student, teacher, rule):
         model = building.build_model(given)
         start = TheoryState.of(given.starting_weight()[None])
         start = TheoryState(start.mean, start.scatter, starting_readouts(model).numpy())
-        (pupil,) = ODE(model, start, np.array([0.0, 1.0]), Budget(1e9)).pupils
-    return SobolAverages(pupil.sampler, 1024, seed=0), pupil.start
+        (probe,) = ODE(model, start, np.array([0.0, 1.0]), Budget(1e9)).probes
+    return SobolAverages(probe, 1024, seed=0), probe.start
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def cloud_at_start(student, teacher, rule):
 )
 def test_the_compiled_sums_are_torchs_at_the_same_price(modules, rule):
     cloud, state = cloud_at_start(*modules(), rule)
-    budget = cloud.sampler.setting.budget
+    budget = cloud.probe.budget
     before, compiled, between = budget.left, cloud(0.7, state), budget.left
     plain = FixedCloud.__call__(cloud, 0.7, state)
     assert cloud._fused is not None and before - between == between - budget.left

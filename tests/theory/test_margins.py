@@ -16,7 +16,7 @@ from torchonline.compiler.primitives import PRIMITIVES
 from torchonline.compiler.program import Instruction, evaluate
 from torchonline.dynamics.building import build_model
 from torchonline.dynamics.config import Config
-from torchonline.theory.averages.sampler import RANDOM
+from torchonline.theory.averages.probe import RANDOM
 
 
 def analysed(rule, varying=RANDOM):

@@ -266,8 +266,6 @@ class Model:
     def why_no_theory(self) -> str | None:
         if self.inputs.spectrum is not None and self.task.drift:
             return "it does not follow a teacher that drifts under a covariance"
-        if self.inputs.mixture is not None and self.is_group:
-            return "on clusters it follows one student who learns their labels, and not a group"
         reasons = (lesson.why_no_theory for lesson in self.lessons)
         return next(filter(None, reasons), self.task.why_not_gaussian)
 

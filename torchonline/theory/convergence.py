@@ -1,23 +1,13 @@
 """Solves with the best averages that suit each lesson, and measures the error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._support.gaussian.adaptive import Unresolved
-from .averages.base import Averages
-from .averages.between import Between, CloudProducts, Gathering, SignProducts
-from .averages.many_units import ProductAverages, SobolAverages
-from .averages.probing import Visits, refuse_narrow_bumps, unseen_shares
-from .averages.ways import FIRST_POINTS, Trial, Way, ways_for
-from .budget import Doubt, EndsEarly, NoTheory
-from .distance import over
-from .flow import Pushes
+from .averages.method import FIRST_POINTS, AveragingMethod, ModelAverages
+from .budget import Doubt, EndsEarly
 from .trajectory import ODE, Trajectory
-from .velocity import Accuracy
 
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
@@ -36,103 +26,44 @@ _CHEAP_WORK = 3e8
 _LARGEST_CLOUD, _LARGEST_CLOUD_FOR_RARE_EXAMPLES = 2**24, 2**21  # numbers
 
 
-class _Unsuitable(Exception):
-    """The way of the lesson with this number, and why."""
-
-
 def converge(ode: ODE, method: str) -> Trajectory:
     """The trajectory, with its method and an estimate of its error."""
-    options = [ways_for(pupil, method) for pupil in ode.pupils]
-    ways, skipped = [next(own) for own in options], [0] * len(options)
-    while True:
-        try:
-            found, errors = _Attempt(ode, ways, method).solve()
-            break
-        except _Unsuitable as failure:
-            index, reason = failure.args
-            if (way := next(options[index], None)) is None:
-                raise NoTheory(f"the rule cannot be averaged, since {reason}") from None
-            ways[index], skipped[index] = way, skipped[index] + 1
-    is_analytic = all(way.kind == "analytic" for way in ways)
+    averaging = AveragingMethod(ode.model, ode.probes, ode.fixed, method)
+    found, errors = averaging.run(lambda: _Attempt(ode, averaging).solve())
     if doubts := [*found.doubts, *_unsure(ode, found, errors)]:
         count = int(np.searchsorted(ode.times, min(doubt.t for doubt in doubts), "right"))
         # The first doubt names the cause, of which the others are effects.
         found, errors = found.first(count, doubts[0].cause), errors[:count]
     error, method = (
         found.error + float(errors.max(initial=0)),
-        "analytic" if is_analytic else "numeric",
+        "analytic" if averaging.is_analytic else "numeric",
     )
-    return replace(found, method=method, error=error, ways=tuple(skipped))
-
-
-def _blamed(index: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except Unresolved as error:
-        raise _Unsuitable(index, str(error)) from None
-
-
-class _Built(NamedTuple):
-    averages: list[Averages]
-    between: Between | None
-    pushes: Pushes
-    accuracy: Accuracy
+    return replace(found, method=method, error=error, ways=averaging.skipped)
 
 
 class _Attempt:
-    """With one way for each lesson."""
+    """With one method of averaging for each lesson."""
 
-    def __init__(self, ode: ODE, ways: list[Way], method: str) -> None:
-        self._ode, self._ways, self._gathering = ode, ways, None
-        self._widths = [
-            x.sampler.width
-            for x, way in zip(ode.pupils, ways, strict=True)
-            if way.kind == "sampled"
-        ]
-        is_analytic = all(way.kind == "analytic" for way in ways)
+    def __init__(self, ode: ODE, averaging: AveragingMethod) -> None:
+        self._ode, self._averaging, self._widths = ode, averaging, averaging.sampled_widths
+        is_analytic = averaging.is_analytic
         self._floor = _LEAST_CLOSED_ERROR if is_analytic else _LEAST_ERROR
         if ode.rows.is_angle.any():  # which changes by the rounding itself, not by its square
             self._floor = max(self._floor, ode.rounding)
-        self._has_closed_products = self._samples_products = False
-        if len(ode.model.learners) > 1:
-            self._gathering = gathering = Gathering(ode.model, ode.pupils, ode.fixed)
-            self._has_closed_products = method != "numeric" and SignProducts.suits(gathering)
-            if not self._has_closed_products and CloudProducts.exact_level(gathering) is None:
-                self._samples_products = True
-                self._widths.append(gathering.width)
         self._is_closed = is_analytic and not self._widths
-
-    def _built(self, trial: Trial) -> _Built:
-        ode, between = self._ode, None
-        averages, accuracies = map(
-            list, zip(*(way.build(trial) for way in self._ways), strict=True)
-        )
-        if self._gathering is not None:
-            cloud = partial(CloudProducts, count=trial.points, seed=trial.seed)
-            between = (SignProducts if self._has_closed_products else cloud)(self._gathering)
-            # The difference of two learners has only the digits that their own squares leave it.
-            accuracies.append(Accuracy(0.0, between=1e-12))
-        if self._samples_products:
-            # Only where learners teach each other do their overlaps act on their errors.
-            tolerance, has_tutors = 0.5 / trial.points, any(x.setting.moves for x in ode.pupils)
-            accuracies.append(
-                Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance)
-            )
-        blamed = [partial(_blamed, *pair) for pair in enumerate(averages)]
-        pushes = Pushes(ode.model, ode.pupils, blamed, between)
-        return _Built(averages, between, pushes, Accuracy(*map(max, zip(*accuracies, strict=True))))
 
     def solve(self) -> tuple[Trajectory, np.ndarray]:
         """The errors come from checks. Sample points are added until those are small."""
         ode, count = self._ode, FIRST_POINTS
+        duration = ode.times[-1] - ode.times[0]
         visits = [(ode.times[0], ode.start)] if ode.times[-1] > ode.times[0] else []
         while True:
-            built, before = self._built(Trial(count)), ode.budget.left
+            built, before = self._averaging.build(count), ode.budget.left
             # Testing a cloud where the last one went saves solving with one that is too small.
-            if (unseen := self._unseen(built, visits, with_products=False)).max() <= _LIMIT:
-                found = replace(ode.solve(built.pushes, built.accuracy, None), floor=self._floor)
+            if (unseen := built.unseen(visits, duration, with_products=False)).max() <= _LIMIT:
+                found = replace(ode.solve(built, built.accuracy, None), floor=self._floor)
                 visits = found.visits
-                unseen = self._unseen(built, visits, with_products=True)
+                unseen = built.unseen(visits, duration)
             if unseen.max() > _LIMIT:
                 count *= 4
                 if count * max(self._widths) > _LARGEST_CLOUD_FOR_RARE_EXAMPLES:
@@ -144,7 +75,7 @@ class _Attempt:
                         t,
                     )
                 continue
-            self._refuse_narrow_bumps(built, visits)
+            built.refuse_narrow_bumps(visits)
             checks = self._checks(found, count)
             errors = self._errors(found, checks, built, unseen.max())
             trusted = ode.times <= min((doubt.t for doubt in found.doubts), default=np.inf)
@@ -169,8 +100,8 @@ class _Attempt:
         ode = self._ode
 
         def check(number: int) -> Trajectory:
-            built = self._built(Trial(count, number))
-            return ode.check(number).solve(built.pushes, built.accuracy, found.route)
+            built = self._averaging.build(count, number)
+            return ode.check(number).solve(built, built.accuracy, found.route)
 
         checks = [check(1)]
         apart = found.apart_from(checks).max()
@@ -205,43 +136,13 @@ class _Attempt:
         return np.maximum(apart, np.nan_to_num(shares, posinf=0).max((0, 2)))
 
     def _errors(
-        self, found: Trajectory, checks: list[Trajectory], built: _Built, unseen: float
+        self, found: Trajectory, checks: list[Trajectory], built: ModelAverages, unseen: float
     ) -> np.ndarray:
         errors = np.max([found.deviation(check) for check in checks], 0)
         sizes = np.abs(np.nan_to_num(found.curves[1:]))
         # Two solutions that take the same steps agree far better than either is known to be right.
         errors[1:] = np.fmax(errors[1:], built.accuracy.tolerance * sizes) + unseen * sizes
         return errors
-
-    def _unseen(self, built: _Built, visits: Visits, with_products: bool) -> np.ndarray:
-        """For each visit, the share of the averages that the clouds miss."""
-        ode, shares = self._ode, np.zeros(max(1, len(visits)))
-        duration = ode.times[-1] - ode.times[0]
-        for index, (pupil, cloud) in enumerate(zip(ode.pupils, built.averages, strict=True)):
-            if visits and isinstance(cloud, SobolAverages):
-                each = [
-                    _blamed(index, unseen_shares, cloud, group, duration)
-                    for group in pupil.in_groups(visits)
-                ]
-                shares = np.maximum(shares, np.concatenate(each))
-        for place, (t, state) in enumerate(
-            visits if self._samples_products and with_products else ()
-        ):
-            assert isinstance(built.between, CloudProducts)
-            known = built.pushes.apart(t, state).noise.diagonal()
-            negligible = 1e-6 * ode.rows.gaps(state)[ode.model.student_rows] ** 2 / duration
-            missed = over(
-                np.abs(built.between.products(t, state).diagonal() - known), known + negligible
-            )
-            # Taking only correlations makes up for a little, and the checks show the rest.
-            shares[place] = max(shares[place], missed.max() * (missed.max() > 4 * _LIMIT))
-        return shares
-
-    def _refuse_narrow_bumps(self, built: _Built, visits: Visits) -> None:
-        for index, (pupil, cloud) in enumerate(zip(self._ode.pupils, built.averages, strict=True)):
-            if visits and isinstance(cloud, ProductAverages):
-                for group in pupil.in_groups(visits):
-                    _blamed(index, refuse_narrow_bumps, cloud, group, cloud.tolerance)
 
 
 def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:

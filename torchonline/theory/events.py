@@ -16,9 +16,8 @@ from .._support.gaussian.roots import FLANK, Cuts, even_grid, joined
 from ..compiler.margins import BEND, SWITCH
 from ..dynamics.state import State, squares
 from .averages.nesting import CROSSING, outer_cuts
-from .averages.sampler import RANDOM, Lines, Points, as_uniform
+from .averages.probe import RANDOM, Lines, Points, RuleProbe, as_uniform
 from .budget import NoTheory
-from .pupil import Pupil
 
 _PROBES = 6  # the number of fixed examples on which switches are looked for
 _NUDGE = 1e-11  # a switch that this relative change of the state removes is only rounding
@@ -30,8 +29,8 @@ StepPath = Callable[[np.ndarray], tuple[np.ndarray, State]]
 class Events:
     """The events of all lessons between the times `begin` and `end`."""
 
-    def __init__(self, pupils: list[Pupil], begin: float, end: float) -> None:
-        each = [_LessonEvents(pupil, begin, end) for pupil in pupils]
+    def __init__(self, probes: list[RuleProbe], begin: float, end: float) -> None:
+        each = [_LessonEvents(probe, begin, end) for probe in probes]
         self.breaks = sorted({t for events in each for t in events.breaks})
         self._state_dependent = [events for events in each if events.depend_on_state]
         self.depend_on_state = bool(self._state_dependent)
@@ -59,19 +58,17 @@ class _LessonEvents:
     place along a line of inputs at which the rule switches.
     """
 
-    def __init__(self, pupil: Pupil, begin: float, end: float) -> None:
-        self._sampler = sampler = pupil.sampler
-        self._own, start = pupil.own, pupil.start
-        half = np.random.default_rng(0).standard_normal((_PROBES // 2, sampler.width))
+    def __init__(self, probe: RuleProbe, begin: float, end: float) -> None:
+        self._probe = probe
+        self._own, start = probe.own, probe.start
+        half = np.random.default_rng(0).standard_normal((_PROBES // 2, probe.width))
         self._examples = np.stack([half, -half], 1).reshape(_PROBES, -1)
-        self._sliding = [
-            name for name in RANDOM if sampler.changing and self._has_sliding_cuts(name)
-        ]
+        self._sliding = [name for name in RANDOM if probe.changing and self._has_sliding_cuts(name)]
         self.breaks = (
-            self._breaks(start, begin, end) if "t" in sampler.changing and end > begin else []
+            self._breaks(start, begin, end) if "t" in probe.changing and end > begin else []
         )
-        of_state = set(sampler.changing) - {"t"}
-        margins = sampler.margins(sampler.changing) if of_state else []
+        of_state = set(probe.changing) - {"t"}
+        margins = probe.margins(probe.changing) if of_state else []
         self.depend_on_state = any(margin.inputs & of_state for margin in margins)
         # The sharp switches: those that do not depend on the example.
         self._sharp = [
@@ -82,27 +79,29 @@ class _LessonEvents:
 
     def _has_sliding_cuts(self, name: str) -> bool:
         """Whether the ODE can move one cut along this variable past another."""
-        if name == "fixed_field" and self._sampler.setting.has_clusters:
+        if name == "fixed_field" and self._probe.has_cluster_labels:
             return False
-        margins = [margin for margin in self._sampler.margins((name,)) if margin.kind != BEND]
-        return len(margins) > 1 and any(m.inputs & set(self._sampler.changing) for m in margins)
+        margins = [margin for margin in self._probe.margins((name,)) if margin.kind != BEND]
+        return len(margins) > 1 and any(m.inputs & set(self._probe.changing) for m in margins)
 
     def _crossings(self, lines: Lines, grid: np.ndarray, state: State) -> Cuts:
         """Where cuts pass each other, as when two windows on a field overlap only briefly."""
         lengths = {
             "field": np.sqrt(state.Q),
-            "fixed_field": np.sqrt(squares(self._sampler.setting.shown).max(0)),
+            "fixed_field": np.sqrt(squares(self._probe.shown).max(0)),
         }
         found = []
         for name in self._sliding:
 
-            def planes(probe: np.ndarray, x: np.ndarray, z: np.ndarray, name: str = name) -> Points:
-                points = lines(probe, x)
+            def planes(
+                example: np.ndarray, x: np.ndarray, z: np.ndarray, name: str = name
+            ) -> Points:
+                points = lines(example, x)
                 column = as_uniform(z)[:, None] if name == "uniforms" else z[:, None]
                 scale = np.maximum(lengths[name], 1e-3) if name in lengths else 1.0
                 return points | {name: column * scale * np.ones_like(points[name])}
 
-            cuts = outer_cuts(self._sampler, planes, 2, grid, self._sampler.changing, (name,))
+            cuts = outer_cuts(self._probe, planes, 2, grid, self._probe.changing, (name,))
             found.append(Cuts(*(part[cuts.functions == CROSSING] for part in cuts)))
         return joined(found)
 
@@ -131,14 +130,12 @@ class _LessonEvents:
             t, state = path(share)
             state = self._own(state)
             if nudge:
-                state = _nudged(state, nudge, "scalars" in self._sampler.changing)
-            return self._sampler.held(t, state) | self._sampler.random(
-                self._examples[line], views=line
-            )
+                state = _nudged(state, nudge, "scalars" in self._probe.changing)
+            return self._probe.held(t, state) | self._probe.random(self._examples[line], views=line)
 
         nudged = partial(lines, nudge=nudge) if nudge else None
         return self._cuts(
-            self._sampler.changing,
+            self._probe.changing,
             lines,
             even_grid(0, 1, 12),
             least / 8,
@@ -147,9 +144,9 @@ class _LessonEvents:
         )
 
     def lie_between(self, t: float, states: State) -> bool:
-        sampler = self._sampler
-        analysis = sampler.analysis(sampler.changing) if self._sharp else None
-        points = sampler.held(t, self._own(states)) | sampler.random(self._examples[:1])
+        probe = self._probe
+        analysis = probe.analysis(probe.changing) if self._sharp else None
+        points = probe.held(t, self._own(states)) | probe.random(self._examples[:1])
         for stage in [] if analysis is None else analysis.stages:
             for margin, values in zip(stage.margins, stage(points), strict=True):
                 low, high = values.min() + _NUDGE, values.max() - _NUDGE
@@ -168,7 +165,7 @@ class _LessonEvents:
         nudged: Callable | None = None,
     ) -> Cuts:
         try:
-            cuts = self._sampler.cuts(varying, lines, _PROBES, grid, least, nudged)
+            cuts = self._probe.cuts(varying, lines, _PROBES, grid, least, nudged)
             cuts = joined([cuts, self._crossings(lines, grid, state)])
         except Unresolved:
             raise NoTheory("the rule switches or turns too often in time to follow") from None
@@ -176,10 +173,10 @@ class _LessonEvents:
 
     def _breaks(self, start: State, begin: float, end: float) -> list[float]:
         """The times at which the rule switches on t alone."""
-        sampler, span = self._sampler, end - begin
+        probe, span = self._probe, end - begin
 
         def lines(line: np.ndarray, t: np.ndarray) -> Points:
-            return sampler.held(t, start) | sampler.random(self._examples[line], views=line)
+            return probe.held(t, start) | probe.random(self._examples[line], views=line)
 
         early = np.geomspace(min(1e-3, span / 1e4), span / 64, 64) * 0.987654321
         grid = np.sort(np.r_[even_grid(begin, end, 256), begin + early])

@@ -1,6 +1,6 @@
 """The mean effect of an example on all rows of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,51 +8,8 @@ from ..dynamics.layout import Role
 from ..dynamics.model import Model
 from ..dynamics.state import State, gram
 from .averages.base import Averages, Moments
-from .averages.between import Between
-from .pupil import Pupil
 
 Flow = Callable[[float, State], State]  # gives the derivative of each part of the state
-
-
-class Pushes:
-    """The moments of all learners. They have a row for each unit, and `response` a column for each
-    row of the state. Lessons that are taken in turn act as their mean."""
-
-    def __init__(
-        self,
-        model: Model,
-        pupils: Sequence[Pupil],
-        averages: Sequence[Averages],
-        between: Between | None,
-    ) -> None:
-        self._model, self._turns = model, list(zip(pupils, averages, strict=True))
-        self._between = between
-
-    def __call__(self, t: float, state: State) -> Moments:
-        moments = self.apart(t, state)
-        if self._between is None:
-            return moments
-        return moments._replace(noise=self._between(t, state, moments.noise))
-
-    def apart(self, t: float, state: State) -> Moments:
-        """Without ⟨f fᵀ⟩ between learners."""
-        model, (rows, directions) = self._model, state.coordinates.shape
-        if model.is_plain:
-            pupil, averages = self._turns[0]
-            return pupil.moments(averages, t, state)
-        first, units = model.student_rows.start, len(np.r_[model.student_rows])
-        shapes = (units, directions), (units, rows), (units, units), model.readouts.stop, units
-        drift, response, noise, g, shrinkage = map(np.zeros, shapes)
-        for pupil, averages in self._turns:
-            own = pupil.moments(averages, t, state)
-            at = slice(pupil.rows.start - first, pupil.rows.stop - first)
-            drift[at] += pupil.share * own.drift
-            response[at] += pupil.share * own.response
-            noise[at, at] += pupil.share * own.noise
-            shrinkage[at] += pupil.share * own.shrinkage
-            if own.scalar_drift.size:
-                g[pupil.scalars] += pupil.share * own.scalar_drift
-        return Moments(drift, response, noise, g, shrinkage)
 
 
 def receivers(model: Model, rows: int) -> np.ndarray:

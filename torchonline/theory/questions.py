@@ -18,12 +18,11 @@ from ..results.datasets import to_dataset
 from ..rules import Rule, Scheduled
 from ..rules.knots import Knots
 from .analysis import schedule
-from .analysis.choosing import Chooser
 from .analysis.rest import mismatch
 from .analysis.stability import Continuation
 from .analysis.steady import Search, polished
 from .analysis.system import System
-from .averages.ways import Way
+from .averages.method import AveragingMethod
 from .budget import WORK, Budget, NoTheory
 from .methods import integrate
 from .solve import posed
@@ -183,15 +182,16 @@ def optimal_schedule(
         )
     bar = ProgressBar(None, math.inf, bar_format="Searching for a schedule: {n} tried [{elapsed}]")
 
-    def search(system: System, way: Way) -> tuple[np.ndarray, float]:
-        optimiser = schedule.Optimiser(system, way, t_max, most, bar)
+    def search(system: System, method: AveragingMethod) -> tuple[np.ndarray, float]:
+        optimiser = schedule.Optimiser(system, method, t_max, most, bar)
         logs = np.full(knots, optimiser.best_constant())
         logs = optimiser.improved(logs) if knots > 1 else logs
         return logs, math.exp(optimiser.trial(logs)[0])
 
     with _answering("best schedule"), bar:
         system = _system(student, teacher, rule, t_max, Budget(_WORK_OF_A_SEARCH))
-        logs, expected = Chooser(system)(partial(search, system))
+        method = system.averaging()
+        logs, expected = method.run(partial(search, system, method))
         best = Scheduled(rule, Knots(t_max, tuple(np.fmin(np.exp(logs), most).tolist())))
         model, start = posed(Config(student, teacher, best))
         final = integrate(model, start, np.array([0, t_max]), "auto")

@@ -13,20 +13,19 @@ from ..dynamics.divergence import diverged_since
 from ..dynamics.measures import measure
 from ..dynamics.model import Model
 from ..dynamics.state import State, scaled
-from .averages.base import Averages
-from .averages.probing import Visits
+from .averages.base import Accuracy, Averages, Visits
+from .averages.probe import probes_of
 from .batches import Batches
 from .budget import Budget, Doubt
 from .chart import Chart
 from .events import Events
 from .flow import Flow, one_at_a_time
 from .proofs import held_row_doubts
-from .pupil import pupils_of
 from .rounding import Nudge, Route, rounding_of
 from .snapshot import TheoryState
 from .stepping import Stepper, follow
 from .twins import Twins
-from .velocity import Accuracy, Rows, Velocity
+from .velocity import Rows, Velocity
 
 _VISITS, _WAYPOINTS = 6, 200
 _JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
@@ -88,8 +87,8 @@ class ODE:
         self.rounding = rounding_of(model, start)
         self._begin_on(chart := self._chart_for(start), start)
         self.start, self.fixed = self.rows.seen(self._first), chart.fixed
-        self.pupils = pupils_of(model, chart.fixed, self.start, budget)
-        self._events = Events(self.pupils, times[0], times[-1])
+        self.probes = probes_of(model, chart.fixed, self.start, budget)
+        self._events = Events(self.probes, times[0], times[-1])
         self._edges = [times[0], *self._events.breaks, times[-1]]
         self._twins = Twins(model, self.rows.whole(self._first), self.rounding, self._edges)
         self._diverged = diverged_since(model, self.start)
@@ -168,7 +167,7 @@ class ODE:
         judged = np.hstack([*curves.values()])
         doubts: list[Doubt] = []
         if beside is None:
-            doubts += self._twins.doubts(self.rows, self.pupils, pushes, path.times, path.states)
+            doubts += self._twins.doubts(self.rows, self.probes, pushes, path.times, path.states)
             doubts += held_row_doubts(model, self._edges, path.times, path.states)
         found = Trajectory(
             states,

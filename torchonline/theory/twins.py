@@ -19,10 +19,10 @@ from ..dynamics.layout import Role
 from ..dynamics.model import Model
 from ..dynamics.state import State, scaled, squares
 from .averages.base import Averages
+from .averages.probe import RuleProbe
 from .budget import Doubt
 from .distance import over
 from .proofs import Multiples, UpdateProver
-from .pupil import Pupil
 from .velocity import Rows
 
 _ROUNDING_OF_SQUARES = 1e-14
@@ -85,7 +85,7 @@ class Twins:
     def doubts(
         self,
         rows: Rows,
-        pupils: Sequence[Pupil],
+        probes: Sequence[RuleProbe],
         pushes: Averages,
         times: np.ndarray,
         states: State,
@@ -96,7 +96,7 @@ class Twins:
         so the checks would not show it.
         """
         for parting in self._partings:
-            jumps = {pupil.index for pupil in pupils if pupil.sampler.jumps_with_field}
+            jumps = {probe.index for probe in probes if probe.jumps_with_field}
             first, last = np.searchsorted(times, parting.t + np.array([0, _TIME_TO_PART]), "right")
             at = min(max(first, last - 1), len(times) - 1)
             if not jumps or not np.isfinite(Q := rows.whole(states[at]).Q).all():

@@ -1,7 +1,6 @@
 """The ODE as a function of one flat vector, and the scale on which each entry has to be right."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state
 from ..dynamics.model import Model
 from ..dynamics.state import State, dot, scaled
+from .averages.base import Accuracy
 from .distance import Distance, over
 from .flow import Flow
 
@@ -20,19 +20,6 @@ _SHORT = 1e-3  # of the starting Q
 _Q_OF_ZERO = 1e-60
 _FASTEST_GROWTH = 1e12
 _SCALE_OF_ZERO = 1e-6
-
-
-class Accuracy(NamedTuple):
-    """How closely to follow the ODE. There is no point in asking more than the averages hold."""
-
-    tolerance: float  # for one step, relative to the student's distance from its teacher
-    rounding: float = 1e-15  # of the drift, relative to the student's length
-    noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, relative to Q
-    least_gap: float = 0.0  # the distance, over the length, below which the averages see nothing
-    is_rough: bool = False  # whether the averages are too rough for a high order
-    between: float = 0.0  # a further tolerance for the overlaps of different learners
-    least_error: float = 0.0  # of eps_g, which the averages cannot resolve
-    first_step: float = 0.05  # that is tried
 
 
 class Rows:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from ...dynamics.state import State
-from ..averages.base import Averages
-from ..velocity import Accuracy
-from .system import Path, System, smooth_near
+from ..averages.base import Accuracy, Averages
+from ..averages.method import ModelAverages
+from .system import Path, System
 
 _SUBSTEPS = 6
 _FEW_ENTRIES = 4
@@ -50,7 +50,7 @@ def log_errors(system: System, states: State) -> np.ndarray:
 
 class Adjoint:
     def __init__(
-        self, system: System, averages: Averages, accuracy: Accuracy, t_max: float
+        self, system: System, averages: ModelAverages, accuracy: Accuracy, t_max: float
     ) -> None:
         self._system, self._averages, self._accuracy = system, averages, accuracy
         self._t_max, self._span = t_max, np.log1p(t_max)
@@ -94,7 +94,7 @@ class Adjoint:
         system, accuracy, nodes = self._system, self._accuracy, []
         for t in times.clip(0, self._t_max * (1 - 1e-12)):
             state = path.at(t)
-            averages, roughness = smooth_near(self._averages, accuracy, t, system.pupil.own(state))
+            averages, roughness = self._averages.near(t, state)
             ask = partial(self._terms, averages, t, factor(t))
             step = (roughness + system.blur(accuracy, state)) ** 0.5
             nodes.append((state, ask, step, ask(system.pack(state)[None])[0]))
@@ -113,7 +113,7 @@ class Adjoint:
         """`[points, 3, entries]`: F₀, F₁ and F₂."""
         system, states, rates = self._system, self._system.unpack(points), []
         for state in (states[index] for index in range(len(points))):
-            moments = system.pupil.moments(averages, t, state)
+            moments = averages(t, state)
             each = (moments.scaled(np.full((1, 1), x)) for x in factor * _SIGNS)
             rates += [system.rates(own, state) for own in each]
         values = system.pack(State.stack(rates)).reshape(len(points), 3, -1)

@@ -14,16 +14,15 @@ from ...dynamics.measures import beside_teachers
 from ...dynamics.model import Model
 from ...dynamics.state import State
 from ...dynamics.variables import SPREAD_SUFFIX, Values
-from ..averages.ways import Trial, Way
+from ..averages.method import AveragingMethod
 from ..budget import WORK, Budget, NoTheory
 from ..distance import over
 from ..snapshot import TheoryState
 from ..trajectory import Trajectory
-from .choosing import Chooser
 from .covariance import Coefficients, fewest_calls, panels
 from .deviations import SHARE, deviations, is_too_wide, widest_axis
 from .increments import Increments, turning
-from .system import System, central_differences, smooth_near
+from .system import System, central_differences
 
 # How the runs start: alike, turned at random, at these states, or with this covariance C.
 Origin = Literal["alike", "random"] | State | np.ndarray
@@ -66,7 +65,8 @@ def spread_around(
     system = System(model, start, times[0], times[count - 1], Budget(WORK))
     job = partial(_refined, system, times, count, _first_covariance(system, origin), mean.points)
     with np.errstate(all="ignore"):
-        return Chooser(system, mean.method, mean.ways[0])(job)
+        method = system.averaging(mean.method, skipped=mean.ways)
+        return method.run(partial(job, method))
 
 
 def _first_covariance(system: System, origin: Origin) -> np.ndarray:
@@ -80,11 +80,16 @@ def _first_covariance(system: System, origin: Origin) -> np.ndarray:
 
 
 def _refined(
-    system: System, times: np.ndarray, count: int, first: np.ndarray, points: int, way: Way
+    system: System,
+    times: np.ndarray,
+    count: int,
+    first: np.ndarray,
+    points: int,
+    method: AveragingMethod,
 ) -> Spread:
     """Sample points are added until the error is small, as long as that is cheap."""
-    pass_, size = _Pass(system, way, points, times[:count]), _FIRST_COUNT
-    budget = system.pupil.setting.budget
+    pass_, size = _Pass(system, method, points, times[:count]), _FIRST_COUNT
+    budget = system.probe.budget
     while True:
         before = budget.left
         spread, error = pass_.run(first, size, len(times))
@@ -92,7 +97,7 @@ def _refined(
         if budget.left < before - budget.left:  # another pass would not reach as far
             return spread
         most = _LARGEST_CLOUD if error > _LIMIT else _CHEAP_CLOUD
-        if error <= _AIM or size * system.pupil.sampler.width > most:
+        if error <= _AIM or size * system.probe.width > most:
             return spread
 
 
@@ -103,12 +108,13 @@ class _Ended(Exception):
 class _Pass:
     """Along the mean path, up to where it is clear beforehand that the approximation ends."""
 
-    def __init__(self, system: System, way: Way, points: int, times: np.ndarray) -> None:
+    def __init__(
+        self, system: System, method: AveragingMethod, points: int, times: np.ndarray
+    ) -> None:
         self._system, self._times = system, times
         self._missed = 0.0  # the largest share of ⟨f²⟩ that the sample points got wrong
-        self._lenses = [way.build(Trial(points, check)) for check in (0, 1)]
-        averages, self._accuracy = self._lenses[0]
-        self._pushes = system.pushes(averages)
+        self._lenses = [method.build(points, check) for check in (0, 1)]
+        self._pushes, self._accuracy = self._lenses[0], self._lenses[0].accuracy
         self._breaks, self._end, self._cause = list(system.events.breaks), times[-1], ""
         if len(times) > 1:
             self._path = system.follow(
@@ -119,7 +125,7 @@ class _Pass:
             self._end_at_switch()
 
     def _is_lost(self, t: float, state: State) -> bool:
-        Q = state.Q[self._system.pupil.rows]
+        Q = state.Q[self._system.probe.rows]
         if not (Q < 1e120).all() or ((Q > 0) & (Q < 1e-120)).any():
             return True
         return t > self._times[0] + 1 and self._system.blur(self._accuracy, state) > _MOST_BLUR
@@ -153,7 +159,7 @@ class _Pass:
         if not is_check and (t - self._times[0]) * system.model.size >= 1:
             known = self._pushes(t, state).noise.diagonal()
             self._missed = max(self._missed, over(np.abs(powers - known), powers + known).max())
-        smooth, roughness = smooth_near(*self._lenses[is_check], t, system.pupil.own(state))
+        smooth, roughness = self._lenses[is_check].near(t, state)
         roughness = min(roughness + system.blur(self._accuracy, state), _MOST_BLUR)
         velocity, y, scales = (
             partial(system.velocity, smooth, t),
@@ -172,7 +178,7 @@ class _Pass:
 
     def _end_if_too_costly(self) -> None:
         """Each Jacobian takes two velocities for every entry."""
-        system, budget = self._system, self._system.pupil.setting.budget
+        system, budget = self._system, self._system.probe.budget
         before = budget.left
         self._pushes(self._times[0], system.start)
         calls = 2 * system.size * fewest_calls(self._end - self._times[0])

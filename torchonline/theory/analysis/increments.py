@@ -1,62 +1,40 @@
 """D, the covariance of what one example adds to N times the vector of a `System`.
 
-With ξ for the input along the teachers, and r for the fields of what those leave of the rows,
+With ξ for the input along the teachers, r for the fields of what those leave of the rows, and σ²
+for the variance of the input's noise,
 
-    C += f ξᵀ − λC        S += f rᵀ + r fᵀ + f fᵀ − λS − Sλ        θ += g
+    C += f ξᵀ − λC        S += f rᵀ + r fᵀ + σ² f fᵀ − λS − Sλ        θ += g
 
-The rule sees only some combinations y and z of ξ and r. The rest is independent of f, and its part
-of D is known exactly. So only the products of f with y, z and itself need sample points.
+The rules see only some combinations y and z of ξ and r. The rest is independent of f, and its part
+of D is known exactly. So only the products of f with 1, y, z and itself need sample points. All
+learners share those points, which gives their joint fourth moments.
 """
 
 import numpy as np
 import torch
 
-from ...dynamics.state import State, gram, squares
-from ..averages.many_units import Cloud, Frame, sobol_points
-from ..distance import over
+from ...dynamics.state import State, gram
+from ..averages.joint import JointCloud, JointProbe
 from ..flow import receivers
 from ..velocity import shrunk
 from .system import System
 
-_REACH = 7.0  # standard deviations
-
 
 class Increments:
-    """From `count` Sobol points, which are spread wider than the fields since f⁴ has long tails."""
+    """D from at least `count` Sobol points."""
 
     def __init__(self, system: System, count: int, seed: int) -> None:
-        from scipy.special import ndtr
-
-        self._system, sampler = system, system.pupil.sampler
-        self._cloud = cloud = Cloud(sampler)
-        points = sobol_points(sampler, count, seed)
-        self._is_graded = sampler.lesson.task.teacher.sign_outputs and cloud.own_axes.start == 1
-        self._evenly = 2 * ndtr(points[..., 0]) - 1
-        wide = points[..., int(self._is_graded) : sampler.width - sampler.lesson.uniforms]
-        widening = min(1.5, 6 / wide.shape[-1])  # of the variance
-        self._weights = np.exp(-widening / 2 * squares(wide))
-        wide *= np.sqrt(1 + widening)
-        self._points, self._into = points, receivers(system.model, system.count)
-
-    def _weighted_points(self, frame: Frame, own: State) -> tuple[torch.Tensor, torch.Tensor]:
-        """They crowd where a sign label changes, as a good student's mistakes do."""
-        weights = self._weights
-        if self._is_graded:
-            sines = over(np.sqrt(squares(frame.across)), np.sqrt(own.Q))
-            width = np.where(sines > 0, sines, 1).min(1, keepdims=True)
-            stretched = torch.from_numpy(np.arcsinh(_REACH / width) * self._evenly).exp().numpy()
-            self._points[..., 0] = y = width * (stretched - 1 / stretched) / 2
-            weights = weights * (stretched + 1 / stretched) * np.exp(-y * y / 2)
-        weights = weights / weights.sum(1, keepdims=True)
-        return torch.from_numpy(self._points), torch.from_numpy(weights)
+        self._system, self._into = system, receivers(system.model, system.count)
+        self._joint = JointProbe(system.model, [system.probe], system.chart.fixed)
+        self._cloud = JointCloud(self._joint, count, seed, is_wide=True)
 
     def __call__(self, t: float, state: State) -> tuple[np.ndarray, np.ndarray]:
-        """D, and each unit's ⟨f²⟩ as these points have it."""
-        system, cloud, own = self._system, self._cloud, self._system.pupil.own(state)
-        frame, units, seen = cloud.frame(own), cloud.rows, cloud.own_axes.stop
-        points, weights = self._weighted_points(frame, own)
-        f, *extras = cloud.answers(t, own, frame, points).mT  # each [views, units, points]
-        partners = torch.cat([points[..., :seen].mT, f], 1)
+        """D, and each unit's σ² ⟨f²⟩ as these points have it."""
+        system, joint, lesson = self._system, self._joint, self._system.probe.lesson
+        field_map, points, weights = self._cloud.at(state)
+        f, *extras = joint.answers(t, state, field_map, points).mT  # [occasions, units, points]
+        extras = extras[:1] * lesson.shrinks + extras[1:] * lesson.moves_scalars
+        partners = torch.cat([points[..., : joint.fields].mT, f], 1)
         terms = torch.cat([(f[:, :, None] * partners[:, None]).flatten(1, 2), *extras], 1)
         means = terms @ weights[..., None]
         terms -= means
@@ -64,36 +42,37 @@ class Increments:
         products = ((f * weights[:, None]) @ f.mT).numpy()
 
         # v = (ξ, r) is `known` times (y, z), plus an independent rest.
+        views, shown = field_map.basis.shape[:2]
         directions, whole = system.directions, system.directions + system.count
         covariance = np.eye(whole)
         covariance[directions:, directions:] = state.scatter
-        of_own = np.eye(system.count)[system.pupil.rows]
-        looks = np.zeros((cloud.views, seen, whole))
-        looks[:, : cloud.own_axes.start, :directions] = cloud.basis
-        looks[:, cloud.own_axes] = np.concatenate(
-            [frame.inverse @ frame.aside, frame.inverse @ of_own], -1
+        of_own = np.eye(system.count)[system.probe.rows]
+        looks = np.zeros((views, joint.fields, whole))
+        looks[:, :shown, :directions] = field_map.basis
+        looks[:, shown:] = np.concatenate(
+            [field_map.inverse @ field_map.aside, field_map.inverse @ of_own], -1
         )
         known = looks @ covariance
         rest = covariance - known.mT @ known
 
         of_v, of_f, of_extras = self._effects(state)
-        of_seen = np.concatenate([known[:, None] @ of_v, np.stack([of_f] * cloud.views)], 2)
-        of_seen = of_seen.reshape(cloud.views, units * (seen + units), -1)
-        effects = np.concatenate([of_seen, np.stack([of_extras] * cloud.views)], 1)
+        of_seen = np.concatenate([known[:, None] @ of_v, np.stack([of_f] * views)], 2)
+        of_seen = of_seen.reshape(views, -1, system.size)
+        effects = np.concatenate([of_seen, np.stack([of_extras] * views)], 1)
         D = (effects.mT @ covariances @ effects).mean(0)
-        hidden = np.tensordot(products, rest, (0, 0)) / cloud.views
+        hidden = np.tensordot(products, rest, (0, 0)) / views
         D += np.tensordot(of_v, (hidden @ of_v).sum(1), ((0, 1), (0, 1)))
         if system.model.task.random_order:
             drifts = (means.mT.numpy() @ effects)[:, 0]
             drifts -= drifts.mean(0)
-            D += drifts.T @ drifts / cloud.views
+            D += drifts.T @ drifts / views
         if delta := system.model.task.drift:
             D += 2 * delta * turning(system, state)
         return D, products.mean(0).diagonal()
 
     def _effects(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """On the vector: of f_i v_a, `[i, a, entry]`; of f_i f_j; and of each λ_i and then g_i."""
-        system, into, lesson = self._system, self._into.T, self._system.pupil.lesson
+        system, into, lesson = self._system, self._into.T, self._system.probe.lesson
         directions, count, units = system.directions, system.count, len(into)
 
         def packed(
@@ -110,7 +89,7 @@ class Increments:
         still = State(np.zeros((units, count, directions)), np.zeros((units, count, count)), into)
         extras = [np.empty((0, system.size))]
         if lesson.shrinks:
-            decay = shrunk(still, state, np.eye(count)[system.pupil.rows])
+            decay = shrunk(still, state, np.eye(count)[system.probe.rows])
             extras.append(packed(decay.coordinates, decay.scatter, 0.0))
         if lesson.moves_scalars:
             extras.append(packed(still.coordinates, still.scatter, np.eye(units)))

@@ -12,11 +12,10 @@ import numpy as np
 
 from ...dynamics.state import State, squares
 from ..averages.base import Averages
+from ..averages.method import ModelAverages
 from ..distance import along_and_across, over, unit_rows
-from ..velocity import Accuracy, growth
-from .system import System, central_differences, smooth_near
-
-Lens = tuple[Averages, Accuracy]
+from ..velocity import growth
+from .system import System, central_differences
 
 NEUTRAL = 1e-6  # of the rule's own rate: an eigenvalue that counts as 0
 _NIL, _ROUGH = 1e-8, 1e-4  # of that rate: what a state's own error adds, and a large error
@@ -91,21 +90,23 @@ def own_rate(system: System, averages: Averages, state: State) -> float:
     """How fast the rule moves a student near this one."""
     size = sizes(system, state)
     aside = State(state.coordinates, state.scatter + np.diag(0.1 * size**2), state.scalars)
-    drift, response, noise, _, shrinkage = system.pupil.moments(averages, 0.0, aside)
-    own = size[system.pupil.rows, None]
+    drift, response, noise, _, shrinkage = averages(0.0, aside)
+    own = size[system.probe.rows, None]
     parts = drift / own, response, noise / own / own.T, shrinkage, system.model.task.drift
     return system.time_unit * max(float(np.abs(part).max()) for part in parts)
 
 
-def come_to_rest(system: System, lens: Lens, state: State, reach: float = np.inf) -> Rest | None:
+def come_to_rest(
+    system: System, averages: ModelAverages, state: State, reach: float = np.inf
+) -> Rest | None:
     """Newton's method from `state`. It gives up farther away than `reach`."""
     first = state = system.rescaled(state)
-    rate, change = own_rate(system, lens[0], state), np.inf
+    rate, change = own_rate(system, averages, state), np.inf
     for _ in range(_ITERATIONS):
-        state = _on_teacher(system, lens[0], _tidied(system, state), rate)
+        state = _on_teacher(system, averages, _tidied(system, state), rate)
         size = sizes(system, state)
         if change > 1e-2:  # later, another cloud's own error would keep it from settling
-            smooth, roughness = smooth_near(*lens, 0.0, system.pupil.own(state))
+            smooth, roughness = averages.near(0.0, state)
         y, scales = system.pack(state), system.entry_sizes(size, size, state)
         velocity = system.velocity(smooth, 0.0, y) / scales
         tangents = _tangents(system, state, scales)
@@ -127,11 +128,11 @@ def come_to_rest(system: System, lens: Lens, state: State, reach: float = np.inf
             beyond = _tidied(system, system.unpack(y + scales * step)) if change < 1e-6 else None
             if beyond and not system.rows.is_angle.any():  # it matters to a tiny error
                 state = beyond
-            escape = _escape(system, lens[0], state)
+            escape = _escape(system, averages, state)
             if (
                 escape is not None
                 and not state.spread.any()
-                and _repels(system, lens[0], state, rate)
+                and _repels(system, averages, state, rate)
             ):
                 return None  # differences are too long to see that, and give false eigenvalues
             rest = Rest(state, found.astype(complex), mismatch(found, other), rate, escape, beyond)
@@ -211,7 +212,7 @@ def _jacobian(
 
 def _teachers_direction(system: System, state: State) -> np.ndarray | None:
     """Where it is a sign student's too, all but exactly."""
-    if not system.rows.is_angle.all() or system.count > system.pupil.lesson.rows:
+    if not system.rows.is_angle.all() or system.count > system.probe.lesson.rows:
         return None
     truth = unit_rows(system.chart.fixed[system.model.task.truth_rows])
     along, across = along_and_across(state, truth)
@@ -232,7 +233,7 @@ def _on_teacher(system: System, averages: Averages, state: State, rate: float) -
 def _turning(system: System, averages: Averages, state: State, angle: float) -> float:
     """d ln θ/dt at this angle from a student on its teacher."""
     aside = system.rescaled(State(state.coordinates, np.diag(angle**2 * state.Q), state.scalars))
-    rates = system.rates(system.pupil.moments(averages, 0.0, aside), aside)
+    rates = system.rates(averages(0.0, aside), aside)
     turning = over(rates.scatter.diagonal(), 2 * aside.spread) - growth(aside, rates, aside.Q)
     return float(turning.max())
 

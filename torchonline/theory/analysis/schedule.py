@@ -8,7 +8,7 @@ import numpy as np
 from ..._support.messages import ProgressBar
 from ...dynamics.state import State
 from ..averages.base import Moments
-from ..averages.ways import FIRST_POINTS, Trial, Way
+from ..averages.method import AveragingMethod
 from ..budget import NoTheory
 from .adjoint import Adjoint, Effects, factor_of, log_errors
 from .system import Path, System
@@ -31,10 +31,11 @@ class Optimiser:
     """Its variables are the logarithms of the factor at the knots."""
 
     def __init__(
-        self, system: System, way: Way, t_max: float, most: float, bar: ProgressBar
+        self, system: System, method: AveragingMethod, t_max: float, most: float, bar: ProgressBar
     ) -> None:
         self._system, self._t_max, self._top, self._bar = system, t_max, np.log(most), bar
-        self._averages, accuracy = way.build(Trial(FIRST_POINTS))
+        self._averages = method.build()
+        accuracy = self._averages.accuracy
         self._accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-6), is_rough=True)
         self._own_accuracy, self._trials = accuracy, 0
         self._adjoint = Adjoint(system, self._averages, accuracy, t_max)
@@ -46,7 +47,7 @@ class Optimiser:
         self._bar.update(self._trials)
 
         def pushes(t: float, state: State) -> Moments:
-            return system.pupil.moments(self._averages, t, state).scaled(np.full((1, 1), factor(t)))
+            return self._averages(t, state).scaled(np.full((1, 1), factor(t)))
 
         times = 0, self._t_max
         path = system.follow(pushes, self._accuracy, system.start, times, system.has_diverged)

@@ -9,10 +9,9 @@ import numpy as np
 from ..._support.messages import ProgressBar
 from ...dynamics.state import State, scaled
 from ...dynamics.variables import Values
-from ..averages.ways import FIRST_POINTS, Trial, Way
+from ..averages.method import FIRST_POINTS
 from ..budget import NoTheory
 from ..velocity import growth
-from .choosing import Chooser, refuse_unseen
 from .rest import Rest, come_to_rest, distance, own_rate
 from .system import Path, System
 
@@ -82,20 +81,22 @@ def polished(
     if trend:
         system = system.at_lengths(state, _ENDLESS ** (trend * power))
 
-    def job(way: Way) -> Steady | None:
-        lens = way.build(Trial(_POINTS, check))
-        if (rest := come_to_rest(system, lens, state, reach)) is None:
+    method = system.averaging(is_fine=True)
+
+    def job() -> Steady | None:
+        averages = method.build(_POINTS, check)
+        if (rest := come_to_rest(system, averages, state, reach)) is None:
             return None
         if not check:
             aside = replace(rest.state, scatter=rest.state.scatter + np.diag(1e-4 * rest.state.Q))
-            refuse_unseen(system, lens[0], [(0.0, aside)], system.time_unit / (rest.rate or 1))
+            averages.refuse_unseen([(0.0, aside)], system.time_unit / (rest.rate or 1))
         if trend:
-            rates = system.free_rates(system.pupil.moments(lens[0], 0.0, rest.state), rest.state)
-            lengths = -trend * growth(rest.state, rates, rest.state.Q)[system.pupil.rows]
+            rates = system.free_rates(averages(0.0, rest.state), rest.state)
+            lengths = -trend * growth(rest.state, rates, rest.state.Q)[system.probe.rows]
             rest = rest.with_modes(lengths)
         return Steady(system, rest, trend, power)
 
-    return Chooser(system, is_fine=True)(job)
+    return method.run(job)
 
 
 class Search:
@@ -103,30 +104,31 @@ class Search:
 
     def __init__(self, system: System) -> None:
         refuse_time(system)
-        self._system, self._choose = system, Chooser(system)
+        self._system, self._method = system, system.averaging()
 
     def _followed(self, system: System, state: State, times: tuple[float, float]) -> Path:
-        first = np.where(state.Q > 0, state.Q, 1)[system.pupil.rows]
+        first = np.where(state.Q > 0, state.Q, 1)[system.probe.rows]
 
         def has_left(t: float, state: State) -> bool:
             if not system.rows.is_angle.all():
                 return system.has_diverged(t, state)
-            Q = state.Q[system.pupil.rows]
+            Q = state.Q[system.probe.rows]
             is_gone = (Q > 0) & (np.fmin(first, 1) / _ESCAPED**2 > Q)
             return bool(is_gone.any() or not (np.fmax(first, 1) * _ESCAPED**2 > Q).all())
 
-        def job(way: Way) -> Path:
-            averages, accuracy = way.build(Trial(FIRST_POINTS))
+        def job() -> Path:
+            averages = self._method.build()
+            accuracy = averages.accuracy
             accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-8))
-            path = system.follow(system.pushes(averages), accuracy, state, times, has_left)
+            path = system.follow(averages, accuracy, state, times, has_left)
             if times[0] == 0:
-                refuse_unseen(system, averages, path.visits(), times[1] * system.time_unit)
+                averages.refuse_unseen(path.visits(), times[1] * system.time_unit)
             return path
 
-        return self._choose(job)
+        return self._method.run(job)
 
     def _rate(self, system: System, state: State) -> float:
-        return self._choose(lambda way: own_rate(system, way.build(Trial(FIRST_POINTS))[0], state))
+        return self._method.run(lambda: own_rate(system, self._method.build(), state))
 
     @property
     def first_rate(self) -> float:
@@ -175,7 +177,7 @@ class Search:
             if self._has_no_error(state) and not system.rows.is_angle.any():
                 return self._with_spare_units(state, end)
             t, end = end, _LONGER * end
-        ratios = np.sqrt(state.Q / np.where(earlier.Q > 0, earlier.Q, 1))[system.pupil.rows]
+        ratios = np.sqrt(state.Q / np.where(earlier.Q > 0, earlier.Q, 1))[system.probe.rows]
         trend = 1 if (ratios > 1.1).all() else -1 if (ratios < 1 / 1.1).all() else 0
         if like is None and trend and system.rows.is_angle.all():
             return self._without_length(state, trend, bar)
@@ -204,7 +206,7 @@ class Search:
         state = scaled(state, _ENDLESS**trend / np.sqrt(state.Q[system.rows.leaders]))
         rates = [self._rate(system, scaled(state, np.full(system.count, x))) for x in (1, 2)]
         power = round(math.log2(rates[0] / rates[1]), 2) + 0.0 if all(rates) else 0.0
-        if power and system.count > system.pupil.lesson.rows:
+        if power and system.count > system.probe.lesson.rows:
             raise NoTheory(
                 "the length grows for ever, so that Momentum and Averaged cease to matter; pass "
                 "the rule without them"

@@ -9,21 +9,20 @@ import numpy as np
 from ...dynamics.divergence import diverged_since
 from ...dynamics.model import Model
 from ...dynamics.state import State, scaled
-from ..averages.base import Averages, Moments
-from ..averages.many_units import FixedCloud, ProductAverages
+from ..averages.base import Accuracy, Averages, Moments
+from ..averages.method import AveragingMethod
+from ..averages.probe import probes_of
 from ..budget import Budget, NoTheory
 from ..chart import Chart
 from ..distance import over
 from ..events import Events
 from ..flow import rates_of_rows
-from ..pupil import pupils_of
 from ..snapshot import TheoryState
 from ..stepping import Steps, follow
-from ..velocity import Accuracy, Rows, Velocity, growth, shrunk
+from ..velocity import Rows, Velocity, growth, shrunk
 
 Stop = Callable[[float, State], bool]
 
-_ROUNDING = 1e-15
 _MOST_ENTRIES = 1500
 
 
@@ -70,8 +69,8 @@ class System:
         self.model, self.chart = model, Chart(model, start, teachers_only=True)
         self.start = first = self.chart.start
         self.rows = Rows(model, self.chart.fixed, first)
-        (self.pupil,) = pupils_of(model, self.chart.fixed, first, budget)
-        self.events = Events([self.pupil], begin, end)
+        (self.probe,) = probes_of(model, self.chart.fixed, first, budget)
+        self.events = Events([self.probe], begin, end)
         diverged = diverged_since(model, first)
         self.has_diverged = lambda t, state: bool(diverged(t, state).any())
         self.count, self.directions = first.coordinates.shape
@@ -85,6 +84,11 @@ class System:
         # The rows that are rescaled to keep their student's Q, and the unit of the clock.
         self.is_held, self._radii = self.rows.is_spherical, first.Q[self.rows.leaders]
         self.time_unit = 1.0
+
+    def averaging(
+        self, choice: str = "auto", is_fine: bool = False, skipped: Sequence[int] = ()
+    ) -> AveragingMethod:
+        return AveragingMethod(self.model, [self.probe], self.chart.fixed, choice, is_fine, skipped)
 
     def at_lengths(self, state: State, time_unit: float) -> "System":
         """For the directions alone: each row is rescaled so that its student keeps this length."""
@@ -133,12 +137,9 @@ class System:
     def rates(self, moments: Moments, state: State) -> State:
         return self.along_spheres(self.free_rates(moments, state), state)
 
-    def pushes(self, averages: Averages) -> Averages:
-        return lambda t, state: self.pupil.moments(averages, t, state)
-
     def velocity(self, averages: Averages, t: float, y: np.ndarray) -> np.ndarray:
         state = self.unpack(y)
-        return self.pack(self.rates(self.pupil.moments(averages, t, state), state))
+        return self.pack(self.rates(averages(t, state), state))
 
     def follow(
         self, pushes: Averages, accuracy: Accuracy, start: State, times: Sequence[float], stop: Stop
@@ -178,16 +179,6 @@ class System:
         ).max()
         noise = accuracy.noise_rounding / 100 + accuracy.least_gap**2
         return float(accuracy.rounding * ratio + noise * ratio**2)
-
-
-def smooth_near(
-    averages: Averages, accuracy: Accuracy, t: float, state: State
-) -> tuple[Averages, float]:
-    """Averages that can be differenced around the learner's `state`, and how rough they are."""
-    if isinstance(averages, FixedCloud | ProductAverages):
-        return averages.near(t, state), 10 * _ROUNDING
-    # Adaptive quadrature stays far inside its tolerance. Closed forms have no `least_gap`.
-    return averages, accuracy.tolerance / 100 if accuracy.least_gap else _ROUNDING
 
 
 def central_differences(

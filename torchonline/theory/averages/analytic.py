@@ -22,16 +22,17 @@ from ...rules import (
 )
 from ..distance import along_and_across, over, unit_rows
 from . import clusters, relu
-from .base import Averages, Moments, Setting
+from .base import Averages, Moments
+from .probe import RuleProbe
 
 
 class _SignLabels:
     """Labels σ = ±sgn(B·x + noise). Field noise tilts a teacher out of the student's reach."""
 
-    def __init__(self, setting: Setting) -> None:
-        teacher, T = setting.lesson.task.teacher, squares(setting.shown)
+    def __init__(self, probe: RuleProbe) -> None:
+        teacher, T = probe.lesson.task.teacher, squares(probe.shown)
         self.flips, self.fidelity = teacher.flip_prob, 1 - 2 * teacher.flip_prob
-        self._directions, self._least_angle = unit_rows(setting.shown), setting.distance.least_angle
+        self._directions, self._least_angle = unit_rows(probe.shown), probe.distance.least_angle
         self._clean = np.sqrt(T / (T + teacher.noise_var))
         self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
         self._is_tilted = teacher.noise_var > 0
@@ -58,21 +59,21 @@ def _sign_product(cosine: np.ndarray) -> np.ndarray:
     return 2 / np.pi * np.arcsin(np.clip(cosine, -1, 1))
 
 
-def _hebbian(rule: Hebbian, setting: Setting, scalars: np.ndarray) -> Averages:
+def _hebbian(rule: Hebbian, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     """Eqs. 33–36 of Utsumi et al."""
-    labels = _SignLabels(setting)
+    labels = _SignLabels(probe)
     drift = rule.eta * np.sqrt(2 / np.pi) * labels.fidelity * labels.mean_pull
     moments = Moments(drift, np.zeros_like(labels.products), rule.eta**2 * labels.products)
     return lambda t, state: moments
 
 
-def _perceptron(rule: PerceptronRule, setting: Setting, scalars: np.ndarray) -> Averages:
+def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     """Eqs. 42–45 of Utsumi et al. The cross terms follow from f = η (σ − sgn u)/2.
 
     A zero unit has f = η σ. That matters in a batch, during which it stays zero.
     """
-    labels, gain = _SignLabels(setting), rule.eta / np.sqrt(2 * np.pi)
-    loss = -gain * np.eye(setting.lesson.rows)
+    labels, gain = _SignLabels(probe), rule.eta / np.sqrt(2 * np.pi)
+    loss = -gain * np.eye(probe.lesson.rows)
 
     def averages(t: float, state: State) -> Moments:
         inverse = over(1.0, np.sqrt(state.Q))
@@ -91,9 +92,9 @@ def _perceptron(rule: PerceptronRule, setting: Setting, scalars: np.ndarray) -> 
     return averages
 
 
-def _adatron(rule: AdaTron, setting: Setting, scalars: np.ndarray) -> Averages:
+def _adatron(rule: AdaTron, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     """At an angle θ: ⟨f x⟩ = η (l sin θ B̂ − θ w)/π and ⟨f²⟩ = η² Q (2θ − sin 2θ)/2π."""
-    labels = _SignLabels(setting)
+    labels = _SignLabels(probe)
 
     def averages(t: float, state: State) -> Moments:
         angles, Q = labels.angles(state), state.Q
@@ -115,15 +116,15 @@ def beyond_sine(x: np.ndarray) -> np.ndarray:
     return np.where(x < 0.2, series, x - np.sin(x))
 
 
-def _teacher_readout(setting: Setting) -> np.ndarray:
-    return output_matrix(setting.lesson.task.teacher, setting.fixed_scalars)
+def _teacher_readout(probe: RuleProbe) -> np.ndarray:
+    return output_matrix(probe.lesson.task.teacher, probe.fixed_scalars)
 
 
-def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averages:
+def _linear_gradient(rule: Any, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     """f = η Vᵀe, for the readout V and the errors e, which are Gaussian for each member."""
-    lesson = setting.lesson
+    lesson = probe.lesson
     readout = output_matrix(lesson.student, scalars)
-    aims = np.einsum("oi,kid->kod", _teacher_readout(setting), setting.shown)
+    aims = np.einsum("oi,kid->kod", _teacher_readout(probe), probe.shown)
     aim = aims[0] + (aims - aims[0]).mean(0)  # exact where the members are equal
     label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * np.eye(len(readout))
     unlearnable = gram(aims - aim, aims - aim).mean(0) + label_noise
@@ -134,7 +135,7 @@ def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averag
         errors = gram(gap, gap) + readout @ state.scatter @ readout.T + unlearnable
         noise = rule.eta**2 * readout.T @ errors @ readout
         moments = Moments(rule.eta * readout.T @ gap, response, noise)
-        if not setting.lesson.moves_scalars:
+        if not probe.lesson.moves_scalars:
             return moments
         correlations = gram(gap, state.coordinates) - readout @ state.scatter  # ⟨e u⟩
         return moments._replace(scalar_drift=rule.readout_eta * correlations[0])
@@ -142,10 +143,10 @@ def _linear_gradient(rule: Any, setting: Setting, scalars: np.ndarray) -> Averag
     return averages
 
 
-def _node_perturbation(rule: SNP | DNP, setting: Setting, scalars: np.ndarray) -> Averages:
+def _node_perturbation(rule: SNP | DNP, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     """Eqs. 16–19 of Hara et al., for any readout: the gradient's mean, with more noise."""
-    gradient, gamma = _linear_gradient(rule, setting, scalars), getattr(rule, "gamma", 0.0)
-    readout = output_matrix(setting.lesson.student, scalars)
+    gradient, gamma = _linear_gradient(rule, probe, scalars), getattr(rule, "gamma", 0.0)
+    readout = output_matrix(probe.lesson.student, scalars)
     H = readout.T @ readout
     trace, identity = np.trace(H), np.eye(len(H))
     # ⟨(ξᵀHξ − γ ζᵀHζ)² ξ ξᵀ⟩ for standard normals; (M + 2)(M (1 − γ)² + 4) without a readout.
@@ -162,12 +163,12 @@ def _node_perturbation(rule: SNP | DNP, setting: Setting, scalars: np.ndarray) -
     return averages
 
 
-def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> Averages:
+def _erf_gradient(rule: GradientRule, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     """The integrals I₂, I₃ and I₄ of Saad and Solla, over the student's and one member's fields."""
-    lesson, shown = setting.lesson, setting.shown
+    lesson, shown = probe.lesson, probe.shown
     readout, units = output_matrix(lesson.student, scalars), lesson.student.units
     # f_i = η g'(u_i) (Σ_a share_ia g(field_a) + noise)
-    outputs = np.concatenate([-readout, _teacher_readout(setting)], 1)
+    outputs = np.concatenate([-readout, _teacher_readout(probe)], 1)
     share = readout.T @ outputs
     label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * readout.T @ readout
     T, own = gram(shown, shown), np.arange(units)
@@ -196,7 +197,7 @@ def _erf_gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> 
             errors = np.einsum("a,kjab,jb->kj", share[i], pairs, share) + label_noise[i]
             products[i] = (slopes[:, i, :units] * errors).mean(0)
         moments = Moments(drift + response @ state.coordinates, response, rule.eta**2 * products)
-        if not setting.lesson.moves_scalars:
+        if not probe.lesson.moves_scalars:
             return moments
         hidden = _sign_product(rows / np.sqrt(own_widths * widths[:, None])).mean(0)  # ⟨g_i g_a⟩
         return moments._replace(scalar_drift=rule.readout_eta * hidden @ outputs[0])
@@ -214,6 +215,10 @@ def _has_one_sign_label(lesson: Lesson) -> bool:
     return _has_sign_labels(lesson) and lesson.student.units == 1
 
 
+def _has_cluster_labels(lesson: Lesson) -> bool:
+    return lesson.task.is_labelled_by_clusters
+
+
 def _is_linear(lesson: Lesson) -> bool:
     return lesson.student.activation == lesson.task.teacher.activation == "linear"
 
@@ -227,7 +232,7 @@ def _is_relu(lesson: Lesson) -> bool:
 
 
 class Entry(NamedTuple):
-    build: Callable[[Any, Setting, np.ndarray], Averages]  # for a rule, and one value of θ
+    build: Callable[[Any, RuleProbe, np.ndarray], Averages]  # for a rule, and one value of θ
     applies: Callable[[Lesson], bool]
     domain: str
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, where it is a difference of terms of order 1
@@ -260,22 +265,30 @@ _TABLE: dict[type, list[Entry]] = {
 
 
 _ON_CLUSTERS: dict[type, list[Entry]] = {
-    Hebbian: [Entry(clusters.hebbian, lambda lesson: True, "any units")],
+    Hebbian: [Entry(clusters.hebbian, _has_cluster_labels, "the clusters' own labels")],
     PerceptronRule: [
-        Entry(clusters.perceptron, lambda lesson: lesson.student.units == 1, "one unit")
+        Entry(
+            clusters.perceptron,
+            lambda lesson: lesson.student.units == 1 and _has_cluster_labels(lesson),
+            "one unit with the clusters' own labels",
+        )
     ],
     GradientRule: [
         Entry(
             clusters.linear_gradient,
-            lambda lesson: lesson.student.activation == "linear",
-            "linear units",
+            lambda lesson: (
+                lesson.student.activation == "linear"
+                if _has_cluster_labels(lesson)
+                else _is_linear(lesson)
+            ),
+            "linear units, a tutor's included",
         )
     ],
 }
 
 
 def _table(lesson: Lesson) -> dict[type, list[Entry]]:
-    return _ON_CLUSTERS if lesson.task.is_labelled_by_clusters else _TABLE
+    return _TABLE if lesson.task.inputs.mixture is None else _ON_CLUSTERS
 
 
 def unwrapped(lesson: Lesson) -> tuple[Any, list[Callable], float]:
@@ -303,15 +316,16 @@ def find_entry(lesson: Lesson) -> Entry | None:
     return next((entry for entry in entries if entry.applies(lesson)), None)
 
 
-def averages(entry: Entry, setting: Setting, scalars: np.ndarray) -> Averages:
-    """The entry's averages, with the law's wrappers applied. `scalars` is θ at the start."""
-    lesson, work = setting.lesson, entry.work(setting.lesson)
+def averages(entry: Entry, probe: RuleProbe) -> Averages:
+    """The entry's averages, with the rule's wrappers applied."""
+    scalars = probe.start.scalars
+    lesson, work = probe.lesson, entry.work(probe.lesson)
     rule, factors, decay = unwrapped(lesson)
-    frozen = None if lesson.moves_scalars or setting.moves else entry.build(rule, setting, scalars)
+    frozen = None if lesson.moves_scalars or probe.has_tutor else entry.build(rule, probe, scalars)
 
     def wrapped(t: float, state: State) -> Moments:
-        setting.budget.spend(work)
-        moments = (frozen or entry.build(rule, setting, state.scalars))(t, state)
+        probe.budget.spend(work)
+        moments = (frozen or entry.build(rule, probe, state.scalars))(t, state)
         for factor in factors:
             moments = moments.scaled(value_at(t, factor, lesson))
         return moments._replace(shrinkage=decay) if decay else moments

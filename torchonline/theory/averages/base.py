@@ -1,4 +1,4 @@
-"""What every method of averaging is given, and what it returns."""
+"""What the methods of averaging return, and how precisely they work."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...dynamics.lesson import Lesson
 from ...dynamics.state import State
-from ..budget import Budget
-from ..distance import Distance
 
 
 class Moments(NamedTuple):
@@ -18,52 +15,50 @@ class Moments(NamedTuple):
     ⟨f xᵀ⟩ is `drift` along the fixed directions, and across them `response` times the rows.
     """
 
-    drift: np.ndarray  # [rows, directions]
-    response: np.ndarray  # [rows, rows]: ⟨∂f/∂field⟩
-    noise: np.ndarray  # [rows, rows]: ⟨f fᵀ⟩
+    drift: np.ndarray  # [units, directions]
+    response: np.ndarray  # [units, rows]: ⟨∂f/∂field⟩
+    noise: np.ndarray  # [units, units]: ⟨f fᵀ⟩
     scalar_drift: np.ndarray = np.empty(0)  # ⟨g⟩, and empty where θ stays
     shrinkage: np.ndarray | float = 0.0  # ⟨λ⟩, which the others leave out
 
     def scaled(self, factor: np.ndarray) -> "Moments":
-        """Under a schedule. `factor` is a column, with one number or one for each row."""
+        """The moments when f and g are multiplied by a column of one number, or one per unit."""
         drift, response, noise, g, shrinkage = self
         g = factor[:, 0] * g if g.size else g
         return Moments(factor * drift, factor * response, factor * factor.T * noise, g, shrinkage)
 
 
-Averages = Callable[[float, State], Moments]
+Averages = Callable[[float, State], Moments]  # the moments at a time and a state
+Visits = list[tuple[float, State]]  # some times and states that a solution has passed through
+
+
+class Accuracy(NamedTuple):
+    """How closely to follow the ODE. There is no point in asking more than the averages hold."""
+
+    tolerance: float  # for one step, relative to the student's distance from its teacher
+    rounding: float = 1e-15  # of the drift, relative to the student's length
+    noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, relative to Q
+    least_gap: float = 0.0  # the distance, over the length, below which the averages see nothing
+    is_rough: bool = False  # whether the averages are too rough for a high order
+    between: float = 0.0  # a further tolerance for the overlaps of different learners
+    least_error: float = 0.0  # of eps_g, which the averages cannot resolve
+    first_step: float = 0.05  # the length of the step that is tried first
 
 
 @dataclass(frozen=True)
-class Mesh:
-    """How finely a numeric method looks at the rule."""
+class QuadratureSpec:
+    """How finely a quadrature looks at the rule."""
 
     tolerance: float
     reach: float  # in standard deviations
-    panel: float  # the width of the first panels, where one variable is all there is
-    kept: bool = False  # whether the rule's values on it serve other students nearby
+    panel: float  # the width of the first panels, in an integral over a single variable
+    reuses_values: bool = False  # whether the rule's values on a mesh serve nearby students too
 
 
-class Clusters(NamedTuple):
+class ClusterTable(NamedTuple):
+    """The clusters as arrays, with their means in the coordinates of the ODE."""
+
     labels: np.ndarray  # [clusters, outputs]
     means: np.ndarray  # [clusters, directions]
     priors: np.ndarray
     variances: np.ndarray
-
-
-class Setting:
-    """A law, with its fixed rows in the coordinates of the ODE."""
-
-    def __init__(self, lesson: Lesson, budget: Budget, start: State) -> None:
-        self.lesson, self.budget, self.start = lesson, budget, start
-        self.has_clusters = lesson.task.is_labelled_by_clusters
-        self.moves = lesson.task.has_tutor  # then `aim` is called anew for every state
-
-    def aim(self, fixed: np.ndarray, state: State, fixed_scalars: np.ndarray | None = None) -> None:
-        """`fixed` is `[fixed rows, directions]`, and `fixed_scalars` a tutor's readout."""
-        self.fixed, self.fixed_scalars = fixed, fixed_scalars
-        self.shown = self.lesson.views.of(fixed)  # [views, rows of a view, directions]
-        self.distance = Distance(self.lesson.student, self.lesson.task, fixed, state, fixed_scalars)
-        if (mixture := self.lesson.task.inputs.mixture) is not None:
-            labels, *rest = mixture.on_host()
-            self.clusters = Clusters(labels, fixed, *rest)

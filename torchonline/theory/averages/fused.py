@@ -11,14 +11,14 @@ from ...compiler import Program, cpu, primitives, trace
 from ...compiler.code import F64, Array, Code, Lanes, fma
 from ...compiler.tracer import given_parts
 from ...dynamics.lesson import Lesson
-from .sampler import Points, as_uniform
+from .probe import Points, as_uniform
 
 _LONGEST = 2000  # instructions. More take long to compile, and there BLAS does as well.
 _MOST_TOGETHER = 4  # groups of points for one store of each sum; the stores limit the speed
 _KERNELS_KEPT = 64
 
 
-class Sums(NamedTuple):
+class CloudSums(NamedTuple):
     """Weighted sums over each view's points."""
 
     with_axes: np.ndarray  # [views, rows, y and z]: of f times the axes that set the fields
@@ -45,7 +45,7 @@ class FusedSums:
         self._pairs[lower] = self._pairs.T[lower] = first + np.arange(len(lower[0]))
         self._sums = cpu.aligned_zeros(views, _count_of_sums(program), lanes)
 
-    def __call__(self, field_maps: np.ndarray, held: Points) -> Sums:
+    def __call__(self, field_maps: np.ndarray, held: Points) -> CloudSums:
         """`field_maps` is `[views, y and z, moving and then fixed fields]`."""
         for name, part in held.items():
             self._slots[getattr(self._program.frame, name)] = part.T
@@ -54,7 +54,7 @@ class FusedSums:
         maps = np.ascontiguousarray(field_maps)
         self._kernel(self._points, views, groups, maps, self._slots, self._sums)
         sums = self._weight * self._sums.sum(-1)
-        return Sums(
+        return CloudSums(
             sums[:, : self._pairs[0, 0]].reshape(views, self._rows, -1),
             sums[:, self._pairs],
             sums[:, self._pairs[-1, -1] + 1 :].reshape(views, -1, self._rows).swapaxes(0, 1),

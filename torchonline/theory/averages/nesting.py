@@ -1,13 +1,15 @@
-"""Where to cut the two integrals of a rule over a plane, so that neither misses a window."""
+"""Tools for nested integrals of a rule: where to cut them, and tables that save doing them anew."""
 
+from collections import deque
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from ..._support.gaussian.adaptive import Unresolved
 from ..._support.gaussian.roots import Cuts, LineFunctions, even_grid, find_cuts, joined
 from ...compiler.margins import BEND, FACTOR
-from .sampler import Lines, Points, Sampler
+from .probe import Lines, Points, RuleProbe
 
 _HEIGHTS = np.array([-5.03, 0.31, 4.97])  # of the inner variable, at which the outer is searched
 _REACH = 8.5
@@ -15,21 +17,25 @@ _AROUND = np.outer([-1, 1], np.geomspace(1e-8, 1e-2, 5)).ravel()  # of the range
 _NARROW, _MOST_NARROW = 0.02, 4  # a window's width; how many of them a line may have
 _MOST_CURVES = 24
 CROSSING = -3  # in `Cuts.functions`
+_KEPT = 4  # tables; more than one, since the stages of a step do not move in one direction
+_COMPARED_WITHIN = 2  # radii
+_SLACK = 10  # tolerances
 
+Table = TypeVar("Table")
 Planes = Callable[[np.ndarray, np.ndarray, np.ndarray], Points]  # (planes, outer, inner variable)
 
 
 def inner_cuts(
-    sampler: Sampler, varying: tuple[str, ...], lines: Lines, count: int, reach: float, least: float
+    probe: RuleProbe, varying: tuple[str, ...], lines: Lines, count: int, reach: float, least: float
 ) -> Cuts:
-    is_straight = all(margin.is_straight for margin in sampler.margins(varying))
-    return sampler.cuts(
+    is_straight = all(margin.is_straight for margin in probe.margins(varying))
+    return probe.cuts(
         varying, lines, count, even_grid(-reach, reach, 1 if is_straight else 12), least
     )
 
 
 def outer_cuts(
-    sampler: Sampler,
+    probe: RuleProbe,
     planes: Planes,
     count: int,
     grid: np.ndarray,
@@ -47,13 +53,13 @@ def outer_cuts(
     def lines(line: np.ndarray, x: np.ndarray) -> Points:
         return planes(line // len(heights), x, heights[line % len(heights)])
 
-    cuts = sampler.cuts(outer, lines, count * len(heights), grid, 1e-16 * grid[-1])
+    cuts = probe.cuts(outer, lines, count * len(heights), grid, 1e-16 * grid[-1])
     cuts = cuts._replace(lines=cuts.lines // len(heights))
     if not inner:
         return cuts
     # A steep curve is within reach only between its cuts, so the search for crossings needs them.
     closer = np.unique(np.r_[grid[::2], grid[-1], cuts.places * (1 + 1e-9)].clip(grid[0], grid[-1]))
-    curves = _Curves(sampler, planes, inner, least)
+    curves = _Curves(probe, planes, inner, least)
     return joined([cuts, curves.crossings(count, closer), curves.cuts_beside(outer, count, closer)])
 
 
@@ -61,10 +67,10 @@ class _Curves:
     """Where each margin is 0, as the lowest and the highest inner variable for each outer one."""
 
     def __init__(
-        self, sampler: Sampler, planes: Planes, inner: tuple[str, ...], least: float
+        self, probe: RuleProbe, planes: Planes, inner: tuple[str, ...], least: float
     ) -> None:
-        self._sampler, self._planes, self._inner, self._least = sampler, planes, inner, least
-        self._margins = sampler.margins(inner)
+        self._probe, self._planes, self._inner, self._least = probe, planes, inner, least
+        self._margins = probe.margins(inner)
         self._chosen = [i for i, m in enumerate(self._margins) if m.kind != BEND][:_MOST_CURVES]
 
     def _heights(self, plane: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -73,7 +79,7 @@ class _Curves:
         def lines(line: np.ndarray, z: np.ndarray) -> Points:
             return self._planes(plane[line], x[line], z)
 
-        cuts = inner_cuts(self._sampler, self._inner, lines, len(x), _REACH, self._least)
+        cuts = inner_cuts(self._probe, self._inner, lines, len(x), _REACH, self._least)
         if sum(margin.period > 0 for margin in self._margins) > 1:
             # Only the outermost two of a margin's curves are followed, so inner crossings are lost.
             gaps = np.diff(cuts.table(len(x), _REACH))
@@ -112,7 +118,7 @@ class _Curves:
 
         So it is followed along both sides of every curve.
         """
-        margins = self._sampler.margins(outer)
+        margins = self._probe.margins(outer)
         gated = [i for i, margin in enumerate(margins) if not margin.gates.isdisjoint(self._inner)]
         if not (gated and self._chosen):
             return joined([])
@@ -124,6 +130,55 @@ class _Curves:
             z = self._heights(distinct.real.astype(int), distinct.imag)[curve // 2, places]
             return self._planes(plane, x, z + aside * (-1) ** curve)
 
-        cuts = self._sampler.cuts(outer, lines, count * each, grid, 1e-13 * grid[-1])
+        cuts = self._probe.cuts(outer, lines, count * each, grid, 1e-13 * grid[-1])
         kept = np.isin(cuts.functions, gated)
         return Cuts(cuts.lines[kept] // each, cuts.places[kept], np.full(kept.sum(), CROSSING))
+
+
+class TableCache(Generic[Table]):
+    """The last few tables, each with the place that it was made for and the radius it holds in."""
+
+    def __init__(self, keep: bool) -> None:
+        self._kept: deque[tuple[np.ndarray, np.ndarray, Table]] = deque(maxlen=_KEPT * keep)
+
+    def moments(
+        self,
+        place: np.ndarray,
+        radius: np.ndarray,
+        make: Callable[[], Table],
+        weigh: Callable[[Table], np.ndarray],
+        tolerance: float,
+    ) -> np.ndarray:
+        """`weigh` a table that holds at `place`, or a new one, which holds within `radius` of it.
+
+        `weigh` gives two rows that are linear in f, then ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩.
+
+        Raises:
+            Unresolved: if a new table disagrees with its neighbour. One of them has then missed a
+                feature of the rule, and reusing its values would hide that error.
+        """
+        neighbour = None
+        for centre, within, table in self._kept:
+            if centre.shape == place.shape:
+                distance = np.abs(place - centre)
+                if (distance <= within).all():
+                    return weigh(table)
+                if (distance <= _COMPARED_WITHIN * within).all():
+                    neighbour = table
+        table = make()
+        self._kept.appendleft((place, radius, table))
+        moments = weigh(table)
+        if neighbour is not None:
+            sizes = np.abs(moments).max(1, keepdims=True)
+            sizes[:2] = np.maximum(sizes[:2], np.sqrt(sizes[2]))
+            if (np.abs(weigh(neighbour) - moments) > _SLACK * tolerance * sizes).any():
+                raise Unresolved("its meshes disagree")
+        return moments
+
+
+def reweighted(
+    z: np.ndarray, stretch: np.ndarray | float, shift: np.ndarray | float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The points `stretch z + shift`, and the factors that carry normal weights over to them."""
+    moved = stretch * z + shift
+    return moved, stretch * np.exp(0.5 * (z * z - moved * moved))

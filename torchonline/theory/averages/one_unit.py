@@ -14,10 +14,9 @@ from ..._support.gaussian.adaptive import (
 from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, squares
 from ..distance import along_and_across, over, unit_rows
-from .base import Mesh, Moments
-from .nesting import inner_cuts, outer_cuts
-from .reuse import Tables, reweighted
-from .sampler import Lines, Points, Sampler, as_uniform
+from .base import Moments, QuadratureSpec
+from .nesting import TableCache, inner_cuts, outer_cuts, reweighted
+from .probe import Lines, Points, RuleProbe, as_uniform
 
 _WIDER_IN_A_PLANE = 8
 _INNER_SHARE = 0.003  # of the tolerance, or the outer integral would take its errors for jumps
@@ -30,17 +29,17 @@ _NEAR = 0.15  # how far a normal law may move or stretch under one table, over i
 class _OneUnit:
     """What both methods share: the angles to the members, and the call of the rule."""
 
-    def __init__(self, sampler: Sampler, mesh: Mesh, hidden_variance: float) -> None:
+    def __init__(self, probe: RuleProbe, spec: QuadratureSpec, hidden_variance: float) -> None:
         """`hidden_variance` is label noise that counts as a part of the teacher's field."""
-        self.sampler, self.mesh = sampler, mesh
+        self.probe, self.spec = probe, spec
         # A kept mesh is finer, since its errors last for many steps.
-        self.outer_panel = _WIDER_IN_A_PLANE * mesh.panel / (2 if mesh.kept else 1)
-        self.inner_edges = mesh.reach * (_KEPT_EDGES if mesh.kept else _INNER_EDGES)
-        self.flips, self._hidden_variance = sampler.lesson.task.teacher.flip_prob, hidden_variance
+        self.outer_panel = _WIDER_IN_A_PLANE * spec.panel / (2 if spec.reuses_values else 1)
+        self.inner_edges = spec.reach * (_KEPT_EDGES if spec.reuses_values else _INNER_EDGES)
+        self.flips, self._hidden_variance = probe.lesson.task.teacher.flip_prob, hidden_variance
         self._aim()
 
     def _aim(self) -> None:
-        rows, hidden_variance = self.sampler.setting.shown[:, 0], self._hidden_variance
+        rows, hidden_variance = self.probe.shown[:, 0], self._hidden_variance
         self.directions, self.lengths = unit_rows(rows), np.sqrt(squares(rows) + hidden_variance)
         self.clean = np.sqrt(squares(rows)) / self.lengths
         self.tilt = np.sqrt(hidden_variance) / self.lengths
@@ -48,19 +47,19 @@ class _OneUnit:
 
     def angles(self, state: State) -> tuple[float, np.ndarray, np.ndarray]:
         """The unit's length, and the cosine and sine to each member. A zero unit is at 90°."""
-        if self.sampler.setting.moves:
+        if self.probe.has_tutor:
             self._aim()
         length = float(np.sqrt(state.Q[0]))
         if length == 0:
             return length, 0 * self.clean, 0 * self.clean + 1
-        least = self.sampler.setting.distance.least_angle
+        least = self.probe.distance.least_angle
         along, across = along_and_across(state, self.directions[:, None], least)
         along, across = along[:, 0] / length, across[:, 0] / length
         return length, self.clean * along, np.hypot(across, self.tilt * along)
 
     def points(self, held: Points, u: np.ndarray, v: np.ndarray, z: np.ndarray | None) -> Points:
         """Examples with these fields and labels without noise. `z` makes the one other draw."""
-        lesson = self.sampler.lesson
+        lesson = self.probe.lesson
         normals = np.zeros((u.size, lesson.normals))
         uniforms = np.ones((u.size, lesson.uniforms))  # which flips no label
         for draw in lesson.draws:
@@ -73,7 +72,7 @@ class _OneUnit:
 
     def ask(self, held: Points, u: np.ndarray, v: np.ndarray, z: np.ndarray | None) -> np.ndarray:
         """f, f² and any λ and g at those examples, each in the shape of `u`."""
-        answers = self.sampler.answers(self.points(held, u, v, z))
+        answers = self.probe.answers(self.points(held, u, v, z))
         f, *extras = answers.numpy().reshape(-1, *u.shape)
         return np.stack([f, f * f, *extras])
 
@@ -81,26 +80,27 @@ class _OneUnit:
         self, varying: tuple[str, ...], lines: Lines, count: int, least: float = 1e-15
     ) -> np.ndarray:
         """The first panels of `count` inner integrals, which end wherever the rule jumps."""
-        cuts = inner_cuts(self.sampler, varying, lines, count, self.mesh.reach, least)
+        cuts = inner_cuts(self.probe, varying, lines, count, self.spec.reach, least)
         usual = np.tile(self.inner_edges, (count, 1))
-        return np.sort(np.hstack([usual, cuts.table(count, self.mesh.reach)]))
+        return np.sort(np.hstack([usual, cuts.table(count, self.spec.reach)]))
 
     def moments(
         self, state: State, pull: np.ndarray, response: float, power: float, means: np.ndarray
     ) -> Moments:
         drift = pull + response * state.coordinates[0]
         of_f = Moments(drift[None], np.array([[response]]), np.array([[power]]))
-        return self.sampler.with_extras(of_f, means[:, None])
+        return self.probe.with_extras(of_f, means[:, None])
 
 
-def _is_one_unit(sampler: Sampler) -> bool:
-    lesson = sampler.lesson
-    return lesson.rows == lesson.views.width == 1 and bool(sampler.setting.shown.any(2).all())
+def _is_one_unit(probe: RuleProbe) -> bool:
+    lesson = probe.lesson
+    is_pair = lesson.rows == lesson.views.width == 1 and probe.clusters is None
+    return is_pair and bool(probe.shown.any(2).all())
 
 
-def noise_width(sampler: Sampler) -> int:
+def noise_width(probe: RuleProbe) -> int:
     """The number of random values for each example, other than the label's."""
-    return sum(draw.width for draw in sampler.lesson.draws if draw.purpose != "target")
+    return sum(draw.width for draw in probe.lesson.draws if draw.purpose != "target")
 
 
 class _Line(NamedTuple):
@@ -121,17 +121,17 @@ class LabelAverages(_OneUnit):
     """
 
     @staticmethod
-    def suits(sampler: Sampler) -> bool:
-        lesson = sampler.lesson
+    def suits(probe: RuleProbe) -> bool:
+        lesson = probe.lesson
         sees_label = lesson.task.teacher.sign_outputs and "teacher_field" not in lesson.reads
-        return _is_one_unit(sampler) and sees_label and noise_width(sampler) <= 1
+        return _is_one_unit(probe) and sees_label and noise_width(probe) <= 1
 
-    def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        super().__init__(sampler, mesh, sampler.setting.lesson.task.teacher.noise_var)
-        self._tables = Tables[_Line](mesh.kept)
+    def __init__(self, probe: RuleProbe, spec: QuadratureSpec) -> None:
+        super().__init__(probe, spec, probe.lesson.task.teacher.noise_var)
+        self._tables = TableCache[_Line](spec.reuses_values)
         self._cuts, self._searched = np.empty(0), 0.0  # fields, and how far from 0 they were sought
-        margins = sampler.margins((*_FIELD, *_NOISE))
-        self._cuts_move = any(margin.inputs & set(sampler.changing) for margin in margins)
+        margins = probe.margins((*_FIELD, *_NOISE))
+        self._cuts_move = any(margin.inputs & set(probe.changing) for margin in margins)
 
     def __call__(self, t: float, state: State) -> Moments:
         length, cosines, sines = self.angles(state)
@@ -140,9 +140,9 @@ class LabelAverages(_OneUnit):
         moments = self._tables.moments(
             np.r_[length, steepness],
             _NEAR * np.r_[length, np.ones_like(steepness)],
-            lambda: self._tabulate(self.sampler.held(t, state), length, cosine, sine),
+            lambda: self._tabulate(self.probe.held(t, state), length, cosine, sine),
             lambda table: self._weigh(table, length, cosine, sine),
-            self.mesh.tolerance,
+            self.spec.tolerance,
         )
         radial, power, *extras = np.einsum("ca,a->c", moments[1:], shares.mean(0))
         pulls = np.einsum("ka,a->k", shares, moments[0]) / len(shares)
@@ -155,17 +155,17 @@ class LabelAverages(_OneUnit):
     ) -> np.ndarray:
         """The pull towards the teacher, ⟨f u⟩ / l, ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩, for each angle."""
         made_for, (_, z, weights), values = table
-        if self.mesh.kept:
-            self.sampler.setting.budget.spend(3 * z.size * len(sine))
+        if self.spec.reuses_values:
+            self.probe.budget.spend(3 * z.size * len(sine))
             z, factors = reweighted(z, made_for / length if length else 1.0, 0.0)
             weights = weights * factors
-        chances, boundary = self._lessons(z, cosine, sine)
+        chances, boundary = self._label_chances(z, cosine, sine)
         by_label = values[:-1].reshape(-1, 2, *z.shape) * weights
         by_label[0] *= z
         pulls = (1 - 2 * self.flips) * np.einsum("pn,apn->a", values[-1] * weights, boundary)
         return np.vstack([pulls, np.einsum("clpn,lapn->ca", by_label, chances)])
 
-    def _lessons(
+    def _label_chances(
         self, z: np.ndarray, cosine: np.ndarray, sine: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each angle: the chances of the two labels, and the density on the boundary."""
@@ -176,15 +176,15 @@ class LabelAverages(_OneUnit):
         return chances, over(normal_density(margins), sine[:, None, None])
 
     def _tabulate(self, held: Points, length: float, cosine: np.ndarray, sine: np.ndarray) -> _Line:
-        noise_scale = np.zeros(2 + self.sampler.extras)
+        noise_scale = np.zeros(2 + self.probe.extras)
 
         def integrand(nodes: PanelNodes) -> IntegrandValues:
             nonlocal noise_scale
-            chances, boundary = self._lessons(nodes.points, cosine, sine)
+            chances, boundary = self._label_chances(nodes.points, cosine, sine)
             chance = chances.mean(1)
             u = np.stack([length * nodes.points] * 2)
             labels = np.ones_like(u) * [[[1]], [[-1]]]
-            if noise_width(self.sampler):
+            if noise_width(self.probe):
                 importance = nodes.weights * (chance + boundary.mean(0) * sine.max())
                 values, noise_scale = self._over_noise(held, u, labels, importance, noise_scale)
             else:
@@ -194,13 +194,13 @@ class LabelAverages(_OneUnit):
             least = np.r_[np.repeat(noise_scale, 2), noise_scale[0]]
             return IntegrandValues(np.concatenate([*values, contrast]), factors, least)
 
-        reach = self.mesh.reach
-        panel = self.outer_panel if noise_width(self.sampler) else self.mesh.panel
+        reach = self.spec.reach
+        panel = self.outer_panel if noise_width(self.probe) else self.spec.panel
         cuts = (
             (self._field_cuts(held, length * reach) / length).clip(-reach, reach) if length else []
         )
         edges = np.union1d(_edges(sine, panel, reach, ratio=2), cuts)
-        nodes, values, *_ = refine(integrand, edges[None], self.mesh.tolerance)
+        nodes, values, *_ = refine(integrand, edges[None], self.spec.tolerance)
         return _Line(length, nodes, values)
 
     def _field_cuts(self, held: Points, reach: float) -> np.ndarray:
@@ -211,8 +211,8 @@ class LabelAverages(_OneUnit):
             def plane(label: np.ndarray, x: np.ndarray, z: np.ndarray) -> Points:
                 return self.points(held, searched * x, 1.0 - 2 * label, z)
 
-            inner = _NOISE if noise_width(self.sampler) else ()
-            cuts = outer_cuts(self.sampler, plane, 2, even_grid(-1, 1, 32), _FIELD, inner)
+            inner = _NOISE if noise_width(self.probe) else ()
+            cuts = outer_cuts(self.probe, plane, 2, even_grid(-1, 1, 32), _FIELD, inner)
             self._cuts = searched * cuts.places
         return self._cuts
 
@@ -233,7 +233,7 @@ class LabelAverages(_OneUnit):
             return self.points(held, u.ravel()[line], labels.ravel()[line], z)
 
         edges = self.edges_along(_NOISE, lines, u.size)
-        nodes, values, scale, *_ = refine(integrand, edges, self.mesh.tolerance * _INNER_SHARE)
+        nodes, values, scale, *_ = refine(integrand, edges, self.spec.tolerance * _INNER_SHARE)
         return totals(nodes, values, u.size).reshape(-1, *u.shape), scale
 
 
@@ -252,26 +252,24 @@ class PlaneAverages(_OneUnit):
     """A rule of the two fields alone, which are √T y and l (y cos θ + z sin θ)."""
 
     @staticmethod
-    def suits(sampler: Sampler) -> bool:
-        lesson, teacher = sampler.lesson, sampler.lesson.task.teacher
+    def suits(probe: RuleProbe) -> bool:
+        lesson, teacher = probe.lesson, probe.lesson.task.teacher
         # Noise on a linear teacher's label only makes its field wider.
         absorbs_noise = teacher.activation == "linear" and teacher.readout is None
         absorbs_noise &= "teacher_field" not in lesson.reads
         return (
-            _is_one_unit(sampler)
-            and not noise_width(sampler)
-            and (absorbs_noise or not lesson.draws)
+            _is_one_unit(probe) and not noise_width(probe) and (absorbs_noise or not lesson.draws)
         )
 
-    def __init__(self, sampler: Sampler, mesh: Mesh) -> None:
-        noisy = any(draw.purpose == "target" for draw in sampler.lesson.draws)
-        super().__init__(sampler, mesh, noisy * sampler.setting.lesson.task.teacher.noise_var)
-        self._tables = Tables[_Plane](mesh.kept)
+    def __init__(self, probe: RuleProbe, spec: QuadratureSpec) -> None:
+        noisy = any(draw.purpose == "target" for draw in probe.lesson.draws)
+        super().__init__(probe, spec, noisy * probe.lesson.task.teacher.noise_var)
+        self._tables = TableCache[_Plane](spec.reuses_values)
 
     def __call__(self, t: float, state: State) -> Moments:
         length, cosines, sines = self.angles(state)
-        if not self.sampler.setting.distance.least_angle:  # as in `Cloud.frame`
-            sines = np.hypot(sines, self.sampler.setting.distance.resolution)
+        if not self.probe.distance.least_angle:  # as in `Cloud.frame`
+            sines = np.hypot(sines, self.probe.distance.resolution)
         if np.ptp(self.lengths) < 1e-6 * self.lengths[0] and sines.min() > 1e-3:
             cosine, sine, shares = _representative_angles(cosines, sines)
             teachers = np.full(len(sine), self.lengths.mean())
@@ -280,12 +278,12 @@ class PlaneAverages(_OneUnit):
         centre, width = length * cosine, length * sine
         # Near the teacher a rule may take the difference of the two fields, and lose digits.
         rounding = min(1e-13 / sine.min(), 0.1) if sine.min() > 0 else 0.0
-        tolerance = self.mesh.tolerance + rounding
+        tolerance = self.spec.tolerance + rounding
         moments = self._tables.moments(
             np.r_[centre, width, teachers],
             _NEAR * np.r_[width, width, 0 * teachers],
             lambda: self._tabulate(
-                self.sampler.held(t, state), centre, width, sine, teachers, tolerance
+                self.probe.held(t, state), centre, width, sine, teachers, tolerance
             ),
             lambda table: self._weigh(table, centre, width),
             tolerance,
@@ -300,8 +298,8 @@ class PlaneAverages(_OneUnit):
     def _weigh(self, table: _Plane, centre: np.ndarray, width: np.ndarray) -> np.ndarray:
         """⟨f z⟩, ⟨f y⟩, ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩, for each angle."""
         z, terms = table.z, table.terms
-        if self.mesh.kept:
-            self.sampler.setting.budget.spend(z.size)
+        if self.spec.reuses_values:
+            self.probe.budget.spend(z.size)
             stretch = 1 + over(table.width - width, width)[table.angle]
             shift = over(table.centre - centre, width)[table.angle] * table.y
             z, factors = reweighted(z, stretch[:, None], shift[:, None])
@@ -319,9 +317,9 @@ class PlaneAverages(_OneUnit):
         teachers: np.ndarray,
         tolerance: float,
     ) -> _Plane:
-        reach = self.mesh.reach
+        reach = self.spec.reach
         least = 1e-15 / max(sine.min(), 1e-14)  # z is no more exact than the field that it makes
-        inner_scale = np.zeros(2 + self.sampler.extras)
+        inner_scale = np.zeros(2 + self.probe.extras)
         rounds: list[tuple[PanelNodes, PanelNodes, np.ndarray]] = []
 
         def plane(angle: np.ndarray, y: np.ndarray, z: np.ndarray) -> Points:
@@ -355,7 +353,7 @@ class PlaneAverages(_OneUnit):
 
         edges = np.tile(_edges(sine, self.outer_panel, reach, ratio=3), (len(sine), 1))
         grid = even_grid(-reach, reach, 32)
-        cuts = outer_cuts(self.sampler, plane, len(sine), grid, _BOTH_FIELDS, _FIELD, least)
+        cuts = outer_cuts(self.probe, plane, len(sine), grid, _BOTH_FIELDS, _FIELD, least)
         edges = np.sort(np.hstack([edges, cuts.table(len(sine), reach)]))
         chosen = refine(outer, edges, tolerance).chosen
         parts = []

@@ -8,7 +8,8 @@ from ...dynamics.lesson import Lesson
 from ...dynamics.state import State, squares
 from ...rules import GradientRule
 from ..distance import over, square_root
-from .base import Averages, Moments, Setting
+from .base import Averages, Moments
+from .probe import RuleProbe
 
 # ⟨f fᵀ⟩ is a sum of terms of order 1. Below this squared error, relative to those, their rounding
 # takes over, and the error is treated as independent of which units are active.
@@ -30,17 +31,15 @@ def _twins(start: State) -> np.ndarray | None:
     return twins | np.eye(len(v), dtype=bool) if np.triu(twins, 1).any() else None
 
 
-def gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> Averages:
+def gradient(rule: GradientRule, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     """f_i = η Θ(u_i) (Σ_a share_ia relu(field_a) + noise), over student's and member's fields."""
-    lesson, shown = setting.lesson, setting.shown
+    lesson, shown = probe.lesson, probe.shown
     readout, units = output_matrix(lesson.student, scalars), lesson.student.units
-    outputs = np.concatenate(
-        [-readout, output_matrix(lesson.task.teacher, setting.fixed_scalars)], 1
-    )
+    outputs = np.concatenate([-readout, output_matrix(lesson.task.teacher, probe.fixed_scalars)], 1)
     share = readout.T @ outputs
     label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * readout.T @ readout
     template = np.pad(shown, ((0, 0), (units, 0), (0, units)))
-    twins = None if lesson.student.readout is None else _twins(setting.start)
+    twins = None if lesson.student.readout is None else _twins(probe.start)
 
     def powers(fields: Orthants, lengths: np.ndarray) -> np.ndarray:
         """⟨f fᵀ⟩/η², if every unit had a direction."""
@@ -77,7 +76,7 @@ def gradient(rule: GradientRule, setting: Setting, scalars: np.ndarray) -> Avera
         response = pulls[..., :units].mean(0) + np.diag(rule.eta * over(edges, lengths[0, :units]))
         drift = np.einsum("kia,kad->id", pulls[..., units:], shown) / len(shown)
         moments = Moments(drift + response @ state.coordinates, response, rule.eta**2 * noise)
-        if not setting.lesson.moves_scalars:
+        if not probe.lesson.moves_scalars:
             return moments
         hidden = fields.products[:, :units] * lengths[:, :units, None] * lengths[:, None]
         return moments._replace(scalar_drift=rule.readout_eta * hidden.mean(0) @ outputs[0])

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...dynamics.state import State
-from ..averages.base import Averages, Moments
+from ..averages.base import Accuracy, Averages, Moments
 from ..flow import rates_of_rows, receivers
 from ..snapshot import TheoryState
 from ..trajectory import ODE
-from ..velocity import Accuracy
 from .chart import ModalChart
 from .stiffness import ModalStepper, Rates
 from .velocity import ModalRows, ModalVelocity

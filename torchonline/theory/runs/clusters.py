@@ -19,13 +19,12 @@ from ...dynamics.model import Model
 from ...dynamics.span import Span
 from ...dynamics.state import State, gram
 from ...dynamics.variables import Values
-from ..analysis.choosing import first_that_suits
 from ..averages.analytic import unwrapped
 from ..averages.base import Averages, Moments
-from ..averages.ways import Trial, Way, ways_for
+from ..averages.method import AveragingMethod
+from ..averages.probe import probes_of
 from ..budget import WORK, Budget
 from ..flow import rates_of_rows
-from ..pupil import Pupil, pupils_of
 from ..snapshot import TheoryState
 from ..trajectory import ODE, Trajectory
 from ..velocity import growth
@@ -66,13 +65,13 @@ def errors_with_scatter(
     assert mixture is not None
     means, priors = teacher_coordinates(model), mixture.on_host()[1]
     spikes, axes = np.linalg.eigh(means.T * priors @ means)
-    (pupil,) = pupils_of(model, means, states[0], Budget(WORK))
-    clusters, own = pupil.setting.clusters, pupil.rows
-    variances = np.maximum(clusters.variances, _LEAST_VARIANCE * spikes.sum())
-    pupil.setting.clusters = clusters._replace(variances=variances)
-    job = partial(_rates, model, pupil, times, states)
-    ways = list(ways_for(pupil, "auto"))
-    responses, noises, shrinkages = first_that_suits(ways, job)
+    probes, own = probes_of(model, means, states[0], Budget(WORK)), model.student_rows
+    variances = np.maximum(mixture.on_host()[2], _LEAST_VARIANCE * spikes.sum())
+    for probe in probes:
+        assert probe.clusters is not None
+        probe.clusters = probe.clusters._replace(variances=variances)
+    method = AveragingMethod(model, probes, means)
+    responses, noises, shrinkages = method.run(partial(_rates, model, times, states, method))
 
     gains, size = 1 + spikes.clip(0) / (priors @ variances), model.size
     found = [np.broadcast_to(first, (len(gains), *first.shape[-2:]))]
@@ -80,7 +79,7 @@ def errors_with_scatter(
         response, noise, shrinkage = (x[i : i + 2].mean(0) for x in (responses, noises, shrinkages))
         values, turn = np.linalg.eigh(np.nan_to_num(response + response.T) / 2)
         # Growth from a saddle is left out, since it only changes the time of escape.
-        rates = (np.outer(gains, values) - shrinkage).clip(max=-1e-100)
+        rates = (np.outer(gains, values) - shrinkage @ turn**2).clip(max=-1e-100)
         rates = rates[:, None] + rates[..., None]
         added = gains[:, None, None] * (turn.T @ noise @ turn) / size
         kept = np.exp(rates * duration) * (turn.T @ found[-1] @ turn)
@@ -99,16 +98,22 @@ def errors_with_scatter(
 
 
 def _rates(
-    model: Model, pupil: Pupil, times: np.ndarray, states: State, way: Way
+    model: Model, times: np.ndarray, states: State, method: AveragingMethod
 ) -> list[np.ndarray]:
-    """The response, the noise and the mean shrinkage at each time. Normalisation is a shrinkage."""
-    averages, rates, found = way.build(Trial(_POINTS))[0], rates_of_rows(model, model.rows), []
+    """The response, the noise and the mean shrinkage at each time. Normalisation is a shrinkage.
+
+    Each learner is taken alone. What a pupil inherits shows in its tutor's own error first.
+    """
+    averages, rates, found = method.build(_POINTS), rates_of_rows(model, model.rows), []
+    own = model.student_rows
+    owners = model.row_owners[own]
+    is_spherical = np.array([learner.student.spherical for learner in model.learners])[owners]
+    together = owners == owners[:, None]
     for i, t in enumerate(times):
-        moments = pupil.moments(averages, t, state := states[i])
-        shrinkage = np.mean(moments.shrinkage)
-        if model.learners[0].student.spherical:
-            shrinkage += growth(state, rates(moments, state), state.Q)[pupil.rows].mean()
-        found.append((moments.response[:, pupil.rows], moments.noise, shrinkage))
+        moments = averages.apart(t, state := states[i])
+        growths = growth(state, rates(moments, state), state.Q)[own]
+        shrinkage = together @ (moments.shrinkage + is_spherical * growths) / together.sum(1)
+        found.append((moments.response[:, own] * together, moments.noise, shrinkage))
     return [np.stack(part) for part in zip(*found, strict=True)]
 
 

@@ -14,16 +14,15 @@ from ...dynamics.measures import measure
 from ...dynamics.model import Model
 from ...dynamics.state import State, scaled
 from ..averages.base import Averages, Moments
-from ..averages.between import CloudProducts, Gathering
-from ..averages.ways import FIRST_POINTS, Trial, ways_for
+from ..averages.method import AveragingMethod, ModelAverages
+from ..averages.probe import probes_of
 from ..budget import WORK, Budget
 from ..caveats import unaligned_spikes
 from ..distance import over
-from ..flow import Pushes, one_at_a_time
+from ..flow import one_at_a_time
 from ..methods import integrate_early_part
 from ..modal.chart import ModalChart
 from ..modal.ode import ModalODE
-from ..pupil import pupils_of
 from ..snapshot import TheoryState
 from ..subgroup import Subgroup, diverged_at_start, spliced
 from ..trajectory import Trajectory
@@ -186,9 +185,5 @@ def _continued(model: Model, first: Trajectory, counts: np.ndarray, share: float
     return replace(rest, states=State.stack(states), chance=chance)
 
 
-def _exact_pushes(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> Pushes:
-    pupils, between = pupils_of(model, fixed, start, budget), None
-    averages = [next(ways_for(pupil, "auto")).build(Trial(FIRST_POINTS))[0] for pupil in pupils]
-    if len(model.learners) > 1:
-        between = CloudProducts(Gathering(model, pupils, fixed), count=FIRST_POINTS, seed=0)
-    return Pushes(model, pupils, averages, between)
+def _exact_pushes(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> ModelAverages:
+    return AveragingMethod(model, probes_of(model, fixed, start, budget), fixed).build()

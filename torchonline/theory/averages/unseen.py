@@ -21,8 +21,9 @@ from ..._support.gaussian.adaptive import (
 from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, dot, squares
 from ..distance import over, unit_rows
-from .many_units import Cloud, SobolAverages
-from .sampler import RANDOM, Lines, Points
+from .base import Visits
+from .clouds import Cloud, SobolAverages
+from .probe import RANDOM, Lines, Points
 
 _REACH = 8.0  # standard deviations
 _MOVES = 4
@@ -32,8 +33,6 @@ _WALKERS_FOR_A_VARIABLE, _MOST_WALKERS, _LINES_FOR_A_STATE = 96, 4096, 24
 _LEAST_POINTS = 20  # that must carry the weight of an average
 _UNSEEN = 2.0  # an answer this many times the largest on the cloud counts as unseen
 _SPACING = 0.2  # Gauss–Hermite rules of high order see all that a grid of this spacing sees
-
-Visits = list[tuple[float, State]]
 
 
 class _Move(NamedTuple):
@@ -47,22 +46,21 @@ class _Walkers:
     """`each` for every visit, visit by visit. A walker's place z is standard normal."""
 
     def __init__(self, cloud: Cloud, visits: Visits, each: int) -> None:
-        self.sampler, self.generator = cloud.sampler, np.random.default_rng(0)
+        self.probe, self.generator = cloud.probe, np.random.default_rng(0)
         self.count, self._visit = each * len(visits), np.repeat(np.arange(len(visits)), each)
         times, states = zip(*visits, strict=True)
-        self._held = self.sampler.held(np.array(times), State.stack(list(states)))
+        self._held = self.probe.held(np.array(times), State.stack(list(states)))
         self._views = self.generator.integers(cloud.views, size=len(visits))
-        pairs = list(zip(states, self._views, strict=True))
-        self._maps = np.stack([cloud.linear_map(state)[view] for state, view in pairs])
-        self._centres = np.stack([cloud.centres(state)[view] for state, view in pairs])
+        maps = map(cloud.affine_map, states, self._views)
+        self._maps, self._centres = map(np.stack, zip(*maps, strict=True))
         self._inverses = np.linalg.pinv(self._maps, 1e-13)
 
     def normals(self) -> np.ndarray:
-        return self.generator.standard_normal((self.count, self.sampler.width))
+        return self.generator.standard_normal((self.count, self.probe.width))
 
     def directions(self, is_alone: bool) -> np.ndarray:
         """Each changes a random variable: that one alone, or else as fast as possible."""
-        chosen, visit = self.generator.integers(self.sampler.width, size=self.count), self._visit
+        chosen, visit = self.generator.integers(self.probe.width, size=self.count), self._visit
         return unit_rows(
             self._inverses[visit, chosen] if is_alone else self._maps[visit, :, chosen]
         )
@@ -76,18 +74,18 @@ class _Walkers:
 
         def lines(line: np.ndarray, x: np.ndarray) -> Points:
             visit, fields = self._visit[line], origin[line] + x[:, None] * step[line]
-            random = self.sampler.random(fields, views=self._views[visit])
+            random = self.probe.random(fields, views=self._views[visit])
             return random | {name: part[visit] for name, part in self._held.items()}
 
         return lines
 
     def cuts(self, lines: Lines) -> np.ndarray:
-        found = self.sampler.cuts(RANDOM, lines, self.count, even_grid(-_REACH, _REACH, 8))
+        found = self.probe.cuts(RANDOM, lines, self.count, even_grid(-_REACH, _REACH, 8))
         return found.table(self.count, _REACH)
 
     def nearest_normals(self, z: np.ndarray, free: np.ndarray) -> np.ndarray:
         """Of the margin whose root is nearest to each walker, within the projections `free`."""
-        analysis, every = self.sampler.analysis(RANDOM), np.arange(self.count)
+        analysis, every = self.probe.analysis(RANDOM), np.arange(self.count)
         assert analysis is not None
 
         def margins(z: np.ndarray) -> np.ndarray:
@@ -139,7 +137,7 @@ def _into_windows(crowd: _Walkers) -> Iterator[_Move]:
     So it reaches what many windows define together, at any angles. A window is a narrow piece
     between two parallel margins. The weights are roughly the chances of what has been entered.
     """
-    count, width, walkers = crowd.count, crowd.sampler.width, np.arange(crowd.count)
+    count, width, walkers = crowd.count, crowd.probe.width, np.arange(crowd.count)
     z, weights, free = crowd.normals(), np.ones(count), np.tile(np.eye(width), (count, 1, 1))
     for move in range(2 * width):
         direction = unit_rows(np.einsum("wab,wb->wa", free, crowd.normals()))
@@ -175,23 +173,23 @@ def _sizes(answers: np.ndarray) -> np.ndarray:
 
 def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.ndarray:
     """For each visit, the share of the averages that comes from examples too rare for the cloud."""
-    sampler, summaries = cloud.sampler, []
+    probe, summaries = cloud.probe, []
     for t, state in visits:
         sizes = _sizes(cloud.on_points(t, state).flatten(1, 2).numpy())
         # Below this rate, nothing moves the student noticeably in all of the time.
-        gap = np.minimum(sampler.setting.distance.of_rows(state), np.sqrt(state.Q))
-        negligible = 1e-6 * np.r_[squares(gap), np.ones(sampler.extras)] / duration
+        gap = np.minimum(probe.distance.of_rows(state), np.sqrt(state.Q))
+        negligible = 1e-6 * np.r_[squares(gap), np.ones(probe.extras)] / duration
         largest, mean = sizes.max(1), sizes.mean(1)
         carriers = over(sizes, largest[:, None])
         too_few = carriers.sum(1) ** 2 < _LEAST_POINTS * squares(carriers)
         summaries.append((largest, mean + negligible, np.where(too_few, mean, 0)))
     largest, scale, unsure = (np.stack(part, 1) for part in zip(*summaries, strict=True))
-    largest *= _UNSEEN ** np.r_[2, np.ones(sampler.extras)][:, None]
+    largest *= _UNSEEN ** np.r_[2, np.ones(probe.extras)][:, None]
 
-    count = min(_WALKERS_FOR_A_VARIABLE * max(sampler.width, 8), _MOST_WALKERS)
+    count = min(_WALKERS_FOR_A_VARIABLE * max(probe.width, 8), _MOST_WALKERS)
     unseen = np.zeros_like(scale)
     for move in _moves(cloud, visits, count // len(visits)):
-        sizes = _sizes(sampler.answers(move.points).numpy()).reshape(*scale.shape, -1)
+        sizes = _sizes(probe.answers(move.points).numpy()).reshape(*scale.shape, -1)
         added = np.where(sizes > largest[..., None], sizes, 0) * move.weights.reshape(
             len(visits), -1
         )
@@ -201,14 +199,14 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
 
 def refuse_narrow_bumps(cloud: Cloud, visits: Visits, tolerance: float) -> None:
     """Compare a plain grid with quadrature that knows the margins, along the walkers' lines."""
-    sampler, count = cloud.sampler, _LINES_FOR_A_STATE * len(visits)
+    probe, count = cloud.probe, _LINES_FOR_A_STATE * len(visits)
     grid = np.arange(-_REACH, _REACH, _SPACING)
     # Close to its teacher, f may be a small difference that has lost digits.
-    nearness = [over(np.sqrt(s.Q), sampler.setting.distance.of_rows(s)).max() for _, s in visits]
+    nearness = [over(np.sqrt(s.Q), probe.distance.of_rows(s)).max() for _, s in visits]
     tolerance += 1e-13 * max(nearness)
 
     def columns(lines: Lines, line: np.ndarray, x: np.ndarray) -> np.ndarray:
-        answers = sampler.answers(lines(np.repeat(line, x.shape[1]), x.ravel())).numpy()
+        answers = probe.answers(lines(np.repeat(line, x.shape[1]), x.ravel())).numpy()
         both = np.concatenate([answers, answers[:1] ** 2]).swapaxes(1, 2)
         return both.reshape(-1, *x.shape)
 

@@ -1,0 +1,327 @@
+"""`RuleProbe`: the one object through which the theory asks a rule for its answers."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._support.gaussian.adaptive import Unresolved
+from ..._support.gaussian.roots import Cuts, LineFunctions, find_cuts, joined
+from ...compiler import CannotCompile, trace
+from ...compiler.margins import BEND, FACTOR, MarginAnalysis, MarginStage, TracedMargin
+from ...dynamics.example import Example
+from ...dynamics.learner import Turn
+from ...dynamics.model import Model
+from ...dynamics.state import State, dot, gram, squares
+from ..budget import Budget, NoTheory
+from ..distance import Distance, over, square_root
+from .base import Averages, ClusterTable, Moments, Visits
+
+RANDOM = ("field", "fixed_field", "normals", "uniforms")  # what the averages run over
+_NUMBERS_AT_ONCE = 2**17  # more would leave the cache
+_SLOTS_AT_ONCE, _MOST_CUTS = 2**21, 2e6
+_SMALL_MARGIN = 1e-6  # a larger one is not taken for rounding
+_COST_OF_MOMENTS, _COST_OF_A_CALL, _COST_OF_A_STAGE = 3e4, 6e4, 1e4
+# The methods for centred inputs need the tutor's direction. A zero tutor gets this length along a
+# new direction, so that its labels stay unrelated to the input.
+_TINY = 1e-130
+
+Points = dict[str, np.ndarray]  # the parts of an `Example`, each [points or 1, width]
+Lines = Callable[[np.ndarray, np.ndarray], Points]  # the points at these places on these lines
+
+
+class RuleProbe:
+    """One learner's rule with one source of labels: the teacher, the clusters or a tutor.
+
+    It gives the rule's answers at chosen points, and finds where they jump. To a method of
+    averaging a tutor looks like a fixed teacher: `facing` aims the probe at the tutor's present
+    rows. All arrays are float64 on the CPU, wherever the rule's own tensors live.
+
+    A *view* is one way of showing an example: a member of an ensemble, or a cluster.
+
+    Attributes:
+        fixed: `[rows, directions]`, the coordinates of the task's teachers or means, and a tutor's.
+        shown: `[views, rows, directions]`, those of the rows whose fields make each view's labels.
+        fixed_scalars: a tutor's readout.
+        distance: measures how far the learner is from its source of labels.
+    """
+
+    def __init__(
+        self, model: Model, index: int, turn: Turn, fixed: np.ndarray, start: State, budget: Budget
+    ) -> None:
+        self.index, self.turn, self.budget = index, turn, budget
+        self.lesson = lesson = turn.lesson
+        turns = model.learners[index].turns
+        self.share = turns.count(turn) / len(turns)  # of the learner's examples
+        self.rows, self.scalars = model.rows_of(index), model.scalars_of(index)
+        self.has_tutor = turn.tutor is not None
+        self.has_cluster_labels = lesson.task.is_labelled_by_clusters
+        # The number of random variables, and how many of λ and g the rule gives.
+        self.width = lesson.rows + lesson.views.width + lesson.normals + lesson.uniforms
+        self.extras = lesson.shrinks + lesson.moves_scalars
+        # The parts of an example that the rule reads and that change along the ODE.
+        read: list[str] = [name for name in ("t", "Q", "R") if name in lesson.reads]
+        self.changing = tuple(read + ["scalars"] * lesson.moves_scalars)
+        self._points_at_once = max(256, _NUMBERS_AT_ONCE // self.width)
+        self._analyses: dict[tuple[str, ...], MarginAnalysis] = {}
+        self._tutor_trains_readout = False
+
+        if turn.tutor is not None:
+            _refuse_silent_tutor(model, turn.tutor, start)
+            self._tutor = model.rows_of(turn.tutor), model.scalars_of(turn.tutor)
+            self._tutor_trains_readout = model.learners[turn.tutor].trains_readout
+            added = ((0, 0), (0, lesson.views.width))  # the tutor's own directions
+            self._truth = fixed = np.pad(fixed[model.task.truth_rows], added)
+        self.clusters: ClusterTable | None = None
+        if (mixture := model.inputs.mixture) is not None:
+            labels, priors, variances = mixture.on_host()
+            self.clusters = ClusterTable(labels, fixed, priors, variances)
+        if not self.has_tutor:
+            self._aim(fixed, self.own(start))
+        self.start = self.facing(start)
+
+    def own(self, state: State) -> State:
+        """The learner's part of the model's state."""
+        return state.part(self.rows, self.scalars)
+
+    def facing(self, state: State) -> State:
+        """The learner's state as its averages take it. Also aims the probe at any tutor.
+
+        The directions that span the tutor's scatter are added to the fixed ones.
+        """
+        own = self.own(state)
+        if not self.has_tutor:
+            return own
+        tutor = state.part(*self._tutor)
+        factor, self._to_directions = square_root(tutor.scatter, np.sqrt(tutor.spread))
+        along = gram(state.scatter[self.rows, self._tutor[0]], self._to_directions)
+        # A trial step may have made the overlap larger than the lengths allow.
+        along *= np.sqrt(np.fmin(over(own.spread, squares(along)), 1))[:, None]
+        rest = own.scatter - gram(along, along)
+        is_left = rest.diagonal() > 1e-14 * own.spread
+        own = State(
+            np.hstack([own.coordinates, along]), rest * np.outer(is_left, is_left), own.scalars
+        )
+        if self.clusters is None:
+            factor = factor + _TINY * np.eye(len(factor))
+        fixed = np.vstack([self._truth, np.hstack([tutor.coordinates, factor])])
+        self._aim(fixed, own, tutor.scalars if tutor.scalars.size else None)
+        return own
+
+    def _aim(self, fixed: np.ndarray, own: State, readout: np.ndarray | None = None) -> None:
+        self.fixed, self.fixed_scalars = fixed, readout
+        self.shown = self.lesson.views.of(fixed)
+        if self.clusters is not None and self.has_tutor:
+            self.shown = self.shown.repeat(len(self.clusters.priors), 0)
+        self.distance = Distance(self.lesson.student, self.lesson.task, fixed, own, readout)
+
+    def moments(self, averages: Averages, t: float, state: State) -> Moments:
+        """The learner's moments at the model's `state`, with a `response` to each of its rows."""
+        own = self.facing(state)
+        self.budget.t = t
+        self.budget.spend(_COST_OF_MOMENTS + self.shown.size)
+        moments, (rows, known) = averages(t, own), state.coordinates.shape
+        if rows == self.lesson.rows and not self.has_tutor:
+            return moments
+        response = np.zeros((self.lesson.rows, rows))
+        response[:, self.rows] = moments.response
+        if self.has_tutor:
+            pull = moments.drift[:, known:] - moments.response @ own.coordinates[:, known:]
+            response[:, self._tutor[0]] += pull @ self._to_directions
+        return moments._replace(drift=moments.drift[:, :known], response=response)
+
+    def facing_each(self, visits: Visits) -> Iterator[Visits]:
+        """The visits as `facing` gives them: all at once, or singly where a tutor moves."""
+        for some in [[visit] for visit in visits] if self.has_tutor else [visits]:
+            yield [(t, self.facing(state)) for t, state in some]
+
+    def held(self, t: float | np.ndarray, state: State) -> Points:
+        """The parts of an example that are not random. `t` and `state` may have a batch axis."""
+        parts = {"scalars": state.scalars}
+        if self.fixed_scalars is not None:
+            parts["fixed_scalars"] = self.fixed_scalars
+        if "t" in self.changing:
+            parts["t"] = np.reshape(t, (-1, 1)).astype(float)
+        if "Q" in self.changing:
+            parts["Q"] = state.Q
+        if "R" in self.changing:
+            truth = self.fixed[: self.lesson.rows, : state.coordinates.shape[-1]]
+            parts["R"] = dot(state.coordinates, truth)
+        return {name: np.atleast_2d(part) for name, part in parts.items()}
+
+    def random(
+        self, fields: np.ndarray, noise: np.ndarray | None = None, views: Any = None
+    ) -> Points:
+        """The random parts, from the units' and shown rows' `fields` and a normal for each draw.
+
+        Without `noise`, its columns follow those of the fields. Clusters take their labels from
+        the points' `views`, and otherwise in turn.
+        """
+        rows, normals = self.lesson.rows, self.lesson.normals
+        end = rows + self.lesson.views.width
+        noise = fields[:, end:] if noise is None else noise
+        shown = fields[:, rows:end]
+        if self.clusters is not None and not self.has_tutor:
+            views = np.arange(len(fields)) if views is None else views
+            shown = self.clusters.labels.take(views, 0, mode="wrap")
+        parts = fields[:, :rows], shown, noise[:, :normals], as_uniform(noise[:, normals:])
+        return dict(zip(RANDOM, parts, strict=True))
+
+    def answers(self, points: Points) -> Tensor:
+        """The rule's f, then λ if the rows shrink, then g if θ moves: `[kinds, points, units]`."""
+        count, lesson = max(map(len, points.values())), self.lesson
+        given = {name: torch.from_numpy(part).expand(count, -1) for name, part in points.items()}
+        answers = given["field"].new_empty(1 + self.extras, count, lesson.rows)
+        self.pay_for(count)
+        for start in range(0, count, self._points_at_once):
+            some = slice(start, start + self._points_at_once)
+            update = lesson(
+                Example(**{k: v[some].contiguous().to(lesson.device) for k, v in given.items()})
+            )
+            answers[0, some] = update.change
+            if lesson.shrinks:
+                answers[1, some] = update.shrinkage
+            if update.scalar_change is not None:
+                answers[-1, some] = update.scalar_change
+        return answers
+
+    def pay_for(self, count: int) -> None:
+        """Take the answers at `count` points from the budget."""
+        calls = -(-count // self._points_at_once)
+        self.budget.spend(calls * _COST_OF_A_CALL + count * (self.width + 3))
+
+    def with_extras(self, moments: Moments, means: np.ndarray) -> Moments:
+        """`moments` of f alone, completed by the `[extras, rows]` means of λ and g."""
+        if self.lesson.shrinks:
+            moments = moments._replace(shrinkage=means[0])
+        return moments._replace(scalar_drift=means[-1]) if self.lesson.moves_scalars else moments
+
+    @cached_property
+    def _why_no_program(self) -> str | None:
+        try:
+            trace(self.lesson)
+        except CannotCompile as error:
+            return str(error)
+        return None
+
+    def analysis(self, varying: tuple[str, ...]) -> MarginAnalysis | None:
+        """How the rule depends on these parts of an example, or None if it cannot be traced."""
+        if self._why_no_program is None and varying not in self._analyses:
+            self._analyses[varying] = MarginAnalysis(trace(self.lesson), varying)
+        return self._analyses.get(varying)
+
+    def margins(self, varying: tuple[str, ...]) -> list[TracedMargin]:
+        """The values inside the rule that cross 0 where it jumps, kinks or bends."""
+        analysis = self.analysis(varying)
+        return [] if analysis is None else analysis.margins
+
+    @property
+    def jumps_with_field(self) -> bool:
+        """Whether the answers may jump or kink as the student's fields change."""
+        return (analysis := self.analysis(("field",))) is None or not analysis.is_smooth
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the trace proves that the answers are smooth in all random variables."""
+        return (analysis := self.analysis(RANDOM)) is not None and analysis.is_smooth
+
+    @property
+    def read_state(self) -> tuple[str, ...]:
+        """The parts of an example through which the rule reads the state, a tutor's included."""
+        own = tuple(name for name in self.changing if name != "t")
+        return own + ("fixed_scalars",) * self._tutor_trains_readout
+
+    @cached_property
+    def has_moving_jumps(self) -> bool:
+        """Whether the state moves a jump or kink across the examples, as in `field < Q`."""
+        return bool(self.read_state) and any(
+            m.kind != BEND and m.inputs & set(RANDOM) and m.inputs & set(self.read_state)
+            for m in self.margins((*RANDOM, *self.read_state))
+        )
+
+    def why_jumps_hide(self, varying: tuple[str, ...]) -> str | None:
+        """Why `cuts` may miss a jump in these parts of an example."""
+        if (analysis := self.analysis(varying)) is None:
+            return self._why_no_program
+        return analysis.unread and f"it cannot look inside the operation {analysis.unread}"
+
+    def cuts(
+        self,
+        varying: tuple[str, ...],
+        lines: Lines,
+        count: int,
+        grid: np.ndarray,
+        least: float = 1e-15,
+        nudged: Lines | None = None,
+    ) -> Cuts:
+        """Where the answers jump, kink or bend on `count` lines, along which `varying` changes.
+
+        `Cuts.functions` index `margins(varying)`. Where `nudged` is given, a margin counts
+        as 0 while it is smaller than its change from `lines` to `nudged`.
+        """
+        analysis = self.analysis(varying)
+        if analysis is None or not analysis.stages:
+            return joined([])
+        size = max(1, _SLOTS_AT_ONCE // analysis.stages[0].size)
+
+        def margins(
+            stage: MarginStage, first: int, line: np.ndarray, place: np.ndarray
+        ) -> np.ndarray:
+            self.budget.spend(_COST_OF_A_STAGE + len(line) * stage.work / 4)
+            parts = []
+            for start in range(0, len(line), size):
+                at = first + line[start : start + size], place[start : start + size]
+                values = stage(lines(*at))
+                if nudged is not None and (np.abs(values) < _SMALL_MARGIN).any():
+                    values[np.abs(values) <= np.abs(stage(nudged(*at)) - values)] = 0
+                parts.append(values)
+            return np.hstack(parts)
+
+        found, total, together = [], 0, max(1, size // len(grid))
+        for first in range(0, count, together):
+            stages = [
+                LineFunctions(
+                    partial(margins, stage, first),
+                    np.array([margin.period > 0 for margin in stage.margins]),
+                    np.array([not (m.is_straight or m.kind == FACTOR) for m in stage.margins]),
+                )
+                for stage in analysis.stages
+            ]
+            cuts = find_cuts(stages, grid, min(together, count - first), least)
+            found.append(cuts._replace(lines=cuts.lines + first))
+            if (total := total + len(cuts.lines)) > _MOST_CUTS:
+                raise Unresolved("it has too many jumps")
+        return joined(found)
+
+
+def as_uniform(z: np.ndarray) -> np.ndarray:
+    """Φ(z), kept inside the open interval."""
+    if not z.size:
+        return z
+    return (
+        (0.5 * torch.erfc(-(0.5**0.5) * torch.from_numpy(z))).clamp(2.0**-60, 1 - 2.0**-53).numpy()
+    )
+
+
+def probes_of(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> list[RuleProbe]:
+    """A probe for each learner and source of labels. `fixed` has the teachers' coordinates."""
+    return [
+        RuleProbe(model, index, turn, fixed, start, budget)
+        for index, learner in enumerate(model.learners)
+        for turn in dict.fromkeys(learner.turns)
+    ]
+
+
+def _refuse_silent_tutor(model: Model, index: int, start: State) -> None:
+    """A zero sign tutor answers +1 for a whole batch, which `_TINY` does not describe."""
+    if model.batch_size == 1 or model.inputs.mixture is not None:
+        return
+    tutor, is_zero = model.learners[index], not start.Q[model.rows_of(index)].all()
+    if is_zero and tutor.student.sign_outputs and not tutor.student.noise_var:
+        raise NoTheory(
+            f"the tutor {tutor.label} starts at zero, so that all labels of the first batch are "
+            "+1; start it from weights that are not zero"
+        )
