@@ -229,11 +229,11 @@ def test_a_narrow_unstable_range_is_not_stepped_over(slope, centre):
 
 def test_stable_is_left_out_where_the_eigenvalues_do_not_decide_it():
     on_teacher = committee([[1.0]], [[1.0]], noise_var=0, kind="linear")
-    pair_of_units = committee([[0.3, 0.2], [0.2, 0.3]], [[0.5], [0.5]], 0.05, "relu")
-    assert not fixed_point(*pair_of_units, to.GradientRule(0.1), after=300).stable
+    pair_of_units = committee([[0.3, 0.2], [0.2, 0.3]], [[0.5], [0.5]], 0.3, "relu")
+    assert not fixed_point(*pair_of_units, to.GradientRule(0.3), after=60).stable
     for modules, rule, after in (
         (on_teacher, to.GradientRule(2 + 2e-7), 0),
-        (pair_of_units, own_gradient(0.1), 300),
+        (pair_of_units, own_gradient(0.3), 60),
     ):
         with pytest.warns(UserWarning, match="too near 0"):
             assert "stable" not in fixed_point(*modules, rule, after=after).attrs
