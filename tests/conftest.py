@@ -32,5 +32,5 @@ def seeded():
 @pytest.fixture
 def without_pictures(monkeypatch):
     """Drawing would take most of the time of tests that log."""
-    for module in ("training.run_log", "sweeps.store"):
+    for module in ("training.store", "sweeps.store"):
         monkeypatch.setattr(f"torchonline.{module}.write_picture", lambda *_, **__: None)

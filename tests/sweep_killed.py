@@ -11,12 +11,13 @@ import signal
 import sys
 from pathlib import Path
 
+import tensorboard.plugins.hparams.metadata  # noqa: F401  (imported once, not in each fork)
 import torch
 from sweep_cases import AtEachPoint, build
 
 import torchonline as to
-from torchonline.results import hparams  # noqa: F401  (imported once, not in each fork)
-from torchonline.sweeps import store, task
+from torchonline.results import events  # noqa: F401
+from torchonline.sweeps import job, store
 from torchonline.training import loop
 
 GRID = {"eta": [0.2, 0.5], "count": [1, 3]}
@@ -51,11 +52,11 @@ def killed_at(moment, folder):
 
 
 def terminated_halfway(folder):
-    cancelled, steered = [], task.steered
+    cancelled, controlled = [], job.controlled
 
-    def noting_the_event(trainer, setup):
-        cancelled.append(setup.control.cancelled)
-        return steered(trainer, setup)
+    def noting_the_event(trainer, config, control):
+        cancelled.append(control.cancelled)
+        return controlled(trainer, config, control)
 
     def make(eta, count):
         def terminate(event):
@@ -65,7 +66,7 @@ def terminated_halfway(folder):
 
         return build(eta, count, callbacks=[AtEachPoint(terminate)])
 
-    task.steered = noting_the_event
+    job.controlled = noting_the_event
     torch.set_num_threads(1)
     to.sweep(make, GRID, t_max=3, times=7, log_dir=folder)
 

@@ -13,7 +13,7 @@ from torchonline.engines.compiled import overlap, spec
 
 
 def spec_of(trainer):
-    return trainer._stage.fit.engine._spec
+    return trainer._last_run.engine._spec
 
 
 @pytest.mark.parametrize("wide", [4, 8, 16])
@@ -126,7 +126,7 @@ def test_a_run_that_is_stopped_inside_a_block_resumes_to_the_bit(case, tmp_path,
     whole = trainer(case).fit(0.5, times=times).simulation
     stopped = trainer(case, log_dir=tmp_path, callbacks=[StopAt(0.2)])
     stopped.fit(0.5, times=times)
-    engine = pickle.loads(pickle.dumps(stopped._stage.fit.engine)) if case != "members" else None
+    engine = pickle.loads(pickle.dumps(stopped._last_run.engine)) if case != "members" else None
     resumed = trainer(case, log_dir=tmp_path, resume=True).fit(0.5, times=times).simulation
     assert stopped.t == 0.29 and resumed.identical(whole)
     if engine is not None:

@@ -14,7 +14,7 @@ import torchonline as to
 from torchonline.cli.board import _first_page
 from torchonline.results import charts
 from torchonline.results.events import EventFile
-from torchonline.results.plotting import overview
+from torchonline.results.picture import overview
 
 AWKWARD = ["$\\oops$", "_hidden", "a/b", "a%2Fb", "a,b", "<b>&#", "../é"]
 AWKWARD_OBSERVABLES = ["$\\oops$", "_m", "..", "a b", "curves", "settings", "observed", "mean"]

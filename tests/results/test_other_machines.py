@@ -47,7 +47,7 @@ def test_a_matplotlib_that_cannot_be_imported_costs_only_the_picture(tmp_path):
 def test_a_picture_that_fails_does_not_leave_an_earlier_one(tmp_path, monkeypatch):
     trainer = trainer_for(single(), theory=None, log_dir=tmp_path)
     trainer.fit(1)
-    monkeypatch.setattr("torchonline.training.run_log.overview", lambda *_: 1 / 0)
+    monkeypatch.setattr("torchonline.training.store.overview", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="Could not draw.*ZeroDivisionError"):
         assert trainer.fit(2).simulation.t[-1] == 2
     assert not (tmp_path / "curves.png").exists()

@@ -13,7 +13,7 @@ import torch
 from sweep_cases import SHORT, AtEachPoint, N, alone, assert_same, bare, build
 
 import torchonline as to
-from torchonline.sweeps import task
+from torchonline.sweeps import job
 from torchonline.sweeps.grid import Grid
 
 
@@ -292,18 +292,18 @@ def test_a_student_that_points_share_is_refused(shared):
 
 
 def test_a_shared_teacher_is_taken_as_each_build_left_it(monkeypatch):
-    teacher, steered, fits = to.Teacher(N), task.steered, []
+    teacher, controlled, fits = to.Teacher(N), job.controlled, []
 
     def make(flip_prob):
         teacher.flip_prob = flip_prob
         return to.Trainer(to.Student(N), teacher, to.PerceptronRule(1), replicas=4, theory=None)
 
-    def after_another_build(trainer, setup):
+    def after_another_build(trainer, config, control):
         teacher.flip_prob = 0.4
         fits.append(trainer)
-        return steered(trainer, setup)
+        return controlled(trainer, config, control)
 
-    monkeypatch.setattr(task, "steered", after_another_build)
+    monkeypatch.setattr(job, "controlled", after_another_build)
     assert to.sweep(make, {"flip_prob": [0.1]}, **SHORT).settings[0]["teacher.flip_prob"] == 0.1
     assert len(fits) == 1
 

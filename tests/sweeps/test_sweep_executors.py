@@ -18,7 +18,7 @@ from sweep_cases import SHORT, alone, assert_same, bare, build, scalars
 import torchonline as to
 from torchonline._support import messages
 from torchonline._support.seeds import GLOBAL_GENERATORS
-from torchonline.sweeps import task
+from torchonline.sweeps import job
 
 
 class Serial(Executor):
@@ -73,19 +73,19 @@ def test_same_numbers_from_a_script_in_processes_and_on_dask_with_a_worker_kille
 
 @pytest.mark.parametrize(("points", "shares"), [(1, [4]), (3, [1, 1, 2]), (6, [1] * 6)])
 def test_the_threads_are_shared_out_among_the_points(points, shares, threads, monkeypatch):
-    used, workers, steered = [], set(), task.steered
+    used, workers, controlled = [], set(), job.controlled
     together = threading.Barrier(min(points, 4), timeout=60)
 
     @contextmanager
-    def watched(trainer, setup):
+    def watched(trainer, config, control):
         if threading.get_ident() not in workers:
             workers.add(threading.get_ident())
             together.wait()
-        with steered(trainer, setup):
+        with controlled(trainer, config, control):
             yield
-        used.append(trainer._stage.fit.engine.start.threads)
+        used.append(trainer._last_run.engine.start.threads)
 
-    monkeypatch.setattr(task, "steered", watched)
+    monkeypatch.setattr(job, "controlled", watched)
     threads(4)
     to.sweep(bare, {"eta": range(1, points + 1)}, **SHORT)
     assert sorted(used) == shares and len(workers) == min(points, 4)

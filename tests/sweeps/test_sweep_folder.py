@@ -35,7 +35,7 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_g
 import torchonline as to
 from torchonline.results import events
 from torchonline.results.folder import locked
-from torchonline.sweeps import store, task
+from torchonline.sweeps import job, store
 
 GRID = {"eta": [0.2, 0.5, 1.0]}
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sweep-v1"
@@ -70,17 +70,17 @@ class Watched:
 @pytest.fixture
 def press_ctrl_c(monkeypatch):
     """An action that returns once the sweep has cancelled the running point."""
-    controls, steered = [], task.steered
+    controls, controlled = [], job.controlled
 
-    def noting_the_control(trainer, setup):
-        controls.append(setup.control)
-        return steered(trainer, setup)
+    def noting_the_control(trainer, config, control):
+        controls.append(control)
+        return controlled(trainer, config, control)
 
     def press():
         os.kill(os.getpid(), signal.SIGINT)
         assert controls[-1].cancelled.wait(60)
 
-    monkeypatch.setattr(task, "steered", noting_the_control)
+    monkeypatch.setattr(job, "controlled", noting_the_control)
     return press
 
 

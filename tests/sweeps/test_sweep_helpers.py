@@ -16,9 +16,8 @@ from sweep_cases import SHORT, N, assert_same, build
 import torchonline as to
 from torchonline._support.messages import warn
 from torchonline.dynamics import building
-from torchonline.sweeps import helper, helpers, transit
+from torchonline.sweeps import helpers
 from torchonline.theory import NoTheory
-from torchonline.training.trainer import setup_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="helpers need Linux")
 GAIN = [1.0]
@@ -54,7 +53,7 @@ def two_threads():
 @pytest.fixture
 def at_once(two_threads, monkeypatch):
     """Every theory waits for a helper. Gives, by rule, whether the helpers answered."""
-    answered, predict, ask = {}, helpers.Helpers.predict, helpers.Helpers._ask
+    answered, predict, ask = {}, helpers.HelperPool.predict, helpers.HelperPool._ask
 
     def patient(self, *arguments):
         deadline = time.monotonic() + 120
@@ -67,9 +66,9 @@ def at_once(two_threads, monkeypatch):
         answered.setdefault(process.name, set()).add(bool(reply))
         return reply
 
-    monkeypatch.setattr(helpers.Helpers, "_would_pay", lambda self: True)
-    monkeypatch.setattr(helpers.Helpers, "predict", patient)
-    monkeypatch.setattr(helpers.Helpers, "_ask", watched)
+    monkeypatch.setattr(helpers.HelperPool, "_would_pay", lambda self: True)
+    monkeypatch.setattr(helpers.HelperPool, "predict", patient)
+    monkeypatch.setattr(helpers.HelperPool, "_ask", watched)
     return answered
 
 
@@ -126,7 +125,7 @@ def test_helpers_give_the_same_bits_and_end_with_the_sweep_even_on_ctrl_c(at_onc
 
 def test_a_small_sweep_starts_no_process(two_threads, monkeypatch):
     started = []
-    monkeypatch.setattr(helpers.Helpers, "_start", lambda self: started.append(self))
+    monkeypatch.setattr(helpers.HelperPool, "_start", lambda self: started.append(self))
     to.sweep(build, {"eta": [0.1, 0.2, 0.3]}, **SHORT)
     assert not started
 
@@ -141,8 +140,8 @@ def test_a_helper_that_dies_costs_only_time(at_once, monkeypatch):
 
 
 def asked(function, rule=None):
-    process = setup_of(trainer_for(rule or Scaled(0.3))).last_checked
-    return process, transit.packed((torch.get_default_dtype(), function, process, ()))
+    process = trainer_for(rule or Scaled(0.3))._last_model
+    return process, helpers.packed((torch.get_default_dtype(), function, process, ()))
 
 
 @pytest.mark.parametrize(
@@ -150,16 +149,16 @@ def asked(function, rule=None):
     [lambda _: 1 / 0, lambda _: print("seen"), lambda _: warnings.warn("seen", stacklevel=1)],
 )
 def test_what_the_user_must_see_is_left_to_the_sweep(function):
-    assert helper.answer(asked(function)[1]) == helper.DECLINED
+    assert helpers.answer(asked(function)[1]) == helpers.DECLINED
 
 
 def test_a_rule_that_arrives_changed_is_declined():
     process, question = asked(lambda _: 1, rule := Scaled(0.3))
-    assert helper.answer(question) != helper.DECLINED
+    assert helpers.answer(question) != helpers.DECLINED
     rule.eta = 0.4
     assert not building.is_unchanged(process)
-    question = transit.packed((torch.get_default_dtype(), lambda _: 1, process, ()))
-    assert helper.answer(question) == helper.DECLINED
+    question = helpers.packed((torch.get_default_dtype(), lambda _: 1, process, ()))
+    assert helpers.answer(question) == helpers.DECLINED
 
 
 def test_a_refusal_and_the_packages_warnings_come_back():
@@ -168,11 +167,11 @@ def test_a_refusal_and_the_packages_warnings_come_back():
         raise NoTheory("no")
 
     process, question = asked(refuse)
-    found, said = transit.unpacked(helper.answer(question), known=process)
+    found, said = helpers.unpacked(helpers.answer(question), known=process)
     assert (type(found), str(found), said) == (NoTheory, "no", [("careful", UserWarning)])
 
 
 def test_an_array_keeps_its_strides():
     view = np.arange(60.0).reshape(6, 10)[::-2, 1::3]
-    arrived = transit.unpacked(transit.packed(view))
+    arrived = helpers.unpacked(helpers.packed(view))
     assert arrived.strides == view.strides and (arrived == view).all()

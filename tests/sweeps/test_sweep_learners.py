@@ -7,10 +7,12 @@ from matplotlib.figure import Figure
 from problems import read_scalars
 
 import torchonline as to
+from torchonline.results.folder import SWEEP, Folder
 from torchonline.sweeps.assembly import assemble
 from torchonline.sweeps.grid import Grid
-from torchonline.sweeps.outcome import Outcome
-from torchonline.sweeps.store import opened
+from torchonline.sweeps.point_result import PointResult
+from torchonline.sweeps.store import SweepStore
+from torchonline.training.times import FitTimes
 
 
 def outcome_of(result):
@@ -20,14 +22,14 @@ def outcome_of(result):
     )
     attributes = result.theory.attrs if theory else {}
     times, note = result.simulation.t.values, result.theory_note or ""
-    return Outcome(times, simulation, theory, attributes, note, result.settings[-1])
+    return PointResult(times, simulation, theory, attributes, note, result.settings[-1])
 
 
 def joined(key, *points):
     """A point of None has raised."""
     grid = Grid({key: range(len(points))})
     outcomes = [
-        Outcome.of_error(ValueError("no")) if p is None else outcome_of(result_of(*p))
+        PointResult.of_error(ValueError("no")) if p is None else outcome_of(result_of(*p))
         for p in points
     ]
     return assemble(grid, dict(zip(grid.points, outcomes, strict=True)), 0, None)
@@ -110,7 +112,8 @@ def test_a_plain_sweep_may_have_keys_named_like_the_new_variables():
 def test_a_points_folder_keeps_its_learners(tmp_path):
     grid = Grid({"k": [0]})
     point, outcome = grid.points[0], outcome_of(result_of(*made_up(["a", "../b"], ["m.x"])))
-    with opened(tmp_path, True, grid, TIMES[-1], TIMES, 0) as store:
+    with (folder := Folder(SWEEP, tmp_path, resume=True)).held():
+        store = SweepStore(folder, grid, FitTimes(0, TIMES[-1], TIMES), 0)
         store.keep(point, outcome, has_curves=False)
         result = assemble(grid, {point: store.finished(point)}, 0, tmp_path)
         store.write_result(result)

@@ -13,7 +13,6 @@ import torch
 from sweep_cases import SHORT, AtEachPoint, N, alone, assert_same, build, scalars
 
 import torchonline as to
-from torchonline.training.trainer import setup_of
 
 GRID = {"eta": [0.2, 0.5, 1.0]}
 pytestmark = pytest.mark.usefixtures("without_pictures")
@@ -60,7 +59,7 @@ def test_a_point_that_is_interrupted_in_its_second_fit_goes_on(tmp_path, monkeyp
         def press_ctrl_c(event):
             if event.t == 1.5 and presses and presses.pop():
                 os.kill(os.getpid(), signal.SIGINT)
-                assert setup_of(trainer).control.cancelled.wait(60)
+                assert trainer._fit_control.cancelled.wait(60)
 
         trainer = WarmedUp(eta, theory=None, callbacks=[AtEachPoint(press_ctrl_c)])
         return trainer

@@ -165,7 +165,7 @@ def test_a_users_wrapper_that_drops_the_change_warns():
 
 
 def test_a_state_too_large_to_record_is_left_out_with_a_warning(monkeypatch):
-    monkeypatch.setattr("torchonline.training.fit.MOST_STATE_NUMBERS", 9)
+    monkeypatch.setattr("torchonline.training.run.MOST_STATE_NUMBERS", 9)
     with pytest.warns(UserWarning, match="no rule_state"):
         assert "rule_state" not in fit(committee(), Own(), replicas=2).simulation
 

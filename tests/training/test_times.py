@@ -11,13 +11,13 @@ import torch
 from problems import fit, single, trainer_for
 
 import torchonline as to
-from torchonline.training.schedule import make_schedule
+from torchonline.training.times import check_times
 
 HALF_DONE = Path(__file__).parents[1] / "fixtures" / "sweep-v1-half-done"
 
 
 def times_of(now, t_max, count):
-    return make_schedule(now, t_max, count, size=1, recorded_now=False).times.tolist()
+    return check_times(now, t_max, count, size=1, recorded_now=False).points.tolist()
 
 
 def test_every_time_can_be_selected_and_two_fits_share_theirs():

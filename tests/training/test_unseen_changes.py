@@ -9,7 +9,7 @@ from problems import Formula, StopAt, every_backend, fit, linear, single
 
 import torchonline as to
 from torchonline.dynamics.span import Span
-from torchonline.training import settings
+from torchonline.training import signature
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -97,7 +97,7 @@ def test_a_built_in_rule_that_a_later_version_writes_otherwise_still_resumes(tmp
         "lambda self, s: 2 * self.eta * s.target / 2", {"__name__": to.Hebbian.__module__}
     )
     monkeypatch.setattr(to.Hebbian, "modulation", rewritten)
-    monkeypatch.setattr(settings, "__version__", "99")
+    monkeypatch.setattr(signature, "__version__", "99")
     assert fit(seeded_single(), to.Hebbian(1.0), **options).simulation.t[-1] == 1
 
 

@@ -1,7 +1,8 @@
 """What the user gave to describe a model, before any check."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from .variables import student_key
 Students = Student | Mapping[str, Student]
 
 
-class Config(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Config:
     """Who learns what from whom, in the words of `Trainer`'s arguments."""
 
     student: Students

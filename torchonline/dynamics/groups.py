@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .model import Model
+from .padding import stack_padded, with_axes
 from .state import State
 from .variables import Values, is_per_learner
 
@@ -16,22 +17,7 @@ def by_learner(model: Model, each: Sequence[Values], leading: int) -> Values:
     """The learners' values, joined along an axis after the `leading` ones and padded with NaN."""
     if not model.names:
         return each[0]
-    joined = {}
-    for name in dict.fromkeys(name for values in each for name in values):
-        parts = {index: values[name] for index, values in enumerate(each) if name in values}
-        axes = max(part.ndim for part in parts.values())
-        parts = {index: with_axes(part, axes) for index, part in parts.items()}
-        shape = np.max([part.shape for part in parts.values()], 0).astype(int)
-        whole = np.full((len(each), *shape), np.nan)
-        for index, part in parts.items():
-            whole[index, ...][tuple(map(slice, part.shape))] = part
-        joined[name] = np.moveaxis(whole, 0, leading)
-    return joined
-
-
-def with_axes(array: np.ndarray, count: int) -> np.ndarray:
-    """With axes of length 1 added at the end. Two rules' states need not have as many."""
-    return array.reshape(array.shape + (1,) * (count - array.ndim))
+    return {name: np.moveaxis(x, 0, leading) for name, x in stack_padded(each).items()}
 
 
 def with_learners_at(model: Model, state: State, chosen: np.ndarray, value: float) -> State:

@@ -1,7 +1,8 @@
-"""One TensorBoard run. Writes are synchronous, so a failure reaches the caller."""
+"""TensorBoard's event files. Writes are synchronous, so a failure reaches the caller."""
 
 import io
 import json
+import math
 import struct
 import time
 import uuid
@@ -21,6 +22,7 @@ from .charts import Curves
 from .own_files import event_files
 
 STEPS_PER_TIME = 1000
+_STATUS = "(status)"  # a column of the HParams tab; no argument can have this name
 
 
 def first_tags(path: Path) -> list[str]:
@@ -34,7 +36,7 @@ def first_tags(path: Path) -> list[str]:
 
 
 class EventFile:
-    """Starts the run in `folder` afresh: the library's earlier event files there are emptied."""
+    """A new TensorBoard run in `folder`: the library's earlier event files there are emptied."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -61,7 +63,7 @@ class EventFile:
         append_bytes(self._path, buffer.getvalue())
 
     def write_points(self, times: np.ndarray, curves: Curves) -> None:
-        """Where several times round to one step, only the first is written."""
+        """Append the curves. Where several times round to one step, only the first counts."""
         listed = {tag: curve.tolist() for tag, curve in curves.items()}  # None where masked
         events = []
         for index, t in enumerate(times.tolist()):
@@ -77,7 +79,7 @@ class EventFile:
             self.write(events)
 
     def write_picture(self, png: bytes) -> None:
-        """For the Images tab, at the step of the last point."""
+        """Add a picture to the Images tab, at the step of the last point."""
         width, height = struct.unpack_from(">II", png, 16)  # from the PNG's header
         image = {"encoded_image_string": png, "width": width, "height": height}
         summary = {"value": [{"tag": "curves", "image": image}]}
@@ -97,3 +99,38 @@ class EventFile:
             ),
         )
         self.write([{"step": round(STEPS_PER_TIME * t), "summary": {"value": [text]}}])
+
+
+def write_hparams(
+    folder: Path,
+    parameters: Mapping[str, bool | int | float | str],
+    status: str,
+    t: float,
+    final: Mapping[str, float],
+) -> None:
+    """Make `folder` a run with these parameters, and the `final` values at the time `t`.
+
+    There is no experiment summary. TensorBoard would take the columns from the first that it
+    finds, and hide those of other sweeps; without one it takes them from all the rows.
+    """
+    from tensorboard.plugins.hparams import metadata, plugin_data_pb2
+
+    start = plugin_data_pb2.SessionStartInfo()
+    for name, value in {**parameters, _STATUS: status}.items():
+        if isinstance(value, bool):
+            start.hparams[name].bool_value = value
+        elif isinstance(value, str) or not math.isfinite(value) or float(value) != value:
+            start.hparams[name].string_value = str(value)
+        else:
+            start.hparams[name].number_value = value
+    content = plugin_data_pb2.HParamsPluginData(session_start_info=start)
+    row = {
+        "tag": metadata.SESSION_START_INFO_TAG,
+        "metadata": metadata.create_summary_metadata(content),
+        "tensor": metadata.NULL_TENSOR,
+    }
+    # The tab starts with five metrics shown, in ASCII order: "Final" comes before "Q".
+    scalars = [{"tag": f"Final/{name}", "simple_value": value} for name, value in final.items()]
+    EventFile(folder).write(
+        [{"step": round(STEPS_PER_TIME * t), "summary": {"value": [row, *scalars]}}]
+    )

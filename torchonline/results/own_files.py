@@ -14,7 +14,7 @@ CHECKPOINT = rb"PK.{,200}format_version.{,20}torchonline"
 PICTURE = rb"\x89PNG.{,200}Matplotlib.{,200}pHYs\0\0\x10\xeb"  # at 110 dots per inch
 OWNER = rb"[0-9a-f]{32}\Z"
 SWEEP = rb'\{"format_version": \d+, "torchonline"'
-IDENTITY = rb'\{"settings": \{"rule"'
+SIGNATURE = rb'\{"settings": \{"rule"'
 ERROR = rb"This point raised an error|.{,200}Traceback \(most recent call last\)"
 
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{9}\.[0-9a-f]{8}")

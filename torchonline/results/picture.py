@@ -1,20 +1,30 @@
 """`curves.png`, the picture in the folder of a run or a sweep."""
 
 import io
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xarray as xr
+
 from .._support.files import write_atomically
 from .._support.messages import warn
+from ..dynamics.variables import LEARNER_DIMENSIONS, is_built_in
 from . import own_files
+from .charts import COUNTED_ERRORS, MAIN_VARIABLES
+from .plotting import BESIDE_EPS_G, MOST_IN_LEGEND, chosen_variable, curves_of, plot
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _DPI = 110  # `own_files` knows the picture by it
 _QUICKLY = {"compress_level": 3}
+_ALSO_IN_OVERVIEW = (*COUNTED_ERRORS, "eps_watch", "readout", "cosine_between")
+_MOST_PAIRED_IN_OVERVIEW = 5  # learners, whose pairs take all the colours
+_kept = threading.local()  # making axes and ticks is slow, so each thread keeps its last figure
 
 
 def write_picture(
@@ -41,3 +51,89 @@ def write_picture(
         cause = f"{type(error).__name__}: {error}"
         fix = "If Matplotlib is the cause, check MPLBACKEND and your matplotlibrc."
     warn(f"Could not draw {path} ({cause}). The result is complete and saved. {fix}")
+
+
+def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
+    """The main variables side by side. This thread's next overview may draw on the same figure."""
+    names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
+    names += [name for name in map(str, simulation.data_vars) if not is_built_in(name)]
+    learners = simulation.sizes.get("learner", 0)
+    if "cosine_between" in names and not any(curves_of(simulation, None, "cosine_between", None)):
+        names.remove("cosine_between")
+    figure = _empty_panels(len(names))
+    for ax, name in zip(figure.axes, names, strict=True):
+        measured, predicted = simulation, theory
+        if name == "cosine_between" and learners > _MOST_PAIRED_IN_OVERVIEW:
+            first = dict.fromkeys(LEARNER_DIMENSIONS, slice(_MOST_PAIRED_IN_OVERVIEW))
+            measured = simulation.isel(first)
+            predicted = None if theory is None else theory.isel(first, missing_dims="ignore")
+            ax.set_title(f"the first {_MOST_PAIRED_IN_OVERVIEW} of {learners}", size="small", pad=2)
+        is_default = name == "eps_g" and chosen_variable(None, simulation) == name
+        plot(measured, predicted, None if is_default else name, ax, False, False)
+        if learners:
+            _shorten_legend(ax)
+    return figure
+
+
+def _shorten_legend(ax: "Axes") -> None:
+    """Name only the curves of the whole group, if the full legend would not fit a panel."""
+    handles, labels = ax.get_legend_handles_labels()
+    if len(labels) <= MOST_IN_LEGEND:
+        return
+    of_group = [words for words, colour in BESIDE_EPS_G.values() if colour]
+    kept = [handle for handle, label in zip(handles, labels, strict=True) if label in of_group]
+    legend = ax.legend(handles=kept, frameon=False)
+    legend.set_visible(bool(kept))
+
+
+def _empty_panels(count: int) -> "Figure":
+    """A figure that pyplot does not know of, with `count` axes."""
+    import matplotlib
+
+    # As a plain dict, since asking rcParams for the back end would choose one.
+    wanted = count, repr(list(dict.items(matplotlib.rcParams)))
+    if getattr(_kept, "made_for", None) != wanted or not all(map(_is_plain, _kept.figure.axes)):
+        _kept.figure, _kept.made_for = _new_figure(count), wanted
+    for ax in _kept.figure.axes:
+        _remove_curves(ax)
+    return _kept.figure
+
+
+def _new_figure(count: int) -> "Figure":
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    columns = min(count, 2 if count <= 4 else 3) or 1
+    rows = max(1, -(-count // columns))
+    figure = Figure(figsize=(4.6 * columns, 3.4 * rows))
+    FigureCanvasAgg(figure)  # a lasting canvas remembers the sizes of texts
+    grid = figure.add_gridspec(
+        rows,
+        columns,
+        left=0.17 / columns,
+        right=0.98,
+        top=0.96,
+        bottom=0.16 / rows,
+        wspace=0.27,
+        hspace=0.27,
+    )
+    for index in range(count):
+        figure.add_subplot(grid[index])
+    return figure
+
+
+def _is_plain(ax: "Axes") -> bool:
+    """Whether `_remove_curves` leaves the axes as new. It undoes no title and no layout."""
+    return not ax.get_title() and ax.figure.get_layout_engine() is None
+
+
+def _remove_curves(ax: "Axes") -> None:
+    """Empty the axes. `ax.clear()` would also make new ticks, which is slow."""
+    for artist in (*ax.lines, *ax.collections, ax.get_legend()):
+        if artist is not None:
+            artist.remove()
+    ax.containers.clear()
+    ax.set_prop_cycle(None)
+    ax.relim()
+    ax.set_xlim(0, 1, auto=True)
+    ax.set_ylim(0, 1, auto=True)

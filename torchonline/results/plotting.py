@@ -7,24 +7,20 @@ import numpy as np
 import xarray as xr
 
 from .._support import arguments
-from ..dynamics.variables import LEARNER_DIMENSIONS, SPREAD_SUFFIX, free_name, is_built_in
-from .charts import COUNTED_ERRORS, MAIN_VARIABLES, OTHER_ERRORS
-from .panels import empty_panels
+from ..dynamics.variables import LEARNER_DIMENSIONS, SPREAD_SUFFIX, free_name
+from .charts import COUNTED_ERRORS, OTHER_ERRORS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _MOST_MARKERS = 40
 _COLOURS = 10  # in Matplotlib's cycle
 _MARKERS = "os^Dv<>ph*"
 _LEGEND_ROWS = 20
 _LONGEST_LABEL = 60
-_ALSO_IN_OVERVIEW = (*COUNTED_ERRORS, "eps_watch", "readout", "cosine_between")
-_MOST_IN_PANEL = 12  # entries of a legend that leave the curves in view
-_MOST_PAIRED_IN_OVERVIEW = 5  # learners, whose pairs take all the colours
+MOST_IN_LEGEND = 12  # entries; more would cover the curves
 # Beside eps_g: the words in the legend, and a colour that no learner has.
-_BESIDE_EPS_G = {
+BESIDE_EPS_G = {
     "eps_vote": ("vote", "black"),
     "eps_mean": ("mean weights", "darkgoldenrod"),
     "eps_average": ("averaged", None),
@@ -49,7 +45,7 @@ _SYMBOLS = {
 }
 
 
-class Points(NamedTuple):
+class SweepPoints(NamedTuple):
     """Each sweep point's count of replicas and its failure.
 
     A NaN may be a replica that the point lacks or one that diverged, and these tell which.
@@ -66,13 +62,13 @@ def plot(
     ax: "Axes | None",
     logx: bool,
     logy: bool,
-    points: Points | None = None,
+    points: SweepPoints | None = None,
     label: str | None = None,
 ) -> "Axes":
     """One curve for each combination of the dimensions other than `replica` and `t`."""
     is_default = variable is None
-    variable = _chosen(variable, simulation)
-    curves = list(_curves(simulation, theory, variable, points))
+    variable = chosen_variable(variable, simulation)
+    curves = list(curves_of(simulation, theory, variable, points))
     if is_default and variable == "eps_g" and (more := _other_errors(simulation, theory, points)):
         curves = [curve._replace(label=curve.label or "student") for curve in curves] + more
     is_ours = ax is None
@@ -94,7 +90,7 @@ def plot(
     if logy:
         ax.set_yscale("log")
     entries = len(ax.get_legend_handles_labels()[1])
-    is_crowded = "learner" in simulation.dims and entries > _MOST_IN_PANEL
+    is_crowded = "learner" in simulation.dims and entries > MOST_IN_LEGEND
     if is_crowded or (points is not None and entries > 6):
         _legend_beside(ax, entries, widen=is_ours)
     elif entries:
@@ -106,7 +102,7 @@ def _as_text(words: str) -> str:
     return words.replace("$", r"\$")
 
 
-def _chosen(variable: str | None, simulation: xr.Dataset) -> str:
+def chosen_variable(variable: str | None, simulation: xr.Dataset) -> str:
     present = [str(name) for name in simulation.data_vars]
     counted = [name for name in COUNTED_ERRORS if name in present]
     if variable is None:
@@ -121,7 +117,9 @@ def _chosen(variable: str | None, simulation: xr.Dataset) -> str:
     return arguments.choice("variable", variable, present)
 
 
-class _Curve(NamedTuple):
+class PlotCurve(NamedTuple):
+    """One entry of a legend: the replicas' values, and their theory."""
+
     label: str
     t: np.ndarray
     values: np.ndarray  # [replica, t]
@@ -131,26 +129,26 @@ class _Curve(NamedTuple):
 
 
 def _other_errors(
-    simulation: xr.Dataset, theory: xr.Dataset | None, points: Points | None
-) -> list[_Curve]:
+    simulation: xr.Dataset, theory: xr.Dataset | None, points: SweepPoints | None
+) -> list[PlotCurve]:
     keys, found = () if points is None else points.failure.dims, []
     for name in OTHER_ERRORS:
-        words, colour = _BESIDE_EPS_G[name]
+        words, colour = BESIDE_EPS_G[name]
         if (variable := free_name(name, keys)) in simulation.data_vars:
             found += [
                 curve._replace(
                     label=f"{curve.label}, {words}" if curve.label else words,
                     colour=None if keys else colour,
                 )
-                for curve in _curves(simulation, theory, variable, points)
+                for curve in curves_of(simulation, theory, variable, points)
                 if curve.t.size
             ]
     return found
 
 
-def _curves(
-    simulation: xr.Dataset, theory: xr.Dataset | None, variable: str, points: Points | None
-) -> Iterator[_Curve]:
+def curves_of(
+    simulation: xr.Dataset, theory: xr.Dataset | None, variable: str, points: SweepPoints | None
+) -> Iterator[PlotCurve]:
     measured = simulation[variable]
     in_theory = "eps_g" if variable == "eps_test" else variable
     others = [name for name in measured.dims if name not in ("replica", "t")]
@@ -189,16 +187,18 @@ def _curves(
             line = None if lines is None else lines[point + rest]
             band = None if bands is None else bands[point + rest]
             if points is None and learner not in others:
-                yield _Curve(label(rest), t, values, line, spread=band)
+                yield PlotCurve(label(rest), t, values, line, spread=band)
                 continue
             line = None if line is None or np.isnan(line).all() else line
             is_own = ~np.isnan(values).all(0) | (False if line is None else ~np.isnan(line))
             if is_own.any():  # other points or learners may have more times, units or members
                 line, band = (None if part is None else part[is_own] for part in (line, band))
                 name, is_blank = label(point + rest) + note, False
-                yield _Curve(name, t[is_own], values[:, is_own], line, spread=band)
+                yield PlotCurve(name, t[is_own], values[:, is_own], line, spread=band)
         if points is not None and is_blank:
-            yield _Curve(label(point) + (note or " (not defined)"), t[:0], np.empty((1, 0)), None)
+            yield PlotCurve(
+                label(point) + (note or " (not defined)"), t[:0], np.empty((1, 0)), None
+            )
 
 
 def _worded(value: Any) -> str:
@@ -206,8 +206,8 @@ def _worded(value: Any) -> str:
     return words if len(words) <= _LONGEST_LABEL else f"{words[:35]}…{words[-24:]}"
 
 
-def _draw(ax: "Axes", curve: _Curve, label: str, marker: int, colour: Any, logx: bool) -> Any:
-    """Returns the colour that it used."""
+def _draw(ax: "Axes", curve: PlotCurve, label: str, marker: int, colour: Any, logx: bool) -> Any:
+    """Draw one curve, and return its colour."""
     shown = _spread_out(curve.t, logx)
     values = curve.values[:, shown]
     error = values.std(0, ddof=1) / len(values) ** 0.5 if len(values) > 1 else None
@@ -255,36 +255,3 @@ def _spread_out(t: np.ndarray, logx: bool) -> np.ndarray:
     return candidates[
         np.unique(np.interp(wanted, position, np.arange(len(position))).round().astype(int))
     ]
-
-
-def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
-    """The main variables side by side. This thread's next overview may draw on the same figure."""
-    names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
-    names += [name for name in map(str, simulation.data_vars) if not is_built_in(name)]
-    learners = simulation.sizes.get("learner", 0)
-    if "cosine_between" in names and not any(_curves(simulation, None, "cosine_between", None)):
-        names.remove("cosine_between")
-    figure = empty_panels(len(names))
-    for ax, name in zip(figure.axes, names, strict=True):
-        measured, predicted = simulation, theory
-        if name == "cosine_between" and learners > _MOST_PAIRED_IN_OVERVIEW:
-            first = dict.fromkeys(LEARNER_DIMENSIONS, slice(_MOST_PAIRED_IN_OVERVIEW))
-            measured = simulation.isel(first)
-            predicted = None if theory is None else theory.isel(first, missing_dims="ignore")
-            ax.set_title(f"the first {_MOST_PAIRED_IN_OVERVIEW} of {learners}", size="small", pad=2)
-        is_default = name == "eps_g" and _chosen(None, simulation) == name
-        plot(measured, predicted, None if is_default else name, ax, False, False)
-        if learners:
-            _shorten_legend(ax)
-    return figure
-
-
-def _shorten_legend(ax: "Axes") -> None:
-    """Where it would not fit into a panel, it names only the curves of the whole group."""
-    handles, labels = ax.get_legend_handles_labels()
-    if len(labels) <= _MOST_IN_PANEL:
-        return
-    of_group = [words for words, colour in _BESIDE_EPS_G.values() if colour]
-    kept = [handle for handle, label in zip(handles, labels, strict=True) if label in of_group]
-    legend = ax.legend(handles=kept, frameon=False)
-    legend.set_visible(bool(kept))

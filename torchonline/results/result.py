@@ -3,9 +3,11 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import xarray as xr
@@ -14,7 +16,6 @@ from .._support.files import texts_without_folders, without_folders, write_atomi
 from .._support.version import __version__
 from ..dynamics.variables import SPREAD_SUFFIX, THEORY_SUFFIX, free_name
 from . import netcdf, own_files, plotting
-from .deferred import deferrable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,9 +27,46 @@ _OTHER_FORMATS = re.compile(
     r"\.(csv|tsv|txt|dat|jsonl?|ya?ml|toml|xml|xlsx?|ods|parquet|feather|arrow|zarr|np[yz]|mat|pth?"
     r"|ckpt|safetensors|pkl|pickle|png|jpe?g|gif|pdf|svg|eps|html?|md|tex|py|ipynb|gz|zip|tar)"
 )
+_Made = TypeVar("_Made")
 
 
-@deferrable("simulation", "theory", "settings")  # they hold every fit so far
+class _Deferred(partial):
+    """A call that is made when its field is first read."""
+
+
+def later(make: Callable[..., _Made], *arguments: Any) -> _Made:
+    """Put off `make(*arguments)` until a result's field is read. The arguments must not change."""
+    return cast(_Made, _Deferred(make, *arguments))
+
+
+class _DeferredField:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if isinstance(value := vars(instance)[self._name], _Deferred):
+            value = vars(instance)[self._name] = value()
+        return value
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+
+def _deferrable(*names: str) -> Callable[[type[_Made]], type[_Made]]:
+    """Lets these fields of a dataclass take a `later`. Copies and pickles hold the values."""
+
+    def decorate(cls: Any) -> Any:
+        for name in names:
+            setattr(cls, name, _DeferredField(name))
+        cls.__getstate__ = lambda self: {name: getattr(self, name) for name in vars(self)}
+        return cls
+
+    return decorate
+
+
+@_deferrable("simulation", "theory", "settings")  # or each fit would pay for all before it
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
     """Simulation and theory on the same times.
@@ -126,7 +164,7 @@ class Result:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, netcdf.to_bytes(header, groups))
 
-    def _points(self) -> plotting.Points | None:
+    def _points(self) -> plotting.SweepPoints | None:
         return None
 
     def _details(self) -> dict[str, Any]:
@@ -154,7 +192,7 @@ class SweepResult(Result):
     Attributes:
         theory: None only if no point has any.
         theory_note, engine, backend: text for each point, over the grid's dimensions.
-        failure: likewise, a point's error or how it diverged. "" stands for none.
+        failure: each point's error or how it diverged, as such text. "" stands for none.
         seed: the sweep's.
         settings: one dict for each point, the last key running fastest; empty if it raised.
     """
@@ -164,10 +202,10 @@ class SweepResult(Result):
     backend: xr.DataArray  # type: ignore[assignment]
     failure: xr.DataArray
 
-    def _points(self) -> plotting.Points:
+    def _points(self) -> plotting.SweepPoints:
         counts = [settings.get("replicas", 0) for settings in self.settings]
         replicas = self.failure.copy(data=np.reshape(counts, self.failure.shape))
-        return plotting.Points(replicas, self.failure)
+        return plotting.SweepPoints(replicas, self.failure)
 
     def _details(self) -> dict[str, Any]:
         each = np.frompyfunc(without_folders, 1, 1)

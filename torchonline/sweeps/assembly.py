@@ -1,4 +1,4 @@
-"""Joins the points' outcomes into one result, padded with NaN."""
+"""Joins the points' results into one result, padded with NaN."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..dynamics.padding import stack_padded
 from ..dynamics.variables import (
     Values,
     extra_dimensions,
@@ -17,25 +18,24 @@ from ..dynamics.variables import (
 )
 from ..results.datasets import named_dimensions
 from ..results.result import SweepResult
-from ..training.history import with_axes
-from .grid import Grid, Point
-from .outcome import Outcome
+from .grid import Grid, GridPoint
+from .point_result import PointResult
 
-_UNFINISHED = Outcome(failure="The sweep was interrupted before this point ended.")
+_UNFINISHED = PointResult(failure="The sweep was interrupted before this point ended.")
 _LONE_LEARNER = "student"  # the label of a student without a name, where other points have names
 
 
 def assemble(
-    grid: Grid, outcomes: Mapping[Point, Outcome], seed: int, log_dir: Path | None
+    grid: Grid, results: Mapping[GridPoint, PointResult], seed: int, log_dir: Path | None
 ) -> SweepResult:
-    ordered = {point: outcomes.get(point, _UNFINISHED) for point in grid.points}
+    ordered = {point: results.get(point, _UNFINISHED) for point in grid.points}
     coordinates = {key: np.array(labels) for key, labels in grid.labels.items()}
 
-    def each(read: Callable[[Outcome], str]) -> xr.DataArray:
-        table = np.array([read(outcome) for outcome in ordered.values()], object)
+    def each(read: Callable[[PointResult], str]) -> xr.DataArray:
+        table = np.array([read(result) for result in ordered.values()], object)
         return xr.DataArray(table.reshape(grid.shape), coordinates, list(coordinates))
 
-    theories = [outcome.theory_attributes for outcome in ordered.values() if outcome.theory]
+    theories = [result.theory_attributes for result in ordered.values() if result.theory]
     simulation, theory = _joined(grid, ordered, "simulation", coordinates), None
     if theories:
         theory = _joined(grid, ordered, "theory", coordinates)
@@ -48,40 +48,33 @@ def assemble(
     return SweepResult(
         simulation=simulation,
         theory=theory,
-        theory_note=each(lambda outcome: outcome.theory_note),
-        engine=each(lambda outcome: outcome.settings.get("engine", "")),
-        backend=each(lambda outcome: outcome.settings.get("backend", "")),
+        theory_note=each(lambda result: result.theory_note),
+        engine=each(lambda result: result.settings.get("engine", "")),
+        backend=each(lambda result: result.settings.get("backend", "")),
         seed=seed,
         log_dir=log_dir,
-        settings=[outcome.settings for outcome in ordered.values()],
-        failure=each(lambda outcome: outcome.failure),
+        settings=[result.settings for result in ordered.values()],
+        failure=each(lambda result: result.failure),
     )
 
 
-def _learners(outcome: Outcome) -> list[str]:
-    return outcome.settings.get("learners", [_LONE_LEARNER] if outcome.settings else [])
+def _learners(result: PointResult) -> list[str]:
+    return result.settings.get("learners", [_LONE_LEARNER] if result.settings else [])
 
 
 def _in_order(lists: Iterable[Iterable[str]]) -> list[str]:
     return list(dict.fromkeys(name for names in lists for name in names))
 
 
-def _aligned(outcomes: dict[Point, Outcome], group: str, has_learners: bool) -> dict[Point, Values]:
-    """Each point's variables, with as many axes as at any point and with a fixed readout too."""
-    each = {point: dict(getattr(outcome, group)) for point, outcome in outcomes.items()}
-    any_trains_readout = any("readout" in values for values in each.values())
-    for point, values in each.items():
-        settings = outcomes[point].settings
-        if any_trains_readout and values:
-            _add_fixed_readouts(values, settings)
-        if has_learners and "learners" not in settings:
-            for name in filter(is_per_learner, values):
-                values[name] = np.expand_dims(values[name], 2 if group == "simulation" else 1)
-    with_state = [values for values in each.values() if "rule_state" in values]
-    axes = max((values["rule_state"].ndim for values in with_state), default=0)
-    for values in with_state:
-        values["rule_state"] = with_axes(values["rule_state"], axes)
-    return each
+def _completed(values: Values, result: PointResult, has_readout: bool, axis: int | None) -> Values:
+    """One point's variables, with what other points have: a readout, and an `axis` of learners."""
+    values = dict(values)
+    if has_readout and values:
+        _add_fixed_readouts(values, result.settings)
+    if axis is not None and "learners" not in result.settings:
+        for name in filter(is_per_learner, values):
+            values[name] = np.expand_dims(values[name], axis)
+    return values
 
 
 def _add_fixed_readouts(values: Values, settings: Mapping[str, Any]) -> None:
@@ -100,63 +93,72 @@ def _add_fixed_readouts(values: Values, settings: Mapping[str, Any]) -> None:
 
 
 def _joined(
-    grid: Grid, outcomes: dict[Point, Outcome], group: str, coordinates: dict[str, Any]
+    grid: Grid, results: dict[GridPoint, PointResult], group: str, coordinates: dict[str, Any]
 ) -> xr.Dataset:
-    """Times, learners and watched teachers line up by their labels; the rest by position."""
-    times = np.unique(np.concatenate([outcome.times for outcome in outcomes.values()]))
-    has_learners = any("learners" in outcome.settings for outcome in outcomes.values())
-    named = named_dimensions(
-        _in_order(outcome.settings.get("watch", ()) for outcome in outcomes.values()),
-        _in_order(map(_learners, outcomes.values())),
-    )
+    """Times, learners and watched teachers line up by their labels, and the rest by position.
+
+    `xr.concat` with an outer join does the same, but takes 4 ms for each point.
+    """
+    has_learners = any("learners" in result.settings for result in results.values())
+    has_readout = any("readout" in getattr(result, group) for result in results.values())
     leading = ("replica", "t") if group == "simulation" else ("t",)
+    times = np.unique(np.concatenate([result.times for result in results.values()]))
+    named = named_dimensions(
+        _in_order(result.settings.get("watch", ()) for result in results.values()),
+        _in_order(map(_learners, results.values())),
+    )
+    labels: dict[str, Any] = {"t": times} | {k: np.array(v, object) for k, v in named.items()}
 
-    dimensions: dict[str, tuple[str, ...]] = {}
-    sizes = {"t": len(times)} | {dimension: len(names) for dimension, names in named.items()}
-    each = _aligned(outcomes, group, has_learners)
-    for values in each.values():
-        for name, array in values.items():
-            extra = extra_dimensions(name, array.ndim - len(leading), has_learners)
-            dimensions[name] = (*leading, *extra)
-            for dimension, size in zip(dimensions[name], array.shape, strict=True):
-                sizes[dimension] = max(sizes.get(dimension, 0), size)
+    def dimensions_of(name: str, axes: int) -> tuple[str, ...]:
+        return (*leading, *extra_dimensions(name, axes - len(leading), has_learners))
 
-    arrays = {
-        name: np.full((*grid.shape, *(sizes[dimension] for dimension in own)), np.nan)
-        for name, own in dimensions.items()
-    }
-    for point, outcome in outcomes.items():
-        present = named_dimensions(outcome.settings.get("watch", ()), _learners(outcome))
-        by_label: dict[str, Any] = {"t": np.searchsorted(times, outcome.times)}
-        by_label |= {k: [named[k].index(name) for name in names] for k, names in present.items()}
-        for name, array in each[point].items():
-            own = zip(dimensions[name], array.shape, strict=True)
-            index: list[Any] = [by_label.get(dimension, range(size)) for dimension, size in own]
-            arrays[name][point.place][np.ix_(*index)] = array
+    def aligned(result: PointResult) -> Values:
+        axis = len(leading) if has_learners else None
+        values = _completed(getattr(result, group), result, has_readout, axis)
+        own = named_dimensions(result.settings.get("watch", ()), _learners(result))
+        for dimension, present in {"t": result.times, **own}.items():
+            if values and len(present) and not np.array_equal(np.array(present), labels[dimension]):
+                index = {label: place for place, label in enumerate(present)}
+                places = [index.get(label, -1) for label in labels[dimension]]
+                for name, array in values.items():
+                    if dimension in (dimensions := dimensions_of(name, array.ndim)):
+                        values[name] = _taken(array, places, dimensions.index(dimension))
+        return values
 
-    labels: dict[str, Any] = {"t": times}
-    for dimension in _in_order(dimensions.values()):
-        names = named.get(dimension)
-        labels.setdefault(
-            dimension, np.arange(sizes[dimension]) if names is None else np.array(names, object)
-        )
-    new = _new_names(coordinates, [*labels, *dimensions], outcomes)
-    variables = {
-        new[name]: ((*coordinates, *(new[dimension] for dimension in own)), arrays[name])
-        for name, own in dimensions.items()
-    }
-    return xr.Dataset(variables, coordinates | {new[name]: labels[name] for name in labels})
+    arrays = stack_padded([*map(aligned, results.values())])
+    dimensions = {name: dimensions_of(name, array.ndim - 1) for name, array in arrays.items()}
+    sizes = {"t": len(times)}
+    for name, array in arrays.items():
+        for dimension, size in zip(dimensions[name], array.shape[1:], strict=True):
+            sizes[dimension] = max(sizes.get(dimension, 0), size)
+    new, variables = _new_names(coordinates, [*sizes, *arrays], results), {}
+    for name, array in arrays.items():
+        shape = tuple(sizes[dimension] for dimension in dimensions[name])
+        if shape != array.shape[1:]:  # a point that lacks this variable has more units, say
+            missing = np.subtract((len(array), *shape), array.shape)
+            array = np.pad(array, [(0, count) for count in missing], constant_values=np.nan)
+        own = (*coordinates, *(new[dimension] for dimension in dimensions[name]))
+        variables[new[name]] = own, array.reshape(*grid.shape, *shape)
+    return xr.Dataset(
+        variables, coordinates | {new[k]: labels.get(k, np.arange(n)) for k, n in sizes.items()}
+    )
+
+
+def _taken(array: np.ndarray, places: list[int], axis: int) -> np.ndarray:
+    """`array.take`, where the place −1 gives NaN."""
+    return np.insert(array, array.shape[axis], np.nan, axis).take(places, axis)
 
 
 def _new_names(
-    keys: Mapping[str, Any], names: list[str], outcomes: dict[Point, Outcome]
+    keys: Mapping[str, Any], names: list[str], results: dict[GridPoint, PointResult]
 ) -> dict[str, str]:
-    """A key such as "readout" is older than the variable of that name, and keeps it.
+    """Rename the variables and dimensions that clash with one of the grid's `keys`.
 
-    An observable gives way to both, in the same way in simulation and theory.
+    An observable is also renamed if it clashes with such a new name.
+    The simulation and the theory get the same names.
     """
     new = {name: free_name(name, keys) for name in names if is_built_in(name)}
-    recorded = _in_order(outcome.simulation | outcome.theory for outcome in outcomes.values())
+    recorded = _in_order(result.simulation | result.theory for result in results.values())
     taken = {*keys, *(free_name(key, keys) for key in keys if is_built_in(key))}
     for name in sorted(recorded, key=taken.__contains__):
         if not is_built_in(name):

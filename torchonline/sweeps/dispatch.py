@@ -2,7 +2,6 @@
 
 import ctypes
 import queue
-import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,12 +9,12 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 
 from .._support.messages import ProgressBar
-from ..results.folder import Signature
-from ..training.interrupts import deferred_signals
-from .grid import Point
-from .helpers import Helpers
-from .outcome import Misuse, Outcome
-from .task import FolderFailed, SweepSpec, Task, run_point
+from ..results.folder import Folder
+from ..training.loop import deferred_signals
+from .grid import GridPoint
+from .helpers import HelperPool
+from .job import FolderFailed, PointJob, SweepSpec, run_point
+from .point_result import PointResult, SweepError
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.3
@@ -29,88 +28,91 @@ class Dispatcher:
     """
 
     def __init__(
-        self, plan: SweepSpec, executor: Executor | None, threads: int, folder: Signature | None
+        self, spec: SweepSpec, executor: Executor | None, threads: int, folder: Folder | None
     ) -> None:
-        self._plan, self._executor, self._threads, self._folder = plan, executor, threads, folder
+        self._spec, self._executor, self._threads, self._folder = spec, executor, threads, folder
 
     def run(
-        self, points: Sequence[Point], receive: Callable[[Point, Outcome], None], *, trains: bool
+        self,
+        points: Sequence[GridPoint],
+        receive: Callable[[GridPoint, PointResult], None],
+        *,
+        trains: bool,
     ) -> None:
         """Calls `receive` once for each point, in this thread and in the order that they end."""
         left = dict.fromkeys(points)
-        fatal = (signal.SIGINT,) if self._folder is None else (signal.SIGINT, signal.SIGTERM)
 
-        def count(point: Point, outcome: Outcome) -> None:
-            receive(point, outcome)
+        def count(point: GridPoint, result: PointResult) -> None:
+            receive(point, result)
             del left[point]
 
         # If the program's own signal handler returns, the remaining points are started again.
         while left:
-            with deferred_signals(*fatal) as signals:
+            with deferred_signals(with_sigterm=self._folder is not None) as signals:
                 # miniters=0 keeps the bar's clock going through a long point.
                 shown = None if trains else False
                 bar = ProgressBar(shown, len(points), unit="point", miniters=0, smoothing=0)
-                helpers = Helpers(self._threads if self._executor is None else 0, len(left))
-                batch = self._batch(list(left), count, trains, helpers)
+                helpers = HelperPool(self._threads if self._executor is None else 0, len(left))
+                window = self._window_for(list(left), count, trains, helpers)
                 try:
                     while left and not signals:
-                        batch.step(signals)
-                        helpers.look_after()
+                        window.step(signals)
+                        helpers.poll()
                         bar.update(len(points) - len(left))
                 except Exception:  # a faulty build or a full disk: keep no further points
-                    batch.stop(keeps_finished=False)
+                    window.stop(keeps_finished=False)
                     raise
                 finally:
                     with closing(helpers):
-                        batch.stop(keeps_finished=True)
+                        window.stop(keeps_finished=True)
                     bar.close(len(points) - len(left))
 
-    def _batch(
+    def _window_for(
         self,
-        points: list[Point],
-        receive: Callable[[Point, Outcome], None],
+        points: list[GridPoint],
+        receive: Callable[[GridPoint, PointResult], None],
         trains: bool,
-        helpers: Helpers,
-    ) -> "_Batch":
+        helpers: HelperPool,
+    ) -> "_Window":
         workers = min(self._threads, len(points))
         share, spare = divmod(self._threads, workers)
         favoured = set(points[:spare])
 
-        def task_for(point: Point) -> Task:
-            task = Task(self._plan, point.arguments, trains)
+        def job_for(point: GridPoint) -> PointJob:
+            job = PointJob(self._spec, point.arguments, trains)
             if self._executor is None:
-                task.control.threads = share + (point in favoured)
-                task.control.predict = helpers.predict
-                task.folder = None if self._folder is None else (self._folder, point.name)
-            return task
+                job.control.threads = share + (point in favoured)
+                job.control.predict = helpers.predict
+                job.place = None if self._folder is None else (self._folder, point.name)
+            return job
 
         if self._executor is None:
             pool = ThreadPoolExecutor(workers, thread_name_prefix="sweep")
-            return _Batch(points, task_for, receive, pool, 2 * workers, owns_executor=True)
-        window = 2 * getattr(self._executor, "_max_workers", 0) or _MOST_SUBMITTED
-        return _Batch(points, task_for, receive, self._executor, window, owns_executor=False)
+            return _Window(points, job_for, receive, pool, 2 * workers, owns_executor=True)
+        size = 2 * getattr(self._executor, "_max_workers", 0) or _MOST_SUBMITTED
+        return _Window(points, job_for, receive, self._executor, size, owns_executor=False)
 
 
-class _Batch:
-    """Keeps at most `window` points submitted to the executor, while the others wait."""
+class _Window:
+    """Keeps at most `size` points submitted to the executor, while the others wait."""
 
     def __init__(
         self,
-        points: list[Point],
-        task_for: Callable[[Point], Task],
-        receive: Callable[[Point, Outcome], None],
+        points: list[GridPoint],
+        job_for: Callable[[GridPoint], PointJob],
+        receive: Callable[[GridPoint, PointResult], None],
         executor: Executor,
-        window: int,
+        size: int,
         owns_executor: bool,
     ) -> None:
-        self._waiting, self._task_for, self._receive = deque(points), task_for, receive
-        self._executor, self._window, self._owns_executor = executor, window, owns_executor
-        self._submitted: dict[Future[Outcome], tuple[Point, Task]] = {}
-        self._ended: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
+        self._waiting, self._job_for, self._receive = deque(points), job_for, receive
+        self._executor, self._size, self._owns_executor = executor, size, owns_executor
+        self._submitted: dict[Future[PointResult], tuple[GridPoint, PointJob]] = {}
+        self._ended: queue.SimpleQueue[Future[PointResult]] = queue.SimpleQueue()
 
     def step(self, signals: list[int]) -> None:
         """Submit one point if there is room, and receive one if it has ended."""
-        has_room = bool(self._waiting) and len(self._submitted) < self._window
+        has_room = bool(self._waiting) and len(self._submitted) < self._size
         if has_room:
             self._submit(self._waiting.popleft())
         try:
@@ -118,27 +120,27 @@ class _Batch:
         except queue.Empty:
             return
         if not signals:  # Ctrl-C also reaches the workers; do not record that as a failure
-            self._receive(self._submitted.pop(future)[0], _outcome(future))
+            self._receive(self._submitted.pop(future)[0], _result_of(future))
 
-    def _submit(self, point: Point) -> None:
-        task = self._task_for(point)
+    def _submit(self, point: GridPoint) -> None:
+        job = self._job_for(point)
         try:
-            future = self._executor.submit(run_point, task)
+            future = self._executor.submit(run_point, job)
         except Exception as error:  # a pool that is broken or shut down
             future = Future()
             future.set_exception(error)
-        self._submitted[future] = point, task
+        self._submitted[future] = point, job
         future.add_done_callback(self._ended.put)
-        if task.parcel is not None and task.parcel.refusal is not None:
-            raise Misuse(task.parcel.refusal)  # without waiting for a cluster to send it back
+        if job.pickled is not None and job.pickled.refusal is not None:
+            raise SweepError(job.pickled.refusal)  # without waiting for a cluster to send it back
 
     def stop(self, keeps_finished: bool) -> None:
         submitted, self._submitted = self._submitted, {}
-        for future, (_, task) in submitted.items():
+        for future, (_, job) in submitted.items():
             future.cancel()
-            task.control.cancelled.set()
+            job.control.cancelled.set()
         if self._owns_executor:
-            _wait_for_own({future: task for future, (_, task) in submitted.items()})
+            _wait_for_own_threads({future: job for future, (_, job) in submitted.items()})
             self._executor.shutdown(wait=all(future.done() for future in submitted))
         for future, (point, _) in submitted.items():
             has_ended = future.done() and not future.cancelled() and future.exception() is None
@@ -146,26 +148,26 @@ class _Batch:
                 self._receive(point, future.result())
 
 
-def _outcome(future: Future[Outcome]) -> Outcome:
+def _result_of(future: Future[PointResult]) -> PointResult:
     try:
         return future.result()
-    except Misuse:
+    except SweepError:
         raise
     except FolderFailed as error:
         raise error.__cause__ or error from None
-    except Exception as error:  # the executor's own: a worker has died, say
-        return Outcome.of_error(error)
+    except Exception as error:  # the executor's own error, as when a worker has died
+        return PointResult.of_error(error)
 
 
-def _wait_for_own(tasks: dict[Future[Outcome], Task]) -> None:
+def _wait_for_own_threads(jobs: dict[Future[PointResult], PointJob]) -> None:
     """Wait for cancelled fits to save a checkpoint, and interrupt builds and theories."""
-    running = [future for future in tasks if not future.cancelled()]
+    running = [future for future in jobs if not future.cancelled()]
     training = []
     for future in wait(running, _GRACE_SECONDS).not_done:
-        task = tasks[future]
-        if task.log is not None and task.log.has_begun:
+        job = jobs[future]
+        if job.control.store is not None and job.control.store.is_training:
             training.append(future)
-        elif (thread := task.thread) is not None:
+        elif (thread := job.thread) is not None:
             with suppress(AttributeError):  # only CPython has it
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt)

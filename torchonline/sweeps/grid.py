@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .._support.arguments import length, unmasked
-from ..training.settings import in_words
+from ..training.signature import in_words
 
 # The names of the first release. Any later variable or dimension gives way to a key of its name.
 _RESERVED = frozenset(
@@ -29,15 +29,17 @@ Label = bool | int | float | str
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
-    place: tuple[int, ...]
+class GridPoint:
+    """One combination of a grid's values."""
+
+    place: tuple[int, ...]  # its index along each key
     arguments: dict[str, Any]  # for `build`
     labels: dict[str, Label]
     name: str  # safe as a folder's name, and unlike any other point's
 
 
 class Grid:
-    """`labels` holds each key's coordinate: all numbers, all booleans or all text."""
+    """A checked grid. `labels` has each key's coordinate: all numbers, booleans or text."""
 
     def __init__(self, grid: Any) -> None:
         if not isinstance(grid, Mapping):
@@ -55,7 +57,7 @@ class Grid:
 
         names = _folder_names([at(self.labels, place) for place in places])
         self.points = [
-            Point(place, at(values, place), at(self.labels, place), name)
+            GridPoint(place, at(values, place), at(self.labels, place), name)
             for place, name in zip(places, names, strict=True)
         ]
 
@@ -87,7 +89,7 @@ def _iterable(key: str, given: Any) -> Iterable[Any]:
 
 
 def _counted(grid: dict[str, Any]) -> dict[str, Any]:
-    """The same values, once their number is known to be within the limit.
+    """Return the grid's values, once their number is known to be within the limit.
 
     An iterator may be endless, so it is read only as far as the limit.
     """

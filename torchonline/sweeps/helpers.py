@@ -1,41 +1,58 @@
-"""Takes the theories of a sweep's threads to other processes, past Python's global lock.
+"""Sends the theories of a sweep's threads to helper processes, past Python's global lock.
 
 `build`, callbacks and training stay where they are. A theory depends on its arguments alone, so
 whenever a helper cannot give it, the thread that asked computes it itself.
+
+A pool such as loky's cannot do this job: its workers outlive a sweep that is killed, and each
+of them imports torch again. Here one process imports it, and forks the others.
 """
 
+import ctypes
+import io
 import os
+import pickle
 import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
+from types import FunctionType
+from typing import Any, NoReturn
 
+import cloudpickle
+import numpy as np
 import torch
 
 from .._support.memory import free_memory
-from .._support.messages import warn
+from .._support.messages import collected_warnings, warn
+from .._support.threads import fork_safe_lock, plain_torch
+from ..dynamics.building import is_unchanged
 from ..dynamics.model import Model
 from ..theory.budget import NoTheory
-from .helper import DECLINED
-from .transit import packed, unpacked
 
-# CPU seconds: that show a pace; of a theory worth sending; of all that is left, to repay the start.
-_ENOUGH_TO_JUDGE, _WORTH_SENDING, _WORTH_STARTING = 0.3, 0.04, 3.0
+DECLINED = b""  # the reply to a question that the sweep's own process has to work out
+
+# These three are seconds of CPU time.
+_ENOUGH_TO_JUDGE = 0.3  # spent on theories so far, before their mean time is trusted
+_WORTH_SENDING = 0.04  # for one theory
+_WORTH_STARTING = 3.0  # for all the theories that are left
 _BYTES_FOR_A_HELPER = 2**29
 _POLL_SECONDS, _SECONDS_TO_END = 0.05, 5.0
 _START = (
     "import sys; sys.path[:] = {path!a}; "
-    "from torchonline.sweeps.helper import main; main({descriptors})"
+    "from torchonline.sweeps.helpers import main; main({descriptors})"
 )
+_LIBRARIES = {"torchonline", "torch", "numpy", "scipy", "llvmlite", "cloudpickle"}
+_LIBRARIES |= sys.stdlib_module_names
+_REGISTRY_LOCK = fork_safe_lock()
 
 
-class Helpers:
+class HelperPool:
     """Up to `count` processes for the theories of `points` points. None starts until it pays."""
 
     def __init__(self, count: int, points: int) -> None:
@@ -43,16 +60,16 @@ class Helpers:
         self._may_start = count > 1 and sys.platform == "linux" and not hasattr(sys, "frozen")
         self._lock, self._in_turn = threading.Lock(), threading.Lock()
         self._begun, self._seconds = 0, 0.0  # of the theories that were computed here
-        self._running: dict[int, float] = {}  # each thread's CPU clock, and what it read at first
+        self._running: dict[int, float] = {}  # each thread's CPU clock, and its first reading
         self._leader: subprocess.Popen | None = None
         self._connections: list[Connection] = []
         self._starting: list[Connection] = []
         self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-        self._declined: set[str] = set()  # rules, by name
+        self._declined: set[str] = set()  # the names of rules that helpers cannot run
         self._is_closed = False
 
     def predict(self, function: Callable[..., Any], model: Model, *arguments: Any) -> Any:
-        """`function(model, *arguments)`, from a helper if one is idle. Points call it."""
+        """Return `function(model, *arguments)`, from a helper if one is idle. Points call it."""
         if self._may_start:
             return self._timed(function, model, *arguments)
         # Threads that fight over Python's lock would also take the core that the helpers load on.
@@ -62,8 +79,8 @@ class Helpers:
         can_travel = model.device.type == "cpu" and model.name not in self._declined
         if not (can_travel and (reply := self._ask(function, model, arguments))):
             return function(model, *arguments)
-        found, warnings = unpacked(reply, known=model)
-        for message, category in warnings:
+        found, messages = unpacked(reply, known=model)
+        for message, category in messages:
             warn(message, category)
         if isinstance(found, NoTheory):
             raise found
@@ -106,7 +123,7 @@ class Helpers:
         self._idle.put(connection)
         return reply
 
-    def look_after(self) -> None:
+    def poll(self) -> None:
         """Start the helpers if that pays, and hand out those that are ready. Call it often."""
         if self._may_start and self._would_pay():
             self._may_start = False
@@ -164,3 +181,139 @@ class Helpers:
                 leader.wait()
         for connection in self._connections:
             connection.close()
+
+
+# What follows runs in the helpers.
+
+
+def main(descriptors: list[int]) -> NoReturn:
+    """Fork a helper for each socket, and end them once the sweep closes stdin or dies.
+
+    Unlike the user's process, this one is safe to fork: no other thread is at work in it.
+    """
+    import scipy.integrate  # noqa: F401  (once for all helpers)
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # from now on it has others to end first
+    children = []
+    try:
+        while descriptors:
+            own = descriptors.pop()
+            if not (child := os.fork()):
+                _serve(own, descriptors)
+            children.append(child)
+            os.close(own)
+        os.read(0, 1)
+    finally:
+        for child in children:
+            os.kill(child, signal.SIGKILL)
+        for child in children:
+            os.waitpid(child, 0)
+        os._exit(0)
+
+
+class _OnlyLibraries:
+    """An import hook that refuses users' modules, which may start a sweep when they are run."""
+
+    def __init__(self) -> None:
+        self._allowed = _LIBRARIES | {name.partition(".")[0] for name in sys.modules}
+        self.has_refused = False
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name.partition(".")[0] not in self._allowed:
+            self.has_refused = True
+            raise ModuleNotFoundError(name)
+
+
+def _serve(descriptor: int, of_others: list[int]) -> NoReturn:
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for other in of_others:
+            os.close(other)
+        connection = Connection(descriptor)
+        sys.meta_path.insert(0, imports := _OnlyLibraries())
+        connection.send_bytes(b"ready")
+        while True:
+            question, imports.has_refused = connection.recv_bytes(), False
+            reply = answer(question)
+            connection.send_bytes(DECLINED if imports.has_refused else reply)
+    finally:
+        os._exit(0)
+
+
+def answer(question: bytes) -> bytes:
+    """Compute one theory. Decline if it raises, prints or warns, which the user must see."""
+    try:
+        with (
+            redirect_stdout(printed := io.StringIO()),
+            redirect_stderr(printed),
+            warnings.catch_warnings(record=True, action="always") as foreign_warnings,
+            collected_warnings() as own_warnings,
+            plain_torch(),
+        ):
+            dtype, predict, model, arguments = unpacked(question)
+            torch.set_default_dtype(dtype)
+            if not is_unchanged(model):  # the rule reads something that has not come along
+                return DECLINED
+            try:
+                found = predict(model, *arguments)
+            except NoTheory as refusal:
+                found = refusal
+        if foreign_warnings or printed.getvalue():
+            return DECLINED
+        return packed((found, own_warnings), known=model)
+    except Exception:
+        return DECLINED
+
+
+# These pickles must give the same bits in a helper, and import no user's module there.
+
+
+def packed(content: Any, known: Any = None) -> bytes:
+    """Pickle `content`, leaving out `known`, which the other side has and gives to `unpacked`."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer) if known is None else _ReplyPickler(buffer, known)
+    pickler.dump(content)
+    return buffer.getvalue()
+
+
+def unpacked(content: bytes, known: Any = None) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, _: Any) -> Any:
+            return known
+
+    return Unpickler(io.BytesIO(content)).load()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
+            # Pickle would close the gaps, and NumPy adds contiguous numbers in another order.
+            first, end = np.lib.array_utils.byte_bounds(value)
+            memory = bytearray(ctypes.string_at(first, end - first))
+            offset = value.ctypes.data - first
+            return np.ndarray, (value.shape, value.dtype, memory, offset, value.strides)
+        module = value.__module__ if isinstance(value, type | FunctionType) else ""
+        if module in sys.modules and module.partition(".")[0] not in _LIBRARIES:
+            return self._with_its_code(value)
+        return super().reducer_override(value)
+
+    def _with_its_code(self, value: Any) -> Any:
+        """Pickle a user's class or function by value. An import would miss later changes."""
+        module = sys.modules[value.__module__]
+        with _REGISTRY_LOCK:
+            if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+                return super().reducer_override(value)
+            cloudpickle.register_pickle_by_value(module)
+            try:
+                return super().reducer_override(value)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+class _ReplyPickler(_Pickler):
+    def __init__(self, buffer: io.BytesIO, known: Any) -> None:
+        super().__init__(buffer)
+        self._known = known
+
+    def persistent_id(self, value: Any) -> str | None:
+        return "known" if value is self._known else None

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -12,22 +12,25 @@ import numpy as np
 import torch
 
 from .._support import arguments
+from .._support.messages import warn
 from .._support.seeds import GLOBAL_GENERATORS
 from .._support.threads import one_torch_thread
-from ..results.folder import check_log_dir
+from ..dynamics.divergence import DivergenceWarning
+from ..results.folder import SWEEP, folder_for
 from ..results.result import SweepResult
-from ..training.schedule import ResumedTimes, make_schedule
+from ..training.signature import Signature
+from ..training.times import ResumedTimes, check_times
 from ..training.trainer import Trainer
-from . import old_points, report
+from . import old_points
 from .assembly import assemble
 from .dispatch import Dispatcher
-from .grid import Grid, Point
-from .identity import differences
-from .outcome import Misuse, Outcome
-from .store import Store, opened
-from .task import SweepSpec
+from .grid import Grid, GridPoint
+from .job import SweepSpec
+from .point_result import PointResult, SweepError
+from .store import SweepStore
 
-_BYTES_FOR_TIME = 64  # the least for a point: four variables, in its outcome and in the result
+_BYTES_FOR_TIME = 64  # the least for a point: four variables, in its own result and the sweep's
+_MOST_LISTED = 10
 
 
 def sweep(
@@ -58,57 +61,53 @@ def sweep(
             sends long theories to as many helper processes.
         resume: keep the points that `log_dir` holds, and run the others.
     """
-    points = Grid(grid)
-    _check_build(build, points)
-    schedule = make_schedule(0.0, t_max, times, size=1, recorded_now=False)
-    count, each = len(points.points), len(schedule.times)
+    checked = Grid(grid)
+    _check_build(build, checked)
+    fit_times = check_times(0.0, t_max, times, size=1, recorded_now=False)
+    count, each = len(checked.points), len(fit_times.points)
     arguments.fits_in_memory(
         f"A sweep of {count:,} points, with {each:,} times each,",
         count * each * _BYTES_FOR_TIME,
         torch.device("cpu"),
         "lower times, or use a smaller grid",
     )
-    plan = SweepSpec(build, schedule.t_max, times, arguments.integer("seed", seed, 0))
-    folder = check_log_dir(log_dir)
-    if arguments.flag("resume", resume) and folder is None:
-        raise ValueError("resume=True needs the log_dir that holds the sweep, got None.")
+    spec = SweepSpec(build, fit_times.end, times, arguments.integer("seed", seed, 0))
+    folder = folder_for(SWEEP, log_dir, resume)
     _start_workers(executor)
 
-    outcomes: dict[Point, Outcome] = {}
-    store: Store | None = None
+    results: dict[GridPoint, PointResult] = {}
+    store: SweepStore | None = None
 
-    def receive(point: Point, outcome: Outcome) -> None:
+    def receive(point: GridPoint, result: PointResult) -> None:
         if store is not None:
-            store.keep(point, outcome, has_curves=executor is None)
-        outcomes[point] = outcome
+            store.keep(point, result, has_curves=executor is None)
+        results[point] = result
 
-    with one_torch_thread() as threads, ExitStack() as held:
+    with one_torch_thread() as threads, folder.held() if folder else nullcontext():
         if folder is not None:
-            store = held.enter_context(
-                opened(folder, resume, points, plan.t_max, schedule.times, plan.seed)
-            )
-            folder = store.folder
+            store = SweepStore(folder, checked, fit_times, spec.seed)
+        path = None if store is None else store.path
         try:
             if store is not None and resume:
-                outcomes |= _finished_points(
-                    store, points, Dispatcher(plan, executor, threads, None)
-                )
-                stored = np.concatenate([store.times, *(o.times for o in outcomes.values())])
-                plan = replace(plan, times=ResumedTimes(times, np.unique(stored)))
-            dispatcher = Dispatcher(plan, executor, threads, store.signature if store else None)
-            dispatcher.run([p for p in points.points if p not in outcomes], receive, trains=True)
-        except Misuse as error:
+                results |= _finished(store, checked, Dispatcher(spec, executor, threads, None))
+                stored = np.concatenate([store.times, *(x.times for x in results.values())])
+                spec = replace(spec, times=ResumedTimes(times, np.unique(stored)))
+            if store is not None:
+                store.begin()
+            missing = [point for point in checked.points if point not in results]
+            Dispatcher(spec, executor, threads, folder).run(missing, receive, trains=True)
+        except SweepError as error:
             raise ValueError(*error.args) from None
         except KeyboardInterrupt as interrupt:
-            interrupt.result = assemble(points, outcomes, plan.seed, folder)  # type: ignore[attr-defined]
+            interrupt.result = assemble(checked, results, spec.seed, path)  # type: ignore[attr-defined]
             raise
-        outcomes = {point: outcomes[point] for point in points.points}
-        report.raise_if_all_failed(outcomes)
-        result = assemble(points, outcomes, plan.seed, folder)
+        results = {point: results[point] for point in checked.points}
+        _raise_if_all_failed(results)
+        whole = assemble(checked, results, spec.seed, path)
         if store is not None:
-            store.write_result(result)
-    report.warn_once(outcomes)
-    return result
+            store.write_result(whole)
+    _warn_once(results)
+    return whole
 
 
 def _check_build(build: Any, grid: Grid) -> None:
@@ -142,29 +141,69 @@ def _start_workers(executor: Any) -> None:
         executor.submit(int)
 
 
-def _finished_points(store: Store, grid: Grid, dispatcher: Dispatcher) -> dict[Point, Outcome]:
-    """The points that the folder holds. Raises unless `build` still makes the same trainers."""
-    finished, identities, changed = {}, {}, {}
+def _finished(
+    store: SweepStore, grid: Grid, dispatcher: Dispatcher
+) -> dict[GridPoint, PointResult]:
+    """The points that need not run again. Raises unless `build` still makes the same trainers."""
+    finished, signatures, upgraded, outdated = {}, {}, {}, set()
     for point in grid.points:
-        if (outcome := store.finished(point)) is not None:
-            finished[point], identities[point] = outcome, old_points.identity_of(outcome)
-        elif (identity := store.started(point)) is not None:
-            identities[point] = identity
+        if (result := store.finished(point)) is not None:
+            finished[point], signatures[point] = result, old_points.stored_signature(result)
+        elif (signature := store.started(point)) is not None:
+            signatures[point] = signature
 
-    def compare(point: Point, rebuilt: Outcome) -> None:
+    def compare(point: GridPoint, rebuilt: PointResult) -> None:
         if rebuilt.raised:
             raise store.refusal(
                 f"at {point.name}, which it holds, build now fails with {rebuilt.failure}"
             )
-        if changes := differences(identities[point], rebuilt.identity):
+        before = signatures[point]
+        unknown = {"fluctuations"} - before.settings.keys()  # format 1 did not store it
+        if changes := before.diff(Signature.from_json(rebuilt.identity), unknown):
             raise store.refusal(
                 f"it has other settings: build has changed at {point.name}, where "
-                + "; ".join(changes)
+                + "; ".join(changes.values())
             )
-        if point in finished and (new := old_points.upgraded(finished[point], rebuilt)):
-            changed[point] = new
+        if point not in finished:
+            return
+        # Other callbacks are allowed, but they may not stop this point where the old ones did.
+        if stopped_by := finished[point].identity.get("callbacks"):
+            now = Signature.from_json(rebuilt.identity["callbacks"])
+            if Signature.from_json(stopped_by).diff(now):
+                outdated.add(point)
+        elif new := old_points.upgraded(finished[point], rebuilt):
+            upgraded[point] = new
 
-    dispatcher.run(list(identities), compare, trains=False)
-    for point, outcome in changed.items():
-        store.keep(point, outcome, has_curves=False)
-    return finished | changed
+    dispatcher.run(list(signatures), compare, trains=False)
+    for point in outdated:
+        store.discard(point)
+    for point, result in upgraded.items():
+        store.keep(point, result, has_curves=False)
+    return {point: x for point, x in (finished | upgraded).items() if point not in outdated}
+
+
+def _raise_if_all_failed(results: Mapping[GridPoint, PointResult]) -> None:
+    if all(result.raised for result in results.values()):
+        error = RuntimeError(f"Every point of the sweep failed:{_listed(results)}")
+        error.add_note(f"\nThe first of them:\n{next(iter(results.values())).traceback}")
+        raise error
+
+
+def _warn_once(results: Mapping[GridPoint, PointResult]) -> None:
+    for message in dict.fromkeys(m for result in results.values() for m in result.warnings):
+        warn(message)
+    if bad := {point: result for point, result in results.items() if result.failure}:
+        # Silencing divergences must not hide errors.
+        has_errors = any(result.raised for result in bad.values())
+        warn(
+            f"{len(bad)} of {len(results)} points {'failed' if has_errors else 'diverged'}; "
+            f"result.failure has each cause:{_listed(bad)}",
+            RuntimeWarning if has_errors else DivergenceWarning,
+        )
+
+
+def _listed(results: Mapping[GridPoint, PointResult]) -> str:
+    errors_first = sorted(results.items(), key=lambda item: not item[1].raised)
+    lines = [f"\n  {point.name}: {result.failure}" for point, result in errors_first]
+    rest = len(lines) - _MOST_LISTED
+    return "".join(lines[:_MOST_LISTED]) + (f"\n  and {rest} more." if rest > 0 else "")

@@ -9,7 +9,7 @@ import numpy as np
 
 
 @dataclass(frozen=True, eq=False)
-class Event:
+class CallbackEvent:
     """A read-only view of the run at one time.
 
     Attributes:
@@ -22,34 +22,24 @@ class Event:
     replicas: Mapping[str, np.ndarray]
 
     @staticmethod
-    def of(t: float, values: Mapping[str, np.ndarray]) -> "Event":
+    def of(t: float, values: Mapping[str, np.ndarray]) -> "CallbackEvent":
         each = {name: value.copy() for name, value in values.items()}
         means = {name: value.mean(0) for name, value in values.items()}
         for array in (*each.values(), *means.values()):
             if array.ndim:
                 array.flags.writeable = False
-        return Event(t, MappingProxyType(means), MappingProxyType(each))
+        return CallbackEvent(t, MappingProxyType(means), MappingProxyType(each))
 
 
 class Callback:
     """Override any of the three methods, and pass an instance in `Trainer(callbacks=[...])`."""
 
-    def on_start(self, event: Event) -> None:
+    def on_start(self, event: CallbackEvent) -> None:
         """Called before a fit's first example."""
 
-    def on_point(self, event: Event) -> bool | None:
+    def on_point(self, event: CallbackEvent) -> bool | None:
         """Called at each recorded point. Return True to stop the run there."""
         return None
 
-    def on_end(self, event: Event) -> None:
+    def on_end(self, event: CallbackEvent) -> None:
         """Called after a fit's last example, also when it was stopped or interrupted."""
-
-
-def check_callbacks(callbacks: Any) -> tuple[Callback, ...]:
-    listed = tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,)
-    for callback in listed:
-        if not isinstance(callback, Callback):
-            raise TypeError(
-                f"callbacks must be instances of a subclass of Callback, got {callback!r}."
-            )
-    return listed

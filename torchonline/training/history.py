@@ -6,12 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ..dynamics.groups import with_axes
+from ..dynamics.padding import concatenate_padded
 from ..dynamics.variables import Values
 
 
 @dataclass(frozen=True, eq=False)
 class History:
+    """Variables at some times. `+` appends a later history."""
+
     times: np.ndarray = field(default_factory=lambda: np.empty(0))
     values: Values = field(default_factory=dict)  # each [t, ...]
 
@@ -28,7 +30,7 @@ class History:
     def __add__(self, later: "History") -> "History":
         """A variable that one side lacks, or has fewer entries of, is NaN there."""
         pieces = [*self._pieces, *later._pieces]
-        # Each piece stays over twice as long as the next. So they are few, and seldom copied.
+        # Each piece stays over twice as long as the next, so they are few and seldom copied.
         while len(pieces) > 1 and len(pieces[-2]) <= 2 * len(pieces[-1]):
             pieces[-2:] = [History(_times_of(pieces[-2:]), _values_of(pieces[-2:]))]
         return _InPieces(pieces) if len(pieces) > 1 else pieces[0] if pieces else later
@@ -37,7 +39,7 @@ class History:
         return [piece.times[-1] for piece in self._pieces if len(piece)][-1:] == [t]
 
     def within(self, shapes: Mapping[str, tuple[int, ...]]) -> "History":
-        """Undoes the padding of `+`: only these variables, with these shapes at each time."""
+        """Undo the padding of `+`: keep only these variables, with these shapes at each time."""
         kept = (name for name in shapes if name in self.values)
         return History(self.times, {x: self.values[x][:, *map(slice, shapes[x])] for x in kept})
 
@@ -46,7 +48,7 @@ class History:
 
 
 class _InPieces(History):
-    """Joined only when it is read, so that a later fit does not pay for the earlier ones."""
+    """A history that is joined only when read, so that a fit does not pay for earlier ones."""
 
     def __init__(self, pieces: Sequence[History]) -> None:
         self._kept = tuple(pieces)
@@ -79,15 +81,4 @@ def _times_of(pieces: Sequence[History]) -> np.ndarray:
 
 
 def _values_of(pieces: Sequence[History]) -> Values:
-    *firsts, length = np.cumsum([0, *map(len, pieces)]).tolist()
-    joined = {}
-    for name in dict.fromkeys(name for piece in pieces for name in piece.values):
-        parts = zip(firsts, (piece.values.get(name) for piece in pieces), strict=True)
-        present = [(first, part) for first, part in parts if part is not None]
-        axes = max(part.ndim for _, part in present)
-        present = [(first, with_axes(part, axes)) for first, part in present]
-        shape = map(max, zip(*(part.shape[1:] for _, part in present), strict=True))
-        joined[name] = np.full((length, *shape), np.nan)
-        for first, part in present:
-            joined[name][first:][tuple(map(slice, part.shape))] = part
-    return joined
+    return concatenate_padded([piece.values for piece in pieces], [*map(len, pieces)])

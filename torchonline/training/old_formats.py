@@ -13,19 +13,18 @@ from ..dynamics.network import Network, takes_majority
 from ..dynamics.variables import Values
 from ..engines import rescaling
 from ..engines.base import Engine
-from .fit import Fit
-from .history import History
+from .run import Run
 
 
 def upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """The fields of a `Checkpoint`. The rest of this module does what needs the fit itself."""
+    """The fields of today's `Checkpoint`. The steps below that need the run come later."""
     for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
         stored = migrate(stored)
     return stored
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Its readout was fixed, so every replica has that of the settings at every point."""
+    """Format 1 had only fixed readouts, so every replica has the one in the settings."""
     readout, values = stored["settings"]["student.readout"], stored["values"]
     scalars = torch.tensor([readout or []], dtype=torch.float64, device="cpu")
     if readout is not None and values:
@@ -39,7 +38,7 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_2(stored: dict[str, Any]) -> dict[str, Any]:
-    """A replica diverged as a whole, and its error on data was called eps_test."""
+    """In format 2 a replica diverged as a whole, and the error on data was called eps_test."""
     learners, values = len(stored["settings"].get("learners", [None])), stored["values"]
     if stored["settings"]["inputs"] == "data" and "eps_test" in values:
         values["eps_train"] = values.pop("eps_test")
@@ -49,7 +48,7 @@ def _from_format_2(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_present_errors(model: Model, values: Values) -> Values:
-    """Points over `[t, replica]` from when only activation="sign" made a classifier."""
+    """Convert errors that were stored when only activation="sign" made a classifier."""
     task = model.task
     students = [learner.student for learner in model.learners]
     watched = [network for network, _ in task.watched.values()]
@@ -77,19 +76,20 @@ def with_unstored_exponents(engine: Engine, rows: Tensor) -> tuple[Tensor, Tenso
     return rescaling.at_start(engine.rescaling, rows, exponents, engine.form.seen)
 
 
-def check_unstored_basis(fit: Fit, path: Path, recorded: History) -> None:
+def check_unstored_basis(run: Run, path: Path) -> None:
     """Format 1 stored no basis. If it ends at a point, that point shows whether ours fits."""
+    recorded = run.recorded
     cause = (
         "of format 1, which did not store its basis, and two of its teachers depend on each other"
     )
-    if not len(recorded) or recorded.times[-1] != fit.t:
+    if not len(recorded) or recorded.times[-1] != run.t:
         raise ValueError(
             f"Cannot resume: {path} is {cause}. It ends between two points, so nothing shows "
             "whether this build of torch finds the same basis. Resume it once with torchonline "
             "0.2 and the build that wrote it, which stores the basis."
         )
     with np.errstate(all="ignore"):
-        values = measure(fit.model, fit.state_now())
+        values = measure(run.model, run.state_now())
     for name in values.keys() & recorded.values.keys():
         stored = recorded.values[name][-1]
         if not (np.isclose(values[name], stored, rtol=1e-4, atol=1e-6) | np.isnan(stored)).all():

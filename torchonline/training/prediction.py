@@ -23,9 +23,10 @@ from ..theory.runs.forecast import NoConcentration
 from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, mean_of, spread_of
 from ..theory.snapshot import TheoryState
 from ..theory.velocity import LEAST_Q
+from .config import Starts
 from .history import History
 from .independence import evened, follows_examples, unknown_rows
-from .schedule import Schedule
+from .times import FitTimes
 
 
 class _Latest(NamedTuple):
@@ -33,7 +34,7 @@ class _Latest(NamedTuple):
 
     model: Model
     method: str
-    schedule: Schedule
+    planned: FitTimes
     mean: MeanForecast
     origins: list[Origin] | None = None  # how each course's runs start, where it has fluctuations
     covariances: list[np.ndarray] | None = None  # of each course's runs at the end
@@ -66,14 +67,14 @@ class Prediction:
         self,
         model: Model,
         method: str | None,
-        schedule: Schedule,
+        planned: FitTimes,
         replicas: EngineStart,
         carry: Carry,
         students: TheoryState | None,
         fluctuations: bool,
     ) -> "Prediction":
         """With one more fit. It starts from the `students`; without them the `replicas` run on."""
-        since = f" from t = {schedule.now:g}" if schedule.now else ""
+        since = f" from t = {planned.start:g}" if planned.start else ""
         runs_differ = self._runs_differ and students is None
         try:
             if method is None:
@@ -82,7 +83,7 @@ class Prediction:
                 raise NoTheory(reason)
             courses, known_rows = self._courses(model, method, replicas, carry, students)
             runs_differ |= method == "auto" and (len(courses) > 1 or bool(uneven_inputs(model)))
-            times = np.unique([schedule.now, *schedule.times, schedule.t_max])
+            times = np.unique([planned.start, *planned.points, planned.end])
             mean = mean_of(model, courses, times, method)
         except Exception as error:
             if method not in (None, "auto"):
@@ -90,7 +91,7 @@ class Prediction:
             keeps_note = self.note is not None and self._latest is None
             return replace(
                 self,
-                history=self.history + History(schedule.times),
+                history=self.history + History(planned.points),
                 note=self.note if keeps_note else f"No theory{since}: {_cause(error)}.",
                 shortfalls=(),
                 diverged_at=None,
@@ -105,7 +106,7 @@ class Prediction:
         shortfalls = [] if method == "auto" else notes.copy()
         if (remark := mean.whole.remark) and remark not in (self.note or ""):
             notes.append(remark)
-        latest, spread = _Latest(model, method, schedule, mean), Spread()
+        latest, spread = _Latest(model, method, planned, mean), Spread()
         if fluctuations:
             try:
                 origins = self._origins(model, mean.courses, replicas, carry, students)
@@ -119,19 +120,19 @@ class Prediction:
             if spread.note is not None and not (had_ended and students is None):
                 notes.append(spread.note)
                 shortfalls.append(spread.note)
-        reached = np.searchsorted(times, schedule.times[schedule.times <= times[-1]])
+        reached = np.searchsorted(times, planned.points[planned.points <= times[-1]])
         added = History(times, values | spread.values)[reached]
         errors = [
             x for x in (self.spread_error, spread.error if spread.values else None) if x is not None
         ]
         return Prediction(
-            history=self.history + added + History(schedule.times[len(reached) :]),
+            history=self.history + added + History(planned.points[len(reached) :]),
             methods=tuple(dict.fromkeys((*self.methods, trajectory.method))),
             error=max(self.error, trajectory.error),
             spread_error=max(errors, default=None),
             note=" ".join(filter(None, [self.note, *notes])) or None,
             shortfalls=tuple(shortfalls),
-            diverged_at=None if trajectory.diverged_at == schedule.now else trajectory.diverged_at,
+            diverged_at=None if trajectory.diverged_at == planned.start else trajectory.diverged_at,
             _latest=None if trajectory.note else latest,
             _known_rows=known_rows,
             _runs_differ=runs_differ or mean.whole.is_scattered,
@@ -216,20 +217,31 @@ class Prediction:
 
     def ended_at(self, t: float, is_same_rule: bool = True) -> "Prediction":
         """After a fit that stopped early. If its rule has since changed, that state is lost."""
-        if self._latest is None or t >= self._latest.schedule.t_max:
+        if self._latest is None or t >= self._latest.planned.end:
             return self
-        model, method, schedule, mean, origins, _ = self._latest
+        model, method, planned, mean, origins, _ = self._latest
         if is_same_rule:
             with suppress(NoTheory):
-                times, covariances = np.unique([schedule.now, t]), None
+                times, covariances = np.unique([planned.start, t]), None
                 mean = mean_of(model, mean.courses, times, method)
                 if mean.whole.trajectory.note is None:
                     if origins is not None:
                         _, covariances = spread_of(model, mean, times, origins)
-                    schedule = replace(schedule, t_max=t)
-                    latest = _Latest(model, method, schedule, mean, origins, covariances)
+                    planned = replace(planned, end=t)
+                    latest = _Latest(model, method, planned, mean, origins, covariances)
                     return replace(self, _latest=latest)
         return replace(self, _latest=None)
+
+
+def first_state(model: Model, weight: Tensor, starts: Starts) -> TheoryState:
+    """The students' state for the theory, where the modules have `weight`."""
+    if isinstance(starts, Tensor):
+        return TheoryState.of(starts.to(weight), model.inputs.spectrum)
+    if starts == "shared":
+        return TheoryState.of(weight[None])
+    each = weight.split([learner.units for learner in model.learners])
+    scatter = torch.block_diag(*(rows @ rows.T for rows in each)).cpu().numpy()
+    return TheoryState(torch.zeros_like(weight), scatter)
 
 
 def _of_first(replicas: EngineStart) -> TheoryState:

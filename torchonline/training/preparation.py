@@ -4,167 +4,192 @@ import operator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from .._support import arguments
 from ..dynamics.building import build_model, is_unchanged
-from ..dynamics.config import Config
+from ..dynamics.description import working_bytes
 from ..dynamics.model import Model
-from ..dynamics.starting import Carry, starting_readouts, starting_teacher
-from . import refusals, resuming
-from .beginning import begin
-from .feasibility import check_feasible
-from .fit import Fit
-from .loop import Control
-from .prediction import Prediction
-from .run_log import RunLog
-from .schedule import make_schedule
-from .stage import Beginning, Options, Stage
-from .starts import Starts
+from ..dynamics.starting import Carry
+from ..engines import selection
+from ..theory.methods import unsupported
+from . import checkpoint, notices
+from .config import TrainerConfig
+from .loop import FitControl
+from .prediction import Prediction, first_state
+from .run import Run, recorded_memory
+from .signature import Signature, model_signature
+from .times import check_times
 
-
-class Setup(NamedTuple):
-    """All that a trainer brings to a fit."""
-
-    given: Config
-    starts: Starts
-    options: Options
-    seed: int
-    seed_was_drawn: bool  # then a checkpoint's seed replaces it
-    log: RunLog | None
-    control: Control
-    last_checked: Model  # its checks and traces are kept for rules that have not changed
-    is_checked: bool = False  # whether that is of these very modules and rules, as they are now
+_ARRAYS_TO_MEASURE = 8
+_COPIES_AT_A_START = 7
 
 
 def prepare(
-    setup: Setup, t_max: Any, times: Any, previous: Stage | None, threads: int, held: ExitStack
-) -> Stage:
-    """The fit, ready to run. A folder that it resumes from is locked until `held` closes."""
-    given, options, log = setup.given, setup.options, setup.log
-    past, keeps_scalars = _past(setup, previous)
-    is_checked, now = setup.is_checked and previous is None, past.t
-    model = setup.last_checked if is_checked else build_model(given, past)
+    config: TrainerConfig,
+    t_max: Any,
+    times: Any,
+    last_model: Model,
+    previous: Run | None,
+    control: FitControl,
+    held: ExitStack,
+) -> Run:
+    """The run for one call of `fit`, or `previous` if the call asks for nothing new.
+
+    `last_model` is the one that the trainer has checked last. A folder that the run resumes from
+    stays locked until `held` closes.
+    """
+    carry = Carry(last_model) if previous is None else _carry_from(previous, config)
+    is_checked = control.is_model_checked and previous is None
+    model = last_model if is_checked else build_model(config, carry)
     if previous is None:
-        _refuse_other_shapes(setup, model)
+        _refuse_other_shapes(config, last_model, model)
     else:
-        refusals.refuse_other_frame(setup.last_checked, model)
-    if (
-        previous is not None
-        and keeps_scalars
-        and _repeats_interrupted(t_max, times, model, past, previous)
-    ):
-        return _taken_up(model, options, previous)
+        notices.refuse_other_size_or_names(last_model, model)
+        if _repeats_interrupted(previous, t_max, times) and _is_same_model(previous, model, carry):
+            return previous.continued(model)
+        config = replace(config, starts="shared")  # or an edit would undo the training
 
-    has_point_now = previous is not None and previous.history.ends_at(now)
-    schedule = make_schedule(now, t_max, times, model.size, has_point_now)
-    if previous is not None and schedule.t_max == now:
-        if not (keeps_scalars and _is_same_problem(model, past, previous)):
-            raise refusals.nothing_to_train(now)
-        if not len(schedule.times):
-            return previous  # a cell that is run again: there is nothing to do, or to store
-    if previous is not None and past.keeps_students and refusals.has_hidden_direction(previous):
-        raise ValueError(f"A later fit cannot go on from the last. {refusals.HIDDEN_DIRECTION}")
-    starts = setup.starts if previous is None else "shared"  # or an edit would undo the training
-    has_weights = (
-        previous.has_weights if previous and past.keeps_students else isinstance(starts, Tensor)
-    )
-    start_apart = past.keeps_students or has_weights or starts == "random"
-    check_feasible(model, options, len(schedule.times), start_apart, has_weights)
-    seen = [int(student.examples_seen) for student in given.students.values()]
-    beginning = Beginning(
-        weight=None if past.keeps_students else given.starting_weight(),
-        readouts=None if keeps_scalars else starting_readouts(model),
-        teacher=None if past.keeps_teacher else starting_teacher(model),
-        seed=setup.seed,
-        # A student that was reset must not meet the same examples again.
-        example=max(*seen, previous.fit.engine.example if previous else 0),
-        schedule=schedule,
-    )
-    start, stage = partial(begin, model, options, starts, previous, threads), None
-    if log is not None and log.may_hold_checkpoints:
-        held.enter_context(log.held())
+    has_point_now = previous is not None and previous.history.ends_at(carry.t)
+    fit_times = check_times(carry.t, t_max, times, model.size, has_point_now)
+    if previous is not None and fit_times.end == carry.t:
+        if not _is_same_model(previous, model, carry):
+            raise notices.nothing_to_train(carry.t)
+        if not len(fit_times.points):
+            return previous  # a notebook's cell is run again: there is nothing to do, or to store
+    kept = previous if carry.keeps_students else None
+    if kept is not None:
+        notices.refuse_hidden_direction(kept)
+    check_feasible(model, config, len(fit_times.points), kept)
+
+    # A student that was reset must not meet the same examples again.
+    example = max(carry.example, *(int(x.examples_seen) for x in config.students.values()))
+    weight = None if kept else config.starting_weight()
+    carry = replace(carry, weight=weight, example=example).into(model)
+    start, run = partial(Run, previous=previous, threads=control.threads), None
+    if (store := control.store) is not None and store.may_hold_checkpoints:
+        held.enter_context(store.held())
         index = previous.index + 1 if previous else 0
-        stage = resuming.resumed(log, index, start, beginning, setup.seed_was_drawn)
-    stage = stage or start(beginning)
-    refusals.refuse_teacher_of_one_replica(stage)
-    _add_theory(stage, previous, setup)
-    return stage
+        if (saved := store.saved(index)) is not None:
+            try:
+                run = checkpoint.resumed(saved, start, model, config, carry, fit_times)
+            except checkpoint.CheckpointMismatch:
+                if not store.set_aside(index, saved):
+                    raise
+    run = run or start(model, config, carry, fit_times)
+    notices.refuse_teacher_of_one_replica(run)
+    run.prediction = _predict(run, previous, config, control)
+    return run
 
 
-def _past(setup: Setup, previous: Stage | None) -> tuple[Carry, bool]:
-    """What runs on from the fit before, and whether each replica's readouts do."""
-    if previous is None:
-        return Carry(setup.last_checked), False
-    given, left = setup.given, previous.left
-    keeps_scalars = left.has_weights_of(given) and left.has_readouts_of(given)
+def _carry_from(previous: Run, config: TrainerConfig) -> Carry:
+    """The replicas keep whatever the user has left as the `previous` fit wrote it."""
+    now = Signature(exact=previous.module_values(config))
+    changed = Signature(exact=previous.written).diff(now)
+    has_weights = changed.keys().isdisjoint({"weights", "examples"})
+    keeps_readouts = has_weights and "readouts" not in changed
     # One replica's trained readout does not fit the others' weights.
-    runs_on = keeps_scalars if previous.shows_readout else left.has_weights_of(given)
-    readouts_differ = previous.shows_readout and runs_on and setup.options.replicas > 1
-    keeps_teacher = runs_on and left.has_teacher_of(given)
+    keeps_students = keeps_readouts if previous.shows_readout else has_weights
+    has_drifted = previous.model.teacher_factor is not None
     return Carry(
-        previous.model,
-        previous.fit.t,
-        keeps_students=runs_on,
-        readouts_differ=readouts_differ,
-        keeps_teacher=keeps_teacher,
-    ), keeps_scalars
+        earlier=previous.model,
+        t=previous.t,
+        example=previous.engine.example,
+        keeps_students=keeps_students,
+        keeps_readouts=keeps_readouts,
+        keeps_teacher=keeps_students and has_drifted and "teacher" not in changed,
+        readouts_differ=keeps_students and previous.shows_readout and config.replicas > 1,
+    )
 
 
-def _refuse_other_shapes(setup: Setup, model: Model) -> None:
-    before = setup.last_checked
+def _refuse_other_shapes(config: TrainerConfig, before: Model, model: Model) -> None:
     shapes = [[(x.name, x.units, own.size) for x in own.learners] for own in (before, model)]
-    if isinstance(setup.starts, Tensor) and shapes[0] != shapes[1]:
+    if isinstance(config.starts, Tensor) and shapes[0] != shapes[1]:
         raise ValueError("The student no longer has the shape of starts; make a new Trainer.")
 
 
-def _repeats_interrupted(
-    t_max: Any, times: Any, model: Model, past: Carry, previous: Stage
-) -> bool:
-    schedule = previous.fit.schedule
-    if not previous.was_interrupted or not np.array_equal(t_max, schedule.t_max):
+def _repeats_interrupted(previous: Run, t_max: Any, times: Any) -> bool:
+    """Whether the `previous` fit was interrupted, and had these same arguments."""
+    before = previous.times
+    if not previous.was_interrupted or not np.array_equal(t_max, before.end):
         return False
     try:
-        asked = make_schedule(schedule.now, t_max, times, model.size, False).times
+        asked = check_times(before.start, t_max, times, previous.model.size, False).points
     except ValueError:
         return False
-    asked, planned = (part[part > schedule.now] for part in (asked, schedule.times))
-    same_times = asked.shape == planned.shape and np.allclose(asked, planned, 1e-12, 0)
-    return same_times and _is_same_problem(model, past, previous)
+    asked, planned = (points[points > before.start] for points in (asked, before.points))
+    return asked.shape == planned.shape and np.allclose(asked, planned, 1e-12, 0)
 
 
-def _is_same_problem(model: Model, past: Carry, previous: Stage) -> bool:
-    keeps_teacher = model.teacher_factor is None or past.keeps_teacher
-    return keeps_teacher and resuming.is_same_problem(model, previous)
+def _is_same_model(previous: Run, model: Model, carry: Carry) -> bool:
+    """Whether nothing that affects learning has changed since the `previous` fit."""
+    keeps_all = carry.keeps_readouts and (carry.keeps_teacher or model.teacher_factor is None)
+    if not keeps_all or model.scalar_places != previous.model.scalar_places:
+        return False
+    now = model_signature(model, previous.engine.start.scalars[0], "shared")
+    return not previous.signature.diff(now, ignore={"starts", "the starts"})
 
 
-def _taken_up(model: Model, options: Options, interrupted: Stage) -> Stage:
-    """The interrupted fit itself, so that it ends as if unbroken. A copy, in case it fails."""
-    old = interrupted.fit
-    engine = type(old.engine)(model, old.engine.start)
-    engine.restore(old.engine.example, old.engine.snapshot())
-    fit = Fit(engine, old.schedule, options.test_size, old.largest_start, old.diverged_at < 0)
-    fit.restore(old.history, old.t, old.diverged_at)
-    return replace(interrupted, fit=fit)
-
-
-def _add_theory(stage: Stage, previous: Stage | None, setup: Setup) -> None:
-    fit, options = stage.fit, setup.options
-    before = Prediction() if previous is None else previous.prediction.first(len(stage.earlier))
-    if previous is not None and previous.was_interrupted and stage.beginning.weight is None:
-        # Not done at the time, since Ctrl-C must answer at once.
-        before = before.ended_at(previous.fit.t, is_unchanged(previous.model))
-    schedule = replace(fit.schedule, times=fit.planned_times)
-    is_first = previous is None and options.theory is not None
-    stage.prediction = (setup.control.predict if is_first else operator.call)(
+def _predict(
+    run: Run, previous: Run | None, config: TrainerConfig, control: FitControl
+) -> Prediction:
+    before = Prediction() if previous is None else previous.prediction.first(len(run.earlier))
+    weight = run.carry.weight
+    if previous is not None and previous.was_interrupted and weight is None:
+        # This was put off at the time, since Ctrl-C must answer at once.
+        before = before.ended_at(previous.t, is_unchanged(previous.model))
+    is_first = previous is None and config.theory is not None
+    return (control.predict if is_first else operator.call)(
         before.extended,
-        stage.model,
-        options.theory,
-        schedule,
-        fit.engine.start,
-        stage.handover,
-        stage.first_snapshot,
-        options.fluctuations,
+        run.model,
+        config.theory,
+        replace(run.times, points=run.planned_points),
+        run.engine.start,
+        run.carry,
+        None if weight is None else first_state(run.model, weight, config.starts),
+        config.fluctuations,
     )
+
+
+def check_feasible(
+    model: Model, config: TrainerConfig, points: int, kept: Run | None = None
+) -> None:
+    """Refuse an engine or a theory that cannot work, and a run that cannot fit in memory.
+
+    `kept` is the run whose replicas go on, if any.
+    """
+    engine, task = selection.choose(model, config.engine, config.backend), model.task
+    if config.theory not in (None, "auto") and (reason := unsupported(model, config.theory)):
+        raise ValueError(f"theory={config.theory!r} is not available: {reason}. Use theory='auto'.")
+
+    rows, replicas, learners = model.rows, config.replicas, len(model.learners)
+    # Replicas that start apart have a few coordinates each, or else N weights for each row.
+    has_weights = kept.has_weights if kept else isinstance(config.starts, Tensor)
+    start_apart = kept is not None or has_weights or config.starts == "random"
+    needs_weights = engine.name == "weights" or model.inputs.spectrum is not None
+    copies_weights = start_apart and (has_weights or needs_weights)
+    length = model.size if copies_weights else start_apart * (model.span.size + 4 * rows)
+    state = replicas * (engine.bytes_per_replica(model) + _COPIES_AT_A_START * 8 * rows * length)
+    state += working_bytes(rows * model.size, model.fixed_rows.numel())
+    units = max(learner.units for learner in model.learners)
+    each_learner = 6 + units * (units + task.truth_units) + task.members + len(task.watched)
+    each_point = learners * (each_learner + learners - 1) + model.scalars + len(model.observables)
+    each_point += recorded_memory(model, replicas, points)
+    # Measuring a point takes several arrays with a number for each pair of rows.
+    pairs = rows * (rows + task.truth_units)
+    record = 8 * replicas * (3 * each_point * points + _ARRAYS_TO_MEASURE * pairs)
+    what = (
+        f"A run with replicas={replicas:,} and units={sum(x.units for x in model.learners):,} at "
+        f"in_features={model.size:,}, with {points:,} points,"
+    )
+    fix = "lower replicas, units, in_features or times"
+    if copies_weights:
+        fix += ". It starts from every replica's own weights, which takes several copies of them"
+    on_cpu = model.device.type == "cpu"
+    arguments.fits_in_memory(what, state + record * on_cpu, model.device, fix)
+    if not on_cpu:
+        arguments.fits_in_memory(what, record, torch.device("cpu"), fix)

@@ -1,9 +1,10 @@
-"""The public face of training."""
+"""`Trainer`, which checks its arguments once, and makes a `Run` for each call of `fit`."""
 
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -15,30 +16,28 @@ from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
 from ..dynamics.building import build_model
-from ..dynamics.config import Config, Students
+from ..dynamics.config import Students
 from ..dynamics.description import Teachers
 from ..dynamics.model import Model
 from ..dynamics.observables import Observable
+from ..dynamics.starting import Carry
 from ..engines.selection import BACKENDS, ENGINES
 from ..models import Teacher
 from ..results.datasets import to_dataset
-from ..results.deferred import later
-from ..results.folder import check_log_dir
-from ..results.result import Result
+from ..results.folder import RUN, folder_for
+from ..results.result import Result, later
 from ..rules.base import AnyRule
 from ..theory.analysis.fluctuations import refuse_taken_names
 from ..theory.methods import METHODS
-from .callbacks import Callback, check_callbacks
-from .feasibility import check_feasible
+from . import notices
+from .callbacks import Callback
+from .config import TrainerConfig, check_callbacks, check_starts, check_test_size
 from .history import History
-from .loop import Control, Loop
-from .measurement import check_test_size
-from .notices import warn_of_divergence, warn_of_no_update, warn_of_repeated_call, what_was_lost
-from .preparation import Setup, prepare
-from .run_log import RunLog
-from .stage import Options, Stage
-from .starts import check_starts
-from .tampering import change_detector
+from .loop import FitControl, TrainingLoop
+from .preparation import check_feasible, prepare
+from .run import Run
+from .signature import Signature, live_signature
+from .store import RunStore
 
 Rules = AnyRule | Mapping[str, AnyRule]
 Tutors = Mapping[str, str | Sequence[str]]
@@ -105,7 +104,16 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         progress: bool | None = None,
     ) -> None:
-        options = Options(
+        config = TrainerConfig(
+            student=student,
+            teacher=teacher,
+            rule=rule,
+            inputs=inputs,
+            watch=watch,
+            batch_size=batch_size,
+            learns_from=learns_from,
+            vote=vote,
+            observe=observe,
             replicas=arguments.integer("replicas", replicas),
             engine=arguments.choice("engine", engine, ENGINES),
             backend=arguments.choice("backend", backend, BACKENDS),
@@ -114,39 +122,36 @@ class Trainer:
             callbacks=check_callbacks(callbacks),
             progress=None if progress is None else arguments.flag("progress", progress),
             fluctuations=arguments.flag("fluctuations", fluctuations),
+            starts=starts,
+            seed=0 if seed is None else arguments.integer("seed", seed, 0),
+            seed_was_drawn=seed is None,
         )
         if fluctuations and theory is None:
             raise ValueError("fluctuations=True adds to the theory, which theory=None turns off.")
-        seed = None if seed is None else arguments.integer("seed", seed, 0)
-        folder = check_log_dir(log_dir)
-        if arguments.flag("resume", resume) and folder is None:
-            raise ValueError("resume=True needs the log_dir that holds the checkpoints, got None.")
-        log = None if folder is None else RunLog(folder, resume)
-        given = Config(
-            student, teacher, rule, inputs, watch, batch_size, learns_from, vote, observe
-        )
+        folder = folder_for(RUN, log_dir, resume)
         self._warnings_given: set[str] = set()
         with plain_torch():
-            model = build_model(given)
-            starts = check_starts(starts, model, options.replicas)
-            has_weights = isinstance(starts, torch.Tensor)
-            check_feasible(model, options, 1, has_weights or starts == "random", has_weights)
+            model = build_model(config)
+            config = replace(config, starts=check_starts(starts, model, config.replicas))
+            check_feasible(model, config, points=1)
             if fluctuations:
                 refuse_taken_names(model)
-            self._advise(model, given)
-        seed_was_drawn = seed is None
-        if seed is None:
-            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+            self._warn_once(*model.advice)
+        if seed is None:  # only now, so that a refused trainer draws nothing
+            config = replace(config, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
 
         self.student, self.teacher, self.rule = student, teacher, rule
-        given = given._replace(
+        self._given = replace(  # with copies of the containers, which the caller may change
+            config,
             watch=dict(watch or {}),
             learns_from=copy.deepcopy(learns_from),
             vote=[model.names[index] for index in model.voters] or None,
             observe=model.observables or None,
         )
-        self._setup = Setup(given, starts, options, seed, seed_was_drawn, log, Control(), model)
-        self._stage: Stage | None = None
+        self._last_model = model  # its checks and traces are reused for rules that stay the same
+        self._last_run: Run | None = None
+        self._run_store = None if folder is None else RunStore(folder)
+        self._fit_control = FitControl()
         self._result: Result | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -158,7 +163,7 @@ class Trainer:
     @property
     def t(self) -> float:
         """The trainer's clock: the examples that it has shown, over N."""
-        return 0.0 if self._stage is None else self._stage.fit.t
+        return 0.0 if self._last_run is None else self._last_run.t
 
     @property
     def result(self) -> Result | None:
@@ -186,34 +191,54 @@ class Trainer:
                 A dict of rules need name only the learners whose rule changes.
             learns_from: replaces the trainer's from now on. With {} all learn from the teacher.
         """
-        setup = setup_of(self)
-        if isinstance(rule, Mapping) and None not in (names := setup.given.students):
+        config = config_of(self)
+        if isinstance(rule, Mapping) and None not in (names := config.students):
             old = self.rule if isinstance(self.rule, Mapping) else dict.fromkeys(names, self.rule)
             rule = {**old, **rule}  # type: ignore[dict-item]
         changes: dict[str, Any] = {"teacher": teacher, "rule": rule, "learns_from": learns_from}
-        given = setup.given._replace(**{k: v for k, v in changes.items() if v is not None})
-        return fit_with(self, setup._replace(given=given), t_max, times)
+        config = replace(config, **{k: v for k, v in changes.items() if v is not None})
 
-    def _advise(self, model: Model, given: Config) -> None:
-        for message in model.advice:
-            self._warn_once(message)
+        with plain_torch() as threads, ExitStack() as held:
+            control, previous = self._fit_control, self._last_run
+            store = control.store or self._run_store
+            control = replace(control, store=store, threads=control.threads or threads)
+            run = prepare(config, t_max, times, self._last_model, previous, control, held)
+            self._warn_once(*run.model.advice, *run.prediction.shortfalls)
+            commit = partial(self._commit, config, store)
+            if run is previous:
+                notices.warn_of_repeated_call(self.t)
+                return commit(run)
+            notices.warn_of_no_update(run)
+            try:
+                if store is not None and run.is_replay:
+                    store.note_variables(run)
+                    return commit(run)
+                if store is not None:  # not before now, so that bad input makes no folder
+                    held.enter_context(store.held())
+                signature = partial(_watched_signature, self, run.model, config)
+                return TrainingLoop(run, config, control, commit, signature).finish()
+            finally:
+                if run is self._last_run:  # also after Ctrl-C
+                    notices.warn_of_divergence(run)
+                    self._warn_once(*notices.what_was_lost(run))
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings_given:
-            self._warnings_given.add(message)
-            warn(message)
+    def _warn_once(self, *messages: str) -> None:
+        for message in messages:
+            if message not in self._warnings_given:
+                self._warnings_given.add(message)
+                warn(message)
 
-    def _commit(self, setup: Setup, stage: Stage) -> Result:
-        """Make the stage the trainer's state, and return the result so far."""
-        stage.write_back(setup.given)
-        history, used = stage.shown(stage.history), stage.settings[-1]
-        prediction, theory = stage.prediction.first(len(history)), None
-        names = used["watch"], stage.model.names
+    def _commit(self, config: TrainerConfig, store: RunStore | None, run: Run) -> Result:
+        """Make the run the trainer's state, and return the result so far."""
+        run.write_back(config)
+        history, used = run.shown(run.history), run.settings[-1]
+        prediction, theory = run.prediction.first(len(history)), None
+        names = used["watch"], run.model.names
         if prediction.methods:
-            theory = later(_dataset, stage.shown(prediction.history), names, prediction.attributes)
-        self.teacher, self.rule, self._stage = setup.given.teacher, setup.given.rule, stage
-        given = self._setup.given._replace(learns_from=used.get("learns_from"))
-        self._setup = self._setup._replace(given=given, seed=used["seed"], last_checked=stage.model)
+            theory = later(_dataset, run.shown(prediction.history), names, prediction.attributes)
+        self.teacher, self.rule = config.teacher, config.rule
+        self._given = replace(config, learns_from=used.get("learns_from"), seed=used["seed"])
+        self._last_model, self._last_run = run.model, run
         self._result = Result(
             simulation=later(_dataset, history, names, {}),
             theory=theory,
@@ -221,13 +246,14 @@ class Trainer:
             engine=used["engine"],
             backend=used["backend"],
             seed=used["seed"],
-            log_dir=None if setup.log is None else setup.log.folder,
-            settings=later(copy.deepcopy, stage.settings),
+            log_dir=None if store is None else store.path,
+            settings=later(copy.deepcopy, run.settings),
         )
         return self._result
 
 
-_FIXED = inspect.signature(Trainer).parameters.keys() - {"student", "teacher", "rule"}
+_ATTRIBUTES = ("student", "teacher", "rule")  # the arguments that can be set between fits
+_FIXED = inspect.signature(Trainer).parameters.keys() - _ATTRIBUTES
 
 
 def _dataset(
@@ -238,58 +264,45 @@ def _dataset(
     return dataset
 
 
-def stage_of(trainer: Trainer) -> Stage:
-    """The last fit, with all that came before it."""
-    assert trainer._stage is not None
-    return trainer._stage
+def _watched_signature(trainer: Trainer, model: Model, config: TrainerConfig) -> Signature:
+    """All that a running fit has read: which objects the trainer holds, and what is in them."""
+    exact: dict[str, Any] = {}
+    for name in _ATTRIBUTES:
+        value = getattr(trainer, name)
+        parts = value.items() if isinstance(value, Mapping | torch.nn.ModuleDict) else [("", value)]
+        exact[f"the {name} of the trainer"] = [(key, id(part)) for key, part in parts]
+    return Signature(exact=exact | (live_signature(model, config).exact or {}))
 
 
-def setup_of(trainer: Trainer) -> Setup:
+# The functions below are for sweeps. As methods they could clash with those of a user's subclass.
+
+
+def config_of(trainer: Trainer) -> TrainerConfig:
     """What the trainer's next fit would use."""
-    setup = trainer._setup
-    given = setup.given._replace(
-        student=trainer.student, teacher=trainer.teacher, rule=trainer.rule
-    )
-    return setup._replace(given=given)
+    return replace(trainer._given, **{name: getattr(trainer, name) for name in _ATTRIBUTES})
+
+
+def checked_model(trainer: Trainer) -> Model:
+    """Check the trainer's modules and rules as they are now. Call it under `plain_torch`."""
+    trainer._last_model = build_model(config_of(trainer), Carry(trainer._last_model, trainer.t))
+    return trainer._last_model
+
+
+def last_run(trainer: Trainer) -> Run:
+    assert trainer._last_run is not None
+    return trainer._last_run
+
+
+def own_store(trainer: Trainer) -> RunStore | None:
+    return trainer._run_store
 
 
 @contextmanager
-def steered(trainer: Trainer, setup: Setup) -> Iterator[None]:
-    """For a while, `trainer.fit` uses this changed `setup_of(trainer)`, as a sweep's points do."""
-    own = trainer._setup
-    trainer._setup, trainer.teacher = setup, setup.given.teacher
+def controlled(trainer: Trainer, config: TrainerConfig, control: FitControl) -> Iterator[None]:
+    """Give the trainer another `config`, and run its fits under `control` for a while."""
+    own = trainer._fit_control
+    trainer._given, trainer.teacher, trainer._fit_control = config, config.teacher, control
     try:
         yield
     finally:
-        trainer._setup = trainer._setup._replace(
-            options=own.options, log=own.log, control=own.control, is_checked=False
-        )
-
-
-def fit_with(trainer: Trainer, setup: Setup, t_max: Any, times: Any) -> Result:
-    """The work of `trainer.fit`, whose teacher and rule are in `setup`."""
-    with plain_torch() as threads, ExitStack() as held:
-        log, commit = setup.log, partial(trainer._commit, setup)
-        stage = prepare(setup, t_max, times, trainer._stage, setup.control.threads or threads, held)
-        trainer._advise(stage.model, setup.given)
-        for message in stage.prediction.shortfalls:
-            trainer._warn_once(message)
-        if stage is trainer._stage:
-            warn_of_repeated_call(trainer.t)
-            return commit(stage)
-        warn_of_no_update(stage)
-        try:
-            if stage.is_replay:
-                assert log is not None
-                log.note(stage)
-                return commit(stage)
-            # Not before now, so that bad input makes no folder.
-            if log is not None and not log.is_held:
-                held.enter_context(log.held())
-            detector = partial(change_detector, stage.model, setup, trainer)
-            return Loop(stage, setup.options, log, setup.control, commit, detector).run()
-        finally:
-            if stage is trainer._stage:  # also after Ctrl-C
-                warn_of_divergence(stage)
-                for message in what_was_lost(stage):
-                    trainer._warn_once(message)
+        trainer._fit_control = own

@@ -1,6 +1,7 @@
-"""The trainer's `starts`: whether replicas begin alike, at random, or from given weights."""
+"""What the user gave to a trainer, and the checks of the arguments that only a trainer has."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,55 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
+from ..dynamics.config import Config
 from ..dynamics.description import check_start
 from ..dynamics.model import Model
-from ..engines.population import Key, Population, random_starts
-from ..theory.snapshot import TheoryState
+from .callbacks import Callback
 
 Starts = str | Tensor  # "shared", "random", or float64 [replicas, all learners' units, N]
 _KINDS = "'shared', 'random' or a [replicas, units, N] tensor"
+_MOST_TEST_INPUTS = 10**9
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrainerConfig(Config):
+    """A model's `Config`, and how to run it. `fit` may replace fields, and later fits keep them."""
+
+    replicas: int
+    engine: str
+    backend: str
+    theory: str | None
+    fluctuations: bool
+    test_size: int
+    starts: Starts
+    seed: int
+    seed_was_drawn: bool  # then a checkpoint's seed replaces it
+    callbacks: tuple[Callback, ...]
+    progress: bool | None
+
+
+def check_callbacks(callbacks: Any) -> tuple[Callback, ...]:
+    listed = tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,)
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise TypeError(
+                f"callbacks must be instances of a subclass of Callback, got {callback!r}."
+            )
+    return listed
+
+
+def check_test_size(test_size: Any) -> int:
+    size = arguments.integer("test_size", test_size, 0)
+    if size > _MOST_TEST_INPUTS:
+        raise ValueError(
+            f"test_size={size:,} is past the limit of {_MOST_TEST_INPUTS:,}. Each point measures "
+            "every replica on that many inputs, and 10⁶ already give three digits."
+        )
+    return size
 
 
 def check_starts(starts: Any, model: Model, replicas: int) -> Starts:
-    """A dict has a tensor for each learner. Tensors are copied."""
+    """Returns the word, or one copy of all the weights. A dict has a tensor for each learner."""
     if isinstance(starts, str):
         if starts not in ("shared", "random"):
             raise ValueError(f"starts must be {_KINDS}, got {starts!r}.")
@@ -43,7 +82,7 @@ def check_starts(starts: Any, model: Model, replicas: int) -> Starts:
     else:
         shape = (replicas, sum(learner.units for learner in learners), model.size)
         weight = _tensor("starts", starts, shape, like)
-    for learner, rows in zip(learners, _of_each(model, weight), strict=True):
+    for learner, rows in zip(learners, weight.split([x.units for x in learners], 1), strict=True):
         check_start("starts", rows, learner.student.spherical)
     return weight
 
@@ -61,22 +100,3 @@ def _tensor(name: str, value: Any, shape: tuple[int, int, int], like: Tensor) ->
             f"{list(value.shape)}. Pass replicas= to match it."
         )
     return torch.tensor(arguments.array(name, value), dtype=like.dtype, device=like.device)
-
-
-def _of_each(model: Model, weight: Tensor) -> list[Tensor]:
-    return list(weight.split([learner.units for learner in model.learners], -2))
-
-
-def first_students(
-    starts: Starts, model: Model, weight: Tensor, replicas: int, key: Key
-) -> tuple[Population, TheoryState]:
-    """For the simulation and for the theory, where the modules have `weight`."""
-    if isinstance(starts, Tensor):
-        return Population(starts.to(weight)), TheoryState.of(
-            starts.to(weight), model.inputs.spectrum
-        )
-    if starts == "shared":
-        return Population(weight[None]), TheoryState.of(weight[None])
-    each = _of_each(model, weight)
-    scatter = torch.block_diag(*(rows @ rows.T for rows in each)).cpu().numpy()
-    return random_starts(each, replicas, key), TheoryState(torch.zeros_like(weight), scatter)

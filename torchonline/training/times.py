@@ -1,4 +1,4 @@
-"""The times that a fit records, and the size of the chunks that it trains in."""
+"""The times at which a fit records its points."""
 
 import math
 import numbers
@@ -16,10 +16,12 @@ _MOST_EXAMPLES = 2**53
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
-    now: float
-    t_max: float
-    times: np.ndarray  # the points to record
+class FitTimes:
+    """The trainer's clock at the `start` and `end` of one fit, and the `points` to record."""
+
+    start: float
+    end: float
+    points: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +32,8 @@ class ResumedTimes:
     stored: np.ndarray
 
 
-def make_schedule(now: float, t_max: Any, times: Any, size: int, recorded_now: bool) -> Schedule:
-    """`recorded_now` says that an earlier fit has a point at `now`, which is then left out."""
+def check_times(now: float, t_max: Any, times: Any, size: int, recorded_now: bool) -> FitTimes:
+    """Check `fit`'s arguments. If an earlier fit has `recorded_now`, that point is left out."""
     times, stored = (times.given, times.stored) if isinstance(times, ResumedTimes) else (times, ())
     t_max = arguments.number("t_max", t_max, 0)
     if t_max < now * (1 - _ROUNDING):
@@ -54,11 +56,11 @@ def make_schedule(now: float, t_max: Any, times: Any, size: int, recorded_now: b
                 f"got {points[0]:g} to {points[-1]:g}."
             )
     points = np.unique(with_stored_times(points, np.asarray(stored)).clip(now, t_max))
-    return Schedule(now, t_max, points[points > now] if recorded_now else points)
+    return FitTimes(now, t_max, points[points > now] if recorded_now else points)
 
 
 def with_stored_times(times: np.ndarray, stored: np.ndarray) -> np.ndarray:
-    """Replace each time by the nearest of the increasing `stored`, if only rounding parts them."""
+    """Replace each time by the nearest of the sorted `stored`, if only rounding differs."""
     if not len(stored):
         return times
     after = np.searchsorted(stored, times).clip(max=len(stored) - 1)
@@ -87,24 +89,3 @@ def _as_fraction(t: float) -> Fraction:
         if abs(simple - Fraction(t)) <= 2 * math.ulp(t):
             return simple
     return Fraction(repr(t))
-
-
-class Pace:
-    """Sizes chunks of work to about a quarter of a second.
-
-    Ctrl-C and the logs wait for a chunk, and shorter ones lose time to waking threads.
-    """
-
-    _SECONDS = 0.25
-
-    def __init__(self, most_points: int) -> None:
-        self.examples, self.points, self._most_points = 1, 1, most_points
-
-    def update(self, examples: int, points: int, seconds: float) -> None:
-        room = min(8.0, self._SECONDS / max(seconds, 1e-9))
-
-        def resized(limit: int, done: int) -> int:
-            return max(1, int(done * room), limit if room >= 1 else int(limit * room / 2))
-
-        self.examples = resized(self.examples, examples)
-        self.points = min(resized(self.points, points), self._most_points)

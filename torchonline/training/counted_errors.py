@@ -1,13 +1,11 @@
 """The errors that are counted on inputs, with no formula: eps_test and eps_train."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._support import arguments
 from .._support.messages import warn
 from .._support.seeds import keyed_generator, next_seed
 from ..dynamics.binary import unknown_errors
@@ -21,21 +19,10 @@ from ..engines.base import Engine
 from ..models.curves import are_signs
 
 _NUMBERS_AT_ONCE = 2**18
-_MOST_TEST_INPUTS = 10**9
 _UNPROVED = (
     "the teacher's torch operations do not show whether it answers only ±1. If it does, end its "
     "code with torchonline.sgn; if not, give it activation='linear'."
 )
-
-
-def check_test_size(test_size: Any) -> int:
-    size = arguments.integer("test_size", test_size, 0)
-    if size > _MOST_TEST_INPUTS:
-        raise ValueError(
-            f"test_size={size:,} is past the limit of {_MOST_TEST_INPUTS:,}. Each point measures "
-            "every replica on that many inputs, and 10⁶ already give three digits."
-        )
-    return size
 
 
 def needs_weights(task: Task) -> bool:
@@ -50,7 +37,7 @@ def reads_weights(task: Task, test_size: int) -> bool:
 def with_counted_errors(
     engine: Engine, state: State, stops: list[int], test_size: int, values: Values
 ) -> Values:
-    """The `values` of `state`, which are `[stop, replica, ...]`, and those that take inputs."""
+    """Add the counted errors to the `values` of `state`. All are `[stop, replica, ...]`."""
     if engine.model.inputs.kind == "binary":
         _blank_unknown_errors(engine, values)
     if test_size:
@@ -60,7 +47,7 @@ def with_counted_errors(
 
 
 def _blank_unknown_errors(engine: Engine, values: Values) -> None:
-    """In all replicas, since a mean over the others would mislead."""
+    """Set an error that one replica lacks to NaN in all: a mean over the others would mislead."""
     rows = engine.population(engine.start.replicas).weight
     causes: dict[str, dict[str, None]] = {}
     for name, index, cause in unknown_errors(engine.model, rows):
@@ -75,7 +62,10 @@ def _blank_unknown_errors(engine: Engine, values: Values) -> None:
 
 
 def counted_errors(engine: Engine, state: State, example: int, size: int) -> Values:
-    """For each replica and learner. Where `needs_weights`, the engine must stand at `example`."""
+    """The error of each replica and learner on `size` inputs.
+
+    Where the task `needs_weights`, the engine must stand at `example`.
+    """
     model, replicas, each = engine.model, engine.start.replicas, []
     rows = engine.population(replicas).weight if needs_weights(model.task) else None
     aligned, teachers = beside_teachers(model, state)
@@ -110,7 +100,7 @@ def counted_errors(engine: Engine, state: State, example: int, size: int) -> Val
 
 
 def _errors(classifies: bool, answers: Tensor, labels: Tensor) -> Tensor:
-    """`[replica, input]`. A classifier that answers 0, as torch.sign can, tosses a coin."""
+    """The error for each replica and input. A classifier's answer of 0 counts as a coin toss."""
     if classifies:
         return 0.5 * (1 - answers * labels).mean(-1)
     return 0.5 * (answers - labels).square().sum(-1)
@@ -124,7 +114,10 @@ def _batches(size: int, numbers_each: int) -> Iterator[int]:
 def _on_inputs(
     model: Model, rows: Tensor, index: int, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """N-dimensional inputs. Each replica has its own, so that their scatter shows in error bars."""
+    """Yield labels and student fields for N-dimensional inputs.
+
+    Each replica has its own inputs, so that their scatter shows in the error bars.
+    """
     task, weight = model.task, rows[:, model.rows_of(index)]
     input_model, replicas, is_custom = task.inputs, len(rows), task.custom_teacher is not None
     truth = task.teacher_rows[task.truth_rows]
@@ -158,7 +151,7 @@ def _on_inputs(
 def _on_fields(
     task: Task, state: State, teachers: np.ndarray, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Only the components of Gaussian inputs that the truth and the student see."""
+    """Yield labels and student fields, drawing only the components of x that they depend on."""
     seen = min(task.truth_units, teachers.shape[-1])
     truth = torch.from_numpy(teachers[..., task.truth_rows, :seen]).to(task.device)
     student = _in_few_coordinates(state, seen).to(task.device)
@@ -169,7 +162,7 @@ def _on_fields(
 def _on_clusters(
     task: Task, state: State, means: np.ndarray, size: int, generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Likewise, around the fields of the means."""
+    """Yield labels and student fields, which scatter around the fields of the clusters' means."""
     mixture, student = task.inputs.mixture, _in_few_coordinates(state, 0).to(task.device)
     assert mixture is not None
     centres = torch.from_numpy(gram(means, state.coordinates)).to(student)
@@ -191,7 +184,7 @@ def _in_few_coordinates(state: State, kept: int) -> Tensor:
 
 
 def _normals(student: Tensor, size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    """`[replica, coordinate, input]`, for `size` inputs in all."""
+    """Yield Gaussian numbers, `[replica, coordinate, input]`, for `size` inputs in all."""
     replicas, _, width = student.shape
     for count in _batches(size, replicas * width):
         yield torch.randn(

@@ -1,4 +1,4 @@
-"""What came of one point, in plain values that are cheap to send and to store."""
+"""The result of one point, in plain values that are cheap to send and to store."""
 
 import copy
 import io
@@ -8,44 +8,69 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
+import xarray as xr
 
 from .._support.files import texts_without_folders, without_folders
-from ..dynamics.variables import Values
-from ..training.stage import Stage
+from ..dynamics.variables import Values, extra_dimensions
+from ..results.result import Result
+from ..training.history import History
+from ..training.run import Run
 
 
-class Misuse(ValueError):
+class SweepError(ValueError):
     """A fault of the whole sweep, which ends it, unlike the failure of a point."""
 
 
 @dataclass(eq=False)
-class Outcome:
+class PointResult:
+    """A point's curves and settings, or the error that ended it."""
+
     times: np.ndarray = field(default_factory=lambda: np.empty(0))
     simulation: Values = field(default_factory=dict)  # each [replica, t, ...]
     theory: Values = field(default_factory=dict)  # each [t, ...]
     theory_attributes: dict[str, Any] = field(default_factory=dict)
     theory_note: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
-    identity: dict[str, Any] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)  # the JSON of its `point_signature`
     failure: str = ""  # the error, or how it diverged
     traceback: str = ""  # of the error
     warnings: list[str] = field(default_factory=list)
-    is_of_format_1: bool = False  # read from such a file; see `old_points.py`
-    error_factors: Values = field(default_factory=dict)  # for that, of a point that is only built
+    is_of_format_1: bool = False  # whether it was read from such a file; see `old_points.py`
+    error_factors: Values = field(default_factory=dict)  # for converting one, from a rebuilt point
 
     @classmethod
-    def of_stage(cls, stage: Stage) -> Self:
+    def of_run(cls, run: Run) -> Self:
         """What the trainer's result has, without the cost of its datasets."""
-        history = stage.shown(stage.history)
-        prediction = stage.prediction.first(len(history))
-        theory = stage.shown(prediction.history).values if prediction.methods else {}
+        history = run.shown(run.history)
+        prediction = run.prediction.first(len(history))
+        theory = run.shown(prediction.history).values if prediction.methods else {}
         return cls(
             times=history.times.copy(),
             simulation={name: x.swapaxes(0, 1).copy() for name, x in history.values.items()},
             theory={name: x.copy() for name, x in theory.items()},
             theory_attributes=prediction.attributes if prediction.methods else {},
             theory_note=prediction.note or "",
-            settings=copy.deepcopy(stage.settings[-1]),
+            settings=copy.deepcopy(run.settings[-1]),
+        )
+
+    @classmethod
+    def of_result(cls, result: Any) -> Self:
+        """What a subclass's `fit` has returned, which may be more than the trainer recorded."""
+        if not isinstance(result, Result):
+            raise TypeError(
+                f"In a sweep, the trainer's fit must return its Result, got {result!r}."
+            )
+        simulation, theory = result.simulation, result.theory
+        has_learners = "learners" in result.settings[-1]
+        if theory is not None:
+            theory = theory.reindex(t=simulation.t)
+        return cls(
+            times=simulation.t.values,
+            simulation=_values(simulation, ("replica", "t"), has_learners),
+            theory={} if theory is None else _values(theory, ("t",), has_learners),
+            theory_attributes={} if theory is None else dict(theory.attrs),
+            theory_note=result.theory_note or "",
+            settings=result.settings[-1],
         )
 
     @classmethod
@@ -60,8 +85,13 @@ class Outcome:
         """Whether an error ended it. A point that diverged has its curves, and is finished."""
         return bool(self.traceback)
 
+    @property
+    def history(self) -> History:
+        """The simulation as a trainer holds it, with time as the first axis."""
+        return History(self.times, {name: x.swapaxes(0, 1) for name, x in self.simulation.items()})
+
     def to_bytes(self, header: dict[str, Any]) -> bytes:
-        """NumPy's .npz. For a small point, netCDF would take longer than the training."""
+        """A .npz file. For a small point, netCDF would take longer than the training."""
         arrays: dict[str, Any] = {"t": self.times}
         for group in _GROUPS:
             arrays |= {f"{group}.{name}": array for name, array in getattr(self, group).items()}
@@ -85,4 +115,17 @@ class Outcome:
 
 _GROUPS = ("simulation", "theory")
 _NO_DETAILS = ("times", *_GROUPS, "is_of_format_1", "error_factors")
-_DETAILS = [part.name for part in fields(Outcome) if part.name not in _NO_DETAILS]
+_DETAILS = [part.name for part in fields(PointResult) if part.name not in _NO_DETAILS]
+
+
+def _values(dataset: xr.Dataset, leading: tuple[str, ...], has_learners: bool) -> Values:
+    values = {}
+    for name, array in dataset.data_vars.items():
+        usual = (*leading, *extra_dimensions(str(name), array.ndim - len(leading), has_learners))
+        if set(array.dims) != set(usual):
+            raise ValueError(
+                f"The trainer's fit returned {name} over {array.dims}, and a sweep can only join "
+                f"it over {usual}. Compute it from the sweep's result instead."
+            )
+        values[str(name)] = array.transpose(*usual).values.astype(float)
+    return values

@@ -5,8 +5,8 @@ import io
 import matplotlib
 from sweep_cases import build
 
-from torchonline.results import panels
-from torchonline.results.plotting import overview
+from torchonline.results import picture
+from torchonline.results.picture import overview
 
 
 def pixels(figure):
@@ -19,12 +19,12 @@ def test_nothing_of_an_earlier_picture_shows():
     pixels(kept := overview(earlier.simulation, earlier.theory))
     assert overview(result.simulation, None) is kept
     again = pixels(kept)
-    del panels._kept.made_for
+    del picture._kept.made_for
     assert (new := overview(result.simulation, None)) is not kept and pixels(new) == again
 
 
 def test_changed_settings_get_new_axes():
-    before = panels.empty_panels(2)
+    before = picture._empty_panels(2)
     with matplotlib.rc_context({"axes.facecolor": "red"}):
-        assert panels.empty_panels(2).axes[0].get_facecolor() == (1, 0, 0, 1)
-    assert panels.empty_panels(2).axes[0].get_facecolor() == before.axes[0].get_facecolor()
+        assert picture._empty_panels(2).axes[0].get_facecolor() == (1, 0, 0, 1)
+    assert picture._empty_panels(2).axes[0].get_facecolor() == before.axes[0].get_facecolor()
