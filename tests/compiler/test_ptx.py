@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+from functools import cache
 
 import pytest
 from cuda_cases import CASES, checked, modules
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@cache
 def ptx_of(name):
     spec = make_spec(checked(*modules(name), replicas=1)[0], reduced=True)
     return cuda.to_ptx(fused_source(spec), spec.unrolls(1))

@@ -41,11 +41,14 @@ class Network:
         return hidden if self.readout is None else hidden @ self.readout[..., None]
 
     def noisy(self, fields, rng):
-        if self.is_classifier:
-            answer = self.respond(fields + rng.normal(0, self.noise_var**0.5, fields.shape))
-            return np.where(rng.random(answer.shape) < self.flip_prob, -answer, answer)
-        answer = self.respond(fields)
-        return answer + rng.normal(0, self.noise_var**0.5, answer.shape)
+        def with_noise(x):
+            return x + rng.normal(0, self.noise_var**0.5, x.shape) if self.noise_var else x
+
+        if not self.is_classifier:
+            return with_noise(self.respond(fields))
+        answer = self.respond(with_noise(fields))
+        is_flipped = self.flip_prob and rng.random(answer.shape) < self.flip_prob
+        return np.where(is_flipped, -answer, answer)
 
 
 @dataclass
@@ -71,7 +74,7 @@ class Inputs:
 
 
 @dataclass
-class Lesson:
+class Signals:
     """What a rule sees. Its arrays are `[replicas, 1, ...]`."""
 
     student: Network
@@ -210,13 +213,14 @@ class Simulator:
             teacher = self.shown_teacher()
             label = teacher.noisy(teacher.fields(x), rng)
         students = {name: learner.student for name, learner in self.learners.items()}
-        outputs = {name: net.noisy(net.fields(x), rng) for name, net in students.items()}
+        fields = {name: net.fields(x) for name, net in students.items()}
+        outputs = {name: net.noisy(fields[name], rng) for name, net in students.items()}
         for name, learner in self.learners.items():
             net, tutors = learner.student, learner.tutors
             target = outputs[tutors[self.seen % len(tutors)]] if tutors else label
             Q = ((net.weight @ self.inputs.root) ** 2).sum(-1)[:, None]
-            lesson = Lesson(net, net.fields(x), outputs[name], target, Q, learner.state, rng)
-            learner.gather(lesson, x, self.seen / x.shape[-1])
+            signals = Signals(net, fields[name], outputs[name], target, Q, learner.state, rng)
+            learner.gather(signals, x, self.seen / x.shape[-1])
         self.seen += 1
         for learner in self.learners.values() if self.seen % self.batch_size == 0 else ():
             learner.end_batch(self.batch_size)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from problems import (
+    Formula,
     assert_mean,
     assert_same_mean,
     ensemble,
@@ -108,18 +109,17 @@ def two_tasks():
     return student, first, second, middle, plain_dnp(middle, rows(second), 32, generator, 0.15)
 
 
-@every_pair
-def test_written_back_weights_have_the_law_of_plain_weights(two_tasks, engine, backend):
-    """One trainer after another, with one seed: neither examples nor frames may repeat."""
+def test_written_back_weights_have_the_law_of_plain_weights(two_tasks):
+    """One trainer after another, with one seed: the random directions must not repeat.
+
+    Both overlap engines make their weights with the same code, and the weights engines have them.
+    """
     start, first, second, plain_middle, plain_end = two_tasks
     middle, end = [], []
     for seed in range(120):
-        student, options = (
-            copy.deepcopy(start),
-            {"engine": engine, "backend": backend, "seed": seed},
-        )
+        student = copy.deepcopy(start)
         for teacher, t_max, kept in ((first, 3, middle), (second, 2, end)):
-            fit((student, teacher), to.DNP(0.15, 0.01), t_max, 1, **options)
+            fit((student, teacher), to.DNP(0.15, 0.01), t_max, 1, engine="overlap", seed=seed)
             kept.append(rows(student))
     middle, end = np.array(middle), np.array(end)
     for ours, plain in (
@@ -133,8 +133,18 @@ def test_written_back_weights_have_the_law_of_plain_weights(two_tasks, engine, b
 
 
 @every_pair
+def test_a_second_trainer_with_the_same_seed_gets_new_examples(engine, backend):
+    """With f = the teacher's field v, each fit adds Σ v²/N to R."""
+    problem, rule = linear(16, 1), Formula(lambda s: s.teacher_field)
+    options = {"replicas": 2000, "engine": engine, "backend": backend}
+    gains = [fit(problem, rule, 1, 2, **options).simulation.R.diff("t")[:, 0] for _ in range(2)]
+    assert_mean(np.transpose(gains), 1)
+    assert_mean((gains[0] - 1) * (gains[1] - 1), 0)
+
+
+@every_pair
 @pytest.mark.filterwarnings("ignore:No update takes place")
-def test_every_replica_remembers_an_earlier_teacher(two_tasks, engine, backend):
+def test_every_replica_remembers_an_earlier_teacher_and_its_own_start(two_tasks, engine, backend):
     student, first, second, _, plain = two_tasks
     options = {"replicas": 4000, "engine": engine, "backend": backend, "theory": None, "seed": 1}
     trainer = to.Trainer(copy.deepcopy(student), first, to.DNP(0.15, 0.01), **options)
@@ -144,6 +154,11 @@ def test_every_replica_remembers_an_earlier_teacher(two_tasks, engine, backend):
     end = trainer.fit(5.01, times=1, teacher=first).simulation.isel(t=-1)
     assert_same_law(end.R, (plain * rows(first)).sum(2).mean(1))
     assert_same_law(end.eps_g, 0.5 * ((plain - rows(first)) ** 2).sum((1, 2)))
+    for t, weight in ((5.02, student.weight), (5.03, torch.eye(2, 16))):
+        probe = copy.deepcopy(first)
+        probe.weight.copy_(weight.detach())
+        end = trainer.fit(t, times=1, teacher=probe).simulation.isel(t=-1)
+        assert_same_law(end.R, (plain * rows(probe)).sum(2).mean(1))
 
 
 @every_pair
@@ -159,7 +174,7 @@ def test_the_student_holds_replica_zero(engine, backend):
 def test_the_distance_to_theory_falls_as_one_over_root_n():
     sizes, distances = 10 ** np.arange(2, 7), []
     for n in sizes:
-        result = fit(ensemble(n), to.PerceptronRule(1.0), 1, 2, replicas=64, theory="auto")
+        result = fit(ensemble(n, 2), to.PerceptronRule(1.0), 1, 2, replicas=64, theory="auto")
         distances.append(np.abs(result.simulation.eps_g - result.theory.eps_g).values[:, -1])
     scaled = np.array(distances).T * sizes**0.5
     assert_mean(scaled, scaled.mean())
@@ -236,22 +251,25 @@ def test_the_students_noise_reaches_its_output(engine, backend):
 
 
 @every_pair
-def test_a_seed_fixes_the_run_whatever_the_times_threads_and_logging(engine, backend, tmp_path):
-    def run(threads, times, **options):
+def test_a_seed_fixes_the_run_whatever_the_times_threads_and_logging(
+    engine, backend, tmp_path, without_pictures
+):
+    def run(threads, times, t_max=0.25, **options):
         torch.manual_seed(0)
         torch.set_num_threads(threads)
         student, teacher = linear(3000, 3, dtype=torch.float64)
         options = {"replicas": 8, "engine": engine, "backend": backend, "test_size": 50} | options
-        result = fit((student, teacher), to.DNP(0.05, 0.01), 0.25, times, **options)
-        return result.simulation.sel(t=[0.125, 0.25]), student.weight
+        result = fit((student, teacher), to.DNP(0.05, 0.01), t_max, times, **options)
+        return result.simulation.sel(t=[t_max / 2, t_max]), student.weight
 
     before = torch.get_num_threads()
     try:
         (first, weight), (second, same) = run(1, 3), run(2, 33, log_dir=tmp_path)
         assert first.identical(second) and torch.equal(weight, same)
-        for seed in (2, 1 + 2**32, 1 + 2**63):
-            assert (run(1, 3, seed=seed)[0].eps_g != first.eps_g).all()
-        assert len(np.unique(first.eps_g[:, -1])) == 8
+        errors = [
+            run(1, [0.005, 0.01], 0.01, seed=seed)[0].eps_g for seed in (1, 2, 1 + 2**32, 1 + 2**63)
+        ]
+        assert len(np.unique(errors)) == np.size(errors)
     finally:
         torch.set_num_threads(before)
 
@@ -275,7 +293,7 @@ def test_a_compiled_replica_is_the_same_among_any_number(engine, problem, rule):
 @pytest.mark.parametrize("spherical", [False, True])
 @pytest.mark.parametrize("decay", [0.0, 0.3])
 @pytest.mark.filterwarnings("ignore:The result has NaN for eps_g")
-def test_a_waiting_update_is_the_same_as_one_made_at_once(inputs, spherical, decay):
+def test_a_pending_update_is_the_same_as_one_made_at_once(inputs, spherical, decay):
     """A point after every example leaves the compiled weights loop no update to put off."""
 
     def weight(times):

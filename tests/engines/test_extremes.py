@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from problems import PAIRS, Formula, every_pair, fit, linear, single
+from problems import Formula, every_pair, fit, linear, single
 
 import torchonline as to
 
 
-@pytest.mark.parametrize(("engine", "backend"), [*PAIRS, ("auto", "auto")])
+@every_pair
 class TestJustWorks:
     def run(self, student, teacher, engine, backend, rule=to.PerceptronRule(1.0)):  # noqa: B008
         result = fit(
@@ -70,13 +70,13 @@ def test_divergence_gives_nan_and_one_warning(engine, backend):
     with pytest.warns(
         to.DivergenceWarning, match=r"4 of 4 replicas diverged, the first by t = \d"
     ) as caught:
-        result = trainer.fit(30, times=31)
+        result = trainer.fit(16, times=17)
     assert len(caught) == 1
     for dataset in (result.simulation, result.theory):
         assert all(variable.sel(t=slice(15, None)).isnull().all() for variable in dataset.values())
         assert dataset.eps_g.sel(t=[0, 1]).notnull().all()
     assert student.weight.isnan().all()
-    assert trainer.fit(31, times=2).simulation.eps_g[:, -1].isnull().all()
+    assert trainer.fit(16.1, times=2).simulation.eps_g[:, -1].isnull().all()
 
 
 def test_a_replica_that_has_diverged_stays_nan_and_costs_no_other():

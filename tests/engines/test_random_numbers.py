@@ -45,8 +45,9 @@ def numbers():
 
 
 def test_moments(numbers):
-    for power, expected in enumerate([0, 1, 0, 3, 0, 15], start=1):
-        assert_mean(numbers[:, :8].ravel() ** power, expected)
+    normals, powers = numbers[:, :8].ravel(), 1
+    for expected in (0, 1, 0, 3, 0, 15):
+        assert_mean(powers := powers * normals, expected)
 
 
 @pytest.mark.parametrize("level", [-4.5, -4, -3, -1, 0.01, 2, 3.5, 4.5])

@@ -7,8 +7,12 @@ from second_moments import CASES, TIMES, beside, errors
 import torchonline as to
 
 
-@every_pair
-@pytest.mark.parametrize("name", CASES)
+# Each case has kernels of its own. The torch back end has one step, which the last two cases cover.
+@pytest.mark.parametrize("engine", ["overlap", "weights"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "compiled") for name in CASES), ("all but batches", "torch"), ("all", "torch")],
+)
 def test_the_mean_error_is_that_of_the_recursion(name, engine, backend):
     modules, options = CASES[name].modules()
     options |= {"engine": engine, "backend": backend, "replicas": 6000, "seed": 1, "theory": None}

@@ -169,7 +169,7 @@ def test_the_optimal_rule_does_not_explode_near_its_singularity(n, cosine):
 
 @pytest.mark.parametrize("engine", ["overlap", "weights"])
 def test_a_committee_follows_the_values_of_two_outside_integrators(engine):
-    n = 2000
+    n = 1000
     teacher = to.Teacher(n, 2, activation="erf", readout="sum", noise_var=0.01, orthonormal=True)
     student = to.Student(n, 2, activation="erf", readout="sum").initialize(teacher)
     R, Q = torch.tensor([[0.2, 0.05], [0, 0.1]]), torch.tensor([[0.5, 0.1], [0.1, 0.3]])
@@ -177,7 +177,7 @@ def test_a_committee_follows_the_values_of_two_outside_integrators(engine):
         R @ teacher.weight + torch.linalg.cholesky(Q - R @ R.T) @ student.weight.data
     )
     result = fit(
-        (student, teacher), to.GradientRule(1.0), 50, [1, 10, 50], replicas=16, engine=engine
+        (student, teacher), to.GradientRule(1.0), 50, [1, 10, 50], replicas=32, engine=engine
     )
     assert_mean(result.simulation.eps_g, [0.1837334, 0.02422322, 0.008080306])
 

@@ -66,12 +66,15 @@ FACTORS = {
 
 
 @pytest.mark.parametrize("name", FACTORS)
-@pytest.mark.parametrize("relative_rate", [0.5, 1, 1.5])
+@pytest.mark.parametrize("relative_rate", [0.5, 1.5])
 def test_the_best_error_factor_of_one_example(name, relative_rate):
+    """The factor is 1 + aη + bη², so two rates determine it."""
     make, c = FACTORS[name]
-    result = fit(linear(N, M), make(relative_rate * N / c), 1 / N, 2, replicas=300_000, **PLAIN)
-    errors = result.simulation.eps_g.values
-    assert_mean(errors[:, 1] / errors[:, 0], 1 - relative_rate * (2 - relative_rate) / c)
+    result = fit(
+        linear(N, M), make(relative_rate * N / c), 1 / N, [1 / N], replicas=300_000, **PLAIN
+    )
+    factors = result.simulation.eps_g.values[:, -1] / M  # the error starts at M
+    assert_mean(factors, 1 - relative_rate * (2 - relative_rate) / c)
 
 
 class Oja(to.WeightRule):

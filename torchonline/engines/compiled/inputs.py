@@ -43,8 +43,11 @@ def input_table(model: Model, form: WeightForm) -> Tensor:
     """The numbers that describe the inputs to a kernel.
 
     For clusters there is a row for each: its cumulative prior, its deviation and its labels. For a
-    covariance there is the inputs' deviation along each of the form's coordinates.
+    covariance there is the inputs' deviation along each of the form's coordinates. A data set
+    is its own table.
     """
+    if (data := model.inputs.data) is not None:
+        return data.double()
     if (mixture := model.inputs.mixture) is not None:
         return torch.column_stack([mixture.bounds, mixture.deviations, mixture.labels]).flatten()
     return form.fixed.new_empty(0) if form.deviations is None else form.deviations
@@ -105,7 +108,7 @@ class InputMemory(NamedTuple):
 
     size: Lanes  # N
     scratch: Array  # three inputs in float32, two in float64, and then the rows of a drift
-    data: Array  # a data set, or the `input_table`
+    data: Array  # the `input_table`
     data_count: Lanes  # the number of a data set's rows
 
 

@@ -51,8 +51,7 @@ class CompiledWeights(CpuEngine):
         self._weight = cpu.aligned_zeros(start.replicas, model.rows, model.size)
         self._fixed = cpu.aligned_zeros(*model.fixed_rows.shape)
         self._fixed[...] = self.form.fixed.numpy()
-        data = model.inputs.data
-        self._data = (input_table(model, self.form) if data is None else data.double()).numpy()
+        self._data = input_table(model, self.form).numpy()
         self._streams = replica_streams(start.seed, self.name, start.replicas)
         self._begin()
 
