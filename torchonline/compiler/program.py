@@ -36,6 +36,7 @@ class ProgramFrame(NamedTuple):
     uniforms: range
     fixed_scalars: range
     counts: range
+    Q_matrix: range
     memory: range
     change: range
     shrinkage: range

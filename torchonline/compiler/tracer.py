@@ -72,7 +72,7 @@ def _trace(lesson: Lesson | Model) -> Program:
     given = {name: part.contiguous().clone() for name, part in given_parts(lesson).items()}
     widths = [part[0].numel() for part in given.values()]
     widths += [
-        lesson.rows,
+        lesson.sample_update.change[0].numel(),
         lesson.rows * lesson.shrinks,
         widths[-1],
         lesson.scalars * lesson.moves_scalars,
@@ -89,8 +89,9 @@ def _trace(lesson: Lesson | Model) -> Program:
             replace(lesson.sample, **given), None if lesson.sample_memory is None else memory
         )
 
-    shapes = [given["field"].shape] * 2 + [memory.shape, given["scalars"].shape]
-    shapes.append(torch.Size([len(memory), len(frame.shares)]))
+    batch = len(memory)
+    shapes = [lesson.sample_update.change.shape, (batch, lesson.rows), memory.shape]
+    shapes += [(batch, lesson.scalars), (batch, len(frame.shares))]
     results = {
         slots: np.broadcast_to(tracer.symbol(part).slots, shape)[0].ravel()
         for slots, part, shape in zip(frame[-len(update) :], update, shapes, strict=True)

@@ -73,7 +73,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
             readouts_differ=carry.readouts_differ,
         )
         turns = _turns(index, networks, tutors[index], task, check_lesson)
-        is_readout_free = carry.readouts_differ or any(x.lesson.moves_scalars for x in turns)
+        is_readout_free = carry.readouts_differ or any(x.lesson.trains_readout for x in turns)
         if is_readout_free and network.readout is not None:
             network = replace(network, is_classifier=False)
         learners.append(Learner(name, rules[index], network, turns, beta or 0.0, rate))
@@ -95,7 +95,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
     if stale := observables.stale_reads(functions, sample, moving):
         raise ValueError(
             f"A function in observe reads {stale}, which keeps its starting value until the fit "
-            "ends. Read o.R, o.Q, o.T or o.readout."
+            "ends. Read o.R, o.Q, o.T, o.readout or o.state."
         )
     return replace(model, observables=functions)
 
@@ -264,6 +264,17 @@ def _refuse_unsupported(model: Model) -> None:
             "covariance, that changes as the teacher drifts. Read s.R and s.Q."
         )
     for learner in model.learners:
+        name = learner.lesson.name
+        if learner.episodes is not None and model.batch_size > 1:
+            raise ValueError(
+                f"{name} learns in episodes, which are its batches; leave batch_size at 1, and set "
+                "the rule's length."
+            )
+        if learner.episodes is not None and len(learner.lessons) > 1:
+            raise ValueError(
+                f"{name} sees a whole episode at once, so the tutors of {learner.label} must have "
+                "the same units, activation and noise."
+            )
         if (learner.rate or 0) > model.size:
             raise ValueError(
                 f"Averaged's rate={learner.rate:g} is past in_features={model.size}, at which "

@@ -16,13 +16,17 @@ class DivergenceWarning(RuntimeWarning):
 
 
 def largest_squares(model: Model, state: State) -> np.ndarray:
-    """`[..., learners]`: the largest of each learner's Q and the squares of its readout."""
+    """`[..., learners]`: the largest of each learner's Q and the squares of its readout.
+
+    Slow variables may have any size, but make it NaN if they are not finite.
+    """
     Q, readouts = state.Q, np.square(state.scalars)
     each = [
         np.maximum(
             Q[..., model.rows_of(index)].max(-1),
-            readouts[..., model.scalars_of(index)].max(-1, initial=0),
+            readouts[..., model.readout_of(index)].max(-1, initial=0),
         )
+        + 0 * state.scalars[..., model.state_of(index)].sum(-1)
         for index in range(len(model.learners))
     ]
     return np.stack(each, -1)

@@ -30,7 +30,9 @@ def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.nda
     """The readout as `[..., outputs, units]`. For a student pass `scalars`, its present readout."""
     if network.readout is None:
         return np.eye(network.units)
-    return (network.readout.cpu().numpy() if scalars is None else scalars)[..., None, :]
+    return (network.readout.cpu().numpy() if scalars is None else network.readout_in(scalars))[
+        ..., None, :
+    ]
 
 
 def generalisation_error(
@@ -245,7 +247,7 @@ def _of_outputs(
         mean, variance, between = _numeric(student, fields, i, j, state)
     if student.readout is None:
         return mean, variance
-    readout = state.scalars
+    readout = student.readout_in(state.scalars)
     pairs = np.ascontiguousarray(readout[..., i] * readout[..., j] * between).sum(-1)
     return dot(readout, mean)[..., None], (dot(readout**2, variance) + 2 * pairs)[..., None]
 

@@ -9,23 +9,28 @@ from torch import Tensor
 
 from .._support import arguments
 from ..models.activations import activate
-from ..rules import Signals, StatefulRule, WeightRule
+from ..rules import Rule, Signals, StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
 from .network import Network
 from .task import Task
 
 GIVE_A_READOUT = "Make it with readout='sum', 'mean' or one number for each unit."
+GIVE_A_STATE = "Give a Rule an initial_state(self, units) that returns them as a 1-D tensor."
+SHAPE_OF = {"readout_change": "s.field", "state_change": "s.state", "mixing": "s.Q_matrix"}
 _NO_TEACHER = "but Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
 
 
 @dataclass(frozen=True)
 class Example:
-    """A batch of examples, each tensor `[batch, width]`. What the rule never reads may be None."""
+    """A batch of examples, each tensor `[batch, width]`. What the rule never reads may be None.
+
+    For the lesson of an `EpisodeRule`, each tensor is `[batch, length, width]`.
+    """
 
     field: Tensor  # of the moving rows
     fixed_field: Tensor  # of the fixed rows that the example shows, or its cluster's labels
-    scalars: Tensor  # θ
+    scalars: Tensor  # θ: a readout, and then the rule's slow variables
     t: Tensor | None = None
     Q: Tensor | None = None  # each moving row's squared length
     R: Tensor | None = None  # the overlaps that make s.R
@@ -36,6 +41,7 @@ class Example:
     x: Tensor | None = None  # for a WeightRule
     fixed_scalars: Tensor | None = None  # the readout of a teacher that is itself a learner
     counts: Tensor | None = None  # the examples before it: in the student's life, and since t = 0
+    Q_matrix: Tensor | None = None  # flattened, for each learner that reads it
 
 
 class Update(NamedTuple):
@@ -45,7 +51,8 @@ class Update(NamedTuple):
     shrinkage: Tensor | float  # λ
     memory: Any  # the rule's next state
     scalar_change: Tensor | None  # g; None where θ stays
-    shares: Tensor | None = None  # the entries of A, then δ/N where rows drift
+    # A model's are the entries of A, and then δ/N if rows drift. A lesson's are its rule's mixing.
+    shares: Tensor | None = None
 
 
 class Draw(NamedTuple):
@@ -63,12 +70,23 @@ class Dealer:
     def __init__(self, example: Example) -> None:
         self._example = example
         self.draws: list[Draw] = []
+        self._named: dict[str, Draw] = {}
 
-    def deal(self, kind: str, width: int, purpose: str = "rule") -> Tensor:
+    def deal(self, kind: str, width: int, name: str | None = None, purpose: str = "rule") -> Tensor:
         width = arguments.integer("The width of s.randn or s.rand", width)
-        start = sum(draw.width for draw in self.draws if draw.kind == kind)
-        self.draws.append(Draw(kind, purpose, start, width))
-        return self._columns(self.draws[-1])
+        if not isinstance(name, str | None):
+            raise RuleError(f"The name of a draw must be text, got {name!r}.")
+        if name is None or (draw := self._named.get(name)) is None:
+            start = sum(draw.width for draw in self.draws if draw.kind == kind)
+            self.draws.append(draw := Draw(kind, purpose, start, width))
+            self._named |= {} if name is None else {name: draw}
+        elif (draw.kind, draw.width) != (kind, width):
+            raise RuleError(
+                f"The rule draws {name!r} first as {draw.width} {draw.kind} numbers, and then as "
+                f"{width} {kind} ones. Draws with one name are the same numbers, so give them one "
+                "width and one method, or two names."
+            )
+        return self._columns(draw)
 
     def _columns(self, draw: Draw) -> Tensor:
         pool = self._example.normals if draw.kind == "normal" else self._example.uniforms
@@ -86,12 +104,12 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
     def noisy(network: Network, field: Tensor, purpose: str, label: Tensor | None = None) -> Tensor:
         deviation = network.noise_var**0.5
         if deviation and network.has_field_noise:
-            field = field + deviation * dealer.deal("normal", network.units, purpose)
+            field = field + deviation * dealer.deal("normal", network.units, None, purpose)
         answer = network.respond(field) if label is None else label
         if deviation and not network.has_field_noise:
-            answer = answer + deviation * dealer.deal("normal", network.outputs, purpose)
+            answer = answer + deviation * dealer.deal("normal", network.outputs, None, purpose)
         if network.flip_prob:
-            flipped = dealer.deal("uniform", network.outputs, purpose) < network.flip_prob
+            flipped = dealer.deal("uniform", network.outputs, None, purpose) < network.flip_prob
             answer = torch.where(flipped, -answer, answer)
         return answer
 
@@ -126,6 +144,16 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
             raise RuleError(f"The rule reads s.readout, but the student has none. {GIVE_A_READOUT}")
         return student.readout
 
+    def state(_: Signals) -> Tensor:
+        if example.scalars.shape[-1] == student.readout_size:
+            raise RuleError(f"The rule reads s.state, but has no slow variables. {GIVE_A_STATE}")
+        return example.scalars[..., student.readout_size :]
+
+    def overlaps_of_units(_: Signals) -> Tensor:
+        if example.Q_matrix is None:
+            raise RuleError("The rule must read the same signals on every call.")
+        return example.Q_matrix.unflatten(-1, (student.units, student.units))
+
     sources: dict[str, Callable[[Signals], Any]] = {
         "field": lambda _: example.field,
         "hidden": lambda _: activate(student.activation, example.field),
@@ -135,6 +163,9 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
         "slope": lambda _: student.slope(example.field),
         "t": lambda _: example.t,
         "Q": lambda _: example.Q,
+        "Q_matrix": overlaps_of_units,
+        "state": state,
+        "N": lambda _: task.size,
         "R": overlap,
         "R_J": cosine,
         "teacher_field": teacher_field,
@@ -142,7 +173,18 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
     return Signals(sources, dealer.deal, student.respond)
 
 
-def ask(rule: AnyRule, example: Example, signals: Signals, memory: Any) -> Update:
+class Answer(NamedTuple):
+    """What a rule's methods have returned. None stands for the plain number 0."""
+
+    change: Tensor
+    shrinkage: Tensor | float
+    memory: Any
+    readout_change: Tensor | None
+    state_change: Tensor | None
+    mixing: Tensor | None
+
+
+def ask(rule: AnyRule, example: Example, signals: Signals, memory: Any) -> Answer:
     """The rule's answer to an example. This is the only place that calls a rule's methods."""
     shrinkage: Tensor | float = 0.0
     if isinstance(rule, WeightRule):
@@ -154,15 +196,50 @@ def ask(rule: AnyRule, example: Example, signals: Signals, memory: Any) -> Updat
         else:
             change = rule.modulation(signals)
         shrinkage = rule.shrinkage(signals)
-    g = rule.readout_change(signals)
-    if isinstance(g, Tensor):
-        return Update(change, shrinkage, memory, g)
-    if not (isinstance(g, int | float) and g == 0):
+    return Answer(
+        change,
+        shrinkage,
+        memory,
+        _optional("readout_change", rule.readout_change(signals)),
+        _optional("state_change", rule.state_change(signals)) if isinstance(rule, Rule) else None,
+        None if isinstance(rule, WeightRule) else _optional("mixing", rule.mixing(signals)),
+    )
+
+
+def as_update(answer: Answer, example: Example, readout_size: int) -> Update:
+    """The answer in the form of `model.py`, in the fields' dtype.
+
+    An episode keeps an f for each of its examples. Its other answers are added up.
+    """
+    f, shrinkage, memory, readout_change, state_change, mixing = answer
+    field, g = example.field, None
+    if readout_change is not None or state_change is not None:
+        sizes = readout_size, example.scalars.shape[-1] - readout_size
+        parts = [
+            field.new_zeros(*field.shape[:-1], size) if part is None else part.to(field.dtype)
+            for part, size in zip((readout_change, state_change), sizes, strict=True)
+            if size
+        ]
+        g = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    if mixing is not None:
+        mixing = mixing.to(field.dtype).expand(*field.shape, field.shape[-1]).flatten(-2)
+    if field.ndim == 3:
+        g, mixing = (None if part is None else part.sum(1) for part in (g, mixing))
+        is_tensor = isinstance(shrinkage, Tensor)
+        shrinkage = shrinkage.expand_as(field).sum(1) if is_tensor else shrinkage * field.shape[1]  # type: ignore[union-attr]
+    f = f if f.dtype == field.dtype else f.to(field.dtype)  # even a needless `to` takes time
+    return Update(f, shrinkage, memory, g, mixing)
+
+
+def _optional(method: str, answer: Any) -> Tensor | None:
+    if isinstance(answer, Tensor):
+        return answer
+    if not (isinstance(answer, int | float) and answer == 0):
         raise RuleError(
-            "The rule's readout_change must return a tensor with the shape of s.field, or 0 to "
-            f"leave the readout alone; got {g!r}."
+            f"The rule's {method} must return a tensor with the shape of {SHAPE_OF[method]}, or 0 "
+            f"to change nothing; got {answer!r}."
         )
-    return Update(change, shrinkage, memory, None)
+    return None
 
 
 def _pair(method: str, answer: Any) -> tuple[Any, Any]:

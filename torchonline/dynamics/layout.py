@@ -9,18 +9,20 @@ from typing import NamedTuple
 class Role(Enum):
     """What a moving row or a scalar is for. The rows are laid out in this order.
 
-    A row takes shares of earlier rows only, which keeps the engines' factors triangular.
+    A row takes shares of earlier rows only, unless a rule mixes the units of its student.
     """
 
+    INPUT = "x/√N for each example of an episode but its last"
     BATCH = "the sum of f xᵀ/N over the unfinished batch"
     VELOCITY = "Momentum's P"
     STUDENT = "a learner's weights"
     AVERAGE = "Averaged's W̄"
     TEACHER = "orthonormal rows that span a drifting teacher"
     # The scalars.
-    READOUT = "a learner's second layer"
+    READOUT = "a learner's own scalars: its readout, and then its rule's slow variables"
     READOUT_SUM = "the sum of g/N over the unfinished batch"
     SHRINKAGE_SUM = "the sum of λ/N over the unfinished batch"
+    MIXING_SUM = "the sum of a rule's mixing, over N, in the unfinished batch"
 
 
 Part = tuple[Role, int]  # a role, and the number of the learner that has it
@@ -61,8 +63,16 @@ class RowBlock(NamedTuple):
     """The rows that one learner has in one role."""
 
     rows: range
-    sources: tuple[int, ...] = ()  # the first rows of the blocks that it takes a share of
+    sources: tuple[int, ...] = ()  # first rows of blocks; its row k takes a share of their row k
+    # Runs of rows of which each of its rows takes a share of every one: an episode's inputs, and
+    # last its own rows, if they mix.
+    dense_sources: tuple[range, ...] = ()
+    shows_overlaps: bool = False  # whether `Example.Q_matrix` has those of its rows
     is_spherical: bool = False  # rescaled to its starting lengths after every example
+
+    @property
+    def shares(self) -> int:
+        return len(self.rows) * (len(self.sources) + sum(map(len, self.dense_sources)))
 
 
 class OverlapRun(NamedTuple):
@@ -87,12 +97,26 @@ class RowLayout(NamedTuple):
     def is_spherical(self) -> bool:
         return any(block.is_spherical for block in self.blocks)
 
+    @property
+    def shares(self) -> int:
+        """How many entries of A there are in `Update.shares`."""
+        return sum(block.shares for block in self.blocks)
+
     def with_columns(self) -> Iterator[tuple[RowBlock, list[tuple[int, int]]]]:
         """The blocks from last to first, each with its sources and their columns in the shares.
 
         In this order a block is changed only after all that read it.
         """
-        column = sum(len(block.rows) * len(block.sources) for block in self.blocks)
         for block in reversed(self.blocks):
-            column -= len(block.rows) * len(block.sources)
+            column = self._first_column(block)
             yield block, [(s, column + k * len(block.rows)) for k, s in enumerate(block.sources)]
+
+    def dense_columns(self, block: RowBlock) -> Iterator[tuple[range, int]]:
+        """Each dense source of the block, and the first column of its `[rows, source]` shares."""
+        column = self._first_column(block) + len(block.rows) * len(block.sources)
+        for source in block.dense_sources:
+            yield source, column
+            column += len(block.rows) * len(source)
+
+    def _first_column(self, block: RowBlock) -> int:
+        return sum(other.shares for other in self.blocks if other.rows.start < block.rows.start)

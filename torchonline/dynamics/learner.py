@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..rules.base import AnyRule
+from .episodes import Episodes
 from .example import Example
 from .layout import Role
 from .lesson import Lesson
@@ -64,7 +65,33 @@ class Learner:
 
     @property
     def trains_readout(self) -> bool:
+        return any(lesson.trains_readout for lesson in self.lessons)
+
+    @property
+    def moves_scalars(self) -> bool:
+        """Whether its readout or its rule's slow variables change."""
         return any(lesson.moves_scalars for lesson in self.lessons)
+
+    @property
+    def mixes(self) -> bool:
+        return any(lesson.mixes for lesson in self.lessons)
+
+    def reads(self, signal: str) -> bool:
+        return any(signal in lesson.reads for lesson in self.lessons)
+
+    @cached_property
+    def episodes(self) -> Episodes | None:
+        return None if self.lesson.length is None else Episodes(self.lesson)
+
+    @property
+    def state_size(self) -> int:
+        """How many numbers its `rule_state` has: slow variables, or a StatefulRule's state."""
+        return len(self.lesson.initial_state) + math.prod(self.lesson.memory_shape or (0,))
+
+    @property
+    def memory_shape(self) -> tuple[int, ...] | None:
+        """The shape of a StatefulRule's state, or of the memory of an unfinished episode."""
+        return self.lesson.memory_shape if self.episodes is None else (self.episodes.memory_size,)
 
     @cached_property
     def needs_direction(self) -> bool:

@@ -16,7 +16,7 @@ from .._support.torch_internals import tree_leaves, tree_map_only
 from ..rules import StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
-from .example import Dealer, Draw, Example, Update, ask, build_signals
+from .example import Dealer, Draw, Example, Update, as_update, ask, build_signals
 from .network import Network
 from .recording import Recording
 from .task import Task
@@ -68,15 +68,16 @@ class Lesson:
     sample_update: Update  # the rule's answer to the sample
     recording: Recording  # of the calls behind that answer
     sources: tuple[Recording, ...]  # of the user's code for inputs and labels
+    initial_state: Tensor  # the rule's slow variables at the start; empty if it has none
+    trains_readout: bool
+    length: int | None  # of an episode; None unless the rule is an EpisodeRule
 
     def __call__(self, example: Example, memory: Any = None) -> Update:
         """The rule's answer, in the fields' dtype. `example` has one batch axis."""
         signals = build_signals(self.student, self.task, example, Dealer(example))
         with MatchSignals(example.field) if self.needs_matching else nullcontext():
-            f, shrinkage, memory, g, _ = ask(self.rule, example, signals, memory)
-        dtype = example.field.dtype
-        f = f if f.dtype == dtype else f.to(dtype)  # even a needless `to` slows torch's step
-        return Update(f, shrinkage, memory, None if g is None else g.to(dtype))
+            answer = ask(self.rule, example, signals, memory)
+        return as_update(answer, example, self.student.readout_size)
 
     @property
     def name(self) -> str:
@@ -103,6 +104,10 @@ class Lesson:
     @property
     def moves_scalars(self) -> bool:
         return self.sample_update.scalar_change is not None
+
+    @property
+    def mixes(self) -> bool:
+        return self.sample_update.shares is not None
 
     @property
     def shrinks(self) -> bool:
@@ -140,6 +145,8 @@ class Lesson:
             return f"{self.name} is a WeightRule, whose update need not depend on overlaps alone"
         if self.memory_shape is not None:
             return f"{self.name} is a StatefulRule, and the theory does not follow a rule's state"
+        if len(self.initial_state) or self.mixes or self.length or "Q_matrix" in self.reads:
+            return f"{self.name} has slow variables, episodes or coupled units"
         return self.task.why_not_gaussian
 
 

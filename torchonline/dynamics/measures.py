@@ -41,7 +41,8 @@ def _observed_beside(model: Model, state: State, is_gone: np.ndarray) -> Values:
     state = state if state.exponents is None else scaled(state, np.exp(state.exponents))
     known = _overlaps(model, *beside_teachers(model, state))
     units = torch.from_numpy(is_gone[..., model.row_owners[model.student_rows]])
-    readout = vars(known)["readout"]
+    readout, slow = vars(known)["readout"], vars(known)["state"]
+    of_slow = torch.from_numpy(is_gone[..., model.scalar_owners[model.state_entries]])
     trials = [
         observables.observed(
             model.observables,
@@ -50,6 +51,7 @@ def _observed_beside(model: Model, state: State, is_gone: np.ndarray) -> Values:
                 known.Q.masked_fill(units[..., None] | units[..., None, :], value),
                 known.T,
                 readout.masked_fill(units[..., : readout.shape[-1]], value),
+                slow.masked_fill(of_slow, value),
             ),
         )
         for value in (0.0, 0.7, 1e30, -1e30)
@@ -79,8 +81,10 @@ def _measured(model: Model, state: State) -> Values:
             average = learner_state(model, aligned, index, Role.AVERAGE)
             values["eps_average"] = error_on_task(student, task, average, truth)
         if student.readout is not None:
-            values["readout"] = own.scalars.copy()
-        if memory is not None:
+            values["readout"] = student.readout_in(own.scalars).copy()
+        if len(learner.lesson.initial_state):
+            values["rule_state"] = own.scalars[..., student.readout_size :].copy()
+        elif memory is not None and learner.episodes is None:
             values["rule_state"] = memory.copy()
         each.append(values)
 
@@ -174,9 +178,10 @@ def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observables.O
     students = state.part(model.student_rows, model.readouts)
     T = gram(truth, truth)
     T = np.broadcast_to(T, (*state.scalars.shape[:-1], *T.shape[-2:]))
+    readout, slow = (state.scalars[..., at] for at in (model.readout_entries, model.state_entries))
     # A readout for only some of the units would be paired with the wrong ones.
-    readout = students.scalars[..., : None if all(x.lesson.scalars for x in model.learners) else 0]
-    parts = gram(students.coordinates, truth), students.gram, T, readout
+    readout = readout[..., : None if all(x.student.readout_size for x in model.learners) else 0]
+    parts = gram(students.coordinates, truth), students.gram, T, readout, slow
     return observables.Overlaps(*(torch.tensor(part, device="cpu") for part in parts))
 
 

@@ -6,12 +6,12 @@ model gives the update f, the shrinkage λ, the shares A, the scalars' change g 
 
     W ← (1 − λ/N) W + A W + f xᵀ/N        θ ← θ + g/N
 
-A is strictly lower triangular. The last rows may drift. An engine does not know which rows are
-students, teachers or velocities, nor what θ means.
+Unless a rule mixes its units, A is strictly lower triangular. The last rows may drift.
+An engine does not know which rows are students, teachers or velocities, nor what θ means.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..models.inputs import InputModel
 from . import layout
+from .episodes import EpisodeStep
 from .example import Example, Update
 from .layout import SOURCES, TEACHER, OverlapRun, Part, Role, RowBlock, RowLayout, as_slice
 from .learner import Learner, Noise, Turn
@@ -55,6 +56,7 @@ class Model:
                 Role.AVERAGE: learner.rate is not None,
             }
             sizes |= {(role, index): learner.units * is_there for role, is_there in has.items()}
+            sizes[Role.INPUT, index] = (learner.lesson.length or 1) - 1
         return layout.lay_out(sizes)
 
     @cached_property
@@ -65,6 +67,7 @@ class Model:
             sizes[Role.READOUT, index] = learner.lesson.scalars
             sizes[Role.READOUT_SUM, index] = learner.lesson.scalars * in_batches
             sizes[Role.SHRINKAGE_SUM, index] = learner.units * in_batches
+            sizes[Role.MIXING_SUM, index] = learner.units**2 * in_batches * learner.mixes
         return layout.lay_out(sizes)
 
     def rows_of(self, index: int, role: Role = Role.STUDENT) -> slice:
@@ -72,6 +75,25 @@ class Model:
 
     def scalars_of(self, index: int, role: Role = Role.READOUT) -> slice:
         return as_slice(self.scalar_places.get((role, index), range(0)))
+
+    def readout_of(self, index: int) -> slice:
+        """The readout's part of a learner's own scalars."""
+        first = self.scalars_of(index).start
+        return slice(first, first + self.learners[index].student.readout_size)
+
+    def state_of(self, index: int) -> slice:
+        """The slow variables' part of a learner's own scalars."""
+        return slice(self.readout_of(index).stop, self.scalars_of(index).stop)
+
+    @cached_property
+    def readout_entries(self) -> np.ndarray:
+        """The entries of θ that are readouts, for all learners in order."""
+        return np.r_[tuple(map(self.readout_of, range(len(self.learners))))].astype(int)
+
+    @cached_property
+    def state_entries(self) -> np.ndarray:
+        """The entries of θ that are slow variables, for all learners in order."""
+        return np.r_[tuple(map(self.state_of, range(len(self.learners))))].astype(int)
 
     @cached_property
     def row_owners(self) -> np.ndarray:
@@ -107,8 +129,15 @@ class Model:
             block = RowBlock(
                 rows, tuple(own[kind] for kind in SOURCES.get(role, ()) if kind in own)
             )
+            if role in (Role.VELOCITY, Role.STUDENT) and Role.INPUT in own:
+                block = block._replace(dense_sources=(places[Role.INPUT, index],))
             if role is Role.STUDENT:
-                block = block._replace(is_spherical=self.learners[index].student.spherical)
+                learner = self.learners[index]
+                block = block._replace(
+                    dense_sources=block.dense_sources + (rows,) * learner.mixes,
+                    shows_overlaps=learner.reads("Q_matrix"),
+                    is_spherical=learner.student.spherical,
+                )
                 overlaps += self._overlaps(index)
             blocks.append(block)
         return RowLayout(tuple(blocks), tuple(overlaps), places.get(TEACHER, range(0)))
@@ -119,7 +148,7 @@ class Model:
         Unit i of a drifting teacher mixes the rows E up to i, so each diagonal of L needs a run.
         """
         rows = self.row_places[Role.STUDENT, index]
-        if not any("R" in lesson.reads for lesson in self.learners[index].lessons):
+        if not self.learners[index].reads("R"):
             return []
         diagonals = range(1 if self.teacher_factor is None else len(rows))
         return [OverlapRun(rows[d], self.teacher_rows.start, len(rows) - d) for d in diagonals]
@@ -139,8 +168,10 @@ class Model:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether one student learns from the teacher, with no other rows that move."""
-        return len(self.row_places) == 1 and not self.is_group
+        """Whether the model is no more than one lesson, whose update is that of all rows."""
+        learner = self.learners[0]
+        is_simple = not learner.mixes and learner.episodes is None
+        return len(self.row_places) == 1 and is_simple and not self.is_group
 
     @cached_property
     def lessons(self) -> list[Lesson]:
@@ -211,11 +242,11 @@ class Model:
 
     @cached_property
     def moves_scalars(self) -> bool:
-        return self.trains_readout or self.batch_size > 1
+        return any(learner.moves_scalars for learner in self.learners) or self.batch_size > 1
 
     @cached_property
     def shrinks(self) -> bool:
-        has_followers = any(block.sources for block in self.row_layout.blocks)
+        has_followers = any(role not in (Role.STUDENT, Role.TEACHER) for role, _ in self.row_places)
         return has_followers or any(lesson.shrinks for lesson in self.lessons)
 
     @cached_property
@@ -230,7 +261,7 @@ class Model:
     @cached_property
     def memory_shape(self) -> tuple[int, ...] | None:
         """The shape of one replica's memory, if that is a single tensor."""
-        shapes = [learner.lesson.memory_shape for learner in self.learners]
+        shapes = [learner.memory_shape for learner in self.learners]
         if len(shapes) == 1 or not any(shapes):
             return shapes[0]
         return (sum(math.prod(shape) for shape in shapes if shape),)
@@ -240,7 +271,7 @@ class Model:
         if len(self.learners) == 1 or memory is None:
             return [memory] * len(self.learners)
         parts, first = [], 0
-        for shape in (learner.lesson.memory_shape for learner in self.learners):
+        for shape in (learner.memory_shape for learner in self.learners):
             stop = first + math.prod(shape or (0,))
             parts.append(shape and memory[..., first:stop].reshape(*memory.shape[:-1], *shape))
             first = stop
@@ -253,7 +284,10 @@ class Model:
 
     def initial_memory(self, index: int, rows: Tensor) -> Any:
         """One learner's first memory. `rows` has all moving rows, `[replicas, rows, N]`."""
-        return initial_memory(self.learners[index].lesson.rule, rows[:, self.rows_of(index)])
+        learner = self.learners[index]
+        if learner.episodes is not None:
+            return rows.new_zeros(len(rows), learner.episodes.memory_size, dtype=torch.float64)
+        return initial_memory(learner.lesson.rule, rows[:, self.rows_of(index)])
 
     @property
     def why_needs_inputs(self) -> str | None:
@@ -285,27 +319,37 @@ class Model:
         answers = [
             self._answer(index, example, own) for index, own in enumerate(self.split_memory(memory))
         ]
-        return _UpdateOfRows(self, example, answers).update()
+        return _UpdateOfRows(self, example, *zip(*answers, strict=True)).update()
 
-    def _answer(self, index: int, example: Example, memory: Any) -> Update:
+    def _answer(
+        self, index: int, example: Example, memory: Any
+    ) -> tuple[Update, EpisodeStep | None]:
         """The learner's own update, from the tutor whose turn it is."""
+        learner, answer = self.learners[index], None
+        for lesson in learner.lessons:
+            shown, is_due = self._shown_to(index, lesson, example)
+            if learner.episodes is not None:  # then it has one lesson
+                return learner.episodes(shown, memory)
+            new = lesson(shown, memory)
+            pairs = zip(new, answer or new, strict=True)
+            answer = Update(*(_where(is_due, *pair) for pair in pairs))
+        assert answer is not None
+        return answer, None
+
+    def _shown_to(self, index: int, lesson: Lesson, example: Example) -> tuple[Example, Any]:
+        """The example as one of a learner's lessons sees it, and whether that lesson is due."""
         turns = self.learners[index].turns
         if len(turns) == 1:
-            return turns[0].lesson(self._example_for(index, turns[0], example), memory)
+            return self._example_for(index, turns[0], example), None
         assert example.counts is not None
-        due, answer = _remainder(example.counts[:, :1], len(turns)), None
-        for lesson in self.learners[index].lessons:
-            shown, takes_lesson = None, None
-            for place, turn in enumerate(turns):
-                if turn.lesson is lesson:
-                    is_due, own = due == place, vars(self._example_for(index, turn, example))
-                    shown = {k: _where(is_due, v, (shown or own)[k]) for k, v in own.items()}
-                    takes_lesson = is_due if takes_lesson is None else takes_lesson | is_due
-            new = lesson(Example(**shown), memory)  # type: ignore[arg-type]
-            pairs = zip(new, answer or new, strict=True)
-            answer = Update(*(_where(takes_lesson, *pair) for pair in pairs))
-        assert answer is not None
-        return answer
+        due, is_any_due = _remainder(example.counts[:, :1], len(turns)), None
+        shown: dict[str, Any] = {}
+        for place, turn in enumerate(turns):
+            if turn.lesson is lesson:
+                is_due, own = due == place, vars(self._example_for(index, turn, example))
+                shown = {k: _where(is_due, v, (shown or own)[k]) for k, v in own.items()}
+                is_any_due = is_due if is_any_due is None else is_any_due | is_due
+        return Example(**shown), is_any_due
 
     def _example_for(self, index: int, turn: Turn, example: Example) -> Example:
         rows, tutor = self.rows_of(index), turn.tutor
@@ -322,9 +366,16 @@ class Model:
             scalars=example.scalars[:, self.scalars_of(index)],
             Q=None if example.Q is None else example.Q[:, rows],
             R=self._overlap_with_truth(index, example) if "R" in turn.lesson.reads else None,
+            Q_matrix=self._overlaps_of_units(index, example),
             weight=None if example.weight is None else example.weight[:, rows],
             **parts,
         )
+
+    def _overlaps_of_units(self, index: int, example: Example) -> Tensor | None:
+        sizes = [x.units**2 * x.reads("Q_matrix") for x in self.learners[: index + 1]]
+        if example.Q_matrix is None or not sizes[-1]:
+            return None
+        return example.Q_matrix[:, sum(sizes[:-1]) : sum(sizes)]
 
     def _overlap_with_truth(self, index: int, example: Example) -> Tensor:
         assert example.R is not None
@@ -367,14 +418,21 @@ class Model:
         parts["uniforms"] = torch.rand(batch, self.noise.uniforms, **like)
         numbers = torch.arange(batch, device="cpu").double() + max(0, self.batch_size - 3)
         parts["counts"] = torch.stack([numbers + 1, numbers], 1)
+        overlaps = sum(x.units**2 * x.reads("Q_matrix") for x in self.learners)
+        parts["Q_matrix"] = 0.5 + torch.rand(batch, overlaps, **like)
         return Example(**{name: part.to(self.device) for name, part in parts.items()})
 
     @cached_property
     def sample_memory(self) -> Any:
         if self.is_plain or self.memory_shape is None:
             return self.lessons[0].sample_memory
-        batch, parts = len(self.sample.field), [x.lesson.sample_memory for x in self.learners]
-        return self.join_memory([x if x is None else torch.cat([x] * batch)[:batch] for x in parts])
+        batch, parts = len(self.sample.field), []
+        for learner in self.learners:
+            own = learner.lesson.sample_memory
+            if learner.episodes is not None:
+                own = learner.episodes.sample_memory()
+            parts.append(own if own is None else torch.cat([own] * batch)[:batch])
+        return self.join_memory(parts)
 
     @cached_property
     def sample_update(self) -> Update:
@@ -386,8 +444,14 @@ class Model:
 class _UpdateOfRows:
     """Turns the learners' answers to one example into the update of all rows and scalars."""
 
-    def __init__(self, model: Model, example: Example, answers: list[Update]) -> None:
-        self.model, self.example, self.answers = model, example, answers
+    def __init__(
+        self,
+        model: Model,
+        example: Example,
+        answers: Sequence[Update],
+        episodes: Sequence[EpisodeStep | None],
+    ) -> None:
+        self.model, self.example, self.answers, self.episodes = model, example, answers, episodes
         self.ends: Any = 1.0  # 1 at the last example of a batch, and otherwise 0
         if model.batch_size > 1:
             assert example.counts is not None
@@ -421,30 +485,46 @@ class _UpdateOfRows:
             if role is Role.TEACHER:
                 yield f.new_zeros(len(f), width, *f.shape[2:]), self._columns(0.0, width), []
                 continue
-            learner = model.learners[index]
-            kept, shares, gain = learner.passing(self.ends, model.batch_size)[role]
+            learner, episode = model.learners[index], self.episodes[index]
+            if role is Role.INPUT:
+                assert episode is not None
+                yield model.size**0.5 * episode.is_kept_in, model.size * episode.is_kept_in, []
+                continue
+            ends = self.ends if episode is None else episode.ends
+            period = learner.lesson.length or model.batch_size
+            kept, shares, gain = learner.passing(ends, period)[role]
             shrinkage = (1 - kept) * model.size
+            taken = [
+                self._columns(share, width)
+                for source, share in shares.items()
+                if (source, index) in model.row_places
+            ]
+            if episode is not None and Role.BATCH in shares:  # the inputs stand for a batch's sum
+                taken.append(episode.earlier_changes.flatten(1) * (gain / model.size**0.5))
             if role is Role.STUDENT:
                 shrinkage = self._due(self.answers[index].shrinkage, Role.SHRINKAGE_SUM, index)
-            taken = (x for source, x in shares.items() if (source, index) in model.row_places)
-            yield (
-                gain * f,
-                self._columns(shrinkage, width),
-                [self._columns(x, width) for x in taken],
-            )
+                if learner.mixes:
+                    mixing = self._own(Role.MIXING_SUM, index, width**2)
+                    taken.append(self._due(mixing, Role.MIXING_SUM, index) / model.size)
+            yield gain * f, self._columns(shrinkage, width), taken
 
     def _of_scalars(self) -> Iterator[Tensor]:
         for (role, index), place in self.model.scalar_places.items():
-            answer = self.answers[index]
-            own = answer.shrinkage if role is Role.SHRINKAGE_SUM else answer.scalar_change
-            own = self._columns(0.0 if own is None else own, len(place))
+            own = self._own(role, index, len(place))
             if role is Role.READOUT:
                 yield self._due(own, Role.READOUT_SUM, index)
             else:
                 yield own - self._due(own, role, index)
 
+    def _own(self, role: Role, index: int, width: int) -> Tensor:
+        """What this example adds to the scalars of a role, times N."""
+        answer = self.answers[index]
+        sums = {Role.SHRINKAGE_SUM: answer.shrinkage, Role.MIXING_SUM: answer.shares}
+        own = sums.get(role, answer.scalar_change)
+        return self._columns(0.0 if own is None else own, width)
+
     def _due(self, own: Any, role: Role, index: int) -> Any:
-        """The λ or g to apply now: the batch's sum at its last example, and otherwise 0."""
+        """The λ, A or g to apply now: the batch's sum at its last example, and otherwise 0."""
         if self.model.batch_size == 1:
             return own
         earlier = self.example.scalars[:, self.model.scalars_of(index, role)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,8 +57,17 @@ class Network:
         return round(self.gain * self.curve.height_of_step) if self.is_classifier else 0
 
     def with_scalars(self, scalars: Tensor) -> "Network":
-        """The student whose θ, `[..., count]`, is given. θ is its readout, if it has one."""
-        return self if self.readout is None else replace(self, readout=scalars)
+        """The student whose θ, `[..., count]`, is given."""
+        return self if self.readout is None else replace(self, readout=self.readout_in(scalars))
+
+    @property
+    def readout_size(self) -> int:
+        return 0 if self.readout is None else self.units
+
+    def readout_in(self, scalars: Any) -> Any:
+        """The readout's part of a student's θ. The rest is its rule's slow variables."""
+        is_all = scalars.shape[-1] == self.readout_size
+        return scalars if is_all else scalars[..., : self.readout_size]
 
     def is_like(self, other: "Network") -> bool:
         """Whether the two would answer alike, given the same weights and readout."""

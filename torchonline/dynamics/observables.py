@@ -4,7 +4,7 @@ This file checks them, and computes their values.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,10 @@ _BATCH = 37
 _WHOLE_VECTORS = 32
 _NUMBERS_AT_ONCE = 2**20
 _LONGEST_NAME = 200  # bytes; netCDF allows 256
+_IF_EMPTY = {
+    "readout": "a student has no readout; give it one, as in Student(..., readout='sum')",
+    "state": "no rule has slow variables; give a Rule an initial_state",
+}
 _EXAMPLE = "{'m': lambda o: o.R[..., 0, 0]}"
 _KEEP_THE_BATCH = (
     "The leading axes are a batch of times and replicas. Index from the end, as in "
@@ -37,15 +41,14 @@ class Overlaps:
     R: Tensor  # [..., units, teacher units]
     Q: Tensor  # [..., units, units]
     T: Tensor  # [..., teacher units, teacher units]
-    readout: Tensor  # [..., count]; with a count of 0 it cannot be read, except through `vars`
+    # These two are [..., count]. With a count of 0 they cannot be read, except through `vars`.
+    readout: Tensor
+    state: Tensor = field(default_factory=lambda: torch.empty(0))  # the rules' slow variables
 
     def __getattribute__(self, name: str) -> Any:
         value = object.__getattribute__(self, name)
-        if name == "readout" and not value.shape[-1]:  # a sum over nothing would be a silent 0
-            raise AttributeError(
-                "o.readout does not exist, because a student has no readout; give it one, as in "
-                "Student(..., readout='sum')."
-            )
+        if name in _IF_EMPTY and not value.shape[-1]:  # a sum over nothing would be a silent 0
+            raise AttributeError(f"o.{name} does not exist, because {_IF_EMPTY[name]}.")
         return value
 
 
@@ -133,7 +136,7 @@ def _fault_of_name(name: str, others: Mapping[str, Any]) -> str | None:
 
 def _flattened(overlaps: Overlaps) -> tuple[torch.Size, Overlaps]:
     """The leading shape, and the overlaps with one batch axis in its place."""
-    parts = [(part, -1 if name == "readout" else -2) for name, part in vars(overlaps).items()]
+    parts = [(part, -1 if name in _IF_EMPTY else -2) for name, part in vars(overlaps).items()]
     shape = torch.Size(np.broadcast_shapes(*(part.shape[:own] for part, own in parts)))
     whole = [(part.expand(*shape, *part.shape[own:]), own) for part, own in parts]
     return shape, Overlaps(*(part.reshape(shape.numel(), *part.shape[own:]) for part, own in whole))
@@ -167,7 +170,8 @@ def _made_up(sample: Overlaps, seed: int = 0) -> Overlaps:
     student = learnt * teacher[:, np.arange(units) % teachers] + np.sqrt(1 - learnt**2) * noise
     student *= np.exp(random.uniform(-1.5, 1, (_BATCH, 1, 1)))
     readout = 0.5 + random.standard_normal((_BATCH, count))
-    parts = student @ teacher.mT, student @ student.mT, teacher @ teacher.mT, readout
+    state = 0.5 + random.uniform(size=(_BATCH, vars(sample)["state"].shape[-1]))
+    parts = student @ teacher.mT, student @ student.mT, teacher @ teacher.mT, readout, state
     return Overlaps(*map(torch.from_numpy, parts))
 
 

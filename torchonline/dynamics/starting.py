@@ -1,7 +1,8 @@
 """Where each row and scalar of a model comes from when a fit begins."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -9,8 +10,11 @@ from torch import Tensor
 from . import layout
 from .description import starting_scalars
 from .layout import TEACHER, Part, Role
+from .learner import Learner
 from .model import Model
 from .span import factorised
+
+_OF_A_RULE = (Role.INPUT, Role.VELOCITY, Role.AVERAGE)  # rows that last as long as their rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +40,18 @@ class Carry:
     teacher: Tensor | None = None  # also None if it does not drift
 
     # New row i is row `sources[i]` of the old rows followed by the rows `added`, which are a zero
-    # row and any new teacher's. The old scalars are followed by a zero and any new readouts.
+    # row and any new teacher's. The old scalars are followed by a zero, any new readouts, and
+    # the rules' slow variables at their start.
     sources: list[int] = field(default_factory=list)
     added: Tensor = field(default_factory=lambda: torch.empty(0, 0))
+    initial_states: Tensor = field(default_factory=lambda: torch.empty(0))
     scalar_sources: list[int] = field(default_factory=list)
 
     def into(self, model: Model) -> "Carry":
         """Map the old state to `model`. Readouts and a teacher that are not given are its own.
 
-        Unless the students are kept, the old state is just their weights. A velocity and an average
-        last as long as their rule, and an unfinished batch goes on.
+        Unless the students are kept, the old state is just their weights. A velocity, an average,
+        slow variables and an unfinished episode last as long as their rule. A batch goes on.
         """
         before = self.earlier if self.keeps_students else None
         readouts, teacher = self.readouts, self.teacher
@@ -62,14 +68,26 @@ class Carry:
             role, learner = part
             if part == TEACHER and teacher is not None:
                 return range(zero_row + 1, zero_row + 1 + len(place))
-            if part in rows and (role not in (Role.VELOCITY, Role.AVERAGE) or learner in kept):
+            if part in rows and (role not in _OF_A_RULE or learner in kept):
                 return rows[part]
             return rows[Role.STUDENT, learner] if role is Role.AVERAGE else [zero_row] * len(place)
 
+        given = [x.student.readout_size * (readouts is not None) for x in model.learners]
+        states = [learner.lesson.initial_state for learner in model.learners]
+        firsts = list(accumulate([*given, *map(len, states)], initial=zero + 1))
+
         def scalar_sources(part: Part, place: range) -> Collection[int]:
-            if part[0] is Role.READOUT and readouts is not None:
-                return [zero + 1 + i - model.readouts.start for i in place]
-            return scalars.get(part, [zero] * len(place))
+            role, index = part
+            size, old = model.learners[index].student.readout_size, scalars.get(part, range(0))
+            if role in (Role.SHRINKAGE_SUM, Role.MIXING_SUM):
+                return old or [zero] * len(place)
+            readout: Sequence[int] = old[:size] or [zero] * size
+            state: Sequence[int] = old[size:] if index in kept else [zero] * (len(place) - size)
+            if role is Role.READOUT and readouts is not None:
+                readout = range(*firsts[index : index + 2])
+            if role is Role.READOUT and index not in kept:
+                state = range(*firsts[len(given) + index :][:2])
+            return [*readout, *state]
 
         zeros = model.task.teacher_rows.new_zeros(1, model.size)
         return replace(
@@ -79,6 +97,7 @@ class Carry:
             teacher=teacher,
             sources=[i for pair in model.row_places.items() for i in row_sources(*pair)],
             added=zeros if teacher is None else torch.cat([zeros, factorised(teacher)[1]]),
+            initial_states=torch.cat(states),
             scalar_sources=[i for x in model.scalar_places.items() for i in scalar_sources(*x)],
         )
 
@@ -88,7 +107,7 @@ class Carry:
         return [
             index
             for index, (new, old) in enumerate(zip(model.learners, before, strict=False))
-            if new.rule is old.rule and new.lesson.memory_shape == old.lesson.memory_shape
+            if new.rule is old.rule and _sizes(new) == _sizes(old)
         ]
 
     def scalars(self, old: Tensor) -> Tensor:
@@ -96,11 +115,16 @@ class Carry:
         parts = [old, old.new_zeros(len(old), 1)]
         if self.readouts is not None:
             parts.append(self.readouts.to(old).expand(len(old), -1))
+        parts.append(self.initial_states.to(old).expand(len(old), -1))
         return torch.cat(parts, 1)[:, self.scalar_sources]
 
     def exponents(self, old: Tensor) -> Tensor:
         """The new rows' exponents, `[replicas, rows]`. An added row has the exponent 0."""
         return torch.nn.functional.pad(old, (0, len(self.added)))[:, self.sources]
+
+
+def _sizes(learner: Learner) -> tuple:
+    return learner.memory_shape, len(learner.lesson.initial_state), learner.lesson.length
 
 
 def starting_readouts(model: Model) -> Tensor:

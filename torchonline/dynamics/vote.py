@@ -15,7 +15,7 @@ from .variables import Values
 def voters_errors(model: Model, state: State, truth: np.ndarray) -> Values:
     networks = [model.learners[index].student for index in model.voters]
     rows = [np.r_[model.rows_of(index)] for index in model.voters]
-    readouts = [state.scalars[..., model.scalars_of(index)] for index in model.voters]
+    readouts = [state.scalars[..., model.readout_of(index)] for index in model.voters]
     teacher, first = model.task.teacher, networks[0]
     if takes_majority(networks, teacher):
         values = _of_majority(networks, rows, state, teacher, truth)

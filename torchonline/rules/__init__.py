@@ -1,6 +1,6 @@
 """Learning rules, and the signals that they read."""
 
-from .base import Rule, StatefulRule, WeightRule
+from .base import EpisodeRule, Rule, StatefulRule, WeightRule
 from .followers import Averaged, Momentum
 from .gradient import GradientRule, TorchOptimizer
 from .optimal import OptimalRule
@@ -14,6 +14,7 @@ __all__ = [
     "SNP",
     "AdaTron",
     "Averaged",
+    "EpisodeRule",
     "GradientRule",
     "Hebbian",
     "Momentum",

@@ -1,4 +1,4 @@
-"""The three kinds of rule. Each is a pure function, and the leading axes of tensors are a batch."""
+"""The kinds of rule. Each is a pure function, and the leading axes of tensors are a batch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,20 +18,47 @@ class _TrainsReadout:
         return 0.0
 
 
-class Rule(_TrainsReadout, ABC):
+class _Shrinks(_TrainsReadout):
+    def shrinkage(self, s: Signals) -> Tensor | float:
+        """λ: a number, or a tensor whose last axis is 1 or the student's units."""
+        return 0.0
+
+    def mixing(self, s: Signals) -> Tensor | float:
+        """A in W ← W + A W/N, `[..., units, units]`: unit i gains A[i, j]/N times unit j.
+
+        The plain number 0 mixes nothing.
+        """
+        return 0.0
+
+
+class Rule(_Shrinks, ABC):
     """A rule of the form W ← (1 − λ/N) W + f xᵀ/N. It runs everywhere, and has a theory."""
 
     @abstractmethod
     def modulation(self, s: Signals) -> Tensor:
         """f, with the learning rate included, in the shape of `s.field`."""
 
-    def shrinkage(self, s: Signals) -> Tensor | float:
-        """λ: a number, or a tensor whose last axis is 1 or the student's units."""
+    def initial_state(self, units: int) -> Tensor | None:
+        """The rule's slow variables at the start, as a 1-D tensor. It reads them as `s.state`."""
+        return None
+
+    def state_change(self, s: Signals) -> Tensor | float:
+        """g in state ← state + g/N, in the shape of `s.state`. The plain number 0 keeps it."""
         return 0.0
 
 
-class StatefulRule(_TrainsReadout, ABC):
-    """A `Rule` with a memory for each replica. It runs everywhere, but has no theory."""
+class EpisodeRule(Rule):
+    """A `Rule` that sees `length` examples at once, all of which meet the same weights.
+
+    Its signals and its answers have an axis of `length` before the axes of a single example, so
+    `s.field` is `[..., length, units]`. The answers are added up, and t counts every example.
+    """
+
+    length: int
+
+
+class StatefulRule(_Shrinks, ABC):
+    """A rule with a memory that each example may change wholly. A short one has a theory."""
 
     @abstractmethod
     def initial_state(self, units: int) -> Tensor:
@@ -40,10 +67,6 @@ class StatefulRule(_TrainsReadout, ABC):
     @abstractmethod
     def step(self, s: Signals, state: Tensor) -> tuple[Tensor, Tensor]:
         """f and the next state. Here the state has the signals' batch axes in front."""
-
-    def shrinkage(self, s: Signals) -> Tensor | float:
-        """λ: a number, or a tensor whose last axis is 1 or the student's units."""
-        return 0.0
 
 
 class WeightRule(_TrainsReadout, ABC):

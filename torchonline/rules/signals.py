@@ -25,6 +25,9 @@ class Signals:
         slope: the derivative of the output by each field; 0 for sign units.
         t: the time, with a last axis of 1.
         Q: each unit's squared length.
+        Q_matrix: the overlaps of all pairs of the student's units, `[..., units, units]`.
+        state: the rule's slow variables, as they are now.
+        N: the number of inputs, as an int.
         R: each unit's overlap with its *true* teacher unit (an oracle).
         R_J: the cosine of that, and 0 for a zero student (an oracle).
         teacher_field: the *shown* teacher's fields, without noise (an oracle).
@@ -38,25 +41,31 @@ class Signals:
     slope: Tensor
     t: Tensor
     Q: Tensor
+    Q_matrix: Tensor
+    state: Tensor
+    N: int
     R: Tensor
     R_J: Tensor
     teacher_field: Tensor
 
     def __init__(
         self,
-        sources: Mapping[str, Callable[["Signals"], Tensor]],
-        draw: Callable[[str, int], Tensor],
+        sources: Mapping[str, Callable[["Signals"], Any]],
+        draw: Callable[[str, int, str | None], Tensor],
         respond: Callable[[Tensor], Tensor],
     ) -> None:
         vars(self).update(_sources=sources, _draw=draw, _respond=respond)
 
-    def randn(self, width: int) -> Tensor:
-        """Fresh standard normals, `[..., width]`."""
-        return self._draw("normal", width)
+    def randn(self, width: int, name: str | None = None) -> Tensor:
+        """Standard normals, `[..., width]`.
 
-    def rand(self, width: int) -> Tensor:
-        """Fresh uniforms between 0 and 1, `[..., width]`."""
-        return self._draw("uniform", width)
+        Each call gives fresh ones, but within one example all calls with one `name` give the same.
+        """
+        return self._draw("normal", width, name)
+
+    def rand(self, width: int, name: str | None = None) -> Tensor:
+        """Uniforms between 0 and 1, `[..., width]`. `name` is as for `randn`."""
+        return self._draw("uniform", width, name)
 
     def respond(self, field: Tensor) -> Tensor:
         """The student's noise-free answer to other fields."""

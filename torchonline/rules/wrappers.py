@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -32,6 +33,20 @@ class Wrapper(Rule):
     def readout_change(self, s: Signals) -> Tensor | float:
         return self.rule.readout_change(s)
 
+    def mixing(self, s: Signals) -> Tensor | float:
+        return self.rule.mixing(s)
+
+    def initial_state(self, units: int) -> Tensor | None:
+        return self.rule.initial_state(units)
+
+    def state_change(self, s: Signals) -> Tensor | float:
+        return self.rule.state_change(s)
+
+
+def innermost(rule: Any) -> Any:
+    """The rule inside any number of wrappers."""
+    return innermost(rule.rule) if isinstance(rule, Wrapper) else rule
+
 
 @dataclass(frozen=True)
 class WeightDecay(Wrapper):
@@ -52,7 +67,10 @@ class WeightDecay(Wrapper):
 
 @dataclass(frozen=True)
 class Scheduled(Wrapper):
-    """`rule`, with f and g scaled by `factor(t)`. t is a tensor; the shrinkage is not scaled."""
+    """`rule`, with f and the readout's change scaled by `factor(t)`, where t is a tensor.
+
+    The shrinkage, the mixing and the change of the rule's state are not scaled.
+    """
 
     factor: Callable[[Tensor], Tensor | float]
 

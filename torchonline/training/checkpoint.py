@@ -160,7 +160,7 @@ def resumed(
     points = with_stored_times(times.points, saved.planned_times.numpy())
     if (np.diff(points := points.clip(times.start, times.end)) > 0).all():
         times = replace(times, points=points)
-    carry = _saved_carry(path, saved, carry).into(model)
+    carry = _saved_carry(path, saved, carry, model).into(model)
     if carry.teacher is not None:  # the checkpoint's may differ from the module's by rounding
         model = replace(model, teacher_factor=factorised(carry.teacher)[0])
     # "auto" may find a faster engine than the version that wrote the checkpoint did.
@@ -205,7 +205,7 @@ def _check_same_fit(found: SavedFit, run: Run) -> None:
         raise _mismatch(found.path, "; ".join(texts))
 
 
-def _saved_carry(path: Path, saved: Checkpoint, carry: Carry) -> Carry:
+def _saved_carry(path: Path, saved: Checkpoint, carry: Carry, model: Model) -> Carry:
     """What the saved fit started from. The modules may be as it found them, or as it left them."""
     weight, readouts, teacher = carry.weight, carry.readouts, carry.teacher
 
@@ -219,7 +219,8 @@ def _saved_carry(path: Path, saved: Checkpoint, carry: Carry) -> Carry:
     if readouts is not None and _matches(weight, saved.written_back):
         keys = map(student_key, saved.settings.get("learners", [None]))
         found = [x for key in keys for x in saved.settings[f"{key}.readout"] or []]
-        is_as_left = _matches(readouts, fingerprint(saved.scalars[0, : len(readouts)]))
+        entries = [i for i in model.readout_entries if i < saved.scalars.shape[1]]
+        is_as_left = _matches(readouts, fingerprint(saved.scalars[0, entries]))
         if is_as_left and len(found) == len(readouts):
             readouts = readouts.new_tensor(found)
     weight = first("the student's", weight, saved.first_weight, saved.written_back)

@@ -93,7 +93,7 @@ def warn_of_no_update(run: Run) -> None:
 
 
 def what_was_lost(run: Run) -> Iterator[str]:
-    if run.model.memory_shape is not None and not run.records_memory:
+    if any(learner.state_size for learner in run.model.learners) and not run.records_memory:
         yield (
             f"The result has no rule_state, which would take more than {MOST_STATE_NUMBERS:,} "
             "numbers. To record it, lower replicas or times."

@@ -130,7 +130,7 @@ def _is_same_model(previous: Run, model: Model, carry: Carry) -> bool:
     keeps_all = carry.keeps_readouts and (carry.keeps_teacher or model.teacher_factor is None)
     if not keeps_all or model.scalar_places != previous.model.scalar_places:
         return False
-    now = model_signature(model, previous.engine.start.scalars[0], "shared")
+    now = model_signature(model, previous.engine.start.scalars[0, model.readout_entries], "shared")
     return not previous.signature.diff(now, ignore={"starts", "the starts"})
 
 

@@ -41,7 +41,7 @@ _SECONDS_FOR_CHUNK = 0.25  # Ctrl-C and the logs wait for a chunk; shorter ones 
 
 def recorded_memory(model: Model, replicas: int, points: int) -> int:
     """How many numbers of a rule's state each point records: all, or none if they are too many."""
-    size = 0 if model.memory_shape is None else math.prod(model.memory_shape)
+    size = sum(learner.state_size for learner in model.learners)
     return size if size * replicas * points <= MOST_STATE_NUMBERS else 0
 
 
@@ -72,7 +72,9 @@ class Run:
         self.model, self.carry, self.times, self.t = model, carry, times, times.start
         kept = previous if carry.keeps_students else None
         start = _engine_start(model, config, carry, times, kept, threads)
-        self.signature: Signature = model_signature(model, start.scalars[0], config.starts)
+        self.signature: Signature = model_signature(
+            model, start.scalars[0, model.readout_entries], config.starts
+        )
         has_warned = (  # that this rule does not compile
             previous is not None
             and previous.engine.backend == "torch"
@@ -132,7 +134,9 @@ class Run:
         else:  # not measured again, or many short fits would let the bound creep up
             scales = kept._scales.copy()
         if (readouts := self.carry.readouts) is not None:
-            np.fmax.at(scales, model.scalar_owners[model.readouts], readouts.square().cpu().numpy())
+            np.fmax.at(
+                scales, model.scalar_owners[model.readout_entries], readouts.square().cpu().numpy()
+            )
         return scales
 
     def _plan(self, points: np.ndarray) -> None:
@@ -294,7 +298,7 @@ class Run:
                 self.rescaled_dtype = student.weight.dtype
             _write(student.examples_seen, torch.tensor(engine.example))
             if model.learners[index].trains_readout:  # NaN rows make it NaN too
-                _write_readout(student, scalars[model.scalars_of(index)] + 0 * rows[own, 0])
+                _write_readout(student, scalars[model.readout_of(index)] + 0 * rows[own, 0])
         if model.teacher_factor is not None:
             _write(config.drifting_weight, model.teacher_factor @ rows[model.teacher_rows])
         self.written = tree_map_only(Tensor, torch.clone, self.module_values(config))

@@ -156,8 +156,8 @@ def _is_same(before: Any, now: Any) -> bool:
     return type(before) is type(now) and before == now
 
 
-def model_signature(model: Model, scalars: Tensor, starts: Starts) -> Signature:
-    """The signature of a model that begins with these `scalars` and `starts`."""
+def model_signature(model: Model, readouts: Tensor, starts: Starts) -> Signature:
+    """The signature of a model that begins with these `readouts` and `starts`."""
     fingerprints = model_fingerprints(model)
     exact = {
         "the rules' calls": [lesson.recording.calls for lesson in model.lessons],
@@ -165,7 +165,7 @@ def model_signature(model: Model, scalars: Tensor, starts: Starts) -> Signature:
     }
     if isinstance(starts, Tensor):
         fingerprints["the starts"] = fingerprint(starts)
-    return Signature(_model_settings(model, scalars, starts), fingerprints, _code(model), exact)
+    return Signature(_model_settings(model, readouts, starts), fingerprints, _code(model), exact)
 
 
 def live_signature(model: Model, config: Config) -> Signature:
@@ -236,12 +236,13 @@ def rule_in_words(model: Model) -> str:
     return without_folders(", ".join(each))
 
 
-def _model_settings(model: Model, scalars: Tensor, starts: Starts) -> dict[str, Any]:
+def _model_settings(model: Model, readouts: Tensor, starts: Starts) -> dict[str, Any]:
     """The model in plain values. They become part of `result.settings`."""
     task, names = model.task, model.names
     students: dict[str, Any] = {}
-    for index, learner in enumerate(model.learners):
-        network = learner.student.with_scalars(scalars[model.scalars_of(index)])
+    each = readouts.split([learner.student.readout_size for learner in model.learners])
+    for learner, readout in zip(model.learners, each, strict=True):
+        network = learner.student.with_scalars(readout)
         students |= _network_settings(learner.label, network)
         students[f"{learner.label}.spherical"] = learner.student.spherical
     # These are left out unless they are used, since runs stored by version 0.1 lack them.
@@ -346,7 +347,7 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
 
 def _answers(lesson: Lesson, example: Example, memory: Any) -> Tensor:
     """Everything that the rule now returns for these examples, in one vector."""
-    example = example if lesson.moves_scalars else with_own_scalars(example, lesson.student)
+    example = example if lesson.trains_readout else with_own_scalars(example, lesson.student)
     update = lesson(example, tree_map_only(Tensor, torch.clone, memory))
     parts = (torch.as_tensor(part) for part in tree_leaves(update) if part is not None)
     return torch.cat([part.cpu().double().flatten() for part in parts])
@@ -364,8 +365,9 @@ def _answers_over_time(lesson: Lesson) -> Tensor:
 
     signals, memory = tree_map_only(Tensor, repeated, (vars(lesson.sample), lesson.sample_memory))
     t = torch.logspace(-3.01, 7.01, batch * repeats, dtype=torch.float64, device=lesson.device)
+    t = t.reshape(-1, *[1] * (signals["t"].ndim - 1)).expand_as(signals["t"])
     # Through tanh, so that large values at one end do not drown the rest.
-    return _answers(lesson, Example(**signals | {"t": t[:, None]}), memory).tanh()
+    return _answers(lesson, Example(**signals | {"t": t}), memory).tanh()
 
 
 def _call_observables(model: Model) -> tuple[Tensor, list[Recording]]:
@@ -379,6 +381,7 @@ def _code(model: Model) -> dict[str, Any]:
         recordings += [lesson.recording, *lesson.sources]
         own += [x for part in (lesson.recording, *lesson.sources) for x in part.own_numbers]
         library += lesson.recording.library_numbers
+        own += numbers_of(lesson.initial_state)
         if lesson.memory_shape is not None:
             own += numbers_of(initial_memory(lesson.rule, lesson.sample.field[:1, :, None]))
     for recording in _call_observables(model)[1] if model.observables else ():

@@ -16,7 +16,7 @@ from ...rules import (
     WeightPerturbation,
     WeightRule,
 )
-from ...rules.wrappers import Wrapper
+from ...rules.wrappers import Wrapper, innermost
 from ..learner import Learner
 from ..lesson import Lesson
 
@@ -25,7 +25,7 @@ def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
     """The text of a warning for each likely mistake of this learner."""
     lesson = learner.lesson
     yield from _missing_slope(lesson)
-    if lesson.moves_scalars:
+    if lesson.trains_readout:
         return
     rule: Any = lesson.rule
     while type(rule).readout_change in (Wrapper.readout_change, Scheduled.readout_change):
@@ -57,9 +57,7 @@ def _trains_readout(rule: Any) -> bool:
 def _missing_slope(lesson: Lesson) -> Iterator[str]:
     if activation_slope(lesson.student.activation, lesson.sample.field).any():
         return
-    rule = lesson.rule
-    while isinstance(rule, Wrapper):
-        rule = rule.rule
+    rule = innermost(lesson.rule)
     fix = "Give the student and the teacher activation='linear' or 'erf'."
     if isinstance(rule, SNP | DNP | WeightPerturbation):
         yield (

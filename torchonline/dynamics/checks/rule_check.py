@@ -11,11 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._support import arguments
 from ..._support.torch_internals import tree_map, tree_map_only
-from ...rules import Rule, StatefulRule, WeightRule
+from ...rules import EpisodeRule, Rule, StatefulRule, WeightRule
 from ...rules.base import AnyRule
 from ...rules.signals import RuleError
-from ..example import GIVE_A_READOUT, Dealer, Draw, Example, Update, ask, build_signals
+from ...rules.wrappers import innermost
+from ..example import (
+    GIVE_A_READOUT,
+    GIVE_A_STATE,
+    SHAPE_OF,
+    Answer,
+    Dealer,
+    Draw,
+    Example,
+    Update,
+    as_update,
+    ask,
+    build_signals,
+)
 from ..lesson import Lesson, MatchSignals, initial_memory
 from ..network import Network
 from ..recording import Recorder, Recording
@@ -23,6 +37,11 @@ from ..task import Task
 from . import samples
 from .purity import PurityCheck, are_same, first_read, tensors_of
 
+LONGEST_EPISODE, MOST_SLOW_VARIABLES = 64, 10_000
+_KEEP_THE_EPISODE = (
+    "An EpisodeRule answers each example of its episode. After a sum over the episode, axis -2, "
+    "pass keepdim=True and widen with .expand_as(s.field)."
+)
 _KEEPDIM = "After a sum over the last axis pass keepdim=True, and widen with .expand_as(s.field)."
 _OVER_THE_BATCH = (
     "The rule reduces over the batch: one replica's answer depends on the others. Work on the last "
@@ -64,29 +83,73 @@ def check_lesson(
     for name, value in getattr(rule, "__dict__", {}).items():
         if isinstance(value, float) and math.isnan(value):
             raise RuleError(f"The rule's parameter {name} is NaN; give it a number.")
-    if isinstance(rule, WeightRule) and hasattr(rule, "shrinkage"):
-        raise RuleError("A WeightRule has no shrinkage; add −λ · weight / N to its change instead.")
-    if not callable(getattr(rule, "shrinkage", callable)):
-        raise RuleError(
-            "The rule's shrinkage must be a method, `def shrinkage(self, s)`; give the number "
-            "another name, or wrap the rule in WeightDecay."
-        )
-    if not callable(rule.readout_change):
-        raise RuleError(
-            "The rule's readout_change must be a method, `def readout_change(self, s)`."
-        )
+    _check_methods(rule)
     return _RuleCheck(student, task, rule).run(weight, moving_tensors, t, earlier, readouts_differ)
 
 
 def is_unchanged(lesson: Lesson) -> bool:
     """Whether the rule still computes what it did when it was checked."""
-    rule_check = _RuleCheck(lesson.student, lesson.task, lesson.rule)
-    rule_check.needs_matching = lesson.needs_matching
-    return _is_same(lesson, *rule_check.record(lesson.sample, lesson.sample_memory)[:2])
+    try:
+        check = _RuleCheck(lesson.student, lesson.task, lesson.rule)
+        check.needs_matching = lesson.needs_matching
+        if check.length != lesson.length or not check.slow.equal(lesson.initial_state):
+            return False
+        return _is_same(lesson, *check.record(lesson.sample, lesson.sample_memory)[:2])
+    except RuleError:  # it asks for signals or random numbers that it did not need before
+        return False
 
 
 def _is_same(lesson: Lesson, recording: Recording, update: Update) -> bool:
     return recording.calls == lesson.recording.calls and are_same(update, lesson.sample_update)
+
+
+def _check_methods(rule: AnyRule) -> None:
+    if isinstance(rule, WeightRule) and hasattr(rule, "shrinkage"):
+        raise RuleError("A WeightRule has no shrinkage; add −λ · weight / N to its change instead.")
+    if isinstance(rule, WeightRule) and callable(getattr(rule, "mixing", None)):
+        raise RuleError("A WeightRule has no mixing; add A @ weight / N to its change instead.")
+    if not isinstance(rule, Rule) and callable(getattr(rule, "state_change", None)):
+        raise RuleError(
+            "Only a Rule has a state_change. This rule returns its next state itself, so add "
+            "g / s.N to the state there."
+        )
+    names = ["readout_change"] if isinstance(rule, WeightRule) else ["shrinkage", "mixing"]
+    names += ["readout_change", "initial_state", "state_change"] * isinstance(rule, Rule)
+    for name in (name for name in {*names, "readout_change"} if not callable(getattr(rule, name))):
+        raise RuleError(
+            f"The rule's {name} must be a method, `def {name}(self, ...)`; give the number another "
+            f"name{', or wrap the rule in WeightDecay' * (name == 'shrinkage')}."
+        )
+
+
+def _episode_length(rule: AnyRule) -> int | None:
+    if not isinstance(rule := innermost(rule), EpisodeRule):
+        return None
+    length = getattr(rule, "length", None)
+    is_whole = isinstance(length, numbers.Integral) and not isinstance(length, bool)
+    if not (is_whole and 1 <= int(length) <= LONGEST_EPISODE):  # type: ignore[arg-type]
+        raise RuleError(
+            f"An EpisodeRule needs an attribute length, a whole number from 1 to "
+            f"{LONGEST_EPISODE}; got {length!r}."
+        )
+    return int(length)  # type: ignore[arg-type]
+
+
+def _slow_variables(rule: AnyRule, student: Network) -> Tensor:
+    """The checked answer of a `Rule`'s `initial_state`. It is empty if there is none."""
+    given = rule.initial_state(student.units) if isinstance(rule, Rule) else None
+    if given is None:
+        inner = innermost(rule)
+        if isinstance(inner, Rule) and type(inner).state_change is not Rule.state_change:
+            raise RuleError(f"The rule has a state_change, but no state. {GIVE_A_STATE}")
+        return torch.empty(0, dtype=torch.float64, device=student.device)
+    state = np.atleast_1d(arguments.array("What the rule's initial_state returned", given))
+    if state.ndim != 1 or not 0 < len(state) <= MOST_SLOW_VARIABLES:
+        raise RuleError(
+            f"A Rule's initial_state must return a 1-D tensor of 1 to {MOST_SLOW_VARIABLES:,} "
+            f"numbers, or None; got the shape {list(state.shape)}. Join its parts with torch.cat."
+        )
+    return torch.tensor(state, dtype=torch.float64, device=student.device)
 
 
 class _EndlessDealer(Dealer):
@@ -95,16 +158,19 @@ class _EndlessDealer(Dealer):
     def __init__(self, example: Example) -> None:
         super().__init__(example)
         self._generator = np.random.default_rng(0)  # not torch's, which the guard watches
-        self.dealt: dict[str, list[Tensor]] = {"normal": [], "uniform": []}
+        self.dealt: dict[Draw, Tensor] = {}
 
     def _columns(self, draw: Draw) -> Tensor:
-        method = (
-            self._generator.standard_normal if draw.kind == "normal" else self._generator.random
-        )
-        field = self._example.field
-        values = torch.from_numpy(method((len(field), draw.width))).to(field)
-        self.dealt[draw.kind].append(values.clone())
-        return values
+        if draw not in self.dealt:
+            is_normal, field = draw.kind == "normal", self._example.field
+            method = self._generator.standard_normal if is_normal else self._generator.random
+            self.dealt[draw] = torch.from_numpy(method((*field.shape[:-1], draw.width))).to(field)
+        return self.dealt[draw].clone()
+
+    def all_of(self, kind: str) -> Tensor:
+        """The normals or the uniforms that were dealt, side by side."""
+        parts = [values for draw, values in self.dealt.items() if draw.kind == kind]
+        return torch.cat([self._example.field[..., :0], *parts], -1)
 
 
 class _RuleCheck:
@@ -112,6 +178,7 @@ class _RuleCheck:
 
     def __init__(self, student: Network, task: Task, rule: AnyRule) -> None:
         self.student, self.task, self.rule = student, task, rule
+        self.length, self.slow = _episode_length(rule), _slow_variables(rule, student)
         self.generator = torch.Generator().manual_seed(0)
         self.needs_matching = False
         self.reads: list[str] = []
@@ -138,21 +205,25 @@ class _RuleCheck:
         earlier: Lesson | None,
         readouts_differ: bool,
     ) -> Lesson:
-        example = samples.sample_example(self.student, self.task, self.rule, self.generator)
+        example = self.sample()
         weights = weight.expand(len(example.field), -1, -1)
         state = initial_memory(self.rule, weights if example.weight is None else example.weight)
         example, draws, first = self.first_call(example, state)
         self.check_shapes(example, state, first)
         if weight.isfinite().all():
-            self.check_finite(samples.at_start(example, self.student, self.task, weight, t), state)
+            self.check_finite(
+                samples.at_start(example, self.student, self.task, weight, self.slow, t), state
+            )
 
         # After one step the state differs between the rows too.
-        trains_readout = first.scalar_change is not None
+        trains_readout = first.readout_change is not None
         if first.memory is not None and not trains_readout:
             # Checkpoints hold the state after a step with the student's own readout.
             first = self.call(samples.with_own_scalars(example, self.student), state)
         state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
-        recording, update, recorder = self.record(example, state)
+        if "Q_matrix" not in self.reads:
+            example = replace(example, Q_matrix=None)
+        recording, update, recorder, answer = self.record(example, state)
         sources = _record_sources(self.task)
         fixed = None if trains_readout or readouts_differ else f"{self.student.label}.readout"
         stale = {name: tensor for name, tensor in moving_tensors.items() if name != fixed}
@@ -164,7 +235,7 @@ class _RuleCheck:
         ):
             recording = earlier.recording
         else:
-            self.check_pure(example, state, update)
+            self.check_pure(example, state, answer)
         return Lesson(
             student=self.student,
             task=self.task,
@@ -177,36 +248,45 @@ class _RuleCheck:
             sample_update=update,
             recording=recording,
             sources=tuple(part.finish(()) for part in sources.values()),
+            initial_state=self.slow,
+            trains_readout=trains_readout,
+            length=self.length,
         )
 
-    def record(self, example: Example, state: Any) -> tuple[Recording, Update, Recorder]:
+    def sample(self, spread: float = 1.0) -> Example:
+        return samples.sample_example(
+            self.student, self.task, self.rule, self.slow, self.length, self.generator, spread
+        )
+
+    def record(self, example: Example, state: Any) -> tuple[Recording, Update, Recorder, Answer]:
         state = tree_map_only(Tensor, torch.clone, state)
         recorder = Recorder((vars(example), state))
         signals = build_signals(self.student, self.task, example, Dealer(example))
         with self.matching(example), recorder:
-            update = ask(self.rule, example, signals, state)
+            answer = ask(self.rule, example, signals, state)
         names = {f"s.{name}": value for name, value in vars(signals).items()} | {"state": state}
-        return recorder.finish(update, names), update, recorder
+        update = as_update(answer, example, self.student.readout_size)
+        return recorder.finish(answer, names), update, recorder, answer
 
     def matching(self, example: Example) -> AbstractContextManager:
         return MatchSignals(example.field) if self.needs_matching else nullcontext()
 
-    def call(self, example: Example, state: Any, dealer: Dealer | None = None) -> Update:
+    def call(self, example: Example, state: Any, dealer: Dealer | None = None) -> Answer:
         signals = build_signals(self.student, self.task, example, dealer or Dealer(example))
-        update = self.ask(example, signals, state)
+        answer = self.ask(example, signals, state)
         self.reads = [name for name in vars(signals) if not name.startswith("_")]
-        return update
+        return answer
 
-    def ask(self, example: Example, signals: Any, state: Any) -> Update:
+    def ask(self, example: Example, signals: Any, state: Any) -> Answer:
         with self.matching(example):
             return ask(self.rule, example, signals, tree_map_only(Tensor, torch.clone, state))
 
-    def first_call(self, example: Example, state: Any) -> tuple[Example, tuple[Draw, ...], Update]:
+    def first_call(self, example: Example, state: Any) -> tuple[Example, tuple[Draw, ...], Answer]:
         """Watch what the rule does, and find out how many random numbers it takes."""
         dealer = _EndlessDealer(example)
         try:
             with self.purity.watching((vars(example), state), len(example.field)):
-                update = self.call(example, state, dealer)
+                answer = self.call(example, state, dealer)
         except (RuntimeError, IndexError) as error:
             if not self.needs_matching:
                 self.needs_matching = True
@@ -217,73 +297,77 @@ class _RuleCheck:
                 "from 0.05 to 150, where s.field has "
                 f"the shape {list(example.field.shape)}: {error}\n{hint}".rstrip()
             ) from error
-        normals, uniforms = (
-            torch.cat([example.field[:, :0], *parts], -1) for parts in dealer.dealt.values()
+        example = replace(
+            example, normals=dealer.all_of("normal"), uniforms=dealer.all_of("uniform")
         )
-        return replace(example, normals=normals, uniforms=uniforms), tuple(dealer.draws), update
+        return example, tuple(dealer.draws), answer
 
-    def check_shapes(self, example: Example, state: Any, update: Update) -> None:
+    def check_shapes(self, example: Example, state: Any, answer: Answer) -> None:
         what, like = ("f", "s.field") if example.weight is None else ("a change", "weight")
-        shape = list((example.field if example.weight is None else example.weight).shape)
-        if _shape(update.change) != shape:
+        field = list(example.field.shape)
+        shape = field if example.weight is None else list(example.weight.shape)
+        hint = _KEEPDIM if self.length is None else _KEEP_THE_EPISODE
+        if _shape(answer.change) != shape:
             raise RuleError(
                 f"The rule must return {what} as a tensor with the shape of {like}, here {shape}; "
-                f"got {_shape(update.change)}. {_KEEPDIM}"
+                f"got {_shape(answer.change)}. {hint}"
             )
-        shrinkage = update.shrinkage
+        shrinkage = answer.shrinkage
         if shrinkage is None:
             raise RuleError("The rule's shrinkage returned None. Is a `return` missing?")
-        allowed: list[list[int]] = [[], [1], shape[1:], [shape[0], 1], shape]
+        allowed: list[list[int]] = [[], [1], field[-1:], [*field[:-1], 1], field]
         if not isinstance(shrinkage, numbers.Real) and _shape(shrinkage) not in allowed:
             raise RuleError(
                 f"The rule's shrinkage must be a number, or a tensor of the shape {allowed[3]} or "
-                f"{shape}; got {_shape(shrinkage)}. {_KEEPDIM}"
+                f"{field}; got {_shape(shrinkage)}. {hint}"
             )
-        if update.scalar_change is not None and self.student.readout is None:
+        if answer.readout_change is not None and self.student.readout is None:
             raise RuleError(
                 "The rule trains a readout, through readout_change or readout_eta, but the student "
                 f"has none. {GIVE_A_READOUT}"
             )
-        if update.scalar_change is not None and _shape(update.scalar_change) != _shape(
-            example.field
-        ):
-            raise RuleError(
-                "The rule's readout_change must return a tensor with the shape of s.field, here "
-                f"{_shape(example.field)}; got {_shape(update.scalar_change)}. {_KEEPDIM}"
-            )
-        if isinstance(self.rule, StatefulRule) and _shape(update.memory) != _shape(state):
+        shapes = {
+            "readout_change": [field],
+            "state_change": [[*field[:-1], len(self.slow)]],
+            "mixing": [[*field, field[-1]], [field[-1]] * 2],
+        }
+        for method, allowed in shapes.items():
+            if (found := getattr(answer, method)) is not None and _shape(found) not in allowed:
+                raise RuleError(
+                    f"The rule's {method} must return a tensor with the shape of "
+                    f"{SHAPE_OF[method]}, here {allowed[0]}; got {_shape(found)}. {hint}"
+                )
+        if isinstance(self.rule, StatefulRule) and _shape(answer.memory) != _shape(state):
             raise RuleError(
                 f"The rule must return a state of the shape that it was given, {_shape(state)}; "
-                f"got {_shape(update.memory)}. {_KEEPDIM}"
+                f"got {_shape(answer.memory)}. {_KEEPDIM}"
             )
 
     def check_finite(self, example: Example, state: Any) -> None:
-        update = self.call(example, state)
-        for name, answer in zip(
-            ("change", "shrinkage", "state", "readout_change"), update, strict=False
-        ):
-            if not all(tensor.isfinite().all() for tensor in tensors_of(answer)):
+        for name, part in self.call(example, state)._asdict().items():
+            if not all(tensor.isfinite().all() for tensor in tensors_of(part)):
                 assert example.t is not None and example.Q is not None
                 raise RuleError(
-                    f"The rule returns NaN or infinity (in its {name}) at the start of the run, "
-                    f"where t = {example.t[0, 0]:g} and Q = {example.Q.min():g}. Guard divisions, "
-                    "roots and logarithms with clamp or torch.where, as in 1 / s.t.clamp(min=1)."
+                    f"The rule returns NaN or infinity (in its {name.replace('memory', 'state')}) "
+                    f"at the start of the run, where t = {example.t.min():g} and "
+                    f"Q = {example.Q.min():g}. Guard divisions, roots and logarithms with clamp or "
+                    "torch.where, as in 1 / s.t.clamp(min=1)."
                 )
 
-    def check_pure(self, example: Example, state: Any, update: Update) -> None:
+    def check_pure(self, example: Example, state: Any, answer: Answer) -> None:
         signals = build_signals(self.student, self.task, example, Dealer(example))
-        read = {f"s.{name}": getattr(signals, name) for name in self.reads}
+        read = {f"s.{name}": getattr(signals, name) for name in self.reads if name != "N"}
         if example.weight is not None and example.x is not None:
             read |= {"weight": example.weight, "x": example.x}
         with self.purity.refusing_writes(read):
             self.ask(example, signals, state)
         self.purity.check_repeatable(lambda: self.call(example, state))
-        other = samples.sample_example(self.student, self.task, self.rule, self.generator, spread=3)
+        other = self.sample(spread=3)
         self.purity.check_rows_apart(
             lambda inputs: self.call(Example(**inputs[0]), inputs[1]),
             (vars(example), state),
             (vars(other), tree_map(lambda _: None, state)),
-            update,
+            answer,
             len(example.field),
         )
 

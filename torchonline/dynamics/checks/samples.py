@@ -15,64 +15,86 @@ from ..task import Task
 _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67)
 
 
-def batch_size(student: Network, task: Task) -> int:
-    """A length that no other axis has, so that a forgotten `keepdim` cannot broadcast by luck."""
-    widths = (student.units, task.teacher.units, task.size)
-    return next(prime for prime in _PRIMES if all(width % prime for width in widths))
+def batch_size(*widths: int) -> int:
+    """A length unlike all `widths`, so that a forgotten `keepdim` cannot broadcast by luck."""
+    return next(prime for prime in _PRIMES if all(width % prime for width in widths if width))
 
 
 def sample_example(
-    student: Network, task: Task, rule: AnyRule, generator: torch.Generator, spread: float = 1.0
+    student: Network,
+    task: Task,
+    rule: AnyRule,
+    state: Tensor,
+    length: int | None,
+    generator: torch.Generator,
+    spread: float = 1.0,
 ) -> Example:
-    """A batch whose rows all differ. The rule's random numbers are left out."""
-    batch, units = batch_size(student, task), student.units
+    """A batch whose rows all differ. The rule's random numbers are left out.
+
+    `state` has the rule's slow variables at the start, and `length` is that of an episode.
+    """
+    units, teacher = student.units, task.teacher
+    batch = batch_size(units, teacher.units, task.size, len(state), length or 0)
+    leading = (batch,) if length is None else (batch, length)
 
     def draw(distribution: Any, *shape: int) -> Tensor:
-        values = distribution(batch, *shape, generator=generator, dtype=torch.float64, device="cpu")
-        return values.to(task.device)
+        like: dict[str, Any] = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
+        return distribution(*leading, *shape, **like).to(task.device)
 
     Q = spread * (0.5 + draw(torch.rand, units))
-    example = Example(
-        field=spread * draw(torch.randn, units),
-        fixed_field=spread * draw(torch.randn, task.teacher.units),
-        scalars=Q[:, :0],
-        t=spread * torch.exp(8 * draw(torch.rand, 1) - 3),
-        Q=Q,
-        R=(1.2 * draw(torch.rand, units) - 0.3) * Q.sqrt(),
-    )
+    parts = {
+        "field": spread * draw(torch.randn, units),
+        "fixed_field": spread * draw(torch.randn, teacher.units),
+        "scalars": Q[..., :0],
+        "t": spread * torch.exp(8 * draw(torch.rand, 1) - 3),
+        "Q": Q,
+        "R": (1.2 * draw(torch.rand, units) - 0.3) * Q.sqrt(),
+    }
+    # What not every rule has is drawn last, so that it leaves the other numbers alone.
     if isinstance(rule, WeightRule):
-        weight = draw(torch.randn, units, task.size) / task.size**0.5
-        example = replace(example, weight=weight, x=draw(torch.randn, task.size))
-    if student.readout is not None:  # drawn last, so that it leaves the other numbers alone
-        example = replace(example, scalars=spread * draw(torch.randn, units))
-    if task.has_tutor and task.teacher.readout is not None:
-        example = replace(example, fixed_scalars=spread * draw(torch.randn, task.teacher.units))
-    teacher = task.teacher
+        parts["weight"] = draw(torch.randn, units, task.size) / task.size**0.5
+        parts["x"] = draw(torch.randn, task.size)
+    if student.readout is not None:
+        parts["scalars"] = spread * draw(torch.randn, units)
+    if task.has_tutor and teacher.readout is not None:
+        parts["fixed_scalars"] = spread * draw(torch.randn, teacher.units)
     if teacher.outputs != (teacher.units if teacher.readout is None else 1):
         # The teacher's own code gives other outputs than its activation and readout would.
-        example = replace(example, label=draw(torch.randn, teacher.outputs).sign())
-    return example
+        parts["label"] = draw(torch.randn, teacher.outputs).sign()
+    if len(state):  # with the signs of its start, since a rule may take a root of it
+        varied = torch.where(state == 0, 0.5, state) * (0.5 + draw(torch.rand, len(state)))
+        parts["scalars"] = torch.cat([parts["scalars"], varied], -1)
+    # The fields serve as random numbers here: a unit's cosine to another is their product.
+    cosines = 0.7 * parts["field"].tanh()
+    cosines = (cosines[..., None] * cosines[..., None, :]).diagonal_scatter(Q / Q, 0, -2, -1)
+    parts["Q_matrix"] = (cosines * (Q[..., None] * Q[..., None, :]).sqrt()).flatten(-2)
+    return Example(**parts)
 
 
 def with_own_scalars(example: Example, student: Network) -> Example:
-    """The example with the student's own readout as θ."""
-    readout = student.readout
-    return (
-        example if readout is None else replace(example, scalars=readout.expand_as(example.field))
-    )
+    """The example with the student's own readout."""
+    if student.readout is None:
+        return example
+    parts = student.readout.expand_as(example.field), example.scalars[..., student.units :]
+    return replace(example, scalars=torch.cat(parts, -1))
 
 
-def at_start(example: Example, student: Network, task: Task, weight: Tensor, t: float) -> Example:
-    """The example, moved to the time and the student that the run starts with."""
-    weight = task.inputs.seen(weight)
+def at_start(
+    example: Example, student: Network, task: Task, weight: Tensor, state: Tensor, t: float
+) -> Example:
+    """The example, moved to the time, the student and the slow variables that a run starts with."""
+    weight, leading = task.inputs.seen(weight), example.field.shape[:-1]
     Q = weight.norm(dim=-1).square().to(example.field).expand_as(example.field)
     R = example.R
     if task.pairs_with(student):
         R = torch.einsum("in,in->i", weight, task.seen_rows[task.truth_rows]).to(Q).expand_as(Q)
+    readout = state[:0] if student.readout is None else student.readout
     return replace(
-        with_own_scalars(example, student),
+        example,
         field=example.field * Q.sqrt(),
-        t=torch.full_like(Q[:, :1], t),
+        scalars=torch.cat([readout, state]).expand(*leading, -1),
+        t=torch.full_like(Q[..., :1], t),
         Q=Q,
+        Q_matrix=(weight @ weight.T).to(Q).flatten().expand(*leading, -1),
         R=R,
     )

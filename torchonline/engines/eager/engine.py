@@ -77,6 +77,8 @@ class TorchEngine(Engine):
         model = self.model
         given = {name: feed.get(name) for name in ("t", "counts", "normals", "uniforms")}
         given |= self._fields(feed)
+        if "Q_matrix" in model.reads:
+            given["Q_matrix"] = self._overlaps_of_units()
         update = model(Example(scalars=self._scalars, **given), self._memory)  # type: ignore[arg-type]
         if model.memory_shape is not None or model.moves_scalars:
             update = copied(update)  # its parts may be views of what is about to change
@@ -105,6 +107,10 @@ class TorchEngine(Engine):
                 count = len(block.rows)
                 share = shares[:, column : column + count, None]
                 yield as_slice(block.rows), share * self._rows()[:, first : first + count]
+            for source, column in self.model.row_layout.dense_columns(block):
+                matrix = shares[:, column : column + len(block.rows) * len(source)]
+                matrix = matrix.unflatten(1, (len(block.rows), len(source)))
+                yield as_slice(block.rows), matrix @ self._rows()[:, as_slice(source)]
 
     def _squares(self, rows: slice) -> Tensor:
         return self._rows()[:, rows].square().sum(-1, keepdim=True)
@@ -118,6 +124,12 @@ class TorchEngine(Engine):
             for i, j, n in shape.overlaps
         ]
         return torch.cat(parts, 1) if parts else None
+
+    def _overlaps_of_units(self) -> Tensor:
+        """`Example.Q_matrix`."""
+        seen, blocks = self.form.seen(self._rows()), self.model.row_layout.blocks
+        shown = (seen[:, as_slice(block.rows)] for block in blocks if block.shows_overlaps)
+        return torch.cat([(rows @ rows.mT).flatten(1) for rows in shown], 1)
 
     def _kept_fraction(self, update: Update) -> Tensor | float:
         """1 − λ/N, shaped to scale `_rows`."""
