@@ -92,7 +92,8 @@ def _learner_rescaling(model: Model, index: int) -> LearnerRescaling:
     roles = Role.STUDENT, Role.VELOCITY, Role.BATCH
     rows = model.row_places[Role.STUDENT, index]
     together = tuple(firsts[role] for role in roles if role in firsts)
-    is_scaled = not any(x.is_spherical and x.rows == rows for x in model.row_layout.blocks)
+    block = next(block for block in model.row_layout.blocks if block.rows == rows)
+    is_scaled = not (block.is_spherical or block.dense_sources or block.shows_overlaps)
     try:
         is_scaled = is_scaled and all(
             _is_scale_free(model, trace(model), [first + k for first in together])

@@ -134,6 +134,9 @@ class KernelSpec:
 
 def compilable_program(model: Lesson | Model) -> Program:
     """The model's program. Raises `CannotCompile` unless all of it has machine code."""
+    blocks = model.row_layout.blocks if isinstance(model, Model) else ()
+    if any(block.dense_sources or block.shows_overlaps for block in blocks):
+        raise CannotCompile("kernels do not take episodes or coupled units")
     program = trace(model)
     if reason := program.why_not_compiled:
         raise CannotCompile(reason)

@@ -24,6 +24,8 @@ class TorchOverlap(TorchEngine):
 
     @classmethod
     def unsupported(cls, model: Model) -> str | None:
+        if any(block.rows in block.dense_sources for block in model.row_layout.blocks):
+            return "units that mix need real weights"
         return why_not_reducible(model)
 
     @classmethod
