@@ -188,7 +188,7 @@ def _check(who: str, function: Observable, sample: Overlaps) -> None:
     answer, overlaps = _first_call(purity, _made_up(sample)), vars(_made_up(sample))
     # The function may compute in float32, and its answer may be a small difference of large terms.
     usual = float(answer.abs().nan_to_num(0, 0, 0).median())
-    purity = replace(purity, error=ValueError, rtol=1e-6, atol=1e-12 + 1e-6 * usual)
+    purity = replace(purity, error=ValueError, relative=1e-6, absolute=1e-12 + 1e-6 * usual)
 
     def call(parts: dict[str, Tensor]) -> Tensor:
         try:

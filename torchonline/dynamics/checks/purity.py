@@ -45,8 +45,8 @@ class PurityCheck:
     instead_of_counting: str
     mixes_the_batch: str  # the whole message
     # How far two answers may differ, since a batch of another size may be rounded otherwise.
-    rtol: float = 1e-9
-    atol: float = 0.0
+    relative: float = 1e-9
+    absolute: float = 0.0
 
     @contextmanager
     def watching(self, inputs: Any, batch: int) -> Iterator[None]:
@@ -90,7 +90,7 @@ class PurityCheck:
                 f"{self.who} draws random numbers itself, from {changed[0]}. "
                 + self.instead_of_drawing
             )
-        if changed or not are_same(first, again, self.rtol, self.atol):
+        if changed or not are_same(first, again, self.relative, self.absolute):
             cause = f"changes {changed[0]}" if changed else "gives another answer"
             raise self.error(
                 f"{self.who} is not pure: it {cause} on each call. {self.instead_of_counting}"
@@ -127,7 +127,7 @@ class PurityCheck:
             tree_map(kept_rows, (answer, beside_others)),
             (tree_map(tripled, answer), in_longer_batch),
         ):
-            if not are_same(expected, found, self.rtol, self.atol):
+            if not are_same(expected, found, self.relative, self.absolute):
                 raise self.error(self.mixes_the_batch)
 
 
@@ -137,11 +137,11 @@ def tensors_of(answer: Any) -> list[Tensor]:
     return [torch.as_tensor(part).double() for part in parts]
 
 
-def are_same(first: Any, second: Any, rtol: float = 1e-9, atol: float = 0.0) -> bool:
+def are_same(first: Any, second: Any, relative: float = 1e-9, absolute: float = 0.0) -> bool:
     """Whether two nested answers agree, with tolerances as for `torch.allclose`."""
     ours, theirs = tensors_of(first), tensors_of(second)
     return len(ours) == len(theirs) and all(
-        a.shape == b.shape and (a.equal(b) or a.allclose(b, rtol, atol, equal_nan=True))
+        a.shape == b.shape and (a.equal(b) or a.allclose(b, relative, absolute, equal_nan=True))
         for a, b in zip(ours, theirs, strict=True)
     )
 
