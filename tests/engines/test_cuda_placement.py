@@ -46,7 +46,7 @@ def graphed(kind, arguments):
 def test_every_built_in_rule_is_listed():
     classes = {name: value for name in to.__all__ if inspect.isclass(value := getattr(to, name))}
     rules = {name for name, value in classes.items() if issubclass(value, to.Rule)}
-    assert rules - {"Rule"} == set(BUILT_IN_RULES)
+    assert rules - {"Rule", "EpisodeRule"} == set(BUILT_IN_RULES)
 
 
 def traffic_of_a_fake_step(engine):
