@@ -11,12 +11,17 @@ from ..dynamics.lesson import Lesson
 from ..dynamics.model import Model
 from .averages import analytic
 
-_LEAST_ANGLE = 0.05  # down to which a curve must hold on a sparse teacher's lattice
-_DENSE_GRAIN = 4  # over N. A finer lattice vanishes as N grows, like any other effect of finite N.
+# A sparse teacher's field takes its values on a lattice. The curve must hold down to this angle.
+_LEAST_ANGLE = 0.05
+# A lattice with a spacing below this over N vanishes as N grows, like any effect of finite N.
+_DENSE_GRAIN = 4
 
 
 def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str | None:
-    """`rows` is `[replicas, rows, N]`, at the start. Examples add only dense weights."""
+    """Why the fields are too far from Gaussian, or None if they are near enough.
+
+    `rows` is `[replicas, rows, N]` at the start. Later examples add only dense weights.
+    """
     if model.inputs.kind != "binary" or model.why_no_theory:
         return None
     task = model.task
@@ -51,7 +56,7 @@ def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str 
 
 
 def _needs_only_covariances(lesson: Lesson) -> bool:
-    """For linear units: whether the rule's averages hold for any fields with those."""
+    """Whether the averages of this rule on linear units depend only on the fields' covariances."""
     try:
         degree = MarginAnalysis(trace(lesson), ("field", "fixed_field")).degree
     except CannotCompile:

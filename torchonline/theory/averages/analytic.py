@@ -27,7 +27,7 @@ from .probe import RuleProbe
 
 
 class _SignLabels:
-    """Labels σ = ±sgn(B·x + noise). Field noise tilts a teacher out of the student's reach."""
+    """Sign labels σ = ±sgn(B·x + noise). The noise acts as a part of B that no student has."""
 
     def __init__(self, probe: RuleProbe) -> None:
         teacher, T = probe.lesson.task.teacher, squares(probe.shown)
@@ -60,7 +60,7 @@ def _sign_product(cosine: np.ndarray) -> np.ndarray:
 
 
 def _hebbian(rule: Hebbian, probe: RuleProbe, scalars: np.ndarray) -> Averages:
-    """Eqs. 33–36 of Utsumi et al."""
+    """Hebbian learning: eqs. 33–36 of Utsumi et al."""
     labels = _SignLabels(probe)
     drift = rule.eta * np.sqrt(2 / np.pi) * labels.fidelity * labels.mean_pull
     moments = Moments(drift, np.zeros_like(labels.products), rule.eta**2 * labels.products)
@@ -68,9 +68,10 @@ def _hebbian(rule: Hebbian, probe: RuleProbe, scalars: np.ndarray) -> Averages:
 
 
 def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> Averages:
-    """Eqs. 42–45 of Utsumi et al. The cross terms follow from f = η (σ − sgn u)/2.
+    """The perceptron rule: eqs. 42–45 of Utsumi et al.
 
-    A zero unit has f = η σ. That matters in a batch, during which it stays zero.
+    The cross terms follow from f = η (σ − sgn u)/2. A zero unit has f = η σ. That matters in a
+    batch, during which it stays zero.
     """
     labels, gain = _SignLabels(probe), rule.eta / np.sqrt(2 * np.pi)
     loss = -gain * np.eye(probe.lesson.rows)
@@ -79,7 +80,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
         inverse = over(1.0, np.sqrt(state.Q))
         directions = inverse[:, None] * state.coordinates
         mistakes = labels.flips + labels.fidelity * labels.mean_angles(state) / np.pi
-        twice = 1.0 + (inverse == 0)  # how often σ/2 is in f/η
+        twice = 1.0 + (inverse == 0)  # f/η holds σ/2 twice for a zero unit
         products = (twice * mistakes)[:, None]
         if len(mistakes) > 1:
             mixed = labels.fidelity * _sign_product(gram(directions, labels.pulls)).mean(0) * twice
@@ -93,7 +94,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
 
 
 def _adatron(rule: AdaTron, probe: RuleProbe, scalars: np.ndarray) -> Averages:
-    """At an angle θ: ⟨f x⟩ = η (l sin θ B̂ − θ w)/π and ⟨f²⟩ = η² Q (2θ − sin 2θ)/2π."""
+    """AdaTron at an angle θ: ⟨f x⟩ = η (l sin θ B̂ − θ w)/π and ⟨f²⟩ = η² Q (2θ − sin 2θ)/2π."""
     labels = _SignLabels(probe)
 
     def averages(t: float, state: State) -> Moments:
@@ -101,7 +102,7 @@ def _adatron(rule: AdaTron, probe: RuleProbe, scalars: np.ndarray) -> Averages:
         mistakes = labels.flips + labels.fidelity * angles.mean(0) / np.pi
         pull = np.einsum("ki,kid->id", np.sin(angles), labels.pulls) / len(angles)
         drift = labels.fidelity / np.pi * np.sqrt(Q) * pull - mistakes * state.coordinates
-        power = labels.flips + labels.fidelity * beyond_sine(2 * angles).mean(0) / (2 * np.pi)
+        power = labels.flips + labels.fidelity * x_minus_sine(2 * angles).mean(0) / (2 * np.pi)
         return Moments(
             rule.eta * drift, np.diag(-rule.eta * mistakes), np.diag(rule.eta**2 * Q * power)
         )
@@ -109,8 +110,8 @@ def _adatron(rule: AdaTron, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     return averages
 
 
-def beyond_sine(x: np.ndarray) -> np.ndarray:
-    """x − sin x, with its digits at small x."""
+def x_minus_sine(x: np.ndarray) -> np.ndarray:
+    """x − sin x, without cancellation at small x."""
     s = x * x
     series = x * s / 6 * (1 - s / 20 * (1 - s / 42 * (1 - s / 72 * (1 - s / 110))))
     return np.where(x < 0.2, series, x - np.sin(x))
@@ -144,7 +145,7 @@ def _linear_gradient(rule: Any, probe: RuleProbe, scalars: np.ndarray) -> Averag
 
 
 def _node_perturbation(rule: SNP | DNP, probe: RuleProbe, scalars: np.ndarray) -> Averages:
-    """Eqs. 16–19 of Hara et al., for any readout: the gradient's mean, with more noise."""
+    """Node perturbation has the gradient's mean, with more noise: eqs. 16–19 of Hara et al."""
     gradient, gamma = _linear_gradient(rule, probe, scalars), getattr(rule, "gamma", 0.0)
     readout = output_matrix(probe.lesson.student, scalars)
     H = readout.T @ readout
@@ -164,7 +165,7 @@ def _node_perturbation(rule: SNP | DNP, probe: RuleProbe, scalars: np.ndarray) -
 
 
 def _erf_gradient(rule: GradientRule, probe: RuleProbe, scalars: np.ndarray) -> Averages:
-    """The integrals I₂, I₃ and I₄ of Saad and Solla, over the student's and one member's fields."""
+    """Gradient descent on erf units: the integrals I₂, I₃ and I₄ of Saad and Solla."""
     lesson, shown = probe.lesson, probe.shown
     readout, units = output_matrix(lesson.student, scalars), lesson.student.units
     # f_i = η g'(u_i) (Σ_a share_ia g(field_a) + noise)
@@ -231,12 +232,14 @@ def _is_relu(lesson: Lesson) -> bool:
     return lesson.student.activation == lesson.task.teacher.activation == "relu"
 
 
-class Entry(NamedTuple):
-    build: Callable[[Any, RuleProbe, np.ndarray], Averages]  # for a rule, and one value of θ
+class ClosedForm(NamedTuple):
+    """The closed-form averages of one rule, and the lessons that they hold for."""
+
+    build: Callable[[Any, RuleProbe, np.ndarray], Averages]  # takes the rule, its probe and θ
     applies: Callable[[Lesson], bool]
-    domain: str
+    domain: str  # `applies` in words
     noise_rounding: float = 0.0  # of ⟨f fᵀ⟩, where it is a difference of terms of order 1
-    work: Callable[[Lesson], float] = lambda lesson: 0.0  # for one call, where it grows fast
+    work: Callable[[Lesson], float] = lambda lesson: 0.0  # the cost of a call, if that is large
     least_error: float = 0.0  # of eps_g, where the averages cannot resolve a smaller one
     most_work: float = np.inf  # beyond this, "auto" takes sample points, which reach further
 
@@ -248,33 +251,33 @@ def _erf_work(lesson: Lesson) -> float:
 
 _SIGN = "a nonzero sign teacher unit for each student unit"
 _LINEAR = "linear units on both sides"
-_TABLE: dict[type, list[Entry]] = {
-    Hebbian: [Entry(_hebbian, _has_sign_labels, _SIGN)],
-    PerceptronRule: [Entry(_perceptron, _has_sign_labels, _SIGN)],
-    AdaTron: [Entry(_adatron, _has_one_sign_label, "one unit with a nonzero sign teacher")],
-    SNP: [Entry(_node_perturbation, _is_linear, _LINEAR)],
-    DNP: [Entry(_node_perturbation, _is_linear, _LINEAR)],
+_TABLE: dict[type, list[ClosedForm]] = {
+    Hebbian: [ClosedForm(_hebbian, _has_sign_labels, _SIGN)],
+    PerceptronRule: [ClosedForm(_perceptron, _has_sign_labels, _SIGN)],
+    AdaTron: [ClosedForm(_adatron, _has_one_sign_label, "one unit with a nonzero sign teacher")],
+    SNP: [ClosedForm(_node_perturbation, _is_linear, _LINEAR)],
+    DNP: [ClosedForm(_node_perturbation, _is_linear, _LINEAR)],
     GradientRule: [
-        Entry(_linear_gradient, _is_linear, _LINEAR),
-        Entry(_erf_gradient, _is_erf, "erf units on both sides", 1e-13, _erf_work),
-        Entry(
+        ClosedForm(_linear_gradient, _is_linear, _LINEAR),
+        ClosedForm(_erf_gradient, _is_erf, "erf units on both sides", 1e-13, _erf_work),
+        ClosedForm(
             relu.gradient, _is_relu, "ReLU on both sides", 1e-12, relu.work, relu.LEAST_ERROR, 8e5
         ),
     ],
 }
 
 
-_ON_CLUSTERS: dict[type, list[Entry]] = {
-    Hebbian: [Entry(clusters.hebbian, _has_cluster_labels, "the clusters' own labels")],
+_ON_CLUSTERS: dict[type, list[ClosedForm]] = {
+    Hebbian: [ClosedForm(clusters.hebbian, _has_cluster_labels, "the clusters' own labels")],
     PerceptronRule: [
-        Entry(
+        ClosedForm(
             clusters.perceptron,
             lambda lesson: lesson.student.units == 1 and _has_cluster_labels(lesson),
             "one unit with the clusters' own labels",
         )
     ],
     GradientRule: [
-        Entry(
+        ClosedForm(
             clusters.linear_gradient,
             lambda lesson: (
                 lesson.student.activation == "linear"
@@ -287,7 +290,7 @@ _ON_CLUSTERS: dict[type, list[Entry]] = {
 }
 
 
-def _table(lesson: Lesson) -> dict[type, list[Entry]]:
+def _table(lesson: Lesson) -> dict[type, list[ClosedForm]]:
     return _TABLE if lesson.task.inputs.mixture is None else _ON_CLUSTERS
 
 
@@ -304,20 +307,21 @@ def unwrapped(lesson: Lesson) -> tuple[Any, list[Callable], float]:
     return rule, factors, decay
 
 
-def entry_for(lesson: Lesson, method: str) -> Entry | None:
-    """The one that this method takes."""
+def entry_for(lesson: Lesson, method: str) -> ClosedForm | None:
+    """The closed form that the user's choice of method takes, if any."""
     entry = None if method == "numeric" else find_entry(lesson)
     is_slow = entry is not None and entry.work(lesson) > entry.most_work
     return None if is_slow and method == "auto" else entry
 
 
-def find_entry(lesson: Lesson) -> Entry | None:
+def find_entry(lesson: Lesson) -> ClosedForm | None:
+    """The closed form that holds for this lesson, if any."""
     entries = _table(lesson).get(type(unwrapped(lesson)[0]), [])
     return next((entry for entry in entries if entry.applies(lesson)), None)
 
 
-def averages(entry: Entry, probe: RuleProbe) -> Averages:
-    """The entry's averages, with the rule's wrappers applied."""
+def averages(entry: ClosedForm, probe: RuleProbe) -> Averages:
+    """A closed form's averages, with the rule's wrappers applied."""
     scalars = probe.start.scalars
     lesson, work = probe.lesson, entry.work(probe.lesson)
     rule, factors, decay = unwrapped(lesson)

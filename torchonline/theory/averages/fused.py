@@ -27,7 +27,7 @@ class CloudSums(NamedTuple):
 
 
 class FusedSums:
-    """`points` is `[views, count, axes]`, as in a `Cloud`. They have equal weights."""
+    """The compiled sums over a `Cloud`'s points, `[views, count, axes]`, of equal weights."""
 
     def __init__(self, lesson: Lesson, points: np.ndarray) -> None:
         self._program = program = trace(lesson)
@@ -46,7 +46,7 @@ class FusedSums:
         self._sums = cpu.aligned_zeros(views, _count_of_sums(program), lanes)
 
     def __call__(self, field_maps: np.ndarray, held: Points) -> CloudSums:
-        """`field_maps` is `[views, y and z, moving and then fixed fields]`."""
+        """The sums at one state. `field_maps` is the `matrix` of its `FieldMap`."""
         for name, part in held.items():
             self._slots[getattr(self._program.frame, name)] = part.T
         self._sums[:] = 0
@@ -62,7 +62,7 @@ class FusedSums:
 
 
 def can_fuse(lesson: Lesson) -> bool:
-    """Whether there is a kernel, and it gives PyTorch's answers to the law's made-up examples."""
+    """Whether there is a kernel, and it gives PyTorch's answers to the lesson's sample examples."""
     try:
         program = trace(lesson)
         is_compilable = program.why_not_compiled is None and _length(program) <= _LONGEST
@@ -72,7 +72,7 @@ def can_fuse(lesson: Lesson) -> bool:
 
 
 def _agrees(lesson: Lesson, program: Program) -> bool:
-    """Each example takes a lane, whose sums are then that example's terms."""
+    """Whether the kernel agrees with torch. Each example takes one lane of the sums."""
     frame, (rows, fields), update = program.frame, _sizes(program), lesson.sample_update
     given = torch.cat([part.flatten(1) for part in given_parts(lesson).values()], 1).cpu().numpy()
     slots = np.tile(program.constants, (len(given), 1))

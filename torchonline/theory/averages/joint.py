@@ -342,6 +342,8 @@ class SignProducts:
 
         def both_wrong(total: np.ndarray) -> np.ndarray:
             bend = 2 * np.sin(apart / 2) ** 2 * (total - apart)
-            return (analytic.beyond_sine(total) - analytic.beyond_sine(apart) - bend) / (2 * np.pi)
+            return (analytic.x_minus_sine(total) - analytic.x_minus_sine(apart) - bend) / (
+                2 * np.pi
+            )
 
         return ((1 - flips) * both_wrong(total) + flips * both_wrong(2 * np.pi - total)).mean(0)

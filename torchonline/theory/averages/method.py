@@ -179,7 +179,7 @@ class ModelAverages:
         return ModelAverages(self._model, self._probes, each, products, self.accuracy), roughness
 
     def unseen(self, visits: Visits, duration: float, with_products: bool = True) -> np.ndarray:
-        """For each visit, the share of the averages from examples that the Sobol points miss."""
+        """The share of each visit's averages that comes from examples that Sobol points miss."""
         shares = np.zeros(max(1, len(visits)))
         for index, (cloud, _) in enumerate(self._each):
             if visits and isinstance(cloud, SobolAverages):
@@ -203,7 +203,7 @@ class ModelAverages:
                     _for_probe(index, refuse_narrow_bumps, cloud, some, cloud.tolerance)
 
     def refuse_unseen(self, visits: Visits, duration: float) -> None:
-        """Both checks, for an analysis that will not add points."""
+        """Refuse averages that miss a bump or rare examples, where no points will be added."""
         self.refuse_narrow_bumps(visits)
         if self.unseen(visits, duration).max() > _MOST_UNSEEN:
             raise NoTheory(

@@ -1,4 +1,7 @@
-"""Tools for nested integrals of a rule: where to cut them, and tables that save doing them anew."""
+"""Tools for nested integrals of a rule: where to cut them, and a cache of the rule's values.
+
+A *margin* is a value inside the rule that crosses 0 where the rule jumps, kinks or bends.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,9 +14,11 @@ from ..._support.gaussian.roots import Cuts, LineFunctions, even_grid, find_cuts
 from ...compiler.margins import BEND, FACTOR
 from .probe import Lines, Points, RuleProbe
 
-_HEIGHTS = np.array([-5.03, 0.31, 4.97])  # of the inner variable, at which the outer is searched
+_HEIGHTS = np.array([-5.03, 0.31, 4.97])  # the inner variable while the outer one is searched
 _REACH = 8.5
-_AROUND = np.outer([-1, 1], np.geomspace(1e-8, 1e-2, 5)).ravel()  # of the range
+_AROUND = np.outer(
+    [-1, 1], np.geomspace(1e-8, 1e-2, 5)
+).ravel()  # shares of the outer variable's range
 _NARROW, _MOST_NARROW = 0.02, 4  # a window's width; how many of them a line may have
 _MOST_CURVES = 24
 CROSSING = -3  # in `Cuts.functions`
@@ -28,6 +33,7 @@ Planes = Callable[[np.ndarray, np.ndarray, np.ndarray], Points]  # (planes, oute
 def inner_cuts(
     probe: RuleProbe, varying: tuple[str, ...], lines: Lines, count: int, reach: float, least: float
 ) -> Cuts:
+    """Where the rule jumps on `count` lines, within `reach` standard deviations."""
     is_straight = all(margin.is_straight for margin in probe.margins(varying))
     return probe.cuts(
         varying, lines, count, even_grid(-reach, reach, 1 if is_straight else 12), least
@@ -59,11 +65,11 @@ def outer_cuts(
         return cuts
     # A steep curve is within reach only between its cuts, so the search for crossings needs them.
     closer = np.unique(np.r_[grid[::2], grid[-1], cuts.places * (1 + 1e-9)].clip(grid[0], grid[-1]))
-    curves = _Curves(probe, planes, inner, least)
+    curves = _MarginCurves(probe, planes, inner, least)
     return joined([cuts, curves.crossings(count, closer), curves.cuts_beside(outer, count, closer)])
 
 
-class _Curves:
+class _MarginCurves:
     """Where each margin is 0, as the lowest and the highest inner variable for each outer one."""
 
     def __init__(
@@ -74,7 +80,7 @@ class _Curves:
         self._chosen = [i for i, m in enumerate(self._margins) if m.kind != BEND][:_MOST_CURVES]
 
     def _heights(self, plane: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """`[curves, points]`, and NaN where a curve is out of reach."""
+        """The inner variable on each curve, `[curves, points]`; NaN where it is out of reach."""
 
         def lines(line: np.ndarray, z: np.ndarray) -> Points:
             return self._planes(plane[line], x[line], z)
@@ -85,7 +91,7 @@ class _Curves:
             gaps = np.diff(cuts.table(len(x), _REACH))
             if ((gaps > 1e-9) & (gaps < _NARROW)).sum(1).mean() > _MOST_NARROW:
                 raise Unresolved("it has two narrow windows that repeat")
-        # Dips have negative numbers, and land in the two spare rows.
+        # Cuts that are not a margin's root have negative numbers, and land in two spare rows.
         lowest, highest = np.full((2, len(self._margins) + 2, len(x)), np.nan)
         np.fmin.at(lowest, (cuts.functions, cuts.lines), cuts.places)
         np.fmax.at(highest, (cuts.functions, cuts.lines), cuts.places)
@@ -93,7 +99,7 @@ class _Curves:
         return np.concatenate([lowest[self._chosen], highest[self._chosen]])
 
     def crossings(self, count: int, grid: np.ndarray) -> Cuts:
-        """Two narrow strips overlap in a small patch, which ends where their edges cross."""
+        """Where two curves cross. That bounds the small patch in which two windows overlap."""
         if len(self._chosen) < 2:
             return joined([])
         first, second = np.triu_indices(2 * len(self._chosen), 1)
@@ -114,9 +120,9 @@ class _Curves:
         return Cuts(lines, np.r_[cuts.places, around.ravel()], np.full(len(lines), CROSSING))
 
     def cuts_beside(self, outer: tuple[str, ...], count: int, grid: np.ndarray) -> Cuts:
-        """A margin behind a gate, as in `where(window, target, 0) > 1`, shows only in the window.
+        """The roots of gated margins, sought along both sides of every curve.
 
-        So it is followed along both sides of every curve.
+        Such a margin, as in `where(window, target, 0) > 1`, shows only inside the window.
         """
         margins = self._probe.margins(outer)
         gated = [i for i, margin in enumerate(margins) if not margin.gates.isdisjoint(self._inner)]
@@ -136,7 +142,7 @@ class _Curves:
 
 
 class TableCache(Generic[Table]):
-    """The last few tables, each with the place that it was made for and the radius it holds in."""
+    """The last few tables of a rule's values. Each serves the states near its own, reweighted."""
 
     def __init__(self, keep: bool) -> None:
         self._kept: deque[tuple[np.ndarray, np.ndarray, Table]] = deque(maxlen=_KEPT * keep)

@@ -19,22 +19,22 @@ from .nesting import TableCache, inner_cuts, outer_cuts, reweighted
 from .probe import Lines, Points, RuleProbe, as_uniform
 
 _WIDER_IN_A_PLANE = 8
-_INNER_SHARE = 0.003  # of the tolerance, or the outer integral would take its errors for jumps
+_INNER_SHARE = 0.003  # of the tolerance. The outer integral would take larger errors for jumps.
 _INNER_EDGES = np.array([-1, -0.38, 0, 0.38, 1])
-_KEPT_EDGES = np.array([-1, -0.56, -0.33, -0.15, 0, 0.15, 0.33, 0.56, 1])
+_REUSED_EDGES = np.array([-1, -0.56, -0.33, -0.15, 0, 0.15, 0.33, 0.56, 1])
 _FIELD, _NOISE, _BOTH_FIELDS = ("field",), ("normals", "uniforms"), ("field", "fixed_field")
-_NEAR = 0.15  # how far a normal law may move or stretch under one table, over its width
+_NEAR = 0.15  # how far a field's mean or width may change under one table, over its width
 
 
-class _OneUnit:
-    """What both methods share: the angles to the members, and the call of the rule."""
+class _OneUnitQuadrature:
+    """The base of both methods: it finds the unit's angles to the members, and asks the rule."""
 
     def __init__(self, probe: RuleProbe, spec: QuadratureSpec, hidden_variance: float) -> None:
         """`hidden_variance` is label noise that counts as a part of the teacher's field."""
         self.probe, self.spec = probe, spec
-        # A kept mesh is finer, since its errors last for many steps.
+        # A reused mesh is finer, since its errors last for many steps.
         self.outer_panel = _WIDER_IN_A_PLANE * spec.panel / (2 if spec.reuses_values else 1)
-        self.inner_edges = spec.reach * (_KEPT_EDGES if spec.reuses_values else _INNER_EDGES)
+        self.inner_edges = spec.reach * (_REUSED_EDGES if spec.reuses_values else _INNER_EDGES)
         self.flips, self._hidden_variance = probe.lesson.task.teacher.flip_prob, hidden_variance
         self._aim()
 
@@ -58,10 +58,13 @@ class _OneUnit:
         return length, self.clean * along, np.hypot(across, self.tilt * along)
 
     def points(self, held: Points, u: np.ndarray, v: np.ndarray, z: np.ndarray | None) -> Points:
-        """Examples with these fields and labels without noise. `z` makes the one other draw."""
+        """Examples with the student's fields u, the teacher's v, and the rule's one draw z.
+
+        Their labels have no noise.
+        """
         lesson = self.probe.lesson
         normals = np.zeros((u.size, lesson.normals))
-        uniforms = np.ones((u.size, lesson.uniforms))  # which flips no label
+        uniforms = np.ones((u.size, lesson.uniforms))  # a draw of 1 flips no label
         for draw in lesson.draws:
             if draw.purpose != "target" and z is not None:
                 is_normal = draw.kind == "normal"
@@ -71,7 +74,7 @@ class _OneUnit:
         return held | fields | {"normals": normals, "uniforms": uniforms}
 
     def ask(self, held: Points, u: np.ndarray, v: np.ndarray, z: np.ndarray | None) -> np.ndarray:
-        """f, f² and any λ and g at those examples, each in the shape of `u`."""
+        """f, f² and any λ and g at the examples of `points`, each in the shape of `u`."""
         answers = self.probe.answers(self.points(held, u, v, z))
         f, *extras = answers.numpy().reshape(-1, *u.shape)
         return np.stack([f, f * f, *extras])
@@ -103,18 +106,17 @@ def noise_width(probe: RuleProbe) -> int:
     return sum(draw.width for draw in probe.lesson.draws if draw.purpose != "target")
 
 
-class _Line(NamedTuple):
+class _LineTable(NamedTuple):
     """The rule along the field of a student of this length, averaged over its noise."""
 
     length: float
     nodes: PanelNodes
-    values: (
-        np.ndarray
-    )  # f, f² and any λ and g for each label, then the difference of f between labels
+    # f, f² and any λ and g for each label, then the difference of f between the labels.
+    values: np.ndarray
 
 
-class LabelAverages(_OneUnit):
-    """A rule that sees a sign teacher only through its label.
+class LabelAverages(_OneUnitQuadrature):
+    """The averages of a rule that sees a sign teacher only through its label.
 
     Given the student's field, the chance of each label is known in closed form, noise and flips
     included. That leaves an integral over this field, and one over the rule's noise if it has any.
@@ -128,7 +130,7 @@ class LabelAverages(_OneUnit):
 
     def __init__(self, probe: RuleProbe, spec: QuadratureSpec) -> None:
         super().__init__(probe, spec, probe.lesson.task.teacher.noise_var)
-        self._tables = TableCache[_Line](spec.reuses_values)
+        self._tables = TableCache[_LineTable](spec.reuses_values)
         self._cuts, self._searched = np.empty(0), 0.0  # fields, and how far from 0 they were sought
         margins = probe.margins((*_FIELD, *_NOISE))
         self._cuts_move = any(margin.inputs & set(probe.changing) for margin in margins)
@@ -151,7 +153,7 @@ class LabelAverages(_OneUnit):
         return self.moments(state, drift, response, power, np.array(extras))
 
     def _weigh(
-        self, table: _Line, length: float, cosine: np.ndarray, sine: np.ndarray
+        self, table: _LineTable, length: float, cosine: np.ndarray, sine: np.ndarray
     ) -> np.ndarray:
         """The pull towards the teacher, ⟨f u⟩ / l, ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩, for each angle."""
         made_for, (_, z, weights), values = table
@@ -168,14 +170,16 @@ class LabelAverages(_OneUnit):
     def _label_chances(
         self, z: np.ndarray, cosine: np.ndarray, sine: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For each angle: the chances of the two labels, and the density on the boundary."""
+        """The chances of the two labels at each angle, and the density of a zero teacher field."""
         from scipy.special import ndtr
 
         margins = _slope(cosine, sine)[:, None, None] * z
         chances = self.flips + (1 - 2 * self.flips) * ndtr(np.stack([margins, -margins]))
         return chances, over(normal_density(margins), sine[:, None, None])
 
-    def _tabulate(self, held: Points, length: float, cosine: np.ndarray, sine: np.ndarray) -> _Line:
+    def _tabulate(
+        self, held: Points, length: float, cosine: np.ndarray, sine: np.ndarray
+    ) -> _LineTable:
         noise_scale = np.zeros(2 + self.probe.extras)
 
         def integrand(nodes: PanelNodes) -> IntegrandValues:
@@ -201,7 +205,7 @@ class LabelAverages(_OneUnit):
         )
         edges = np.union1d(_edges(sine, panel, reach, ratio=2), cuts)
         nodes, values, *_ = refine(integrand, edges[None], self.spec.tolerance)
-        return _Line(length, nodes, values)
+        return _LineTable(length, nodes, values)
 
     def _field_cuts(self, held: Points, reach: float) -> np.ndarray:
         """The fields at which the rule jumps or bends for either label, out to `reach` or more."""
@@ -237,7 +241,7 @@ class LabelAverages(_OneUnit):
         return totals(nodes, values, u.size).reshape(-1, *u.shape), scale
 
 
-class _Plane(NamedTuple):
+class _PlaneTable(NamedTuple):
     """The rule at the student's fields `centre y + width z`, in panels along z."""
 
     centre: np.ndarray  # [angles]
@@ -248,8 +252,8 @@ class _Plane(NamedTuple):
     terms: np.ndarray  # [columns, panels, order]: f, f² and any λ and g, times the weights
 
 
-class PlaneAverages(_OneUnit):
-    """A rule of the two fields alone, which are √T y and l (y cos θ + z sin θ)."""
+class PlaneAverages(_OneUnitQuadrature):
+    """The averages of a rule of the two fields alone, which are √T y and l (y cos θ + z sin θ)."""
 
     @staticmethod
     def suits(probe: RuleProbe) -> bool:
@@ -264,11 +268,11 @@ class PlaneAverages(_OneUnit):
     def __init__(self, probe: RuleProbe, spec: QuadratureSpec) -> None:
         noisy = any(draw.purpose == "target" for draw in probe.lesson.draws)
         super().__init__(probe, spec, noisy * probe.lesson.task.teacher.noise_var)
-        self._tables = TableCache[_Plane](spec.reuses_values)
+        self._tables = TableCache[_PlaneTable](spec.reuses_values)
 
     def __call__(self, t: float, state: State) -> Moments:
         length, cosines, sines = self.angles(state)
-        if not self.probe.distance.least_angle:  # as in `Cloud.frame`
+        if not self.probe.distance.least_angle:  # as in `FieldAxes.map`
             sines = np.hypot(sines, self.probe.distance.resolution)
         if np.ptp(self.lengths) < 1e-6 * self.lengths[0] and sines.min() > 1e-3:
             cosine, sine, shares = _representative_angles(cosines, sines)
@@ -295,7 +299,7 @@ class PlaneAverages(_OneUnit):
         means = np.array([extra.mean() for extra in extras])
         return self.moments(state, drift, responses.mean(), power.mean(), means)
 
-    def _weigh(self, table: _Plane, centre: np.ndarray, width: np.ndarray) -> np.ndarray:
+    def _weigh(self, table: _PlaneTable, centre: np.ndarray, width: np.ndarray) -> np.ndarray:
         """⟨f z⟩, ⟨f y⟩, ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩, for each angle."""
         z, terms = table.z, table.terms
         if self.spec.reuses_values:
@@ -316,7 +320,7 @@ class PlaneAverages(_OneUnit):
         sine: np.ndarray,
         teachers: np.ndarray,
         tolerance: float,
-    ) -> _Plane:
+    ) -> _PlaneTable:
         reach = self.spec.reach
         least = 1e-15 / max(sine.min(), 1e-14)  # z is no more exact than the field that it makes
         inner_scale = np.zeros(2 + self.probe.extras)
@@ -367,7 +371,7 @@ class PlaneAverages(_OneUnit):
             parts.append((nodes.owners[panel[used]], y, lines.points[used], terms))
         *places, columns = zip(*parts, strict=True)
         angle, y, z = map(np.concatenate, places)
-        return _Plane(centres, widths, angle, y, z, np.concatenate(columns, 1))
+        return _PlaneTable(centres, widths, angle, y, z, np.concatenate(columns, 1))
 
 
 def _slope(cosine: np.ndarray, sine: np.ndarray) -> np.ndarray:

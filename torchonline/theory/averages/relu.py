@@ -18,12 +18,16 @@ _TWINS_APART = 1e-2  # an angle that the solver's errors do not open between two
 
 
 def work(lesson: Lesson) -> float:
+    """The cost of one call of the averages."""
     units = lesson.student.units
     return 80 * lesson.task.shown_count * (units * (units + lesson.task.teacher.units)) ** 2
 
 
 def _twins(start: State) -> np.ndarray | None:
-    """Which units start as the same multiple of their readouts, as from zero, and so stay that."""
+    """Which pairs of units are twins, or None if there are none.
+
+    Twins have equal weights over their readouts, as in a start from zero, and keep them equal.
+    """
     v = start.scalars
     products = over(start.gram, np.outer(v, v))
     sums = products.diagonal() + products.diagonal()[:, None]
@@ -61,7 +65,7 @@ def gradient(rule: GradientRule, probe: RuleProbe, scalars: np.ndarray) -> Avera
         rows[:, :units] = np.hstack([state.coordinates, factor])
         lengths = np.sqrt(squares(rows))
         directions, is_zero = over(rows, lengths[..., None]), lengths[0, :units] == 0
-        # A zero unit is always active: on one side of any plane, and on the other.
+        # A zero unit is always active. So add the averages for a direction and for its opposite.
         directions[:, :units, 0] += is_zero
         fields = Orthants(directions)
         noise, both = powers(fields, lengths), fields.both[:, :units]

@@ -1,8 +1,8 @@
-"""Checks a cloud of points for what it cannot see, by walking from margin to margin.
+"""Finds examples that matter to a rule's averages, but that a cloud of points misses.
 
-A walker starts at a random example, and moves along one variable at a time. The margins cut that
-line into pieces, and it jumps into any piece with the same chance, however narrow. Its weight
-makes up for that, so weighted means over walkers are still averages over examples.
+A walker starts at a random example, and moves along one variable at a time. The rule's jumps cut
+that line into pieces, and the walker lands in any piece with the same chance, however narrow. Its
+weight makes up for that, so weighted means over walkers are still averages over examples.
 """
 
 from collections.abc import Iterator
@@ -36,6 +36,8 @@ _SPACING = 0.2  # Gauss–Hermite rules of high order see all that a grid of thi
 
 
 class _Move(NamedTuple):
+    """One step of all walkers."""
+
     lines: Lines
     edges: np.ndarray  # [walkers, cuts]
     points: Points  # where the walkers have landed
@@ -43,7 +45,7 @@ class _Move(NamedTuple):
 
 
 class _Walkers:
-    """`each` for every visit, visit by visit. A walker's place z is standard normal."""
+    """The walkers: `each` of them for every visit. A walker's place z is standard normal."""
 
     def __init__(self, cloud: Cloud, visits: Visits, each: int) -> None:
         self.probe, self.generator = cloud.probe, np.random.default_rng(0)
@@ -59,7 +61,7 @@ class _Walkers:
         return self.generator.standard_normal((self.count, self.probe.width))
 
     def directions(self, is_alone: bool) -> np.ndarray:
-        """Each changes a random variable: that one alone, or else as fast as possible."""
+        """A direction for each walker, which changes one variable alone, or else fastest."""
         chosen, visit = self.generator.integers(self.probe.width, size=self.count), self._visit
         return unit_rows(
             self._inverses[visit, chosen] if is_alone else self._maps[visit, :, chosen]
@@ -84,7 +86,7 @@ class _Walkers:
         return found.table(self.count, _REACH)
 
     def nearest_normals(self, z: np.ndarray, free: np.ndarray) -> np.ndarray:
-        """Of the margin whose root is nearest to each walker, within the projections `free`."""
+        """The normal of the jump that is nearest to each walker, within the projections `free`."""
         analysis, every = self.probe.analysis(RANDOM), np.arange(self.count)
         assert analysis is not None
 
@@ -115,7 +117,7 @@ def _walk(crowd: _Walkers) -> Iterator[_Move]:
         direction = crowd.directions(is_alone=move > 0)
         z = z - direction * (z * direction).sum(1, keepdims=True)
         cuts = crowd.cuts(lines := crowd.lines(z, direction))
-        # Half of the walkers may also land close to a cut, as a small disc in two variables needs.
+        # Half of the walkers may also land close to a cut, to find a small disc in two variables.
         near = (
             10 ** generator.uniform(-6, -1, (count, 1)) * (walkers[:, None] % 2) * (cuts < _REACH)
         )
@@ -167,12 +169,12 @@ def _into_windows(crowd: _Walkers) -> Iterator[_Move]:
 
 
 def _sizes(answers: np.ndarray) -> np.ndarray:
-    """`[kinds, points]`: what each point adds to ⟨f²⟩, and to the size of ⟨λ⟩ and ⟨g⟩."""
+    """What each point adds to ⟨f²⟩, and to the size of ⟨λ⟩ and ⟨g⟩: `[kinds, points]`."""
     return np.concatenate([squares(answers[:1]), np.abs(answers[1:]).sum(-1)])
 
 
 def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.ndarray:
-    """For each visit, the share of the averages that comes from examples too rare for the cloud."""
+    """The share of each visit's averages that comes from examples too rare for the cloud."""
     probe, summaries = cloud.probe, []
     for t, state in visits:
         sizes = _sizes(cloud.on_points(t, state).flatten(1, 2).numpy())
