@@ -65,9 +65,11 @@ def assert_same_digits(expression):
     np.testing.assert_array_equal(slots[program.frame.change].T, expected)
 
 
-def test_every_operation_is_exact_on_large_and_on_small_integers():
+@pytest.mark.parametrize("part", range(7))  # one long program takes longer to compile
+def test_every_operation_is_exact_on_large_and_on_small_integers(part):
     def everything(a, b):
-        return sum(f(x) for f in OF_ONE for x in (a, b % 99)) + sum(f(a, b) for f in OF_TWO)
+        of_one = sum(f(x) for f in OF_ONE[part::7] for x in (a, b % 99))
+        return of_one + sum(f(a, b) for f in OF_TWO[part::7])
 
     assert_same_digits(everything)
 

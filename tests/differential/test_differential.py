@@ -33,17 +33,19 @@ def gaps(ours, theirs):
 def comparisons(c, simulation, measured):
     """What is compared, and the gap of each of its entries."""
     for index, point in enumerate(measured):
+        now = simulation.isel(t=index)
         for (variable, learner), plain in point.items():
             if variable == "counted":
                 variable = "eps_train" if c.inputs == "data" else "eps_test"
-            found = simulation[variable].isel(t=index)
+            found = now[variable]
             found = found.sel(learner=learner) if learner and c.learners > 1 else found
             found = found.values[tuple(map(slice, plain.shape))]  # without a wider one's padding
-            name = f"{variable} of {learner} at t = {simulation.t[index]:g}"
+            name = f"{variable} of {learner} at t = {now.t.item():g}"
             assert found.shape == plain.shape, name
-            yield f"the mean {name}: {found.mean(0)} for {plain.mean(0)}", gaps(found, plain)
+            ours, theirs = found.mean(0), plain.mean(0)
+            yield f"the mean {name}: {ours.tolist()} for {theirs.tolist()}", gaps(found, plain)
             if not variable.startswith("eps"):  # a counted error has its inputs' scatter too
-                centre = (found.mean(0) + plain.mean(0)) / 2
+                centre = (ours + theirs) / 2
                 yield f"the scatter in {name}", gaps(abs(found - centre), abs(plain - centre))
 
 

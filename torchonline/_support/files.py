@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 _PAUSES = [0.05] * 10 + [0.5] * 19  # ten seconds in all
 
 
-def patiently(change: Callable[[], object]) -> None:
+def retry_while_locked(change: Callable[[], object]) -> None:
     """Call `change`, which replaces, renames or deletes a file, and retry while it is refused.
 
     Windows refuses such a change while a reader has the file open.
@@ -39,7 +39,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        patiently(lambda: partial.replace(target))
+        retry_while_locked(lambda: partial.replace(target))
     except OSError as error:
         raise OSError(
             error.errno,

@@ -26,6 +26,7 @@ from .population import CompactReplicas, Key, Population, turned_at_random
 
 _FIXED_ROWS_FIRST = 1e4  # how much more the fixed rows count in `realigned` than the others
 _FEW_EIGENVALUES = 16
+_KINDS_OF_INPUT = ("gaussian", "covariance", "clusters")  # those that the overlap steps can draw
 _LEAST_SAVING = 8  # with more eigenvalues than that, a row must be this much shorter than N
 
 
@@ -59,7 +60,7 @@ def basis_size(model: Model) -> int:
 
 def why_not_reducible(model: Model) -> str | None:
     """Why the overlap engine cannot run the model, or None."""
-    if not model.inputs.is_gaussian:
+    if model.inputs.kind not in _KINDS_OF_INPUT:
         return f"overlaps are exact for Gaussian inputs only, not for {model.inputs.kind} inputs"
     needed = _white_length(model) + max(0, len(model.row_layout.drifting) - 1)
     if model.why_needs_inputs is None and model.size <= needed:

@@ -4,7 +4,7 @@ import errno
 import re
 from pathlib import Path
 
-from .._support.files import patiently
+from .._support.files import retry_while_locked
 
 _HEAD = 2**16  # bytes
 
@@ -43,7 +43,7 @@ def refuse_other(path: Path, kind: bytes, what: str) -> None:
 
 def delete(path: Path, kind: bytes) -> None:
     if is_own(path, kind):
-        patiently(path.unlink)
+        retry_while_locked(path.unlink)
 
 
 def event_files(folder: Path) -> list[Path]:

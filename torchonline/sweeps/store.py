@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._support.files import patiently, remove_partial_files, without_folders, write_atomically
+from .._support.files import (
+    remove_partial_files,
+    retry_while_locked,
+    without_folders,
+    write_atomically,
+)
 from .._support.version import __version__
 from ..results import charts, own_files
 from ..results.folder import SWEEP, Folder, is_taken
@@ -131,7 +136,7 @@ class SweepStore:
 
     def discard(self, point: GridPoint) -> None:
         """Make a finished point unfinished."""
-        patiently((self.path / point.name / _POINT_FILE).unlink)
+        retry_while_locked((self.path / point.name / _POINT_FILE).unlink)
 
     def write_result(self, result: SweepResult) -> None:
         from ..results.events import EventFile

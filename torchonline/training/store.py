@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._support.files import patiently, remove_partial_files, write_atomically
+from .._support.files import remove_partial_files, retry_while_locked, write_atomically
 from ..results import charts, own_files
 from ..results.folder import Folder, is_taken
 from ..results.picture import overview, write_picture
@@ -146,7 +146,7 @@ class RunStore:
         if self._last_written != index and (is_replay or not trained_nothing):
             return False
         aside = path.with_name(f"abandoned-{uuid.uuid4().hex[:8]}-{path.name}")
-        patiently(lambda: path.rename(aside))
+        retry_while_locked(lambda: path.rename(aside))
         return True
 
     def write_checkpoint(self, run: Run, has_ended: bool) -> None:
