@@ -15,8 +15,8 @@ from torchonline.theory import solve
 from torchonline.theory.averages import fused
 from torchonline.theory.averages.clouds import FixedCloud, SobolAverages
 from torchonline.theory.budget import Budget
+from torchonline.theory.equations import Equations
 from torchonline.theory.snapshot import TheoryState
-from torchonline.theory.trajectory import ODE
 
 TWO_LAYERS = Formula(
     lambda s: (s.target - s.output) * s.slope * s.readout / (1 + s.t),
@@ -31,7 +31,7 @@ def cloud_at_start(student, teacher, rule):
         model = building.build_model(given)
         start = TheoryState.of(given.starting_weight()[None])
         start = TheoryState(start.mean, start.scatter, starting_readouts(model).numpy())
-        (probe,) = ODE(model, start, np.array([0.0, 1.0]), Budget(1e9)).probes
+        (probe,) = Equations(model, start, (0.0, 1.0), Budget(1e9)).probes
     return SobolAverages(probe, 1024, seed=0), probe.start
 
 

@@ -14,7 +14,7 @@ from scipy.special import ndtr
 from second_moments import CASES, TIMES, Case, beside
 
 import torchonline as to
-from torchonline.theory import NoTheory, solve, trajectory
+from torchonline.theory import NoTheory, paths, solve
 
 
 def assert_is_the_limit(case, theory, times=TIMES):
@@ -65,7 +65,7 @@ def test_many_short_batches_follow_their_map_within_the_estimate(rule, monkeypat
     is_linear, times = isinstance(rule, Formula), np.linspace(0, 8, 14)
     modules = linear(1000, 1) if is_linear else single(1000, spherical=True)
     smooth = solve(*modules, rule, times, batch_size=5)
-    monkeypatch.setattr(trajectory, "_MANY_BATCHES", np.inf)
+    monkeypatch.setattr(paths, "_MANY_BATCHES", np.inf)
     by_map = solve(*modules, rule, times, batch_size=5)
     gap = abs(smooth.eps_g - by_map.eps_g).max()
     assert 0 < gap < smooth.error_estimate + by_map.error_estimate < 2e-4

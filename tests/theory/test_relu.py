@@ -116,7 +116,9 @@ def test_a_trainer_keeps_the_part_that_is_certain_enough(monkeypatch):
     monkeypatch.setattr("torchonline.theory.convergence._LIMIT", 3e-5)
     modules, rule = pair(1, "linear"), own_gradient(1)
     with pytest.raises(NoTheory, match="uncertain"):
-        monkeypatch.setattr("torchonline.theory.convergence._shares", lambda x, e: e / x.curves**2)
+        monkeypatch.setattr(
+            "torchonline.theory.convergence._shares", lambda x, e, _: e / x.curves**2
+        )
         solve(*modules, rule, np.arange(21))
     result = to.Trainer(*modules, rule).fit(20, times=21)
     kept = result.theory.eps_g.dropna("t")

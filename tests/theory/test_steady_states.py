@@ -187,7 +187,6 @@ def test_what_has_no_answer():
         r"reads s\.t": lambda: fixed_point(*modules, scheduled),
         "none near the state": lambda: fixed_point(*pair(), to.Hebbian(1), after=5),
         "cease to matter": lambda: fixed_point(*pair(), to.Averaged(to.Hebbian(1), 1)),
-        "not for a group": lambda: fixed_point({"a": pair()[0], "b": pair()[0]}, pair()[1], rule),
         "WeightRule": lambda: fixed_point(*modules, to.WeightPerturbation(0.1, 0.01)),
         r"stable at all \d+ values that were tried": lambda: stability_limit(
             *modules, to.GradientRule, 0.5, 1.5

@@ -1,8 +1,11 @@
 """Order-parameter theory for N → ∞: the ODE for any rule, and the papers' closed forms."""
 
+from .analysis.rates import rates
+from .analysis.stability import stability_limit
+from .analysis.steady import fixed_point
 from .budget import NoTheory
 from .papers import hara, utsumi
-from .questions import fixed_point, optimal_schedule, stability_limit
+from .questions import optimal_schedule
 from .solve import solve
 
 __all__ = [
@@ -10,6 +13,7 @@ __all__ = [
     "fixed_point",
     "hara",
     "optimal_schedule",
+    "rates",
     "solve",
     "stability_limit",
     "utsumi",

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..dynamics.model import Model
 from .distance import over
-from .modal.chart import spikes_of_teachers
+from .modal.coordinates import spikes_of_teachers
 from .snapshot import TheoryState
 from .trajectory import Trajectory
 

@@ -1,14 +1,30 @@
-"""Solves with the best averages that suit each lesson, and measures the error."""
+"""Solves the equations for a learning curve, and estimates the error of that solution.
+
+The estimate comes from *checks*: further solutions with cruder averages, steps and coordinates,
+which are also nudged by about the rounding of the weights.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from .averages.method import FIRST_POINTS, AveragingMethod, ModelAverages
+from ..dynamics.measures import measure
+from ..dynamics.state import State
+from .averages.base import Visits
+from .averages.method import FIRST_POINTS, ModelAverages
 from .budget import Doubt, EndsEarly
-from .trajectory import ODE, Trajectory
+from .coordinates import Coordinates
+from .equations import Equations
+from .paths import follow
+from .proofs import held_row_doubts
+from .rounding import Nudge, Route
+from .snapshot import TheoryState
+from .trajectory import Trajectory
 
+_JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
 # How far a check's route may be from the solution's: before more are tried, and at most.
@@ -26,47 +42,65 @@ _CHEAP_WORK = 3e8
 _LARGEST_CLOUD, _LARGEST_CLOUD_FOR_RARE_EXAMPLES = 2**24, 2**21  # numbers
 
 
-def converge(ode: ODE, method: str) -> Trajectory:
-    """The trajectory, with its method and an estimate of its error."""
-    averaging = AveragingMethod(ode.model, ode.probes, ode.fixed, method)
-    found, errors = averaging.run(lambda: _Attempt(ode, averaging).solve())
-    if doubts := [*found.doubts, *_unsure(ode, found, errors)]:
-        count = int(np.searchsorted(ode.times, min(doubt.t for doubt in doubts), "right"))
+def converge(equations: Equations, start: TheoryState, times: np.ndarray) -> Trajectory:
+    """The trajectory from `start`, with its method and an estimate of its error.
+
+    It ends before the first of `times` at which it cannot be trusted, and its note says why.
+    """
+    solver = _CurveSolver(equations, start, times)
+    solution, errors = solver.averaging.run(solver.refined)
+    found = solution.trajectory
+    if doubts := [*solution.doubts, *solver.unsure_errors(solution, errors)]:
+        count = int(np.searchsorted(times, min(doubt.t for doubt in doubts), "right"))
         # The first doubt names the cause, of which the others are effects.
-        found, errors = found.first(count, doubts[0].cause), errors[:count]
-    error, method = (
-        found.error + float(errors.max(initial=0)),
-        "analytic" if averaging.is_analytic else "numeric",
+        found = replace(found, states=found.states[:count], diverged_at=None, note=doubts[0].cause)
+        errors = errors[:count]
+    return replace(
+        found,
+        method="analytic" if solver.averaging.is_analytic else "numeric",
+        error=found.error + float(errors.max(initial=0)),
+        skipped=solver.averaging.skipped,
     )
-    return replace(found, method=method, error=error, ways=averaging.skipped)
 
 
-class _Attempt:
-    """With one method of averaging for each lesson."""
+class _Solution(NamedTuple):
+    """The solution or one check, with all that they are compared by."""
 
-    def __init__(self, ode: ODE, averaging: AveragingMethod) -> None:
-        self._ode, self._averaging, self._widths = ode, averaging, averaging.sampled_widths
-        is_analytic = averaging.is_analytic
-        self._floor = _LEAST_CLOSED_ERROR if is_analytic else _LEAST_ERROR
-        if ode.rows.is_angle.any():  # which changes by the rounding itself, not by its square
-            self._floor = max(self._floor, ode.rounding)
-        self._is_closed = is_analytic and not self._widths
+    trajectory: Trajectory
+    route: Route  # at the times that were asked for, and between them
+    curves: np.ndarray  # [t, count]: the variables in `_JUDGED`
+    names: tuple[str, ...]  # of the curves
+    lengths: np.ndarray  # [t, learners]
+    visits: Visits
+    doubts: tuple[Doubt, ...]
 
-    def solve(self) -> tuple[Trajectory, np.ndarray]:
-        """The errors come from checks. Sample points are added until those are small."""
-        ode, count = self._ode, FIRST_POINTS
-        duration = ode.times[-1] - ode.times[0]
-        visits = [(ode.times[0], ode.start)] if ode.times[-1] > ode.times[0] else []
+    def apart_from(self, checks: "list[_Solution]") -> np.ndarray:
+        """For each time of the route, how far away the furthest check is."""
+        return np.max([self.route.apart_from(check.route) for check in checks], 0)
+
+
+class _CurveSolver:
+    def __init__(self, equations: Equations, start: TheoryState, times: np.ndarray) -> None:
+        self._equations, self._start, self._times = equations, start, times
+        self.averaging = equations.averaging()
+        self._starts = {0: (equations.coordinates, _first_state(equations.coordinates, start))}
+
+    def refined(self) -> tuple[_Solution, np.ndarray]:
+        """The solution and its curves' errors. Sobol points are added until those are small."""
+        times, budget, count = self._times, self._equations.budget, FIRST_POINTS
+        coordinates, duration = self._equations.coordinates, times[-1] - times[0]
+        widths = self.averaging.sampled_widths
+        visits = [(times[0], coordinates.seen(coordinates.start))] if duration else []
         while True:
-            built, before = self._averaging.build(count), ode.budget.left
-            # Testing a cloud where the last one went saves solving with one that is too small.
-            if (unseen := built.unseen(visits, duration, with_products=False)).max() <= _LIMIT:
-                found = replace(ode.solve(built, built.accuracy, None), floor=self._floor)
+            averages, before = self.averaging.build(count), budget.left
+            # Testing the points where the last solution went saves solving with too few.
+            if (unseen := averages.unseen(visits, duration, with_products=False)).max() <= _LIMIT:
+                found = self._solved(averages)
                 visits = found.visits
-                unseen = built.unseen(visits, duration)
+                unseen = averages.unseen(visits, duration)
             if unseen.max() > _LIMIT:
                 count *= 4
-                if count * max(self._widths) > _LARGEST_CLOUD_FOR_RARE_EXAMPLES:
+                if count * max(widths) > _LARGEST_CLOUD_FOR_RARE_EXAMPLES:
                     t = visits[(unseen > _LIMIT).argmax()][0]
                     raise EndsEarly(
                         f"near t = {t:.3g} the update comes from examples "
@@ -75,96 +109,193 @@ class _Attempt:
                         t,
                     )
                 continue
-            built.refuse_narrow_bumps(visits)
+            averages.refuse_narrow_bumps(visits)
             checks = self._checks(found, count)
-            errors = self._errors(found, checks, built, unseen.max())
-            trusted = ode.times <= min((doubt.t for doubt in found.doubts), default=np.inf)
+            errors = _errors(found, checks, averages.accuracy.tolerance, unseen.max())
+            trusted = times <= min((doubt.t for doubt in found.doubts), default=np.inf)
             overlaps = self._overlap_errors(found, checks) * trusted
             share = max(
-                _shares(found, errors)[trusted].max(), overlaps.max() * _AIM / _AIM_OF_OVERLAPS
+                _shares(found, errors, self._least_error)[trusted].max(),
+                overlaps.max() * _AIM / _AIM_OF_OVERLAPS,
             )
-            next_cost = 5 * (before - ode.budget.left)
-            doubts = [*self._parting(found, checks), *_unsure_overlaps(ode, overlaps)]
-            if doubts := [doubt for doubt in doubts if doubt.t < ode.times[trusted][-1]]:
-                found, share = replace(found, doubts=(*found.doubts, *doubts)), np.inf
-            found = replace(found, end=replace(found.end, checks=tuple(x.end for x in checks)))
-            error = found.error + built.accuracy.least_error
-            found, count = replace(found, points=count, error=error), 4 * count
-            affordable = min(ode.budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
-            is_done = not self._widths or share <= _AIM or next_cost > affordable
-            if is_done or count * max(self._widths) > _LARGEST_CLOUD:
-                return found, errors
+            next_cost = 5 * (before - budget.left)
+            doubts = [*self._parting(found, checks), *self._unsure_overlaps(overlaps)]
+            if doubts := [doubt for doubt in doubts if doubt.t < times[trusted][-1]]:
+                found, share = found._replace(doubts=(*found.doubts, *doubts)), np.inf
+            affordable = min(budget.left, np.inf if share > _LIMIT else _CHEAP_WORK)
+            is_done = not widths or share <= _AIM or next_cost > affordable
+            if is_done or 4 * count * max(widths) > _LARGEST_CLOUD:
+                own = found.trajectory
+                end = replace(own.end, checks=tuple(x.trajectory.end for x in checks))
+                error = own.error + averages.accuracy.least_error
+                own = replace(own, end=end, points=count, error=error)
+                return found._replace(trajectory=own), errors
+            count *= 4
 
-    def _checks(self, found: Trajectory, count: int) -> list[Trajectory]:
-        """One is enough, unless the curve is so sensitive that it may have agreed by chance."""
-        ode = self._ode
+    def _solved(
+        self, averages: ModelAverages, check: int = 0, beside: Route | None = None
+    ) -> _Solution:
+        """The solution, or a check from 1 on, at the times of the route that it is `beside`."""
+        model, (coordinates, first) = self._equations.model, self._start_of(check)
+        equations = self._equations.on(coordinates).using(averages)
+        if check:
+            shape = coordinates.seen(first).coordinates[model.student_rows].shape
+            nudge = Nudge(equations.rounding, check)
+            equations = equations.adjusted(partial(nudge.of_pushes, shape=shape))
+        diverged: list[np.ndarray] = []
 
-        def check(number: int) -> Trajectory:
-            built = self._averaging.build(count, number)
-            return ode.check(number).solve(built, built.accuracy, found.route)
+        def stop(t: float, state: State) -> bool:
+            if (flags := equations.diverged(t, state)).any():
+                diverged.append(flags)
+            return bool(flags.any())
 
-        checks = [check(1)]
-        apart = found.apart_from(checks).max()
-        number = _CHECKS if self._widths or apart > _SENSITIVE else ode.earlier_checks
-        checks += map(check, range(2, number + 1))
+        times = self._times if beside is None else np.union1d(self._times, beside.times)
+        path = follow(
+            equations,
+            first,
+            times,
+            stop,
+            joins_twins=True,
+            has_waypoints=not check,
+            is_check=check > 0,
+        )
+        asked = path.states[np.searchsorted(path.times, self._times)]
+        states, end = coordinates.read(asked)
+        exponents = _resized(asked.exponents, model.rows)
+        states, end = replace(states, exponents=exponents), replace(end, exponents=exponents[-1])
+        values = measure(model, states)
+        trajectory = Trajectory(
+            states,
+            path.stopped_at,
+            end,
+            None if path.stopped_at is None else diverged[-1],
+            error=float(np.nan_to_num(values.get("eps_vote_error", 0.0)).max()),
+            chance=coordinates.chance(asked),
+        )
+        doubts: list[Doubt] = []
+        if not check:
+            probes, along = equations.probes, (path.times, path.states)
+            doubts += equations.twins.doubts(coordinates, probes, averages, *along)
+            doubts += held_row_doubts(model, equations.edges, *along)
+        curves = {x: values[x].reshape(len(self._times), -1) for x in _JUDGED if x in values}
+        return _Solution(
+            trajectory,
+            Route.through(model, path.times, coordinates.seen(path.states)),
+            np.hstack([*curves.values()]),
+            tuple(name for name, part in curves.items() for _ in part.T),
+            values["l"].reshape(len(self._times), -1),
+            path.visits,
+            tuple(doubts),
+        )
+
+    def _start_of(self, check: int) -> tuple[Coordinates, State]:
+        """A check starts where that of the fit before has ended, or else beside the solution."""
+        if check not in self._starts:
+            equations, model = self._equations, self._equations.model
+            earlier = self._start.checks or (self._start,)
+            start = earlier[(check - 1) % len(earlier)]
+            if not (start.mean.isfinite().all() and np.isfinite(start.scatter).all()):
+                start = self._start  # that check has diverged a moment before the solution
+            coordinates = equations.coordinates.for_check(start)
+            first = _first_state(coordinates, start)
+            if check > len(self._start.checks):
+                Q = coordinates.euclidean(first).Q * (coordinates.owners >= 0)
+                trains = np.array([learner.trains_readout for learner in model.learners])
+                nudge = Nudge(equations.rounding, check)
+                first = nudge.of_start(first, Q, trains[model.scalar_owners])
+            self._starts[check] = coordinates, first
+        return self._starts[check]
+
+    def _checks(self, found: _Solution, count: int) -> list[_Solution]:
+        """One check is enough, unless the curve is so sensitive that it may agree by chance."""
+
+        def check(number: int) -> _Solution:
+            return self._solved(self.averaging.build(count, number), number, found.route)
+
+        checks, earlier = [check(1)], len(self._start.checks)
+        is_sampled = bool(self.averaging.sampled_widths)
+        is_sensitive = found.apart_from(checks).max() > _SENSITIVE
+        checks += map(check, range(2, 1 + (_CHECKS if is_sampled or is_sensitive else earlier)))
         # With closed forms the others take finer steps, whose own errors break a symmetry less.
-        is_crude = self._is_closed and apart > _SENSITIVE and ode.earlier_checks < _CHECKS
-        return checks[1:] if is_crude else checks
+        is_closed = self.averaging.is_analytic and not is_sampled
+        return checks[1:] if is_closed and is_sensitive and earlier < _CHECKS else checks
 
-    def _parting(self, found: Trajectory, checks: list[Trajectory]) -> Iterator[Doubt]:
-        """The curves alone would not show it if all have come to rest again by the next time."""
-        assert found.route is not None
-        most = _PARTED_BY_SAMPLES if self._widths else _PARTED
+    def _parting(self, found: _Solution, checks: list[_Solution]) -> Iterator[Doubt]:
+        """The first time at which a check takes another route than the solution.
+
+        The curves alone would not show that, if all have come to rest again by the next time.
+        """
+        is_sampled = bool(self.averaging.sampled_widths)
+        most = _PARTED_BY_SAMPLES if is_sampled else _PARTED
         for at in np.flatnonzero(found.apart_from(checks) > most)[:1]:
             t = found.route.times[max(at - 1, 0)]
-            what = "the error of the sample points" if self._widths else "rounding"
+            what = "the error of the sample points" if is_sampled else "rounding"
             yield Doubt(t, f"{what} decides the curve by t = {t:.3g}{_UNSTABLE}")
 
-    def _overlap_errors(self, found: Trajectory, checks: list[Trajectory]) -> np.ndarray:
+    def _overlap_errors(self, found: _Solution, checks: list[_Solution]) -> np.ndarray:
         """For each time, how far sample points leave the cosines, the readouts and Q uncertain.
 
         They may be far less certain than eps_g, which need not depend on them. A Q that has changed
         by many decades is judged by its logarithm.
         """
-        if not self._widths:
-            return np.zeros(len(self._ode.times))
-        assert found.route is not None
-        apart = found.apart_from(checks)[np.searchsorted(found.route.times, self._ode.times)]
+        if not self.averaging.sampled_widths:
+            return np.zeros(len(self._times))
+        apart = found.apart_from(checks)[np.searchsorted(found.route.times, self._times)]
         with np.errstate(all="ignore"):
             own, *others = (2 * np.log(x.lengths) for x in (found, *checks))
             shares = np.abs(np.array(others) - own) / np.maximum(np.abs(own) / 10, 1)
         return np.maximum(apart, np.nan_to_num(shares, posinf=0).max((0, 2)))
 
-    def _errors(
-        self, found: Trajectory, checks: list[Trajectory], built: ModelAverages, unseen: float
-    ) -> np.ndarray:
-        errors = np.max([found.deviation(check) for check in checks], 0)
-        sizes = np.abs(np.nan_to_num(found.curves[1:]))
-        # Two solutions that take the same steps agree far better than either is known to be right.
-        errors[1:] = np.fmax(errors[1:], built.accuracy.tolerance * sizes) + unseen * sizes
-        return errors
+    @property
+    def _least_error(self) -> float:
+        """The eps_g below which it has no digits to be judged by."""
+        floor = _LEAST_CLOSED_ERROR if self.averaging.is_analytic else _LEAST_ERROR
+        if self._equations.coordinates.is_angle.any():
+            # An angle changes by the rounding itself, and not by its square.
+            floor = max(floor, self._equations.rounding)
+        return floor
+
+    def unsure_errors(self, found: _Solution, errors: np.ndarray) -> Iterator[Doubt]:
+        for at, curve in np.argwhere(_shares(found, errors, self._least_error) > _LIMIT)[:1]:
+            cause = (
+                f"the solution does not converge: at t = {self._times[at]:.6g}, "
+                f"{found.names[curve]} = {found.curves[at, curve]:.3g} is uncertain by "
+                f"{errors[at, curve]:.2g}; try a shorter time"
+            )
+            yield Doubt(self._times[max(at - 1, 0)], cause)
+
+    def _unsure_overlaps(self, shares: np.ndarray) -> Iterator[Doubt]:
+        for at in np.flatnonzero(shares > _LIMIT)[:1]:
+            cause = (
+                f"the sample points leave R, Q or the readout uncertain by {shares[at]:.0%} at "
+                f"t = {self._times[at]:.6g}; try a shorter time"
+            )
+            yield Doubt(self._times[max(at - 1, 0)], cause)
 
 
-def _shares(found: Trajectory, errors: np.ndarray) -> np.ndarray:
-    """The errors as shares of eps_g, down to where that has lost its digits anyway."""
+def _errors(
+    found: _Solution, checks: list[_Solution], tolerance: float, unseen: float
+) -> np.ndarray:
+    """`[t, curves]`. Where the solution or a check has diverged, they count as equal."""
+    errors = np.max([np.nan_to_num(np.abs(found.curves - x.curves)) for x in checks], 0)
+    sizes = np.abs(np.nan_to_num(found.curves[1:]))
+    # Two solutions that take the same steps agree far better than either is known to be right.
+    errors[1:] = np.fmax(errors[1:], tolerance * sizes) + unseen * sizes
+    return errors
+
+
+def _shares(found: _Solution, errors: np.ndarray, least_error: float) -> np.ndarray:
+    """The errors as shares of the curves. That of a cosine counts as it is."""
     is_cosine = np.array(found.names) == "cosine_between"
-    return errors / np.where(is_cosine, 1, np.nan_to_num(found.curves) + found.floor)
+    return errors / np.where(is_cosine, 1, np.nan_to_num(found.curves) + least_error)
 
 
-def _unsure(ode: ODE, found: Trajectory, errors: np.ndarray) -> Iterator[Doubt]:
-    for at, curve in np.argwhere(_shares(found, errors) > _LIMIT)[:1]:
-        cause = (
-            f"the solution does not converge: at t = {ode.times[at]:.6g}, "
-            f"{found.names[curve]} = {found.curves[at, curve]:.3g} is uncertain by "
-            f"{errors[at, curve]:.2g}; try a shorter time"
-        )
-        yield Doubt(ode.times[max(at - 1, 0)], cause)
+def _first_state(coordinates: Coordinates, start: TheoryState) -> State:
+    return replace(coordinates.start, exponents=_resized(start.exponents, coordinates.rows))
 
 
-def _unsure_overlaps(ode: ODE, shares: np.ndarray) -> Iterator[Doubt]:
-    for at in np.flatnonzero(shares > _LIMIT)[:1]:
-        cause = (
-            f"the sample points leave R, Q or the readout uncertain by {shares[at]:.0%} at "
-            f"t = {ode.times[at]:.6g}; try a shorter time"
-        )
-        yield Doubt(ode.times[max(at - 1, 0)], cause)
+def _resized(exponents: np.ndarray | None, count: int) -> np.ndarray:
+    """The exponents of `count` rows. A state and its model share the learners' rows, the first."""
+    if exponents is None:
+        return np.zeros(count)
+    return np.concatenate([exponents, np.zeros((*exponents.shape[:-1], count))], -1)[..., :count]

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 from ..dynamics.errors import output_matrix
+from ..dynamics.measures import learner_state
+from ..dynamics.model import Model
 from ..dynamics.network import Network
 from ..dynamics.state import State, dot, gram, squares
 from ..dynamics.task import Task
@@ -12,13 +14,16 @@ _FLOAT64_ANGLE = 1e-13
 _ROUNDING = 1e-14  # of a difference of squares
 
 
-def over(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
+def safe_divide(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
     """top / bottom, and 0 where bottom is 0."""
     return top / np.where(bottom == 0, np.inf, bottom)
 
 
+over = safe_divide
+
+
 def unit_rows(rows: np.ndarray) -> np.ndarray:
-    return over(rows, np.sqrt(squares(rows))[..., None])
+    return safe_divide(rows, np.sqrt(squares(rows))[..., None])
 
 
 def along_and_across(
@@ -33,7 +38,7 @@ def along_and_across(
 
 def angles_between(state: State) -> np.ndarray:
     """Of every two rows, with the digits of a small angle. Zero rows count as parallel."""
-    inverse = over(1.0, np.sqrt(state.Q))
+    inverse = safe_divide(1.0, np.sqrt(state.Q))
     directions, scatter = inverse[:, None] * state.coordinates, np.outer(inverse, inverse)
     scatter *= state.scatter
     spreads = scatter.diagonal() + scatter.diagonal()[:, None]
@@ -49,12 +54,12 @@ def square_root(covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray
 
     It is the symmetric root of the cosines, which changes continuously even where it loses rank.
     """
-    inverse = over(1.0, lengths)
+    inverse = safe_divide(1.0, lengths)
     cosines = covariance * inverse[..., None] * inverse[..., None, :]
     values, vectors = np.linalg.eigh(np.nan_to_num(cosines).clip(-1, 1))
     roots = np.sqrt(np.where(values > _ROUNDING, values, 0))[..., None, :]
     factor = lengths[..., None] * gram(vectors * roots, vectors)
-    return factor, gram(over(vectors, roots), vectors) * inverse[..., None, :]
+    return factor, gram(safe_divide(vectors, roots), vectors) * inverse[..., None, :]
 
 
 class Distance:
@@ -118,3 +123,20 @@ class Distance:
         readout = output_matrix(self._student, state.scalars)
         inside = squares(self._aim - readout @ state.coordinates).sum(-1)
         return inside + np.maximum((readout @ state.scatter @ readout.mT).trace(0, -2, -1), 0)
+
+
+def distances_of(model: Model, fixed: np.ndarray, start: State) -> list[Distance]:
+    """Each learner's distance from the truth. `fixed` has the teachers' coordinates."""
+    return [
+        Distance(learner.student, model.task, fixed, learner_state(model, start, index))
+        for index, learner in enumerate(model.learners)
+    ]
+
+
+def row_gaps(model: Model, distances: list[Distance], state: State) -> np.ndarray:
+    """Each row's length, or a student unit's distance from making no error if that is less."""
+    gaps = np.sqrt(state.Q)
+    for index, distance in enumerate(distances):
+        rows, own = model.rows_of(index), learner_state(model, state, index)
+        gaps[..., rows] = np.minimum(distance.of_rows(own), gaps[..., rows])
+    return gaps

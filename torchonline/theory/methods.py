@@ -11,10 +11,11 @@ from ..dynamics.state import State
 from .averages import analytic
 from .budget import WORK, Budget, EndsEarly, NoTheory
 from .convergence import converge
-from .modal.ode import ModalODE
+from .coordinates import Coordinates
+from .equations import Equations
 from .snapshot import TheoryState
 from .subgroup import Subgroup, diverged_at_start, spliced
-from .trajectory import ODE, Trajectory
+from .trajectory import Trajectory
 
 METHODS = ("auto", "analytic", "numeric")
 _MANY_ROWS, _SHARE_FOR_MANY_ROWS = 32, 0.05
@@ -51,12 +52,12 @@ def integrate_early_part(
     times: np.ndarray,
     method: str,
     share: float = 1.0,
-    kind: type[ODE] | None = None,
+    kind: type[Coordinates] | None = None,
 ) -> Trajectory:
     """As `integrate`, but for as many of the first times as it can. Its `note` says why not all.
 
     With "auto" a wide student gets less work, so that it does not hold up a simulation. It has
-    the `share` of the cap on work, and solves another `kind` of ODE if one is given.
+    the `share` of the cap on work, and takes another `kind` of coordinates if one is given.
     """
     solve = partial(
         _integrate, model, start, method=method, is_optional=method == "auto", kind=kind
@@ -83,7 +84,7 @@ def _integrate(
     method: str,
     is_optional: bool,
     share: float,
-    kind: type[ODE] | None = None,
+    kind: type[Coordinates] | None = None,
 ) -> Trajectory:
     if reason := unsupported(model, method):
         raise NoTheory(reason)
@@ -100,11 +101,11 @@ def _integrate(
         return _already_diverged(model, start, times, used)
     if are_gone.any():
         return of_survivors(are_gone)
-    kind = kind or (ODE if model.inputs.spectrum is None else ModalODE)
-    ode = kind(model, start, times, _budget(model, used, is_optional, share))
+    budget = _budget(model, used, is_optional, share)
+    equations = Equations(model, start, (times[0], times[-1]), budget, method, kind)
     work = sum(entry.work(lesson) for lesson, entry in entries.items() if entry)
-    ode.budget.require(_FEWEST_AVERAGES * work * (len(times) > 1))
-    found = converge(ode, method)
+    budget.require(_FEWEST_AVERAGES * work * (len(times) > 1))
+    found = converge(equations, start, times)
     if found.diverged_at is None or found.are_gone is None or found.are_gone.all():
         return found
     count = int(np.isfinite(found.states.Q).all(1).sum())

@@ -16,7 +16,7 @@ from ..dynamics.learner import Turn
 from ..dynamics.model import Model
 from ..dynamics.state import State
 from .budget import Doubt
-from .velocity import LEAST_Q
+from .coordinates import LEAST_Q
 
 
 class Multiples(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..dynamics.starting import Carry
-from ..models.covariance import Spectrum
+from ..models.covariance import Levels, Spectrum
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,7 @@ class TheoryState:
         rest = weights - (mean := weights.mean(0))
         if spectrum is None:
             return TheoryState(mean, (rest @ rest.mT).mean(0).cpu().numpy())
-        rest = spectrum.to_axes(rest).permute(2, 1, 0)
-        scatter = np.zeros((len(spectrum.levels.counts), len(mean), len(mean)))
-        np.add.at(scatter, spectrum.levels.of_axis, (rest @ rest.mT).cpu().numpy() / len(weights))
-        return TheoryState(mean, scatter)
+        return TheoryState(mean, scatter_by_level(spectrum.to_axes(rest), spectrum.levels))
 
     def handed_over(self, carry: Carry) -> "TheoryState":
         added, index = carry.added, carry.sources
@@ -57,6 +54,14 @@ class TheoryState:
             None if self.exponents is None else taken(self.exponents, rows, fill=0.0),
             tuple(check.taken(rows, scalars) for check in self.checks),
         )
+
+
+def scatter_by_level(rows: Tensor, levels: Levels) -> np.ndarray:
+    """`[levels, rows, rows]`: the mean Gram matrix of `[count, rows, axes]` in each eigenspace."""
+    by_axis = rows.permute(2, 1, 0)
+    scatter = np.zeros((len(levels.counts), rows.shape[1], rows.shape[1]))
+    np.add.at(scatter, levels.of_axis, (by_axis @ by_axis.mT).cpu().numpy() / len(rows))
+    return scatter
 
 
 def taken(array: np.ndarray, index: np.ndarray, axis: int = -1, fill: float = np.nan) -> np.ndarray:

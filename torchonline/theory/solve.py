@@ -11,23 +11,19 @@ import xarray as xr
 from .._support import arguments
 from .._support.messages import warn
 from .._support.threads import plain_torch
-from ..dynamics.building import build_model
 from ..dynamics.config import Config, Students
 from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning, largest_squares
 from ..dynamics.measures import measure
-from ..dynamics.model import Model
 from ..dynamics.observables import Observable
-from ..dynamics.starting import Carry
 from ..results.datasets import to_dataset
 from ..rules import Rule
-from .analysis.fluctuations import refuse_taken_names, spread_around
-from .analysis.system import why_no_analysis
+from .analysis.fluctuations import refuse_taken_names, spread_around, why_no_fluctuations
 from .binary import why_no_binary_theory
 from .budget import NoTheory
 from .caveats import caveat
 from .methods import METHODS, integrate
-from .snapshot import TheoryState
+from .posing import pose
 
 
 def solve(
@@ -72,14 +68,16 @@ def solve(
     fluctuations = arguments.flag("fluctuations", fluctuations)
     from_zero = np.union1d([0.0], times)
     with plain_torch():
-        given = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
-        model, start = posed(given)
+        config = Config(
+            student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe
+        )
+        model, start = pose(config)
         try:
             if reason := why_no_binary_theory(model, start.mean[None], fluctuations):
                 raise NoTheory(reason)
             if fluctuations:
                 refuse_taken_names(model)
-                if reason := why_no_analysis(model):
+                if reason := why_no_fluctuations(model):
                     raise NoTheory(f"{reason}; leave fluctuations at False")
             trajectory = integrate(model, start, from_zero, method)
             values = measure(model, trajectory.states[-len(times) :])
@@ -108,12 +106,3 @@ def solve(
             stacklevel=2,
         )
     return to_dataset(values, times, learners=model.names).assign_attrs(attributes)
-
-
-def posed(given: Config) -> tuple[Model, TheoryState]:
-    """The checked model, and its start at the modules. Call it under `plain_torch`."""
-    model = build_model(given)
-    for message in model.advice:
-        warn(message)
-    carry = Carry().into(model)
-    return model, TheoryState.of(given.starting_weight()[None]).handed_over(carry)

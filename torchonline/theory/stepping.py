@@ -7,6 +7,7 @@ import itertools
 from bisect import bisect
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from .._support.scipy_internals import derivative, next_step_size, radau, take_s
 from ..dynamics.state import State
 from .budget import NoTheory
 from .events import Events, StepPath
-from .velocity import Velocity
+from .jacobian import FORWARD, differences
+from .scaled_vector import ScaledVector
 
 _STEPS_BETWEEN_STIFFNESS_TESTS = 12
 _LOOK_AHEAD = 1e-3  # a time; see `_look_ahead`
@@ -35,6 +37,7 @@ class Steps(NamedTuple):
     ends: list[tuple[float, np.ndarray]]  # t and the vector at the end of each step
     after_events: list[int]  # the steps that began at the start or at an event
     pieces: list[tuple[float, float, Any]]  # each step's start, time offset and dense output
+    at_divergence: np.ndarray | None = None  # the vector at `diverged_at`
 
     def at(self, t: float) -> np.ndarray:
         """The vector at any time. `follow` must have been called with `is_dense`."""
@@ -43,7 +46,7 @@ class Steps(NamedTuple):
 
 
 def follow(
-    velocity: Velocity,
+    velocity: ScaledVector,
     times: np.ndarray,
     diverged: Callable[[float, np.ndarray], bool],
     events: Events,
@@ -90,7 +93,9 @@ def follow(
                     states[done:reached] = stepper.dense_output()(elapsed[done:reached]).T
                     done = reached
                 if stop is not None:
-                    return steps._replace(diverged_at=stop)
+                    return steps._replace(
+                        diverged_at=stop, at_divergence=stepper.dense_output()(after)
+                    )
                 steps.ends.append((begin + after, y))
     return steps
 
@@ -109,7 +114,7 @@ class Stepper:
     """
 
     def __init__(
-        self, velocity: Velocity, events: Events, begin: float, end: float, y: np.ndarray
+        self, velocity: ScaledVector, events: Events, begin: float, end: float, y: np.ndarray
     ) -> None:
         self._ode, self._accuracy = velocity, velocity.accuracy
         self._tolerances = velocity.tolerances
@@ -118,8 +123,8 @@ class Stepper:
         self._steps, self._stiff = 0, False
         self._dense: Any = None
         self._growth_rate = 0.0  # the rate of the Jacobian's fastest unstable mode
-        self._usual_step = self._accuracy.first_step / velocity.rows.pace
-        self._look_ahead_time = _LOOK_AHEAD / velocity.rows.pace
+        self._usual_step = self._accuracy.first_step / velocity.coordinates.pace
+        self._look_ahead_time = _LOOK_AHEAD / velocity.coordinates.pace
         self._time_left: float | None = None  # a bound on the time to a sharp event that is near
         self._restart(0.0, y, self._length, self._usual_step)
         self._look_ahead()
@@ -286,8 +291,8 @@ class Stepper:
     def _jacobian(self, elapsed: float, y: np.ndarray) -> np.ndarray:
         here, sizes = self._velocity(elapsed, y), self._difference_steps(y)
         self._refuse_near_switch(elapsed, y, np.diag(sizes))
-        columns = [self._velocity(elapsed, y + step) - here for step in np.diag(sizes)]
-        jacobian = np.nan_to_num(np.stack(columns, 1) / sizes, posinf=0, neginf=0)
+        changes = differences(partial(self._velocity, elapsed), y, np.diag(sizes), FORWARD, here)
+        jacobian = np.nan_to_num(changes.T / sizes, posinf=0, neginf=0)
         balanced = np.nan_to_num(jacobian * sizes / sizes[:, None], posinf=0, neginf=0)
         rates = np.linalg.eigvals(balanced) if len(y) <= _LARGEST_SPECTRUM else np.zeros(1)
         error = 3 * self._accuracy.tolerance**0.5 * np.abs(rates).max()  # of the finite differences

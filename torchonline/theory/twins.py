@@ -21,9 +21,9 @@ from ..dynamics.state import State, scaled, squares
 from .averages.base import Averages
 from .averages.probe import RuleProbe
 from .budget import Doubt
+from .coordinates import Coordinates
 from .distance import over
 from .proofs import Multiples, UpdateProver
-from .velocity import Rows
 
 _ROUNDING_OF_SQUARES = 1e-14
 _NO_DIFFERENCE = 1e-13  # a share of ⟨f²⟩
@@ -84,7 +84,7 @@ class Twins:
 
     def doubts(
         self,
-        rows: Rows,
+        coordinates: Coordinates,
         probes: Sequence[RuleProbe],
         pushes: Averages,
         times: np.ndarray,
@@ -99,12 +99,14 @@ class Twins:
             jumps = {probe.index for probe in probes if probe.jumps_with_field}
             first, last = np.searchsorted(times, parting.t + np.array([0, _TIME_TO_PART]), "right")
             at = min(max(first, last - 1), len(times) - 1)
-            if not jumps or not np.isfinite(Q := rows.whole(states[at]).Q).all():
+            if not jumps or not np.isfinite(Q := coordinates.euclidean(states[at]).Q).all():
                 continue
-            parallel = rows.seen(self._still_parallel(parting, states[at], Q))
+            parallel = coordinates.seen(self._still_parallel(parting, states[at], Q))
             for pair in self._left_together(parting, Q, pushes(times[at], parallel).noise):
                 if not jumps.isdisjoint(pair):
-                    labels = " and ".join(dict.fromkeys(rows.model.learners[i].label for i in pair))
+                    labels = " and ".join(
+                        dict.fromkeys(self._model.learners[i].label for i in pair)
+                    )
                     yield Doubt(
                         parting.t,
                         f"at t = {parting.t:.6g}, units of {labels} are parallel and learn alike, "

@@ -14,15 +14,14 @@ from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..engines.base import EngineStart
 from ..engines.rescaling import HELD_Q
-from ..theory.analysis.fluctuations import Origin, Spread
-from ..theory.analysis.system import why_no_analysis
+from ..theory.analysis.fluctuations import Origin, Spread, why_no_fluctuations
 from ..theory.binary import why_no_binary_theory
 from ..theory.budget import NoTheory
 from ..theory.caveats import uneven_inputs
+from ..theory.coordinates import LEAST_Q
 from ..theory.runs.forecast import NoConcentration
 from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, mean_of, spread_of
 from ..theory.snapshot import TheoryState
-from ..theory.velocity import LEAST_Q
 from .config import Starts
 from .history import History
 from .independence import evened, follows_examples, unknown_rows
@@ -146,7 +145,7 @@ class Prediction:
         carry: Carry,
         students: TheoryState | None,
     ) -> list[Origin]:
-        if reason := why_no_analysis(model):
+        if reason := why_no_fluctuations(model):
             raise NoTheory(reason)
         if students is not None:
             if len(weight := replicas.rows.weight) == 1:

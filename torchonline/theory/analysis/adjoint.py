@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from ...dynamics.state import State
-from ..averages.base import Accuracy, Averages
-from ..averages.method import ModelAverages
-from .system import Path, System
+from ..averages.base import Averages
+from ..equations import Equations
+from ..paths import Path
 
 _SUBSTEPS = 6
 _FEW_ENTRIES = 4
@@ -44,22 +44,20 @@ def factor_of(logs: np.ndarray, t_max: float) -> Callable:
     return lambda t: np.exp(np.interp(np.log1p(t), places, logs))
 
 
-def log_errors(system: System, states: State) -> np.ndarray:
-    return np.log(system.chart.measured(states)["eps_g"].ravel())
+def log_errors(equations: Equations, states: State) -> np.ndarray:
+    return np.log(equations.coordinates.measure(states)["eps_g"].ravel())
 
 
 class Adjoint:
-    def __init__(
-        self, system: System, averages: ModelAverages, accuracy: Accuracy, t_max: float
-    ) -> None:
-        self._system, self._averages, self._accuracy = system, averages, accuracy
+    def __init__(self, equations: Equations, t_max: float) -> None:
+        self._equations = equations
         self._t_max, self._span = t_max, np.log1p(t_max)
 
     def effects(self, path: Path, logs: np.ndarray, cells: int) -> Effects:
         """The ODE is linearised at the edges of `cells`, which are evenly spaced in ln(1 + t)."""
         from scipy.interpolate import make_interp_spline
 
-        system, factor = self._system, factor_of(logs, self._t_max)
+        equations, factor = self._equations, factor_of(logs, self._t_max)
         places = np.linspace(0, self._span, cells + 1)
         places[0] = places[1] / 4  # the start itself may be singular
         basis, sampled, units = self._linearised(path, np.expm1(places), factor)
@@ -76,8 +74,8 @@ class Adjoint:
         both[:, :size, :size] = values[..., :-1].sum(1) - stretch[:, None] * np.eye(size)
         both[:, :size, size:] = np.eye(size)
 
-        steps, end = 1e-4 * (basis * units[-1]).T, system.pack(path.end)
-        ends = log_errors(system, system.unpack(end + np.vstack([steps, -steps])))
+        steps, end = 1e-4 * (basis * units[-1]).T, equations.coordinates.pack(path.end)
+        ends = log_errors(equations, equations.coordinates.unpack(end + np.vstack([steps, -steps])))
         adjoint, means = np.subtract(*np.split(ends, 2)) / 2e-4, []
         for passing in torch.from_numpy(both).matrix_exp().numpy()[::-1, :size]:
             adjoint, mean = np.split(adjoint @ passing, 2)
@@ -91,32 +89,35 @@ class Adjoint:
         self, path: Path, times: np.ndarray, factor: Callable
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A `_basis`; in it each F's Jacobian with F as a last column; and their units."""
-        system, accuracy, nodes = self._system, self._accuracy, []
+        equations, nodes = self._equations, []
         for t in times.clip(0, self._t_max * (1 - 1e-12)):
             state = path.at(t)
-            averages, roughness = self._averages.near(t, state)
-            ask = partial(self._terms, averages, t, factor(t))
-            step = (roughness + system.blur(accuracy, state)) ** 0.5
-            nodes.append((state, ask, step, ask(system.pack(state)[None])[0]))
+            smooth = equations.near(t, state)
+            ask = partial(self._terms, smooth.seen_moments, t, factor(t))
+            step = (smooth.roughness + equations.blur(state)) ** 0.5
+            nodes.append((state, ask, step, ask(equations.coordinates.pack(state)[None])[0]))
         basis, parts = self._basis(np.concatenate([node[-1] for node in nodes]))
         values, units = [], []
         for state, ask, step, here in nodes:
             # In these units the adjoint changes slowly.
-            gap = np.sqrt(np.mean(system.rows.gaps(state) ** 2)) + 1e-60
+            gap = np.sqrt(np.mean(equations.coordinates.gaps(state) ** 2)) + 1e-60
             own = np.array([gap, gap**2, np.abs(state.scalars).max(initial=0) or 1])[parts]
-            slopes = (ask(system.pack(state) + step * (basis * own).T) - here) / step
+            slopes = (ask(equations.coordinates.pack(state) + step * (basis * own).T) - here) / step
             values.append(np.moveaxis(np.concatenate([slopes, here[None]]) @ basis / own, 0, -1))
             units.append(own)
         return basis, np.array(values), np.array(units)
 
     def _terms(self, averages: Averages, t: float, factor: float, points: np.ndarray) -> np.ndarray:
         """`[points, 3, entries]`: F₀, F₁ and F₂."""
-        system, states, rates = self._system, self._system.unpack(points), []
+        equations, states, rates = self._equations, self._equations.coordinates.unpack(points), []
         for state in (states[index] for index in range(len(points))):
             moments = averages(t, state)
             each = (moments.scaled(np.full((1, 1), x)) for x in factor * _SIGNS)
-            rates += [system.rates(own, state) for own in each]
-        values = system.pack(State.stack(rates)).reshape(len(points), 3, -1)
+            rates += [
+                equations.coordinates.along_spheres(equations.step.rates(own, state), state)
+                for own in each
+            ]
+        values = equations.coordinates.pack(State.stack(rates)).reshape(len(points), 3, -1)
         return _TO_POWERS @ values / factor ** np.arange(3)[:, None]
 
     def _basis(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -124,12 +125,12 @@ class Adjoint:
 
         By symmetry, an ensemble or many outputs move in far fewer directions than there are.
         """
-        system = self._system
-        parts = system.pack(
-            State(*(np.full_like(x, k) for k, x in enumerate(_parts(system.start))))
+        equations = self._equations
+        parts = equations.coordinates.pack(
+            State(*(np.full_like(x, k) for k, x in enumerate(_parts(equations.coordinates.start))))
         )
-        if system.size <= _FEW_ENTRIES:
-            return np.eye(system.size), parts.astype(int)
+        if equations.coordinates.size <= _FEW_ENTRIES:
+            return np.eye(equations.coordinates.size), parts.astype(int)
         columns, numbers = [], []
         for part in np.unique(parts):
             own = vectors * (parts == part)
@@ -137,7 +138,7 @@ class Adjoint:
             _, strengths, axes = np.linalg.svd(own, full_matrices=False)
             columns += list(kept := axes[strengths > 1e-4 * strengths[0]])
             numbers += [int(part)] * len(kept)
-        return np.reshape(columns, (-1, system.size)).T, np.array(numbers, int)
+        return np.reshape(columns, (-1, equations.coordinates.size)).T, np.array(numbers, int)
 
 
 def _parts(state: State) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,6 @@
 """One run's standard deviation at finite N, in the linear-noise approximation.
 
-The vector of a `System` has the covariance C/N, where dC/dt = A C + C Aᵀ + D. A is the Jacobian of
+The equations' vector has the covariance C/N, where dC/dt = A C + C Aᵀ + D. A is the Jacobian of
 its velocity, and D the covariance of one example's effect.
 """
 
@@ -17,12 +17,14 @@ from ...dynamics.variables import SPREAD_SUFFIX, Values
 from ..averages.method import AveragingMethod
 from ..budget import WORK, Budget, NoTheory
 from ..distance import over
+from ..equations import Equations
+from ..jacobian import CENTRAL, differences, refuse_large_jacobian
+from ..paths import follow
 from ..snapshot import TheoryState
 from ..trajectory import Trajectory
 from .covariance import Coefficients, fewest_calls, panels
 from .deviations import SHARE, deviations, is_too_wide, widest_axis
 from .increments import Increments, turning
-from .system import System, central_differences
 
 # How the runs start: alike, turned at random, at these states, or with this covariance C.
 Origin = Literal["alike", "random"] | State | np.ndarray
@@ -40,6 +42,18 @@ class Spread:
     error: float = 0.0  # an estimate of the largest relative error of eps_g_std
     note: str | None = None  # where and why it ends
     last: np.ndarray | None = None  # C at the last time
+
+
+def why_no_fluctuations(model: Model) -> str | None:
+    if model.is_group:
+        return (
+            "fluctuations are computed for one student who learns from the teacher, not for a group"
+        )
+    if model.batch_size > 1:
+        return "fluctuations are computed for one example at a time, not for batches"
+    if model.inputs.spectrum is not None or model.inputs.mixture is not None:
+        return "fluctuations are computed for white inputs only"
+    return model.why_no_theory
 
 
 def refuse_taken_names(model: Model) -> None:
@@ -62,25 +76,32 @@ def spread_around(
     count = int(np.isfinite(mean.states.Q).all(1).sum())
     if not count:
         return Spread()
-    system = System(model, start, times[0], times[count - 1], Budget(WORK))
-    job = partial(_refined, system, times, count, _first_covariance(system, origin), mean.points)
+    equations = Equations(
+        model, start, (times[0], times[count - 1]), Budget(WORK), mean.method, is_minimal=True
+    )
+    refuse_large_jacobian(equations)
+    job = partial(
+        _refined, equations, times, count, _first_covariance(equations, origin), mean.points
+    )
     with np.errstate(all="ignore"):
-        method = system.averaging(mean.method, skipped=mean.ways)
+        method = equations.averaging(skipped=mean.skipped)
         return method.run(partial(job, method))
 
 
-def _first_covariance(system: System, origin: Origin) -> np.ndarray:
+def _first_covariance(equations: Equations, origin: Origin) -> np.ndarray:
     if isinstance(origin, np.ndarray):
         return origin
     if isinstance(origin, State):
-        aligned = beside_teachers(system.model, origin)[0]
-        vectors = system.pack(aligned.part(slice(system.count), slice(None)))
-        return system.model.size * np.atleast_2d(np.cov(vectors.T))
-    return turning(system, system.start) * (origin == "random")
+        aligned = beside_teachers(equations.model, origin)[0]
+        vectors = equations.coordinates.pack(
+            aligned.part(slice(equations.coordinates.rows), slice(None))
+        )
+        return equations.model.size * np.atleast_2d(np.cov(vectors.T))
+    return turning(equations, equations.coordinates.start) * (origin == "random")
 
 
 def _refined(
-    system: System,
+    equations: Equations,
     times: np.ndarray,
     count: int,
     first: np.ndarray,
@@ -88,8 +109,8 @@ def _refined(
     method: AveragingMethod,
 ) -> Spread:
     """Sample points are added until the error is small, as long as that is cheap."""
-    pass_, size = _Pass(system, method, points, times[:count]), _FIRST_COUNT
-    budget = system.probe.budget
+    pass_, size = _Pass(equations, method, points, times[:count]), _FIRST_COUNT
+    budget = equations.budget
     while True:
         before = budget.left
         spread, error = pass_.run(first, size, len(times))
@@ -97,7 +118,7 @@ def _refined(
         if budget.left < before - budget.left:  # another pass would not reach as far
             return spread
         most = _LARGEST_CLOUD if error > _LIMIT else _CHEAP_CLOUD
-        if error <= _AIM or size * system.probe.width > most:
+        if error <= _AIM or size * equations.probes[0].width > most:
             return spread
 
 
@@ -109,37 +130,38 @@ class _Pass:
     """Along the mean path, up to where it is clear beforehand that the approximation ends."""
 
     def __init__(
-        self, system: System, method: AveragingMethod, points: int, times: np.ndarray
+        self, equations: Equations, method: AveragingMethod, points: int, times: np.ndarray
     ) -> None:
-        self._system, self._times = system, times
+        self._times = times
         self._missed = 0.0  # the largest share of ⟨f²⟩ that the sample points got wrong
-        self._lenses = [method.build(points, check) for check in (0, 1)]
-        self._pushes, self._accuracy = self._lenses[0], self._lenses[0].accuracy
-        self._breaks, self._end, self._cause = list(system.events.breaks), times[-1], ""
+        self._both = [equations.using(method.build(points, check)) for check in (0, 1)]
+        self._equations = equations = self._both[0]
+        self._breaks, self._end, self._cause = list(equations.events.breaks), times[-1], ""
         if len(times) > 1:
-            self._path = system.follow(
-                self._pushes, self._accuracy, system.start, (times[0], times[-1]), self._is_lost
+            self._path = follow(
+                equations, equations.coordinates.start, times[[0, -1]], self._is_lost, is_dense=True
             )
-            if (stop := self._path.steps.diverged_at) is not None:
+            if (stop := self._path.stopped_at) is not None:
                 self._end, self._cause = stop, "the error or the length has too few digits left"
             self._end_at_switch()
 
     def _is_lost(self, t: float, state: State) -> bool:
-        Q = state.Q[self._system.probe.rows]
+        Q = state.Q[self._equations.probes[0].rows]
         if not (Q < 1e120).all() or ((Q > 0) & (Q < 1e-120)).any():
             return True
-        return t > self._times[0] + 1 and self._system.blur(self._accuracy, state) > _MOST_BLUR
+        return t > self._times[0] + 1 and self._equations.blur(state) > _MOST_BLUR
 
     def _end_at_switch(self) -> None:
         """At the first jump of the velocity on Q, R or θ."""
-        system, steps = self._system, self._path.steps
+        equations, steps = self._equations, self._path.steps
+        assert steps is not None
         for t in (steps.pieces[i][0] for i in steps.after_events[1:]):
-            if t in system.events.breaks or t - self._times[0] < 1 / system.model.size:
+            if t in equations.events.breaks or t - self._times[0] < 1 / equations.model.size:
                 continue
             self._breaks = sorted([*self._breaks, t])
             sides = [(x, self._path.at(x)) for x in t + 1e-5 * min(t - self._times[0], 1) * _SIDES]
-            rates = [system.pack(system.rates(self._pushes(*side), side[1])) for side in sides]
-            before, after = rates / system.scales(sides[0][1])
+            rates = [equations.coordinates.pack(equations.rates(*side)) for side in sides]
+            before, after = rates / equations.coordinates.scales(sides[0][1])
             if np.abs(after - before).max() > 1e-3 * np.abs([before, after]).max():
                 self._end = t
                 self._cause = (
@@ -148,52 +170,57 @@ class _Pass:
                 return
 
     def _state(self, t: float) -> State:
-        return self._system.start if t == self._times[0] else self._path.at(t)
+        return self._equations.coordinates.start if t == self._times[0] else self._path.at(t)
 
     def _has_formed(self, t: Any) -> Any:
-        return (t - self._times[0]) * self._system.model.size >= _FEWEST_EXAMPLES
+        return (t - self._times[0]) * self._equations.model.size >= _FEWEST_EXAMPLES
 
     def _coefficients(self, t: float, is_check: bool) -> Coefficients:
-        system, state = self._system, self._system.rescaled(self._state(t))
+        equations, state = self._equations, self._equations.coordinates.rescaled(self._state(t))
         D, powers = self._increments[is_check](t, state)
-        if not is_check and (t - self._times[0]) * system.model.size >= 1:
-            known = self._pushes(t, state).noise.diagonal()
+        if not is_check and (t - self._times[0]) * equations.model.size >= 1:
+            known = equations.moments(t, state).noise.diagonal()
             self._missed = max(self._missed, over(np.abs(powers - known), powers + known).max())
-        smooth, roughness = self._lenses[is_check].near(t, state)
-        roughness = min(roughness + system.blur(self._accuracy, state), _MOST_BLUR)
+        smooth = self._both[is_check].near(t, state)
+        roughness = min(smooth.roughness + equations.blur(state), _MOST_BLUR)
         velocity, y, scales = (
-            partial(system.velocity, smooth, t),
-            system.pack(state),
-            system.scales(state),
+            partial(smooth.rhs, t),
+            equations.coordinates.pack(state),
+            equations.coordinates.scales(state),
         )
-        A = central_differences(velocity, y, (1 + is_check) * roughness ** (1 / 3) * scales)
+        steps = (1 + is_check) * roughness ** (1 / 3) * scales
+        A = differences(velocity, y, np.diag(steps), CENTRAL).T / steps
 
         def bend(C: np.ndarray) -> np.ndarray:
             if not self._has_formed(t):
                 return 0 * y
-            step = SHARE * widest_axis(system, state, C)
+            step = SHARE * widest_axis(equations, state, C)
             return (velocity(y + step) + velocity(y - step) - 2 * velocity(y)) / (2 * SHARE**2)
 
         return Coefficients(A, D, scales, bend)
 
     def _end_if_too_costly(self) -> None:
         """Each Jacobian takes two velocities for every entry."""
-        system, budget = self._system, self._system.probe.budget
+        equations, budget = self._equations, self._equations.budget
         before = budget.left
-        self._pushes(self._times[0], system.start)
-        calls = 2 * system.size * fewest_calls(self._end - self._times[0])
+        equations.moments(self._times[0], equations.coordinates.start)
+        calls = 2 * equations.coordinates.size * fewest_calls(self._end - self._times[0])
         if calls * (before - budget.left) > budget.left:
             raise _Ended(
-                f"following the covariance of {system.size:,} overlaps until t = {self._end:.4g} "
-                "would pass the cap on work; fewer units or a shorter time would need less"
+                f"following the covariance of {equations.coordinates.size:,} overlaps until "
+                f"t = {self._end:.4g} would pass the cap on work; fewer units or a shorter time "
+                "would need less"
             )
 
     def run(self, first: np.ndarray, points: int, rows: int) -> tuple[Spread, float]:
         """With `rows` times in all. Also gives the largest error, that past the end included."""
-        system, times = self._system, self._times
-        self._increments = [Increments(system, points, seed) for seed in (points, points + 1)]
+        equations, times = self._equations, self._times
+        self._increments = [Increments(equations, points, seed) for seed in (points, points + 1)]
         self._missed, worst, error, last, note = 0.0, 0.0, 0.0, first, None
-        found, reached = [deviations(system, State.stack([system.start]), first[None])], times[0]
+        found, reached = (
+            [deviations(equations, State.stack([equations.coordinates.start]), first[None])],
+            times[0],
+        )
         try:
             self._end_if_too_costly()
             until = np.union1d(times[times < self._end], [self._end])
@@ -201,18 +228,18 @@ class _Pass:
                 if not (np.isfinite(both).all() and np.isfinite(shifts).all()):
                     raise _Ended("the rule's averages have no finite derivative")
                 states = State.stack([self._state(t) for t in at])
-                values, checked = (deviations(system, states, both[:, k]) for k in (0, 1))
+                values, checked = (deviations(equations, states, both[:, k]) for k in (0, 1))
                 std, other = values["eps_g"].ravel(), checked["eps_g"].ravel()
                 errors = np.fmax(over(np.abs(std - other), std), self._missed)
-                errors *= (at - times[0]) * system.model.size >= 1
+                errors *= (at - times[0]) * equations.model.size >= 1
                 worst = max(worst, errors.max())
                 is_wide = self._has_formed(at) & is_too_wide(
-                    system, states, both[:, 0], shifts, std
+                    equations, states, both[:, 0], shifts, std
                 )
                 for index, t in enumerate(at):
                     if is_wide[index]:
                         raise _Ended(
-                            f"at N = {system.model.size:,} the runs then differ too much for a "
+                            f"at N = {equations.model.size:,} the runs then differ too much for a "
                             "linear approximation, as they do on a plateau"
                         )
                     if errors[index] > _LIMIT:

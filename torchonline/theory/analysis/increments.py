@@ -1,4 +1,4 @@
-"""D, the covariance of what one example adds to N times the vector of a `System`.
+"""D, the covariance of what one example adds to N times the equations' vector.
 
 With ξ for the input along the teachers, r for the fields of what those leave of the rows, and σ²
 for the variance of the input's noise,
@@ -15,22 +15,23 @@ import torch
 
 from ...dynamics.state import State, gram
 from ..averages.joint import JointCloud, JointProbe
-from ..flow import receivers
-from ..velocity import shrunk
-from .system import System
+from ..coordinates import shrunk
+from ..equations import Equations
 
 
 class Increments:
     """D from at least `count` Sobol points."""
 
-    def __init__(self, system: System, count: int, seed: int) -> None:
-        self._system, self._into = system, receivers(system.model, system.count)
-        self._joint = JointProbe(system.model, [system.probe], system.chart.fixed)
+    def __init__(self, equations: Equations, count: int, seed: int) -> None:
+        self._equations, self._into = equations, equations.step.into
+        self._joint = JointProbe(
+            equations.model, [equations.probes[0]], equations.coordinates.fixed
+        )
         self._cloud = JointCloud(self._joint, count, seed, is_wide=True)
 
     def __call__(self, t: float, state: State) -> tuple[np.ndarray, np.ndarray]:
         """D, and each unit's σ² ⟨f²⟩ as these points have it."""
-        system, joint, lesson = self._system, self._joint, self._system.probe.lesson
+        equations, joint, lesson = self._equations, self._joint, self._equations.probes[0].lesson
         field_map, points, weights = self._cloud.at(state)
         f, *extras = joint.answers(t, state, field_map, points).mT  # [occasions, units, points]
         extras = extras[:1] * lesson.shrinks + extras[1:] * lesson.moves_scalars
@@ -43,10 +44,13 @@ class Increments:
 
         # v = (ξ, r) is `known` times (y, z), plus an independent rest.
         views, shown = field_map.basis.shape[:2]
-        directions, whole = system.directions, system.directions + system.count
+        directions, whole = (
+            equations.coordinates.fixed.shape[1],
+            equations.coordinates.fixed.shape[1] + equations.coordinates.rows,
+        )
         covariance = np.eye(whole)
         covariance[directions:, directions:] = state.scatter
-        of_own = np.eye(system.count)[system.probe.rows]
+        of_own = np.eye(equations.coordinates.rows)[equations.probes[0].rows]
         looks = np.zeros((views, joint.fields, whole))
         looks[:, :shown, :directions] = field_map.basis
         looks[:, shown:] = np.concatenate(
@@ -57,29 +61,35 @@ class Increments:
 
         of_v, of_f, of_extras = self._effects(state)
         of_seen = np.concatenate([known[:, None] @ of_v, np.stack([of_f] * views)], 2)
-        of_seen = of_seen.reshape(views, -1, system.size)
+        of_seen = of_seen.reshape(views, -1, equations.coordinates.size)
         effects = np.concatenate([of_seen, np.stack([of_extras] * views)], 1)
         D = (effects.mT @ covariances @ effects).mean(0)
         hidden = np.tensordot(products, rest, (0, 0)) / views
         D += np.tensordot(of_v, (hidden @ of_v).sum(1), ((0, 1), (0, 1)))
-        if system.model.task.random_order:
+        if equations.model.task.random_order:
             drifts = (means.mT.numpy() @ effects)[:, 0]
             drifts -= drifts.mean(0)
             D += drifts.T @ drifts / views
-        if delta := system.model.task.drift:
-            D += 2 * delta * turning(system, state)
+        if delta := equations.model.task.drift:
+            D += 2 * delta * turning(equations, state)
         return D, products.mean(0).diagonal()
 
     def _effects(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """On the vector: of f_i v_a, `[i, a, entry]`; of f_i f_j; and of each λ_i and then g_i."""
-        system, into, lesson = self._system, self._into.T, self._system.probe.lesson
-        directions, count, units = system.directions, system.count, len(into)
+        equations, into, lesson = self._equations, self._into.T, self._equations.probes[0].lesson
+        directions, count, units = (
+            equations.coordinates.fixed.shape[1],
+            equations.coordinates.rows,
+            len(into),
+        )
 
         def packed(
             coordinates: np.ndarray, scatter: np.ndarray, g: np.ndarray | float
         ) -> np.ndarray:
             scalars = g + np.zeros((*scatter.shape[:-2], len(state.scalars)))
-            return system.pack(system.along_spheres(State(coordinates, scatter, scalars), state))
+            return equations.coordinates.pack(
+                equations.coordinates.along_spheres(State(coordinates, scatter, scalars), state)
+            )
 
         outer = into[:, None, :, None] * np.eye(directions + count)[:, None]
         along, across = outer[..., :directions], outer[..., directions:]
@@ -87,18 +97,22 @@ class Increments:
         pairs = into[:, None, :, None] * into[:, None]
         of_f = packed(np.zeros((units, units, count, directions)), (pairs + pairs.mT) / 2, 0.0)
         still = State(np.zeros((units, count, directions)), np.zeros((units, count, count)), into)
-        extras = [np.empty((0, system.size))]
+        extras = [np.empty((0, equations.coordinates.size))]
         if lesson.shrinks:
-            decay = shrunk(still, state, np.eye(count)[system.probe.rows])
+            decay = shrunk(still, state, np.eye(count)[equations.probes[0].rows])
             extras.append(packed(decay.coordinates, decay.scatter, 0.0))
         if lesson.moves_scalars:
             extras.append(packed(still.coordinates, still.scatter, np.eye(units)))
         return of_v, of_f, np.concatenate(extras)
 
 
-def turning(system: System, state: State) -> np.ndarray:
+def turning(equations: Equations, state: State) -> np.ndarray:
     """N times the covariance of the vector, if the teachers see random parts of the scatter."""
     along = np.eye(state.coordinates.size).reshape(-1, *state.coordinates.shape)
     lost = gram(along, state.coordinates)
-    effects = system.pack(State(along, -lost - lost.mT, np.zeros((len(along), len(state.scalars)))))
-    return effects.T @ np.kron(state.scatter, np.eye(system.directions)) @ effects
+    effects = equations.coordinates.pack(
+        State(along, -lost - lost.mT, np.zeros((len(along), len(state.scalars))))
+    )
+    return (
+        effects.T @ np.kron(state.scatter, np.eye(equations.coordinates.fixed.shape[1])) @ effects
+    )

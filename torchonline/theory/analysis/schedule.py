@@ -10,8 +10,9 @@ from ...dynamics.state import State
 from ..averages.base import Moments
 from ..averages.method import AveragingMethod
 from ..budget import NoTheory
+from ..equations import Equations
+from ..paths import Path, follow
 from .adjoint import Adjoint, Effects, factor_of, log_errors
-from .system import Path, System
 
 TOLERANCE = 3e-3  # of the final error
 _AIM, _GOOD_ENOUGH = 3e-5, 5e-4  # what is left to gain; the second once progress is slow
@@ -31,34 +32,40 @@ class Optimiser:
     """Its variables are the logarithms of the factor at the knots."""
 
     def __init__(
-        self, system: System, method: AveragingMethod, t_max: float, most: float, bar: ProgressBar
+        self,
+        equations: Equations,
+        method: AveragingMethod,
+        t_max: float,
+        most: float,
+        bar: ProgressBar,
     ) -> None:
-        self._system, self._t_max, self._top, self._bar = system, t_max, np.log(most), bar
-        self._averages = method.build()
-        accuracy = self._averages.accuracy
-        self._accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-6), is_rough=True)
-        self._own_accuracy, self._trials = accuracy, 0
-        self._adjoint = Adjoint(system, self._averages, accuracy, t_max)
+        self._t_max, self._top, self._bar, self._trials = t_max, np.log(most), bar, 0
+        accuracy = (averages := method.build()).accuracy
+        accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-6), is_rough=True)
+        self._equations = equations.using(averages, accuracy)
+        self._adjoint = Adjoint(equations.using(averages), t_max)
 
     def trial(self, logs: np.ndarray) -> tuple[float, Path | None]:
         """ln ε_g at the end, which is infinite if the student diverges."""
-        system, factor = self._system, factor_of(logs, self._t_max)
+        equations, factor = self._equations, factor_of(logs, self._t_max)
         self._trials += 1
         self._bar.update(self._trials)
 
         def pushes(t: float, state: State) -> Moments:
-            return self._averages(t, state).scaled(np.full((1, 1), factor(t)))
+            return equations.averages(t, state).scaled(np.full((1, 1), factor(t)))
 
         times = 0, self._t_max
-        path = system.follow(pushes, self._accuracy, system.start, times, system.has_diverged)
-        if path.steps.diverged_at is not None:
+        path = follow(
+            equations.adjusted(lambda _: pushes), equations.coordinates.start, times, is_dense=True
+        )
+        if path.stopped_at is not None:
             return np.inf, None
-        if system.blur(self._own_accuracy, path.end) > 1e-5:
+        if equations.blur(path.end) > 1e-5:
             raise NoTheory(
                 "the error falls so far that it has too few digits left to compare schedules by; "
                 "try a shorter t_max"
             )
-        return float(log_errors(system, State.stack([path.end]))[0]), path
+        return float(log_errors(equations, State.stack([path.end]))[0]), path
 
     def best_constant(self) -> float:
         from scipy.optimize import minimize_scalar

@@ -1,56 +1,135 @@
-"""Follows a steady state along a parameter, to where it loses its stability."""
+"""`stability_limit`: follows a steady state along a parameter, to where it loses its stability."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._support import arguments
 from ..._support.messages import ProgressBar
-from ..budget import NoTheory
-from .rest import NEUTRAL, distance
-from .steady import Search, Steady, polished, refuse_time
-from .system import System
+from ...dynamics.config import Config, Students
+from ...dynamics.description import Teachers
+from ...dynamics.observables import Observable
+from ...rules import Rule
+from ..budget import WORK, Budget, NoTheory
+from ..equations import Equations
+from ..methods import METHODS
+from ..posing import answering, equations_for
+from .newton import NEUTRAL, FixedPoint, distance
+from .steady import SteadySearch, polished, refuse_time
 
 TOLERANCE = 1e-4  # relative
+_WORK = 10 * WORK
+_FEWEST_JACOBIANS = 100
 _STEPS, _SHORTEST = 32, 2e-6
-_SURPRISE = 0.01  # of an eigenvalue: how far it may be from where the last three were heading
+_SURPRISE = 0.01  # the share by which an eigenvalue may miss where the last three were heading
 _FINEST = 1 / 64  # of the longest step. One that short is taken even across a kink or a jump.
-_REACH = 0.6  # a steady state that is farther from the last one is of another branch
-_NEAR = 0.1  # and so may an unstable one be, beyond this
+_REACH = 0.6  # a steady state that is farther from the last one is on another branch
+_NEAR = 0.1  # beyond this distance, an unstable one may be on another branch too
 _GENTLE = 0.05  # a rule's own rate
-_SPACING = 1.5  # between the values that a power law is fitted to
+_SPACING = 1.5  # the ratio between the values that a power law is fitted to
 
 
-class _Point(NamedTuple):
+def stability_limit(
+    student: Students,
+    teacher: Teachers,
+    rule_at: Callable[[float], Rule | Mapping[str, Rule]],
+    low: float,
+    high: float,
+    *,
+    method: str = "auto",
+    inputs: Any = "gaussian",
+    observe: Mapping[str, Observable] | None = None,
+    batch_size: int = 1,
+    learns_from: Mapping[str, str | Sequence[str]] | None = None,
+    vote: Sequence[str] | None = None,
+) -> float:
+    """Where, from `low` towards `high`, the steady state of `rule_at(low)` turns unstable.
+
+    For the largest stable learning rate, pass a rule's class: `rule_at=GradientRule`. The value is
+    good to 0.01% or better. Past it, the student need not diverge: it may rest elsewhere.
+
+    It is the first such value that the search meets. Its steps are at most 1/32 of the bracket, and
+    shorter wherever the eigenvalues bend. A narrower unstable range is missed if the eigenvalues
+    on both sides show no sign of it.
+
+    Args:
+        rule_at: makes a rule from a number, or for several learners a dict of rules.
+        method, inputs, observe, batch_size, learns_from, vote: as for `solve`.
+
+    Raises:
+        NoTheory: a `ValueError` with the reason, if there is no such value or it is not found.
+    """
+    if not callable(rule_at):
+        raise TypeError(
+            "rule_at must be a function that makes a rule from a number, such as "
+            f"lambda eta: GradientRule(eta); got {rule_at!r}."
+        )
+    low, high = arguments.number("low", low), arguments.number("high", high)
+    if low == high:
+        raise ValueError(f"low and high must differ, got {low:g} for both.")
+    method, budget = arguments.choice("method", method, METHODS), Budget(_WORK)
+    config = Config(student, teacher, None, inputs, None, batch_size, learns_from, vote, observe)
+
+    def equations_at(x: float) -> Equations:
+        return equations_for(replace(config, rule=rule_at(x)), method, budget)
+
+    with answering("stability limit"):
+        return _Continuation(equations_at, low, high).limit()
+
+
+class _Station(NamedTuple):
+    """A value of the parameter, with its steady state."""
+
     x: float
-    steady: Steady
+    point: FixedPoint
 
 
-class _Lost(Exception):
-    pass
+class _LostBranch(Exception):
+    """There is no steady state near the last one."""
 
 
-class Continuation:
-    def __init__(self, system_at: Callable[[float], System], low: float, high: float) -> None:
-        self._system_at, self._low, self._high, x = system_at, low, high, low
-        if not Search(system_at(low)).first_rate:  # a rate of 0 leaves every state at rest
-            x = low + (high - low) / 100
-            while Search(system_at(x)).first_rate > _GENTLE and abs(x - low) > 1e-30:
-                x = low + (x - low) / 4
-        steady = Search(system_at(x)).in_the_end()
-        if not steady.rest.is_stable:
+class _Continuation:
+    def __init__(self, equations_at: Callable[[float], Equations], low: float, high: float) -> None:
+        self._equations_at, self._low, self._high = equations_at, low, high
+        x, search = self._beginning()
+        search.refuse_if_costly(_FEWEST_JACOBIANS)
+        steady = search.in_the_end()
+        if not steady.point.is_stable:
             raise NoTheory(f"the state at which low={low:g} comes to rest is already unstable")
-        self._neutral_modes, self._passed = int(steady.rest.is_neutral.sum()), [_Point(x, steady)]
+        self._length_limit, self._passed = steady.limit, [_Station(x, steady.point)]
+        self._neutral_modes = int(steady.point.is_neutral.sum())
 
-    def _near(self, x: float, check: int = 0) -> Steady | None:
-        refuse_time(system := self._system_at(x))
-        nearest = min(self._passed, key=lambda point: abs(point.x - x)).steady
-        return polished(system, nearest.rest.state, _REACH, check, nearest)
+    def _beginning(self) -> tuple[float, SteadySearch]:
+        """`low`, or a value just past it if `low` is a special case, such as a rate of 0."""
+        low, x = self._low, self._low + (self._high - self._low) / 100
+        first, later = self._equations_at(low), self._equations_at(x)
+        at_low, search = SteadySearch(first), SteadySearch(later)
+        if (is_idle := at_low.first_rates == 0).any() and search.first_rates[is_idle].any():
+            while search.first_rates[is_idle].max() > _GENTLE and abs(x - low) > 1e-30:
+                x = low + (x - low) / 4
+                search = SteadySearch(self._equations_at(x))
+        elif _have_same_variables(first, later):
+            return low, at_low
+        return x, search
 
-    def _instability(self, steady: Steady) -> float:
-        return steady.rest.instability(self._neutral_modes)
+    def _near(self, x: float, check: int = 0) -> FixedPoint | None:
+        refuse_time(equations := self._equations_at(x))
+        nearest = min(self._passed, key=lambda station: abs(station.x - x)).point
+        if not _have_same_variables(equations, nearest.equations):
+            raise NoTheory(
+                f"at {x:.6g}, rule_at adds or drops Momentum, Averaged or the training of a "
+                "readout, so that the steady state has other variables; narrow the bracket"
+            )
+        found = polished(equations, nearest.state, _REACH, self._length_limit, check)
+        return None if found is None else found.point
+
+    def _instability(self, point: FixedPoint) -> float:
+        """Eigenvalues that have been 0 from the start are left out, but not one that passes 0."""
+        return point.instability(min(self._neutral_modes, int(point.is_neutral.sum())))
 
     def _scale(self, x: float) -> float:
         return max(abs(x), 1e-3 * min(abs(self._low), abs(self._high - self._low)), 1e-30)
@@ -58,26 +137,25 @@ class Continuation:
     def limit(self) -> float:
         low, high = self._low, self._high
         step, has_failed = 4 * _FINEST * self._longest_step(), False
-        with ProgressBar(
-            None, 1, bar_format="Following the steady state: {l_bar}{bar}| {elapsed}"
-        ) as bar:
+        words = "Following the steady state: {l_bar}{bar}| {elapsed}"
+        with ProgressBar(None, 1, bar_format=words) as bar:
             while (last := self._passed[-1]).x != high:
                 bar.update((last.x - low) / (high - low))
                 step = min(step, longest := self._longest_step(), key=abs)
                 x = high if abs(step) * 1.01 >= abs(high - last.x) else last.x + step
                 found = self._near(x)
-                if found and (step / longest <= _FINEST or self._is_foreseen(_Point(x, found))):
-                    if self._instability(found) <= 0 or not found.rest.rate:
-                        self._passed.append(_Point(x, found))
+                if found and (step / longest <= _FINEST or self._is_foreseen(_Station(x, found))):
+                    if self._instability(found) <= 0 or not found.rate:
+                        self._passed.append(_Station(x, found))
                         step, has_failed = step if has_failed else 2 * step, False
                         continue
-                    if distance(found.system, last.steady.rest.state, found.rest.state) < _NEAR:
-                        with suppress(_Lost):
-                            return self._crossing(last, _Point(x, found))
+                    if distance(found.equations.coordinates, last.point.state, found.state) < _NEAR:
+                        with suppress(_LostBranch):
+                            return self._crossing(last, _Station(x, found))
                 step, has_failed = (x - last.x) / 2, True
                 if abs(step) < _SHORTEST * self._scale(x):
                     return self._where_it_vanishes(x)
-        widest = np.abs(np.diff([point.x for point in self._passed])).max()
+        widest = np.abs(np.diff([station.x for station in self._passed])).max()
         raise NoTheory(
             f"the steady state is stable at all {len(self._passed)} values that were tried from "
             f"low={low:g} to high={high:g}, which lie up to {widest:.2g} apart; try a wider "
@@ -88,30 +166,33 @@ class Continuation:
         step, x = (self._high - self._low) / _STEPS, self._passed[-1].x
         return min(step, 2 * x, key=abs) if x * step > 0 else step  # for a bracket of many decades
 
-    def _is_foreseen(self, point: _Point) -> bool:
-        """Whether the leading eigenvalue is where the last points were heading. If it is not,
-        it may have passed 0 on the way. The sum of all shows that sooner where it is flat."""
+    def _is_foreseen(self, station: _Station) -> bool:
+        """Whether the leading eigenvalue is where the last three were heading.
+
+        If it is not, it may have passed 0 on the way. Where it is flat, the sum of all eigenvalues
+        shows that sooner.
+        """
         if len(earlier := self._passed[-3:]) < 2:
             return True
         *values, own = (
-            np.array([self._instability(steady), steady.rest.eigenvalues.real.sum()])
-            for _, steady in (*earlier, point)
+            np.array([self._instability(point), point.eigenvalues.real.sum()])
+            for _, point in (*earlier, station)
         )
-        places = np.array([x - point.x for x, _ in earlier]) / (earlier[-1].x - point.x)
+        places = np.array([x - station.x for x, _ in earlier]) / (earlier[-1].x - station.x)
         expected = np.linalg.solve(np.vander(places), values)[-1]
-        rest = point.steady.rest
-        blur = NEUTRAL * rest.rate + 10 * rest.errors.sum()
+        blur = NEUTRAL * station.point.rate + 10 * station.point.errors.sum()
         allowed = _SURPRISE * np.fmax(np.abs(own), np.abs(values[-1])) + blur
         return bool((np.abs(own - expected) <= allowed).all())
 
-    def _crossing(self, before: _Point, after: _Point) -> float:
+    def _crossing(self, before: _Station, after: _Station) -> float:
+        """The value between these at which the leading eigenvalue passes 0."""
         from scipy.optimize import brentq
 
         known = dict([before, after])
 
         def instability(x: float, check: int = 0) -> float:
             if (found := known.get(x) or self._near(x, check)) is None:
-                raise _Lost
+                raise _LostBranch
             return self._instability(found)
 
         limit = brentq(instability, before.x, after.x, xtol=1e-8 * self._scale(after.x))
@@ -122,23 +203,26 @@ class Continuation:
         return float(limit)
 
     def _where_it_vanishes(self, beyond: float) -> float:
-        """It runs off to infinity, or meets a saddle. Newton's method fails a little earlier, so
-        the limit is where 1/Q, or else the eigenvalue, is heading for 0 as a power law."""
-        for size in (lambda steady: 1 / steady.rest.state.Q.max(), self._depth):
-            points = [self._passed[-1]]
-            for point in reversed(self._passed):
-                if size(point.steady) > _SPACING * size(points[-1].steady):
-                    points.append(point)
-            if len(points) < 4:
+        """The value at which the steady state runs off to infinity, or meets a saddle.
+
+        Newton's method fails a little earlier. So this is where 1/Q, or else the leading
+        eigenvalue, is heading for 0 as a power law.
+        """
+        for size in (_inverse_Q, self._depth):
+            stations = [self._passed[-1]]
+            for station in reversed(self._passed):
+                if size(station.point) > _SPACING * size(stations[-1].point):
+                    stations.append(station)
+            if len(stations) < 4:
                 continue
-            values = [(x, size(steady)) for x, steady in points]
+            values, last = [(x, size(point)) for x, point in stations], stations[0].x
             roots = [_power_law_root(values[i : i + 3]) for i in range(len(values) - 2)]
             # The last states may have lost digits, and the first are not yet on the power law.
             for best in np.argsort(np.abs(np.diff(roots)))[:4]:
-                limit, chosen = roots[best], points[best : best + 3]
+                limit, chosen = roots[best], stations[best : best + 3]
                 checks = [(x, size(found)) for x, _ in chosen if (found := self._near(x, 1))]
                 errors = np.subtract([roots[best + 1], _power_law_root(checks)], limit)
-                is_ahead = (limit - points[0].x) * (beyond - points[0].x) > 0
+                is_ahead = (limit - last) * (beyond - last) > 0
                 allowed = TOLERANCE * self._scale(limit) / 2
                 if np.abs(errors).max() < allowed and (is_ahead or abs(limit - beyond) < allowed):
                     return limit
@@ -148,8 +232,18 @@ class Continuation:
             "that this turns unstable, as when rule_at jumps or low is too close to the limit"
         )
 
-    def _depth(self, steady: Steady) -> float:
-        return -self._instability(steady)
+    def _depth(self, point: FixedPoint) -> float:
+        return -self._instability(point)
+
+
+def _inverse_Q(point: FixedPoint) -> float:
+    """1/Q of the longest row whose length is free."""
+    coordinates = point.equations.coordinates
+    return float(1 / coordinates.seen(point.state).Q[~coordinates.is_held].max(initial=1e-300))
+
+
+def _have_same_variables(a: Equations, b: Equations) -> bool:
+    return a.model.row_places == b.model.row_places and a.coordinates.size == b.coordinates.size
 
 
 def _too_rough(x: float) -> NoTheory:

@@ -1,49 +1,186 @@
-"""Where the ODE ends: at a state, or at a direction while the length grows or decays for ever."""
+"""`fixed_point`: where the equations end.
+
+That is a state, or a direction while a sign student's length grows or decays for ever.
+"""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
 
-from ..._support.messages import ProgressBar
+from ..._support import arguments
+from ..._support.messages import ProgressBar, warn
+from ...dynamics.config import Config, Students
+from ...dynamics.description import Teachers
+from ...dynamics.observables import Observable
 from ...dynamics.state import State, scaled
 from ...dynamics.variables import Values
+from ...results.datasets import to_dataset
+from ...rules import Rule
 from ..averages.method import FIRST_POINTS
-from ..budget import NoTheory
-from ..velocity import growth
-from .rest import Rest, come_to_rest, distance, own_rate
-from .system import Path, System
+from ..budget import WORK, Budget, NoTheory
+from ..caveats import uneven_inputs
+from ..equations import Equations
+from ..jacobian import refuse_large_jacobian
+from ..methods import METHODS
+from ..paths import Path, fewest_batches_for_ode, follow
+from ..posing import answering, equations_for
+from .newton import COST_OF_EIGENVALUES, FixedPoint, distance, mismatch, newton, own_rates
 
-_LEGS, _LONGER = 15, 4  # each leg ends that many times later than the one before
+_LEGS, _LONGER = 15, 4  # each leg of the search ends that many times later than the one before
 _ESCAPED = 1e12  # times the starting length
 _ENDLESS = 1e30  # a length that stands for infinity, and its inverse for 0
 _STILL = 3e-6  # a distance over one leg
-_SETTLED = 1e-3  # how far a variable may be from where the ODE was left
+_SLOW = 1e-3  # a distance over one batch, below which an ODE stands for the map
+_FEW_BATCHES, _MOST_BATCHES = 500, 20_000  # in one leg
+_SETTLED = 1e-3  # how far a variable may be from where the search left the equations
 _NO_ERROR = 1e-8
 _POINTS = 4 * FIRST_POINTS
+_MOST_UNSURE = 0.05  # a share of eps_g
+_ROUNDING = 1e-11  # of a Jacobian from differences, relative to its largest eigenvalue
+_FEWEST_JACOBIANS = 6
+
+
+def fixed_point(
+    student: Students,
+    teacher: Teachers,
+    rule: Rule | Mapping[str, Rule],
+    *,
+    after: float = math.inf,
+    method: str = "auto",
+    inputs: Any = "gaussian",
+    observe: Mapping[str, Observable] | None = None,
+    batch_size: int = 1,
+    learns_from: Mapping[str, str | Sequence[str]] | None = None,
+    vote: Sequence[str] | None = None,
+) -> xr.Dataset:
+    """The state at which the ODE rests, for N → ∞. The modules are not changed.
+
+    Args:
+        after: the ODE is followed from the modules until this time, and the nearest state at rest
+            is then solved for. A time on a plateau gives that plateau.
+        method, inputs, observe, batch_size, learns_from, vote: as for `solve`.
+
+    Returns:
+        The variables of `solve`, without `t`; Q is inf or 0 where a sign student's length grows or
+        decays for ever. `eigenvalues` are the Jacobian's, the largest real part first, per unit of
+        `attrs["time"]`. With batches they are ln μ per unit of time, where one batch multiplies a
+        mode by μ. There are also `attrs["stable"]`, `attrs["error_estimate"]` for `eps_g`,
+        and `attrs["eigenvalue_error_estimate"]`. `stable` is left out where the eigenvalues' errors
+        do not decide it, and overlaps that never settle are NaN; `attrs["note"]` then says so.
+
+    Raises:
+        NoTheory: a `ValueError` with the reason, if there is no such state or it is not found.
+    """
+    after = math.inf if after == math.inf else arguments.number("after", after, 0)
+    method = arguments.choice("method", method, METHODS)
+    config = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
+    with answering("fixed point"):
+        equations = equations_for(config, method, Budget(WORK))
+        search = SteadySearch(equations)
+        search.refuse_if_costly(_FEWEST_JACOBIANS)
+        found = search.in_the_end() if after == math.inf else search.near(after)
+        if (check := polished(equations, found.point.state, 0.1, found.limit, check=1)) is None:
+            raise NoTheory("the search does not converge with the rule's numeric averages")
+        values = found.values()
+        errors = np.abs(values["eps_g"] - check.values()["eps_g"])
+        if (errors > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
+            raise NoTheory(f"the numeric averages leave its eps_g uncertain by {errors.max():.2g}")
+        error = max(float(errors.max()), found.unsettled, 2 * found.unsolved, 1e-12)
+        eigenvalues, eigenvalue_error, is_stable = _eigenvalues(found.point, check.point)
+
+    notes = []
+    if is_stable is None:
+        notes.append(
+            "There is no attrs['stable'], because an eigenvalue is too near 0 to tell its sign."
+        )
+    elif after == math.inf and not is_stable:
+        notes.append(
+            "The ODE stays at an unstable state, because it starts exactly on it or exactly "
+            "symmetric. A run will leave it; for the steady state, start from other weights."
+        )
+    if found.creeping is not None and any(np.isnan(x).any() for x in values.values()):
+        notes.append(
+            "The student makes no error in the end, but many states do that, and spare units "
+            "still move among them. The overlaps that have not settled are NaN."
+        )
+    for note in notes:
+        warn(note)
+    if cause := uneven_inputs(equations.model):
+        notes.append(f"Runs need not stay near this state, because {cause}.")
+    optional = {"stable": is_stable, "note": " ".join(notes) or None}
+    power = found.limit.power if found.limit else 0
+    return (
+        to_dataset({k: v[None] for k, v in values.items()}, np.zeros(1), (), equations.model.names)
+        .isel(t=0, drop=True)
+        .assign(eigenvalues=("mode", eigenvalues))
+        .assign_attrs(
+            {name: value for name, value in optional.items() if value is not None},
+            time={0.0: "t", 1.0: "t/l"}.get(power, f"t/l^{power:g}"),
+            error_estimate=error,
+            eigenvalue_error_estimate=eigenvalue_error,
+        )
+    )
+
+
+def _eigenvalues(point: FixedPoint, check: FixedPoint) -> tuple[np.ndarray, float, bool | None]:
+    """The eigenvalues to report, their error, and whether the state is stable."""
+    apart, is_kept = mismatch(point.eigenvalues, check.eigenvalues), np.s_[:]
+    floor = _ROUNDING * np.abs(point.eigenvalues).max()
+    # Two estimates with errors of one size may well be closer to each other than to the truth.
+    errors = 2 * np.fmax(apart, point.errors) + floor
+    deciding = errors.max()
+    if not point.equations.coordinates.is_exact:
+        # Inside a band of eigenvalues, those of a binned spectrum depend on the bins.
+        deciding = 2 * max(abs(point.growth[0] - check.growth[0]), point.errors.max()) + floor
+        is_kept = (errors <= 10 * deciding) | (np.arange(len(errors)) == 0)
+    exponents, error = point.exponents[is_kept], errors[is_kept].max()
+    # ln μ is the less certain, the smaller μ is. An ODE has μ = 1 here.
+    room = np.abs(1 + point.period * point.eigenvalues[is_kept]) - point.period * error
+    is_zero = room <= point.period * error
+    exponents = np.where(is_zero, -np.inf, exponents)
+    return exponents, float(error / room[~is_zero].min(initial=1)), point.verdict(deciding)
+
+
+class LengthLimit(NamedTuple):
+    """Says which lengths grow or decay for ever."""
+
+    trends: np.ndarray  # for each row: 1 where its length is infinite, −1 where it is 0, or else 0
+    power: float  # the rates of those rows fall as this power of their length
+
+    def held(self, equations: Equations, state: State) -> Equations:
+        """The equations of the directions, with those lengths held as in `state`, per t/l^power."""
+        coordinates = equations.coordinates.holding(self.trends != 0, state)
+        trend = self.trends[self.trends != 0][0]
+        return equations.on(coordinates, float(_ENDLESS ** (trend * self.power)))
 
 
 @dataclass(frozen=True)
-class Steady:
-    system: System
-    rest: Rest
-    trend: int = 0  # 1 where the length is infinite, and −1 where it is 0
-    power: float = 0.0  # then the eigenvalues are per unit of t/l^power
-    unsettled: float = 0.0  # how far the ODE still moved, where that decides the place
-    creeping: State | None = None  # where the ODE was left, with spare units still moving
+class SteadyState:
+    """A fixed point, with what the search knows about how the equations approach it."""
+
+    point: FixedPoint
+    limit: LengthLimit | None = None
+    unsettled: float = 0.0  # how far the state still moved, where that decides the place
+    creeping: State | None = None  # where the search ended, with spare units still moving
+
+    def _measured(self, *states: State) -> Values:
+        return self.point.equations.coordinates.measure(State.stack([*states]))
 
     def values(self) -> Values:
-        values = self.system.chart.measured(State.stack([self.rest.state]))
-        if self.trend:
-            # Observables may depend on the length in any way, so they get two looks.
-            longer = self.system.chart.measured(
-                State.stack([scaled(self.rest.state, np.full(self.system.count, 1e3**self.trend))])
-            )
-            for name, value in values.items():
-                values[name] = _limit(value, longer[name])
+        state = self.point.state
+        values = self._measured(state)
+        if self.limit:
+            # Observables may depend on the length in any way, so they are taken at two lengths.
+            further = self._measured(scaled(state, 1e3**self.limit.trends))
+            values = {name: _limit_of(value, further[name]) for name, value in values.items()}
         if self.creeping is not None:
-            for name, before in self.system.chart.measured(State.stack([self.creeping])).items():
+            for name, before in self._measured(self.creeping).items():
                 is_settled = np.isclose(before, values[name], rtol=_SETTLED, atol=_SETTLED / 10)
                 values[name] = np.where(is_settled | (name == "eps_g"), values[name], np.nan)
         return {name: value[0] for name, value in values.items()}
@@ -51,171 +188,273 @@ class Steady:
     @property
     def unsolved(self) -> float:
         """How far the step that Newton's method left out would move eps_g."""
-        if self.rest.beyond is None:
+        if self.point.next_state is None:
             return 0.0
-        errors = self.system.chart.measured(State.stack([self.rest.state, self.rest.beyond]))
-        return float(np.ptp(errors["eps_g"]))
+        errors = self._measured(self.point.state, self.point.next_state)["eps_g"]
+        return float(np.ptp(errors, axis=0).max())
 
 
-def _limit(near: np.ndarray, far: np.ndarray) -> np.ndarray:
-    """Of values at a length and at one that is 1,000 times nearer to its limit."""
-    with np.errstate(all="ignore"):
-        is_same = np.isclose(near, far, rtol=1e-9, atol=1e-12) & ~(np.abs(far) < 0.1 * np.abs(near))
-        growing = np.where(np.abs(far) > 10 * np.abs(near), np.sign(far) * np.inf, np.nan)
-        return np.where(is_same, near, np.where(np.abs(far) < 0.1 * np.abs(near), 0.0, growing))
+def _limit_of(near: np.ndarray, far: np.ndarray) -> np.ndarray:
+    """The limit of values at a length and at one that is 1,000 times nearer to its own limit."""
+    is_falling, is_rising = np.abs(far) < 0.1 * np.abs(near), np.abs(far) > 10 * np.abs(near)
+    is_same = np.isclose(near, far, rtol=1e-9, atol=1e-12)
+    return np.select([is_falling, is_same, is_rising], [0.0, near, np.sign(far) * np.inf], np.nan)
 
 
-def refuse_time(system: System) -> None:
-    if "t" in system.model.reads:
+def refuse_time(equations: Equations) -> None:
+    if "t" in equations.model.reads:
         raise NoTheory(
-            f"{system.model.name} reads s.t, so that its law keeps changing; pass the rule with "
+            f"{equations.model.name} reads s.t, so that it keeps changing; pass the rule with "
             "the rate that it has in the end"
         )
 
 
 def polished(
-    system: System, state: State, reach: float, check: int = 0, like: Steady | None = None
-) -> Steady | None:
-    """The steady state near `state`. One `like` another has the same limit of its length."""
-    trend, power = (like.trend, like.power) if like else (0, 0.0)
-    if trend:
-        system = system.at_lengths(state, _ENDLESS ** (trend * power))
+    equations: Equations,
+    state: State,
+    reach: float,
+    limit: LengthLimit | None = None,
+    check: int = 0,
+) -> SteadyState | None:
+    """The steady state within `reach` of `state`. A check has cruder averages and coordinates."""
+    coordinates, model = equations.coordinates, equations.model
+    if check and not coordinates.is_exact:
+        coordinates = coordinates.for_check(coordinates.read(State.stack([state]))[1])
+        equations, state = equations.on(coordinates), coordinates.start
+    if limit:
+        equations = limit.held(equations, state)
+    averaging = equations.averaging(is_fine=True)
 
-    method = system.averaging(is_fine=True)
-
-    def job() -> Steady | None:
-        averages = method.build(_POINTS, check)
-        if (rest := come_to_rest(system, averages, state, reach)) is None:
+    def job() -> SteadyState | None:
+        averaged = equations.using(averaging.build(_POINTS, check))
+        if (point := newton(averaged, state, reach)) is None:
             return None
         if not check:
-            aside = replace(rest.state, scatter=rest.state.scatter + np.diag(1e-4 * rest.state.Q))
-            averages.refuse_unseen([(0.0, aside)], system.time_unit / (rest.rate or 1))
-        if trend:
-            rates = system.free_rates(averages(0.0, rest.state), rest.state)
-            lengths = -trend * growth(rest.state, rates, rest.state.Q)[system.probe.rows]
-            rest = rest.with_modes(lengths)
-        return Steady(system, rest, trend, power)
+            aside = coordinates.with_scatter(point.state, 1e-4 * coordinates.seen(point.state).Q)
+            duration = equations.time_unit / (point.rate or 1)
+            averaged.averages.refuse_unseen([(0.0, coordinates.seen(aside))], duration)
+        if limit:  # an endless length has an eigenvalue too, which is negative while it goes on
+            trends = limit.trends[model.student_rows]
+            rates = averaged.length_rates(0.0, point.state)[model.student_rows]
+            point = point.with_modes((-trends * rates)[trends != 0])
+        return SteadyState(point, limit)
 
-    return method.run(job)
+    return averaging.run(job)
 
 
-class Search:
-    """Follows the ODE in ever longer legs, since Newton's method alone would find saddles."""
+class SteadySearch:
+    """Follows the equations in ever longer legs, since Newton's method alone would find saddles."""
 
-    def __init__(self, system: System) -> None:
-        refuse_time(system)
-        self._system, self._method = system, system.averaging()
+    def __init__(self, equations: Equations) -> None:
+        refuse_time(equations)
+        refuse_large_jacobian(equations)
+        self._equations, self._averaging = equations, equations.averaging()
 
-    def _followed(self, system: System, state: State, times: tuple[float, float]) -> Path:
-        first = np.where(state.Q > 0, state.Q, 1)[system.probe.rows]
-
-        def has_left(t: float, state: State) -> bool:
-            if not system.rows.is_angle.all():
-                return system.has_diverged(t, state)
-            Q = state.Q[system.probe.rows]
-            is_gone = (Q > 0) & (np.fmin(first, 1) / _ESCAPED**2 > Q)
-            return bool(is_gone.any() or not (np.fmax(first, 1) * _ESCAPED**2 > Q).all())
-
-        def job() -> Path:
-            averages = self._method.build()
-            accuracy = averages.accuracy
-            accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-8))
-            path = system.follow(averages, accuracy, state, times, has_left)
-            if times[0] == 0:
-                averages.refuse_unseen(path.visits(), times[1] * system.time_unit)
-            return path
-
-        return self._method.run(job)
-
-    def _rate(self, system: System, state: State) -> float:
-        return self._method.run(lambda: own_rate(system, self._method.build(), state))
+    def _rates(self, equations: Equations, state: State) -> np.ndarray:
+        averaging = self._averaging
+        return averaging.run(lambda: own_rates(equations.using(averaging.build()), state))
 
     @property
-    def first_rate(self) -> float:
-        return self._rate(self._system, self._system.start)
+    def first_rates(self) -> np.ndarray:
+        """How fast each learner moves at the start."""
+        return self._rates(self._equations, self._equations.coordinates.start)
 
-    def near(self, after: float) -> Steady:
-        system, state = self._system, self._system.start
-        if after > 0:
-            path = self._followed(system, state, (0.0, after))
-            if (stop := path.steps.diverged_at) is not None:
-                raise NoTheory(f"the student's length runs away by t = {stop:.4g}")
+    def refuse_if_costly(self, jacobians: int) -> None:
+        """Refuse now if this many Jacobians would pass the cap on work."""
+        equations, budget = self._equations, self._equations.budget
+        size, start = equations.coordinates.size, equations.coordinates.start
+
+        def cost_of_rates() -> float:
+            averaged = equations.using(self._averaging.build(_POINTS)).near(0.0, start)
+            before = budget.left
+            averaged.rates(0.0, start)
+            return before - budget.left
+
+        each = 2 * size * self._averaging.run(cost_of_rates) + COST_OF_EIGENVALUES * size**3
+        if jacobians * each > budget.left:
+            raise NoTheory(
+                f"the Jacobians of {size:,} overlaps would pass the cap on work; fewer units or "
+                "learners would need less"
+            )
+
+    def near(self, after: float) -> SteadyState:
+        """The fixed point that is nearest to the state at this time."""
+        equations, state = self._equations, self._equations.coordinates.start
+        if (period := equations.period) and after:
+            time = round(after * equations.model.size) // equations.model.batch_size * period
+        else:
+            time = after
+        if time > 0:
+            path = self._followed(equations, state, [0.0, time])
+            if path.stopped_at is not None:
+                raise NoTheory(f"the student's length runs away by t = {path.stopped_at:.4g}")
             state = path.end
-        if (found := polished(system, state, reach=0.9)) is None:
+        if (found := polished(equations, state, reach=0.9)) is None:
             raise NoTheory(
                 f"there is none near the state at t = {after:g}; try a time on the plateau, or "
                 "leave after at inf for the steady state"
             )
         return found
 
-    def in_the_end(self) -> Steady:
-        with ProgressBar(
-            None, math.inf, bar_format="Following the ODE: t = {n:.3g} [{elapsed}]"
-        ) as bar:
-            return self._settled(self._system, self._system.start, bar, None)
+    def in_the_end(self) -> SteadyState:
+        words = "Following the ODE: t = {n:.3g} [{elapsed}]"
+        with ProgressBar(None, math.inf, bar_format=words) as bar:
+            return self._settled(self._equations, self._equations.coordinates.start, bar, None)
+
+    def _followed(
+        self, equations: Equations, state: State, times: list[float], is_slow: bool = False
+    ) -> Path:
+        """Until a learner diverges. A sign student may grow or shrink by many more decades."""
+        coordinates, model = equations.coordinates, equations.model
+        is_angle = coordinates.is_angle[model.student_rows]
+        is_other = np.isin(range(len(model.learners)), coordinates.owners[~coordinates.is_angle])
+        first = coordinates.leading_Q(state)[model.student_rows][is_angle]
+        first[first == 0] = 1
+        least, most = np.fmin(first, 1) / _ESCAPED**2, np.fmax(first, 1) * _ESCAPED**2
+
+        def has_left(t: float, state: State) -> bool:
+            if is_other.any() and equations.diverged(t, state)[is_other].any():
+                return True
+            Q = coordinates.leading_Q(state)[model.student_rows][is_angle]
+            return bool(((Q > 0) & (least > Q)).any() or not (most > Q).all())
+
+        def job() -> Path:
+            averages = self._averaging.build()
+            accuracy = averages.accuracy._replace(tolerance=max(averages.accuracy.tolerance, 1e-8))
+            averaged = equations.using(averages, accuracy)
+            path = follow(averaged, state, times, has_left, joins_twins=True, is_slow=is_slow)
+            if times[0] == 0:
+                averages.refuse_unseen(path.visits, times[-1] * equations.time_unit)
+            return path
+
+        return self._averaging.run(job)
+
+    def _is_slow(self, equations: Equations, state: State, t: float, end: float) -> bool:
+        """Whether a leg's many batches each move the state so little that an ODE can take over."""
+        if not equations.period or equations.time_unit > 1:
+            return bool(equations.period)
+        if (count := (end - t) / equations.period) < _FEW_BATCHES or t == 0:
+            return False
+        averaging = self._averaging
+        later = averaging.run(lambda: equations.using(averaging.build()).after_batch(0.0, state))
+        if distance(equations.coordinates, state, later) < _SLOW:
+            return True
+        if count > _MOST_BATCHES and count < fewest_batches_for_ode(equations):
+            raise NoTheory(
+                f"each batch still moves the state at t = {t:.4g}, as it does when the steps "
+                "overshoot and oscillate; a smaller learning rate or batch may come to rest"
+            )
+        return False
 
     def _settled(
-        self, system: System, state: State, bar: ProgressBar, like: Steady | None
-    ) -> Steady:
-        t, end = 0.0, 4 / min(self._rate(system, state) or 1, 1)
-        polish = partial(polished, self._system, like=like)
+        self, equations: Equations, state: State, bar: ProgressBar, limit: LengthLimit | None
+    ) -> SteadyState:
+        coordinates, polish = equations.coordinates, partial(polished, self._equations, limit=limit)
+        t, end = 0.0, 4 / min(self._rates(equations, state).max() or 1, 1)
+        if (period := equations.period) and equations.time_unit == 1:
+            end = 4 * period * math.ceil(end / period / 4)  # so that every leg has whole batches
         for _ in range(_LEGS):
             bar.update(t)
-            path, earlier = self._followed(system, state, (t, end)), state
-            state, stop = path.end, path.steps.diverged_at
-            if stop is not None:
+            is_slow = self._is_slow(equations, state, t, end)
+            path, earlier = self._followed(equations, state, [t, end / 2, end], is_slow), state
+            state = path.end
+            if path.stopped_at is not None:
                 break
-            moved = distance(system, path.at(end / 2), state)
-            reach = 0.03 if path.velocity.accuracy.is_rough else 2e-3
+            moved = distance(coordinates, path.states[1], state)
+            reach = 0.03 if self._averaging.sampled_widths else 2e-3
             if moved < 10 * reach and (found := polish(state, reach)) is not None:
-                rest = found.rest
-                is_attracting = rest.is_stable and (like or not rest.is_neutral.any())
-                left = distance(system, state, rest.state)
-                has_stayed = rest.is_stable or rest.eigenvalues[0].real * end > 100
+                point = found.point
+                is_attracting = point.is_stable and (limit or not point.is_neutral.any())
+                left = distance(coordinates, state, point.state)
+                has_stayed = point.is_stable or point.growth[0] * end > 100
                 if is_attracting or (max(moved, left) < _STILL and has_stayed):
                     return replace(found, unsettled=0.0 if is_attracting else moved)
-            if self._has_no_error(state) and not system.rows.is_angle.any():
-                return self._with_spare_units(state, end)
+            if self._has_no_error(state) and (found := self._with_spare_units(state, end)):
+                return found
             t, end = end, _LONGER * end
-        ratios = np.sqrt(state.Q / np.where(earlier.Q > 0, earlier.Q, 1))[system.probe.rows]
-        trend = 1 if (ratios > 1.1).all() else -1 if (ratios < 1 / 1.1).all() else 0
-        if like is None and trend and system.rows.is_angle.all():
-            return self._without_length(state, trend, bar)
-        if stop is not None or trend > 0:
+
+        trends = self._trends(earlier, state)
+        is_moving = trends != 0
+        if limit is None and is_moving.any() and coordinates.is_angle[is_moving].all():
+            return self._without_length(state, trends, bar)
+        if path.stopped_at is not None or (trends > 0).any():
             raise NoTheory(
-                f"the student's length is still growing at t = {stop or t:.4g}; "
-                "a smaller learning rate or weight decay may give one"
+                f"{self._lengths_of(trends > 0)} is still growing at t = "
+                f"{path.stopped_at or t:.4g}; a smaller learning rate or weight decay may give one"
             )
         raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}")
 
+    def _trends(self, earlier: State, state: State) -> np.ndarray:
+        """For each row: 1 if all units of its learner have grown, −1 if all have shrunk, or 0."""
+        coordinates = self._equations.coordinates
+        before, trends = coordinates.leading_Q(earlier), np.zeros(coordinates.rows, int)
+        ratios = np.sqrt(coordinates.leading_Q(state) / np.where(before > 0, before, 1))
+        for index in range(len(self._equations.model.learners)):
+            own = coordinates.owners == index
+            trends[own] = int((ratios[own] > 1.1).all()) - int((ratios[own] < 1 / 1.1).all())
+        return trends
+
+    def _lengths_of(self, rows: np.ndarray) -> str:
+        """Words for the length of the learners that have these rows."""
+        model = self._equations.model
+        if not model.names or not rows.any():
+            return "the student's length"
+        owners = np.isin(range(len(model.learners)), self._equations.coordinates.owners[rows])
+        return "the length of " + " and ".join(x.label for x in compress(model.learners, owners))
+
     def _has_no_error(self, state: State) -> bool:
-        errors = self._system.chart.measured(State.stack([self._system.start, state]))["eps_g"]
-        return bool(errors[1] < _NO_ERROR * min(errors[0].item(), 1))
+        coordinates = self._equations.coordinates
+        if coordinates.is_angle.any():
+            return False
+        first, last = coordinates.measure(State.stack([coordinates.start, state]))["eps_g"]
+        return bool(np.all(last < _NO_ERROR * np.fmin(first, 1)))
 
-    def _with_spare_units(self, state: State, t: float) -> Steady:
-        """The ODE creeps on among states without error, and has too few digits left to follow."""
-        if (found := polished(self._system, state, 0.1)) is None:
-            raise NoTheory(
-                f"the error is heading for 0, and below {_NO_ERROR:g} at t = {t:.4g}, but spare "
-                "units keep moving, and where they end cannot be solved for"
-            )
-        return replace(found, creeping=state) if found.rest.is_neutral.any() else found
+    def _with_spare_units(self, state: State, t: float) -> SteadyState | None:
+        """Spare units creep on among states without error, with too few digits left to follow."""
+        if (found := polished(self._equations, state, 0.1)) is not None:
+            return replace(found, creeping=state) if found.point.is_neutral.any() else found
+        if all(learner.student.readout is None for learner in self._equations.model.learners):
+            return None  # no unit can be spare
+        raise NoTheory(
+            f"the error is heading for 0, and below {_NO_ERROR:g} at t = {t:.4g}, but spare "
+            "units keep moving, and where they end cannot be solved for"
+        )
 
-    def _without_length(self, state: State, trend: int, bar: ProgressBar) -> Steady:
-        system = self._system
-        state = scaled(state, _ENDLESS**trend / np.sqrt(state.Q[system.rows.leaders]))
-        rates = [self._rate(system, scaled(state, np.full(system.count, x))) for x in (1, 2)]
-        power = round(math.log2(rates[0] / rates[1]), 2) + 0.0 if all(rates) else 0.0
-        if power and system.count > system.probe.lesson.rows:
-            raise NoTheory(
-                "the length grows for ever, so that Momentum and Averaged cease to matter; pass "
-                "the rule without them"
-            )
-        held = system.at_lengths(state, _ENDLESS ** (trend * power))
-        rest = Rest(state, np.empty(0), np.empty(0), 0.0)
-        found = self._settled(held, state, bar, Steady(held, rest, trend, power))
-        if not found.rest.is_stable:
+    def _without_length(self, state: State, trends: np.ndarray, bar: ProgressBar) -> SteadyState:
+        """The search again, for the directions alone, with the lengths at their limits."""
+        equations, lengths = self._equations, np.sqrt(self._equations.coordinates.leading_Q(state))
+        state = scaled(state, np.where(trends != 0, _ENDLESS**trends / lengths, 1))
+        limit = LengthLimit(trends, self._common_power(state, trends))
+        found = self._settled(limit.held(equations, state), state, bar, limit)
+        if not found.point.is_stable:
             raise NoTheory(
                 "the length changes for longer than it can be followed, but not for ever"
             )
         return found
+
+    def _common_power(self, state: State, trends: np.ndarray) -> float:
+        """The power of the length with which the learners slow down. All must have one pace."""
+        equations, model = self._equations, self._equations.model
+        rates, slower = (self._rates(equations, scaled(state, x ** np.abs(trends))) for x in (1, 2))
+        moves = (rates > 0) & (slower > 0)
+        powers = np.round(np.log2(np.where(moves, rates / slower, 1)), 2) + 0.0
+        if not powers.any():
+            return 0.0
+        own_trends = trends[[model.rows_of(index).start for index in range(len(rates))]]
+        lengths = self._lengths_of(trends != 0)
+        if np.ptp(powers[moves]) or np.ptp(own_trends[moves]):
+            raise NoTheory(
+                f"{lengths} changes for ever, so that the learners settle on different scales of "
+                "time; keep the lengths finite with spherical=True or WeightDecay"
+            )
+        if (np.triu(model.depends_on & model.depends_on.T, 1) & moves & moves[:, None]).any():
+            raise NoTheory(
+                f"{lengths} changes for ever, and where learners who teach each other end depends "
+                "on the ratio of those lengths; keep them finite with spherical=True or WeightDecay"
+            )
+        if any(x.beta or x.rate for x in compress(model.learners, moves)):
+            raise NoTheory(
+                "the length grows for ever, so that Momentum and Averaged cease to matter; pass "
+                "the rule without them"
+            )
+        return float(powers[moves][0])

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ...models.covariance import Levels
-from ..distance import over
+from ..distance import safe_divide
 
 _RATIO = 4.0  # of the distances from an end of the spectrum to a bin's two edges
 _FINEST = 1e-7  # the narrowest bin, over its own variance; it matters only after as long a time
@@ -71,7 +71,7 @@ def modes_of_rows(levels: Levels, rows: np.ndarray, degree: int) -> Basis:
     return _basis(groups, np.diff(ends).clip(max=degree), levels.variances[levels.of_axis], rows)
 
 
-class Nodes:
+class ScatterNodes:
     """Modes for what is spread evenly over the axes of each level, as a scatter is."""
 
     def __init__(self, levels: Levels, degree: int) -> None:
@@ -89,7 +89,7 @@ class Nodes:
         return (self._basis.to_modes(scatter.T / self._roots) * self._own_roots).T
 
     def to_levels(self, scatter: np.ndarray) -> np.ndarray:
-        return (self._basis.from_modes(over(scatter.T, self._own_roots)) * self._roots).T
+        return (self._basis.from_modes(safe_divide(scatter.T, self._own_roots)) * self._roots).T
 
     def weights_for(self, modes: Basis) -> np.ndarray:
         """`[nodes, modes]`: how the nodes of a bin share what lies along one of its other modes.
@@ -104,7 +104,7 @@ class Nodes:
         blocks = []
         for own, others in zip(of_bins(self._basis), of_bins(modes), strict=True):
             both = np.r_[own, others]
-            places = 2 * over(both - both.min(), np.ptp(both)) - 1
+            places = 2 * safe_divide(both - both.min(), np.ptp(both)) - 1
             values = np.polynomial.chebyshev.chebvander(places, len(own) - 1).T
             blocks.append(np.linalg.pinv(values[:, : len(own)], 1e-10) @ values[:, len(own) :])
         return block_diag(*blocks)
@@ -117,7 +117,7 @@ def _basis(
     for members, degree in zip(groups, degrees, strict=True):
         own = variances[members]
         low, high = own.min(), own.max()
-        places = 2 * over(own - low, high - low) - 1
+        places = 2 * safe_divide(own - low, high - low) - 1
         polynomials = np.polynomial.chebyshev.chebvander(places, degree - 1)
         spanning = (polynomials[:, :, None] * rows[:, members].T[:, None]).reshape(len(own), -1)
         # Where these depend on one another, QR adds arbitrary directions, which do no harm.

@@ -6,6 +6,7 @@ low rank, and Woodbury's identity solves with it in a time proportional to the n
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +16,10 @@ import torch
 from ..._support.scipy_internals import Resolvent, next_step_size, radau_with_resolvent
 from ...dynamics.state import State
 from ..budget import Budget
+from ..jacobian import FORWARD, differences
+from ..scaled_vector import ScaledVector
 from ..stepping import Stepper
-from ..velocity import growth
-from .chart import COST_OF_A_PRODUCT
-from .velocity import ModalVelocity
+from .coordinates import COST_OF_A_PRODUCT, ModeCoordinates
 
 _LONG_STEP = 1.5  # over the fastest rate of a row; a scatter decays at twice that rate
 
@@ -86,13 +87,23 @@ def _woodbury(
 class ModalStepper(Stepper):
     """A `Stepper` whose implicit steps use the structure of the modes' Jacobian."""
 
-    _ode: ModalVelocity
-
     def __init__(
-        self, rates: Callable[[float, State], Rates], budget: Budget, *arguments: Any
+        self, joined: Callable[[float, State], State], vector: ScaledVector, *arguments: Any
     ) -> None:
-        self._rates, self._budget = rates, budget
-        super().__init__(*arguments)
+        """`joined` keeps twins parallel, as `Twins.joined` does."""
+        assert isinstance(vector.coordinates, ModeCoordinates)
+        self._joined, self._modes, self._budget = (
+            joined,
+            vector.coordinates,
+            vector.equations.budget,
+        )
+        super().__init__(vector, *arguments)
+
+    def _rates(self, t: float, seen: State) -> Rates:
+        step, moments = self._ode.equations.step, self._ode.equations.seen_moments(t, seen)
+        each = replace(seen, coordinates=np.eye(self._modes.rows))
+        others = step.rates(moments._replace(drift=0 * moments.response), each).coordinates
+        return Rates(step.into @ moments.response, others, self._joined(t, each).coordinates)
 
     def step(self) -> tuple[float, float, np.ndarray]:
         """One step. It turns implicit before the explicit limit of stability, because an explicit
@@ -101,7 +112,7 @@ class ModalStepper(Stepper):
         solver = self._solver
         if not (self._stiff or self._accuracy.is_rough) and solver.status == "running":
             rates = self._rates(self._time(solver.t), self._ode.seen(solver.y))
-            top = self._ode.rows.chart.node_variances.max() * rates.by_variance + rates.others
+            top = self._modes.node_variances.max() * rates.by_variance + rates.others
             if (
                 min(next_step_size(solver), self._length - solver.t) * np.linalg.norm(top, np.inf)
                 > _LONG_STEP
@@ -112,8 +123,8 @@ class ModalStepper(Stepper):
 
     @property
     def _columns_of_jacobian(self) -> int:
-        rows, teachers = len(self._ode.rows.leaders), len(self._ode.rows.chart.directions)
-        return rows * (teachers + rows + 2) + self._ode.rows.model.scalars
+        rows, teachers = self._modes.rows, len(self._modes.directions)
+        return rows * (teachers + rows + 2) + self._modes.model.scalars
 
     def _implicit(self, *arguments: Any, first_step: float | None) -> Any:
         return radau_with_resolvent(self._resolvent, *arguments, first_step=first_step)
@@ -126,7 +137,7 @@ class ModalStepper(Stepper):
         directions = torch.linalg.qr(torch.from_numpy(gradients).T)[0].T.numpy()
         steps, blocks = directions * sizes, self._blocks(elapsed, y, here)
         self._refuse_near_switch(elapsed, y, steps)
-        changes = np.stack([self._velocity(elapsed, y + step) - here for step in steps])
+        changes = differences(partial(self._velocity, elapsed), y, steps, FORWARD, here)
         columns = np.nan_to_num(changes - blocks.times(steps), posinf=0, neginf=0)
         return partial(_woodbury, blocks, columns, directions / sizes, self._budget)
 
@@ -135,42 +146,40 @@ class ModalStepper(Stepper):
 
         Those are the overlaps under the covariance, the rows' lengths, θ and the log scales.
         """
-        ode, chart, state = self._ode, self._ode.rows.chart, self._ode.unpack(y)
-        rest, identity = chart.split(state)[1], np.eye(len(state.coordinates))
-        no_scatter, variances = 0 * state.scatter, chart.node_variances[:, None, None]
+        ode, modes, state = self._ode, self._modes, self._ode.unpack(y)
+        rest, identity = modes.split(state)[1], np.eye(len(state.coordinates))
+        no_scatter, variances = 0 * state.scatter, modes.node_variances[:, None, None]
         parts = []
         for i, own in enumerate(identity):
-            parts += [(np.outer(own, x * chart.deviations), no_scatter) for x in chart.directions]
+            parts += [(np.outer(own, x * modes.deviations), no_scatter) for x in modes.directions]
             parts.append((2 * own[:, None] * state.coordinates, no_scatter + np.diag(own)))
             for other in identity[i:]:
                 pair = np.outer(own, other)
-                parts.append(((pair + pair.T) @ rest * chart.deviations, variances * pair))
+                parts.append(((pair + pair.T) @ rest * modes.deviations, variances * pair))
         inverses, zeros = 1 / ode.scales(y), 0 * identity[0]
         packed = [ode.pack(State(*part, 0 * state.scalars), zeros, inverses) for part in parts]
-        others = len(y) - state.coordinates.size - len(variances) * len(ode.upper[0])
+        others = len(y) - state.coordinates.size - len(variances) * len(self._modes.upper[0])
         return np.vstack([*packed, np.eye(others, len(y), len(y) - others)])
 
     def _blocks(self, elapsed: float, y: np.ndarray, here: np.ndarray) -> BlockMatrix:
         """The Jacobian with the averages held fixed. `here` is dy/dt."""
-        ode, rows, t = self._ode, self._ode.rows, self._time(elapsed)
+        ode, modes, t = self._ode, self._modes, self._time(elapsed)
         state, scales = ode.unpack(y), ode.scales(y)
-        by_variance, others, joining = self._rates(t, rows.seen(state))
+        by_variance, others, joining = self._rates(t, modes.seen(state))
         # Subtract the growth that normalisation, or the row's log scale, has removed.
         moved = ode.unpack(np.r_[here[: -len(scales)], y[-len(scales) :]])
-        whole, flowing, moving = map(rows.whole, (state, ode.flow(t, state), moved))
-        removed = np.diag(
-            np.nan_to_num(growth(whole, flowing, whole.Q) - growth(whole, moving, whole.Q))
-        )
+        free = ode.free_rates(t, state)
+        removed = np.diag(np.nan_to_num(modes.growth(free, state) - modes.growth(moved, state)))
         for_modes, for_nodes = (
             np.nan_to_num((x[:, None, None] * by_variance + others) * scales / scales[:, None])
-            for x in (rows.chart.variances, rows.chart.node_variances)
+            for x in (modes.variances, modes.node_variances)
         )
-        (i, j), identity = ode.upper, np.eye(len(scales))
+        (i, j), identity = self._modes.upper, np.eye(len(scales))
         pairs = identity[i, :, None] * identity[j, None]
         pairs = np.maximum(pairs, pairs.mT)
         stretched = for_nodes[:, None] @ (joining @ pairs @ joining.T) - removed @ pairs
-        if feedback := rows.chart.feedback:
-            pulls = rows.chart.node_variances[:, None, None, None] * by_variance @ joining
+        if feedback := modes.feedback:
+            pulls = modes.node_variances[:, None, None, None] * by_variance @ joining
             pulls = np.nan_to_num(pulls * scales / scales[:, None])
             stretched += feedback / 2 * pulls @ pairs @ pulls.mT
         return BlockMatrix(for_modes @ joining - removed, (stretched + stretched.mT)[..., i, j].mT)

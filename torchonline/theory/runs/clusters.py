@@ -5,8 +5,8 @@ cluster is random. Along an eigenvector of Σ p m mᵀ, where p is a cluster's p
 the rows scatter as they do along a spike of a covariance.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +24,10 @@ from ..averages.base import Averages, Moments
 from ..averages.method import AveragingMethod
 from ..averages.probe import probes_of
 from ..budget import WORK, Budget
-from ..flow import rates_of_rows
+from ..coordinates import WhiteCoordinates, growth
 from ..snapshot import TheoryState
-from ..trajectory import ODE, Trajectory
-from ..velocity import growth
+from ..step import MeanStep
+from ..trajectory import Trajectory
 from .linear import is_linear_descent
 
 _POINTS, _DRAWS = 2**12, 32
@@ -38,20 +38,19 @@ _ROUNDING = 1e-15  # the relative error that each example adds
 einsum = partial(np.einsum, optimize=True)
 
 
-class NoisierODE(ODE):
-    """The ODE with the clusters' means included in |x|², where an example adds ⟨f²⟩|x|²/N² to Q."""
+class NoisierCoordinates(WhiteCoordinates):
+    """These include the clusters' means in |x|², where an example adds ⟨f²⟩|x|²/N² to Q."""
 
-    def solve(self, pushes: Averages, *others: Any, **options: Any) -> Any:
+    @cached_property
+    def _gain(self) -> float:
         mixture = self.model.inputs.mixture
         assert mixture is not None
         square = float(mixture.priors @ mixture.means.square().sum(1)) / self.model.size
-        variance = float(mixture.priors @ mixture.variances)
+        return 1 + square / (float(mixture.priors @ mixture.variances) or np.inf)
 
-        def noisier(t: float, state: State) -> Moments:
-            moments = pushes(t, state)
-            return moments._replace(noise=moments.noise * (1 + square / (variance or np.inf)))
-
-        return super().solve(noisier, *others, **options)
+    def moments(self, averages: Averages, t: float, state: State) -> Moments:
+        moments = averages(t, state)
+        return moments._replace(noise=moments.noise * self._gain)
 
 
 def errors_with_scatter(
@@ -104,14 +103,14 @@ def _rates(
 
     Each learner is taken alone. What a pupil inherits shows in its tutor's own error first.
     """
-    averages, rates, found = method.build(_POINTS), rates_of_rows(model, model.rows), []
+    averages, rates, found = method.build(_POINTS), MeanStep(model, model.rows).rates, []
     own = model.student_rows
     owners = model.row_owners[own]
     is_spherical = np.array([learner.student.spherical for learner in model.learners])[owners]
     together = owners == owners[:, None]
     for i, t in enumerate(times):
         moments = averages.apart(t, state := states[i])
-        growths = growth(state, rates(moments, state), state.Q)[own]
+        growths = growth(rates(moments, state), state)[own]
         shrinkage = together @ (moments.shrinkage + is_spherical * growths) / together.sum(1)
         found.append((moments.response[:, own] * together, moments.noise, shrinkage))
     return [np.stack(part) for part in zip(*found, strict=True)]

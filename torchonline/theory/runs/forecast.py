@@ -18,19 +18,19 @@ from ...dynamics.state import State
 from ...dynamics.variables import Values
 from ..budget import NoTheory
 from ..caveats import caveat, fluctuates, length_fluctuates, unaligned_spikes, uneven_inputs
+from ..distance import distances_of, row_gaps
 from ..methods import integrate_early_part, unsupported
 from ..snapshot import TheoryState
 from ..trajectory import Trajectory
-from ..velocity import Rows
 from .clusters import (
     KnownScatter,
-    NoisierODE,
+    NoisierCoordinates,
     errors_with_scatter,
     exact_moments,
     has_exact_moments,
 )
 from .linear import is_descent_on, is_linear_descent, not_quadratic
-from .modes import AcrossODE, FiniteModalODE, exact_mean, shares_in_teacher
+from .modes import AcrossModes, FiniteModes, exact_mean, shares_in_teacher
 
 _MOST_GAP = 0.05  # the relative difference in eps_g or Q at which a curve ends
 # The scatter along a few axes, as a share of the squared error or length. These were set by finding
@@ -149,7 +149,7 @@ def _exact(
 
 
 def _gaps(model: Model, states: State) -> np.ndarray:
-    return Rows(model, teacher_coordinates(model), states[0]).gaps(states)
+    return row_gaps(model, distances_of(model, teacher_coordinates(model), states[0]), states)
 
 
 def _checked_on_modes(
@@ -162,7 +162,7 @@ def _checked_on_modes(
     if not is_descent_on(model, "linear", "erf", "relu"):
         is_off |= fluctuates(model, own, _gaps(model, own.states) ** 2, _MOST_SCATTER_IN_ERROR)
     if estimate is not None:
-        kinds, ends = [FiniteModalODE, *[AcrossODE] * _has_narrow_teacher(model)], []
+        kinds, ends = [FiniteModes, *[AcrossModes] * _has_narrow_teacher(model)], []
         for kind, start in zip(kinds, [*estimate.ends, estimate.ends[0]], strict=False):
             if (count := _leading_count(~is_off)) > 1:
                 other = integrate_early_part(model, start, times[:count], "auto", share, kind)
@@ -189,7 +189,9 @@ def _checked_on_clusters(
     first = 1 / model.size
     checked = times[0] + np.geomspace(first, max(times[-1] - times[0], first), _EXTRA_TIMES)[:-1]
     checked = np.union1d(checked[checked < times[-1]], times)
-    other = integrate_early_part(model, estimate.ends[0], checked, "auto", share, NoisierODE)
+    other = integrate_early_part(
+        model, estimate.ends[0], checked, "auto", share, NoisierCoordinates
+    )
     checked = checked[: _leading_count(np.isfinite(other.states.Q).all(1))]
     states, means = other.states[: len(checked)], model.fixed_rows
     values, last = measure(model, states), None

@@ -9,36 +9,31 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...dynamics.divergence import diverged_since
 from ...dynamics.measures import measure
 from ...dynamics.model import Model
 from ...dynamics.state import State, scaled
 from ..averages.base import Averages, Moments
-from ..averages.method import AveragingMethod, ModelAverages
-from ..averages.probe import probes_of
 from ..budget import WORK, Budget
 from ..caveats import unaligned_spikes
 from ..distance import over
-from ..flow import one_at_a_time
+from ..equations import Equations
 from ..methods import integrate_early_part
-from ..modal.chart import ModalChart
-from ..modal.ode import ModalODE
+from ..modal.coordinates import ModeCoordinates
 from ..snapshot import TheoryState
 from ..subgroup import Subgroup, diverged_at_start, spliced
 from ..trajectory import Trajectory
 from .linear import is_linear_descent
 
 _WIDER, _MOST_VARIATION = 1.2, 100
-_DEGREE = 8  # the modes in each bin: more than the ODE has, as no check covers the first examples
 _BLOCK, _MOST_BLOCKS = 256, 16  # the first examples are taken in blocks of this size
 _SLOW = 1e-3  # a change of ln ε_g in one example, below which the ODE takes over
 
 
-class FiniteChart(ModalChart):
+class FiniteModes(ModeCoordinates):
     """The modes' coordinates, with the finite-size term added to the noise."""
 
-    def __init__(self, model: Model, start: TheoryState, degree: int, budget: Budget) -> None:
-        super().__init__(model, start, degree, budget)
+    def _place(self, start: TheoryState, is_check: bool) -> State:
+        model, state = self.model, super()._place(start, is_check)
         # One half of the term is the square of the mean step. The map of batches has that already,
         # and momentum spreads a step over many examples.
         beta = min(learner.beta for learner in model.learners)
@@ -48,24 +43,25 @@ class FiniteChart(ModalChart):
         is_sign = any(learner.student.sign_outputs for learner in model.learners)
         self._has_slopes = not (is_sign or is_linear_descent(model))
         # The differences between an ensemble's members add to the term as a scatter does.
-        members = model.views.of(self._teachers)
+        members = model.views.of(self.teachers)
         apart = np.square(members - members.mean(0)).mean((0, 1))
         self._members = (self._to_nodes @ apart)[:, None, None]
+        return state
 
-    def _kept_noise(self, model: Model, start: TheoryState) -> np.ndarray:
-        kept = super()._kept_noise(model, start)
+    def _kept_noise(self, start: TheoryState) -> np.ndarray:
+        model, kept = self.model, super()._kept_noise(start)
         return kept | is_linear_descent(model) | unaligned_spikes(model, start)
 
     def squares(self, rows: np.ndarray) -> np.ndarray:
         """`[nodes, rows, rows]`: the Gram matrix of `[rows, modes]`, as a scatter."""
         return np.einsum("nd,dij->nij", self._to_nodes, np.einsum("id,jd->dij", rows, rows))
 
-    def pushed(self, pushes: Averages, t: float, state: State) -> Moments:
-        moments = super().pushed(pushes, t, state)
+    def moments(self, averages: Averages, t: float, state: State) -> Moments:
+        moments = super().moments(averages, t, state)
         steps = self.squares(moments.drift) + moments.response @ state.scatter @ moments.response.mT
         if self._has_slopes:
             steps += self._members * (moments.response @ moments.response.mT)
-            steps *= self._variation(pushes, t, self.seen(state))
+            steps *= self._variation(averages, t, self.seen(state))
         # It is made symmetric, since nothing would damp an asymmetry from rounding.
         return moments._replace(noise=moments.noise + self.feedback * (steps + steps.mT) / 2)
 
@@ -78,22 +74,18 @@ class FiniteChart(ModalChart):
         )
 
 
-class FiniteModalODE(ModalODE):
-    _chart_type = FiniteChart
+class _FinerModes(FiniteModes):
+    degree = 8  # more than the ODE has, since no check covers the first examples
 
 
-class _AcrossChart(ModalChart):
+class AcrossModes(ModeCoordinates):
     """The modes' coordinates, without the noise along the teacher's own axes.
 
     The averages take all scatter to be across the teacher. This shows how much that matters.
     """
 
-    def _kept_noise(self, model: Model, start: TheoryState) -> np.ndarray:
-        return super()._kept_noise(model, start) * (1 - shares_in_teacher(model))
-
-
-class AcrossODE(ModalODE):
-    _chart_type = _AcrossChart
+    def _kept_noise(self, start: TheoryState) -> np.ndarray:
+        return super()._kept_noise(start) * (1 - shares_in_teacher(self.model))
 
 
 def shares_in_teacher(model: Model) -> np.ndarray:
@@ -119,7 +111,7 @@ def exact_mean(model: Model, start: TheoryState, times: np.ndarray, share: float
         return survivors.among_all(own)
 
     if model.batch_size > 1 or (are_gone := diverged_at_start(model, start)).all():
-        return integrate_early_part(model, start, times, "auto", share, FiniteModalODE)
+        return integrate_early_part(model, start, times, "auto", share, FiniteModes)
     if are_gone.any():
         return of_survivors(are_gone)
     counts = np.rint(times * model.size).astype(np.int64)
@@ -140,34 +132,31 @@ def _first_examples(model: Model, start: TheoryState, counts: np.ndarray) -> tup
     Returns the trajectory at those of the rising `counts` of examples that it reaches, and the
     count at its end. If a learner diverges, it has all of the counts, with NaN from there on.
     """
-    budget, size = Budget(WORK), model.size
-    chart = FiniteChart(model, start, _DEGREE, budget)
-    state, count, seen = chart.start, int(counts[0]), chart.seen(chart.start)
-    pushes, diverged = (
-        _exact_pushes(model, chart.fixed, seen, budget),
-        diverged_since(model, seen),
-    )
-    flow = one_at_a_time(model, lambda t, x: chart.pushed(pushes, t, x), model.rows)
+    size, span = model.size, (counts[0] / model.size,) * 2
+    equations = Equations(model, start, span, Budget(WORK), kind=_FinerModes)
+    equations, modes = equations.using(equations.averaging().build()), equations.coordinates
+    assert isinstance(modes, FiniteModes)
+    state, count, seen = modes.start, int(counts[0]), modes.seen(modes.start)
     found, error, are_gone = {count: state}, measure(model, seen)["eps_g"], None
     wanted = set(counts.tolist())
     for done in range(1, min(_BLOCK * _MOST_BLOCKS, counts[-1] - count) + 1):
-        rates, count = flow(count / size, state), count + 1
-        spreading = rates.scatter - chart.squares(rates.coordinates) / size
+        rates, count = equations.rates(count / size, state), count + 1
+        spreading = rates.scatter - modes.squares(rates.coordinates) / size
         coordinates = state.coordinates + rates.coordinates / size
         state = State(coordinates, state.scatter + spreading / size, state.scalars)
-        if (flags := diverged(count / size, seen := chart.seen(state))).any():
+        if (flags := equations.diverged(count / size, state)).any():
             are_gone, state = flags, scaled(state, np.full(model.rows, np.nan))
             found |= {n: state for n in wanted if n >= count}
             break
         if count in wanted:
             found[count] = state
         if not done % _BLOCK:
-            before, error = error, measure(model, seen)["eps_g"]
+            before, error = error, measure(model, modes.seen(state))["eps_g"]
             if not (np.abs(np.log(error / before)) > _SLOW * _BLOCK).any():
                 break
     path = State.stack([*(found[n] for n in counts if n in found), state])
-    states, end = chart.read(path)
-    diverged_at, chance = None if are_gone is None else count / size, chart.chance(path)[:-1]
+    states, end = modes.read(path)
+    diverged_at, chance = None if are_gone is None else count / size, modes.chance(path)[:-1]
     return Trajectory(
         states[:-1], diverged_at, end, are_gone, method="analytic", chance=chance
     ), count
@@ -176,14 +165,10 @@ def _first_examples(model: Model, start: TheoryState, counts: np.ndarray) -> tup
 def _continued(model: Model, first: Trajectory, counts: np.ndarray, share: float) -> Trajectory:
     """The `first` trajectory, continued with the ODE from its end, which is at `counts[0]`."""
     later, places = np.unique(counts, return_inverse=True)
-    rest = integrate_early_part(model, first.end, later / model.size, "auto", share, FiniteModalODE)
+    rest = integrate_early_part(model, first.end, later / model.size, "auto", share, FiniteModes)
     early, places = first.states, places[1:][places[1:] < len(rest.states.Q)]
     if rest.states.exponents is not None:
         early = replace(early, exponents=np.zeros_like(early.Q))
     states = [*(early[i] for i in range(len(early.Q))), *(rest.states[i] for i in places)]
     chance = None if rest.chance is None else np.concatenate([first.chance, rest.chance[places]])
     return replace(rest, states=State.stack(states), chance=chance)
-
-
-def _exact_pushes(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> ModelAverages:
-    return AveragingMethod(model, probes_of(model, fixed, start, budget), fixed).build()

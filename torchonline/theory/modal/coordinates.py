@@ -1,0 +1,179 @@
+"""The theory's variables under a covariance.
+
+A state has the rows' Euclidean coordinates along the modes, and a scatter for each node:
+`[..., nodes, rows, rows]`. `modes.py` defines both. The averages and the results take the state
+that the inputs see, which has one scatter.
+"""
+
+import numpy as np
+import torch
+
+from ...dynamics.model import Model
+from ...dynamics.span import directions_of
+from ...dynamics.state import State
+from ...models.perceptron import independent_rows
+from ..averages.base import Accuracy, Averages, Moments
+from ..coordinates import Coordinates
+from ..snapshot import TheoryState, scatter_by_level
+from .modes import ScatterNodes, bin_ends, modes_of_rows
+
+_INSIDE, _LITTLE_VARIANCE = 0.99, 0.02
+COST_OF_A_PRODUCT = 0.02  # in a matrix product, against a number that a rule computes with
+_COST_OF_AN_ENTRY = 5
+_TOLERANCE, _CHECKED_TOLERANCE = 1e-8, 1e-6  # a binned spectrum is worth no finer steps
+_ROUNDING = 1e-13  # of a sum over the modes
+_FAINTEST = 1e-30  # a variance below this share of the largest gets the sizes of that one
+
+
+class ModeCoordinates(Coordinates):
+    """The directions are a few modes in each bin of the spectrum."""
+
+    # The polynomials in each bin. A check has fewer, so the error estimate covers the bins.
+    degree, checked_degree = 6, 4
+    feedback = 0.0  # a scatter S gains this times (λ response) S (λ response)ᵀ; see `FiniteModes`
+
+    def _place(self, start: TheoryState, is_check: bool) -> State:
+        model, degree = self.model, self.checked_degree if is_check else self.degree
+        assert model.inputs.spectrum is not None
+        self._spectrum = spectrum = model.inputs.spectrum
+        levels, count = spectrum.levels, len(model.fixed_rows)
+        weights = torch.cat([model.fixed_rows, start.mean.to(model.device)])
+        rows = spectrum.to_axes(weights).cpu().numpy()
+        spanning = rows[(rows.any(1) & (not self.is_minimal)) | (np.arange(len(rows)) < count)]
+        fullest = np.diff(bin_ends(levels.variances)).max()
+        self.is_exact, width = bool(fullest <= degree), len(spanning) * min(degree, fullest)
+        self.budget.spend(COST_OF_A_PRODUCT * model.size * width * min(width, model.size))
+        self._least_tolerance = _CHECKED_TOLERANCE if is_check else _TOLERANCE
+        self.mean_variance = float(spectrum.variances.mean())
+        self.pace = max(1.0, float(spectrum.variances.max()) / min(self.mean_variance, 1))
+
+        self._modes = modes_of_rows(levels, spanning, degree)
+        self._nodes = ScatterNodes(levels, degree)
+        self.variances, self.node_variances = self._modes.variances, self._nodes.variances
+        self.deviations = np.sqrt(self.variances)
+        self.teachers, mean = np.split(self._modes.to_modes(rows), [count])
+        self.fixed = model.task.teacher_coordinates
+        self.directions = directions_of(  # those of the teachers' span, as the inputs see them
+            torch.from_numpy(self.teachers * self.deviations), torch.from_numpy(self.fixed)
+        ).numpy()
+        shares = levels.counts / model.size * self._kept_noise(start)
+        self._spreading = self._nodes.from_levels(shares[:, None, None])
+        self._spreading *= self.node_variances[:, None, None]
+
+        scatter = self._nodes.from_levels(start.scatter)
+        if self.is_minimal:
+            rest = torch.from_numpy(rows[count:] - self._modes.from_modes(mean))
+            scatter = scatter + self._nodes.from_levels(scatter_by_level(rest[None], levels))
+        self._cost = _COST_OF_AN_ENTRY * (mean.size + scatter.size)
+        return State(mean, scatter, start.scalars)
+
+    def _kept_noise(self, start: TheoryState) -> np.ndarray:
+        """The share of each level's noise that becomes scatter."""
+        return ~spikes_of_teachers(self.model)
+
+    def split(self, state: State) -> tuple[np.ndarray, np.ndarray]:
+        """The mean part as the inputs see it: along the teachers' span, and the rest."""
+        seen = state.coordinates * self.deviations
+        inside = np.einsum("...id,ad->...ia", seen, self.directions)
+        return inside, seen - np.einsum("...ia,ad->...id", inside, self.directions)
+
+    def seen(self, state: State) -> State:
+        return self._seen(state, *self.split(state))
+
+    def _seen(self, state: State, inside: np.ndarray, rest: np.ndarray) -> State:
+        scatter = np.einsum("n,...nij->...ij", self.node_variances, state.scatter)
+        return State(inside, scatter + np.einsum("...id,...jd->...ij", rest, rest), state.scalars)
+
+    def _measurable(self, states: State) -> State:
+        return self.seen(states)
+
+    def euclidean(self, state: State) -> State:
+        return State(state.coordinates, state.scatter.sum(-3), state.scalars)
+
+    def moments(self, averages: Averages, t: float, state: State) -> Moments:
+        """By Stein's lemma ⟨f xᵀ⟩ is that of white inputs times Σ. The nodes share the noise."""
+        self.budget.spend(self._cost)
+        inside, rest = self.split(state)
+        moments = averages(t, self._seen(state, inside, rest))
+        drift = np.einsum("ia,ad->id", moments.drift, self.directions)
+        drift += np.einsum("ij,jd->id", moments.response, rest)
+        return moments._replace(
+            drift=drift * self.deviations,
+            response=self.node_variances[:, None, None] * moments.response,
+            noise=self._spreading * moments.noise,
+        )
+
+    def with_scatter(self, state: State, variances: np.ndarray) -> State:
+        even = self._nodes.from_levels(np.diag(variances / self.mean_variance))
+        return State(state.coordinates, state.scatter + even, state.scalars)
+
+    def accuracy(self, of_averages: Accuracy) -> Accuracy:
+        least = 0.0 if self.is_exact else self._least_tolerance
+        return of_averages._replace(
+            tolerance=max(of_averages.tolerance, least),
+            rounding=max(of_averages.rounding, _ROUNDING),
+        )
+
+    def chance(self, states: State) -> np.ndarray:
+        """`[t, rows]`: the standard deviation of the scatter's part of Q between runs, over √2.
+
+        It is that whole part if one axis holds it, and 1/√n of it if n axes share it.
+        """
+        spreads = states.scatter.diagonal(0, -2, -1) * self.node_variances[:, None]
+        axes = np.maximum(self._nodes.shares * self.model.size, 1)
+        return np.sqrt(np.einsum("tni,n->ti", spreads**2, 1 / axes))
+
+    def read(self, states: State) -> tuple[State, TheoryState]:
+        mean = torch.from_numpy(self._modes.from_modes(states.coordinates[-1]))
+        mean = self._spectrum.from_axes(mean.to(self._spectrum.variances))
+        scatter = self._nodes.to_levels(states.scatter[-1])
+        return self.seen(states), TheoryState(mean, scatter, states.scalars[-1].copy())
+
+    def _least_variances(self) -> tuple[np.ndarray, ...]:
+        """The variances of the modes and of the nodes, with none at 0."""
+        both = self.variances, self.node_variances
+        return tuple(np.maximum(x, _FAINTEST * x.max()) for x in both)
+
+    def _spread_sizes(self, along: np.ndarray, across: np.ndarray, state: State) -> State:
+        """An entry moves the seen row by that size, but not the row by more than its length."""
+        lengths = np.sqrt(self.leading_Q(state))
+        of_modes, of_nodes = (
+            np.minimum(
+                size[..., None] / np.sqrt(variances),
+                np.fmax(lengths, size / self.mean_variance**0.5)[..., None],
+            )
+            for size, variances in zip((along, across), self._least_variances(), strict=True)
+        )
+        return State(of_modes, of_nodes.mT[..., None] * of_nodes.mT[..., None, :], state.scalars)
+
+    def tolerances(self, state: State, accuracy: Accuracy, relative: float) -> State:
+        """A mode may move the seen state by its tolerance, and no row by a larger share of its own
+        length, since what is faint now is all that is left later."""
+        seen = super().tolerances(self.seen(state), accuracy, relative)
+        variances, of_nodes = self._least_variances()
+        lengths = np.sqrt(self.leading_Q(state))
+        lengths[lengths == 0] = np.inf
+        share = relative + max(accuracy.rounding, accuracy.noise_rounding)
+        coordinates = seen.coordinates.min(1, keepdims=True) / np.sqrt(variances)
+        scatter = seen.scatter / of_nodes[:, None, None]
+        return State(
+            np.minimum(coordinates, share * lengths[:, None])
+            + accuracy.rounding * np.abs(state.coordinates),
+            np.minimum(scatter, (share + accuracy.between) * np.outer(lengths, lengths)),
+            seen.scalars,
+        )
+
+
+def spikes_of_teachers(model: Model) -> np.ndarray:
+    """Which eigenspaces lie in the teachers' span, and hold little of the variance.
+
+    Chance there is a fluctuation of R, which the theory leaves out as it does for white inputs. As
+    scatter it would add up without end wherever the rule holds a spike's overlap steady.
+    """
+    spectrum = model.inputs.spectrum
+    assert spectrum is not None
+    levels = spectrum.levels
+    directions = independent_rows(spectrum.to_axes(model.fixed_rows).cpu()).numpy()
+    inside = np.bincount(levels.of_axis, np.square(directions).sum(0)) / levels.counts
+    variances = levels.variances * levels.counts
+    return (inside > _INSIDE) & (variances < _LITTLE_VARIANCE * variances.sum())
