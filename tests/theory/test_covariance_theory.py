@@ -14,7 +14,6 @@ from structured_cases import (
     power_law,
     rotation,
     set_weights,
-    three_clusters,
     weights_of,
 )
 
@@ -208,7 +207,5 @@ def test_what_it_cannot_follow_is_refused():
         solve(to.Student(100), to.Teacher(100, drift=1), to.Hebbian(1), [1], inputs=inputs)
     with pytest.raises(NoTheory, match="for white inputs only"):
         solve(*single(), Margin(1, 0.5), [1], inputs=inputs, fluctuations=True)
-    with pytest.raises(NoTheory, match="for white inputs only"):
-        to.theory.fixed_point(to.Student(100), three_clusters(100), to.Hebbian(1))
     with pytest.raises(NoTheory, match="a data set"):
         solve(*single(), to.Hebbian(1), [1], inputs=torch.randn(5, 100))

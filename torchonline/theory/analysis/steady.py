@@ -265,7 +265,7 @@ class SteadySearch:
         size, start = equations.coordinates.size, equations.coordinates.start
 
         def cost_of_rates() -> float:
-            averaged = equations.using(self._averaging.build(_POINTS)).near(0.0, start)
+            averaged = equations.using(self._averaging.build(_POINTS))
             before = budget.left
             averaged.rates(0.0, start)
             return before - budget.left
