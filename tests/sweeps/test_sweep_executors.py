@@ -17,7 +17,7 @@ from sweep_cases import SHORT, alone, assert_same, bare, build, scalars
 
 import torchonline as to
 from torchonline._support import messages
-from torchonline._support.seeds import GLOBAL_GENERATORS
+from torchonline._support.reproducibility import GLOBAL_GENERATORS
 from torchonline.sweeps import job
 
 

@@ -6,7 +6,7 @@ import torch
 from theory_cases import Formula, committee, ensemble, own_gradient, pair, reinforce
 
 import torchonline as to
-from torchonline._support.threads import plain_torch
+from torchonline._support.reproducibility import plain_torch
 from torchonline.compiler import primitives
 from torchonline.dynamics import building
 from torchonline.dynamics.lesson import Lesson

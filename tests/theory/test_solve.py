@@ -8,7 +8,7 @@ import torch
 from theory_cases import CASES, TIMES, N, ensemble, made, margin_rule, pair
 
 import torchonline as to
-from torchonline._support.threads import plain_torch
+from torchonline._support.reproducibility import plain_torch
 from torchonline.dynamics.building import build_model
 from torchonline.dynamics.config import Config
 from torchonline.dynamics.measures import measure

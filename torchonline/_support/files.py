@@ -10,7 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-_PAUSES = [0.05] * 10 + [0.5] * 19  # ten seconds in all
+_PAUSES = [0.05] * 10 + [0.5] * 19  # between retries; ten seconds in all
+# The folders of an absolute path, in quotes and without them.
+_ROOT = r"(?:/|[A-Za-z]:[\\/]|\\\\)"
+_QUOTED = re.compile(rf"""(?<=(['"])){_ROOT}(?:(?!\1).)*[\\/](?=(?:(?!\1).)*\1)""")
+_BARE = re.compile(rf"""(?<![^\s'"=(\[,]){_ROOT}[^\s'"]*[\\/]""")
 
 
 def retry_while_locked(change: Callable[[], object]) -> None:
@@ -75,11 +79,6 @@ def append_bytes(path: Path, content: bytes) -> None:
             file.write(content)
     except OSError as error:
         raise OSError(error.errno, f"Could not write {path}: {error.strerror}.") from error
-
-
-_ROOT = r"(?:/|[A-Za-z]:[\\/]|\\\\)"
-_QUOTED = re.compile(rf"""(?<=(['"])){_ROOT}(?:(?!\1).)*[\\/](?=(?:(?!\1).)*\1)""")
-_BARE = re.compile(rf"""(?<![^\s'"=(\[,]){_ROOT}[^\s'"]*[\\/]""")
 
 
 def without_folders(text: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any, Self
 _OUR_FRAMES = ("torchonline.", "contextlib")  # the second runs our context managers
 _Collected = list[tuple[str, type[Warning]]]
 _collected: ContextVar[_Collected | None] = ContextVar("collected", default=None)
+_PATIENCE = 1.0  # seconds before a progress bar appears
 
 
 @contextmanager
@@ -36,9 +37,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_OUR_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
-
-
-_PATIENCE = 1.0  # seconds
 
 
 class ProgressBar:

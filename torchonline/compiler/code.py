@@ -20,6 +20,7 @@ import numpy as np
 
 F64, F32, I64, I32, BOOL = "double", "float", "i64", "i32", "i1"
 SUFFIXES = {F64: "f64", F32: "f32", I64: "i64", I32: "i32"}
+ENTRY = "torchonline_kernel"  # the name of a kernel's function in the machine code
 
 
 def type_of(kind: str, width: int) -> str:
@@ -227,7 +228,6 @@ def sqrt(x: Lanes) -> Lanes:
     return intrinsic("sqrt", x)
 
 
-ENTRY = "torchonline_kernel"
 Index = int | Lanes
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._support.threads import fork_safe_lock
+from .._support.reproducibility import fork_safe_lock
 from .code import ENTRY, Code
 
 LLVM_LOCK = fork_safe_lock()  # the fits of a sweep compile side by side

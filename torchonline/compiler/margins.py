@@ -19,6 +19,8 @@ import numpy as np
 from .program import (
     COMPARISONS,
     INPUT_PARTS,
+    ROUNDINGS,
+    STEPS,
     Instruction,
     Program,
     evaluate,
@@ -32,8 +34,6 @@ SWITCH, FACTOR, BEND = "switch", "factor", "bend"
 
 _LINEAR = ("add", "sub", "neg", "copy", "single", "where")
 _EXTREMES = ("maximum", "minimum")
-_ROUNDINGS = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "rint": 0.5}  # where each jumps, modulo 1
-STEPS = (*COMPARISONS, *_ROUNDINGS)  # they are constant between the roots of their margins
 _BENDS: dict[str | None, tuple[float, ...]] = {"log1p": (-1.0,)}
 _BENDS |= dict.fromkeys(("sqrt", "log", "log2", "log10", "hypot"), (0.0,))
 _BENDS |= dict.fromkeys(("pow", None), (-1.0, 0.0, 1.0))
@@ -137,7 +137,7 @@ class MarginAnalysis:
         feeding = _feeding_slots(program)
         for step in program.instructions:
             for j, result in enumerate(step.results):
-                self._facts[result] = self._follow(step, operands_of(step, j), feeding[result])
+                self._facts[result] = self._follow(step, step.operands_of(j), feeding[result])
 
         outputs = itertools.chain(*program.frame[len(INPUT_PARTS) :])
         self.degree = max(self._facts[slot].degree for slot in outputs)
@@ -212,8 +212,8 @@ class MarginAnalysis:
                     yield SWITCH, self._pair("sub", min(a, b), max(a, b)), 0.0, 0.0
         elif name in ("fabs", "copysign", "atan2"):
             yield from ((SWITCH, slot, 0.0, 0.0) for slot in operands)
-        elif name in _ROUNDINGS:
-            yield SWITCH, operands[0], _ROUNDINGS[name], 1.0
+        elif name in ROUNDINGS:
+            yield SWITCH, operands[0], ROUNDINGS[name], 1.0
         elif name == "fmod":
             yield SWITCH, self._pair("truediv", *operands), 0.0, 1.0
         elif name in ("sin", "cos", "tan"):
@@ -242,13 +242,6 @@ class MarginAnalysis:
         for name, run in itertools.groupby(self._pairs, lambda pair: pair[0]):
             left, right = np.array([pair[1:] for pair in run]).T
             yield Instruction(name, range(first, first := first + len(left)), (left, right), "")
-
-
-def operands_of(step: Instruction, j: int) -> list:
-    """The operands of `step`'s result j: slots, and floats that stand for themselves."""
-    if step.is_fold or (step.primitive is None and step.replay is None):
-        return list(np.atleast_2d(step.operands[0])[j])
-    return [x if isinstance(x, float) else x[j] for x in step.operands]
 
 
 def _joined(given: list[_SlotFacts]) -> _SlotFacts:

@@ -11,12 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .symbols import Symbol, primitive
+from .symbols import Symbol, copysign, fmod, primitive, rint, single, trunc, where
 
-where, maximum, minimum = map(primitive, ("where", "maximum", "minimum"))
 exp, expm1, log, log1p, sqrt = map(primitive, ("exp", "expm1", "log", "log1p", "sqrt"))
-floor, trunc, fmod, copysign = map(primitive, ("floor", "trunc", "fmod", "copysign"))
-erfc, power, single = map(primitive, ("erfc", "pow", "single"))
+erfc, power, maximum, minimum = map(primitive, ("erfc", "pow", "maximum", "minimum"))
 
 _INF = float("inf")
 _SAME_NAME = "sqrt exp exp2 expm1 log log1p log2 log10 floor ceil trunc erf erfc"
@@ -44,26 +42,10 @@ def _div(
     self: Symbol, other: Symbol, dtype: torch.dtype, rounding_mode: str | None = None
 ) -> Symbol:
     if rounding_mode == "floor":
-        return _floor_divide(self, other)
+        return self // other
     if rounding_mode == "trunc":  # in float32, 1 / 0.1 is first rounded up to 10
         return trunc(single(self / other) if dtype == torch.float32 else self / other)
     return self / other
-
-
-def _has_other_sign(rest: Symbol, divisor: Symbol) -> Symbol:
-    return (rest != 0.0) * ((rest < 0.0) != (divisor < 0.0))
-
-
-def remainder(self: Symbol, other: Symbol) -> Symbol:
-    """The remainder with the divisor's sign. a − b floor(a/b) would be below 0 for 0.5 % 0.1."""
-    rest = fmod(self, other)
-    return where(_has_other_sign(rest, other), rest + other, rest)
-
-
-def _floor_divide(self: Symbol, other: Symbol) -> Symbol:
-    rest, quotient = fmod(self, other), self / other
-    whole = primitive("rint")((self - rest) / other - _has_other_sign(rest, other))
-    return where(other == 0.0, quotient, where(whole == 0.0, copysign(0.0, quotient), whole))
 
 
 def _pow(self: Symbol, exponent: Symbol, dtype: torch.dtype) -> Symbol | None:
@@ -129,7 +111,7 @@ def _logaddexp(self: Symbol, other: Symbol) -> Symbol:
 
 
 def _round(self: Symbol, decimals: Symbol | None) -> Symbol:
-    rint, digits = primitive("rint"), 0 if decimals is None else decimals.literal or 0
+    digits = 0 if decimals is None else decimals.literal or 0
     if not digits:
         return rint(self)
     scale = 10.0 ** abs(digits)
@@ -190,8 +172,8 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "rsub": lambda self, other, alpha: other - _scaled(alpha, self),
     "mul": lambda self, other: self * other,
     "div": _div,
-    "floor_divide": _floor_divide,
-    "remainder": remainder,
+    "floor_divide": lambda self, other: self // other,
+    "remainder": lambda self, other: self % other,
     "pow": _pow,
     "neg": lambda self: -self,
     "abs": lambda self: abs(self),

@@ -13,6 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+COMPARISONS = ("lt", "le", "eq", "ne")  # the primitives whose result is 0 or 1
+ROUNDINGS = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "rint": 0.5}  # where each jumps, modulo 1
+STEPS = (*COMPARISONS, *ROUNDINGS)  # the primitives that are constant between their jumps
+# The primitives that have another name in NumPy.
+_RENAMED = {"sub": "subtract", "mul": "multiply", "truediv": "divide", "neg": "negative"}
+_RENAMED |= {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "pow": "power"}
+_RENAMED |= {name: "arc" + name[1:] for name in ("asin", "acos", "atan", "atan2", "atanh")}
+
 
 class CannotCompile(Exception):
     """There is no correct machine code for this rule. The message says why."""
@@ -46,7 +54,6 @@ class ProgramFrame(NamedTuple):
 
 
 INPUT_PARTS = ProgramFrame._fields[: ProgramFrame._fields.index("change")]
-COMPARISONS = ("lt", "le", "eq", "ne")  # the primitives whose result is 0 or 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +78,12 @@ class Instruction:
     def reads(self) -> list[np.ndarray]:
         """The operands that are slots."""
         return [operand for operand in self.operands if not isinstance(operand, float)]
+
+    def operands_of(self, j: int) -> list:
+        """The operands of result j: slots, and floats that stand for themselves."""
+        if self.is_fold or (self.primitive is None and self.replay is None):
+            return list(np.atleast_2d(self.operands[0])[j])
+        return [x if isinstance(x, float) else x[j] for x in self.operands]
 
 
 def needed_instructions(
@@ -125,11 +138,6 @@ class Program:
 
     def __hash__(self) -> int:
         return hash(self._structure)
-
-
-_RENAMED = {"sub": "subtract", "mul": "multiply", "truediv": "divide", "neg": "negative"}
-_RENAMED |= {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "pow": "power"}
-_RENAMED |= {name: "arc" + name[1:] for name in ("asin", "acos", "atan", "atan2", "atanh")}
 
 
 @cache

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .margins import STEPS, operands_of
-from .program import Instruction, Program, evaluate
+from .program import STEPS, Instruction, Program, evaluate
 
 _ROUNDING = 1e-14  # the relative error in a product of a few of the rule's numbers
 _ODD = ("erf", "tanh", "sin", "tan", "sinh", "asin", "atan", "atanh")
@@ -76,7 +75,7 @@ class ProportionProver:
         now = {} if t is None else dict.fromkeys(program.frame.t, t)  # slots that depend on t alone
         for place, step in enumerate(program.instructions):
             for j, result in enumerate(step.results):
-                slots = operands_of(step, j)
+                slots = step.operands_of(j)
                 operands = [Monomial(x) if isinstance(x, float) else values[x] for x in slots]
                 numbers = [
                     x.factor if not x.term else now.get(slot)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .operations import exp, log, power, sqrt, where
-from .symbols import Symbol, Symbols
+from .operations import exp, log, power, sqrt
+from .symbols import Symbol, Symbols, where
 
 _FOLDS = {"sum": "add", "prod": "mul"} | {
     name: name[-3:] + "imum" for name in ("max", "min", "amax", "amin")
@@ -19,6 +19,7 @@ _COUNTS = {"count_nonzero": "add", "any": "maximum", "all": "minimum"}
 _ALONG_AXIS = ("_softmax", "_log_softmax", "cumsum")
 _OTHERS = ("mean", "var", "std", "logsumexp", "linalg_vector_norm", "argmax", "argmin")
 _PRODUCTS = {"mm": "mat2", "bmm": "mat2", "mv": "vec"}
+_MOST_COMPARISONS = 4096  # for one example
 
 
 def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
@@ -128,9 +129,6 @@ def _along_last_axis(name: str, x: Symbol) -> Symbol:
     weights = exp(shifted)
     total = weights.fold("add")[..., None]
     return weights / total if name == "_softmax" else shifted - log(total)
-
-
-_MOST_COMPARISONS = 4096  # for one example
 
 
 def _sort_or_search(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:

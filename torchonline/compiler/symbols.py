@@ -1,14 +1,16 @@
 """Arrays of slots with NumPy's arithmetic. Computing with them writes a program."""
 
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 
-from .program import Instruction, Program, ProgramFrame, needed_instructions
+from .program import COMPARISONS, Instruction, Program, ProgramFrame, needed_instructions
 
-if TYPE_CHECKING:
-    from .integers import IntegerBuilder
+_LARGEST_EXACT = 2.0**53 - 1
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "maximum", "minimum")
 
 
 def primitive(name: str) -> Callable[..., "Symbol"]:
@@ -18,6 +20,10 @@ def primitive(name: str) -> Callable[..., "Symbol"]:
         return next(x for x in operands if isinstance(x, Symbol)).build.apply(name, *operands)
 
     return apply
+
+
+where, trunc, rint, fmod = map(primitive, ("where", "trunc", "rint", "fmod"))
+copysign, single = map(primitive, ("copysign", "single"))
 
 
 def _reflected(name: str) -> Callable[..., "Symbol"]:
@@ -46,6 +52,16 @@ class Symbol:
         """Combine the last axis by a primitive of two arguments."""
         return self.build.fold(name, self)
 
+    def __mod__(self, other: "Symbol") -> "Symbol":
+        """The remainder with the divisor's sign. a − b floor(a/b) is below 0 for 0.5 % 0.1."""
+        rest = fmod(self, other)
+        return where(_has_other_sign(rest, other), rest + other, rest)
+
+    def __floordiv__(self, other: "Symbol") -> "Symbol":
+        rest, quotient = fmod(self, other), self / other
+        whole = rint((self - rest) / other - _has_other_sign(rest, other))
+        return where(other == 0.0, quotient, where(whole == 0.0, copysign(0.0, quotient), whole))
+
     __add__, __radd__ = primitive("add"), _reflected("add")
     __sub__, __rsub__ = primitive("sub"), _reflected("sub")
     __mul__, __rmul__ = primitive("mul"), _reflected("mul")
@@ -58,6 +74,10 @@ class Symbol:
 
 
 Symbols = Callable[[Any], Symbol]  # gives the symbol of a tensor or a number
+
+
+def _has_other_sign(rest: Symbol, divisor: Symbol) -> Symbol:
+    return (rest != 0.0) * ((rest < 0.0) != (divisor < 0.0))
 
 
 class ProgramBuilder:
@@ -130,3 +150,124 @@ def _distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         np.array(list(distinct), dtype=int).reshape(-1, table.shape[-1]),
         np.broadcast_to(places.reshape(rows.shape[:-1]), table.shape[:-1]),
     )
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+class IntegerBuilder:
+    """Stands in for a `ProgramBuilder`, so that the same formulas compute with exact int64s.
+
+    Sums and products wrap around, and a quotient is rounded towards 0.
+
+    An integer's slot holds the nearest float64, which is all that a cast to floats needs. Where the
+    integer may have more digits than that, a second slot holds its 64 bits, and the `int_`
+    primitives compute with those. Integers that are known to stay small, such as 2 (x > 0) − 1,
+    need neither.
+    """
+
+    def __init__(self, floats: ProgramBuilder) -> None:
+        self._floats = floats
+        self._bits: dict[int, int] = {}  # from a slot that may be rounded to that of its bits
+        self._bounds: dict[int, float] = {}  # from a slot to a bound on its absolute value
+
+    def of(self, value: Symbol, bound: Any = math.inf) -> Symbol:
+        """`value` as a symbol with integer arithmetic. It holds whole numbers up to `bound`."""
+        bounds = np.minimum(self._bound(value), bound)
+        self._bounds.update(zip(value.slots.ravel().tolist(), np.ravel(bounds), strict=True))
+        return Symbol(self, value.slots, value.literal)
+
+    def constant(self, values: Any) -> Symbol:
+        sizes = np.abs(np.asarray(values, float))
+        if not (sizes > _LARGEST_EXACT).any():
+            return self.of(self._floats.constant(values), np.nan_to_num(sizes))
+        high, low = map(self.constant, np.divmod(values, 2**32))
+        return high * 2.0**32 + low
+
+    def apply(self, name: str, *operands: Symbol | float) -> Symbol:
+        given = [x if isinstance(x, Symbol) else self.constant(x) for x in operands]
+        if name in ("floor", "ceil", "trunc", "rint"):
+            return given[0]
+        bound = _bound_of(name, np.broadcast_arrays(*map(self._bound, given)))
+        if self._needs_bits(name, given, bound):
+            return self.of(self._exactly(name, *given), bound)
+        result = self._floats.apply(name, *operands)
+        if name in ("mul", "truediv", "neg", "fmod", "copysign"):
+            result = (trunc(result) if name == "truediv" else result) + 0.0  # no −0
+        return self.of(result, bound)
+
+    def fold(self, name: str, terms: Symbol) -> Symbol:
+        bound = _bound_of(name, np.moveaxis(self._bound(terms), -1, 0))
+        if self._needs_bits(name, [terms], bound):
+            return self.of(self.from_bits(self.bits(terms).fold(f"int_{name}")), bound)
+        return self.of(self._floats.fold(name, terms) + 0.0, bound)
+
+    def bits(self, value: Symbol) -> Symbol:
+        """The slots that hold the 64 bits of `value`."""
+        converted = self._floats.apply("to_bits", value).slots
+        exact = np.vectorize(self._bits.get, [int])(value.slots, converted)
+        return Symbol(self._floats, exact)
+
+    def from_bits(self, bits: Symbol) -> Symbol:
+        value = self._floats.apply("from_bits", bits)
+        self._bits.update(
+            zip(value.slots.ravel().tolist(), bits.slots.ravel().tolist(), strict=True)
+        )
+        return Symbol(self, value.slots)
+
+    def cast(self, value: Symbol, source: torch.dtype, dtype: torch.dtype) -> Symbol:
+        """`value`, converted from the dtype `source` to `dtype` as torch would."""
+        if not is_integer(dtype):
+            value = Symbol(self._floats, value.slots, value.literal)
+            if dtype in (source, torch.float64) or source == torch.bool:
+                return value
+            return value != 0.0 if dtype == torch.bool else single(value)
+        if source.is_floating_point:  # out of range, and for NaN, as an x86 processor does it
+            limit = 2.0**63 if dtype in (torch.int64, torch.uint8) else 2.0**31
+            value = where(abs(value) < limit, trunc(value) + 0.0, -limit)
+            source = torch.int64
+        value = self.of(value, 1 if source == torch.bool else 2.0 ** torch.iinfo(source).bits)
+        least, period = torch.iinfo(dtype).min, 2.0 ** torch.iinfo(dtype).bits
+        if dtype in (source, torch.int64) or (self._bound(value) < -least).all():
+            return value
+        return (value - least) % self.constant(period) + least
+
+    def _bound(self, value: Symbol) -> np.ndarray:
+        return np.vectorize(self._bounds.get, [float])(value.slots, math.inf)
+
+    def _needs_bits(self, name: str, operands: list[Symbol], bound: np.ndarray) -> bool:
+        if name in ("pow", "copysign"):  # the formulas use them only where they are exact
+            return False
+        if any(self._bits.keys() & set(x.slots.ravel().tolist()) for x in operands):
+            return True
+        return name in ("add", "sub", "mul", "truediv", "neg", "fabs") and not np.all(
+            bound <= _LARGEST_EXACT
+        )
+
+    def _exactly(self, name: str, a: Symbol, *others: Symbol) -> Symbol:
+        if name == "where":
+            return self.from_bits(self._floats.apply(name, a, *map(self.bits, others)))
+        if name in ("neg", "fabs"):
+            return 0.0 - a if name == "neg" else where(a < 0.0, 0.0 - a, a)
+        if name == "fmod":
+            return a - a / others[0] * others[0]
+        assert name in (*COMPARISONS, *_ARITHMETIC), name
+        result = self._floats.apply(f"int_{name}", *map(self.bits, (a, *others)))
+        return result if name in COMPARISONS else self.from_bits(result)
+
+
+def _bound_of(name: str, bounds: Any) -> np.ndarray:
+    """A bound on the absolute value of a result, from `bounds` on those of its operands."""
+    with np.errstate(all="ignore"):
+        if name in ("add", "sub"):
+            return np.sum(bounds, 0)
+        if name == "mul":
+            return np.prod(np.maximum(bounds, 1), 0)
+    if name in COMPARISONS:
+        return np.ones_like(bounds[0])
+    if name == "fmod":
+        return np.min(bounds, 0)
+    if name == "pow":
+        return np.where(bounds[0] <= 1, 1, math.inf)
+    return np.max(bounds[1:] if name == "where" else bounds, 0)

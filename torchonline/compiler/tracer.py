@@ -23,11 +23,10 @@ from .._support.torch_internals import (
 )
 from ..dynamics.lesson import Lesson
 from ..dynamics.model import Model
-from .integers import IntegerBuilder, is_integer
-from .operations import OPERATIONS, where
+from .operations import OPERATIONS
 from .program import INPUT_PARTS, CannotCompile, Program, ProgramFrame, consecutive
 from .reductions import look_up, reduce
-from .symbols import ProgramBuilder, Symbol
+from .symbols import IntegerBuilder, ProgramBuilder, Symbol, is_integer, where
 
 _MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put")
 _LOOK_UPS = ("index", "gather", "index_select", "take")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
-from .._support.seeds import seeded_globals
+from .._support.reproducibility import seeded_globals
 from .._support.torch_internals import has_forward_hooks
 from ..models import Clusters, EnsembleTeachers, Student, Teacher
 from ..models.activations import (

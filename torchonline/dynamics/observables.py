@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.threads import plain_torch
+from .._support.reproducibility import plain_torch
 from ..rules.signals import RuleError
 from .checks.purity import PurityCheck, first_read
 from .recording import Recorder, Recording

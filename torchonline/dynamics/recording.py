@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._support.fingerprints import fingerprint
+from .._support.reproducibility import fingerprint
 from .._support.torch_internals import tree_leaves
 
 # These only hand their caller's arguments on.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.seeds import seeded_globals
+from .._support.reproducibility import seeded_globals
 from ..models import Teacher
 from ..models.inputs import InputModel
 from .network import Network

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.threads import plain_torch
+from .._support.reproducibility import plain_torch
 from .._support.torch_internals import tree_map_only
 from ..dynamics.layout import Role, of_role
 from ..dynamics.model import Model

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.seeds import stream_key
+from .._support.reproducibility import stream_key
 from ..dynamics.span import Span, factorised
 from ..dynamics.starting import Carry
 from .ties import RowTies

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.seeds import stream_key
+from .._support.reproducibility import stream_key
 from ..dynamics.model import Model
 from ..dynamics.span import Span, directions_of
 from ..dynamics.state import gram, split_coordinates

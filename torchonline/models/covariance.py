@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
-from .._support.fingerprints import fingerprint
-from .._support.threads import plain_torch
+from .._support.reproducibility import fingerprint, plain_torch
 
 LARGEST_MATRIX = 4096
 _LARGEST_VARIANCE = 1e60  # and its inverse is the least that the largest may be

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
-from .._support.threads import one_torch_thread
+from .._support.reproducibility import one_torch_thread
 from .perceptron import check_weight_shape, orthonormal_rows, standard_normal
 from .teacher import Teacher, check_flip_prob, refuse_drift
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
-from .._support.seeds import next_seed, seeded_globals
+from .._support.reproducibility import next_seed, seeded_globals
 from .clusters import Clusters, Mixture, mixture_of
 from .covariance import GaussianInputs, Spectrum, spectrum_of
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
-from .._support.threads import one_torch_thread
+from .._support.reproducibility import one_torch_thread
 from . import placement
 from .activations import Activation
 from .clusters import Clusters, mixture_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._support import arguments
-from .._support.threads import one_torch_thread
+from .._support.reproducibility import one_torch_thread
 from .activations import Activation, in_float64
 from .curves import Curve, is_classifier
 from .perceptron import Perceptron, orthonormal_rows, standard_normal

@@ -30,7 +30,7 @@ import torch
 
 from .._support.memory import free_memory
 from .._support.messages import collected_warnings, warn
-from .._support.threads import fork_safe_lock, plain_torch
+from .._support.reproducibility import fork_safe_lock, plain_torch
 from ..dynamics.building import is_unchanged
 from ..dynamics.model import Model
 from ..theory.budget import NoTheory

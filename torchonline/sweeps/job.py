@@ -18,8 +18,13 @@ import cloudpickle
 import torch
 
 from .._support.messages import collected_warnings
-from .._support.seeds import GLOBAL_GENERATORS, seeded_globals, stream_key
-from .._support.threads import one_torch_thread, plain_torch
+from .._support.reproducibility import (
+    GLOBAL_GENERATORS,
+    one_torch_thread,
+    plain_torch,
+    seeded_globals,
+    stream_key,
+)
 from .._support.version import __version__
 from ..dynamics.divergence import DivergenceWarning
 from ..dynamics.model import Model

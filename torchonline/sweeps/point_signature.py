@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._support.files import without_folders
-from .._support.fingerprints import fingerprint
+from .._support.reproducibility import fingerprint
 from ..dynamics.building import is_unchanged
 from ..dynamics.checks.purity import reachable_values
 from ..dynamics.model import Model

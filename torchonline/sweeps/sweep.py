@@ -13,8 +13,7 @@ import torch
 
 from .._support import arguments
 from .._support.messages import warn
-from .._support.seeds import GLOBAL_GENERATORS
-from .._support.threads import one_torch_thread
+from .._support.reproducibility import GLOBAL_GENERATORS, one_torch_thread
 from ..dynamics.divergence import DivergenceWarning
 from ..results.folder import SWEEP, folder_for
 from ..results.result import SweepResult

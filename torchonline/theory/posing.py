@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from .._support.messages import collected_warnings, warn
-from .._support.threads import plain_torch
+from .._support.reproducibility import plain_torch
 from ..dynamics.building import build_model
 from ..dynamics.config import Config
 from ..dynamics.model import Model

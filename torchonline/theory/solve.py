@@ -10,7 +10,7 @@ import xarray as xr
 
 from .._support import arguments
 from .._support.messages import warn
-from .._support.threads import plain_torch
+from .._support.reproducibility import plain_torch
 from ..dynamics.config import Config, Students
 from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning, largest_squares

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from .._support.files import write_atomically
-from .._support.fingerprints import fingerprint, same_fingerprint
 from .._support.messages import warn
+from .._support.reproducibility import fingerprint, same_fingerprint
 from .._support.torch_internals import tree_map_only
 from .._support.version import __version__
 from ..dynamics.model import Model

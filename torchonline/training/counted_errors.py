@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._support.messages import warn
-from .._support.seeds import keyed_generator, next_seed
+from .._support.reproducibility import keyed_generator, next_seed
 from ..dynamics.binary import unknown_errors
 from ..dynamics.groups import by_learner
 from ..dynamics.measures import beside_teachers, learner_state

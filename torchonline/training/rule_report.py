@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._support import arguments
-from .._support.threads import plain_torch
+from .._support.reproducibility import plain_torch
 from .._support.torch_internals import with_own_tensors
 from ..dynamics.building import build_model
 from ..dynamics.config import Config

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.seeds import stream_key
+from .._support.reproducibility import stream_key
 from .._support.torch_internals import tree_map_only
 from ..dynamics.config import Config
 from ..dynamics.divergence import divergence_test

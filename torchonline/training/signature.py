@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support.files import without_folders
-from .._support.fingerprints import fingerprint, same_fingerprint, same_values
+from .._support.reproducibility import fingerprint, same_fingerprint, same_values
 from .._support.torch_internals import has_forward_hooks, tree_leaves, tree_map_only
 from .._support.version import __version__
 from ..dynamics.building import is_unchanged

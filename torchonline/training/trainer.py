@@ -14,7 +14,7 @@ import xarray as xr
 
 from .._support import arguments
 from .._support.messages import warn
-from .._support.threads import plain_torch
+from .._support.reproducibility import plain_torch
 from ..dynamics.building import build_model
 from ..dynamics.config import Students
 from ..dynamics.description import Teachers

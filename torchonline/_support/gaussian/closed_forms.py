@@ -9,6 +9,8 @@ import numpy as np
 
 from .adaptive import normal_density
 
+_FAR = 40.0  # standard deviations, beyond which float64 sees no tail
+
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     """top / bottom, and 0 where `bottom` is 0."""
@@ -37,9 +39,6 @@ def closed_form(g: str, h: str, uu: np.ndarray, vv: np.ndarray, uv: np.ndarray) 
         mean = {"relu": np.sqrt(uu / (2 * np.pi)), "sign": uu == 0}.get(g, 0.0)
         value = np.where(vv == 0, mean, value)
     return value
-
-
-_FAR = 40.0  # standard deviations, beyond which float64 sees no tail
 
 
 class GaussianField(NamedTuple):

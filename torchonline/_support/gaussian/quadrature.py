@@ -17,6 +17,7 @@ from .mesh import PanelMesh, ragged
 
 LEAST_SPAN = 8.5  # standard deviations
 _PANELS_AT_ONCE = 2**11
+_SMOOTH, _VERY_SMOOTH = 5, 30  # a mesh's room in standard deviations, for 32 and for 10 nodes
 
 
 class MeshedFunction(Protocol):
@@ -92,9 +93,6 @@ def two_nodes(owners: np.ndarray, low: np.ndarray, high: np.ndarray) -> Quadratu
     ratio = np.sqrt(np.where(is_narrow, 1, (mean - low) / (high - mean)))[:, None] ** [1, -1]
     nodes = mean[:, None] + np.sqrt(variance)[:, None] * ratio * [-1, 1]
     return Quadrature(owners, nodes, mass[:, None] / (1 + ratio**2))
-
-
-_SMOOTH, _VERY_SMOOTH = 5, 30  # a mesh's room in standard deviations, for 32 and for 10 nodes
 
 
 class SplitFields(NamedTuple):

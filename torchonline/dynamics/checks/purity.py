@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._support.seeds import GLOBAL_GENERATORS
+from ..._support.reproducibility import GLOBAL_GENERATORS
 from ..._support.torch_internals import DispatchMode, tree_leaves, tree_map, write_count
 from ..recording import Recorder
 

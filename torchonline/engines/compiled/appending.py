@@ -21,6 +21,8 @@ _LONGEST_UNROLLED_FOLD = 16  # columns
 
 
 class AppendingStep(OverlapStep):
+    """The step that appends a column to P, and folds P at the end of each block."""
+
     def __init__(
         self,
         code: Code,

@@ -32,6 +32,8 @@ from .spec import KernelSpec, make_spec
 
 
 class FusedOverlap(CompiledEngine):
+    """The overlap engine, compiled for a GPU."""
+
     name = "overlap"
     make_form = reduced_form
 

@@ -21,6 +21,7 @@ from ..base import Engine, EngineStart, EngineState
 from .spec import KernelSpec, make_spec
 
 _WORTH_THREADS = 5e-4  # seconds of work, above which starting threads pays
+KERNELS_KEPT = 256  # in each cache of compiled kernels
 
 
 class CompiledEngine(Engine):
@@ -150,9 +151,6 @@ class CpuEngine(CompiledEngine):
         if examples:
             self._seconds_per_example = (time.perf_counter() - began) / examples
         self.example = stop
-
-
-KERNELS_KEPT = 256
 
 
 def call_model(

@@ -38,6 +38,9 @@ from .passes import fill
 from .random_numbers import GOLDEN, around_circle, radius, sfc64, uniform, word
 from .spec import KernelSpec
 
+_GENERATORS = 8  # few enough to keep their state in registers
+_PAIRS_AT_ONCE = 32
+
 
 def input_table(model: Model, form: WeightForm) -> Tensor:
     """The numbers that describe the inputs to a kernel.
@@ -97,10 +100,6 @@ class PickedCluster:
         labels = self._spec.program.frame.fixed_field
         for j in self._code.loop(len(labels)):
             slots[labels.start + j] = self._table[self._first + (2 + j)]
-
-
-_GENERATORS = 8  # few enough to keep their state in registers
-_PAIRS_AT_ONCE = 32
 
 
 class InputMemory(NamedTuple):

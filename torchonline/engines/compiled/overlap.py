@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from ..._support.seeds import stream_key
+from ..._support.reproducibility import stream_key
 from ...compiler import cpu
 from ...compiler.code import F64, I64, Array, Code, Lanes, LoopVariable, where
 from ...dynamics.model import Model
@@ -33,6 +33,8 @@ _WIDE, _NARROW = 16, 4
 
 
 class CompiledOverlap(CpuEngine):
+    """The overlap engine, compiled for a CPU."""
+
     name = "overlap"
     make_form = reduced_form
 

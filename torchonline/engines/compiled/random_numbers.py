@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._support.seeds import stream_key
+from ..._support.reproducibility import stream_key
 from ...compiler import cpu
 from ...compiler.code import (
     F32,
@@ -35,6 +35,9 @@ from .spec import KernelSpec
 GOLDEN = 0x9E3779B97F4A7C15
 _MANY_WORDS = 10
 _ROOT_HALF = 0x3F3504F3  # the bits of √½ as a float32
+BLOCK = 64  # the most examples × replicas whose random numbers are drawn together
+_LANES_DRAWN, _GENERATORS = 32, 16
+_MANY_NUMBERS = 40  # with more for each example, a whole block would crowd the cache
 
 
 def replica_streams(seed: int, engine: str, count: int) -> np.ndarray:
@@ -175,11 +178,6 @@ class DrawCounts(NamedTuple):
     @property
     def total(self) -> int:
         return 2 * self.pairs + 1 + self.uniforms
-
-
-BLOCK = 64  # the most examples × replicas whose random numbers are drawn together
-_LANES_DRAWN, _GENERATORS = 32, 16
-_MANY_NUMBERS = 40  # with more for each example, a whole block would crowd the cache
 
 
 def block_streams(streams: np.ndarray) -> np.ndarray:

@@ -35,6 +35,8 @@ _PAIRS_AT_ONCE = 8
 
 
 class CompiledWeights(CpuEngine):
+    """The weights engine, compiled for a CPU."""
+
     name = "weights"
 
     @classmethod

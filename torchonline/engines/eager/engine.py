@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._support.seeds import keyed_generator
+from ..._support.reproducibility import keyed_generator
 from ...dynamics.example import Example, Update
 from ...dynamics.layout import as_slice
 from ...dynamics.model import Model

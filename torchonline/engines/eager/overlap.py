@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._support.seeds import next_seed
+from ..._support.reproducibility import next_seed
 from ..._support.torch_internals import standard_gamma
 from ...dynamics.model import Model
 from ..base import EngineStart
@@ -19,6 +19,8 @@ _TINY = 1e-290  # keeps an input without variance from making 0/0
 
 
 class TorchOverlap(TorchEngine):
+    """The overlap engine with the torch back end."""
+
     name = "overlap"
     make_form = reduced_form
 

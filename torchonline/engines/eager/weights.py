@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._support.seeds import next_seed
+from ..._support.reproducibility import next_seed
 from ...dynamics.model import Model
 from ..base import EngineStart
 from .engine import TorchEngine, drifted
@@ -11,6 +11,8 @@ from .graphs import Feed
 
 
 class TorchWeights(TorchEngine):
+    """The weights engine with the torch back end."""
+
     name = "weights"
 
     @classmethod
