@@ -206,8 +206,9 @@ def test_what_is_refused():
     rule = to.Hebbian(1)
     with pytest.raises(NoTheory, match="not for batches"):
         solve(student, teacher, rule, [1], batch_size=2, fluctuations=True)
-    with pytest.raises(NoTheory, match="not for a group"):
-        solve({"a": student, "b": sign()[0]}, teacher, rule, [1], fluctuations=True)
+    with pytest.raises(NoTheory, match="under a covariance"):
+        inputs = to.GaussianInputs(np.linspace(0.5, 1.5, 500))
+        solve(student, teacher, rule, [1], inputs=inputs, fluctuations=True)
     with pytest.warns(UserWarning, match="not for batches"):
         result = runs(sign(), rule, replicas=1, batch_size=50).fit(1, times=2)
     assert "eps_g" in result.theory and "eps_g_std" not in result.theory

@@ -24,7 +24,7 @@ from .rounding import Nudge, Route
 from .snapshot import TheoryState
 from .trajectory import Trajectory
 
-_JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
+JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
 # How far a check's route may be from the solution's: before more are tried, and at most.
@@ -68,7 +68,7 @@ class _Solution(NamedTuple):
 
     trajectory: Trajectory
     route: Route  # at the times that were asked for, and between them
-    curves: np.ndarray  # [t, count]: the variables in `_JUDGED`
+    curves: np.ndarray  # [t, count]: the variables in `JUDGED`
     names: tuple[str, ...]  # of the curves
     lengths: np.ndarray  # [t, learners]
     visits: Visits
@@ -177,7 +177,7 @@ class _CurveSolver:
             probes, along = equations.probes, (path.times, path.states)
             doubts += equations.twins.doubts(coordinates, probes, averages, *along)
             doubts += held_row_doubts(model, equations.edges, *along)
-        curves = {x: values[x].reshape(len(self._times), -1) for x in _JUDGED if x in values}
+        curves = {x: values[x].reshape(len(self._times), -1) for x in JUDGED if x in values}
         return _Solution(
             trajectory,
             Route.through(model, path.times, coordinates.seen(path.states)),

@@ -18,7 +18,7 @@ from ..dynamics.measures import measure
 from ..dynamics.observables import Observable
 from ..results.datasets import to_dataset
 from ..rules import Rule
-from .analysis.fluctuations import refuse_taken_names, spread_around, why_no_fluctuations
+from .analysis.fluctuations import fluctuations_around, refuse_taken_names, why_no_fluctuations
 from .binary import why_no_binary_theory
 from .budget import NoTheory
 from .caveats import caveat
@@ -85,7 +85,7 @@ def solve(
             if note := caveat(model, from_zero, trajectory):
                 attributes["note"] = note
             if fluctuations:
-                spread = spread_around(model, start, from_zero, trajectory, "alike")
+                spread = fluctuations_around(model, start, from_zero, trajectory, method)
                 values |= {name: x[-len(times) :] for name, x in spread.values.items()}
                 attributes["std_error_estimate"] = spread.error
                 if spread.note is not None:

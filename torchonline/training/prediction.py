@@ -14,13 +14,13 @@ from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..engines.base import EngineStart
 from ..engines.rescaling import HELD_Q
-from ..theory.analysis.fluctuations import Origin, Spread, why_no_fluctuations
+from ..theory.analysis.fluctuations import Fluctuations, Origin, why_no_fluctuations
 from ..theory.binary import why_no_binary_theory
 from ..theory.budget import NoTheory
 from ..theory.caveats import uneven_inputs
 from ..theory.coordinates import LEAST_Q
 from ..theory.runs.forecast import NoConcentration
-from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, mean_of, spread_of
+from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, fluctuations_of, mean_of
 from ..theory.snapshot import TheoryState
 from .config import Starts
 from .history import History
@@ -105,16 +105,16 @@ class Prediction:
         shortfalls = [] if method == "auto" else notes.copy()
         if (remark := mean.whole.remark) and remark not in (self.note or ""):
             notes.append(remark)
-        latest, spread = _Latest(model, method, planned, mean), Spread()
+        latest, spread = _Latest(model, method, planned, mean), Fluctuations()
         if fluctuations:
             try:
                 origins = self._origins(model, mean.courses, replicas, carry, students)
-                spread, covariances = spread_of(model, mean, times, origins)
+                spread, covariances = fluctuations_of(model, mean, times, method, origins)
                 latest = latest._replace(origins=origins, covariances=covariances)
             except Exception as error:
                 if method != "auto" and not isinstance(error, NoTheory):
                     raise
-                spread = Spread(note=f"No fluctuations{since}: {_cause(error)}.")
+                spread = Fluctuations(note=f"No fluctuations{since}: {_cause(error)}.")
             had_ended = self._latest is not None and self._latest.covariances is None
             if spread.note is not None and not (had_ended and students is None):
                 notes.append(spread.note)
@@ -225,7 +225,7 @@ class Prediction:
                 mean = mean_of(model, mean.courses, times, method)
                 if mean.whole.trajectory.note is None:
                     if origins is not None:
-                        _, covariances = spread_of(model, mean, times, origins)
+                        _, covariances = fluctuations_of(model, mean, times, method, origins)
                     planned = replace(planned, end=t)
                     latest = _Latest(model, method, planned, mean, origins, covariances)
                     return replace(self, _latest=latest)

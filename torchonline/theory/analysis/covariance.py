@@ -1,4 +1,8 @@
-"""Integrates dC/dt = A C + C Aᵀ + D, for costly A and D that may be stiff and span decades."""
+"""Integrates dC/dt = A C + C Aᵀ + D, for costly A and D that may be stiff and span decades.
+
+Time is cut into *panels*. On each, A and D are polynomials through their values at five nodes, and
+C is carried through short substeps by matrix exponentials.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,20 +21,24 @@ _NUMBERS_AT_ONCE = 2**19
 
 
 class Coefficients(NamedTuple):
+    """The terms of the equation at one time."""
+
     A: np.ndarray
     D: np.ndarray
     scales: np.ndarray  # of the entries; in these units A, D and C change slowly
-    bend: Callable[[np.ndarray], np.ndarray]  # from C to the forcing of the shift
+    curvature: Callable[[np.ndarray], np.ndarray]  # the second-order rates, given C
 
 
-class Panel(NamedTuple):
-    times: np.ndarray  # those wanted that lie in it, and its end
+class CovariancePanel(NamedTuple):
+    """The solution on one panel."""
+
+    times: np.ndarray  # the wanted times that lie in it, and its end
     covariances: np.ndarray  # [times, 2, entries, entries]: the solution, and a cruder check
-    shifts: np.ndarray  # [times, entries]: b, where db/dt = A b + bend(C)
+    shifts: np.ndarray  # [times, entries]: the second-order shift b; db/dt = A b + curvature(C)
 
 
 def fewest_calls(duration: float) -> int:
-    """Of the coefficients, if every panel is as long as it may be."""
+    """How often the coefficients are needed, if every panel is as long as it may be."""
     count = math.log(1 + (_LONGER - 1) * duration / (1.2 * _FIRST), _LONGER)
     return (len(_NODES) + 1) * math.ceil(count)
 
@@ -40,9 +48,12 @@ def panels(
     first: np.ndarray,
     times: np.ndarray,
     breaks: list[float],
-) -> Iterator[Panel]:
-    """From `first` at `times[0]`. `coefficients(t, is_check)` may jump at the `breaks`."""
-    last, length = Panel(times[:1], np.stack([first] * 2)[None], 0 * first[:1]), _FIRST
+) -> Iterator[CovariancePanel]:
+    """The solution that is `first` at `times[0]`, panel by panel.
+
+    `coefficients(t, is_check)` may jump at the `breaks`.
+    """
+    last, length = CovariancePanel(times[:1], np.stack([first] * 2)[None], 0 * first[:1]), _FIRST
     for end in [*(x for x in breaks if times[0] < x < times[-1]), times[-1]]:
         while (t := last.times[-1]) < end:
             shortest = _SHORTEST + 1e-3 * (t - times[0])
@@ -57,16 +68,16 @@ def panels(
 
 def _panel(
     coefficients: Callable[[float, bool], Coefficients],
-    last: Panel,
+    last: CovariancePanel,
     wanted: np.ndarray,
     is_shortest: bool,
-) -> tuple[Panel | None, float]:
-    """The one after `last`, unless it should be shorter; and its error over the tolerance."""
+) -> tuple[CovariancePanel | None, float]:
+    """The panel after `last`, or None if it must be shorter; and its error over the tolerance."""
     begin, first = last.times[-1], last.covariances[-1]
     half = (wanted[-1] - begin) / 2
     nodes = [coefficients(begin + half * (1 + x), False) for x in _NODES]
     check = coefficients(begin + half, True)
-    unmoved = Panel(wanted, *(np.stack([part[-1]] * len(wanted)) for part in last[1:]))
+    unmoved = CovariancePanel(wanted, *(np.stack([part[-1]] * len(wanted)) for part in last[1:]))
     if not (first.any() or any(node.D.any() for node in nodes)):
         return unmoved, 0.0
 
@@ -83,7 +94,7 @@ def _panel(
         return half * np.stack([A, node.D / own / own[:, None]])
 
     values = np.stack([in_units(*pair) for pair in zip(nodes, _NODES, strict=True)])
-    series = np.stack([np.tensordot(_FIT, values, 1)] * 3, 1)  # the solution, the check, and cruder
+    series = np.stack([np.tensordot(_FIT, values, 1)] * 3, 1)  # solution, check, lower degree
     series[0, 1] += in_units(check, 0.0) - values[_MIDDLE]
     series[-1, 2] = 0
     if not np.isfinite(series).all():
@@ -111,21 +122,23 @@ def _panel(
     if excess > 1 and not is_shortest:
         return None, float(excess)
 
-    bends = [
-        half * node.bend(C * np.outer(own, own)) / own
+    curvatures = [
+        half * node.curvature(C * np.outer(own, own)) / own
         for node, C, own in zip(nodes, at_nodes, units(_NODES), strict=True)
     ]
-    forcings = legendre.legvander((edges[1:] + edges[:-1]) / 2, len(_NODES) - 1) @ _FIT @ bends
+    forcings = legendre.legvander((edges[1:] + edges[:-1]) / 2, len(_NODES) - 1) @ _FIT @ curvatures
     shifts = [last.shifts[-1] / units(-1.0)]
     for (passing, mean), forcing in zip(passings, forcings * np.diff(edges)[:, None], strict=True):
         shifts.append(passing @ shifts[-1] + mean @ forcing)
     scales = units(ends)
     covariances = np.stack(kept) * scales[:, None, None] * scales[:, None, :, None]
-    return Panel(wanted, covariances, np.array(shifts[1:])[is_wanted] * scales), float(excess)
+    return CovariancePanel(wanted, covariances, np.array(shifts[1:])[is_wanted] * scales), float(
+        excess
+    )
 
 
 def _substeps(series: np.ndarray, edges: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    """For each: exp(A h), its mean over the substep, and what D adds. A and D are its middle's."""
+    """Each substep's exp(A h), its mean, and what D adds, with A and D taken in the middle."""
     powers = legendre.legvander((edges[1:] + edges[:-1]) / 2, len(series) - 1)
     powers *= np.diff(edges)[:, None]
     size = max(1, _NUMBERS_AT_ONCE // series[0].size)

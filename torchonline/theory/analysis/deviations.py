@@ -1,83 +1,107 @@
-"""From the covariance C/N of the equations' vector to each variable's standard deviation."""
+"""Each variable's standard deviation, when the vector of the equations has the covariance C/N."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from ...dynamics.state import State
 from ...dynamics.variables import Values
-from ..distance import over
-from ..equations import Equations
+from ..convergence import JUDGED
+from ..coordinates import Coordinates
+from ..distance import safe_divide
 
-SHARE = 0.03  # of a standard deviation: the step for differences
+STEP = 0.03  # for differences, in standard deviations
 _WIDEST = 0.3  # a standard deviation, over the scale on which the ODE changes
-_MOST_BENT = 0.15  # the second-order effect of the widest mode, over the standard deviation
+_MOST_CURVED = 0.15  # the second-order effect of one mode, over the standard deviation
+_LEAST_COSINE_STD = 1e-3  # over √N. A smaller one is judged by its absolute error.
 _NUMBERS_AT_ONCE = 2**20
 
 
-def _measured(equations: Equations, points: np.ndarray) -> Values:
-    """At `[times, count, entries]`."""
-    each = max(1, _NUMBERS_AT_ONCE // points[0].size)
-    parts = [
-        equations.coordinates.measure(
-            equations.coordinates.unpack(part.reshape(-1, equations.coordinates.size))
-        )
-        for part in np.split(points, range(each, len(points), each))
-    ]
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return {name: x.reshape(*points.shape[:2], *x.shape[1:]) for name, x in joined.items()}
+class Deviations(NamedTuple):
+    """The standard deviations at several times. `judged` variables decide whether they hold."""
+
+    values: Values  # [times, ...]
+    judged: np.ndarray  # [times, count]: those of the errors and of the cosines between learners
+    scales: np.ndarray  # what an error of each of those is compared with
+    curvatures: np.ndarray  # the largest second-order effect that one axis of C has on each
+
+    def distance_to(self, other: "Deviations") -> np.ndarray:
+        """The largest relative difference of the judged ones, at each time."""
+        return safe_divide(np.abs(self.judged - other.judged), self.scales).max(1)
 
 
-def deviations(equations: Equations, states: State, C: np.ndarray) -> Values:
-    """Over the times of `states` and `C`, by differences along the axes of C."""
-    scales = np.sqrt(np.abs(C.diagonal(0, 1, 2)))
-    inverse = over(1.0, scales)
+def deviations(coordinates: Coordinates, states: State, C: np.ndarray) -> Deviations:
+    """The deviations at the times of `states` and `C`, by differences along the axes of C."""
+    size, widths = coordinates.model.size, np.sqrt(np.abs(C.diagonal(0, 1, 2)))
+    inverse = safe_divide(1.0, widths)
     variances, axes = np.linalg.eigh(C * inverse[:, None] * inverse[..., None])
-    steps = (axes * np.sqrt(variances.clip(0) / equations.model.size)[:, None]).mT * scales[:, None]
-    points = equations.coordinates.pack(states)[:, None] + SHARE * np.concatenate(
-        [steps, -steps], 1
-    )
-    found = {}
-    for name, values in _measured(equations, points).items():
-        up, down = np.split(values, 2, 1)
+    steps = STEP * (axes * np.sqrt(variances.clip(0) / size)[:, None]).mT * widths[:, None]
+    offsets = np.concatenate([steps, -steps, 0 * steps[:, :1]], 1)
+    measured = _measured(coordinates, coordinates.pack(states)[:, None] + offsets)
+    values = {}
+    for name, each in measured.items():
+        up, down = np.split(each[:, :-1], 2, 1)
         changes = np.where(np.abs(up - down) < 1e-14 * np.abs(up), 0, up - down)
-        found[name] = np.sqrt((changes**2).sum(1)) / (2 * SHARE)
-    return found
+        values[name] = np.sqrt((changes**2).sum(1)) / (2 * STEP)
+
+    floors = {x: np.full_like(values[x], x == "cosine_between") for x in JUDGED if x in values}
+    judged, floor = _judged(values, 1), _LEAST_COSINE_STD / size**0.5 * _judged(floors, 1)
+    up, down, here = np.split(_judged(measured, 2), [steps.shape[1], -1], 1)
+    return Deviations(values, judged, judged + floor, _curvature(up, down, here).max(1))
 
 
-def _sizes(equations: Equations, state: State) -> np.ndarray:
-    gaps, lengths = (
-        equations.coordinates.gaps(state),
-        np.sqrt(state.Q[..., equations.coordinates.leaders]),
-    )
-    return equations.coordinates.entry_sizes(
-        np.where(equations.coordinates.is_angle, lengths, gaps), gaps, state
-    )
-
-
-def widest_axis(equations: Equations, state: State, C: np.ndarray) -> np.ndarray:
+def widest_axis(coordinates: Coordinates, state: State, C: np.ndarray) -> np.ndarray:
     """One standard deviation of the vector, in the direction in which it matters most."""
-    sizes = _sizes(equations, state)
-    inverse = over(1.0, sizes)[..., None]
+    sizes = _sizes(coordinates, state)
+    inverse = safe_divide(1.0, sizes)[..., None]
     variances, axes = np.linalg.eigh(np.nan_to_num(C * inverse.mT * inverse))
-    return axes[..., -1] * sizes * np.sqrt(variances[..., -1:].clip(0) / equations.model.size)
+    return axes[..., -1] * sizes * np.sqrt(variances[..., -1:].clip(0) / coordinates.model.size)
 
 
 def is_too_wide(
-    equations: Equations, states: State, C: np.ndarray, shifts: np.ndarray, std: np.ndarray
+    coordinates: Coordinates, states: State, C: np.ndarray, shifts: np.ndarray, found: Deviations
 ) -> np.ndarray:
-    """For each time, whether runs differ too much for the linear approximation.
+    """Whether runs differ too much for the linear approximation, at each time.
 
     A run that lies z standard deviations along the widest axis has moved by a further z² `shifts`.
-    That must be small beside the spread, of eps_g (`std`) and of every entry.
+    That must be small beside the deviation of every entry and of every judged variable.
     """
-    sizes = _sizes(equations, states)
-    spreads = np.sqrt(np.abs(C.diagonal(0, 1, 2)) / equations.model.size)
-    axes = widest_axis(equations, states, C)
-    z = SHARE * np.array([[1], [-1], [0]])
-    points = (
-        equations.coordinates.pack(states)[:, None] + z * axes[:, None] + z**2 * shifts[:, None]
-    )
-    errors = _measured(equations, points)["eps_g"].reshape(len(C), 3)
-    bent = np.abs(errors @ [1, 1, -2]) / (2 * SHARE**2)
-    least = 0.1 * over(spreads, sizes).max(1, keepdims=True) * sizes
-    is_off = (spreads > _WIDEST * sizes) | (np.abs(shifts) > _MOST_BENT * np.fmax(spreads, least))
-    return is_off.any(1) | (bent > _MOST_BENT * std + 1e-11 * errors[:, 2])
+    sizes = _sizes(coordinates, states)
+    spreads = np.sqrt(np.abs(C.diagonal(0, 1, 2)) / coordinates.model.size)
+    least = 0.1 * safe_divide(spreads, sizes).max(1, keepdims=True) * sizes
+    is_shifted = np.abs(shifts) > _MOST_CURVED * np.fmax(spreads, least)
+
+    z, axes = STEP * np.array([[1], [-1], [0]]), widest_axis(coordinates, states, C)
+    points = coordinates.pack(states)[:, None] + z * axes[:, None] + z**2 * shifts[:, None]
+    along_widest = _curvature(*_judged(_measured(coordinates, points), 2).swapaxes(0, 1))
+    is_curved = np.maximum(along_widest, found.curvatures) > _MOST_CURVED * found.scales
+    return (is_shifted | (spreads > _WIDEST * sizes)).any(1) | is_curved.any(1)
+
+
+def _curvature(up: np.ndarray, down: np.ndarray, here: np.ndarray) -> np.ndarray:
+    """The second-order change over one standard deviation, less what rounding could explain."""
+    return np.abs(up + down - 2 * here) / (2 * STEP**2) - 1e-11 * np.abs(here)
+
+
+def _judged(values: Values, leading: int) -> np.ndarray:
+    """The judged variables side by side after the `leading` axes, with 0 for missing entries."""
+    parts = [values[name] for name in JUDGED if name in values]
+    return np.nan_to_num(np.concatenate([x.reshape(*x.shape[:leading], -1) for x in parts], -1))
+
+
+def _measured(coordinates: Coordinates, points: np.ndarray) -> Values:
+    """The variables at the vectors `points`, `[times, count, entries]`."""
+    each = max(1, _NUMBERS_AT_ONCE // points[0].size)
+    parts = [
+        coordinates.measure(coordinates.unpack(part.reshape(-1, coordinates.size)))
+        for part in np.split(points, range(each, len(points), each))
+    ]
+    names = [name for name in parts[0] if name != "eps_vote_error"]  # it is no property of a run
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in names}
+    return {name: x.reshape(*points.shape[:2], *x.shape[1:]) for name, x in joined.items()}
+
+
+def _sizes(coordinates: Coordinates, state: State) -> np.ndarray:
+    """The change of each entry over which the ODE is far from linear."""
+    gaps, lengths = coordinates.gaps(state), np.sqrt(state.Q[..., coordinates.leaders])
+    return coordinates.entry_sizes(np.where(coordinates.is_angle, lengths, gaps), gaps, state)

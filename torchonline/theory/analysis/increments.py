@@ -1,118 +1,149 @@
-"""D, the covariance of what one example adds to N times the equations' vector.
+"""D, the covariance of what one example adds to N times the vector of the equations.
 
-With ξ for the input along the teachers, r for the fields of what those leave of the rows, and σ²
-for the variance of the input's noise,
+Let ξ be the input along the teachers or means, r the fields of what those leave of the rows, and σ²
+the variance of the input's noise. The coordinates C, the scatter S and the readouts θ then gain
 
     C += f ξᵀ − λC        S += f rᵀ + r fᵀ + σ² f fᵀ − λS − Sλ        θ += g
 
 The rules see only some combinations y and z of ξ and r. The rest is independent of f, and its part
-of D is known exactly. So only the products of f with 1, y, z and itself need sample points. All
-learners share those points, which gives their joint fourth moments.
+of D is known exactly. So only the products of f with 1, y, z and f itself need sample points. All
+learners share those points, which gives their joint fourth moments. Where chance picks the cluster
+or the member, the differences between their mean effects add to D.
 """
 
 import numpy as np
 import torch
 
 from ...dynamics.state import State, gram
+from ..averages.fields import FieldMap
 from ..averages.joint import JointCloud, JointProbe
-from ..coordinates import shrunk
+from ..coordinates import Coordinates, shrunk
 from ..equations import Equations
 
 
 class Increments:
-    """D from at least `count` Sobol points."""
+    """Computes D on at least `count` Sobol points."""
 
     def __init__(self, equations: Equations, count: int, seed: int) -> None:
-        self._equations, self._into = equations, equations.step.into
-        self._joint = JointProbe(
-            equations.model, [equations.probes[0]], equations.coordinates.fixed
-        )
-        self._cloud = JointCloud(self._joint, count, seed, is_wide=True)
+        self._model = model = equations.model
+        self._coordinates, self._into = equations.coordinates, equations.step.into.T
+        self._joint = joint = JointProbe(model, equations.probes, equations.coordinates.fixed)
+        self._cloud = JointCloud(joint, count, seed, is_wide=True)
+        self._students = np.eye(self._coordinates.rows)[model.student_rows]
+        # The units that have a λ, those that have a g, and the place of each g in θ.
+        self._shrinking, self._training, self._readouts = [], [], []
+        for index, learner in enumerate(model.learners):
+            if any(lesson.shrinks for lesson in learner.lessons):
+                self._shrinking += joint.units_of(index).tolist()
+            if learner.trains_readout:
+                self._training += joint.units_of(index).tolist()
+                self._readouts += np.r_[model.scalars_of(index)].tolist()
+
+    @property
+    def width(self) -> int:
+        """The number of random variables at each point."""
+        return self._joint.width
 
     def __call__(self, t: float, state: State) -> tuple[np.ndarray, np.ndarray]:
-        """D, and each unit's σ² ⟨f²⟩ as these points have it."""
-        equations, joint, lesson = self._equations, self._joint, self._equations.probes[0].lesson
-        field_map, points, weights = self._cloud.at(state)
-        f, *extras = joint.answers(t, state, field_map, points).mT  # [occasions, units, points]
-        extras = extras[:1] * lesson.shrinks + extras[1:] * lesson.moves_scalars
-        partners = torch.cat([points[..., : joint.fields].mT, f], 1)
-        terms = torch.cat([(f[:, :, None] * partners[:, None]).flatten(1, 2), *extras], 1)
-        means = terms @ weights[..., None]
+        """D, and each unit's ⟨σ² f²⟩ as these points have it."""
+        joint, cloud = self._joint, self._cloud.at(state)
+        f, shrinkage, g = joint.answers(t, state, cloud.field_map, cloud.points).mT
+        # The random terms of an increment, `[occasions, terms, points]`.
+        partners = torch.cat([cloud.points[..., : joint.fields].mT, f], 1)
+        parts = [(f[:, :, None] * partners[:, None]).flatten(1, 2)]
+        parts += [shrinkage[:, self._shrinking], g[:, self._training]]
+        terms = torch.cat(parts + [f] * (joint.clusters is not None), 1)
+        means = terms @ cloud.weights[..., None]
         terms -= means
-        covariances = ((terms * weights[:, None]) @ terms.mT).numpy()
-        products = ((f * weights[:, None]) @ f.mT).numpy()
+        covariances = ((terms * cloud.weights[:, None]) @ terms.mT).numpy()
+        products = ((f * cloud.weights[:, None]) @ f.mT).numpy()
 
-        # v = (ξ, r) is `known` times (y, z), plus an independent rest.
-        views, shown = field_map.basis.shape[:2]
-        directions, whole = (
-            equations.coordinates.fixed.shape[1],
-            equations.coordinates.fixed.shape[1] + equations.coordinates.rows,
-        )
-        covariance = np.eye(whole)
-        covariance[directions:, directions:] = state.scatter
-        of_own = np.eye(equations.coordinates.rows)[equations.probes[0].rows]
-        looks = np.zeros((views, joint.fields, whole))
-        looks[:, :shown, :directions] = field_map.basis
-        looks[:, shown:] = np.concatenate(
-            [field_map.inverse @ field_map.aside, field_map.inverse @ of_own], -1
-        )
-        known = looks @ covariance
-        rest = covariance - known.mT @ known
+        # The terms f (ξ, r) are counted as if f were independent of all of (ξ, r). So what that
+        # counts along y and z is taken from the terms that the points cover.
+        variances = 1.0 if joint.clusters is None else joint.clusters.variances
+        noise = np.einsum("k,kij->ij", joint.chances * variances, products)
+        of_inputs = self._effects_of_inputs(state)
+        along, across = np.split(of_inputs, [state.coordinates.shape[1]], 1)
+        weighted = np.concatenate([along, state.scatter @ across], 1)
+        D = np.tensordot(of_inputs, np.tensordot(noise, weighted, 1), ((0, 1), (0, 1)))
+        is_axis = np.diag(np.arange(partners.shape[1]) < joint.fields)
+        count = joint.units * len(is_axis)
+        covariances[:, :count, :count] -= np.kron(products, is_axis)
 
-        of_v, of_f, of_extras = self._effects(state)
-        of_seen = np.concatenate([known[:, None] @ of_v, np.stack([of_f] * views)], 2)
-        of_seen = of_seen.reshape(views, -1, equations.coordinates.size)
-        effects = np.concatenate([of_seen, np.stack([of_extras] * views)], 1)
-        D = (effects.mT @ covariances @ effects).mean(0)
-        hidden = np.tensordot(products, rest, (0, 0)) / views
-        D += np.tensordot(of_v, (hidden @ of_v).sum(1), ((0, 1), (0, 1)))
-        if equations.model.task.random_order:
-            drifts = (means.mT.numpy() @ effects)[:, 0]
-            drifts -= drifts.mean(0)
-            D += drifts.T @ drifts / views
-        if delta := equations.model.task.drift:
-            D += 2 * delta * turning(equations, state)
-        return D, products.mean(0).diagonal()
+        effects = self._effects_of_terms(state, cloud.field_map, of_inputs)
+        weighted = joint.chances[:, None, None] * covariances @ effects
+        D += np.tensordot(effects, weighted, ((0, 1), (0, 1)))
+        D += self._between_occasions((means.mT.numpy() @ effects)[:, 0])
+        if drift := self._model.task.drift:
+            D += 2 * drift * _teachers_turned(self._coordinates, state)
+        return D, noise.diagonal()
 
-    def _effects(self, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """On the vector: of f_i v_a, `[i, a, entry]`; of f_i f_j; and of each λ_i and then g_i."""
-        equations, into, lesson = self._equations, self._into.T, self._equations.probes[0].lesson
-        directions, count, units = (
-            equations.coordinates.fixed.shape[1],
-            equations.coordinates.rows,
-            len(into),
-        )
+    def _between_occasions(self, means: np.ndarray) -> np.ndarray:
+        """The covariance of the occasions' mean effects. A fixed order of turns adds nothing."""
+        chances, phases = self._joint.chances, self._joint.phases
+        of_phase = np.zeros((phases.max() + 1, means.shape[1]))
+        np.add.at(of_phase, phases, chances[:, None] * means)
+        offsets = means - len(of_phase) * of_phase[phases]
+        return offsets.T * chances @ offsets
 
-        def packed(
-            coordinates: np.ndarray, scatter: np.ndarray, g: np.ndarray | float
-        ) -> np.ndarray:
-            scalars = g + np.zeros((*scatter.shape[:-2], len(state.scalars)))
-            return equations.coordinates.pack(
-                equations.coordinates.along_spheres(State(coordinates, scatter, scalars), state)
-            )
+    def _packed(self, change: State, state: State) -> np.ndarray:
+        return self._coordinates.pack(self._coordinates.along_spheres(change, state))
 
-        outer = into[:, None, :, None] * np.eye(directions + count)[:, None]
-        along, across = outer[..., :directions], outer[..., directions:]
-        of_v = packed(along, across + across.mT, 0.0)
-        pairs = into[:, None, :, None] * into[:, None]
-        of_f = packed(np.zeros((units, units, count, directions)), (pairs + pairs.mT) / 2, 0.0)
-        still = State(np.zeros((units, count, directions)), np.zeros((units, count, count)), into)
-        extras = [np.empty((0, equations.coordinates.size))]
-        if lesson.shrinks:
-            decay = shrunk(still, state, np.eye(count)[equations.probes[0].rows])
-            extras.append(packed(decay.coordinates, decay.scatter, 0.0))
-        if lesson.moves_scalars:
-            extras.append(packed(still.coordinates, still.scatter, np.eye(units)))
-        return of_v, of_f, np.concatenate(extras)
+    def _effects_of_inputs(self, state: State) -> np.ndarray:
+        """The effect on the vector of unit i's f times entry a of (ξ, r): `[i, a, entries]`."""
+        rows, directions = state.coordinates.shape
+        outer = self._into[:, None, :, None] * np.eye(directions + rows)[:, None]
+        along, across = np.split(outer, [directions], -1)
+        scalars = np.zeros((*outer.shape[:2], len(state.scalars)))
+        return self._packed(State(along, across + across.mT, scalars), state)
+
+    def _effects_of_terms(
+        self, state: State, field_map: FieldMap, of_inputs: np.ndarray
+    ) -> np.ndarray:
+        """The effect on the vector of each term in `__call__`: `[occasions, terms, entries]`."""
+        joint, into, (rows, directions) = self._joint, self._into, state.coordinates.shape
+
+        def nothing(*shape: int) -> State:
+            parts = state.coordinates, state.scatter, state.scalars
+            return State(*(np.zeros((*shape, *part.shape)) for part in parts))
+
+        # The covariances of y and z with (ξ, r).
+        with_y = np.pad(field_map.basis, ((0, 0), (0, 0), (0, rows)))
+        outside = field_map.aside, self._students @ state.scatter
+        with_z = np.concatenate([field_map.inverse @ part for part in outside], -1)
+        of_axes = np.concatenate([with_y, with_z], 1)[:, None] @ of_inputs
+
+        pairs, squares = into[:, None, :, None] * into[:, None], nothing(len(into), len(into))
+        squares.scatter[:] = (pairs + pairs.mT) / 2
+        of_f = np.stack([self._packed(squares, state)] * len(of_axes))
+        last = []
+        if joint.clusters is not None:
+            variances = joint.clusters.variances[:, None, None, None]
+            of_axes, of_f = np.sqrt(variances) * of_axes, variances * of_f
+            last = [np.tensordot(joint.clusters.means, of_inputs[:, :directions], (1, 1))]
+
+        shrinking = self._students[self._shrinking]
+        extras = nothing(len(shrinking) + len(self._readouts))
+        extras.scalars[len(shrinking) :] = np.eye(len(state.scalars))[self._readouts]
+        extras = shrunk(extras, state, np.pad(shrinking, ((0, len(self._readouts)), (0, 0))))
+        size = self._coordinates.size
+        of_extras = self._packed(extras, state) if len(extras.scalars) else np.empty((0, size))
+        of_products = np.concatenate([of_axes, of_f], 2).reshape(len(of_f), -1, size)
+        return np.concatenate([of_products, np.stack([of_extras] * len(of_f)), *last], 1)
 
 
-def turning(equations: Equations, state: State) -> np.ndarray:
+def random_start_covariance(coordinates: Coordinates) -> np.ndarray:
+    """N times the covariance of the vector, if each learner starts with its own random rotation."""
+    start, owners = coordinates.start, coordinates.owners
+    between = coordinates.unpack_change(np.eye(coordinates.size)).scatter
+    between *= owners != owners[:, None]
+    products = np.tensordot(between, start.scatter @ between @ start.scatter, ((1, 2), (1, 2)))
+    return _teachers_turned(coordinates, start) + products / 2
+
+
+def _teachers_turned(coordinates: Coordinates, state: State) -> np.ndarray:
     """N times the covariance of the vector, if the teachers see random parts of the scatter."""
     along = np.eye(state.coordinates.size).reshape(-1, *state.coordinates.shape)
-    lost = gram(along, state.coordinates)
-    effects = equations.coordinates.pack(
-        State(along, -lost - lost.mT, np.zeros((len(along), len(state.scalars))))
-    )
-    return (
-        effects.T @ np.kron(state.scatter, np.eye(equations.coordinates.fixed.shape[1])) @ effects
-    )
+    lost, scalars = gram(along, state.coordinates), np.zeros((len(along), len(state.scalars)))
+    effects = coordinates.pack(State(along, -lost - lost.mT, scalars))
+    return effects.T @ np.kron(state.scatter, np.eye(state.coordinates.shape[1])) @ effects

@@ -20,7 +20,7 @@ from ...rules import (
     Scheduled,
     WeightDecay,
 )
-from ..distance import along_and_across, over, unit_rows
+from ..distance import along_and_across, safe_divide, unit_rows
 from . import clusters, relu
 from .base import Averages, Moments
 from .probe import RuleProbe
@@ -77,7 +77,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
     loss = -gain * np.eye(probe.lesson.rows)
 
     def averages(t: float, state: State) -> Moments:
-        inverse = over(1.0, np.sqrt(state.Q))
+        inverse = safe_divide(1.0, np.sqrt(state.Q))
         directions = inverse[:, None] * state.coordinates
         mistakes = labels.flips + labels.fidelity * labels.mean_angles(state) / np.pi
         twice = 1.0 + (inverse == 0)  # f/η holds σ/2 twice for a zero unit

@@ -22,7 +22,7 @@ from ..._support.gaussian.closed_forms import GaussianField
 from ...dynamics.errors import output_matrix
 from ...dynamics.state import State, gram, squares
 from ..budget import NoTheory
-from ..distance import along_and_across, over, unit_rows
+from ..distance import along_and_across, safe_divide, unit_rows
 from .base import Averages, ClusterTable, Moments, QuadratureSpec
 from .nesting import inner_cuts
 from .probe import Points, RuleProbe
@@ -84,7 +84,9 @@ def perceptron(rule: Any, probe: RuleProbe, scalars: np.ndarray) -> Averages:
         )
         chances = ndtr(fields.margin)
         slopes = (
-            -rule.eta * np.abs(labels) * over(normal_density(fields.margin), fields.variance**0.5)
+            -rule.eta
+            * np.abs(labels)
+            * safe_divide(normal_density(fields.margin), fields.variance**0.5)
         )
         powers = (f * f * chances)[..., None]
         return _mixed(clusters, state.coordinates, f * chances, slopes[..., None], powers)
@@ -173,7 +175,7 @@ class LineAverages:
         edges = [
             np.tile(reach * _EDGES, (count, 1)),
             inner_cuts(probe, ("field",), lines, count, reach, 1e-15).table(count, reach),
-            over(_BENDS - line_centres[:, None], line_widths[:, None]),
+            safe_divide(_BENDS - line_centres[:, None], line_widths[:, None]),
             *([label.edges] if label else []),
         ]
         sorted_edges = np.sort(np.hstack(edges).clip(-reach, reach))
@@ -185,7 +187,7 @@ class LineAverages:
             slopes = extras.pop()  # ⟨∂f/∂y⟩
             radial = radial - label.slopes[: len(priors)] * slopes
             drift = (priors * variances) @ slopes * probe.shown[0]
-        responses, powers = over(radial, widths)[:, None, None], power[:, None, None]
+        responses, powers = safe_divide(radial, widths)[:, None, None], power[:, None, None]
         moments = _mixed(clusters, state.coordinates, mean[:, None], responses, powers)
         moments = moments._replace(drift=moments.drift + drift)
         return probe.with_extras(moments, np.reshape(extras, (-1, len(priors))) @ priors[:, None])
@@ -202,13 +204,16 @@ class _TutorLabel:
         clusters, (tutor,) = _clusters(probe), probe.shown[0]
         along, across = along_and_across(state, unit_rows(tutor), probe.distance.least_angle)
         length = np.sqrt(state.Q)
-        cosine, sine = over(along, length), np.where(length > 0, over(across, length), 1)
+        cosine, sine = (
+            safe_divide(along, length),
+            np.where(length > 0, safe_divide(across, length), 1),
+        )
         deviations = np.tile(np.sqrt(clusters.variances * squares(tutor)), 2)
         self.signs = np.repeat([1.0, -1.0], len(clusters.priors))
         self._centres, self.slopes = np.tile(clusters.means @ tutor, 2), cosine * deviations
         self._variances = (sine * deviations) ** 2 + probe.lesson.task.teacher.noise_var
         fields = np.sqrt(self._variances)[:, None] * _LABEL_EDGES
-        self.edges = over(fields - self._centres[:, None], self.slopes[:, None])
+        self.edges = safe_divide(fields - self._centres[:, None], self.slopes[:, None])
 
     def chance(self, line: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The chance of each line's label at `z`, and its derivative by the mean of y."""
@@ -218,4 +223,4 @@ class _TutorLabel:
         margin = GaussianField(
             self._centres[line, None] + self.slopes[line, None] * z, variance
         ).margin
-        return ndtr(sign * margin), sign * over(normal_density(margin), np.sqrt(variance))
+        return ndtr(sign * margin), sign * safe_divide(normal_density(margin), np.sqrt(variance))

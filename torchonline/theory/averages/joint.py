@@ -15,7 +15,7 @@ from ...dynamics.model import Model
 from ...dynamics.state import State, dot, gram, squares
 from ...rules import AdaTron, Hebbian, PerceptronRule
 from ..budget import NoTheory
-from ..distance import angles_between, over, unit_rows
+from ..distance import angles_between, safe_divide, unit_rows
 from . import analytic
 from .base import ClusterTable
 from .clouds import ROUNDING, exact_level, roughness_on_points
@@ -198,7 +198,7 @@ class JointCloud:
         zero = np.zeros_like(width)
         if field_map.centre is not None:
             deviation = dot(field_map.matrix.mT[each, self._labels], label)
-            zero[:, 0] = over(-field_map.centre[each, self._labels], deviation).clip(-6, 6)
+            zero[:, 0] = safe_divide(-field_map.centre[each, self._labels], deviation).clip(-6, 6)
         low, high = (np.arcsinh((end - zero) / width) for end in (-_REACH, _REACH))
         growth = torch.from_numpy(low + (high - low) * self._evenly).exp().numpy()
         points = self._points.copy()
@@ -241,7 +241,7 @@ class CloudProducts:
 
     def _completed(self, own: np.ndarray, products: np.ndarray) -> np.ndarray:
         if not self.is_exact:
-            scales = np.sqrt(over(own.diagonal().clip(0), products.diagonal()))
+            scales = np.sqrt(safe_divide(own.diagonal().clip(0), products.diagonal()))
             products = products * np.outer(scales, scales)
         return np.where(self._is_own, own, products)
 
@@ -269,7 +269,9 @@ class CloudProducts:
             facing, units = probe.facing(state), joint.units_of(probe.index)
             gaps[units] = np.minimum(gaps[units], probe.distance.of_rows(facing))
         negligible = 1e-6 * gaps**2 / duration
-        missed = over(np.abs(self._on_cloud(t, state).diagonal() - known), known + negligible).max()
+        missed = safe_divide(
+            np.abs(self._on_cloud(t, state).diagonal() - known), known + negligible
+        ).max()
         return float(missed * (missed > _TOLERATED_MISS))
 
 

@@ -13,7 +13,7 @@ from ..._support.gaussian.adaptive import (
 )
 from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, squares
-from ..distance import along_and_across, over, unit_rows
+from ..distance import along_and_across, safe_divide, unit_rows
 from .base import Moments, QuadratureSpec
 from .nesting import TableCache, inner_cuts, outer_cuts, reweighted
 from .probe import Lines, Points, RuleProbe, as_uniform
@@ -175,7 +175,7 @@ class LabelAverages(_OneUnitQuadrature):
 
         margins = _slope(cosine, sine)[:, None, None] * z
         chances = self.flips + (1 - 2 * self.flips) * ndtr(np.stack([margins, -margins]))
-        return chances, over(normal_density(margins), sine[:, None, None])
+        return chances, safe_divide(normal_density(margins), sine[:, None, None])
 
     def _tabulate(
         self, held: Points, length: float, cosine: np.ndarray, sine: np.ndarray
@@ -293,7 +293,7 @@ class PlaneAverages(_OneUnitQuadrature):
             tolerance,
         )
         across, along, power, *extras = np.einsum("ca,ka->ck", moments, shares)
-        responses = over(across, length * sines)
+        responses = safe_divide(across, length * sines)
         pulls = (along - responses * length * cosines) / len(shares)
         drift = np.einsum("k,kd->d", pulls, self.pulls)
         means = np.array([extra.mean() for extra in extras])
@@ -304,8 +304,8 @@ class PlaneAverages(_OneUnitQuadrature):
         z, terms = table.z, table.terms
         if self.spec.reuses_values:
             self.probe.budget.spend(z.size)
-            stretch = 1 + over(table.width - width, width)[table.angle]
-            shift = over(table.centre - centre, width)[table.angle] * table.y
+            stretch = 1 + safe_divide(table.width - width, width)[table.angle]
+            shift = safe_divide(table.centre - centre, width)[table.angle] * table.y
             z, factors = reweighted(z, stretch[:, None], shift[:, None])
             terms = terms * factors
         f, *rest = np.einsum("cpn->cp", terms)

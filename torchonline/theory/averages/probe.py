@@ -17,7 +17,7 @@ from ...dynamics.learner import Turn
 from ...dynamics.model import Model
 from ...dynamics.state import State, dot, gram, squares
 from ..budget import Budget, NoTheory
-from ..distance import Distance, over, square_root
+from ..distance import Distance, safe_divide, square_root
 from .base import Averages, ClusterTable, Moments, Visits
 
 RANDOM = ("field", "fixed_field", "normals", "uniforms")  # what the averages run over
@@ -99,7 +99,7 @@ class RuleProbe:
         factor, self._to_directions = square_root(tutor.scatter, np.sqrt(tutor.spread))
         along = gram(state.scatter[self.rows, self._tutor[0]], self._to_directions)
         # A trial step may have made the overlap larger than the lengths allow.
-        along *= np.sqrt(np.fmin(over(own.spread, squares(along)), 1))[:, None]
+        along *= np.sqrt(np.fmin(safe_divide(own.spread, squares(along)), 1))[:, None]
         rest = own.scatter - gram(along, along)
         is_left = rest.diagonal() > 1e-14 * own.spread
         own = State(

@@ -7,7 +7,7 @@ from ...dynamics.errors import output_matrix
 from ...dynamics.lesson import Lesson
 from ...dynamics.state import State, squares
 from ...rules import GradientRule
-from ..distance import over, square_root
+from ..distance import safe_divide, square_root
 from .base import Averages, Moments
 from .probe import RuleProbe
 
@@ -29,7 +29,7 @@ def _twins(start: State) -> np.ndarray | None:
     Twins have equal weights over their readouts, as in a start from zero, and keep them equal.
     """
     v = start.scalars
-    products = over(start.gram, np.outer(v, v))
+    products = safe_divide(start.gram, np.outer(v, v))
     sums = products.diagonal() + products.diagonal()[:, None]
     twins = (sums - 2 * products <= 1e-14 * sums) & (np.outer(v, v) > 0)
     return twins | np.eye(len(v), dtype=bool) if np.triu(twins, 1).any() else None
@@ -50,21 +50,21 @@ def gradient(rule: GradientRule, probe: RuleProbe, scalars: np.ndarray) -> Avera
         weights, both = share * lengths[:, None], fields.both[:, :units, :units]
         gated = np.einsum("kijab,kia,kjb->kij", fields.gated_products(units), weights, weights)
         errors = weights @ fields.products @ weights.mT
-        excess = over(errors.trace(0, 1, 2), LEAST_ERROR * squares(weights).sum(1)) ** 2
+        excess = safe_divide(errors.trace(0, 1, 2), LEAST_ERROR * squares(weights).sum(1)) ** 2
         trust = (excess / (1 + excess))[:, None, None]
         whole = (trust * gated + both * ((1 - trust) * errors + label_noise)).mean(0)
         if twins is None:
             return whole
         # Twins are active together. The least difference between them would part them for good.
         v, first = readout[0], (twins & (fields.angles[0, :units, :units] < _TWINS_APART)).argmax(0)
-        return over(whole, np.outer(v, v))[np.ix_(first, first)] * np.outer(v, v)
+        return safe_divide(whole, np.outer(v, v))[np.ix_(first, first)] * np.outer(v, v)
 
     def averages(t: float, state: State) -> Moments:
         rows = template.copy()
         factor = square_root(state.scatter, np.sqrt(state.spread))[0]
         rows[:, :units] = np.hstack([state.coordinates, factor])
         lengths = np.sqrt(squares(rows))
-        directions, is_zero = over(rows, lengths[..., None]), lengths[0, :units] == 0
+        directions, is_zero = safe_divide(rows, lengths[..., None]), lengths[0, :units] == 0
         # A zero unit is always active. So add the averages for a direction and for its opposite.
         directions[:, :units, 0] += is_zero
         fields = Orthants(directions)
@@ -77,7 +77,9 @@ def gradient(rule: GradientRule, probe: RuleProbe, scalars: np.ndarray) -> Avera
 
         pulls = rule.eta * share * both
         edges = (share * fields.sines[:, :units] * lengths[:, None]).sum(-1).mean(0) / (2 * np.pi)
-        response = pulls[..., :units].mean(0) + np.diag(rule.eta * over(edges, lengths[0, :units]))
+        response = pulls[..., :units].mean(0) + np.diag(
+            rule.eta * safe_divide(edges, lengths[0, :units])
+        )
         drift = np.einsum("kia,kad->id", pulls[..., units:], shown) / len(shown)
         moments = Moments(drift + response @ state.coordinates, response, rule.eta**2 * noise)
         if not probe.lesson.moves_scalars:

@@ -20,7 +20,7 @@ from ..._support.gaussian.adaptive import (
 )
 from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, dot, squares
-from ..distance import over, unit_rows
+from ..distance import safe_divide, unit_rows
 from .base import Visits
 from .clouds import Cloud, SobolAverages
 from .probe import RANDOM, Lines, Points
@@ -98,7 +98,9 @@ class _Walkers:
         slopes = np.stack([margins(z + _STEP * axis) - here for axis in np.eye(z.shape[1])], -1)
         slopes = np.einsum("mwa,wab->mwb", np.nan_to_num(slopes, posinf=0, neginf=0), free)
         here -= np.rint(here) * np.array([[margin.period > 0] for margin in analysis.margins])
-        nearest = np.nan_to_num(over(np.sqrt(squares(slopes)), np.abs(here) + 1e-12)).argmax(0)
+        nearest = np.nan_to_num(safe_divide(np.sqrt(squares(slopes)), np.abs(here) + 1e-12)).argmax(
+            0
+        )
         return unit_rows(slopes[nearest, every])
 
 
@@ -147,7 +149,7 @@ def _into_windows(crowd: _Walkers) -> Iterator[_Move]:
         cuts = crowd.cuts(lines := crowd.lines(origin, direction))
         edges = np.sort(np.hstack([cuts, np.tile([-_REACH, _REACH], (count, 1))]))
         widths = np.diff(edges)
-        odds = over(1.0 * ((widths > 1e-12) & (widths < _WINDOW)), widths)
+        odds = safe_divide(1.0 * ((widths > 1e-12) & (widths < _WINDOW)), widths)
         if not odds.any():
             return
         piece = (odds / crowd.generator.exponential(size=odds.shape)).argmax(1)
@@ -161,7 +163,7 @@ def _into_windows(crowd: _Walkers) -> Iterator[_Move]:
         x = np.where(enters, low + gap * crowd.generator.random(count), dot(z, direction))
         z = origin + x[:, None] * direction
         chance = normal_density(dot(z, normal)) * gap * np.abs(dot(direction, normal))
-        weights = weights * np.where(enters, chance * over(odds.sum(1), chosen), 1)
+        weights = weights * np.where(enters, chance * safe_divide(odds.sum(1), chosen), 1)
         free = free - enters[:, None, None] * normal[:, :, None] * normal[:, None]
         free[np.abs(free) < 1e-9] = 0
         if move:
@@ -182,7 +184,7 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
         gap = np.minimum(probe.distance.of_rows(state), np.sqrt(state.Q))
         negligible = 1e-6 * np.r_[squares(gap), np.ones(probe.extras)] / duration
         largest, mean = sizes.max(1), sizes.mean(1)
-        carriers = over(sizes, largest[:, None])
+        carriers = safe_divide(sizes, largest[:, None])
         too_few = carriers.sum(1) ** 2 < _LEAST_POINTS * squares(carriers)
         summaries.append((largest, mean + negligible, np.where(too_few, mean, 0)))
     largest, scale, unsure = (np.stack(part, 1) for part in zip(*summaries, strict=True))
@@ -196,7 +198,7 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
             len(visits), -1
         )
         unseen = np.maximum(unseen, added.mean(-1))
-    return np.nan_to_num(over(unseen + unsure, unseen + scale), nan=1).max(0)
+    return np.nan_to_num(safe_divide(unseen + unsure, unseen + scale), nan=1).max(0)
 
 
 def refuse_narrow_bumps(cloud: Cloud, visits: Visits, tolerance: float) -> None:
@@ -204,7 +206,7 @@ def refuse_narrow_bumps(cloud: Cloud, visits: Visits, tolerance: float) -> None:
     probe, count = cloud.probe, _LINES_FOR_A_STATE * len(visits)
     grid = np.arange(-_REACH, _REACH, _SPACING)
     # Close to its teacher, f may be a small difference that has lost digits.
-    nearness = [over(np.sqrt(s.Q), probe.distance.of_rows(s)).max() for _, s in visits]
+    nearness = [safe_divide(np.sqrt(s.Q), probe.distance.of_rows(s)).max() for _, s in visits]
     tolerance += 1e-13 * max(nearness)
 
     def columns(lines: Lines, line: np.ndarray, x: np.ndarray) -> np.ndarray:

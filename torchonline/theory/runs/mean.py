@@ -14,7 +14,7 @@ from torch import Tensor
 from ...dynamics.model import Model
 from ...dynamics.starting import Carry
 from ...dynamics.variables import SPREAD_SUFFIX, Values
-from ..analysis.fluctuations import Origin, Spread, spread_around
+from ..analysis.fluctuations import Fluctuations, Origin, fluctuations_around
 from ..snapshot import TheoryState
 from .forecast import FiniteSizeState, Forecast, ForecastState, forecast, relative_gaps
 
@@ -101,9 +101,9 @@ def _weighted(each: list[Values], weights: list[float]) -> Values:
     return {name: np.sum([w * own[name] for w, own in pairs], 0) for name in each[0]}
 
 
-def spread_of(
-    model: Model, mean: MeanForecast, times: np.ndarray, origins: list[Origin]
-) -> tuple[Spread, list[np.ndarray] | None]:
+def fluctuations_of(
+    model: Model, mean: MeanForecast, times: np.ndarray, method: str, origins: list[Origin]
+) -> tuple[Fluctuations, list[np.ndarray] | None]:
     """The runs' standard deviations, from within and between the classes.
 
     It also returns each class's last covariance, if all have one.
@@ -111,10 +111,12 @@ def spread_of(
     spreads, squares, weights, count = [], [], [], len(times)
     for replicas, part, origin in zip(mean.courses, mean.parts, origins, strict=True):
         if not replicas.weight:  # it only serves the estimate of the error
-            spreads.append(Spread(last=np.empty(0)))
+            spreads.append(Fluctuations(last=np.empty(0)))
             continue
         own = replace(part.trajectory, states=part.trajectory.states[:count])
-        spreads.append(spread := spread_around(model, replicas.start, times, own, origin))
+        spreads.append(
+            spread := fluctuations_around(model, replicas.start, times, own, method, origin)
+        )
         offsets = {
             k + SPREAD_SUFFIX: x[:count] - mean.whole.values[k] for k, x in part.values.items()
         }
@@ -125,10 +127,10 @@ def spread_of(
     if len(spreads) == 1:
         return spreads[0], covariances
     if not all(squares):
-        return Spread(), None
+        return Fluctuations(), None
     values = {name: np.sqrt(x) for name, x in _weighted(squares, weights).items()}
     first = max(spreads, key=lambda x: np.isnan(x.values.get("eps_g" + SPREAD_SUFFIX, 0)).sum())
-    return Spread(values, max(x.error for x in spreads), first.note), covariances
+    return Fluctuations(values, max(x.error for x in spreads), first.note), covariances
 
 
 class _Candidate(NamedTuple):
