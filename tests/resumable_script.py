@@ -19,10 +19,17 @@ def run(folder, callbacks=(), end=3000):
 
 
 class Announce(to.Callback):
+    def __init__(self, file):
+        self.file = file
+
     def on_point(self, event):
-        print(event.t, flush=True)
+        print(event.t, file=self.file, flush=True)
+
+
+def main(folder, end, file):
+    to.training.loop.CHECKPOINT_SECONDS = 0.02
+    run(folder, [Announce(file)], end)
 
 
 if __name__ == "__main__":
-    to.training.loop.CHECKPOINT_SECONDS = 0.02
-    run(sys.argv[1], [Announce()], float(sys.argv[2]))
+    main(sys.argv[1], float(sys.argv[2]), sys.stdout)

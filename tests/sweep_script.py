@@ -53,8 +53,10 @@ def executor_named(name):
     if name == "default":
         yield None
     elif name == "dask":
+        import dask
         from distributed import Client, LocalCluster
 
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
         cluster = LocalCluster(
             n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
@@ -72,6 +74,8 @@ if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)  # which a fresh worker does not know of
     torch.set_num_threads(2)
     store._MOST_CURVES_DRAWN = 0
+    # Its workers are as new as spawned ones, but share one slow import.
+    multiprocessing.set_forkserver_preload(["torchonline", "torch._dynamo", "distributed"])
     for name in sys.argv[2:]:
         torch.randn(200_000).sum()  # a child forked after this hangs if it enters OpenMP
         with executor_named(name) as executor:

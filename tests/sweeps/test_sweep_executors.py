@@ -59,7 +59,7 @@ def test_same_numbers_serially_and_in_threads(threads):
 
 
 def test_same_numbers_from_a_script_in_processes_and_on_dask_with_a_worker_killed(tmp_path):
-    names = ["default", "fork", "spawn", "dask"]
+    names = ["default", "fork", "forkserver", "dask"]
     script = Path(__file__).parents[1] / "sweep_script.py"
     subprocess.run([sys.executable, script, tmp_path, *names], check=True, timeout=600)
     assert (tmp_path / "killed").exists()

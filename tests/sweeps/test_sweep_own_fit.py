@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from sweep_cases import SHORT, AtEachPoint, N, alone, assert_same, build, scalars
+from sweep_cases import SHORT, AtEachPoint, N, alone, assert_same, bare, build, scalars
 
 import torchonline as to
 
@@ -91,9 +91,44 @@ def test_a_resumed_sweep_refuses_a_change_of_fluctuations(first, tmp_path):
         return to.sweep(make, {"eta": [1]}, t_max=0.5, times=2, log_dir=tmp_path, resume=True)
 
     result = sweep(first)
+    assert result.settings[0]["fluctuations"] is first
     for is_old in (False, True):
         if is_old:
             forget_fluctuations(tmp_path / "eta=1" / "point.npz")
         with pytest.raises(ValueError, match=f"fluctuations was {first} and is now {not first}"):
             sweep(not first)
         assert_same(sweep(first), result)
+
+
+class StopAfter(to.Callback):
+    def __init__(self, t, trained):
+        self.t, self.trained = t, trained
+
+    def on_point(self, event):
+        self.trained.append(event.t)
+        return event.t >= self.t
+
+
+class StopJustAfter(StopAfter):
+    def on_point(self, event):
+        self.trained.append(event.t)
+        return event.t > self.t
+
+
+def test_a_resumed_sweep_runs_a_stopped_point_again_only_if_its_callbacks_have_changed(tmp_path):
+    def sweep(kind, t, **options):
+        def make(stops):
+            return bare(callbacks=[kind(t if stops else 9, trained)] if kind else [])
+
+        trained.clear()
+        return to.sweep(make, {"stops": [False, True]}, **SHORT, **options)
+
+    trained, folder = [], {"log_dir": tmp_path, "resume": True}
+    first = sweep(StopAfter, 0.5, **folder)
+    assert_same(sweep(StopAfter, 0.5, **folder), first)
+    assert not trained
+    for kind, t, end in ((StopAfter, 1, 1), (StopJustAfter, 1, 1.5), (None, 0, -1)):
+        resumed = sweep(kind, t, **folder)
+        assert trained == np.arange(0, end + 0.1, 0.5).tolist()  # the other point is kept
+        assert_same(resumed, sweep(kind, t))
+    assert scalars(tmp_path / "stops=True" / "simulation")[0] == list(range(0, 2001, 500))

@@ -87,18 +87,25 @@ def plain_loop(students, teacher, replicas, examples):
     return B, tutor, pupil
 
 
-@every_pair
-@pytest.mark.parametrize("n", [4, 26])
-def test_everything_at_once_agrees_with_a_plain_loop(n, engine, backend):
+@pytest.fixture(scope="module", params=[4, 26])
+def modules_and_plain_loop(request):
+    torch.manual_seed(0)
+    n = request.param
     like = {"activation": "erf", "dtype": torch.float64}
     students = {"tutor": to.Student(n, 2, noise_var=0.1, **like)}
     students["pupil"] = to.Student(n, 2, spherical=True, **like)
     teacher = to.Teacher(n, 2, drift=0.5, **like)
+    return (students, teacher), plain_loop(students, teacher, 4000, 2 * n)
+
+
+@every_pair
+def test_everything_at_once_agrees_with_a_plain_loop(modules_and_plain_loop, engine, backend):
+    modules, (B, tutor, pupil) = modules_and_plain_loop
+    students, teacher = copy.deepcopy(modules)
     rules = {"tutor": to.GradientRule(2.0), "pupil": to.Momentum(Smoothed(), 0.6)}
     options = {"batch_size": 3, "learns_from": {"pupil": "tutor"}, "replicas": 4000}
     options["observe"] = {"between": lambda o: o.Q[..., 0, 3] ** 2, "T": lambda o: o.T[..., 0, 1]}
-    B, tutor, pupil = plain_loop(students, teacher, 4000, 2 * n)
-    if engine == "overlap" and n == 4:
+    if engine == "overlap" and teacher.in_features == 4:
         with pytest.raises(ValueError, match="in_features"):
             fit((students, teacher), rules, engine=engine, backend=backend, **options)
         return
@@ -181,7 +188,9 @@ def test_an_interrupted_run_resumes_to_the_bit(engine, backend, tmp_path):
             log_dir=tmp_path / folder, resume=True, callbacks=callbacks,
         )  # fmt: skip
         trainer.fit(1, times=5)
-        return trainer.fit(20, times=400, learns_from={"b": "a"}), teacher.weight
+        return trainer.fit(
+            20, times=[*np.linspace(1, 3, 43), 7, 13, 20], learns_from={"b": "a"}
+        ), teacher.weight
 
     whole, weight = run("whole")
     with pytest.raises(KeyboardInterrupt):
@@ -202,8 +211,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_resuming_refuses_a_changed_setting(name, tmp_path):
+def test_resuming_refuses_a_changed_setting(tmp_path):
     def run(drift=0.2, beta=0.5, **options):
         torch.manual_seed(3)
         options = {"observe": {"m": lambda o: 0.5 * o.Q[..., 0, 1]}} | options
@@ -217,8 +225,9 @@ def test_resuming_refuses_a_changed_setting(name, tmp_path):
 
     run()
     run()
-    with pytest.raises(ValueError, match=name):
-        run(**CHANGES[name])
+    for name, change in CHANGES.items():
+        with pytest.raises(ValueError, match=f"other settings.*{name}"):
+            run(**change)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

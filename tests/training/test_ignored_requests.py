@@ -26,10 +26,11 @@ def test_a_change_with_no_time_to_train_is_refused(change):
 
 
 def test_a_repeated_call_says_that_it_trains_nothing():
-    trainer, other = trainer_for(single(), theory=None), to.Teacher(100)
-    first = trainer.fit(1, teacher=other)
+    trainer, other = trainer_for(single(activation=torch.nn.Tanh()), theory=None), to.Teacher(100)
+    first = trainer.fit(1, times=2, teacher=other)
+    trainer.student.eval()
     with pytest.warns(UserWarning, match="No update takes place.*not a duration"):
-        again = trainer.fit(1, teacher=other, rule=to.Hebbian(1.0))
+        again = trainer.fit(1, times=2, teacher=other, rule=to.Hebbian(1.0))
     assert again.simulation.identical(first.simulation)
 
 
@@ -44,7 +45,7 @@ def test_a_fit_without_an_update_says_when_the_first_would_come(batch_size, t_ma
 def test_no_option_can_be_set_afterwards():
     trainer = trainer_for(single())
     for name in list(inspect.signature(to.Trainer).parameters)[3:]:
-        with pytest.raises(AttributeError, match=f"trainer.{name} is fixed"):
+        with pytest.raises(AttributeError, match=f"trainer.{name} is fixed.*to (fit|a new)"):
             setattr(trainer, name, 2)
 
 

@@ -1,4 +1,6 @@
 import errno
+import multiprocessing
+import os
 import random
 import shutil
 import signal
@@ -64,29 +66,51 @@ def test_an_optimisers_state_is_resumed_too(tmp_path):
 
 
 @contextmanager
-def launch(folder, end=3000):
+def launched(folder, end):
+    """Yields the script's process, and its lines of output."""
     script = [sys.executable, resumable_script.__file__, str(folder), str(end)]
-    with subprocess.Popen(
-        script, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
+    with subprocess.Popen(script, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield process
+            yield process, process.stdout
         finally:
             process.kill()
 
 
-def wait_until(process, t):
-    assert any(float(line) >= t for line in process.stdout), process.stderr.read()
+@contextmanager
+def forked(folder, end):
+    """Like `launched`, without the seconds that a new process needs to import torch."""
+
+    def work():
+        try:
+            resumable_script.main(folder, end, os.fdopen(writer, "w"))
+        except KeyboardInterrupt:  # as Python ends a script
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+
+    reader, writer = os.pipe()
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    os.close(writer)
+    try:
+        with os.fdopen(reader) as lines:
+            yield process, lines
+            process.kill()  # before its next line would meet a closed pipe
+    finally:
+        process.kill()
+        process.join()
+
+
+def wait_until(lines, t):
+    assert any(float(line) >= t for line in lines)
 
 
 def test_kill_9_at_random_moments(tmp_path):
     expected, student = resumable_script.run(tmp_path / "whole")
     chance = random.Random(0)
-    for earliest in (0, 500, 1000, 1800):
-        with launch(tmp_path / "run") as process:
-            wait_until(process, earliest + chance.uniform(0, 450))
+    for earliest, start in ((0, forked), (500, launched), (1000, forked), (1800, forked)):
+        with start(tmp_path / "run", 3000) as (_, lines):
+            wait_until(lines, earliest + chance.uniform(0, 450))
             time.sleep(chance.uniform(0, 0.01))
-            process.kill()
     saved = torch.load(tmp_path / "run" / "checkpoint-2.pt", weights_only=True)
     assert saved["format_version"] == 3 and saved["t"] > 1000
     result, resumed_student = resumable_script.run(tmp_path / "run")
@@ -97,15 +121,16 @@ def test_kill_9_at_random_moments(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_long_run_with_a_checkpoint(number, tmp_path):
-    with launch(tmp_path, end=1e9) as process:  # its points are hours apart
-        wait_until(process, 1000)
+    with forked(tmp_path, end=1e9) as (process, lines):  # its points are hours apart
+        wait_until(lines, 1000)
         while not (tmp_path / "checkpoint-2.pt").exists():
             time.sleep(0.01)
         time.sleep(0.3)
         with pytest.raises(BlockingIOError, match="Another process is training in"):
             resumable_script.run(tmp_path, end=1e9)
-        process.send_signal(number)
-        assert process.wait(timeout=60) == -number
+        os.kill(process.pid, number)
+        process.join(60)
+        assert process.exitcode == -number
     assert torch.load(tmp_path / "checkpoint-2.pt", weights_only=True)["written_back"] is not None
     assert to.load(tmp_path).simulation.t.size == 41
 

@@ -179,8 +179,8 @@ def with_nan(module):
         ({"replicas": 1e12}, r"needs about [\d,.]+ GiB"),
         ({"replicas": 1e6, "times": 1e6}, r"1,000,000 points, needs about [\d,.]+ GiB"),
         (
-            {"student": to.Student(9, 5000), "teacher": to.Teacher(9, 5000), "times": 1e4},
-            "units=5,000",
+            {"student": to.Student(9, 1000), "teacher": to.Teacher(9, 1000), "times": 3e5},
+            "units=1,000",
         ),
         ({"times": 1e13}, "GiB"),
         ({"t_max": -1}, "t_max must be at least 0, got -1"),
@@ -214,8 +214,3 @@ def test_a_failing_theory_blocks_training_only_when_it_was_asked_for(monkeypatch
     assert result.theory is None and "ZeroDivisionError" in result.theory_note
     with pytest.raises(ZeroDivisionError):
         fit(single(), to.Hebbian(1.0), theory="analytic")
-
-
-def test_settings_cannot_be_assigned_in_vain():
-    with pytest.raises(AttributeError, match=r"replicas is fixed.*new Trainer"):
-        trainer_for(single()).replicas = 8
