@@ -89,10 +89,11 @@ class ProportionProver:
                 if step.primitive is None:
                     values[result] = self.atom((source, place), operands)
                 else:
-                    values[result] = self._applied(step.primitive, operands)
+                    values[result] = self.applied(step.primitive, operands)
         return values
 
-    def _applied(self, name: str, operands: list[Monomial]) -> Monomial:
+    def applied(self, name: str, operands: list[Monomial]) -> Monomial:
+        """The monomial of the primitive operation `name` on the operands."""
         first, last = operands[0], operands[-1]
         size, sign = abs(first.factor), math.copysign(1, first.factor)
         match name:

@@ -145,8 +145,8 @@ class Lesson:
             return f"{self.name} is a WeightRule, whose update need not depend on overlaps alone"
         if self.memory_shape is not None:
             return f"{self.name} is a StatefulRule, and the theory does not follow a rule's state"
-        if len(self.initial_state) or self.mixes or self.length or "Q_matrix" in self.reads:
-            return f"{self.name} has slow variables, episodes or coupled units"
+        if self.length:
+            return f"{self.name} has episodes"
         return self.task.why_not_gaussian
 
 

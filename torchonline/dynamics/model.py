@@ -96,6 +96,15 @@ class Model:
         return np.r_[tuple(map(self.state_of, range(len(self.learners))))].astype(int)
 
     @cached_property
+    def moving_scalars(self) -> np.ndarray:
+        """Which entries of θ are trained readouts, or slow variables that may change."""
+        moves = np.zeros(self.scalars, bool)
+        for index, learner in enumerate(self.learners):
+            moves[self.readout_of(index)] = learner.trains_readout
+            moves[self.state_of(index)] = learner.moves_scalars
+        return moves
+
+    @cached_property
     def row_owners(self) -> np.ndarray:
         """Each row's learner. The rows of a drifting teacher have the number after the last."""
         return self._owners(self.row_places)

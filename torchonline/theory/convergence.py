@@ -200,9 +200,8 @@ class _CurveSolver:
             first = _first_state(coordinates, start)
             if check > len(self._start.checks):
                 Q = coordinates.euclidean(first).Q * (coordinates.owners >= 0)
-                trains = np.array([learner.trains_readout for learner in model.learners])
                 nudge = Nudge(equations.rounding, check)
-                first = nudge.of_start(first, Q, trains[model.scalar_owners])
+                first = nudge.of_start(first, Q, model.moving_scalars)
             self._starts[check] = coordinates, first
         return self._starts[check]
 
@@ -267,8 +266,8 @@ class _CurveSolver:
     def _unsure_overlaps(self, shares: np.ndarray) -> Iterator[Doubt]:
         for at in np.flatnonzero(shares > _LIMIT)[:1]:
             cause = (
-                f"the sample points leave R, Q or the readout uncertain by {shares[at]:.0%} at "
-                f"t = {self._times[at]:.6g}; try a shorter time"
+                f"the sample points leave R, Q, the readout or the rule's state uncertain by "
+                f"{shares[at]:.0%} at t = {self._times[at]:.6g}; try a shorter time"
             )
             yield Doubt(self._times[max(at - 1, 0)], cause)
 

@@ -22,12 +22,13 @@ from ..dynamics.state import State, dot, gram, scaled, split_coordinates, square
 from ..dynamics.variables import Values
 from .averages.base import Accuracy, Averages, Moments
 from .budget import Budget
-from .distance import distances_of, row_gaps, safe_divide
+from .distance import distances_of, row_gaps, safe_divide, slow_units
 from .snapshot import TheoryState
 
 # A row that shrinks without end is kept near this squared length, and its exponent has the rest.
 LEAST_Q = 1e-200
 _SCALE_OF_ZERO = 1e-6  # stands for the size of a row or a readout that is exactly 0
+_NEAR_ZERO = 0.1  # the least size of a slow variable, as a share of its `slow_units`
 
 
 class Coordinates(ABC):
@@ -57,6 +58,7 @@ class Coordinates(ABC):
         self.start = self._place(start, is_check)
         self.rows = len(self.start.coordinates)
         self._distances = distances_of(model, self.fixed, self.seen(self.start))
+        self._slow_units = slow_units(model)
         self._describe_rows()
         self._lay_out_vector()
 
@@ -186,12 +188,10 @@ class Coordinates(ABC):
         self.upper = i, j = np.add(np.triu_indices(count - first), first)
         places = np.arange(start.scatter.size).reshape(start.scatter.shape)
         self._of_scatter = places[..., i, j].ravel()
-        is_readout, self._is_trained = np.zeros((2, model.scalars), bool)
-        for index, learner in enumerate(model.learners):
-            is_readout[model.scalars_of(index)] = True
-            self._is_trained[model.scalars_of(index)] = learner.trains_readout
+        self._is_trained = model.moving_scalars
         self._of_scalars = np.flatnonzero(self._is_trained)
-        self._fixed_scalars = np.where(is_readout, start.scalars, 0)
+        is_own = np.arange(model.scalars) < model.readouts.stop
+        self._fixed_scalars = np.where(is_own, start.scalars, 0)
 
         # Each number's place in the vector, or −1 for one that is left out.
         self._slots = slots = State(
@@ -239,8 +239,10 @@ class Coordinates(ABC):
 
     def entry_sizes(self, along: np.ndarray, across: np.ndarray, state: State) -> np.ndarray:
         """A size for each entry, from sizes of each seen row along and across the teachers."""
-        largest = np.abs(state.scalars).max(-1, initial=0, keepdims=True)
-        scalars = np.broadcast_to(np.where(largest == 0, 1.0, largest), state.scalars.shape)
+        sizes, slow = np.abs(state.scalars), self.model.state_entries
+        largest = sizes[..., self.model.readout_entries].max(-1, initial=0, keepdims=True)
+        scalars = np.where(largest == 0, 1.0, largest) * np.ones_like(sizes)
+        scalars[..., slow] = sizes[..., slow] + _NEAR_ZERO * self._slow_units
         return self.pack(replace(self._spread_sizes(along, across, state), scalars=scalars))
 
     def row_sizes(self, seen: State) -> np.ndarray:
@@ -275,12 +277,18 @@ class Coordinates(ABC):
             scatter += accuracy.between * is_between * np.outer(widths, widths)
         # An angle does not depend on the row's length.
         of_angles = relative * self.is_angle[:, None] * np.abs(state.coordinates)
-        scalars = np.ones_like(state.scalars)
-        for index, distance in enumerate(self._distances if len(self._of_scalars) else ()):
-            own = learner_state(self.model, state, index)
-            size = np.abs(own.scalars).max(initial=0)
-            gap = distance.of_scalars(own) if size else _SCALE_OF_ZERO
-            scalars[self.model.scalars_of(index)] = relative * gap + roundoff * size
+        model, scalars = self.model, np.ones_like(state.scalars)
+        for index, distance in enumerate(self._distances if model.trains_readout else ()):
+            size = np.abs(state.scalars[model.readout_of(index)]).max(initial=0)
+            gap = (
+                distance.of_readout(learner_state(model, state, index)) if size else _SCALE_OF_ZERO
+            )
+            scalars[model.readout_of(index)] = relative * gap + roundoff * size
+        if len(slow := model.state_entries):
+            # A slow variable may vanish with the error, and must keep its digits as it does.
+            nearness = np.fmin(gaps / np.fmax(lengths, _SCALE_OF_ZERO), 1)[model.student_rows].min()
+            least = (relative * _NEAR_ZERO * nearness + roundoff) * self._slow_units
+            scalars[slow] = (relative + roundoff) * np.abs(state.scalars[slow]) + least
         return State(errors[:, None] + of_angles, (scatter + scatter.T) / 2, scalars)
 
 

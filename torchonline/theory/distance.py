@@ -112,9 +112,9 @@ class Distance:
         nearest = squares(state.coordinates[..., None, :] - self._truth).min(-1)
         return np.sqrt(nearest + state.spread)
 
-    def of_scalars(self, state: State) -> float:
-        """The same for θ, where that is known, and never more than the size of θ."""
-        size = np.abs(state.scalars).max()
+    def of_readout(self, state: State) -> float:
+        """The same for the readout, where that is known, and never more than the readout's size."""
+        size = np.abs(self._student.readout_in(state.scalars)).max()
         if not self._is_linear:
             return size
         return min(size, np.sqrt(self._linear_error(state) / max(state.Q.sum(), 1e-150)))
@@ -131,6 +131,23 @@ def distances_of(model: Model, fixed: np.ndarray, start: State) -> list[Distance
         Distance(learner.student, model.task, fixed, learner_state(model, start, index))
         for index, learner in enumerate(model.learners)
     ]
+
+
+def slow_units(model: Model) -> np.ndarray:
+    """A size for each slow variable, which stands in for its own where that is near 0.
+
+    It is how far the rule's made-up examples move the variable in one unit of time. A mean of 0 is
+    known only to a share of that. It is at most 1, or the starting value if that is larger.
+    """
+    found = []
+    for learner in model.learners:
+        lesson = learner.lesson
+        most = np.fmax(lesson.initial_state.abs().cpu().numpy(), 1)
+        if (g := lesson.sample_update.scalar_change) is not None:
+            speeds = g[:, learner.student.readout_size :].abs().nanmean(0).cpu().numpy()
+            most = np.where(speeds > 0, np.fmin(speeds, most), most)
+        found.append(most)
+    return np.concatenate(found)
 
 
 def row_gaps(model: Model, distances: list[Distance], state: State) -> np.ndarray:

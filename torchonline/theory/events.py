@@ -14,6 +14,7 @@ import numpy as np
 from .._support.gaussian.adaptive import Unresolved
 from .._support.gaussian.roots import FLANK, Cuts, even_grid, joined
 from ..compiler.margins import BEND, SWITCH
+from ..dynamics.lesson import Lesson
 from ..dynamics.state import State, squares
 from .averages.nesting import CROSSING, outer_cuts
 from .averages.probe import RANDOM, Lines, Points, RuleProbe, as_uniform
@@ -130,7 +131,7 @@ class _LessonEvents:
             t, state = path(share)
             state = self._own(state)
             if nudge:
-                state = _nudged(state, nudge, "scalars" in self._probe.changing)
+                state = _nudged(state, nudge, self._probe.lesson)
             return self._probe.held(t, state) | self._probe.random(self._examples[line], views=line)
 
         nudged = partial(lines, nudge=nudge) if nudge else None
@@ -185,10 +186,14 @@ class _LessonEvents:
         return found[np.diff(found, prepend=begin) > 1e-12 * found].tolist()
 
 
-def _nudged(state: State, share: float, with_scalars: bool) -> State:
+def _nudged(state: State, share: float, lesson: Lesson) -> State:
     """A batch of states, each moved a little in its length, its direction and its θ."""
     Q, pattern = state.Q[..., None], np.cos(np.arange(1, 1 + state.coordinates.shape[-1]))
     coordinates = state.coordinates + share * np.sqrt(Q) * pattern
     scatter = state.scatter + 10 * share * Q * np.eye(Q.shape[-2])
-    sizes = np.abs(state.scalars).max(-1, keepdims=True, initial=0)
-    return State(coordinates, scatter, state.scalars + with_scalars * share * sizes)
+    sizes = np.abs(state.scalars) * lesson.moves_scalars
+    readout = lesson.student.readout_in(sizes)  # each slow variable has a size of its own
+    readout[:] = readout.max(-1, keepdims=True, initial=0) * lesson.trains_readout
+    if "Q_matrix" in lesson.reads:  # so that a cosine between units moves even if it is 0
+        scatter += share * np.sqrt(Q * Q.mT)
+    return State(coordinates, scatter, state.scalars + share * sizes)

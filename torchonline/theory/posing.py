@@ -36,6 +36,8 @@ def equations_for(
     model, start = pose(config)
     if reason := unsupported(model, method) or why_no_binary_theory(model, start.mean[None], False):
         raise NoTheory(reason)
+    if len(model.state_entries) or any(x.mixes or x.reads("Q_matrix") for x in model.learners):
+        raise NoTheory("it is not computed for slow variables or coupled units")
     if end is None:
         end = begin + (model.batch_size > 1) * model.batch_size / model.size
     return Equations(model, start, (begin, end), budget, method, is_minimal=True)

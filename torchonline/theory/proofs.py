@@ -20,8 +20,8 @@ from .coordinates import LEAST_Q
 
 
 class Multiples(NamedTuple):
-    """Classes of entries that are multiples of each other. The entries are all units, then all
-    readouts.
+    """Classes of entries that are multiples of each other. The entries are all units, then the
+    learners' own scalars: readouts and slow variables.
 
     Entry i is `ratios[i]` times entry `first[i]`, the first of its class.
     """
@@ -46,13 +46,15 @@ class TracedUpdate(NamedTuple):
     """One entry's update as symbols, with one value for each of its learner's turns."""
 
     step: list[Monomial]  # f or g
-    shrinkage: list[Monomial]
+    shrinkage: list[Monomial]  # λ, less the unit's own entry of the mixing
+    taken: list[Monomial]  # the sum of the shares that the mixing gives it of the other units
 
     def key(self, names: ProportionProver, ratio: float) -> Hashable:
         """A key that is equal for two entries if their updates keep them in the ratio of their
         `ratio`s.
         """
-        return names.atom("step", self.step, ratio), names.atom("shrinkage", self.shrinkage)
+        step, taken = (names.atom("step", x, ratio) for x in (self.step, self.taken))
+        return step, taken, names.atom("shrinkage", self.shrinkage)
 
 
 class UpdateProver:
@@ -71,18 +73,23 @@ class UpdateProver:
 
         It holds between the switches on either side of `t`, or at all times if `t` is None.
         """
-        units, readouts = list[TracedUpdate](), list[TracedUpdate]()
+        units, scalars = list[TracedUpdate](), list[TracedUpdate]()
         for index, learner in enumerate(self._model.learners):
             turns = dict.fromkeys(learner.turns)
             answers = {x: self._answers(names, classes, t, index, x) for x in turns}
-            f, shrinkage, g = zip(*(answers[turn] for turn in learner.turns), strict=True)
+            *of_units, g = zip(*(answers[turn] for turn in learner.turns), strict=True)
             for i in range(learner.units):
-                units.append(TracedUpdate([x[i] for x in f], [x[i] for x in shrinkage]))
-            readouts += [TracedUpdate([x[i] for x in g], []) for i in range(learner.lesson.scalars)]
-        return units + readouts
+                units.append(TracedUpdate(*([x[i] for x in part] for part in of_units)))
+            for i in range(learner.lesson.scalars):
+                scalars.append(TracedUpdate([x[i] for x in g], [], []))
+        return units + scalars
 
     def are_free_of_scale(self, units: np.ndarray, t: float) -> bool:
-        """Whether these units' f is proportional to them, so that any length serves as well."""
+        """Whether any length serves as well for each of these units.
+
+        Their f must be proportional to them. They must take no share of other units, and their
+        lengths must not act on the slow variables.
+        """
         entries, names = (
             np.arange(len(self._owners) + self._model.readouts.stop),
             ProportionProver(),
@@ -91,17 +98,22 @@ class UpdateProver:
             self.traced(names, Multiples(entries, np.where(np.isin(entries, units), ratio, 1.0)), t)
             for ratio in (1.0, 2.0)
         )
-        return all(plain[i].key(names, 1) == doubled[i].key(names, 2) for i in units)
+        slow = len(self._owners) + self._model.state_entries
+        return (
+            all(plain[i].key(names, 1) == doubled[i].key(names, 2) for i in units)
+            and not any(share.factor for i in units for share in plain[i].taken)
+            and all(plain[i].key(names, 1) == doubled[i].key(names, 1) for i in slow)
+        )
 
     def _answers(
         self, names: ProportionProver, classes: Multiples, t: float | None, index: int, turn: Turn
     ) -> list[list[Monomial]]:
-        """The symbols for f, λ and g of the learner with this index."""
+        """The symbols of one learner: the three parts of its units' `TracedUpdate`, and g."""
         model, (lesson, tutor) = self._model, turn
         own = np.flatnonzero(self._owners == index).tolist()
 
-        def entry(name: Hashable, place: int, power: int = 1) -> Monomial:
-            return names.atom((name, classes.first[place])).times(classes.ratios[place] ** power)
+        def entry(name: Hashable, place: int) -> Monomial:
+            return names.atom((name, classes.first[place])).times(classes.ratios[place])
 
         def fields(learner: int | None) -> list[Monomial]:
             if learner is None:
@@ -110,19 +122,26 @@ class UpdateProver:
                 ]
             return [entry("field", i) for i in np.flatnonzero(self._owners == learner).tolist()]
 
-        def readouts(learner: int) -> list[Monomial]:
-            places = np.r_[model.scalars_of(learner)]
-            if model.learners[learner].trains_readout:
-                return [entry("readout", len(self._owners) + i) for i in places]
-            return [Monomial(x) for x in self._scalars[places].tolist()]
+        def scalars(places: slice) -> list[Monomial]:
+            return [
+                entry("scalar", len(self._owners) + i)
+                if model.moving_scalars[i]
+                else Monomial(float(self._scalars[i]))
+                for i in np.r_[places]
+            ]
+
+        def overlap(i: int, j: int) -> Monomial:
+            pair = frozenset(classes.first[[i, j]].tolist())
+            return names.atom(("Q", pair)).times(classes.ratios[i] * classes.ratios[j])
 
         inputs = {
             "field": fields(index),
             "fixed_field": fields(tutor),
-            "scalars": readouts(index),
-            "fixed_scalars": [] if tutor is None else readouts(tutor),
+            "scalars": scalars(model.scalars_of(index)),
+            "fixed_scalars": [] if tutor is None else scalars(model.readout_of(tutor)),
             "t": [names.atom("t")],
-            "Q": [entry("Q", i, 2) for i in own],
+            "Q": [overlap(i, i) for i in own],
+            "Q_matrix": [overlap(i, j) for i in own for j in own if "Q_matrix" in lesson.reads],
             "R": [entry(("R", unit), i) for unit, i in enumerate(own)],
         }
         for kind in ("normal", "uniform"):
@@ -131,12 +150,22 @@ class UpdateProver:
         try:
             program = trace(lesson)
         except CannotCompile:
-            return [[names.atom((index, i)) for i in own]] * 3
+            return [[names.atom((index, i)) for i in range(len(own) + lesson.scalars)]] * 4
         values, frame = names.run(program, inputs, t, lesson.recording.calls), program.frame
-        parts = [
-            [values[slot] for slot in slots] or [Monomial(0.0)] * len(own)
+        zeros = [Monomial(0.0)] * max(len(own), lesson.scalars)
+        f, shrinkage, g = (
+            [values[slot] for slot in slots] or zeros.copy()
             for slots in (frame.change, frame.shrinkage, frame.scalar_change)
-        ]
+        )
+        taken = zeros.copy()
+        for i, j in np.ndindex(len(own), len(own)) if lesson.mixes else ():
+            share = values[frame.shares[i * len(own) + j]]
+            if i == j:
+                shrinkage[i] = names.applied("sub", [shrinkage[i], share])
+            else:
+                share = names.applied("mul", [share, entry("row", own[j])])
+                taken[i] = names.applied("add", [taken[i], share])
+        parts = [f, shrinkage, taken, g]
         if any(step.primitive is None and step.replay is None for step in program.instructions):
             # All results of such an operation share one slot, so the units cannot be compared.
             parts = [[names.atom(i, [x]) for i, x in enumerate(part)] for part in parts]
@@ -164,7 +193,8 @@ def held_row_doubts(
                 yield Doubt(
                     times[at - 1],
                     f"by t = {times[at]:.6g} a unit's Q is below {LEAST_Q:g}, where it can be "
-                    "followed only if its f is proportional to it; try a shorter time",
+                    "followed only if its f is proportional to it, and neither a mixing nor a "
+                    "slow variable depends on its length; try a shorter time",
                 )
                 return
             proved.add(claim)

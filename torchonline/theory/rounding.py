@@ -15,6 +15,7 @@ from ..dynamics.measures import teacher_coordinates
 from ..dynamics.model import Model
 from ..dynamics.state import State, squares
 from .averages.base import Averages, Moments
+from .distance import slow_units
 from .snapshot import TheoryState
 
 _NUDGE = 1 / 24  # a share of a length's rounding error, of which an overlap gets only a part
@@ -74,12 +75,14 @@ class Route(NamedTuple):
     along: np.ndarray  # [t, units, directions of the teachers]
     gram: np.ndarray  # [t, units, units]
     readouts: np.ndarray  # [t, count]
+    slow: np.ndarray  # [t, count]: the slow variables, over their `slow_units`
 
     @staticmethod
     def through(model: Model, times: np.ndarray, seen: State) -> "Route":
         own = seen.part(model.student_rows, model.readouts)
         along = own.coordinates[..., : teacher_coordinates(model).shape[1]]
-        return Route(times, along, own.gram, own.scalars)
+        slow = own.scalars[..., model.state_entries] / slow_units(model)
+        return Route(times, along, own.gram, own.scalars[..., model.readout_entries], slow)
 
     def apart_from(self, other: "Route") -> np.ndarray:
         """The largest difference of a cosine or a size at each time; 0 once one has diverged."""
@@ -90,7 +93,7 @@ class Route(NamedTuple):
         return np.nan_to_num(differences, posinf=0).max(1)
 
     def _bounded(self, short: float) -> np.ndarray:
-        """The cosines, lengths and readouts, mapped into [−1, 1].
+        """The cosines, lengths, readouts and slow variables, mapped into [−1, 1].
 
         Unbounded sizes would not do, since a small delay changes a diverging length greatly.
         `short` is added to each squared length.
@@ -98,4 +101,5 @@ class Route(NamedTuple):
         lengths = np.sqrt(self.gram.diagonal(0, 1, 2).clip(0) + short)[..., None]
         readouts = self.readouts / (1 + np.abs(self.readouts).max(1, initial=0, keepdims=True))
         parts = self.along / lengths, self.gram / lengths / lengths.mT, 1 / (1 + lengths), readouts
-        return np.hstack([part.reshape(len(self.times), -1) for part in parts])
+        slow = self.slow / (1 + np.abs(self.slow))
+        return np.hstack([part.reshape(len(self.times), -1) for part in (*parts, slow)])

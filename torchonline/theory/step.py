@@ -5,9 +5,10 @@ coordinates C and scatter S then change by
 
     ΔC = b + K C        ΔS = A S + S Aᵀ + A S Aᵀ + noise
 
-A is the rule's `response` plus K, and K has the shares that rows take of one another. One example
-at a time, A is of the order 1/N, so A S Aᵀ vanishes and this is an ODE. A batch applies it twice:
-once to gather its sums, and once to pass them on to the students.
+A is the rule's `response` plus K. K has the shares that rows take of one another: the model's, and
+the rules' shrinkage and mixing. One example at a time, A is of the order 1/N, so A S Aᵀ vanishes
+and this is an ODE. A batch applies it twice: once to gather its sums, and once to pass them on to
+the students.
 """
 
 import math
@@ -25,12 +26,17 @@ class MeanStep:
     """Turns the averages over one example into a change of the state, which has `rows` rows."""
 
     def __init__(self, model: Model, rows: int) -> None:
-        self._students, self._drift = np.r_[model.student_rows], model.task.drift
+        self._students, self._drift = model.student_rows, model.task.drift
         self._sums = layout.of_role(model.row_places, Role.BATCH)
         self._readouts = model.readouts
         self._readout_sums = layout.of_role(model.scalar_places, Role.READOUT_SUM)
         self._shrinkage_sums = layout.of_role(model.scalar_places, Role.SHRINKAGE_SUM)
+        self._mixing_sums = layout.of_role(model.scalar_places, Role.MIXING_SUM)
+        owners = model.row_owners[model.student_rows]
+        mixes = np.array([learner.mixes for learner in model.learners])[owners]
         in_batches = model.batch_size > 1
+        # The entries of the students' mixing that a batch has sums for, in the order of those sums.
+        self._mixed = np.nonzero((owners == owners[:, None]) & mixes)
         shares, gains = _passing(model, rows, ends=1)
         # `[rows, units]`: 1 for the first row that takes each unit's f xᵀ/N.
         first = (_passing(model, rows, ends=0)[1] if in_batches else gains).astype(bool).argmax(0)
@@ -43,11 +49,11 @@ class MeanStep:
 
     def rates(self, moments: Moments, state: State) -> State:
         """The ODE of one example at a time, before any row is rescaled."""
-        drift, response, noise, g, shrinkage = moments
-        if len(self._students) < len(self.into):
+        drift, response, noise, g, mixing = moments
+        if len(drift) < len(self.into):
             drift, response, noise = self._received(drift, response, noise)
-        if self._has_shares or np.count_nonzero(shrinkage):
-            K = self._coupling(shrinkage)
+        if self._has_shares or mixing is not None:
+            K = self._coupling(mixing)
             drift, response = drift + K @ state.coordinates, response + K
         spreading = _spreading(response, state.scatter, is_finite=False) + noise
         if delta := self._drift:
@@ -61,13 +67,18 @@ class MeanStep:
         spreading = _spreading(duration * response, state.scatter, is_finite=True)
         scalars = state.scalars.copy()
         scalars[self._readout_sums] += duration * moments.scalar_drift
-        scalars[self._shrinkage_sums] += duration * moments.shrinkage
+        if moments.mixing is not None:
+            own = np.diag(moments.mixing.diagonal())
+            scalars[self._shrinkage_sums] -= duration * own.diagonal()
+            scalars[self._mixing_sums] += duration * (moments.mixing - own)[self._mixed]
         scatter = state.scatter + spreading + duration * noise
         return State(state.coordinates + duration * drift, scatter, scalars)
 
     def passing_on(self, state: State) -> State:
-        """The change of the rows and the readouts at the end of a batch. The sums are left out."""
-        K, scalars = self._coupling(state.scalars[self._shrinkage_sums]), 0 * state.scalars
+        """The change of the rows and of θ at the end of a batch. The sums are left out."""
+        mixing = np.diag(-state.scalars[self._shrinkage_sums])
+        mixing[self._mixed] += state.scalars[self._mixing_sums]
+        K, scalars = self._coupling(mixing), 0 * state.scalars
         scalars[self._readouts] = state.scalars[self._readout_sums]
         spreading = _spreading(K, state.scatter, is_finite=True)
         return self.emptied(State(K @ state.coordinates, spreading, scalars))
@@ -76,7 +87,7 @@ class MeanStep:
         """Sets a batch's sums to 0, in place."""
         state.coordinates[self._sums] = 0
         state.scatter[..., self._sums, :] = state.scatter[..., self._sums] = 0
-        state.scalars[self._readout_sums] = state.scalars[self._shrinkage_sums] = 0
+        state.scalars[self._readouts.stop :] = 0
         return state
 
     def drifting(self, state: State, duration: float) -> State:
@@ -91,10 +102,11 @@ class MeanStep:
         into = self.into
         return into @ drift, into @ response, into @ noise @ into.T
 
-    def _coupling(self, shrinkage: np.ndarray | float) -> np.ndarray:
+    def _coupling(self, mixing: np.ndarray | None) -> np.ndarray:
         """K: the model's shares between rows, and what the rules add to them."""
         K = self._shares.copy()
-        K[self._students, self._students] -= shrinkage
+        if mixing is not None:
+            K[self._students, self._students] += mixing
         return K
 
 

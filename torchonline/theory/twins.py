@@ -171,7 +171,7 @@ class Twins:
         return inside + outside - 2 * ratios * start.scatter[rows, of] <= allowed
 
     def _parallel(self) -> Multiples:
-        """The units that start parallel. Any two trained readouts do, unless just one is 0."""
+        """The units that start parallel. Any two scalars that move do, unless just one is 0."""
         start, rows = self._start, self._places(Role.STUDENT)
         products, first = start.gram[np.ix_(rows, rows)], np.arange(self._units)
         Q, ratios = products.diagonal(), np.ones(self._units)
@@ -185,7 +185,7 @@ class Twins:
         readouts = start.scalars[self._model.readouts]
         whole = np.r_[first, np.full(len(readouts), self._units)]
         classes = Multiples(whole, np.r_[ratios, np.where(readouts, readouts, 1)])
-        moves = [x.trains_readout for x in self._model.learners for _ in range(x.lesson.scalars)]
+        moves = self._model.moving_scalars
         keys = [(x == 0,) if moves[i] else i for i, x in enumerate(readouts)]
         return classes.split_by([None] * self._units + keys)
 
@@ -205,6 +205,9 @@ class Twins:
             sums = start.scalars[np.r_[*map(self._places, (Role.SHRINKAGE_SUM, Role.READOUT_SUM))]]
             expected = np.r_[np.ones(units), classes.ratios[units:]] * sums[classes.first]
             is_alone |= ~np.isclose(sums, expected, self._rounding, 0)
+            for index in range(len(model.learners)):
+                if start.scalars[model.scalars_of(index, Role.MIXING_SUM)].any():
+                    is_alone[:units] |= self._owners == index
         builds = [(x.beta, x.student.spherical) for x in model.learners]
         keys: list[Hashable] = [builds[index] for index in self._owners]
         keys += [None] * (len(is_alone) - units)

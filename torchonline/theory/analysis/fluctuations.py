@@ -58,6 +58,8 @@ def why_no_fluctuations(model: Model) -> str | None:
             "fluctuations are not computed under a covariance, where each eigenspace would have "
             "its own"
         )
+    if len(model.state_entries) or any(x.mixes or x.reads("Q_matrix") for x in model.learners):
+        return "fluctuations are not computed for slow variables or coupled units"
     return model.why_no_theory
 
 

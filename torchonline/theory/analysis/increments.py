@@ -1,9 +1,10 @@
 """D, the covariance of what one example adds to N times the vector of the equations.
 
 Let ξ be the input along the teachers or means, r the fields of what those leave of the rows, and σ²
-the variance of the input's noise. The coordinates C, the scatter S and the readouts θ then gain
+the variance of the input's noise. With K for the mixing less the shrinkage, the coordinates C, the
+scatter S and the scalars θ then gain
 
-    C += f ξᵀ − λC        S += f rᵀ + r fᵀ + σ² f fᵀ − λS − Sλ        θ += g
+    C += f ξᵀ + K C        S += f rᵀ + r fᵀ + σ² f fᵀ + K S + S Kᵀ        θ += g
 
 The rules see only some combinations y and z of ξ and r. The rest is independent of f, and its part
 of D is known exactly. So only the products of f with 1, y, z and f itself need sample points. All
@@ -17,7 +18,8 @@ import torch
 from ...dynamics.state import State, gram
 from ..averages.fields import FieldMap
 from ..averages.joint import JointCloud, JointProbe
-from ..coordinates import Coordinates, shrunk
+from ..averages.probe import RuleProbe
+from ..coordinates import Coordinates
 from ..equations import Equations
 
 
@@ -30,14 +32,11 @@ class Increments:
         self._joint = joint = JointProbe(model, equations.probes, equations.coordinates.fixed)
         self._cloud = JointCloud(joint, count, seed, is_wide=True)
         self._students = np.eye(self._coordinates.rows)[model.student_rows]
-        # The units that have a λ, those that have a g, and the place of each g in θ.
-        self._shrinking, self._training, self._readouts = [], [], []
-        for index, learner in enumerate(model.learners):
-            if any(lesson.shrinks for lesson in learner.lessons):
-                self._shrinking += joint.units_of(index).tolist()
-            if learner.trains_readout:
-                self._training += joint.units_of(index).tolist()
-                self._readouts += np.r_[model.scalars_of(index)].tolist()
+        # Which rows of each unit's extra answers exist: `[extras, units]`. See `RuleProbe.extras`.
+        counts = np.zeros(joint.units, int)
+        for probe in joint.probes:
+            np.maximum.at(counts, joint.units_of(probe.index), probe.extras)
+        self._has_extra = np.arange(counts.max())[:, None] < counts
 
     @property
     def width(self) -> int:
@@ -47,11 +46,12 @@ class Increments:
     def __call__(self, t: float, state: State) -> tuple[np.ndarray, np.ndarray]:
         """D, and each unit's ⟨σ² f²⟩ as these points have it."""
         joint, cloud = self._joint, self._cloud.at(state)
-        f, shrinkage, g = joint.answers(t, state, cloud.field_map, cloud.points).mT
+        answers = joint.answers(t, state, cloud.field_map, cloud.points).mT
+        f, extras = answers[0], answers[1:].swapaxes(0, 1)
         # The random terms of an increment, `[occasions, terms, points]`.
         partners = torch.cat([cloud.points[..., : joint.fields].mT, f], 1)
         parts = [(f[:, :, None] * partners[:, None]).flatten(1, 2)]
-        parts += [shrinkage[:, self._shrinking], g[:, self._training]]
+        parts += [extras[:, torch.from_numpy(self._has_extra)]]
         terms = torch.cat(parts + [f] * (joint.clusters is not None), 1)
         means = terms @ cloud.weights[..., None]
         terms -= means
@@ -122,14 +122,27 @@ class Increments:
             of_axes, of_f = np.sqrt(variances) * of_axes, variances * of_f
             last = [np.tensordot(joint.clusters.means, of_inputs[:, :directions], (1, 1))]
 
-        shrinking = self._students[self._shrinking]
-        extras = nothing(len(shrinking) + len(self._readouts))
-        extras.scalars[len(shrinking) :] = np.eye(len(state.scalars))[self._readouts]
-        extras = shrunk(extras, state, np.pad(shrinking, ((0, len(self._readouts)), (0, 0))))
-        size = self._coordinates.size
-        of_extras = self._packed(extras, state) if len(extras.scalars) else np.empty((0, size))
-        of_products = np.concatenate([of_axes, of_f], 2).reshape(len(of_f), -1, size)
-        return np.concatenate([of_products, np.stack([of_extras] * len(of_f)), *last], 1)
+        of_products = np.concatenate([of_axes, of_f], 2)
+        of_products = of_products.reshape(len(of_f), -1, self._coordinates.size)
+        each = {probe: self._effects_of_extras(probe, state) for probe in joint.probes}
+        of_extras = np.stack([sum(each[probe] for probe in asked) for asked in joint.asked])
+        return np.concatenate([of_products, of_extras, *last], 1)
+
+    def _effects_of_extras(self, probe: RuleProbe, state: State) -> np.ndarray:
+        """The effect on the vector of each of all units' extras, if it is this probe's."""
+        kinds, units = np.nonzero(self._has_extra)
+        if not (count := len(kinds)):
+            return np.empty((0, self._coordinates.size))
+        extras = np.zeros((count, *self._has_extra.shape))
+        extras[np.arange(count), kinds, units] = 1
+        mixing, g = probe.split_extras(extras[:, : probe.extras, self._joint.units_of(probe.index)])
+        K, scalars = np.zeros((count, *state.scatter.shape)), np.zeros((count, len(state.scalars)))
+        if mixing is not None:
+            K[:, probe.rows, probe.rows] = mixing
+        if g.size:
+            scalars[:, probe.scalars] = g
+        half = K @ state.scatter
+        return self._packed(State(K @ state.coordinates, half + half.mT, scalars), state)
 
 
 def random_start_covariance(coordinates: Coordinates) -> np.ndarray:

@@ -119,7 +119,7 @@ def own_rates(equations: Equations, state: State) -> np.ndarray:
         variance * np.abs(moments.drift).max(1) / own,
         variance * np.abs(moments.response.diagonal(model.student_rows.start)),
         (variance / own) ** 2 * moments.noise.diagonal(),
-        np.abs(moments.shrinkage) + 0 * own,
+        0 * own if moments.mixing is None else np.abs(moments.mixing).max(1),
     )
     rates = np.full(len(model.learners), model.task.drift)
     np.maximum.at(rates, coordinates.owners[model.student_rows], np.max(parts, 0))

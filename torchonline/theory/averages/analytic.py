@@ -326,13 +326,14 @@ def averages(entry: ClosedForm, probe: RuleProbe) -> Averages:
     lesson, work = probe.lesson, entry.work(probe.lesson)
     rule, factors, decay = unwrapped(lesson)
     frozen = None if lesson.moves_scalars or probe.has_tutor else entry.build(rule, probe, scalars)
+    mixing = -decay * np.eye(lesson.rows)
 
     def wrapped(t: float, state: State) -> Moments:
         probe.budget.spend(work)
         moments = (frozen or entry.build(rule, probe, state.scalars))(t, state)
         for factor in factors:
             moments = moments.scaled(value_at(t, factor, lesson))
-        return moments._replace(shrinkage=decay) if decay else moments
+        return moments._replace(mixing=mixing) if decay else moments
 
     return wrapped
 

@@ -19,13 +19,14 @@ class Moments(NamedTuple):
     response: np.ndarray  # [units, rows]: ⟨∂f/∂field⟩
     noise: np.ndarray  # [units, units]: ⟨f fᵀ⟩
     scalar_drift: np.ndarray = np.empty(0)  # ⟨g⟩, and empty where θ stays
-    shrinkage: np.ndarray | float = 0.0  # ⟨λ⟩, which the others leave out
+    # [units, units]: ⟨A⟩ with ⟨λ⟩ taken from its diagonal, or None for 0. The others leave it out.
+    mixing: np.ndarray | None = None
 
     def scaled(self, factor: np.ndarray) -> "Moments":
         """The moments when f and g are multiplied by a column of one number, or one per unit."""
-        drift, response, noise, g, shrinkage = self
+        drift, response, noise, g, mixing = self
         g = factor[:, 0] * g if g.size else g
-        return Moments(factor * drift, factor * response, factor * factor.T * noise, g, shrinkage)
+        return Moments(factor * drift, factor * response, factor * factor.T * noise, g, mixing)
 
 
 Averages = Callable[[float, State], Moments]  # the moments at a time and a state

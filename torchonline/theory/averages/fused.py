@@ -23,7 +23,7 @@ class CloudSums(NamedTuple):
 
     with_axes: np.ndarray  # [views, rows, y and z]: of f times the axes that set the fields
     products: np.ndarray  # [views, rows, rows]: of f fᵀ
-    extras: np.ndarray  # [extras, views, rows]: of λ and g
+    extras: np.ndarray  # [extras, views, rows]: see `RuleProbe.extras`
 
 
 class FusedSums:
@@ -54,6 +54,8 @@ class FusedSums:
         maps = np.ascontiguousarray(field_maps)
         self._kernel(self._points, views, groups, maps, self._slots, self._sums)
         sums = self._weight * self._sums.sum(-1)
+        if missing := -len(self._program.frame.scalar_change) % self._rows:
+            sums = np.hstack([sums, np.zeros((views, missing))])
         return CloudSums(
             sums[:, : self._pairs[0, 0]].reshape(views, self._rows, -1),
             sums[:, self._pairs],
@@ -80,11 +82,11 @@ def _agrees(lesson: Lesson, program: Program) -> bool:
     points = slots[:, [*frame.fixed_field, *frame.field, *frame.normals, *frame.uniforms]]
     field_map = np.roll(np.eye(fields), rows, 1)
     parts: list[Any] = [update.change] + [update.shrinkage] * lesson.shrinks
-    parts += [update.scalar_change] * lesson.moves_scalars
     f, *extras = (
         torch.as_tensor(part, dtype=torch.float64).cpu().expand(len(given), rows).numpy()
         for part in parts
     )
+    extras += [x.cpu().numpy() for x in (update.shares, update.scalar_change) if x is not None]
     terms = [f[:, i, None] * points[:, :fields] for i in range(rows)]
     terms += [f[:, i, None] * f[:, : i + 1] for i in range(rows)]
     expected = np.hstack(terms + extras)
@@ -107,9 +109,13 @@ def _sizes(program: Program) -> tuple[int, int]:
     return len(program.frame.field), len(program.frame.field) + len(program.frame.fixed_field)
 
 
+def _extra_slots(program: Program) -> list[int]:
+    return [*program.frame.shrinkage, *program.frame.shares, *program.frame.scalar_change]
+
+
 def _count_of_sums(program: Program) -> int:
-    frame, (rows, fields) = program.frame, _sizes(program)
-    return rows * fields + rows * (rows + 1) // 2 + len(frame.shrinkage) + len(frame.scalar_change)
+    rows, fields = _sizes(program)
+    return rows * fields + rows * (rows + 1) // 2 + len(_extra_slots(program))
 
 
 def _length(program: Program) -> int:
@@ -138,7 +144,7 @@ def _kernel(program: Program) -> cpu.CpuKernel:
         return [
             *((own, axis) for own in f for axis in axes[:fields]),
             *((f[i], f[k]) for i in range(rows) for k in range(i + 1)),
-            *((slots[slot], 1.0) for slot in (*frame.shrinkage, *frame.scalar_change)),
+            *((slots[slot], 1.0) for slot in _extra_slots(program)),
         ]
 
     def kernel(

@@ -119,12 +119,13 @@ class JointProbe:
         return found  # type: ignore[return-value]
 
     def answers(self, t: float, state: State, field_map: FieldMap, points: Tensor) -> Tensor:
-        """f, λ and g of all units, `[3, occasions, count, units]`, and 0 where a rule has none.
+        """`RuleProbe.answers` for all units: `[1 + extras, occasions, count, units]`.
 
+        A learner's units have 0 after its own extras.
         `points` is `[occasions, count, axes]`: y, z, the model's normals and its uniforms.
         """
-        fields = field_map.fields(points)
-        answers = fields.new_zeros(3, *points.shape[:2], self.units)
+        fields, extras = field_map.fields(points), max(probe.extras for probe in self.probes)
+        answers = fields.new_zeros(1 + extras, *points.shape[:2], self.units)
         for probe, (due, columns, draws) in zip(self.probes, self._columns, strict=True):
             lesson, first = probe.lesson, int(columns[0])
             own, noise = (
@@ -133,8 +134,7 @@ class JointProbe:
             )
             views = self.view_of[due.numpy()].repeat(points.shape[1])
             given = probe.random(own, noise, views) | probe.held(t, probe.facing(state))
-            kinds = [0] + [1] * lesson.shrinks + [2] * lesson.moves_scalars
-            for kind, part in zip(kinds, probe.answers(given), strict=True):
+            for kind, part in enumerate(probe.answers(given)):
                 answers[kind, due, :, first : first + lesson.rows] = part.unflatten(
                     0, (len(due), -1)
                 )

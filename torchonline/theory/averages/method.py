@@ -147,18 +147,21 @@ class ModelAverages:
         if model.is_plain:
             return _for_probe(0, self._probes[0].moments, self._each[0][0], t, state)
         first, units = model.student_rows.start, len(np.r_[model.student_rows])
-        shapes = (units, directions), (units, rows), (units, units), model.readouts.stop, units
-        drift, response, noise, g, shrinkage = map(np.zeros, shapes)
+        shapes = (units, directions), (units, rows), (units, units), model.readouts.stop
+        drift, response, noise, g = map(np.zeros, shapes)
+        mixing = None
         for index, probe in enumerate(self._probes):
             own = _for_probe(index, probe.moments, self._each[index][0], t, state)
             at = slice(probe.rows.start - first, probe.rows.stop - first)
             drift[at] += probe.share * own.drift
             response[at] += probe.share * own.response
             noise[at, at] += probe.share * own.noise
-            shrinkage[at] += probe.share * own.shrinkage
+            if own.mixing is not None:
+                mixing = np.zeros_like(noise) if mixing is None else mixing
+                mixing[at, at] += probe.share * own.mixing
             if own.scalar_drift.size:
                 g[probe.scalars] += probe.share * own.scalar_drift
-        return Moments(drift, response, noise, g, shrinkage)
+        return Moments(drift, response, noise, g, mixing)
 
     def near(self, t: float, state: State) -> tuple["ModelAverages", float]:
         """Averages that can be differenced around `state`, and their relative roughness."""

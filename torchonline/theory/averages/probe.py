@@ -12,7 +12,7 @@ from ..._support.gaussian.adaptive import Unresolved
 from ..._support.gaussian.roots import Cuts, LineFunctions, find_cuts, joined
 from ...compiler import CannotCompile, trace
 from ...compiler.margins import BEND, FACTOR, MarginAnalysis, MarginStage, TracedMargin
-from ...dynamics.example import Example
+from ...dynamics.example import Example, Update
 from ...dynamics.learner import Turn
 from ...dynamics.model import Model
 from ...dynamics.state import State, dot, gram, squares
@@ -46,6 +46,9 @@ class RuleProbe:
         fixed: `[rows, directions]`, the coordinates of the task's teachers or means, and a tutor's.
         shown: `[views, rows, directions]`, those of the rows whose fields make each view's labels.
         fixed_scalars: a tutor's readout.
+        extras: how many rows of one number for each unit hold the answers other than f. They are
+            λ, then the rows of the mixing A, then g, as far as the rule has those. Zeros fill up
+            the last row of g.
         distance: measures how far the learner is from its source of labels.
     """
 
@@ -59,19 +62,21 @@ class RuleProbe:
         self.rows, self.scalars = model.rows_of(index), model.scalars_of(index)
         self.has_tutor = turn.tutor is not None
         self.has_cluster_labels = lesson.task.is_labelled_by_clusters
-        # The number of random variables, and how many of λ and g the rule gives.
+        # The number of random variables.
         self.width = lesson.rows + lesson.views.width + lesson.normals + lesson.uniforms
-        self.extras = lesson.shrinks + lesson.moves_scalars
+        self._first_of_g = lesson.shrinks + lesson.rows * lesson.mixes
+        self.extras = self._first_of_g + lesson.moves_scalars * -(-lesson.scalars // lesson.rows)
         # The parts of an example that the rule reads and that change along the ODE.
-        read: list[str] = [name for name in ("t", "Q", "R") if name in lesson.reads]
+        read: list[str] = [name for name in ("t", "Q", "Q_matrix", "R") if name in lesson.reads]
         self.changing = tuple(read + ["scalars"] * lesson.moves_scalars)
+        self._cost_of_extras = lesson.rows * max(0, self.extras - 2) / 4
         self._points_at_once = max(256, _NUMBERS_AT_ONCE // self.width)
         self._analyses: dict[tuple[str, ...], MarginAnalysis] = {}
         self._tutor_trains_readout = False
 
         if turn.tutor is not None:
             _refuse_silent_tutor(model, turn.tutor, start)
-            self._tutor = model.rows_of(turn.tutor), model.scalars_of(turn.tutor)
+            self._tutor = model.rows_of(turn.tutor), model.readout_of(turn.tutor)
             self._tutor_trains_readout = model.learners[turn.tutor].trains_readout
             added = ((0, 0), (0, lesson.views.width))  # the tutor's own directions
             self._truth = fixed = np.pad(fixed[model.task.truth_rows], added)
@@ -147,6 +152,8 @@ class RuleProbe:
             parts["t"] = np.reshape(t, (-1, 1)).astype(float)
         if "Q" in self.changing:
             parts["Q"] = state.Q
+        if "Q_matrix" in self.changing:
+            parts["Q_matrix"] = state.gram.reshape(*state.scatter.shape[:-2], -1)
         if "R" in self.changing:
             truth = self.fixed[: self.lesson.rows, : state.coordinates.shape[-1]]
             parts["R"] = dot(state.coordinates, truth)
@@ -171,7 +178,7 @@ class RuleProbe:
         return dict(zip(RANDOM, parts, strict=True))
 
     def answers(self, points: Points) -> Tensor:
-        """The rule's f, then λ if the rows shrink, then g if θ moves: `[kinds, points, units]`."""
+        """The rule's f, and then its `extras`: `[1 + extras, points, units]`."""
         count, lesson = max(map(len, points.values())), self.lesson
         given = {name: torch.from_numpy(part).expand(count, -1) for name, part in points.items()}
         answers = given["field"].new_empty(1 + self.extras, count, lesson.rows)
@@ -181,23 +188,43 @@ class RuleProbe:
             update = lesson(
                 Example(**{k: v[some].contiguous().to(lesson.device) for k, v in given.items()})
             )
-            answers[0, some] = update.change
-            if lesson.shrinks:
-                answers[1, some] = update.shrinkage
-            if update.scalar_change is not None:
-                answers[-1, some] = update.scalar_change
+            self.write_answer(update, answers[:, some])
         return answers
+
+    def write_answer(self, update: Update, answers: Tensor) -> None:
+        """Fill `answers`, `[1 + extras, points, units]`, with the lesson's `update`."""
+        units, first = self.lesson.rows, 1 + self._first_of_g
+        answers[0] = update.change
+        if self.lesson.shrinks:
+            answers[1] = update.shrinkage
+        if update.shares is not None:
+            answers[first - units : first] = update.shares.unflatten(1, (units, -1)).swapaxes(0, 1)
+        if (g := update.scalar_change) is not None:
+            if missing := -g.shape[1] % units:
+                g = torch.nn.functional.pad(g, (0, missing))
+            answers[first:] = g.unflatten(1, (-1, units)).swapaxes(0, 1)
+
+    def split_extras(self, extras: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """A − diag λ, or None if there is neither, and g. `extras` is `[..., extras, units]`."""
+        lesson, first = self.lesson, self._first_of_g
+        g = extras[..., first:, :].reshape(*extras.shape[:-2], -1)[..., : lesson.scalars]
+        mixing = extras[..., first - lesson.rows : first, :] if lesson.mixes else None
+        if lesson.shrinks:
+            decay = -extras[..., :1, :] * np.eye(lesson.rows)
+            mixing = decay if mixing is None else mixing + decay
+        return mixing, g
 
     def pay_for(self, count: int) -> None:
         """Take the answers at `count` points from the budget."""
         calls = -(-count // self._points_at_once)
-        self.budget.spend(calls * _COST_OF_A_CALL + count * (self.width + 3))
+        self.budget.spend(calls * _COST_OF_A_CALL + count * (self.width + 3 + self._cost_of_extras))
 
     def with_extras(self, moments: Moments, means: np.ndarray) -> Moments:
-        """`moments` of f alone, completed by the `[extras, rows]` means of λ and g."""
-        if self.lesson.shrinks:
-            moments = moments._replace(shrinkage=means[0])
-        return moments._replace(scalar_drift=means[-1]) if self.lesson.moves_scalars else moments
+        """`moments` of f alone, completed by the means of the extras, `[extras, units]`."""
+        if not self.extras:
+            return moments
+        mixing, g = self.split_extras(means)
+        return moments._replace(scalar_drift=g, mixing=mixing)
 
     @cached_property
     def _why_no_program(self) -> str | None:

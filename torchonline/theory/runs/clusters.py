@@ -111,7 +111,8 @@ def _rates(
     for i, t in enumerate(times):
         moments = averages.apart(t, state := states[i])
         growths = growth(rates(moments, state), state)[own]
-        shrinkage = together @ (moments.shrinkage + is_spherical * growths) / together.sum(1)
+        decay = 0.0 if moments.mixing is None else -moments.mixing.diagonal()
+        shrinkage = together @ (decay + is_spherical * growths) / together.sum(1)
         found.append((moments.response[:, own] * together, moments.noise, shrinkage))
     return [np.stack(part) for part in zip(*found, strict=True)]
 
