@@ -10,13 +10,12 @@ from torchonline._support.reproducibility import plain_torch
 from torchonline.compiler import primitives
 from torchonline.dynamics import building
 from torchonline.dynamics.lesson import Lesson
-from torchonline.dynamics.starting import starting_readouts
 from torchonline.theory import solve
 from torchonline.theory.averages import fused
 from torchonline.theory.averages.clouds import FixedCloud, SobolAverages
 from torchonline.theory.budget import Budget
 from torchonline.theory.equations import Equations
-from torchonline.theory.snapshot import TheoryState
+from torchonline.theory.posing import pose
 
 TWO_LAYERS = Formula(
     lambda s: (s.target - s.output) * s.slope * s.readout / (1 + s.t),
@@ -25,12 +24,28 @@ TWO_LAYERS = Formula(
 )
 
 
+class Coupled(to.Rule):
+    """It has every kind of answer, and a number of slow variables that no units divide."""
+
+    def initial_state(self, units):
+        return torch.arange(1.0, 8)
+
+    def modulation(self, s):
+        return s.state[..., :1] * (s.target - s.output) * s.slope
+
+    def shrinkage(self, s):
+        return s.field.abs()
+
+    def mixing(self, s):
+        return s.Q_matrix * s.hidden[..., None]
+
+    def state_change(self, s):
+        return s.state * s.output
+
+
 def cloud_at_start(student, teacher, rule):
     with plain_torch():
-        given = building.Config(student, teacher, rule)
-        model = building.build_model(given)
-        start = TheoryState.of(given.starting_weight()[None])
-        start = TheoryState(start.mean, start.scatter, starting_readouts(model).numpy())
+        model, start = pose(building.Config(student, teacher, rule))
         (probe,) = Equations(model, start, (0.0, 1.0), Budget(1e9)).probes
     return SobolAverages(probe, 1024, seed=0), probe.start
 
@@ -41,6 +56,7 @@ def cloud_at_start(student, teacher, rule):
         (lambda: committee(kind="relu"), TWO_LAYERS),
         (lambda: ensemble(units=2, count=3, flip_prob=0.1, noise_var=0.2), Formula(reinforce)),
         (lambda: pair(3, R_J=0.4), Formula(lambda s: s.target * (1 - s.R_J), lambda s: 0.3)),
+        (lambda: committee(kind="relu"), Coupled()),
     ],
 )
 def test_the_compiled_sums_are_torchs_at_the_same_price(modules, rule):
@@ -50,7 +66,8 @@ def test_the_compiled_sums_are_torchs_at_the_same_price(modules, rule):
     plain = FixedCloud.__call__(cloud, 0.7, state)
     assert cloud._fused is not None and before - between == between - budget.left
     for ours, theirs in zip(compiled, plain, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-13)
+        if ours is not None or theirs is not None:
+            np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-13)
 
 
 def test_a_solution_asks_torch_only_to_check_and_to_search(monkeypatch):

@@ -56,7 +56,7 @@ def test_adagrad_meets_its_equations():
     D, b = integrated(rates, [2, 1], [1, 10])
     curve = solve(*linear_pair(), AdaGrad(), [1, 10])
     assert curve.eps_g[-1] == pytest.approx(0.032709, abs=1e-6)
-    np.testing.assert_allclose([curve.eps_g, curve.rule_state[:, 0]], [D / 2, b], 1e-7)
+    np.testing.assert_allclose([curve.eps_g, curve.rule_state.squeeze()], [D / 2, b], 1e-7)
     assert "readout" not in curve
 
 
