@@ -1,23 +1,20 @@
-"""Ends a sweep again and again by a signal, and resumes it. Run as `script FOLDER`.
+"""Ends a sweep again and again by a signal, and resumes it.
 
 Each attempt is a fork, which saves importing torch. A moment is a count of file operations.
 """
 
 import itertools
-import json
+import multiprocessing
 import os
 import random
 import signal
 import sys
-from pathlib import Path
 
-import tensorboard.plugins.hparams.metadata  # noqa: F401  (imported once, not in each fork)
 import torch
 from sweep_cases import AtEachPoint, build
 
 import torchonline as to
-from torchonline.results import events  # noqa: F401
-from torchonline.sweeps import job, store
+from torchonline.sweeps import job
 from torchonline.training import loop
 
 GRID = {"eta": [0.2, 0.5], "count": [1, 3]}
@@ -30,11 +27,11 @@ def run(folder, action=lambda event: None):
     to.sweep(make, GRID, t_max=3, times=7, log_dir=folder, resume=True)
 
 
-def in_a_fork(work):
-    if (child := os.fork()) == 0:
-        work()
-        os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+def in_a_fork(work, *arguments):
+    process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
 
 
 def killed_at(moment, folder):
@@ -71,14 +68,11 @@ def terminated_halfway(folder):
     to.sweep(make, GRID, t_max=3, times=7, log_dir=folder)
 
 
-if __name__ == "__main__":
-    root, moments = Path(sys.argv[1]), random.Random(0)
+def run_all(root):
+    """Returns the exit codes of the killed attempts, and that of the terminated one."""
+    moments, codes = random.Random(0), []
     torch.set_num_threads(2)
-    store._MOST_CURVES_DRAWN = 0
     run(root / "unbroken")
-    codes = []
     while 0 not in codes and len(codes) < 100:
-        moment = moments.randrange(100)
-        codes.append(in_a_fork(lambda: killed_at(moment, root / "killed")))  # noqa: B023
-    terminated = in_a_fork(lambda: terminated_halfway(root / "terminated"))
-    print(json.dumps({"killed": codes, "terminated": terminated}))
+        codes.append(in_a_fork(killed_at, moments.randrange(100), root / "killed"))
+    return codes, in_a_fork(terminated_halfway, root / "terminated")

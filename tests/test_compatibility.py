@@ -12,6 +12,8 @@ from problems import Margin, RunningBaseline, every_pair
 
 import torchonline as to
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
@@ -154,7 +156,7 @@ def resumed(case, version, folder):
     return points, stored_runs.run(case, folder).simulation
 
 
-def test_old_errors_go_on_under_their_present_name_and_meaning(tmp_path_factory, without_pictures):
+def test_old_errors_go_on_under_their_present_name_and_meaning(tmp_path_factory):
     stored, ours = resumed(stored_runs.classifier, "fit-v2", tmp_path_factory.mktemp("run"))
     np.testing.assert_allclose(ours.eps_g, np.arccos(ours.R_J) / np.pi, rtol=1e-6)
     assert np.array_equal(ours.R_J[:, :3], stored["R_J"])
@@ -164,7 +166,7 @@ def test_old_errors_go_on_under_their_present_name_and_meaning(tmp_path_factory,
 
 @pytest.mark.filterwarnings("ignore:The student's length is beyond")
 @pytest.mark.parametrize("version", ["fit-v2", "fit-v3"])
-def test_a_held_row_keeps_its_direction_and_any_known_length(version, tmp_path, without_pictures):
+def test_a_held_row_keeps_its_direction_and_any_known_length(version, tmp_path):
     stored, ours = resumed(stored_runs.held, version, tmp_path)
     assert np.array_equal(ours.Q[:, :3], stored["Q"])
     np.testing.assert_allclose(ours.R_J, 0.6, rtol=1e-6)
@@ -173,7 +175,7 @@ def test_a_held_row_keeps_its_direction_and_any_known_length(version, tmp_path, 
 
 
 @pytest.mark.parametrize("version", ["fit-v2", "fit-v3"])
-def test_learners_that_were_stored_as_diverged_stay_so(version, tmp_path, without_pictures):
+def test_learners_that_were_stored_as_diverged_stay_so(version, tmp_path):
     with pytest.warns(to.DivergenceWarning):
         stored, ours = resumed(stored_runs.diverged, version, tmp_path)
     assert np.array_equal(ours.eps_g[:, :3], stored["eps_g"], equal_nan=True)

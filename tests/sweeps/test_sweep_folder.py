@@ -6,14 +6,13 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import sweep_killed
 import torch
 from problems import standard_error
 from sweep_cases import (
@@ -194,12 +193,9 @@ def test_the_sweep_goes_on_if_the_programs_own_handler_returns(tmp_path, unbroke
 
 
 def test_a_sweep_that_is_killed_or_terminated_resumes_to_the_unbroken_one(tmp_path):
-    script = Path(__file__).parents[1] / "sweep_killed.py"
-    output = subprocess.check_output([sys.executable, script, tmp_path], timeout=600)
-    codes = json.loads(output)
-    *kills, last = codes["killed"]
+    (*kills, last), terminated = sweep_killed.run_all(tmp_path)
     assert last == 0 and len(kills) >= 4 and set(kills) == {-signal.SIGKILL}
-    assert codes["terminated"] == -signal.SIGTERM
+    assert terminated == -signal.SIGTERM
 
     stopped = tmp_path / "terminated"
     assert len(list(stopped.glob("*/point.npz"))) == 2

@@ -18,6 +18,8 @@ from problems import (
 
 import torchonline as to
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 
 class Recorder(to.Callback):
     def __init__(self):

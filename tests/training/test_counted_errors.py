@@ -12,6 +12,8 @@ from problems import assert_mean, fit, read_scalars, single
 
 import torchonline as to
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 STILL = to.Hebbian(1e-9)
 TORCH = {"backend": "torch"}
 

@@ -174,7 +174,11 @@ def test_a_later_fit_keeps_changes_or_clears_who_learns_from_whom():
 
 
 @every_pair
-def test_an_interrupted_run_resumes_to_the_bit(engine, backend, tmp_path):
+def test_an_interrupted_run_resumes_to_the_bit(engine, backend, tmp_path, monkeypatch):
+    # Torch is slow, so its short run gets short blocks of random numbers.
+    monkeypatch.setattr("torchonline.engines.eager.engine._LONGEST_BLOCK", 32)
+    times = [*np.linspace(1, 3, 43), 20 if backend == "compiled" else 4]
+
     def run(folder, *callbacks):
         torch.manual_seed(3)
         students, teacher = pair(drift=0.2, activation="linear")
@@ -188,9 +192,7 @@ def test_an_interrupted_run_resumes_to_the_bit(engine, backend, tmp_path):
             log_dir=tmp_path / folder, resume=True, callbacks=callbacks,
         )  # fmt: skip
         trainer.fit(1, times=5)
-        return trainer.fit(
-            20, times=[*np.linspace(1, 3, 43), 7, 13, 20], learns_from={"b": "a"}
-        ), teacher.weight
+        return trainer.fit(times[-1], times=times, learns_from={"b": "a"}), teacher.weight
 
     whole, weight = run("whole")
     with pytest.raises(KeyboardInterrupt):

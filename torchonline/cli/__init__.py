@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _quoted(word: str) -> str:
-    """For this system's shell. Windows' cmd knows only double quotes, which no path there holds."""
+    """Quote a word for the shell. Windows knows only double quotes, which no path there has."""
     if sys.platform != "win32":
         return shlex.quote(word)
     return word if re.fullmatch(r"[\w.:/\\-]+", word) else f'"{word}"'

@@ -54,7 +54,7 @@ def _launch(folder: Path, port: int | None) -> str:
 
 
 def _pinned_tags(folder: Path) -> list[str]:
-    """The main charts. Those of learners have their names in the tags, which only the runs know."""
+    """The tags of the main charts. Learners' names are in the tags, so the runs are read."""
     from ..results.events import first_tags
 
     files = itertools.islice(folder.rglob("simulation/events.out.tfevents.*"), _MOST_RUNS_READ)

@@ -23,7 +23,7 @@ Curves = dict[str, np.ndarray]  # by tag, each over t; masked where it has no po
 
 
 def theory_curves(values: Values, settings: Mapping[str, Any]) -> Curves:
-    """`values` are `[t, ...]`, and `settings` are those of the fit."""
+    """The theory's curves. `values` are `[t, ...]`, and `settings` are those of the fit."""
     return {tag: curve for tag, _, _, curve in _charts(values, settings)}
 
 
@@ -81,7 +81,7 @@ def _charts(
 
 
 def _without_padding(curve: np.ndarray, Q: np.ndarray) -> np.ndarray:
-    """NaN stands for what the learners of this `Q` lack, unless one of them has diverged."""
+    """Mask the NaN that only pads a variable. Where `Q` is NaN too, a learner has diverged."""
     return np.ma.masked_where(np.isnan(curve) & np.isfinite(Q).all(1), curve)
 
 
@@ -107,7 +107,7 @@ def _entries(
 
 
 def _escaped(learner: str) -> str:
-    """With the tags' own separators written as in a URL, so that no two tags collide."""
+    """Write a tag's separators in a name as a URL does, so that no two tags collide."""
     return "".join(
         quote(letter, safe="", errors="surrogatepass")
         if letter in "%/," or not letter.isprintable()

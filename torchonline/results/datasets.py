@@ -18,7 +18,7 @@ def named_dimensions(watched: Sequence[str], learners: Sequence[str]) -> dict[st
 def to_dataset(
     values: Values, times: np.ndarray, watched: Sequence[str] = (), learners: Sequence[str] = ()
 ) -> xr.Dataset:
-    """`values` are `[t, ...]` for a theory, and `[t, replica, ...]` for a simulation."""
+    """Label `values`, which are `[t, ...]` in a theory and `[t, replica, ...]` otherwise."""
     variables: dict[str, Any] = {}
     for name, array in values.items():
         extra = extra_dimensions(name, array.ndim - 2, bool(learners))

@@ -21,7 +21,7 @@ _WITHOUT_LABELS = "This is a netCDF dimension but not a netCDF variable."  # as 
 
 
 def to_bytes(attributes: Mapping[str, object], groups: Mapping[str, xr.Dataset]) -> memoryview:
-    """Not by `to_netcdf`, which cannot set the layout, nor by h5netcdf, which is much slower."""
+    """Write the file with h5py: `to_netcdf` cannot set the layout, and h5netcdf is slow."""
     import h5py
 
     content = io.BytesIO()
@@ -38,7 +38,7 @@ def to_bytes(attributes: Mapping[str, object], groups: Mapping[str, xr.Dataset])
 
 
 def _write_group(group: Any, dataset: xr.Dataset, free_ids: Iterator[int]) -> None:
-    """In netCDF-4 a dimension is an HDF5 dimension scale, with a number of its own in the file."""
+    """Write one dataset. A netCDF-4 dimension is an HDF5 dimension scale with a unique id."""
     _set_attributes(group, dataset.attrs)
     if others := [str(name) for name in dataset.coords if name not in dataset.sizes]:
         group.attrs["coordinates"] = " ".join(others)
@@ -86,7 +86,7 @@ def _set_attributes(owner: Any, attributes: Mapping[Any, Any]) -> None:
 
 
 def from_bytes(content: bytes) -> xr.DataTree:
-    """Files of the first release have no checksums, and are read without."""
+    """Read a file, and check its digest. Files of the first release have none."""
     body, tail = memoryview(content)[:-_TAIL], content[-_TAIL:]
     if tail.startswith(_MARK) and tail != _MARK + hashlib.sha256(body).digest():
         raise ValueError("its checksum does not match")

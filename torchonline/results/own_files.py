@@ -47,6 +47,6 @@ def delete(path: Path, kind: bytes) -> None:
 
 
 def event_files(folder: Path) -> list[Path]:
-    """Other programs put their host's name into a file's, and a link leads to another run."""
+    """The library's event files. Others have a host in their name, or are links."""
     paths = folder.glob("events.out.tfevents.*")
     return [path for path in paths if _EVENTS.fullmatch(path.name) and not path.is_symlink()]

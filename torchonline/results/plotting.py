@@ -232,7 +232,7 @@ def _draw(ax: "Axes", curve: PlotCurve, label: str, marker: int, colour: Any, lo
 
 
 def _legend_beside(ax: "Axes", entries: int, widen: bool) -> None:
-    """A long legend would cover the curves. `widen` makes room for it on the figure."""
+    """Put a long legend beside the axes. `widen` makes room for it on the figure."""
     legend = ax.legend(
         frameon=False,
         ncols=-(-entries // _LEGEND_ROWS),

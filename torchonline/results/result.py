@@ -40,6 +40,8 @@ def later(make: Callable[..., _Made], *arguments: Any) -> _Made:
 
 
 class _DeferredField:
+    """A descriptor that replaces a `_Deferred` by its value."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 

@@ -95,8 +95,9 @@ def _add_fixed_readouts(values: Values, settings: Mapping[str, Any]) -> None:
 def _joined(
     grid: Grid, results: dict[GridPoint, PointResult], group: str, coordinates: dict[str, Any]
 ) -> xr.Dataset:
-    """Times, learners and watched teachers line up by their labels, and the rest by position.
+    """Join the points' simulations or theories, as `group` says.
 
+    Times, learners and watched teachers line up by their labels, and the rest by position.
     `xr.concat` with an outer join does the same, but takes 4 ms for each point.
     """
     has_learners = any("learners" in result.settings for result in results.values())

@@ -285,6 +285,8 @@ def unpacked(content: bytes, known: Any = None) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Keeps the strides of arrays, and sends users' classes and functions with their code."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
             # Pickle would close the gaps, and NumPy adds contiguous numbers in another order.
@@ -311,6 +313,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _ReplyPickler(_Pickler):
+    """Also writes a mere reference in place of one known object."""
+
     def __init__(self, buffer: io.BytesIO, known: Any) -> None:
         super().__init__(buffer)
         self._known = known

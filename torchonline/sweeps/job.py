@@ -134,9 +134,9 @@ class PointJob:
         return replace(result, identity=identity)
 
     def _call_own_fit(self, trainer: Trainer, config: TrainerConfig) -> PointResult:
-        """Like `build`, a user's own `fit` may draw random numbers, and change what points share.
+        """Call a subclass's `fit` right after its `build`, while no other `build` can run.
 
-        So it runs right after its `build`, while no other can.
+        Like `build`, it may draw random numbers, and change what points share.
         """
         spec = self._spec
         times = spec.times.given if isinstance(spec.times, ResumedTimes) else spec.times
@@ -250,7 +250,7 @@ def _with_own_teachers(config: TrainerConfig, model: Model) -> TrainerConfig:
 
 @contextmanager
 def _weights_put_back(teacher: torch.nn.Module) -> Iterator[None]:
-    """A fit leaves a teacher where it has drifted to, and the next point may share that teacher."""
+    """Undo a teacher's drift afterwards, since the next point may share that teacher."""
     before = [(part, part.clone()) for part in teacher.state_dict().values()]
     try:
         yield

@@ -12,7 +12,7 @@ from .point_result import PointResult
 
 
 def stored_signature(point: PointResult) -> Signature:
-    """Format 1 left out `fluctuations`. The theory shows it, unless there were none to be had."""
+    """The point's signature. Format 1 lacks `fluctuations`, which its theory usually shows."""
     signature, has_spread = Signature.from_json(point.identity), f"Q{SPREAD_SUFFIX}" in point.theory
     if has_spread or (point.theory and "fluctuations" not in point.theory_note):
         signature.settings.setdefault("fluctuations", has_spread)

@@ -167,7 +167,7 @@ def _figure(result: SweepResult, variable: str) -> "Figure":
 
 
 class _NewerFormat(ValueError):
-    pass
+    """A file is not damaged, but was written by a later version."""
 
 
 def _check_version(path: Path, header: dict[str, Any]) -> None:

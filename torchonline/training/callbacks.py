@@ -32,7 +32,7 @@ class CallbackEvent:
 
 
 class Callback:
-    """Override any of the three methods, and pass an instance in `Trainer(callbacks=[...])`."""
+    """Hooks into a fit. Override any of them, and pass an instance in `callbacks=[...]`."""
 
     def on_start(self, event: CallbackEvent) -> None:
         """Called before a fit's first example."""

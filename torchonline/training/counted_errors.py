@@ -30,7 +30,7 @@ def needs_weights(task: Task) -> bool:
 
 
 def reads_weights(task: Task, test_size: int) -> bool:
-    """Whether the engine must stand at a point while that is measured."""
+    """Whether the engine must pause at each point, because measuring it takes the weights."""
     return task.inputs.kind == "binary" or (test_size > 0 and needs_weights(task))
 
 

@@ -28,7 +28,7 @@ class History:
         return History(self.times[index], {name: v[index] for name, v in self.values.items()})
 
     def __add__(self, later: "History") -> "History":
-        """A variable that one side lacks, or has fewer entries of, is NaN there."""
+        """Append `later`. A variable is NaN where one side lacks it, or has fewer entries."""
         pieces = [*self._pieces, *later._pieces]
         # Each piece stays over twice as long as the next, so they are few and seldom copied.
         while len(pieces) > 1 and len(pieces[-2]) <= 2 * len(pieces[-1]):

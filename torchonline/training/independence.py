@@ -1,6 +1,6 @@
 """Whether a later fit's teachers are independent of the examples so far, as the theory assumes.
 
-The theory knows only the size of the part of the student that chance has made, and takes it to be
+The theory knows only the size of the student's random part, and takes that part to be
 orthogonal to every fixed vector. A teacher that was made from the trained student is not.
 """
 
@@ -17,19 +17,19 @@ _BY_CHANCE = 1e-9
 
 
 def unknown_rows(rows: Tensor, known: Tensor) -> Tensor:
-    """Those that have a part outside the span of the `known` ones."""
+    """The `rows` that have a part outside the span of the `known` ones."""
     if len(rows) <= len(known) and torch.equal(rows, known[: len(rows)]):
         return rows[:0]
     return rows[Span(known).outside(rows).norm(dim=1) > _NEGLIGIBLE * rows.norm(dim=1)]
 
 
-def evened(
+def whitened(
     inputs: InputModel, end: TheoryState, rows: Tensor, known: Tensor, replicas: Tensor, own: slice
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The arguments of `follows_examples`, so scaled that chance favours no direction.
+    """Scale the arguments of `follows_examples` so that a student's random part is isotropic.
 
-    Under a covariance it does, by as much as the theory's scatter at the `end` says. `own` are the
-    students among the rows of the `replicas`.
+    Under a covariance it is not, by as much as the theory's scatter at the `end` says. `own` are
+    the students among the rows of the `replicas`.
     """
     if (spectrum := inputs.spectrum) is None or end.scatter.ndim == 2:
         return rows, known, replicas[:, own]
@@ -40,7 +40,7 @@ def evened(
     deviations = deviations[moved] + _NEGLIGIBLE * mean.norm() / inputs.size**0.5
 
     def weighted(fixed: Tensor) -> Tensor:
-        """Once as the overlaps weigh the axes, and once all alike."""
+        """Each row twice: with the axes weighted as in an overlap, and all weighted alike."""
         along = spectrum.to_axes(fixed)[:, moved]
         return torch.cat([along * spectrum.variances[moved] * deviations, along / deviations])
 

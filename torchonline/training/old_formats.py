@@ -24,7 +24,7 @@ def upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had only fixed readouts, so every replica has the one in the settings."""
+    """Format 1 had only fixed readouts, so every replica gets the one in the settings."""
     readout, values = stored["settings"]["student.readout"], stored["values"]
     scalars = torch.tensor([readout or []], dtype=torch.float64, device="cpu")
     if readout is not None and values:
@@ -70,14 +70,14 @@ def _error_factor(student: Network, teacher: Network) -> float:
 
 
 def with_unstored_exponents(engine: Engine, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Formats 1 and 2 held a short row near Q = 10⁻²⁰⁰, and did not keep its true length."""
+    """The rows and exponents for formats 1 and 2, which lost the true length of a short row."""
     Q = rows.square().sum(-1)
     exponents = torch.where(Q == 0, -torch.inf, torch.where(Q < 1e-180, torch.nan, 0.0)).to(Q)
     return rescaling.at_start(engine.rescaling, rows, exponents, engine.form.seen)
 
 
 def check_unstored_basis(run: Run, path: Path) -> None:
-    """Format 1 stored no basis. If it ends at a point, that point shows whether ours fits."""
+    """Check today's basis against the last point, since format 1 stored no basis."""
     recorded = run.recorded
     cause = (
         "of format 1, which did not store its basis, and two of its teachers depend on each other"

@@ -24,19 +24,19 @@ from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, fluctuati
 from ..theory.snapshot import TheoryState
 from .config import Starts
 from .history import History
-from .independence import evened, follows_examples, unknown_rows
+from .independence import follows_examples, unknown_rows, whitened
 from .times import FitTimes
 
 
-class _Latest(NamedTuple):
-    """The last fit, where the theory reached its end."""
+class _LastFit(NamedTuple):
+    """What a later fit needs of a theory that has reached the end of its fit."""
 
     model: Model
     method: str
     planned: FitTimes
     mean: MeanForecast
-    origins: list[Origin] | None = None  # how each course's runs start, where it has fluctuations
-    covariances: list[np.ndarray] | None = None  # of each course's runs at the end
+    origins: list[Origin] | None = None  # how the runs of each class start, for fluctuations
+    covariances: list[np.ndarray] | None = None  # of the runs of each class, at the end
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +48,15 @@ class Prediction:
     error: float = 0.0
     spread_error: float | None = None  # relative
     note: str | None = None  # why some of the points have no theory, or no fluctuations
-    shortfalls: tuple[str, ...] = ()  # the latest fit's notes on what was expressly asked for
+    warnings: tuple[str, ...] = ()  # the last fit's notes on what the user expressly asked for
     diverged_at: float | None = None  # in the latest fit
-    _latest: _Latest | None = None
+    _latest: _LastFit | None = None
     _known_rows: Tensor | None = None  # fixed before the examples that the theory has followed
     _runs_differ: bool = False  # whether replica 0 cannot stand for the others
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Those of a result's theory."""
+        """The `attrs` of a result's theory."""
         found = {"method": ", ".join(self.methods), "error_estimate": self.error}
         return found | (
             {} if self.spread_error is None else {"std_error_estimate": self.spread_error}
@@ -72,7 +72,7 @@ class Prediction:
         students: TheoryState | None,
         fluctuations: bool,
     ) -> "Prediction":
-        """With one more fit. It starts from the `students`; without them the `replicas` run on."""
+        """Add a fit's theory. It starts from `students`, or goes on if that is None."""
         since = f" from t = {planned.start:g}" if planned.start else ""
         runs_differ = self._runs_differ and students is None
         try:
@@ -80,10 +80,10 @@ class Prediction:
                 raise NoTheory("theory=None turns it off")
             if reason := why_no_binary_theory(model, replicas.rows.weight, fluctuations):
                 raise NoTheory(reason)
-            courses, known_rows = self._courses(model, method, replicas, carry, students)
-            runs_differ |= method == "auto" and (len(courses) > 1 or bool(uneven_inputs(model)))
+            classes, known_rows = self._classes(model, method, replicas, carry, students)
+            runs_differ |= method == "auto" and (len(classes) > 1 or bool(uneven_inputs(model)))
             times = np.unique([planned.start, *planned.points, planned.end])
-            mean = mean_of(model, courses, times, method)
+            mean = mean_of(model, classes, times, method)
         except Exception as error:
             if method not in (None, "auto"):
                 raise
@@ -92,7 +92,7 @@ class Prediction:
                 self,
                 history=self.history + History(planned.points),
                 note=self.note if keeps_note else f"No theory{since}: {_cause(error)}.",
-                shortfalls=(),
+                warnings=(),
                 diverged_at=None,
                 _latest=None,
                 _runs_differ=runs_differ or isinstance(error, NoConcentration),
@@ -102,10 +102,10 @@ class Prediction:
         notes = []
         if trajectory.note is not None:
             notes.append(f"No theory after t = {times[-1]:g}: {trajectory.note}.")
-        shortfalls = [] if method == "auto" else notes.copy()
+        warnings = [] if method == "auto" else notes.copy()
         if (remark := mean.whole.remark) and remark not in (self.note or ""):
             notes.append(remark)
-        latest, spread = _Latest(model, method, planned, mean), Fluctuations()
+        latest, spread = _LastFit(model, method, planned, mean), Fluctuations()
         if fluctuations:
             try:
                 origins = self._origins(model, mean.courses, replicas, carry, students)
@@ -118,7 +118,7 @@ class Prediction:
             had_ended = self._latest is not None and self._latest.covariances is None
             if spread.note is not None and not (had_ended and students is None):
                 notes.append(spread.note)
-                shortfalls.append(spread.note)
+                warnings.append(spread.note)
         reached = np.searchsorted(times, planned.points[planned.points <= times[-1]])
         added = History(times, values | spread.values)[reached]
         errors = [
@@ -130,7 +130,7 @@ class Prediction:
             error=max(self.error, trajectory.error),
             spread_error=max(errors, default=None),
             note=" ".join(filter(None, [self.note, *notes])) or None,
-            shortfalls=tuple(shortfalls),
+            warnings=tuple(warnings),
             diverged_at=None if trajectory.diverged_at == planned.start else trajectory.diverged_at,
             _latest=None if trajectory.note else latest,
             _known_rows=known_rows,
@@ -140,7 +140,7 @@ class Prediction:
     def _origins(
         self,
         model: Model,
-        courses: list[ReplicaClass],
+        classes: list[ReplicaClass],
         replicas: EngineStart,
         carry: Carry,
         students: TheoryState | None,
@@ -152,7 +152,7 @@ class Prediction:
                 return ["random" if students.scatter.any() else "alike"]
             scalars = replicas.scalars.expand(len(weight), -1).cpu().numpy()
             states = State(*model.span.split(weight), scalars)
-            return [states[x.members] if len(x.members) > 1 else "alike" for x in courses]
+            return [states[x.members] if len(x.members) > 1 else "alike" for x in classes]
         if self._latest is None or self._latest.covariances is None:
             raise NoTheory("they did not reach the end of the fit before")
         before = self._latest.model
@@ -169,7 +169,7 @@ class Prediction:
             )
         return [*self._latest.covariances]
 
-    def _courses(
+    def _classes(
         self,
         model: Model,
         method: str,
@@ -177,25 +177,25 @@ class Prediction:
         carry: Carry,
         students: TheoryState | None,
     ) -> tuple[list[ReplicaClass], Tensor]:
-        """Where the theory starts, and the rows that it takes as fixed beforehand."""
+        """The classes of replicas to follow, and the rows that were fixed before the examples."""
         weight, everyone = replicas.rows.weight, np.arange(replicas.replicas)
         if students is not None:
-            courses = [ReplicaClass(everyone, students.handed_over(carry))]
+            classes = [ReplicaClass(everyone, students.handed_over(carry))]
             if method == "auto" and len(weight) > 1:
-                courses = classes_of(model, weight, courses[0])
-            means = (_nonzero(course.start.mean) for course in courses if course.weight)
-            return courses, torch.cat([model.fixed_rows, *means])
+                classes = classes_of(model, weight, classes[0])
+            means = (_nonzero(x.start.mean) for x in classes if x.weight)
+            return classes, torch.cat([model.fixed_rows, *means])
         if self._latest is not None and self._known_rows is not None:
-            courses, known = self._latest.mean.at_end(), self._known_rows.to(weight)
-            ends = [course.start for course in courses if course.weight]
+            classes, known = self._latest.mean.at_end(), self._known_rows.to(weight)
+            ends = [x.start for x in classes if x.weight]
             new = unknown_rows(torch.cat([model.fixed_rows, carry.added[1:]]), known)
             foreseen = torch.cat([known, *(_nonzero(end.mean.to(weight)) for end in ends)])
-            # Replica 0 is the one that a teacher can be made from, and is in the first course.
-            tried = weight if len(courses) == 1 else weight[:1]
+            # Replica 0 is the one that a teacher can be made from, and is in the first class.
+            tried = weight if len(classes) == 1 else weight[:1]
             if not follows_examples(
-                *evened(model.inputs, ends[0], new, foreseen, tried, model.student_rows)
+                *whitened(model.inputs, ends[0], new, foreseen, tried, model.student_rows)
             ):
-                return [x.handed_over(carry) for x in courses], torch.cat([known, new])
+                return [x.handed_over(carry) for x in classes], torch.cat([known, new])
             if replicas.replicas > 1:
                 raise NoTheory(
                     "a teacher was made from the trained student, and so is nearer to one replica "
@@ -206,7 +206,7 @@ class Prediction:
                 "the replicas differ, and the theory has not followed them so far. Use replicas=1, "
                 "or start a new Trainer from the student"
             )
-        measured = _of_first(replicas)
+        measured = _state_of_replica_0(replicas)
         return [ReplicaClass(everyone, measured)], torch.cat(
             [model.fixed_rows, _nonzero(weight[0])]
         )
@@ -215,7 +215,7 @@ class Prediction:
         return replace(self, history=self.history[:points])
 
     def ended_at(self, t: float, is_same_rule: bool = True) -> "Prediction":
-        """After a fit that stopped early. If its rule has since changed, that state is lost."""
+        """Move the end of the last fit back to `t`. That needs the rule as it was then."""
         if self._latest is None or t >= self._latest.planned.end:
             return self
         model, method, planned, mean, origins, _ = self._latest
@@ -227,7 +227,7 @@ class Prediction:
                     if origins is not None:
                         _, covariances = fluctuations_of(model, mean, times, method, origins)
                     planned = replace(planned, end=t)
-                    latest = _Latest(model, method, planned, mean, origins, covariances)
+                    latest = _LastFit(model, method, planned, mean, origins, covariances)
                     return replace(self, _latest=latest)
         return replace(self, _latest=None)
 
@@ -243,8 +243,8 @@ def first_state(model: Model, weight: Tensor, starts: Starts) -> TheoryState:
     return TheoryState(torch.zeros_like(weight), scatter)
 
 
-def _of_first(replicas: EngineStart) -> TheoryState:
-    """Replica 0 as it is. The theory holds a short row at a smaller length than an engine does."""
+def _state_of_replica_0(replicas: EngineStart) -> TheoryState:
+    """Replica 0's state. The theory holds a short row at a smaller length than an engine."""
     weight, scalars = replicas.rows.weight[:1], replicas.scalars[0].cpu().numpy()
     if replicas.exponents is None:
         return replace(TheoryState.of(weight), scalars=scalars)

@@ -1,4 +1,4 @@
-"""One call that tells a rule's author where the rule stands."""
+"""`check_rule`, which tells whether a rule is pure, compiles, and meets its theory."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ _POINTS = 5
 
 @dataclass(frozen=True, repr=False)
 class RuleReport:
-    """It is true where the rule is `ok`, so `assert to.check_rule(...)` works in a test.
+    """What `check_rule` found. A report is true if `ok`, so a test can assert it.
 
     Attributes:
         pure: whether it keeps the contract: no side effects, the right shape, no NaN.
@@ -46,7 +46,7 @@ class RuleReport:
 
     @property
     def ok(self) -> bool:
-        """Pure, and within 4 standard errors of its theory if it has one. Speed is no condition."""
+        """Whether the rule is pure, and within 4 standard errors of its theory if it has one."""
         return self.pure and (self.standard_errors or 0) <= _MOST_STANDARD_ERRORS
 
     def __bool__(self) -> bool:

@@ -203,7 +203,7 @@ class Trainer:
             store = control.store or self._run_store
             control = replace(control, store=store, threads=control.threads or threads)
             run = prepare(config, t_max, times, self._last_model, previous, control, held)
-            self._warn_once(*run.model.advice, *run.prediction.shortfalls)
+            self._warn_once(*run.model.advice, *run.prediction.warnings)
             commit = partial(self._commit, config, store)
             if run is previous:
                 notices.warn_of_repeated_call(self.t)
