@@ -53,6 +53,10 @@ def keep(x):
     return x.unsqueeze(-1)
 
 
+def outer(u, v):
+    return keep(u) * v.unsqueeze(-2)
+
+
 EXPRESSIONS = {
     "arithmetic": lambda u, v: (1 - u) * v / (2 + v * v) - (-u) + 1 / (3 + u.abs()) + u % 1.5,
     "fused": lambda u, v: (
@@ -178,6 +182,24 @@ EXPRESSIONS = {
         (keep(u) * v.unsqueeze(-2) * MATRIX).sum(-2)
         + (keep(u) @ v.unsqueeze(-2)).diagonal(0, -2, -1)
     ),
+    "triangles": lambda u, v: (
+        outer(u, v).tril()
+        + 2 * outer(v, u).triu_(1)
+        + torch.diag_embed(u)
+        + outer(u, u).diagonal_scatter(v, 0, -2, -1) * (outer(u, v) > 0).tril(-1)
+    ).sum(-1),
+    "along an episode": lambda u, v: (
+        u.cumprod(-1)
+        + (v > 0).cumprod(-1)
+        + F.pad(u[..., 1:], (1, 0), value=0.5)
+        + F.pad(v, (-1, 1))
+    ),
+    "computed indices on another axis": lambda u, v: (
+        (x := outer(u, v)).gather(-2, best := x.argmax(-2, keepdim=True))
+        + x.gather(-2, best[..., :1])
+        + MATRIX * x.scatter(-2, best, 0.5)
+        + x.scatter_add(-2, best[..., :2], x.mT)
+    ).sum(-1),
     **{
         f.__name__: f
         for f in (

@@ -52,8 +52,8 @@ def test_each_switch_names_its_inputs():
 
 
 def test_an_unknown_threshold_is_reported():
-    rule = Formula(lambda s: s.target * (s.field < (s.target > 0).double().cumprod(-1)))
-    assert analysed(rule).unread == "aten.cumprod"
+    rule = Formula(lambda s: s.target * (s.field < (s.target > 0).double().logcumsumexp(-1)))
+    assert analysed(rule).unread == "aten.logcumsumexp"
 
 
 @pytest.mark.parametrize("name", [x for x in PRIMITIVES if not re.match("int_|.*_bits", x)])

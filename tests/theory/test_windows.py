@@ -281,7 +281,7 @@ def test_a_rule_whose_jumps_cannot_be_located_is_refused(rule):
 
 
 def test_a_smooth_operation_that_does_not_compile_has_its_theory():
-    rule = Formula(lambda s: (s.target - s.output).cumprod(-1))
+    rule = Formula(lambda s: (s.target - s.output).logcumsumexp(-1))
     assert_close_and_honest(solve(*pair(1, "linear"), rule, [1]), np.exp(-1), 1e-5)
 
 

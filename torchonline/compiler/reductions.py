@@ -16,7 +16,7 @@ _FOLDS = {"sum": "add", "prod": "mul"} | {
     name: name[-3:] + "imum" for name in ("max", "min", "amax", "amin")
 }
 _COUNTS = {"count_nonzero": "add", "any": "maximum", "all": "minimum"}
-_ALONG_AXIS = ("_softmax", "_log_softmax", "cumsum")
+_ALONG_AXIS = ("_softmax", "_log_softmax", "cumsum", "cumprod")
 _OTHERS = ("mean", "var", "std", "logsumexp", "linalg_vector_norm", "argmax", "argmin")
 _PRODUCTS = {"mm": "mat2", "bmm": "mat2", "mv": "vec"}
 _MOST_COMPARISONS = 4096  # for one example
@@ -50,28 +50,36 @@ def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
 def look_up(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
     """Read or write at a computed index, by comparing that index with every position."""
     table, axis = symbol(given["self"]), given.get("dim", -1)
-    if name in ("index", "take", "index_select") and table.slots.ndim == 1:
+    if name in ("index", "take", "index_select"):
         index = given["indices"][0] if name == "index" else given["index"]
-        options, index = table, symbol(index)
-    elif name in ("gather", "scatter", "scatter_add") and axis in (-1, table.slots.ndim - 1):
-        options, index = table[..., None, :], symbol(given["index"])
-    else:
+        return [_entry_at(table, symbol(index))] if table.slots.ndim == 1 else []
+    table, index = table.moved(axis, -1), symbol(given["index"]).moved(axis, -1)
+    used = tuple(map(slice, index.slots.shape[:-1]))  # an index may be shorter along other axes
+    if name == "gather":
+        return [_entry_at(table[used][..., None, :], index).moved(-1, axis)]
+    if given.get("reduce"):
         return []
-    count = table.slots.shape[-1]
-    positions = table.build.constant(np.arange(count))
-    if name.startswith("scatter"):
-        if given.get("reduce"):
-            return []
-        source = symbol(given["src"] if "src" in given else given["value"])
-        for j in range(index.slots.shape[-1]):
-            value = source[..., j : j + 1] if "src" in given else source
-            value = table + value if name == "scatter_add" else value
-            table = where(index[..., j : j + 1] == positions, value, table)
-        return [table]
+    part, positions = table[used], table.build.constant(np.arange(table.slots.shape[-1]))
+    source = (
+        symbol(given["src"]).moved(axis, -1)[used] if "src" in given else symbol(given["value"])
+    )
+    for j in range(index.slots.shape[-1]):
+        value = source[..., j : j + 1] if "src" in given else source
+        value = part + value if name == "scatter_add" else value
+        part = where(index[..., j : j + 1] == positions, value, part)
+    slots = table.slots.copy()
+    slots[used] = part.slots
+    return [Symbol(part.build, slots).moved(-1, axis)]
+
+
+def _entry_at(options: Symbol, index: Symbol) -> Symbol:
+    """The entry of the last axis of `options` at each `index`."""
+    count = options.slots.shape[-1]
+    positions = options.build.constant(np.arange(count))
     index = where(index < 0.0, index + count, index)
     found = where(index[..., None] == positions, options, -0.0).fold("add")
     # A kernel cannot raise as torch does for an index out of range, so it gives NaN.
-    return [where((index >= 0.0) * (index < count), found, math.nan)]
+    return where((index >= 0.0) * (index < count), found, math.nan)
 
 
 def _position_of(x: Symbol, extreme: Symbol) -> Symbol:
@@ -121,10 +129,11 @@ def _norm(x: Symbol, order: float) -> Symbol:
 
 
 def _along_last_axis(name: str, x: Symbol) -> Symbol:
-    if name == "cumsum":
+    if name in ("cumsum", "cumprod"):
+        fold, neutral = ("add", 0.0) if name == "cumsum" else ("mul", 1.0)
         included = np.tri(x.slots.shape[-1], dtype=bool)
-        terms = np.where(included, x.slots[..., None, :], x.build.constant(0.0).slots)
-        return Symbol(x.build, terms).fold("add")
+        terms = np.where(included, x.slots[..., None, :], x.build.constant(neutral).slots)
+        return Symbol(x.build, terms).fold(fold)
     shifted = x - x.fold("maximum")[..., None]
     weights = exp(shifted)
     total = weights.fold("add")[..., None]

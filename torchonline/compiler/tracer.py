@@ -29,8 +29,10 @@ from .reductions import look_up, reduce
 from .symbols import IntegerBuilder, ProgramBuilder, Symbol, is_integer, where
 
 _MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put")
+_MOVES += ("diagonal_scatter",)
+_FILLING_MOVES = ("tril", "triu", "diag_embed", "constant_pad_nd")  # a constant fills the rest
 _LOOK_UPS = ("index", "gather", "index_select", "take")
-_MOVED_ARGUMENTS = ("self", "tensors", "values")
+_MOVED_ARGUMENTS = ("self", "tensors", "values", "src")
 _COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
 _SHAPE_ONLY = {"zero", "new_empty_strided"} | {
     pattern.format(fill)
@@ -211,6 +213,10 @@ class _ProgramTracer(DispatchMode):
             return look_up(name, given, symbol)
         if name in _MOVES:
             return self._move(func, given)
+        if name in _FILLING_MOVES:
+            filler = self.symbol_in(dtype, given.get("value", 0))
+            zeroed = given | {"value": 0} if "value" in given else given
+            return self._move(func, zeroed, int(filler.slots))
         if name in ("max", "min") and "other" in given:
             name += "imum"
         if name in OPERATIONS and (result := self._elementwise(name, given, dtype)) is not None:
@@ -258,8 +264,11 @@ class _ProgramTracer(DispatchMode):
         result = self.build.apply(None, *operands, replay=replay)
         return self._integers.from_bits(result) if dtype == torch.int64 else result
 
-    def _move(self, func: Any, given: dict[str, Any]) -> list[Symbol]:
-        """Trace an operation that only moves elements, by running it on their slot numbers."""
+    def _move(self, func: Any, given: dict[str, Any], filler: int = 0) -> list[Symbol]:
+        """Trace an operation that only moves elements, by running it on their slot numbers.
+
+        The numbers are counted from the slot `filler`, which so stands wherever it writes a 0.
+        """
         others = {key: value for key, value in given.items() if key not in _MOVED_ARGUMENTS}
         if (
             given.get("accumulate")
@@ -269,11 +278,11 @@ class _ProgramTracer(DispatchMode):
             return []
         shadows = tree_map_only(
             Tensor,
-            lambda value: torch.tensor(self.symbol(value).slots, device="cpu"),
+            lambda value: torch.tensor(self.symbol(value).slots - filler, device="cpu"),
             {key: value for key, value in given.items() if key in _MOVED_ARGUMENTS},
         )
         arguments = given | tree_map_only(Tensor, Tensor.cpu, others) | shadows
-        return [Symbol(self.build, func(*arguments.values()).numpy())]
+        return [Symbol(self.build, func(*arguments.values()).numpy() + filler)]
 
     def _with_mask(
         self, func: Any, name: str, given: dict[str, Any], traced: list[Tensor]

@@ -71,6 +71,11 @@ class RowBlock(NamedTuple):
     is_spherical: bool = False  # rescaled to its starting lengths after every example
 
     @property
+    def mixes(self) -> bool:
+        """Whether its rows take shares of one another."""
+        return self.rows in self.dense_sources
+
+    @property
     def shares(self) -> int:
         return len(self.rows) * (len(self.sources) + sum(map(len, self.dense_sources)))
 
@@ -98,6 +103,12 @@ class RowLayout(NamedTuple):
         return any(block.is_spherical for block in self.blocks)
 
     @property
+    def kept_inputs(self) -> int:
+        """How many rows keep an episode's inputs. They come first, and no rule reads them."""
+        sources = (x for block in self.blocks for x in block.dense_sources if x != block.rows)
+        return max((source.stop for source in sources), default=0)
+
+    @property
     def shares(self) -> int:
         """How many entries of A there are in `Update.shares`."""
         return sum(block.shares for block in self.blocks)
@@ -117,6 +128,13 @@ class RowLayout(NamedTuple):
         for source in block.dense_sources:
             yield source, column
             column += len(block.rows) * len(source)
+
+    def overlap_matrices(self) -> Iterator[tuple[range, int]]:
+        """The rows of each matrix in `Example.Q_matrix`, and the column at which it begins."""
+        column = 0
+        for rows in (block.rows for block in self.blocks if block.shows_overlaps):
+            yield rows, column
+            column += len(rows) ** 2
 
     def _first_column(self, block: RowBlock) -> int:
         return sum(other.shares for other in self.blocks if other.rows.start < block.rows.start)

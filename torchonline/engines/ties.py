@@ -1,13 +1,20 @@
 """Keeps rows that start equal, or opposite, so for as long as they get the same updates.
 
 Such rows are *tied*. That state may be unstable, as on a committee's plateau, and then one rounding
-error would end it. The kernels treat equal rows alike to the bit. Torch's matrix products and
-vector loops do not, so the ties are restored after those.
+error would end it. Torch's matrix products and vector loops round equal rows differently, so its
+engines restore the ties at intervals. The kernels treat equal rows alike to the bit, and need to do
+that only for a rule with `mixing` or `s.Q_matrix`, where each unit sums its terms in another order.
 """
 
+from collections.abc import Callable, Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.code import F64, Array, Code, Index, Lanes, constant, fma, where
+
+TIE_PERIOD = 16  # examples between two restorations
 _ROUNDING = 1e-13  # as a share of a row's length
 
 
@@ -37,6 +44,11 @@ class RowTies:
     def __bool__(self) -> bool:
         return self._exist
 
+    def pairs(self) -> tuple[tuple[int, int], ...]:
+        """Each tied moving row with each earlier moving row that it is tied to, in order."""
+        moving = self._allowed[:, -len(self._allowed) :].cpu()
+        return tuple((i, j) for i, j in moving.nonzero().tolist()) if self._exist else ()
+
     def restore(self, rows: Tensor, fixed: Tensor) -> None:
         """Make tied rows equal again, in place, where only rounding separates them.
 
@@ -47,13 +59,53 @@ class RowTies:
             rows.copy_(_first_matches(rows, fixed, self._allowed, _ROUNDING)[1])
 
     def restore_scalars(self, scalars: Tensor) -> None:
-        """Do as `restore` does for the readouts of tied rows, `[replicas, count]`."""
-        if self._exist and (count := scalars.shape[1]):
-            allowed = scalars.new_ones(count, count).tril(-1) > 0
-            joined = _first_matches(
-                scalars[..., None], scalars.new_empty(0, 1), allowed, _ROUNDING
-            )[1]
-            scalars.copy_(joined[..., 0])
+        """Do as `restore` does for readouts and slow variables, `[replicas, count]`.
+
+        There may be thousands, so they are sorted by size, and only neighbours are compared.
+        """
+        if self._exist and scalars.shape[1]:
+            sizes, order = scalars.abs().sort(-1)
+            is_near = sizes[:, 1:] - sizes[:, :-1] <= _ROUNDING * sizes[:, :-1]
+            group = torch.nn.functional.pad((~is_near).cumsum(-1), (1, 0))
+            first = order.scatter_reduce(1, group, order, "amin", include_self=False)
+            joined = scalars.gather(1, first.gather(1, group))
+            scalars.copy_(scalars.scatter(1, order, joined).copysign(scalars))
+
+
+def rejoin_in_kernel(
+    code: Code,
+    pairs: Sequence[tuple[int, int]],
+    row: Callable[[Index], tuple[Array, Index]],
+    scalars: Array,
+    count: int,
+) -> None:
+    """Write the code that restores the ties of `RowTies.pairs`, and those of `count` scalars.
+
+    `row(i)` gives row i and how many of its entries can differ from 0.
+    """
+    with code.unrolling(False):
+        table = code.table(np.array(pairs))
+        for pair in code.rolled(0, len(pairs)):
+            _rejoin(row(table[2 * pair + 1])[0], *row(table[2 * pair]))
+        for i in code.rolled(1, count):
+            for j in code.rolled(0, i):
+                _rejoin(scalars + j, scalars + i, 1)
+
+
+def _rejoin(earlier: Array, row: Array, length: Index) -> None:
+    """Set `row` to ± the `earlier` row, where only rounding separates them."""
+
+    def add(j: Index, *totals: Lanes) -> list[Lanes]:
+        parts = row[j], row[j] - earlier[j], row[j] + earlier[j]
+        return [fma(part, part, total) for part, total in zip(parts, totals, strict=True)]
+
+    zero = constant(row.code, 0, F64, row.width)
+    square, difference, total = row.code.accumulate([zero] * 3, length, add)
+    # The strict comparisons leave out rows whose squares have underflowed or overflowed.
+    margin = where(square < np.inf, _ROUNDING**2 * square, 0.0)
+    is_equal, is_opposite = difference < margin, total < margin
+    for j in row.code.loop(length):
+        row[j] = where(is_equal, earlier[j], where(is_opposite, -earlier[j], row[j]))
 
 
 def _candidates(rows: Tensor, fixed: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,6 +131,9 @@ def _first_matches(
         matched = torch.where(first[..., None] < count, fixed[first.clamp(max=count - 1)], matched)
     is_opposite = parts.gather(1, first).sign() * parts[:, count:].sign() < 0
     matched = torch.where(is_opposite[..., None], -matched, matched)
-    is_tied = are_near.any(-1) & ((rows - matched).norm(dim=-1) <= tolerance * rows.norm(dim=-1))
+    # The difference is NaN for an infinite row, which must not be taken for its former twin.
+    is_tied = are_near.any(-1) & (
+        (rows - matched).norm(dim=-1) - tolerance * rows.norm(dim=-1) <= 0
+    )
     own = count + torch.arange(rows.shape[1], device=rows.device)
     return torch.where(is_tied, first, own), torch.where(is_tied[..., None], matched, rows)

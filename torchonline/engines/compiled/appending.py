@@ -14,6 +14,7 @@ import numpy as np
 
 from ...compiler.code import F64, I64, Array, Code, Index, Lanes, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
+from ...dynamics.layout import RowBlock
 from .overlap_step import HUGE, OverlapStep, is_valid_pivot
 from .spec import KernelSpec
 
@@ -83,6 +84,9 @@ class AppendingStep(OverlapStep):
                 slots.spread(first, count, fields)  # type: ignore[arg-type]
             else:
                 slots.of(F64, fields.width, slots.width)[first] = fields
+
+    def _restore_triangle(self, block: RowBlock, z: Slots) -> None:
+        """Leave P as it is after mixing, since `_fold` takes a P of any form."""
 
     def _add(
         self, slots: Slots, z: Slots, extra_draw: Callable[[int], Slots], example: Lanes

@@ -4,6 +4,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...compiler import CannotCompile, Program, cpu, primitives
-from ...compiler.code import F64, Array, Code, Lanes, fma
+from ...compiler.code import F64, Array, Code, Index, Lanes, fma
 from ...compiler.cpu import aligned_zeros
 from ...compiler.primitives import Slots
 from ...compiler.tracer import given_parts
@@ -42,6 +43,8 @@ class CompiledEngine(Engine):
         self._spec = self._spec_for(model)
         self._layout = self._spec.layout
         super().__init__(model, start)
+        if any(block.mixes or block.shows_overlaps for block in model.row_layout.blocks):
+            self._spec = replace(self._spec, ties=self.ties.pairs())
 
     @abstractmethod
     def _write(self, place: range, values: Tensor) -> None:
@@ -183,6 +186,18 @@ def call_model(
         state[at.scalars.start + j] = fma(g, 1.0 / size, state[at.scalars.start + j])
     for j in code.loop(len(frame.memory)):
         state[at.memory.start + j] = slots[frame.next_memory.start + j]
+
+
+def write_overlaps_of_units(
+    code: Code, spec: KernelSpec, slots: Slots, covariance: Callable[[Index, Index], Lanes]
+) -> None:
+    """Fill the slots of `Example.Q_matrix`, from the `covariance` of rows i and j for j ≤ i."""
+    for rows, column in spec.row_layout.overlap_matrices():
+        first, count = spec.program.frame.Q_matrix.start + column, len(rows)
+        for i in code.loop(count):
+            for j in code.loop(i + 1):
+                value = covariance(rows.start + i, rows.start + j)
+                slots[first + i * count + j] = slots[first + j * count + i] = value
 
 
 def answer_samples(code: Code, program: Program, samples: Array, count: Lanes) -> None:

@@ -1,12 +1,15 @@
 """One example for the overlap engine, on any device. `reduced.py` describes the rows [C | P]."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from ...compiler.code import F64, I64, Array, Code, Index, Lanes, constant, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
+from ...dynamics.layout import RowBlock
 from ..rescaling import rescale_in_kernel
-from .engine import call_model
+from ..ties import TIE_PERIOD, rejoin_in_kernel
+from .engine import call_model, write_overlaps_of_units
 from .inputs import PickedCluster, fixed_rows_in, freedom
 from .random_numbers import DrawCounts
 from .spec import KernelSpec
@@ -53,6 +56,27 @@ class _WeightedRow(NamedTuple):
         return self.row[j] * (deviation * deviation)
 
 
+class _Rotation:
+    """The Givens rotation of two columns of P that takes a row's entries (a, b) to (length, 0).
+
+    If that row is zero or has diverged, nothing is rotated.
+    """
+
+    def __init__(self, a: Lanes, b: Lanes) -> None:
+        is_valid = is_valid_pivot(square := fma(a, a, b * b))
+        self._a, self._b = where(is_valid, a, 1.0), where(is_valid, b, 0.0)
+        self._inverse = 1.0 / sqrt(where(is_valid, square, 1.0))
+        self._cosine, self._sine = self._a * self._inverse, self._b * self._inverse
+
+    def first(self, x: Lanes, y: Lanes) -> Lanes:
+        """The new first entry of a row with the entries (x, y)."""
+        return fma(self._cosine, x, self._sine * y)
+
+    def second(self, x: Lanes, y: Lanes) -> Lanes:
+        """The new second entry. In this form it is exactly 0 for a row with the entries (a, b)."""
+        return (self._a * y - self._b * x) * self._inverse
+
+
 class OverlapStep:
     """Writes the code of one example.
 
@@ -96,6 +120,9 @@ class OverlapStep:
         """Train on one example. Its random numbers are `z`, which this changes, and the extras."""
         code, spec = self.code, self.spec
         self._rescale_rows(example)
+        for _ in code.once_if(bool(spec.ties) and example % TIE_PERIOD == 0):
+            scalars = self.state + spec.layout.scalars.start, len(spec.layout.scalars)
+            rejoin_in_kernel(code, spec.ties, self._row, *scalars)
         slots = self._scratch(spec.layout.slots, self._constants)
         self._shape_input(slots, z)
         self._write_signals(slots, z, example)
@@ -150,7 +177,11 @@ class OverlapStep:
         return self._dot(row, 0, row, 0, count)
 
     def _Q(self, i: Index) -> Lanes:
-        row, count = self._row(i)
+        return self._covariance_of_rows(i, i)
+
+    def _covariance_of_rows(self, i: Index, j: Index) -> Lanes:
+        """The covariance of the fields of the moving rows i and j, where j ≤ i."""
+        row, count = self._row(j)
         return self._covariance(i, row, 0, count)
 
     def _covariance(self, i: Index, other: Slots, first: Index, count: Index) -> Lanes:
@@ -195,8 +226,9 @@ class OverlapStep:
             field = self._dot(self.fixed, (first + i) * spec.span, z, 0, self._used_by(last + i))
             slots[frame.fixed_field.start + i] = field
         self._write_fields(slots, z)
-        for i in code.loop(spec.rows * ("Q" in spec.reads)):
+        for i in code.loop(spec.row_layout.kept_inputs, spec.rows) if "Q" in spec.reads else ():
             slots[frame.Q.start + i] = self._Q(i)
+        write_overlaps_of_units(code, spec, slots, self._covariance_of_rows)
         column = frame.R.start
         for moving, other, length in spec.row_layout.overlaps:
             for i in code.loop(length):
@@ -214,7 +246,7 @@ class OverlapStep:
         return self.spec.views.pick(example, pick).to(I64)
 
     def _write_fields(self, slots: Slots, z: Slots) -> None:
-        for i in self.code.loop(self.spec.rows):
+        for i in self.code.loop(self.spec.row_layout.kept_inputs, self.spec.rows):
             row, length = self._row(i)
             slots[self.spec.program.frame.field.start + i] = self._dot(row, 0, z, 0, length)
 
@@ -228,19 +260,68 @@ class OverlapStep:
         """W ← (1 − λ/N) W + A W + f xᵀ/N."""
         code, spec, frame = self.code, self.spec, self.spec.program.frame
         for block, sources in spec.row_layout.with_columns():
-            for k in code.loop(len(block.rows) * bool(frame.shrinkage or sources)):
+            dense = dict(spec.row_layout.dense_columns(block))
+            if block.mixes:
+                self._mix(slots, block.rows, dense.pop(block.rows))
+            shrinks = frame.shrinkage and not block.mixes
+            for k in code.loop(len(block.rows) * bool(shrinks or sources or dense)):
                 i = block.rows.start + k
-                if frame.shrinkage:
-                    self._scale(i, 1.0 - slots[frame.shrinkage.start + i] * self._inverse_size)
+                if shrinks:
+                    self._scale(i, self._kept_fraction(slots, i))
                 for first, column in sources:
-                    (source, used), row = self._row(first + k), self._row(i)[0]
-                    share = slots[frame.shares.start + column + k]
-                    for j in code.loop(used):
-                        row[j] = fma(share, source[j], row[j])
+                    self._take_share(slots, i, first + k, frame.shares.start + column + k)
+                for rows, column in dense.items():
+                    shares = frame.shares.start + column + k * len(rows)
+                    for n in code.loop(len(rows)):
+                        self._take_share(slots, i, rows.start + n, shares + n)
+            if block.mixes:
+                self._restore_triangle(block, z)
         self._add(slots, z, extra_draw, example)
         for block in (block for block in spec.row_layout.blocks if block.is_spherical):
             for i in code.loop(block.rows.start, block.rows.stop):
                 self._scale(i, self.state[spec.layout.radii.start + i] / sqrt(self._square(i)))
+
+    def _kept_fraction(self, slots: Slots, i: Index) -> Lanes:
+        """1 − λ/N for row i."""
+        return 1.0 - slots[self.spec.program.frame.shrinkage.start + i] * self._inverse_size
+
+    def _take_share(self, slots: Slots, i: Index, earlier: Index, slot: Index) -> None:
+        """Add to row i the `earlier` row, times the share in this slot."""
+        (source, used), row = self._row(earlier), self._row(i)[0]
+        share = slots[slot]
+        for j in self.code.loop(used):
+            row[j] = fma(share, source[j], row[j])
+
+    def _mix(self, slots: Slots, rows: range, column: int) -> None:
+        """W ← (1 − λ/N) W + A W for rows that mix. Their A begins at this column of the shares."""
+        code, frame, count = self.code, self.spec.program.frame, len(rows)
+        old, zero = self._scratch(self.spec.layout.spare), constant(code, 0, F64, self.state.width)
+        for j in code.loop(self._row(rows[-1])[1]):
+            for k in code.loop(count):
+                old[k] = self._row(rows.start + k)[0][j]
+            for k in code.loop(count):
+                i, first = rows.start + k, frame.shares.start + column + k * count
+                (taken,) = code.accumulate(
+                    [zero], count, lambda n, total, at=first: [fma(slots[at + n], old[n], total)]
+                )
+                kept = self._kept_fraction(slots, i) if frame.shrinkage else 1.0
+                self._row(i)[0][j] = fma(kept, old[k], taken)
+
+    def _restore_triangle(self, block: RowBlock, z: Slots) -> None:
+        """Rotate the block's own columns of each P, until P is triangular again after mixing.
+
+        The input `z` has coordinates along those columns too, so it turns with them.
+        """
+        code, spec, stop = self.code, self.spec, block.rows.stop
+        for first in range(spec.basis, spec.row_length, spec.rows):
+            for i in code.loop(block.rows.start, stop - 1):
+                pivot, a = self._row(i)[0], first + i
+                for b in code.loop(a + 1, first + stop):
+                    rotation = _Rotation(pivot[a], pivot[b])
+                    for row in chain((self._row(k)[0] for k in code.loop(i, spec.rows)), [z]):
+                        x, y = row[a], row[b]
+                        row[a], row[b] = rotation.first(x, y), rotation.second(x, y)
+                    pivot[b] = 0.0
 
     def _add(
         self, slots: Slots, z: Slots, extra_draw: Callable[[int], Slots], example: Lanes
@@ -301,16 +382,11 @@ class OverlapStep:
             spare[i] = fma(f, length * self._inverse_size, spare[i])
         # Fold the spare column back into P.
         for j in code.loop(spec.rows):
-            a, b = state[j * spec.row_length + first + j], spare[j]
-            is_valid = is_valid_pivot(square := fma(a, a, b * b))
-            a, b = where(is_valid, a, 1.0), where(is_valid, b, 0.0)
-            inverse = 1.0 / sqrt(where(is_valid, square, 1.0))
-            cosine, sine = a * inverse, b * inverse
+            rotation = _Rotation(state[j * spec.row_length + first + j], spare[j])
             for i, place in pairs(j):
                 kept, other = state[place], spare[i]
-                state[place] = fma(cosine, kept, sine * other)
-                # In this form exactly nothing is left of a row that equals row j.
-                spare[i] = (a * other - b * kept) * inverse
+                state[place] = rotation.first(kept, other)
+                spare[i] = rotation.second(kept, other)
 
 
 Dot = Callable[[Slots, Index, Slots, Index, Index], Lanes]  # two arrays, their starts, a length

@@ -7,6 +7,7 @@ from operator import add
 from ...compiler.code import F64, I64, Array, Lanes, LoopVariable, constant, converted, fma
 
 _WIDTHS = (16, 4, 1)  # a pass uses each width in turn, on what is left of the row
+_MOST_UNROLLED_ROWS = 4
 Update = tuple[Lanes | float, Lanes | float]  # kept and step, in row ← kept · row + step · last
 
 
@@ -70,6 +71,25 @@ def combine(
 ) -> None:
     """row ← kept · row + share · other."""
     products([row], other, size, [(kept, share)])
+
+
+def mix_rows(rows: Array, count: int, kept: Array, matrix: Array, size: Lanes) -> None:
+    """W ← diag(`kept`) W + `matrix` W, for `count` consecutive rows W."""
+    code = size.code
+
+    def terms(j: Lanes, width: int) -> list[Lanes]:
+        old, zero = code.private(count, F64, width), constant(code, 0, F64, width)
+        for i in code.loop(count):
+            old[i] = _at(rows + i * size, j, width)
+        for i in code.loop(count):
+            (taken,) = code.accumulate(
+                [zero], count, lambda k, total, at=i * count: [fma(matrix[at + k], old[k], total)]
+            )
+            (rows + i * size).of(F64, width, 1)[j] = fma(kept[i], old[i], taken)
+        return []
+
+    with code.unrolling(count <= _MOST_UNROLLED_ROWS):
+        _sums_along(size, 0, terms)
 
 
 def weighted_dot(row: Array, other: Array, deviations: Array, size: Lanes) -> Lanes:

@@ -54,6 +54,7 @@ class KernelSpec:
     factors: int  # how many P a row has
     appended: int = 0  # how many columns P gains before they are folded back; see `appending.py`
     members: int = 0  # how many of a large ensemble a block shows; see `members.py`
+    ties: tuple[tuple[int, int], ...] = ()  # the rows that the kernel rejoins; see `ties.py`
 
     @property
     def has_covariance(self) -> bool:
@@ -103,9 +104,21 @@ class KernelSpec:
         step += 4 * len(self.row_layout.drifting) * len(self.layout.drift)
         if self.appended:
             step = self.input_length * (2 * self.rows + self.views.width / 4)
+        step += self._dense_work
         longest = _LONGEST_UNROLLED if lanes <= 4 or self.appended else _LONGEST_UNROLLED_WIDE
         return primitives.length(self.program) + step <= longest * (
             2 if self.appended and lanes == 1 else 1
+        )
+
+    @property
+    def _dense_work(self) -> int:
+        """Roughly how many instructions the dense shares and `Q_matrix` take in an overlap step."""
+        blocks, frame = self.row_layout.blocks, self.program.frame
+        products = sum(len(x.rows) * sum(map(len, x.dense_sources)) for x in blocks)
+        rotations = sum(len(x.rows) * (len(x.rows) - 1) // 2 for x in blocks if x.mixes)
+        rotations *= 0 if self.appended else self.factors
+        return (products + len(frame.Q_matrix) // 2) * self.input_length + rotations * (
+            20 + 4 * self.rows
         )
 
     def units_at_once(self, lanes: int) -> int:
@@ -134,9 +147,6 @@ class KernelSpec:
 
 def compilable_program(model: Lesson | Model) -> Program:
     """The model's program. Raises `CannotCompile` unless all of it has machine code."""
-    blocks = model.row_layout.blocks if isinstance(model, Model) else ()
-    if any(block.dense_sources or block.shows_overlaps for block in blocks):
-        raise CannotCompile("kernels do not take episodes or coupled units")
     program = trace(model)
     if reason := program.why_not_compiled:
         raise CannotCompile(reason)

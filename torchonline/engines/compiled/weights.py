@@ -18,7 +18,8 @@ from ...dynamics.layout import RowBlock
 from ...dynamics.model import Model
 from ..base import EngineStart, EngineState
 from ..rescaling import rescale_in_kernel
-from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, call_model
+from ..ties import TIE_PERIOD, rejoin_in_kernel
+from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, call_model, write_overlaps_of_units
 from .inputs import (
     INPUTS,
     InputMemory,
@@ -27,7 +28,7 @@ from .inputs import (
     input_table,
     wide_input_offset,
 )
-from .passes import combine, dot, fill, products, weighted_dot
+from .passes import combine, dot, fill, mix_rows, products, weighted_dot
 from .random_numbers import mix, normal_pair, replica_streams, uniform, word
 from .spec import KernelSpec
 
@@ -116,6 +117,11 @@ class _WeightsStep:
         code, size, width = self.code, self.size, self.spec.views.width
         fields, paired = self.slots + self.frame.fixed_field.start, 0
         for block, sources in self.spec.row_layout.with_columns():
+            if block.rows.stop <= self.spec.row_layout.kept_inputs:
+                self._keep_input(block, is_pending, last)
+                continue
+            for _ in code.once_if(block.mixes and is_pending):
+                self._mix(block)
             for firsts, count, fixed_count in _groups(len(block.rows), width - paired):
                 for k in code.rolled(firsts.start, firsts.stop, firsts.step):
                     numbers = (paired + k + i for i in range(fixed_count))
@@ -124,6 +130,26 @@ class _WeightsStep:
             paired = min(width, paired + len(block.rows))
         for i in code.rolled(paired, width):
             fields[i] = dot(shown + i * size, x, size)
+
+    def _keep_input(self, block: RowBlock, is_pending: Lanes, last: Array) -> None:
+        """Update the rows that keep an episode's inputs. They need no fields."""
+        for k in self.code.rolled(0, len(block.rows)):
+            (kept, step), moves = self._update(block, [], k, is_pending)
+            with self.code.when(moves):
+                row = self.weight + (block.rows.start + k) * self.size
+                combine(row, kept, step, last, self.size)
+
+    def _mix(self, block: RowBlock) -> None:
+        """W ← (1 − λ/N) W + A W for the rows of a block that mixes."""
+        rows, column = block.rows, dict(self.spec.row_layout.dense_columns(block))[block.rows]
+        kept, matrix = self.code.private(len(rows)), self.slots + (self.frame.shares.start + column)
+        for k in self.code.rolled(0, len(rows)):
+            kept[k] = self._kept_fraction(rows.start + k) if self.frame.shrinkage else 1.0
+        mix_rows(self.weight + rows.start * self.size, len(rows), kept, matrix, self.size)
+
+    def _kept_fraction(self, i: Index) -> Lanes:
+        """1 − λ/N for row i."""
+        return 1 - self.slots[self.frame.shrinkage.start + i] / self.size
 
     def _update_rows(
         self,
@@ -168,15 +194,32 @@ class _WeightsStep:
         code, frame, slots, size = self.code, self.frame, self.slots, self.size
         i = block.rows.start + k
         step, kept = slots[frame.change.start + i] / size, LoopVariable(constant(code, 1, F64))
-        if frame.shrinkage:
-            kept.value = 1 - slots[frame.shrinkage.start + i] / size
+        if frame.shrinkage and not block.mixes:
+            kept.value = self._kept_fraction(i)
         moves = LoopVariable(is_pending * ((step != 0.0) + (kept.value != 1.0)))
-        for first, column in sources:
-            share, other = slots[frame.shares.start + column + k], self.weight + (first + k) * size
+        if block.mixes:
+            moves.value = is_pending
+
+        def take(share: Lanes, other: Array) -> None:
             with code.when(is_pending * (share != 0.0)):
                 combine(self.weight + i * size, kept.value, share, other, size)
                 kept.value = moves.value = 1
+
+        for first, column in sources:
+            take(slots[frame.shares.start + column + k], self.weight + (first + k) * size)
+        for rows, column in self.spec.row_layout.dense_columns(block):
+            for n in code.rolled(0, len(rows)) if rows != block.rows else ():
+                share = slots[frame.shares.start + column + k * len(rows) + n]
+                take(share, self.weight + (rows.start + n) * size)
         return (kept.value, step), moves.value
+
+    def rejoin_ties(self, x: Array) -> None:
+        """Make tied rows and their scalars equal again, and take the rows' fields anew."""
+        spec, size = self.spec, self.size
+        scalars = self.state + spec.layout.scalars.start, len(spec.layout.scalars)
+        rejoin_in_kernel(self.code, spec.ties, lambda i: (self.weight + i * size, size), *scalars)
+        for i in self.code.rolled(spec.row_layout.kept_inputs, spec.rows):
+            self.slots[self.frame.field.start + i] = dot(self.weight + i * size, x, size)
 
     def rescale_rows(self, memory: InputMemory, x: Array) -> None:
         def square(i: Index) -> Lanes:
@@ -260,9 +303,15 @@ class _WeightsStep:
             self._draw_normals(noise)
         for j in code.rolled(0, len(frame.uniforms)):
             slots[frame.uniforms.start + j] = uniform(word(noise, len(frame.normals) + j))
-        for i in code.rolled(0, spec.rows * ("Q" in spec.reads)):
+        for i in code.rolled(spec.row_layout.kept_inputs, spec.rows * ("Q" in spec.reads)):
             row = self.weight + i * size
             slots[frame.Q.start + i] = self._covariance(memory, row, row)
+
+        def covariance(i: Index, j: Index) -> Lanes:
+            return self._covariance(memory, self.weight + i * size, self.weight + j * size)
+
+        with code.unrolling(False):
+            write_overlaps_of_units(code, spec, slots, covariance)
         column, others = frame.R.start, self.weight if spec.row_layout.drifting else self.fixed
         for moving, other, length in spec.row_layout.overlaps:
             for i in code.rolled(0, length):
@@ -306,6 +355,8 @@ def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
                 step.update_and_take_fields(example > first, Array.at(last.value, kind), x, shown)
                 with code.when(example % spec.rescaling.period == 0):
                     step.rescale_rows(memory, x)
+                for _ in code.once_if(bool(spec.ties) and example % TIE_PERIOD == 0):
+                    step.rejoin_ties(x)
                 step.write_signals(memory, key)
                 step.call_model(example, origin)
                 if spec.row_layout.drifting:

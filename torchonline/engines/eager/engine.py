@@ -13,10 +13,12 @@ from ...dynamics.layout import as_slice
 from ...dynamics.model import Model
 from ..base import Engine, EngineStart, EngineState, copied
 from ..rescaling import rescale_tensors
+from ..ties import TIE_PERIOD
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
 _LONGEST_BLOCK = 1024
+_SHORTEST = 1e-145  # the square of a shorter length may have lost digits to underflow
 
 
 class TorchEngine(Engine):
@@ -40,7 +42,7 @@ class TorchEngine(Engine):
         self._exponents = radii.new_empty(start.replicas, model.rows)
         self._check_every = self.rescaling.period
         if self.ties:
-            self._check_every = min(self._check_every, GRAPH_LENGTH)
+            self._check_every = min(self._check_every, TIE_PERIOD)
         noise = model.noise
         numbers_per_input *= 1 + len(model.row_layout.drifting)
         numbers = start.replicas * (numbers_per_input + noise.normals + noise.uniforms)
@@ -127,8 +129,8 @@ class TorchEngine(Engine):
 
     def _overlaps_of_units(self) -> Tensor:
         """`Example.Q_matrix`."""
-        seen, blocks = self.form.seen(self._rows()), self.model.row_layout.blocks
-        shown = (seen[:, as_slice(block.rows)] for block in blocks if block.shows_overlaps)
+        matrices = self.model.row_layout.overlap_matrices()
+        shown = (self.form.seen(self._rows()[:, as_slice(rows)]) for rows, _ in matrices)
         return torch.cat([(rows @ rows.mT).flatten(1) for rows in shown], 1)
 
     def _kept_fraction(self, update: Update) -> Tensor | float:
@@ -226,11 +228,15 @@ def drifted(rows: Tensor, normals: Tensor, loss: Tensor) -> Tensor:
 
 
 def gram_schmidt(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Triangular L and orthonormal E with `rows` = L E. Torch's QR would wait for a GPU."""
+    """Triangular L and orthonormal E with `rows` = L E. Torch's QR would wait for a GPU.
+
+    A row that has nothing left, or has diverged, gets the direction 0, and so changes no other.
+    """
     factor, directions = rows.new_zeros(*rows.shape[:2], rows.shape[1]), rows.clone()
     for a in range(rows.shape[1]):
         factor[:, a, a] = length = directions[:, a].norm(dim=-1)
-        directions[:, a] /= length.clamp(min=1e-300)[:, None]
+        divisor = torch.threshold(length, _SHORTEST, torch.inf)
+        directions[:, a].div_(divisor[:, None]).nan_to_num_(0.0)
         later, direction = directions[:, a + 1 :], directions[:, a, None]
         factor[:, a + 1 :, a] = along = (later * direction).sum(-1)
         later -= along[..., None] * direction

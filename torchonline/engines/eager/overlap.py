@@ -26,8 +26,6 @@ class TorchOverlap(TorchEngine):
 
     @classmethod
     def unsupported(cls, model: Model) -> str | None:
-        if any(block.rows in block.dense_sources for block in model.row_layout.blocks):
-            return "units that mix need real weights"
         return why_not_reducible(model)
 
     @classmethod
@@ -42,6 +40,8 @@ class TorchOverlap(TorchEngine):
         self._table = self._radii.new_empty(model.rows, width, start.replicas)  # rows of [C | P]
         self._columns = [slice(i, i + model.rows) for i in range(self._basis, width, model.rows)]
         self._factor, *self._later_factors = (self._table[:, own] for own in self._columns)  # P
+        mixes = any(block.mixes and len(block.rows) > 1 for block in model.row_layout.blocks)
+        self._update_factor = _factorise_anew if mixes else _update_factor
         self._products = torch.empty_like(self._table)
         self._singles: Tensor | None = None
         # These views are made once, because making one takes as long as a product.
@@ -109,7 +109,7 @@ class TorchOverlap(TorchEngine):
             g = f / self._size
             self._table[:, : self._basis].addcmul_(g[:, None], z[: self._basis])
             for k, P in factors:
-                _update_factor(P, g, z[self._columns[k]], feed[f"c{k}"] * size)
+                self._update_factor(P, g, z[self._columns[k]], feed[f"c{k}"] * size)
 
     def _drift(self, feed: Feed, loss: Tensor) -> None:
         """Turn the drifting rows, and fold their new directions into their own columns of P."""
@@ -131,6 +131,12 @@ def _chi_square_on_cpu(like: Tensor, freedom: int, generator: torch.Generator) -
 
 def _chi_square(like: Tensor, freedom: int, generator: torch.Generator) -> Tensor:
     return 2 * standard_gamma(torch.full_like(like, freedom / 2), generator)
+
+
+def _factorise_anew(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:
+    """Make P a triangular factor of [P + g zᵀ, g c], where mixing has left P in any form."""
+    wide = torch.cat([torch.addcmul(P, g[:, None], z), (g * c)[:, None]], 1)
+    P.copy_(gram_schmidt(wide.permute(2, 0, 1))[0].permute(1, 2, 0))
 
 
 def _update_factor(P: Tensor, g: Tensor, z: Tensor, c: Tensor) -> None:
