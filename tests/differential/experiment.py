@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import plain_simulator as plain
 import torch
-from features import MEMBERS
+from features import MEMBERS, episode_length
 
 import torchonline as to
 
@@ -44,6 +44,84 @@ class Cautious(to.StatefulRule):
         return self.eta * s.target * state, 0.7 * state + 0.3 * mistakes
 
 
+class Additions:
+    """What `plain.Rule` describes beyond the rule `self.inner`, for the options `self.twin`."""
+
+    def mask(self, s):
+        return 2.0 * (s.rand(s.field.shape[-1], "mask") < 0.5) if self.twin.drops_out else 1.0
+
+    def adjusted(self, s, f):
+        if self.twin.reads_overlaps:
+            f = f * (0.5 + (s.Q_matrix.tril().sum(-1) - 1).tanh() ** 2)
+        if self.twin.is_adaptive:
+            f = f * (1 + 0.5 * (s.state[..., :1] - s.state[..., 1:]).tanh())
+        if self.twin.length:
+            agrees = (s.target * s.output > 0).double().mean(-1, keepdim=True)
+            f = f * (1.5 - agrees.cumprod(-2).flip(-2))
+        return f * self.mask(s)
+
+    def shrinkage(self, s):
+        return 0.6 * (1 - self.mask(s)) if self.twin.drops_out else 0.0
+
+    def mixing(self, s):
+        if not self.twin.mixes:
+            return 0.0
+        products = s.field.tanh()[..., :, None] * s.field.tanh()[..., None, :]
+        A = 1.2 * torch.ones_like(products).triu(1) - 0.8 * products.tril()
+        return A - 0.4 * s.Q_matrix.tanh() if self.twin.reads_overlaps else A
+
+    def readout_change(self, s):
+        return self.inner.readout_change(s)
+
+
+@dataclass(frozen=True)
+class Extended(Additions, to.Rule):
+    inner: to.Rule
+    twin: plain.Rule
+
+    def modulation(self, s):
+        return self.adjusted(s, self.inner.modulation(s))
+
+
+class Adaptive(Extended):
+    def initial_state(self, units):
+        return torch.linspace(1.0, 0.2, 1 + units)
+
+    def state_change(self, s):
+        error = (s.target - s.output).tanh().square().mean(-1, keepdim=True)
+        return torch.cat([error, self.mask(s) * s.field.tanh().abs()], -1) - 0.7 * s.state
+
+
+class InEpisodes(Extended, to.EpisodeRule):
+    length = property(lambda self: self.twin.length)
+
+
+class AdaptiveInEpisodes(Adaptive, InEpisodes):
+    pass
+
+
+@dataclass(frozen=True)
+class ExtendedStateful(Additions, to.StatefulRule):
+    inner: to.StatefulRule
+    twin: plain.Rule
+
+    def initial_state(self, units):
+        return self.inner.initial_state(units)
+
+    def step(self, s, state):
+        f, state = self.inner.step(s, state)
+        return self.adjusted(s, f), state
+
+
+def extended(rule, twin):
+    if not (twin.reads_overlaps or twin.mixes or twin.drops_out or twin.is_adaptive or twin.length):
+        return rule
+    if isinstance(rule, to.StatefulRule):
+        return ExtendedStateful(rule, twin)
+    kinds = [Adaptive, AdaptiveInEpisodes] if twin.is_adaptive else [Extended, InEpisodes]
+    return kinds[twin.length > 0](rule, twin)
+
+
 RULES = {  # the library's for a plain one, and a rate that is stable at these sizes
     "hebbian": (lambda r: to.Hebbian(r.eta), 0.8),
     "perceptron": (lambda r: to.PerceptronRule(r.eta), 1.0),
@@ -57,14 +135,16 @@ RULES = {  # the library's for a plain one, and a rate that is stable at these s
 }
 
 
-def make_rule(c, scale):
+def make_rule(c, scale, index):
     """Here and below, the library's object and the plain one."""
     make, eta = RULES[c.rule]
     readout_eta = 0.25 * (c.readout == "trained")
     twin = plain.Rule(
         c.rule, scale * eta, readout_eta, c.decay, FACTORS[c.schedule], c.beta, c.average_rate
     )
-    rule = make(twin)
+    added = {x: getattr(c, x) for x in ("is_adaptive", "reads_overlaps", "mixes", "drops_out")}
+    twin = replace(twin, length=episode_length(c, index), **added)
+    rule = extended(make(twin), twin)
     for wrapper, argument in (
         (to.WeightDecay, twin.decay),
         (to.Momentum, twin.beta),
@@ -159,7 +239,7 @@ def run(c, seed):
     for index, name in enumerate("abc"[: c.learners]):
         students[name], twin = make_student(c, rng, index, task)
         learners[name] = plain.Learner(twin, TUTORS[c.tutors].get(name, []))
-        rules[name], plain_rule = make_rule(c, 1 - 0.3 * index)
+        rules[name], plain_rule = make_rule(c, 1 - 0.3 * index, index)
         learners[name].take(plain_rule)
     starts = {name: learner.student.weight.copy() for name, learner in learners.items()}
 
@@ -195,12 +275,16 @@ def run(c, seed):
     result, changes = fit(0.55, 1.63), {}
     if c.later_fit == "teacher":
         changes["teacher"], simulator.task = make_task(c, rng)
+        for learner in learners.values():
+            if c.readout and c.task != "clusters" and not learner.tutors:  # it has another readout
+                learner.drop_episode()
     if c.later_fit == "rule":
-        rule, plain_rule = make_rule(c, 0.5)
+        rule, plain_rule = make_rule(c, 0.5, 0)
         changes["rule"] = each({"a": rule})
         learners["a"].take(plain_rule)
     if c.later_fit == "no tutors":
         changes["learns_from"] = {}
-        for learner in learners.values():
+        for learner in (learner for learner in learners.values() if learner.tutors):
             learner.tutors = []
+            learner.drop_episode()
     return (fit(2.6, **changes) if c.later_fit else result), measured

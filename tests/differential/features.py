@@ -36,7 +36,19 @@ def moving_rows(c):
     """With the features that have been drawn so far."""
     copies = 1 + sum(bool(getattr(c, x, 0)) for x in ("beta", "average_rate"))
     copies += getattr(c, "batch_size", 1) > 1
-    return copies * (c.learners * c.units + c.other_width) + c.units * (c.task == "drifting")
+    inputs = sum(max(0, episode_length(c, index) - 1) for index in range(c.learners))
+    units = c.learners * c.units + c.other_width
+    return copies * units + inputs + c.units * (c.task == "drifting")
+
+
+def episode_length(c, index):
+    """The learners of a group have shorter and shorter episodes. 0 stands for none."""
+    return max(0, getattr(c, "episode", 0) - 2 * index)
+
+
+def is_plain_rule(c):
+    """Whether the rule is a Rule, which can be wrapped and have slow variables or episodes."""
+    return c.rule != "cautious"
 
 
 def on_weights(c):
@@ -102,12 +114,20 @@ OPTIONS = [
     ("student_noise", [0.0, 0.3], always),
     ("spherical", [False, False, True], always),
     ("starts", ["shared", "shared", "random", "given"], always),
-    ("batch_size", [1, 1, 1], always),
-    ("batch_size", [2, 5], may_grow),
+    ("is_adaptive", [False, False], always),
+    ("is_adaptive", [True], is_plain_rule),
+    ("reads_overlaps", [False, False, True], always),
+    ("mixes", [False, True], always),
+    ("drops_out", [False, False, True], always),
+    ("episode", [0, 0, 0, 0], always),
+    ("episode", [1], is_plain_rule),
+    ("episode", [3, 4], lambda c: is_plain_rule(c) and may_grow(c)),
+    ("batch_size", [1, 1], always),
+    ("batch_size", [2, 5], lambda c: may_grow(c) and not c.episode),
     ("decay", [0.0, 0.0], always),
-    ("decay", [0.9], lambda c: c.rule != "cautious"),
+    ("decay", [0.9], is_plain_rule),
     ("schedule", [None, None, None], always),
-    ("schedule", ["falling", "step"], lambda c: c.rule != "cautious"),
+    ("schedule", ["falling", "step"], is_plain_rule),
     ("beta", [0.0, 0.0], always),
     ("beta", [0.8], may_grow),
     ("average_rate", [0.0, 0.0], always),
@@ -126,10 +146,24 @@ def replicas(c):
     return 1000 if c.activation == "tanh" else min(max(1_600_000 // work, 1500), 10_000)
 
 
+# Chance seldom makes these, in which several mixing units need rotations of each triangular P.
+_MIXING = {"task": "teacher", "activation": "erf", "units": 2, "mixes": True, "spare_size": 1}
+_MIXING |= {"reads_overlaps": True, "watches": False, "beta": 0.0, "batch_size": 1}
+_LEVELS = _MIXING | {"inputs": "two levels", "other_width": True, "learners": 1}
+CHOSEN = [
+    _LEVELS | {"path": ("overlap", "compiled"), "episode": 0, "average_rate": 2.5},
+    _LEVELS | {"path": ("overlap", "torch"), "episode": 3, "average_rate": 0.0},
+    _MIXING | {"path": ("overlap", "compiled"), "inputs": "gaussian", "learners": 2, "episode": 4},
+]
+
+
 def combinations(count):
-    """Each takes, for one feature after another, the possible option that has been used least."""
+    """`count` combinations, and then those of `CHOSEN`, with their other features drawn too.
+
+    Each takes, for one feature after another, the possible option that has been used least.
+    """
     chance, uses = random.Random(0), defaultdict(Counter)
-    for _ in range(count):
+    for chosen in [{}] * count + CHOSEN:
         c = SimpleNamespace()
         for feature in dict.fromkeys(name for name, _, _ in OPTIONS):
             possible = Counter(
@@ -141,7 +175,7 @@ def combinations(count):
             # With a little noise, or features with equally many options would move in step.
             used = uses[feature, c.task if feature == "path" else None]  # each task on each path
             due = {x: (used[x] + chance.random()) / n for x, n in possible.items()}
-            setattr(c, feature, option := min(due, key=due.get, default=None))
+            setattr(c, feature, option := chosen.get(feature, min(due, key=due.get, default=None)))
             used[option] += 1
         c.size = size(c)
         c.replicas = replicas(c)

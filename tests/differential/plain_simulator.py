@@ -81,7 +81,7 @@ class Signals:
     field: np.ndarray
     output: np.ndarray
     target: np.ndarray
-    Q: np.ndarray
+    Q_matrix: np.ndarray  # [replicas, units, units]
     state: np.ndarray  # a rule may write into it
     rng: np.random.Generator
 
@@ -111,7 +111,9 @@ MODULATIONS = {  # f for η = 1
     "hebbian": lambda s: s.target,
     "perceptron": lambda s: s.target * (s.target * s.field <= 0),
     "adatron": lambda s: -s.field * (s.target * s.field <= 0),
-    "margin": lambda s: s.target * (s.target * s.field <= 0.5 * np.sqrt(s.Q)),
+    "margin": lambda s: (
+        s.target * (s.target * s.field <= 0.5 * np.sqrt(s.Q_matrix.diagonal(0, 1, 2))[:, None])
+    ),
     "mistake": lambda s: (s.target - s.output) / 2,
     "cautious": cautious,
     "gradient": gradient,
@@ -129,6 +131,11 @@ class Rule:
     factor: Callable | None = None  # of time
     beta: float = 0.0
     average_rate: float = 0.0
+    is_adaptive: bool = False  # two kinds of slow variable set each unit's rate
+    reads_overlaps: bool = False  # the units' overlaps act on f, and on any mixing
+    mixes: bool = False
+    drops_out: bool = False  # one random mask acts on f, the shrinkage and the slow variables
+    length: int = 0  # of an episode, whose agreements with the labels weight each example's f
 
 
 @dataclass
@@ -138,33 +145,64 @@ class Learner:
 
     def __post_init__(self):
         self.lengths = np.linalg.norm(self.student.weight, axis=-1, keepdims=True)
-        self.change = self.readout_change = self.shrinkage = 0.0  # the sums over a batch
+        self.changes, self.agreements = [], []  # of each example of the batch or episode
+        self.readout_change = self.shrinkage = self.mixing = 0.0  # the sums over them
 
     def take(self, rule):
-        """A new rule starts its state, velocity and average afresh."""
+        """A new rule starts its state, velocity, average and episode afresh."""
         self.rule, self.velocity, self.average = rule, 0.0, self.student.weight.copy()
-        self.state = np.ones((len(self.average), 1, 1))
+        replicas, units, _ = self.average.shape
+        self.state = np.ones((replicas, 1, 1))
+        self.slow, self.slow_change = np.tile(np.linspace(1, 0.2, 1 + units), (replicas, 1)), 0.0
+        self.drop_episode()
+
+    def drop_episode(self):
+        if self.rule.length:
+            self.forget_sums()
+
+    def forget_sums(self):
+        self.changes, self.agreements = [], []
+        self.readout_change = self.shrinkage = self.mixing = self.slow_change = 0.0
 
     def gather(self, s, x, t):
-        rule, size = self.rule, x.shape[-1]
+        rule, size, u = self.rule, x.shape[-1], np.tanh(s.field[:, 0])
         scale = (1 if rule.factor is None else rule.factor(t)) / size
-        self.change += scale * rule.eta * MODULATIONS[rule.name](s).mT * x
-        self.shrinkage += rule.decay / size
+        mask = 2.0 * s.rng.integers(2, size=u.shape) if rule.drops_out else np.ones_like(u)
+        f = rule.eta * MODULATIONS[rule.name](s)[:, 0] * mask
+        if rule.reads_overlaps:
+            f *= 0.5 + np.tanh(np.tril(s.Q_matrix).sum(-1) - 1) ** 2
+        if rule.is_adaptive:
+            f *= 1 + 0.5 * np.tanh(self.slow[:, :1] - self.slow[:, 1:])
+            error = (np.tanh(s.target - s.output) ** 2).mean(-1)
+            self.slow_change += (np.hstack([error, mask * abs(u)]) - 0.7 * self.slow) / size
+        if rule.mixes:
+            is_above = np.triu(np.ones(s.Q_matrix.shape[1:], bool), 1)
+            A = np.where(is_above, 1.2, -0.8 * u[:, :, None] * u[:, None])
+            self.mixing += (A - 0.4 * rule.reads_overlaps * np.tanh(s.Q_matrix)) / size
+        self.changes.append(scale * f[..., None] * x)
+        self.agreements.append((s.target * s.output > 0).mean(-1, keepdims=True))
+        self.shrinkage += (rule.decay + 0.6 * (1 - mask[..., None])) / size
         if rule.readout_eta:
             g = (s.target - s.output) * ACTIVATIONS[self.student.activation][0](s.field)
             self.readout_change += scale * rule.readout_eta * g[:, 0]
 
     def end_batch(self, examples):
-        student, rule = self.student, self.rule
+        student, rule, changes = self.student, self.rule, self.changes
+        if rule.length:
+            rewards = 1.5 - np.cumprod(self.agreements, 0)[::-1]
+            changes = [reward * change for reward, change in zip(rewards, changes, strict=True)]
         share = 1 - (1 - rule.average_rate / student.weight.shape[-1]) ** examples
         self.average += share * (student.weight - self.average)
-        self.velocity = rule.beta * self.velocity + self.change
-        student.weight = (1 - self.shrinkage) * student.weight + (1 - rule.beta) * self.velocity
+        self.velocity = rule.beta * self.velocity + sum(changes)
+        mixed = self.mixing @ student.weight if rule.mixes else 0.0
+        student.weight = (1 - self.shrinkage) * student.weight + mixed
+        student.weight += (1 - rule.beta) * self.velocity
         if student.spherical:
             student.weight *= self.lengths / np.linalg.norm(student.weight, axis=-1, keepdims=True)
         if student.readout is not None:
             student.readout = student.readout + self.readout_change
-        self.change = self.readout_change = self.shrinkage = 0.0
+        self.slow = self.slow + self.slow_change
+        self.forget_sums()
 
 
 def random_rows(rng, shape, beside=None):
@@ -218,12 +256,14 @@ class Simulator:
         for name, learner in self.learners.items():
             net, tutors = learner.student, learner.tutors
             target = outputs[tutors[self.seen % len(tutors)]] if tutors else label
-            Q = ((net.weight @ self.inputs.root) ** 2).sum(-1)[:, None]
+            Q = (w := net.weight @ self.inputs.root) @ w.mT
             signals = Signals(net, fields[name], outputs[name], target, Q, learner.state, rng)
             learner.gather(signals, x, self.seen / x.shape[-1])
         self.seen += 1
-        for learner in self.learners.values() if self.seen % self.batch_size == 0 else ():
-            learner.end_batch(self.batch_size)
+        for learner in self.learners.values():
+            length = learner.rule.length
+            if len(learner.changes) == length if length else self.seen % self.batch_size == 0:
+                learner.end_batch(length or self.batch_size)
         if isinstance(self.task, Teachers) and (truth := self.task.truth).drift:
             B, c = truth.weight, 1 - truth.drift / x.shape[-1]
             turn = random_rows(rng, (self.replicas, *B.shape[1:]), B)
@@ -255,6 +295,8 @@ class Simulator:
                 own["readout"] = net.readout
             if learner.rule.name == "cautious":
                 own["rule_state"] = learner.state[:, 0].copy()
+            if learner.rule.is_adaptive:
+                own["rule_state"] = learner.slow
             if has_teacher and w.shape[1] == rows.shape[1]:
                 own["R_J"] = cosine(w, rows)
                 if task.members is not None:

@@ -1,6 +1,7 @@
 """Random combinations of features have the statistics of a plain NumPy simulator.
 
-N is small, so that a slip of order 1/N shows. For a longer search, raise COUNT.
+N is small, so that a slip of order 1/N shows. For a longer search, ask for more
+combinations.
 """
 
 import experiment
@@ -9,8 +10,8 @@ import pytest
 from features import OPTIONS, combinations
 from scipy.stats import norm
 
-COUNT = 28
-COMBINATIONS = list(combinations(COUNT))
+COMBINATIONS = list(combinations(28))
+COUNT = len(COMBINATIONS)
 # The chance that a correct library fails anywhere here, for new random numbers. It is that of one
 # comparison with a tolerance of 4 standard errors.
 FALSE_ALARM = 2 * norm.sf(4)
@@ -22,6 +23,8 @@ def test_every_option_is_drawn():
     for engine in ("overlap", "weights"):
         compiled = {c.task for c in COMBINATIONS if c.path == (engine, "compiled")}
         assert compiled >= {c.task for c in COMBINATIONS} - {"large ensemble"}
+    for feature in ("is_adaptive", "reads_overlaps", "mixes", "drops_out", "episode"):
+        assert len({c.path for c in COMBINATIONS if getattr(c, feature)}) == 4, feature
 
 
 def gaps(ours, theirs):

@@ -45,10 +45,9 @@ _SMOOTH_NAMES = """
     special_i0e special_i1 special_i1e special_ndtri xlogy deg2rad rad2deg igamma igammac logaddexp2
     logit_backward mvlgamma special_xlog1py special_bessel_j0 special_bessel_j1 special_entr
     special_zeta ldexp special_hermite_polynomial_h special_hermite_polynomial_he _linalg_det
-    _linalg_solve_ex _softmax_backward_data addmv baddbmm convolution constant_pad_nd cumprod
-    diag_embed diagonal_scatter dot linalg_cholesky_ex linalg_cross linalg_inv_ex linalg_matrix_exp
-    linalg_solve_triangular logcumsumexp mse_loss native_layer_norm nansum std_mean tril triu
-    var_mean binary_cross_entropy_with_logits
+    _linalg_solve_ex _softmax_backward_data addmv baddbmm convolution dot linalg_cholesky_ex
+    linalg_cross linalg_inv_ex linalg_matrix_exp linalg_solve_triangular logcumsumexp mse_loss
+    native_layer_norm nansum std_mean var_mean binary_cross_entropy_with_logits
 """
 _SMOOTH = _SMOOTH_NAMES.split()
 

@@ -28,8 +28,8 @@ from .program import INPUT_PARTS, CannotCompile, Program, ProgramFrame, consecut
 from .reductions import look_up, reduce
 from .symbols import IntegerBuilder, ProgramBuilder, Symbol, is_integer, where
 
-_MOVES = ("cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put")
-_MOVES += ("diagonal_scatter",)
+_MOVES = {"cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put"}
+_MOVES |= {"diagonal_scatter"}
 _FILLING_MOVES = ("tril", "triu", "diag_embed", "constant_pad_nd")  # a constant fills the rest
 _LOOK_UPS = ("index", "gather", "index_select", "take")
 _MOVED_ARGUMENTS = ("self", "tensors", "values", "src")

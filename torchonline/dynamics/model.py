@@ -366,7 +366,7 @@ class Model:
         if tutor is not None:
             parts |= {"fixed_field": example.field[:, self.rows_of(tutor)], "label": None}
             if turn.lesson.sample.fixed_scalars is not None:
-                parts["fixed_scalars"] = example.scalars[:, self.scalars_of(tutor)]
+                parts["fixed_scalars"] = example.scalars[:, self.readout_of(tutor)]
         elif self.teacher_factor is not None:
             parts["fixed_field"] = example.field[:, self.teacher_rows] @ self.teacher_factor.T
         return replace(

@@ -110,6 +110,19 @@ class Carry:
             if new.rule is old.rule and _sizes(new) == _sizes(old)
         ]
 
+    def kept_memories(self, model: Model) -> list[int]:
+        """The `kept_rules` that keep their memory too.
+
+        An episode's labels are computed from its fields when it ends. So an unfinished one is
+        dropped if that computation or the tutors have changed, as with another teacher's readout.
+        """
+        before = self.earlier.learners if self.earlier else ()
+        return [
+            index
+            for index in self.kept_rules(model)
+            if _episode_form(model.learners[index]) == _episode_form(before[index])
+        ]
+
     def scalars(self, old: Tensor) -> Tensor:
         """The new model's scalars, from the `old` ones. Both are `[replicas or 1, count]`."""
         parts = [old, old.new_zeros(len(old), 1)]
@@ -124,7 +137,15 @@ class Carry:
 
 
 def _sizes(learner: Learner) -> tuple:
-    return learner.memory_shape, len(learner.lesson.initial_state), learner.lesson.length
+    lesson = learner.lesson
+    return lesson.memory_shape, len(lesson.initial_state), lesson.length
+
+
+def _episode_form(learner: Learner) -> tuple | None:
+    if learner.episodes is None:
+        return None
+    tutors = [turn.tutor for turn in learner.turns]
+    return learner.memory_shape, learner.lesson.recording.calls, tutors
 
 
 def starting_readouts(model: Model) -> Tensor:

@@ -384,7 +384,7 @@ def _first_students(model: Model, config: TrainerConfig, weight: Tensor, key: Ke
 
 def _first_memory(model: Model, carry: Carry, start: EngineStart, kept: Run | None) -> Any:
     """The rules' state. A rule that is the same object keeps its own, and a new one starts anew."""
-    same, old = carry.kept_rules(model), []
+    same, old = carry.kept_memories(model), []
     if kept is not None and same:
 
         def moved(part: Tensor) -> Tensor:  # state that was not on the student's device stays
