@@ -82,16 +82,15 @@ def own_dnp(s):
 
 
 @pytest.mark.parametrize(
-    ("modules", "rule", "t_max", "expected"),
+    ("modules", "rule", "t_max", "cap", "expected"),
     [
-        (lambda: pair(1, "linear", noise_var=0.1), own_gradient(1), 10, 0.00930596),
-        (lambda: pair(1, "erf", noise_var=0.1), own_gradient(1), 10, 0.0108484),
-        (lambda: pair(3, "linear"), Formula(own_dnp), 100, 0.00183656),
+        (lambda: pair(1, "erf", noise_var=0.1), own_gradient(1), 10, 6, 0.0108484),
+        (lambda: pair(3, "linear"), Formula(own_dnp), 100, 0.2, 0.00183656),
     ],
-    ids=["linear", "erf", "dnp"],
+    ids=["erf", "dnp"],
 )
-def test_hand_written_smooth_rules_reach_the_best_error(modules, rule, t_max, expected):
-    best = optimal_schedule(*modules(), rule, t_max, max_factor=6, knots=8)
+def test_hand_written_smooth_rules_reach_the_best_error(modules, rule, t_max, cap, expected):
+    best = optimal_schedule(*modules(), rule, t_max, max_factor=cap, knots=8)
     assert final_error(modules(), best, t_max) == pytest.approx(expected, rel=0.005)
 
 

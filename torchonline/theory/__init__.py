@@ -1,11 +1,11 @@
 """Order-parameter theory for N → ∞: the ODE for any rule, and the papers' closed forms."""
 
 from .analysis.rates import rates
+from .analysis.schedule import optimal_schedule
 from .analysis.stability import stability_limit
 from .analysis.steady import fixed_point
 from .budget import NoTheory
 from .papers import hara, utsumi
-from .questions import optimal_schedule
 from .solve import solve
 
 __all__ = [

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..dynamics.model import Model
-from .distance import over
+from .distance import safe_divide
 from .modal.coordinates import spikes_of_teachers
 from .snapshot import TheoryState
 from .trajectory import Trajectory
@@ -65,7 +65,7 @@ def fluctuates(model: Model, found: Trajectory, squares: np.ndarray, share: floa
     """
     if found.chance is None:
         return np.zeros(len(squares), bool)
-    shares = over(found.chance[: len(squares)], squares)[:, model.student_rows]
+    shares = safe_divide(found.chance[: len(squares)], squares)[:, model.student_rows]
     return np.asarray((shares > max(share, 2 / model.size**0.5)).any(1))
 
 

@@ -26,6 +26,13 @@ def pose(config: Config) -> tuple[Model, TheoryState]:
     return model, TheoryState.of(config.starting_weight()[None]).handed_over(Carry().into(model))
 
 
+def refuse_without_theory(model: Model, start: TheoryState, method: str) -> None:
+    if reason := unsupported(model, method) or why_no_binary_theory(model, start.mean[None], False):
+        raise NoTheory(reason)
+    if len(model.state_entries) or any(x.mixes or x.reads("Q_matrix") for x in model.learners):
+        raise NoTheory("it is not computed for slow variables or coupled units")
+
+
 def equations_for(
     config: Config, method: str, budget: Budget, begin: float = 0.0, end: float | None = 0.0
 ) -> Equations:
@@ -34,10 +41,7 @@ def equations_for(
     They hold from `begin` to `end`, or with None for the one example or batch at `begin`.
     """
     model, start = pose(config)
-    if reason := unsupported(model, method) or why_no_binary_theory(model, start.mean[None], False):
-        raise NoTheory(reason)
-    if len(model.state_entries) or any(x.mixes or x.reads("Q_matrix") for x in model.learners):
-        raise NoTheory("it is not computed for slow variables or coupled units")
+    refuse_without_theory(model, start, method)
     if end is None:
         end = begin + (model.batch_size > 1) * model.batch_size / model.size
     return Equations(model, start, (begin, end), budget, method, is_minimal=True)

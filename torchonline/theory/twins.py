@@ -22,7 +22,7 @@ from .averages.base import Averages
 from .averages.probe import RuleProbe
 from .budget import Doubt
 from .coordinates import Coordinates
-from .distance import over
+from .distance import safe_divide
 from .proofs import Multiples, UpdateProver
 
 _ROUNDING_OF_SQUARES = 1e-14
@@ -118,7 +118,7 @@ class Twins:
     def _still_parallel(self, parting: _Parting, state: State, Q: np.ndarray) -> State:
         """The state in which the units have not parted, but have the squared lengths `Q`."""
         rows, ratios, *_ = self._map(parting.before)
-        ratios = np.sign(ratios) * np.sqrt(over(Q, Q[rows]))
+        ratios = np.sign(ratios) * np.sqrt(safe_divide(Q, Q[rows]))
         scalars = np.arange(self._model.scalars)
         return _mapped(state, rows, ratios, scalars, np.ones(len(scalars)))
 
@@ -130,7 +130,7 @@ class Twins:
         `products` is ⟨f fᵀ⟩ in the state from `_still_parallel`.
         """
         (before, ratios), after = parting.before, parting.after.first[: self._units]
-        scales = over(np.sign(ratios[: self._units]), np.sqrt(Q[self._model.student_rows]))
+        scales = safe_divide(np.sign(ratios[: self._units]), np.sqrt(Q[self._model.student_rows]))
         products = products * np.outer(scales, scales)
         sums = products.diagonal() + products.diagonal()[:, None]
         before = before[: self._units]

@@ -1,10 +1,15 @@
-"""How the final error depends on each knot of a schedule.
+"""How the objective at the final time depends on each knot of a schedule.
 
-The velocity is F₀ + a F₁ + a² F₂ in the factor a. So with the adjoint λ of ln ε_g, one trajectory
-gives the effect of every knot, and an estimate of how much is left to gain.
+The equations' rates are F₀ + a F₁ + a² F₂ in the factor a. The adjoint is the gradient of the
+objective's logarithm with respect to the state at an earlier time. It follows the transposed
+Jacobian backwards, so one trajectory gives the effect of every knot.
+
+The Jacobian is taken only along the few directions in which the state moves. That keeps the cost
+low for the many modes of a covariance, and for symmetric models such as ensembles.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -12,134 +17,393 @@ import numpy as np
 import torch
 
 from ...dynamics.state import State
-from ..averages.base import Averages
+from ..averages.base import Averages, Moments
 from ..equations import Equations
-from ..paths import Path
+from ..jacobian import CENTRAL, FORWARD, differences
+from ..paths import Path, follow
+from ..step import added
 
-_SUBSTEPS = 6
-_FEW_ENTRIES = 4
-_SIGNS = np.array([0.0, 1.0, -1.0])
-_TO_POWERS = np.linalg.inv(np.vander(_SIGNS, increasing=True))
+# Gives the mean and the mean square of the factor, over the examples of one step at the time t.
+Factor = Callable[[float], tuple[float, float]]
+
+_SUBSTEPS = 6  # of the adjoint in each cell
+_FEW_ENTRIES = 4  # up to this size, the Jacobian is taken along every entry
+_WEAKEST_DIRECTION = 3e-3  # over the number of cells; a singular value, as a share of the largest
+_ROUNDING = 1e-6  # a term below this share of the rates gives no direction of its own
+_STEP_OF_A_FACTOR, _STEP_OF_THE_END = 0.05, 1e-4  # relative steps of finite differences
+_GAUSS_POINTS, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(3)
 
 
 class Effects(NamedTuple):
-    """A change of each knot by the factor r changes ln ε_g by first (r − 1) + second (r² − 1)."""
+    """Multiplying a knot by r adds first (r − 1) + second (r² − 1) to the objective's logarithm."""
 
     first: np.ndarray
     second: np.ndarray
 
+    @property
+    def gradient(self) -> np.ndarray:
+        """The gradient with respect to the logarithms of the knots."""
+        return self.first + 2 * self.second
+
     def gain(self, most: np.ndarray) -> float:
-        """If each knot took its best r between ½ and 2, and not above `most`."""
+        """What is left to gain, if each knot takes its best r between ½ and 2, up to `most`."""
         first, second, most = self.first, self.second, np.fmin(most, 2)
-        best = np.where(second > 0, -first / np.where(second > 0, 2 * second, 1), 0.5).clip(
-            0.5, most
-        )
-        r = np.stack([best, most])
+        best = np.where(second > 0, -first / np.where(second > 0, 2 * second, 1), 0.5)
+        r = np.stack([best.clip(0.5, most), most])
         return float(-(first * (r - 1) + second * (r * r - 1)).min(0).clip(max=0).sum())
 
 
-def factor_of(logs: np.ndarray, t_max: float) -> Callable:
-    """As `Knots`, from the logarithms of its values, and without torch's cost for each call."""
-    places = np.linspace(0, np.log1p(t_max), len(logs))
-    return lambda t: np.exp(np.interp(np.log1p(t), places, logs))
+class ScheduleProblem:
+    """Equations in which a factor multiplies f and g of some learners, and what is to be minimised.
+
+    A schedule is given as `logs`: the logarithms of the values of `Knots`.
+
+    Args:
+        are_scheduled: a flag for each learner.
+        objective: gives the variable to minimise, for the one state at `t_max`.
+        tolerance: the share of the objective to which schedules have to be told apart.
+    """
+
+    def __init__(
+        self,
+        equations: Equations,
+        t_max: float,
+        are_scheduled: np.ndarray,
+        objective: Callable[[State], float],
+        tolerance: float,
+    ) -> None:
+        self.equations, self.t_max, self.objective = equations, t_max, objective
+        model, self.are_scheduled = equations.model, are_scheduled
+        self._units = are_scheduled[model.row_owners[model.student_rows]]
+        self._readouts = np.zeros(model.readouts.stop, bool)
+        for index in np.flatnonzero(are_scheduled).tolist():
+            self._readouts[model.readout_of(index)] = True
+        self._is_everyone = bool(are_scheduled.all())
+        accuracy = equations.averages.accuracy
+        enough = max(accuracy.tolerance, min(tolerance / 3000, 1e-5))
+        accuracy = accuracy._replace(tolerance=enough, is_rough=True)
+        self._for_trials = equations.using(equations.averages, accuracy)
+
+    def follow(self, logs: np.ndarray, times: np.ndarray) -> Path:
+        equations = self.scheduled(self._for_trials, self.factor(logs))
+        # The proof that twins stay parallel holds only if they all have the same factor.
+        return follow(equations, equations.coordinates.start, times, joins_twins=self._is_everyone)
+
+    def places(self, knots: int) -> np.ndarray:
+        """ln(1 + t) of each knot."""
+        return np.linspace(0, math.log1p(self.t_max), knots)
+
+    def factor(self, logs: np.ndarray) -> Factor:
+        """The schedule as a function. With batches it averages over a batch, or a piece of one."""
+        places, equations = self.places(len(logs)), self.equations
+        times = np.expm1(places)
+
+        def at_one_time(t: float) -> tuple[float, float]:
+            return (value := math.exp(np.interp(math.log1p(t), places, logs))), value * value
+
+        def over_a_piece(t: float) -> tuple[float, float]:
+            half = equations.period / equations.pieces(t) / 2
+            first, last = max(t - half, 0), t + half
+            edges = np.array([first, *times[slice(*times.searchsorted((first, last)))], last])
+            widths = (edges[1:] - edges[:-1])[:, None] / 2
+            points = edges[:-1, None] + widths * (1 + _GAUSS_POINTS)
+            values = np.exp(np.interp(np.log1p(points), places, logs))
+            weighted = values * widths * (_GAUSS_WEIGHTS / (last - first))
+            return weighted.sum(), (weighted * values).sum()
+
+        return over_a_piece if equations.period and len(logs) > 1 else at_one_time
+
+    def scheduled(self, equations: Equations, factor: Factor) -> Equations:
+        """A copy of the `equations` with this factor."""
+        return equations.adjusted(lambda own: lambda t, x: self._scaled(own(t, x), *factor(t)))
+
+    def _scaled(self, moments: Moments, mean: float, square: float) -> Moments:
+        drift, response, noise, g, mixing = moments
+        g = np.where(self._readouts, mean * g, g) if g.size else g
+        if self._is_everyone:
+            return Moments(mean * drift, mean * response, square * noise, g, mixing)
+        column = np.where(self._units, mean, 1.0)[:, None]
+        products = np.where(self._units & self._units[:, None], square, column * column.T)
+        return Moments(column * drift, column * response, products * noise, g, mixing)
 
 
-def log_errors(equations: Equations, states: State) -> np.ndarray:
-    return np.log(equations.coordinates.measure(states)["eps_g"].ravel())
+class _Node(NamedTuple):
+    """A point of the trajectory at which the equations are linearised."""
+
+    t: float
+    factor: float  # the largest nearby
+    y: np.ndarray
+    equations: Equations  # without the factor, and smooth around y
+    step: float  # of finite differences, relative to `sizes`
+    sizes: np.ndarray  # of each entry; in these units the adjoint changes slowly
+    terms: Callable[[np.ndarray], np.ndarray]  # gives F₀, F₁ and F₂ at any y
+    here: np.ndarray  # their values at this y
+
+
+class _Basis(NamedTuple):
+    """The directions in which the state moves. Each lies within one part of the vector."""
+
+    directions: np.ndarray  # [count, entries]
+    duals: np.ndarray  # [count, entries]: these give a vector's components
+    inverse_sizes: np.ndarray  # [count, entries]: infinite outside the direction's part
+
+    def units(self, node: _Node) -> np.ndarray:
+        """The size of a change along each direction."""
+        return (node.sizes * self.inverse_sizes).min(1)
 
 
 class Adjoint:
-    def __init__(self, equations: Equations, t_max: float) -> None:
-        self._equations = equations
-        self._t_max, self._span = t_max, np.log1p(t_max)
+    """Gives the `Effects` of a schedule from its path through `times`.
 
-    def effects(self, path: Path, logs: np.ndarray, cells: int) -> Effects:
-        """The ODE is linearised at the edges of `cells`, which are evenly spaced in ln(1 + t)."""
+    The equations are linearised at the edges of `cells` that are evenly spaced in ln(1 + t), and
+    interpolated between them. The first batches may be longer than half a cell. The factor changes
+    within those, so they are differentiated one by one.
+    """
+
+    def __init__(self, problem: ScheduleProblem, cells: int) -> None:
+        self._problem, self.cells, t_max = problem, cells, problem.t_max
+        model, period = problem.equations.model, problem.equations.period
+        width, begin, self._end, self._long_batches = math.log1p(t_max) / cells, 0.0, t_max, 0
+        if period:
+            count = round(t_max * model.size) // model.batch_size
+            long = max(0, math.ceil(2 / width - 1 / period))
+            self._long_batches = long if count - long > 8 else count
+            begin, self._end = self._long_batches * period, count * period
+        first, last = math.log1p(begin), math.log1p(self._end)
+        cells = max(round((last - first) / width), 4) if last > first else 0
+        nodes = np.expm1(np.linspace(first, last, cells + 1))
+        self._edges = np.expm1(np.linspace(first, last, _SUBSTEPS * cells + 1))
+        nodes[0] = begin or max(nodes[1] / 4, period)  # the start itself may be singular
+        nodes = nodes.clip(max=self._end - period if period else t_max * (1 - 1e-12))
+        if period:
+            nodes, self._edges = (
+                np.unique((x / period).round()) * period for x in (nodes, self._edges)
+            )
+        self._node_times = np.union1d(period * np.arange(self._long_batches), nodes)
+        self.times = np.union1d(self._node_times, [0, min(self._end, t_max), t_max])
+
+    def effects(self, path: Path, logs: np.ndarray) -> Effects:
+        nodes = list(self._nodes(path, logs))
+        basis, long = self._basis(nodes), self._long_batches
+        adjoint, effects = self._at_end(path, basis, nodes[-1]), np.zeros((2, len(logs)))
+        if nodes[long:]:
+            adjoint, effects = self._through_cells(adjoint, basis, nodes[long:], logs)
+        for node in reversed(nodes[:long]):
+            adjoint, own = self._through_batch(adjoint, basis, node, logs)
+            effects += own
+        return Effects(*effects)
+
+    def _nodes(self, path: Path, logs: np.ndarray) -> Iterator[_Node]:
+        from scipy.ndimage import maximum_filter1d
+
+        equations, factor = self._problem.equations, self._problem.factor(logs)
+        coordinates, times = equations.coordinates, self._node_times
+        factors = [factor(t + equations.period / 2)[0] for t in times]
+        # F₁ and F₂ are interpolated between nodes, so they need digits for the factors nearby.
+        changes = _STEP_OF_A_FACTOR * maximum_filter1d(factors, 5)
+        same = coordinates.owners == coordinates.owners[:, None]
+        for t, at, value, change in zip(
+            times, path.times.searchsorted(times), factors, changes, strict=True
+        ):
+            y = coordinates.pack(path.states[at])
+            seen = coordinates.seen(state := coordinates.unpack(y))
+            gaps = np.sqrt(same @ coordinates.gaps(seen) ** 2 / same.sum(1)) + 1e-60
+            smooth = equations.near(t, state).adjusted(_remembering)
+            # A pupil's gap is a small difference of the scatter that it shares with its tutor.
+            noise = smooth.roughness + smooth.blur(state) + 1e-16 * (seen.spread / gaps**2).max()
+            sizes, terms = (
+                coordinates.entry_sizes(gaps, gaps, state),
+                self._terms(smooth, t, value, change),
+            )
+            yield _Node(
+                t, change / _STEP_OF_A_FACTOR, y, smooth, noise**0.5, sizes, terms, terms(y)
+            )
+
+    def _terms(
+        self, equations: Equations, t: float, value: float, change: float
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """A function of y that gives `[3, entries]`: F₀, F₁ and F₂, from three factors.
+
+        The factors are close to `value`, since a batch on a sphere is not exactly quadratic.
+        """
+        coordinates, factors = equations.coordinates, value + change * np.array([-1.0, 0, 1])
+        each = [self._problem.scheduled(equations, partial(_constant, x)) for x in factors.tolist()]
+        to_powers = np.linalg.inv(np.vander(factors / change, increasing=True))
+        to_powers /= change ** np.arange(3)[:, None]
+
+        def terms(y: np.ndarray) -> np.ndarray:
+            state = coordinates.unpack(y)
+            return to_powers @ coordinates.pack(State.stack([x.rates(t, state) for x in each]))
+
+        return terms
+
+    def _basis(self, nodes: list[_Node]) -> _Basis:
+        """Directions that span the rates at all nodes, in each part that the factor acts on."""
+        coordinates = self._problem.equations.coordinates
+        ones = np.ones(coordinates.rows)
+        sizes = coordinates.entry_sizes(ones, ones, coordinates.start)
+        rates = np.array([x.here * x.factor ** np.arange(3)[:, None] for x in nodes]) / sizes
+        axes, masks = [], []
+        for is_inside in self._parts():
+            if coordinates.size <= _FEW_ENTRIES:
+                own = np.eye(coordinates.size)[is_inside]
+            else:
+                own = _main_axes(rates, is_inside, _WEAKEST_DIRECTION / self.cells)
+            axes.append(own)
+            masks += [is_inside] * len(own)
+        vectors = np.concatenate(axes)
+        inverse_sizes = np.where(np.reshape(masks, vectors.shape), 1 / sizes, np.inf)
+        return _Basis(vectors * sizes, vectors / sizes, inverse_sizes)
+
+    def _parts(self) -> Iterator[np.ndarray]:
+        """Masks of the entries that scale alike: a learner's coordinates, a pair's scatter, or θ.
+
+        The factor cannot change a scheduled learner's tutors, so their parts are left out.
+        """
+        equations = self._problem.equations
+        start, owners = equations.coordinates.start, equations.coordinates.owners
+        moves = equations.model.depends_on @ self._problem.are_scheduled
+        pairs = 2 + len(moves) * (1 + owners[:, None]) + owners
+        labels = State(
+            np.broadcast_to((moves[owners] * (2 + owners))[:, None], start.coordinates.shape),
+            np.broadcast_to((moves[owners] | moves[owners, None]) * pairs, start.scatter.shape),
+            moves[equations.model.scalar_owners].astype(int),
+        )
+        packed = equations.coordinates.pack(labels)
+        return (packed == label for label in np.unique(packed[packed > 0]))
+
+    def _at_end(self, path: Path, basis: _Basis, last: _Node) -> np.ndarray:
+        """The adjoint at the time when the weights last change, along the basis."""
+        problem, equations = self._problem, self._problem.equations
+        left = problem.t_max - self._end  # in an unfinished batch, only the teacher moves
+
+        def log_objective(y: np.ndarray) -> np.ndarray:
+            state = equations.coordinates.unpack(y)
+            return np.log(
+                problem.objective(
+                    added(state, equations.step.drifting(state, left))
+                    if left and equations.model.task.drift
+                    else state
+                )
+            )
+
+        y = equations.coordinates.pack(
+            path.states[path.times.searchsorted(min(self._end, problem.t_max))]
+        )
+        steps = _STEP_OF_THE_END * basis.units(last)
+        return differences(log_objective, y, steps[:, None] * basis.directions, CENTRAL) / steps
+
+    def _through_cells(
+        self, adjoint: np.ndarray, basis: _Basis, nodes: list[_Node], logs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The adjoint at the first edge, and the effects of the factor after it."""
         from scipy.interpolate import make_interp_spline
 
-        equations, factor = self._equations, factor_of(logs, self._t_max)
-        places = np.linspace(0, self._span, cells + 1)
-        places[0] = places[1] / 4  # the start itself may be singular
-        basis, sampled, units = self._linearised(path, np.expm1(places), factor)
-
-        edges = np.linspace(0, self._span, _SUBSTEPS * cells + 1)
-        middles, lengths = (edges[1:] + edges[:-1]) / 2, np.diff(np.expm1(edges))
-        powers = factor(np.expm1(middles))[:, None] ** np.arange(3)
-        values = make_interp_spline(places, sampled, 3)(middles)
-        values *= (powers * lengths[:, None])[..., None, None]
-        stretch = np.diff(make_interp_spline(places, np.log(units), 3)(edges), axis=0)
-        # Over a substep: what the adjoint is multiplied by, and the mean of that factor.
-        size = basis.shape[1]
-        both = np.zeros((len(middles), 2 * size, 2 * size))
-        both[:, :size, :size] = values[..., :-1].sum(1) - stretch[:, None] * np.eye(size)
-        both[:, :size, size:] = np.eye(size)
-
-        steps, end = 1e-4 * (basis * units[-1]).T, equations.coordinates.pack(path.end)
-        ends = log_errors(equations, equations.coordinates.unpack(end + np.vstack([steps, -steps])))
-        adjoint, means = np.subtract(*np.split(ends, 2)) / 2e-4, []
-        for passing in torch.from_numpy(both).matrix_exp().numpy()[::-1, :size]:
-            adjoint, mean = np.split(adjoint @ passing, 2)
-            means.append(mean)
-        effects = np.einsum("si,ski->ks", means[::-1], values[:, 1:, :, -1])
-        knots = np.linspace(0, self._span, len(logs))
-        hats = np.array([np.interp(middles, knots, row) for row in np.eye(len(logs))])
-        return Effects(*(effects @ hats.T))
-
-    def _linearised(
-        self, path: Path, times: np.ndarray, factor: Callable
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A `_basis`; in it each F's Jacobian with F as a last column; and their units."""
-        equations, nodes = self._equations, []
-        for t in times.clip(0, self._t_max * (1 - 1e-12)):
-            state = path.at(t)
-            smooth = equations.near(t, state)
-            ask = partial(self._terms, smooth.seen_moments, t, factor(t))
-            step = (smooth.roughness + equations.blur(state)) ** 0.5
-            nodes.append((state, ask, step, ask(equations.coordinates.pack(state)[None])[0]))
-        basis, parts = self._basis(np.concatenate([node[-1] for node in nodes]))
-        values, units = [], []
-        for state, ask, step, here in nodes:
-            # In these units the adjoint changes slowly.
-            gap = np.sqrt(np.mean(equations.coordinates.gaps(state) ** 2)) + 1e-60
-            own = np.array([gap, gap**2, np.abs(state.scalars).max(initial=0) or 1])[parts]
-            slopes = (ask(equations.coordinates.pack(state) + step * (basis * own).T) - here) / step
-            values.append(np.moveaxis(np.concatenate([slopes, here[None]]) @ basis / own, 0, -1))
-            units.append(own)
-        return basis, np.array(values), np.array(units)
-
-    def _terms(self, averages: Averages, t: float, factor: float, points: np.ndarray) -> np.ndarray:
-        """`[points, 3, entries]`: F₀, F₁ and F₂."""
-        equations, states, rates = self._equations, self._equations.coordinates.unpack(points), []
-        for state in (states[index] for index in range(len(points))):
-            moments = averages(t, state)
-            each = (moments.scaled(np.full((1, 1), x)) for x in factor * _SIGNS)
-            rates += [
-                equations.coordinates.along_spheres(equations.step.rates(own, state), state)
-                for own in each
-            ]
-        values = equations.coordinates.pack(State.stack(rates)).reshape(len(points), 3, -1)
-        return _TO_POWERS @ values / factor ** np.arange(3)[:, None]
-
-    def _basis(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Columns that span the velocities, each in one part of the vector; and that part's number.
-
-        By symmetry, an ensemble or many outputs move in far fewer directions than there are.
-        """
-        equations = self._equations
-        parts = equations.coordinates.pack(
-            State(*(np.full_like(x, k) for k, x in enumerate(_parts(equations.coordinates.start))))
+        period, edges, size = self._problem.equations.period, self._edges, len(adjoint)
+        units, sampled = np.array([basis.units(node) for node in nodes]), []
+        for node, own in zip(nodes, units, strict=True):
+            steps = node.step * own[:, None] * basis.directions
+            slopes = differences(node.terms, node.y, steps, FORWARD, node.here) / node.step
+            # For each of F₀, F₁ and F₂: its Jacobian, and then itself as a last column.
+            columns = np.concatenate([slopes, node.here[None]]) @ basis.duals.T / own
+            sampled.append(np.moveaxis(columns, 0, -1))
+        spline = partial(
+            make_interp_spline, np.log1p([node.t for node in nodes]), k=min(3, len(nodes) - 1)
         )
-        if equations.coordinates.size <= _FEW_ENTRIES:
-            return np.eye(equations.coordinates.size), parts.astype(int)
-        columns, numbers = [], []
-        for part in np.unique(parts):
-            own = vectors * (parts == part)
-            own /= np.linalg.norm(own, axis=1, keepdims=True) + 1e-300
-            _, strengths, axes = np.linalg.svd(own, full_matrices=False)
-            columns += list(kept := axes[strengths > 1e-4 * strengths[0]])
-            numbers += [int(part)] * len(kept)
-        return np.reshape(columns, (-1, equations.coordinates.size)).T, np.array(numbers, int)
+        log_units, lengths = spline(np.log(units))(np.log1p(edges)), np.diff(edges)
+        middles = (edges[1:] + edges[:-1]) / 2
+        knots = self._problem.places(len(logs))
+        factors = np.exp(np.interp(np.log1p(middles), knots, logs))
+        weights = factors[:, None] ** np.arange(3) * lengths[:, None]
+        values = (
+            spline(np.array(sampled))(np.log1p(middles - period / 2)) * weights[..., None, None]
+        )
+
+        adjoint, means = adjoint * np.exp(log_units[-1]), []
+        batches = np.rint(lengths / period).astype(int) if period else None
+        for passing in _propagators(values[..., :-1].sum(1), np.diff(log_units, axis=0), batches)[
+            ::-1
+        ]:
+            both = adjoint @ passing
+            adjoint = both[:size]
+            means.append(both[size:])
+        effects = np.einsum("si,ski->ks", means[::-1], values[:, 1:, :, -1])
+        hats = np.array([np.interp(np.log1p(middles), knots, row) for row in np.eye(len(logs))])
+        return adjoint / np.exp(log_units[0]), effects @ hats.T
+
+    def _through_batch(
+        self, adjoint: np.ndarray, basis: _Basis, node: _Node, logs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The adjoint before one long batch, and the effects of the factor within it."""
+        problem, period, h = self._problem, node.equations.period, _STEP_OF_A_FACTOR / 10
+        weights, effects = period * adjoint @ basis.duals, np.zeros((2, len(logs)))
+
+        def change(logs: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return weights @ problem.scheduled(node.equations, problem.factor(logs)).rhs(node.t, y)
+
+        here = change(logs, node.y)
+        first, last = np.log1p([node.t, node.t + period]) / problem.places(len(logs))[1]
+        for knot in range(int(first), min(math.ceil(last) + 1, len(logs))):
+            shift = np.arange(len(logs)) == knot
+            up, down = (change(logs + shift * math.log1p(x), node.y) - here for x in (h, -h))
+            second = (up + down) / (2 * h * h)
+            effects[:, knot] = (up - down) / (2 * h) - 2 * second, second
+        if not node.t:  # the start may be singular, and nothing comes before it
+            return adjoint, effects
+        steps = node.step * basis.units(node)
+        slopes = differences(
+            partial(change, logs), node.y, steps[:, None] * basis.directions, FORWARD, here
+        )
+        return adjoint + slopes / steps, effects
 
 
-def _parts(state: State) -> tuple[np.ndarray, ...]:
-    return state.coordinates, state.scatter, state.scalars
+def _constant(value: float, t: float) -> tuple[float, float]:
+    return value, value * value
+
+
+def _remembering(averages: Averages) -> Averages:
+    """The same averages, computed only once for a state that is tried with several factors."""
+    known: dict[tuple[float | bytes, ...], Moments] = {}
+
+    def remembered(t: float, state: State) -> Moments:
+        key = t, state.coordinates.tobytes(), state.scatter.tobytes(), state.scalars.tobytes()
+        if key not in known:
+            known[key] = averages(t, state)
+        return known[key]
+
+    return remembered
+
+
+def _main_axes(terms: np.ndarray, is_inside: np.ndarray, weakest: float) -> np.ndarray:
+    """Orthonormal rows that span the `terms`, `[nodes, 3, entries]`, within the marked entries.
+
+    All terms count alike, except those so small beside their node's largest that they are rounding.
+    """
+    own = terms[..., is_inside]
+    norms = np.linalg.norm(own, axis=-1, keepdims=True)
+    own = np.concatenate(own / (norms + _ROUNDING * norms.max(1, keepdims=True) + 1e-300))
+    _, strengths, axes = np.linalg.svd(own, full_matrices=False)
+    found = np.zeros(((strengths > weakest * strengths[0]).sum(), len(is_inside)))
+    found[:, is_inside] = axes[: len(found)]
+    return found
+
+
+def _propagators(
+    jacobians: np.ndarray, stretches: np.ndarray, batches: np.ndarray | None
+) -> np.ndarray:
+    """`[substeps, size, 2 size]`: what multiplies the adjoint over a substep, and its mean there.
+
+    Each Jacobian is multiplied by its substep's length. The logarithms of the units grow by the
+    `stretches` meanwhile. A substep of a map has this many `batches`.
+    """
+    size = stretches.shape[1]
+    identity, both = np.eye(size), np.zeros((len(stretches), 2 * size, 2 * size))
+    if batches is None:
+        both[:, :size, :size] = jacobians - stretches[:, None] * identity
+        both[:, :size, size:] = identity
+        return torch.from_numpy(both).matrix_exp().numpy()[:, :size]
+    counts = batches[:, None, None]
+    shrink = np.exp(-stretches[..., None] / counts)
+    both[:, :size, :size] = shrink * (identity + jacobians / counts)
+    both[:, :size, size:], both[:, size:, size:] = shrink * identity / counts, identity
+    return np.array([*map(np.linalg.matrix_power, both, batches)])[:, :size]

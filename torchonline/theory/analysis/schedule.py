@@ -1,153 +1,399 @@
-"""Searches for the factor on a rule that gives the least error at a final time."""
+"""`optimal_schedule`: the factor on a rule that gives the least error at a final time."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._support import arguments
 from ..._support.messages import ProgressBar
+from ...dynamics.config import Config, Students
+from ...dynamics.description import Teachers
+from ...dynamics.measures import measure
+from ...dynamics.model import Model
+from ...dynamics.observables import Observable
 from ...dynamics.state import State
-from ..averages.base import Moments
-from ..averages.method import AveragingMethod
-from ..budget import NoTheory
+from ...dynamics.variables import Values, is_per_learner
+from ...rules import Rule, Scheduled
+from ...rules.knots import Knots
+from ..budget import WORK, Budget, EndsEarly, NoTheory
 from ..equations import Equations
-from ..paths import Path, follow
-from .adjoint import Adjoint, Effects, factor_of, log_errors
+from ..methods import METHODS, integrate
+from ..paths import Path, fewest_batches_for_ode
+from ..posing import answering, pose, refuse_without_theory
+from ..snapshot import TheoryState
+from ..subgroup import Subgroup
+from .adjoint import Adjoint, Effects, ScheduleProblem
 
-TOLERANCE = 3e-3  # of the final error
-_AIM, _GOOD_ENOUGH = 3e-5, 5e-4  # what is left to gain; the second once progress is slow
+_MOST_KNOTS, _WORK_OF_A_SEARCH = 256, 10 * WORK
+# What is left to gain when the search stops, as shares of the tolerance. The second applies once
+# progress is slow.
+_AIM, _GOOD_ENOUGH = 1 / 100, 1 / 6
 _FEWEST_CELLS, _MOST_CELLS = 24, 200
 _ROUNDS, _ITERATIONS = 16, 8
-_TRUSTED = np.log(6)  # how far a round may move a knot
-_LEAST = 1e-6  # of the best constant
-_NO_FACTOR = -150.0  # a logarithm
-_HARDLY = 3e-3  # a change of ln ε_g
+_TRUSTED = np.log(6)  # how far one round may move the logarithm of a knot
+_LEAST = 1e-6  # the smallest knot, as a share of the best constant
+_NO_FACTOR = -150.0  # the logarithm of a factor that has no effect
+_NO_EFFECT = 3e-3  # a change of the objective's logarithm that counts as none
+_DIVERGED = 1e3  # stands for the objective's logarithm where a learner diverges
+_MOST_BLUR = 1e-5
+_TILT = 0.2  # the change of the first and last knots' logarithms in the final test
+
+
+def optimal_schedule(
+    student: Students,
+    teacher: Teachers,
+    rule: Rule | Mapping[str, Rule],
+    t_max: float,
+    *,
+    max_factor: float,
+    knots: int = 32,
+    tolerance: float = 3e-3,
+    objective: str = "eps_g",
+    learner: str | None = None,
+    method: str = "auto",
+    inputs: Any = "gaussian",
+    observe: Mapping[str, Observable] | None = None,
+    batch_size: int = 1,
+    learns_from: Mapping[str, str | Sequence[str]] | None = None,
+    vote: Sequence[str] | None = None,
+) -> Scheduled:
+    """`rule` with the factor of time that gives the least `objective` at `t_max`, for N → ∞.
+
+    The search starts from the best constant, and finds the nearest optimum.
+
+    Args:
+        max_factor: the factor stays between 0 and this. With a rule of η = 1 the factor is η.
+        knots: the factor is a power of 1 + t between this many times. 1 gives the best constant.
+        tolerance: the share of the objective that may be left to gain, or be uncertain.
+        objective: a variable of `solve` that is one positive number, such as "eps_average",
+            "eps_vote" or a name in `observe`.
+        learner: in a group, whose rule is scheduled and whose variable counts. The others keep
+            their rules. With None, one rule that all learners share is scheduled for all, and the
+            objective must be a variable of the whole group.
+        method, inputs, observe, batch_size, learns_from, vote: as for `solve`.
+
+    Returns:
+        A rule to train or solve with: in a group, that of the `learner`. `.factor(t)` gives its
+        factor.
+
+    Raises:
+        NoTheory: a `ValueError` with the reason, if there is no theory or no convergence.
+    """
+    t_max, method = arguments.positive("t_max", t_max), arguments.choice("method", method, METHODS)
+    if max_factor is None or max_factor == math.inf:
+        raise ValueError(
+            f"max_factor must be a finite number, got {max_factor!r}. Without a cap, the best "
+            "schedule of a sign rule would erase the start with an infinite step."
+        )
+    most, knots = arguments.positive("max_factor", max_factor), arguments.integer("knots", knots)
+    if knots > _MOST_KNOTS:
+        raise ValueError(
+            f"knots must be at most {_MOST_KNOTS}, got {knots}; 32 are usually enough."
+        )
+    if not isinstance(objective, str):
+        raise TypeError(
+            f"objective must be the name of a variable, got {objective!r}. Give a function a name "
+            "in observe."
+        )
+    tolerance = arguments.number("tolerance", tolerance, 1e-4, 0.5)
+    config = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
+    bar = ProgressBar(None, math.inf, bar_format="Searching for a schedule: {n} tried [{elapsed}]")
+
+    with answering("best schedule"), bar:
+        whole, start = pose(config)
+        refuse_without_theory(whole, start, method)
+        goal = _Goal(objective, _checked_learner(whole, rule, learner))
+        model, start = goal.needed_part(whole, start)
+        equations = Equations(
+            model,
+            start,
+            (0, t_max),
+            Budget(_WORK_OF_A_SEARCH),
+            method,
+            is_minimal=model.inputs.spectrum is None,
+        )
+        goal.check(equations)
+        if round(t_max * model.size) < model.batch_size > 1:
+            raise NoTheory(
+                f"the first batch ends at t = {equations.period:g}, so nothing is learned by t_max"
+            )
+        averaging = equations.averaging()
+
+        def search() -> tuple[np.ndarray, float]:
+            averaged = equations.using(averaging.build())
+            _refuse_large(averaged, t_max, knots)
+            value = partial(goal.value_at, averaged)
+            problem = ScheduleProblem(averaged, t_max, goal.are_scheduled(model), value, tolerance)
+            return _Optimiser(problem, most, tolerance, bar).best(knots)
+
+        logs, expected = averaging.run(search)
+        factor = Knots(t_max, tuple(np.fmin(np.exp(logs), most).tolist()))
+        is_scheduled = goal.are_scheduled(whole)
+        best = Scheduled(whole.learners[is_scheduled.argmax()].rule, factor)
+        rules = {x.name: best if is_scheduled[i] else x.rule for i, x in enumerate(whole.learners)}
+        config = replace(config, rule=rules if whole.names else best)
+        _verify(config, goal, method, t_max, expected, tolerance)
+    return best
+
+
+def _checked_learner(model: Model, rule: Any, learner: Any) -> str | None:
+    if learner is not None and not model.names:
+        raise ValueError("learner names a learner, so student must be a dict of them, by name.")
+    if learner is not None:
+        return arguments.choice("learner", learner, model.names)
+    if len(model.names) == 1:
+        return model.names[0]
+    if isinstance(rule, Mapping):
+        raise ValueError(
+            f"Each learner has its own rule, so say whose to schedule: learner={model.names[-1]!r}."
+        )
+    return None
+
+
+class _Goal(NamedTuple):
+    """What a schedule is for."""
+
+    objective: str
+    learner: str | None  # None where all learners are scheduled
+
+    def are_scheduled(self, model: Model) -> np.ndarray:
+        return np.array([self.learner in (None, x.name) for x in model.learners])
+
+    def needed_part(self, model: Model, start: TheoryState) -> tuple[Model, TheoryState]:
+        """The model and its start, without the learners that the objective does not depend on."""
+        if self.learner is None or not is_per_learner(self.objective):
+            return model, start
+        part = Subgroup(model, model.depends_on[model.names.index(self.learner)])
+        return part.model, part.part_of(start)
+
+    def check(self, equations: Equations) -> None:
+        """Refuse an objective that is not one number."""
+        model, coordinates = equations.model, equations.coordinates
+        values = coordinates.measure(State.stack([coordinates.start]))
+        numbers = [
+            name
+            for name, value in values.items()
+            if value.ndim == 1 + bool(model.names and is_per_learner(name))
+        ]
+        arguments.choice("objective", self.objective, numbers)
+        if model.names and self.learner is None and is_per_learner(self.objective):
+            raise ValueError(
+                f"Each learner has its own {self.objective}, so say whose to minimise: "
+                f"learner={model.names[-1]!r}. To schedule all learners alike, give an objective "
+                "of the whole group, such as 'eps_vote' or a name in observe."
+            )
+
+    def value_in(self, model: Model, values: Values) -> float:
+        """The objective among the variables at one time."""
+        value = values[self.objective][0]
+        return float(value[self.are_scheduled(model).argmax()] if value.ndim else value)
+
+    def value_at(self, equations: Equations, state: State) -> float:
+        return self.value_in(equations.model, equations.coordinates.measure(State.stack([state])))
+
+
+def _refuse_large(equations: Equations, t_max: float, knots: int) -> None:
+    """Refuse at once if a search of the usual length would pass the cap on work."""
+    in_a_trial = 100.0
+    if equations.period:
+        batches = t_max / equations.period
+        in_a_trial = min(batches, fewest_batches_for_ode(equations)) * equations.pieces(t_max)
+    in_a_gradient = max(knots, _FEWEST_CELLS) * min(equations.coordinates.size, 40)
+    evaluations = 20 * in_a_trial + 10 * (in_a_trial + in_a_gradient) * (knots > 1)
+    budget, left = equations.budget, equations.budget.left
+    for slack in (30, 1):  # the first evaluation also builds what later ones reuse
+        budget.left = slack * left / evaluations
+        try:
+            equations.moments(t_max / 2, equations.coordinates.start)
+        except EndsEarly:
+            raise NoTheory(
+                f"the model is too large: a search takes about {evaluations:,.0f} averages, which "
+                "would pass the cap on work; fewer units, fewer batches or knots=1 need less"
+            ) from None
+        finally:
+            budget.left = left
+
+
+def _verify(
+    config: Config, goal: _Goal, method: str, t_max: float, expected: float, tolerance: float
+) -> None:
+    """Solve the scheduled model as `solve` does, and refuse unless it gives what was expected."""
+    model, start = goal.needed_part(*pose(config))
+    final = integrate(model, start, np.array([0, t_max]), method)
+    if final.diverged_at is not None:
+        raise NoTheory(
+            "its steps make the student so long that it counts as diverged; lower max_factor"
+        )
+    reached = goal.value_in(model, values := measure(model, final.states[-1:]))
+    error = final.error
+    if len(model.learners) > 1 or goal.objective != "eps_g":
+        # That estimate is for other variables, so the objective is compared with the checks'.
+        ends = (Equations(model, x, (t_max, t_max), Budget(WORK)) for x in final.end.checks)
+        error = max(abs(goal.value_at(x, x.coordinates.start) - reached) for x in ends)
+        error += np.sum(values.get(f"{goal.objective}_error", 0.0))
+    if not (error := max(error, abs(reached - expected))) <= tolerance * reached:
+        raise NoTheory(
+            f"the search does not converge: the numeric averages leave the final {goal.objective} "
+            f"= {reached:.3g} uncertain by {error:.2g}{_advice(error / reached)}"
+        )
+
+
+def _advice(share: float) -> str:
+    return f"; tolerance={1.5 * share:.1g} would accept that" if 0 < share < 0.3 else ""
 
 
 class _Converged(Exception):
-    pass
+    """Stops SciPy's search early."""
 
 
-class Optimiser:
-    """Its variables are the logarithms of the factor at the knots."""
+class _Tried(NamedTuple):
+    """A schedule, the logarithm of its objective, and how its knots change that."""
+
+    logs: np.ndarray
+    value: float
+    effects: Effects
+
+
+class _Optimiser:
+    """Minimises the objective's logarithm. Its variables are the logarithms of the knots."""
 
     def __init__(
-        self,
-        equations: Equations,
-        method: AveragingMethod,
-        t_max: float,
-        most: float,
-        bar: ProgressBar,
+        self, problem: ScheduleProblem, most: float, tolerance: float, bar: ProgressBar
     ) -> None:
-        self._t_max, self._top, self._bar, self._trials = t_max, np.log(most), bar, 0
-        accuracy = (averages := method.build()).accuracy
-        accuracy = accuracy._replace(tolerance=max(accuracy.tolerance, 1e-6), is_rough=True)
-        self._equations = equations.using(averages, accuracy)
-        self._adjoint = Adjoint(equations.using(averages), t_max)
+        self._problem, self._top, self._bar, self._trials = problem, np.log(most), bar, 0
+        self._tolerance, self._aim = tolerance, _AIM * tolerance
 
-    def trial(self, logs: np.ndarray) -> tuple[float, Path | None]:
-        """ln ε_g at the end, which is infinite if the student diverges."""
-        equations, factor = self._equations, factor_of(logs, self._t_max)
-        self._trials += 1
+    def best(self, knots: int) -> tuple[np.ndarray, float]:
+        """The logarithms of the best knots, and their objective."""
+        log, value = self._best_constant(precision=1e-3 if knots == 1 else 0.2)
+        logs = np.full(knots, log)
+        if knots > 1:
+            logs, value, _ = self._improved(logs)
+            self._refuse_false_optimum(logs, value)
+        return logs, math.exp(value)
+
+    def _trial(self, logs: np.ndarray, times: np.ndarray | None = None) -> tuple[float, Path]:
+        """The objective's logarithm, and the path to it through these times."""
+        problem, self._trials = self._problem, self._trials + 1
         self._bar.update(self._trials)
-
-        def pushes(t: float, state: State) -> Moments:
-            return equations.averages(t, state).scaled(np.full((1, 1), factor(t)))
-
-        times = 0, self._t_max
-        path = follow(
-            equations.adjusted(lambda _: pushes), equations.coordinates.start, times, is_dense=True
-        )
+        path = problem.follow(logs, np.array([0, problem.t_max]) if times is None else times)
         if path.stopped_at is not None:
-            return np.inf, None
-        if equations.blur(path.end) > 1e-5:
+            return _DIVERGED, path
+        if problem.equations.blur(path.end) > _MOST_BLUR:
             raise NoTheory(
                 "the error falls so far that it has too few digits left to compare schedules by; "
                 "try a shorter t_max"
             )
-        return float(log_errors(equations, State.stack([path.end]))[0]), path
+        if not 0 < (value := problem.objective(path.end)) < math.inf:
+            raise NoTheory(
+                f"the objective must be positive, since schedules are compared by its logarithm, "
+                f"but one schedule makes it {value:.3g}"
+            )
+        return math.log(value), path
 
-    def best_constant(self) -> float:
+    def _best_constant(self, precision: float) -> tuple[float, float]:
+        """The logarithms of the best constant factor, to this precision, and of its objective."""
         from scipy.optimize import minimize_scalar
 
         def value(log: float) -> float:
-            return min(self.trial(np.array([log]))[0], 1e3)
+            return self._trial(np.array([log]))[0]
 
-        # Down from the cap, until the rule hardly acts. A sign rule's error may be flat for long.
+        # Go down from the cap until the rule hardly acts. A sign rule's error may be flat for long.
         step, idle, logs, values = np.log(3), value(_NO_FACTOR), [self._top], [value(self._top)]
-        while len(values) < 4 or np.abs(np.subtract(values[-2:], idle)).max() > _HARDLY:
-            is_flat = len(values) > 3 and np.ptp(values[-4:]) < _AIM and values[-1] < 1e3
-            if logs[-1] < min(self._top, 0) + np.log(_LEAST) and (
-                is_flat or logs[-1] < _NO_FACTOR / 2
-            ):
+        while len(values) < 4 or np.abs(np.subtract(values[-2:], idle)).max() > _NO_EFFECT:
+            is_flat = len(values) > 3 and np.ptp(values[-4:]) < self._aim and values[-1] < _DIVERGED
+            is_tiny = logs[-1] < min(self._top, 0) + np.log(_LEAST)
+            if is_tiny and (is_flat or logs[-1] < _NO_FACTOR / 2):
                 break
             logs.append(logs[-1] - step)
             values.append(value(logs[-1]))
-        if min(values) == 1e3:
-            raise NoTheory("the student diverges with every factor that was tried")
+        if min(values) == _DIVERGED:
+            raise NoTheory("a student diverges with every factor that was tried")
         # Where the size of the factor makes no difference, one near 1 is the most convenient.
-        ties = [log for log, own in zip(logs, values, strict=True) if own < min(values) + _AIM]
-        best = min(ties, key=abs)
-        bounds = best - step, min(best + step, self._top)
-        found = minimize_scalar(value, bounds=bounds, method="bounded", options={"xatol": 1e-3})
-        return float(found.x if found.fun < min(values) - 1e-7 else best)
+        ties = [
+            pair for pair in zip(logs, values, strict=True) if pair[1] < min(values) + self._aim
+        ]
+        best = min(ties, key=lambda pair: abs(pair[0]))
+        bounds = best[0] - step, min(best[0] + step, self._top)
+        found = minimize_scalar(
+            value, bounds=bounds, method="bounded", options={"xatol": precision}
+        )
+        return (float(found.x), float(found.fun)) if found.fun < min(values) - 1e-7 else best
 
-    def improved(self, logs: np.ndarray) -> np.ndarray:
-        """By L-BFGS-B, in rounds that each scale the variables by their curvature anew."""
+    def _improved(self, logs: np.ndarray) -> _Tried:
+        """The optimum nearest to `logs`, by rounds of L-BFGS-B that each rescale the variables."""
         from scipy.optimize import minimize
 
-        intervals = len(logs) - 1
-        self._cells = intervals * math.ceil(_FEWEST_CELLS / intervals)
-        self._best, progress = self._tried(logs), 0.0
+        intervals, tolerance, progress = len(logs) - 1, self._tolerance, 0.0
+        self._adjoint = Adjoint(self._problem, intervals * math.ceil(_FEWEST_CELLS / intervals))
+        self._best = _Tried(logs, _DIVERGED, Effects(0 * logs, 0 * logs))
+        self._best = self._tried(logs)
         for _ in range(_ROUNDS):
-            value, first, effects = self._best
-            weights = np.abs(effects.first) / 2 + np.abs(effects.second)
-            scales = np.sqrt(weights + 1e-3 * weights.mean() + 1e-12)
+            first, value, effects = self._best
+            curvatures = np.abs(effects.first) / 2 + np.abs(effects.second)
+            scales = np.sqrt(curvatures + 1e-3 * curvatures.mean() + 1e-12)
             low = np.fmax(first - _TRUSTED, logs.min() + np.log(_LEAST))
             bounds = np.stack([low, np.fmin(first + _TRUSTED, self._top)], 1) * scales[:, None]
             options = {"maxiter": _ITERATIONS, "maxls": 4, "ftol": 1e-12, "gtol": 0}
             try:
                 self._stop_if_converged()
-                objective = partial(self._objective, scales)
+                function = partial(self._value_and_gradient, scales)
                 minimize(
-                    objective, first * scales, (), "L-BFGS-B", True, bounds=bounds, options=options
+                    function, first * scales, (), "L-BFGS-B", True, bounds=bounds, options=options
                 )
             except _Converged:
                 break
-            progress, gain = value - self._best[0], self._gain()
-            if max(progress, gain) < _GOOD_ENOUGH or (
-                progress < _AIM and self._cells > _MOST_CELLS
+            progress, gain = value - self._best.value, self._gain()
+            is_finest = self._adjoint.cells > _MOST_CELLS
+            if max(progress, gain) < _GOOD_ENOUGH * tolerance or (
+                progress < self._aim and is_finest
             ):
                 break
-            if progress < 0.1 * gain and self._cells <= _MOST_CELLS:  # the gradient is too crude
-                self._cells *= 3
-                self._best = self._tried(self._best[1])
-        if (gain := self._gain()) > TOLERANCE or (gain >= _AIM and progress > TOLERANCE / 3):
+            if progress < 0.1 * gain and not is_finest:  # the gradient is too crude
+                self._adjoint = Adjoint(self._problem, 3 * self._adjoint.cells)
+                self._best = self._tried(self._best.logs)
+        gain = self._gain()
+        self._refuse_unfinished(max(gain, 3 * progress * (gain >= self._aim)))
+        return self._best
+
+    def _refuse_false_optimum(self, logs: np.ndarray, value: float) -> None:
+        """Test the adjoint's verdict by tilting the schedule both ways.
+
+        The adjoint misses an objective that moves in steps, and the times at which a rule jumps.
+        """
+        tilt = _TILT * np.linspace(-1, 1, len(logs))
+        values = [self._trial(np.fmin(logs + x, self._top))[0] for x in (tilt, -tilt)]
+        self._refuse_unfinished(value - min(values))
+
+    def _refuse_unfinished(self, gain: float) -> None:
+        if not gain <= self._tolerance:
             raise NoTheory(
-                f"the search does not converge: about {max(gain, progress):.1%} of the error may "
-                "be left to gain; try fewer knots or a smaller max_factor"
+                f"the search does not converge: about {gain:.1%} of the objective may be left to "
+                f"gain; try fewer knots, a smaller max_factor or a larger tolerance"
             )
-        return self._best[1]
 
     def _gain(self) -> float:
-        _, logs, effects = self._best
-        return effects.gain(np.exp(self._top - logs))
+        return self._best.effects.gain(np.exp(self._top - self._best.logs))
 
     def _stop_if_converged(self) -> None:
-        if self._gain() < _AIM:
+        if self._gain() < self._aim:
             raise _Converged
 
-    def _tried(self, logs: np.ndarray) -> tuple[float, np.ndarray, Effects]:
-        value, path = self.trial(logs)
-        if path is None:  # steeply uphill, so that the line search turns back
-            return self._best[0] + 10, logs, Effects(0 * logs, 0 * logs + 5 / len(logs))
-        return value, logs, self._adjoint.effects(path, logs, self._cells)
+    def _tried(self, logs: np.ndarray) -> _Tried:
+        value, path = self._trial(logs, self._adjoint.times)
+        if value == _DIVERGED:  # make it steeply uphill, so that the line search turns back
+            return _Tried(logs, self._best.value + 10, Effects(0 * logs, 0 * logs + 5 / len(logs)))
+        return _Tried(logs, value, self._adjoint.effects(path, logs))
 
-    def _objective(self, scales: np.ndarray, x: np.ndarray) -> tuple[float, np.ndarray]:
+    def _value_and_gradient(self, scales: np.ndarray, x: np.ndarray) -> tuple[float, np.ndarray]:
         logs = np.fmin(x / scales, self._top)
-        is_known = np.allclose(logs, self._best[1], rtol=0, atol=1e-12)
-        value, _, effects = tried = self._best if is_known else self._tried(logs)
-        if value < self._best[0]:
+        is_known = np.allclose(logs, self._best.logs, rtol=0, atol=1e-12)
+        tried = self._best if is_known else self._tried(logs)
+        if tried.value < self._best.value:
             self._best = tried
             self._stop_if_converged()
-        return value, (effects.first + 2 * effects.second) / scales
+        return tried.value, tried.effects.gradient / scales

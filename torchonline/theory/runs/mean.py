@@ -133,7 +133,7 @@ def fluctuations_of(
     return Fluctuations(values, max(x.error for x in spreads), first.note), covariances
 
 
-class _Candidate(NamedTuple):
+class _ScoredClass(NamedTuple):
     """A class of replicas that may still be cut in two."""
 
     members: np.ndarray
@@ -153,9 +153,9 @@ def classes_of(model: Model, weight: Tensor, whole: ReplicaClass) -> list[Replic
         rows, fixed = spectrum.to_axes(rows), spectrum.to_axes(fixed)
         metrics.append(spectrum.variances)
 
-    def scored(members: np.ndarray) -> _Candidate:
+    def scored(members: np.ndarray) -> _ScoredClass:
         own = rows if len(members) == len(rows) else rows[torch.from_numpy(members)]
-        return _Candidate(members, np.hstack([_scores(own, fixed, metric) for metric in metrics]))
+        return _ScoredClass(members, np.hstack([_scores(own, fixed, metric) for metric in metrics]))
 
     classes = coarser = [first := scored(whole.members)]
     while len(classes) < _MOST_CLASSES:
@@ -186,7 +186,7 @@ def classes_of(model: Model, weight: Tensor, whole: ReplicaClass) -> list[Replic
     return courses
 
 
-def _is_among(own: _Candidate, classes: list[_Candidate]) -> bool:
+def _is_among(own: _ScoredClass, classes: list[_ScoredClass]) -> bool:
     return any(x is own for x in classes)
 
 
@@ -214,7 +214,7 @@ def _excess(scores: np.ndarray) -> float:
     return float(np.square(scores).mean(0).sum())
 
 
-def _halves(own: _Candidate) -> list[np.ndarray]:
+def _halves(own: _ScoredClass) -> list[np.ndarray]:
     """Cut a class across the widest axis of its scores, where that leaves the least variance."""
     places = own.scores @ np.linalg.svd(own.scores, full_matrices=False)[2][0]
     order, sizes = places.argsort(kind="stable"), np.arange(1, len(places))

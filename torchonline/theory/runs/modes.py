@@ -15,7 +15,7 @@ from ...dynamics.state import State, scaled
 from ..averages.base import Averages, Moments
 from ..budget import WORK, Budget
 from ..caveats import unaligned_spikes
-from ..distance import over
+from ..distance import safe_divide
 from ..equations import Equations
 from ..methods import integrate_early_part
 from ..modal.coordinates import ModeCoordinates
@@ -70,7 +70,7 @@ class FiniteModes(ModeCoordinates):
         here, wider = (pushes(t, replace(seen, scatter=x * seen.scatter)) for x in (1, _WIDER))
         expected = (_WIDER - 1) * np.trace(here.response @ seen.scatter @ here.response.T)
         return float(
-            np.clip(over(np.trace(wider.noise - here.noise), expected), 1, _MOST_VARIATION)
+            np.clip(safe_divide(np.trace(wider.noise - here.noise), expected), 1, _MOST_VARIATION)
         )
 
 
@@ -94,7 +94,10 @@ def shares_in_teacher(model: Model) -> np.ndarray:
     assert spectrum is not None
     rows = spectrum.to_axes(task.teacher_rows[task.truth_rows])
     parts, levels = (rows.square() * spectrum.variances).cpu().numpy(), spectrum.levels
-    return np.bincount(levels.of_axis, over(parts, parts.sum(1)[:, None]).max(0)) / levels.counts
+    return (
+        np.bincount(levels.of_axis, safe_divide(parts, parts.sum(1)[:, None]).max(0))
+        / levels.counts
+    )
 
 
 def exact_mean(model: Model, start: TheoryState, times: np.ndarray, share: float) -> Trajectory:
