@@ -107,6 +107,11 @@ def optimal_schedule(
         whole, start = pose(config)
         refuse_without_theory(whole, start, method)
         goal = _Goal(objective, _checked_learner(whole, rule, learner))
+        is_scheduled = goal.are_scheduled(whole)
+        if not isinstance(own_rule := whole.learners[is_scheduled.argmax()].rule, Rule):
+            raise NoTheory(
+                f"only a Rule can be scheduled, and {type(own_rule).__name__} is not one"
+            )
         model, start = goal.needed_part(whole, start)
         equations = Equations(
             model,
@@ -132,8 +137,7 @@ def optimal_schedule(
 
         logs, expected = averaging.run(search)
         factor = Knots(t_max, tuple(np.fmin(np.exp(logs), most).tolist()))
-        is_scheduled = goal.are_scheduled(whole)
-        best = Scheduled(whole.learners[is_scheduled.argmax()].rule, factor)
+        best = Scheduled(own_rule, factor)
         rules = {x.name: best if is_scheduled[i] else x.rule for i, x in enumerate(whole.learners)}
         config = replace(config, rule=rules if whole.names else best)
         _verify(config, goal, method, t_max, expected, tolerance)
