@@ -151,6 +151,10 @@ class MarginAnalysis:
     def is_smooth(self) -> bool:
         return self.unread is None and all(margin.kind != SWITCH for margin in self.margins)
 
+    def piece_degree(self, slot: int) -> float:
+        """The degree of a slot as a polynomial between the roots of switches, or inf."""
+        return self._facts[slot].piece_degree
+
     def _stage_of(self, margin: TracedMargin) -> int:
         return self._facts[margin.slot].stage
 

@@ -120,6 +120,11 @@ class Lesson:
         return tuple(self.sample_memory.shape[1:]) if isinstance(self.rule, StatefulRule) else None
 
     @property
+    def is_sequential(self) -> bool:
+        """Whether an answer depends on other examples too, through a memory or an episode."""
+        return self.memory_shape is not None or (self.length or 1) > 1
+
+    @property
     def normals(self) -> int:
         return sum(draw.width for draw in self.draws if draw.kind == "normal")
 
@@ -143,10 +148,6 @@ class Lesson:
     def why_no_theory(self) -> str | None:
         if self.changes_weights:
             return f"{self.name} is a WeightRule, whose update need not depend on overlaps alone"
-        if self.memory_shape is not None:
-            return f"{self.name} is a StatefulRule, and the theory does not follow a rule's state"
-        if self.length:
-            return f"{self.name} has episodes"
         return self.task.why_not_gaussian
 
 

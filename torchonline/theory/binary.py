@@ -58,7 +58,7 @@ def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str 
 def _needs_only_covariances(lesson: Lesson) -> bool:
     """Whether the averages of this rule on linear units depend only on the fields' covariances."""
     try:
-        degree = MarginAnalysis(trace(lesson), ("field", "fixed_field")).degree
+        degree = MarginAnalysis(trace(lesson), ("field", "fixed_field", "memory")).degree
     except CannotCompile:
         return False
     return degree <= 1 or analytic.find_entry(lesson) is not None

@@ -71,6 +71,7 @@ class _Solution(NamedTuple):
     curves: np.ndarray  # [t, count]: the variables in `JUDGED`
     names: tuple[str, ...]  # of the curves
     lengths: np.ndarray  # [t, learners]
+    seen: State  # at the times that were asked for, as the averages take it
     visits: Visits
     doubts: tuple[Doubt, ...]
 
@@ -128,7 +129,8 @@ class _CurveSolver:
                 own = found.trajectory
                 end = replace(own.end, checks=tuple(x.trajectory.end for x in checks))
                 error = own.error + averages.accuracy.least_error
-                own = replace(own, end=end, points=count, error=error)
+                states = replace(own.states, memory=averages.mean_memories(times, found.seen))
+                own = replace(own, states=states, end=end, points=count, error=error)
                 return found._replace(trajectory=own), errors
             count *= 4
 
@@ -184,6 +186,7 @@ class _CurveSolver:
             np.hstack([*curves.values()]),
             tuple(name for name, part in curves.items() for _ in part.T),
             values["l"].reshape(len(self._times), -1),
+            coordinates.seen(asked),
             path.visits,
             tuple(doubts),
         )

@@ -123,6 +123,9 @@ class Coordinates(ABC):
         for (role, index), rows in model.row_places.items():
             if role is Role.TEACHER:
                 continue
+            if role is Role.INPUT:  # these rows are 0 in the theory, so any leader will do
+                self.leaders[rows] = model.rows_of(index).start
+                continue
             network = model.learners[index].student
             if network.readout is not None and network.activation in ("linear", "erf", "relu"):
                 self.share_output[np.ix_(rows, rows)] = True
@@ -181,9 +184,9 @@ class Coordinates(ABC):
     # The flat vector: the coordinates, each scatter's upper triangle, and the scalars that move.
 
     def _lay_out_vector(self) -> None:
-        """A batch's sums are 0 between batches, so the vector leaves them out."""
+        """The vector leaves out a batch's sums and an episode's inputs: between two they are 0."""
         model, start, count = self.model, self.start, self.rows
-        first = layout.of_role(model.row_places, Role.BATCH).stop
+        first = max(layout.of_role(model.row_places, x).stop for x in (Role.INPUT, Role.BATCH))
         self.packed_rows = slice(first, count)
         self.upper = i, j = np.add(np.triu_indices(count - first), first)
         places = np.arange(start.scatter.size).reshape(start.scatter.shape)

@@ -16,8 +16,7 @@ from ..dynamics.divergence import diverged_since
 from ..dynamics.model import Model
 from ..dynamics.state import State
 from .averages.base import Accuracy, Averages, Moments
-from .averages.method import AveragingMethod, ModelAverages
-from .averages.probe import probes_of
+from .averages.method import AveragingMethod, ModelAverages, probes_of
 from .budget import Budget
 from .coordinates import Coordinates, WhiteCoordinates
 from .distance import safe_divide

@@ -100,7 +100,7 @@ class _LessonEvents:
                 points = lines(example, x)
                 column = as_uniform(z)[:, None] if name == "uniforms" else z[:, None]
                 scale = np.maximum(lengths[name], 1e-3) if name in lengths else 1.0
-                return points | {name: column * scale * np.ones_like(points[name])}
+                return points | {name: column * np.resize(scale, points[name].shape[1])}
 
             cuts = outer_cuts(self._probe, planes, 2, grid, self._probe.changing, (name,))
             found.append(Cuts(*(part[cuts.functions == CROSSING] for part in cuts)))

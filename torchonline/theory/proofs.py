@@ -147,10 +147,13 @@ class UpdateProver:
         for kind in ("normal", "uniform"):
             columns = model.noise.columns(index, turn, kind)
             inputs[kind + "s"] = [names.atom((kind, i)) for run in columns for i in np.r_[run]]
+        unknown = [[names.atom((index, i)) for i in range(len(own) + lesson.scalars)]] * 4
+        if lesson.is_sequential:  # its answer depends on examples that have no symbols here
+            return unknown
         try:
             program = trace(lesson)
         except CannotCompile:
-            return [[names.atom((index, i)) for i in range(len(own) + lesson.scalars)]] * 4
+            return unknown
         values, frame = names.run(program, inputs, t, lesson.recording.calls), program.frame
         zeros = [Monomial(0.0)] * max(len(own), lesson.scalars)
         f, shrinkage, g = (

@@ -133,17 +133,19 @@ def _spreading(A: np.ndarray, scatter: np.ndarray, is_finite: bool) -> np.ndarra
 def _passing(model: Model, rows: int, ends: int) -> tuple[np.ndarray, np.ndarray]:
     """`Learner.passing` as matrices: the change of each row as shares of the rows, and of f xᵀ/N.
 
-    `ends` is 1 for the last example of a batch, and otherwise 0.
+    `ends` is 1 for the last example of a batch, and otherwise 0. The shares that pass once in an
+    episode are spread over its examples.
     """
     first_unit, places = model.student_rows.start, model.row_places
     shares, gains = np.zeros((rows, rows)), np.zeros((rows, model.student_rows.stop - first_unit))
     for index, learner in enumerate(model.learners):
-        passing = learner.passing(ends, model.batch_size, in_limit=model.batch_size > 1)
+        length = learner.lesson.length or 1
+        passing = learner.passing(ends, model.batch_size * length, in_limit=model.batch_size > 1)
         for role, (kept, sources, gain) in passing.items():
             if place := places.get((role, index)):
-                shares[place, place] = kept - 1
+                shares[place, place] = (kept - 1) / length
                 gains[place, np.subtract(places[Role.STUDENT, index], first_unit)] = gain
                 for source, share in sources.items():
                     if (source, index) in places:
-                        shares[place, places[source, index]] = share
+                        shares[place, places[source, index]] = share / length
     return shares, gains

@@ -60,6 +60,8 @@ def why_no_fluctuations(model: Model) -> str | None:
         )
     if len(model.state_entries) or any(x.mixes or x.reads("Q_matrix") for x in model.learners):
         return "fluctuations are not computed for slow variables or coupled units"
+    if any(lesson.is_sequential for lesson in model.lessons):
+        return "fluctuations are not computed for a rule with a memory or with episodes"
     return model.why_no_theory
 
 

@@ -84,11 +84,7 @@ class Cloud:
         return moments._replace(drift=moments.drift + pull)
 
     def _from_sums(self, field_map: FieldMap, sums: CloudSums) -> Moments:
-        with_y, with_z = np.split(sums.with_axes, [self.own_axes.start], -1)
-        responses = np.einsum("kij,kjl->kil", with_z, field_map.inverse)
-        drift = np.einsum("kia,kad->id", with_y, field_map.basis)
-        drift += np.einsum("kij,kjd->id", responses, field_map.aside)
-        of_f = Moments(drift, responses.sum(0), sums.products.sum(0))
+        of_f = Moments(*field_map.pulls(sums.with_axes), sums.products.sum(0))
         return self.probe.with_extras(of_f, sums.extras.sum(1))
 
 

@@ -74,6 +74,14 @@ class FieldMap(NamedTuple):
         fields = points[..., : self.matrix.shape[1]] @ torch.from_numpy(self.matrix)
         return fields if self.centre is None else fields + torch.from_numpy(self.centre)[:, None]
 
+    def pulls(self, with_axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`Moments.drift` and `.response`, from each view's sums of f times y and z."""
+        with_y, with_z = np.split(with_axes, [self.basis.shape[1]], -1)
+        responses = np.einsum("kij,kjl->kil", with_z, self.inverse)
+        drift = np.einsum("kia,kad->id", with_y, self.basis)
+        drift += np.einsum("kij,kjd->id", responses, self.aside)
+        return drift, responses.sum(0)
+
     def refuse_dependent_fields(self) -> None:
         """`at_same_fields` needs the fields to have a density."""
         count, units = self.basis.shape[1], self.aside.shape[1]
@@ -84,10 +92,11 @@ class FieldMap(NamedTuple):
                 "how the averages of a rule with jumps change there"
             )
 
-    def at_same_fields(self, other: "FieldMap", points: Tensor) -> tuple[Tensor, Tensor]:
-        """The points at which a nearby map gives the same fields, and the factors for the weights.
+    def stretch_to(self, other: "FieldMap") -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        """Each view's stretch and shift of y and z to the same fields in a nearby map.
 
-        A difference of averages that are reweighted in this way is Price's identity.
+        A point p moves by p times the stretch, plus the shift. The third part is the factor by
+        which that changes volumes.
         """
         count, units = self.basis.shape[1], self.aside.shape[1]
         change = self.matrix - other.matrix
@@ -100,10 +109,20 @@ class FieldMap(NamedTuple):
             @ other.matrix[:, :count, :units]
             @ inverse[:, :units, count:]
         )
-        stretch, before = change @ inverse, points[..., : count + units]
-        after = before + before @ torch.from_numpy(stretch)
+        stretch, shift = change @ inverse, None
         if self.centre is not None:
-            after += torch.from_numpy((self.centre - other.centre)[:, None] @ inverse)
-        volumes = torch.from_numpy(np.abs(np.linalg.det(np.eye(count + units) + stretch)))
-        factors = volumes[:, None] * ((before * before - after * after).sum(-1) / 2).exp()
-        return torch.cat([after, points[..., count + units :]], -1), factors
+            shift = ((self.centre - other.centre)[:, None] @ inverse)[:, 0]
+        return stretch, shift, np.abs(np.linalg.det(np.eye(count + units) + stretch))
+
+    def at_same_fields(self, other: "FieldMap", points: Tensor) -> tuple[Tensor, Tensor]:
+        """The points at which a nearby map gives the same fields, and the factors for the weights.
+
+        A difference of averages that are reweighted in this way is Price's identity.
+        """
+        stretch, shift, volumes = self.stretch_to(other)
+        before, rest = points.tensor_split([stretch.shape[-1]], -1)
+        after = before + before @ torch.from_numpy(stretch)
+        if shift is not None:
+            after += torch.from_numpy(shift)[:, None]
+        densities = ((before * before - after * after).sum(-1) / 2).exp()
+        return torch.cat([after, rest], -1), torch.from_numpy(volumes)[:, None] * densities

@@ -97,10 +97,10 @@ class JointProbe:
     def _axes(self) -> FieldAxes:
         return FieldAxes(self.views[self.view_of], self.clusters)
 
-    def field_map(self, state: State) -> FieldMap:
+    def field_map(self, state: State, resolution: float = 0.0) -> FieldMap:
         """The map of all fields, with an occasion in the place of each view."""
         angles = (probe.distance.least_angle for probe in self.probes if not probe.has_tutor)
-        return self._axes.map(self.students(state), 0.0, min(angles, default=0.0))
+        return self._axes.map(self.students(state), resolution, min(angles, default=0.0))
 
     @cached_property
     def _columns(self) -> list[tuple[Tensor, Tensor, Tensor]]:

@@ -10,7 +10,7 @@ import numpy as np
 from ..._support.gaussian.adaptive import Unresolved
 from ...dynamics.model import Model
 from ...dynamics.state import State
-from ..budget import NoTheory
+from ..budget import Budget, NoTheory
 from . import analytic
 from .base import Accuracy, Averages, Moments, QuadratureSpec, Visits
 from .clouds import (
@@ -24,6 +24,8 @@ from .clusters import LineAverages, refuse_jumps_at_points
 from .joint import CloudProducts, JointProbe, Products, SignProducts
 from .one_unit import LabelAverages, PlaneAverages, noise_width
 from .probe import RANDOM, RuleProbe
+from .sequences import SequenceProbe, SequenceSource
+from .sequential import SequenceAverages, sequence_width
 from .unseen import refuse_narrow_bumps, unseen_shares
 
 FIRST_POINTS = 2**14
@@ -31,6 +33,17 @@ _CLOSED_TOLERANCES = 1e-10, 1e-8, 5e-10, 3e-10  # of the solution, and of each c
 _MOST_UNSEEN = 0.01  # the share of the averages that an analysis may miss
 
 Answer = TypeVar("Answer")
+
+
+def probes_of(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> list[RuleProbe]:
+    """A probe for each learner and source of labels. `fixed` has the teachers' coordinates."""
+    return [
+        (SequenceProbe if turn.lesson.is_sequential else RuleProbe)(
+            model, index, turn, fixed, start, budget
+        )
+        for index, learner in enumerate(model.learners)
+        for turn in dict.fromkeys(learner.turns)
+    ]
 
 
 class AveragingMethod:
@@ -59,7 +72,12 @@ class AveragingMethod:
             for probe, count in zip(probes, self.skipped, strict=True)
         ]
         self._chosen = [next(candidates) for candidates in self._untried]
-        self._joint = joint = JointProbe(model, probes, fixed) if len(model.learners) > 1 else None
+        self._source, joint = None, None
+        if any(probe.lesson.is_sequential for probe in probes):
+            self._source = SequenceSource(JointProbe(model, probes, fixed))
+        elif len(model.learners) > 1:
+            joint = JointProbe(model, probes, fixed)
+        self._joint = joint
         self._has_closed_products = (
             joint is not None and choice != "numeric" and SignProducts.suits(joint)
         )
@@ -77,6 +95,7 @@ class AveragingMethod:
         """The number of random variables in each average that is taken on Sobol points."""
         pairs = zip(self._probes, self._chosen, strict=True)
         widths = [probe.width for probe, chosen in pairs if chosen.kind == "sampled"]
+        widths += [] if self._source is None else [sequence_width(self._source)]
         return [*widths, self._joint.width] if self._joint and self._samples_products else widths
 
     def run(self, job: Callable[[], Answer]) -> Answer:
@@ -114,14 +133,16 @@ class AveragingMethod:
                 Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance)
             )
         accuracy = Accuracy(*map(max, zip(*accuracies, strict=True)))
-        return ModelAverages(self._model, self._probes, built, products, accuracy)
+        sequential = self._source and SequenceAverages(self._source, count, seed)
+        return ModelAverages(self._model, self._probes, built, products, accuracy, sequential)
 
 
 class ModelAverages:
     """The moments of all learners, as a function of the time and the model's state.
 
     They have a row for each unit, and `response` has a column for each row of the state. Tutors
-    that take turns act as their mean.
+    that take turns act as their mean. If a rule has a memory or episodes, `sequential` gives its
+    moments, and ⟨f fᵀ⟩ between all learners.
     """
 
     def __init__(
@@ -131,12 +152,15 @@ class ModelAverages:
         each: Sequence[tuple[Averages, Accuracy]],
         products: Products | None,
         accuracy: Accuracy,
+        sequential: SequenceAverages | None = None,
     ) -> None:
         self._model, self._probes, self._each = model, probes, each
-        self._products, self.accuracy = products, accuracy
+        self._products, self.accuracy, self._sequential = products, accuracy, sequential
 
     def __call__(self, t: float, state: State) -> Moments:
         moments = self.apart(t, state)
+        if self._sequential is not None:
+            return self._sequential.completed(t, state, moments)
         if self._products is None:
             return moments
         return moments._replace(noise=self._products(t, state, moments.noise))
@@ -179,7 +203,15 @@ class ModelAverages:
         if isinstance(products, CloudProducts):
             products, rough = products.near(t, state)
             roughness = max(roughness, rough)
-        return ModelAverages(self._model, self._probes, each, products, self.accuracy), roughness
+        if (sequential := self._sequential) is not None:
+            sequential, rough = sequential.near(t, state)
+            roughness = max(roughness, rough)
+        near = ModelAverages(self._model, self._probes, each, products, self.accuracy, sequential)
+        return near, roughness
+
+    def mean_memories(self, times: np.ndarray, states: State) -> np.ndarray | None:
+        """The means of the rules' memories at the states `[t, ...]`, if there are any."""
+        return None if self._sequential is None else self._sequential.mean_memories(times, states)
 
     def unseen(self, visits: Visits, duration: float, with_products: bool = True) -> np.ndarray:
         """The share of each visit's averages that comes from examples that Sobol points miss."""
@@ -191,6 +223,9 @@ class ModelAverages:
                     for some in self._probes[index].facing_each(visits)
                 ]
                 shares = np.maximum(shares, np.concatenate(each))
+        if visits and self._sequential is not None:
+            known = [self.apart(t, state).noise.diagonal() for t, state in visits]
+            shares = np.maximum(shares, self._sequential.unseen(visits, duration, known))
         products = self._products
         if with_products and isinstance(products, CloudProducts) and not products.is_exact:
             for place, (t, state) in enumerate(visits):
@@ -259,6 +294,9 @@ def _candidates(probe: RuleProbe, choice: str, is_fine: bool) -> Iterator[_Candi
 
         yield _Candidate("analytic", closed)
         return
+    if probe.lesson.is_sequential:
+        yield _Candidate("sampled", partial(_left_to_sequences, probe))
+        return
     # Nested integrals are costly, so they first try to reuse the values of a rule that stays the
     # same along the curve. New weights can magnify the errors of those, hence the tolerance.
     changes = probe.changing or probe.has_tutor
@@ -278,11 +316,25 @@ def _candidates(probe: RuleProbe, choice: str, is_fine: bool) -> Iterator[_Candi
             yield _quadrature(probe, PlaneAverages, tolerance, reuses_values)
 
     def sampled(check: int, points: int, seed: int) -> tuple[Averages, Accuracy]:
-        # A rule with jumps makes these averages a staircase, which the steps must not resolve.
-        accuracy = _numeric_accuracy(probe, 0.5 / points)._replace(is_rough=True)
-        return SobolAverages(probe, points, seed), accuracy
+        return SobolAverages(probe, points, seed), _sampled_accuracy(probe, points)
 
     yield _Candidate("sampled", sampled)
+
+
+def _left_to_sequences(
+    probe: RuleProbe, check: int, points: int, seed: int
+) -> tuple[Averages, Accuracy]:
+    """Zero moments, which `SequenceAverages` replaces."""
+
+    def nothing(t: float, state: State) -> Moments:
+        return Moments(*map(np.zeros_like, (state.coordinates, state.scatter, state.scatter)))
+
+    return nothing, _sampled_accuracy(probe, points)
+
+
+def _sampled_accuracy(probe: RuleProbe, points: int) -> Accuracy:
+    """A rule with jumps makes sampled averages a staircase, which the steps must not resolve."""
+    return _numeric_accuracy(probe, 0.5 / points)._replace(is_rough=True)
 
 
 def _quadrature(

@@ -185,8 +185,9 @@ class RuleProbe:
         self.pay_for(count)
         for start in range(0, count, self._points_at_once):
             some = slice(start, start + self._points_at_once)
+            at = (some, None) if lesson.length else some  # an episode of one example
             update = lesson(
-                Example(**{k: v[some].contiguous().to(lesson.device) for k, v in given.items()})
+                Example(**{k: v[at].contiguous().to(lesson.device) for k, v in given.items()})
             )
             self.write_answer(update, answers[:, some])
         return answers
@@ -194,7 +195,7 @@ class RuleProbe:
     def write_answer(self, update: Update, answers: Tensor) -> None:
         """Fill `answers`, `[1 + extras, points, units]`, with the lesson's `update`."""
         units, first = self.lesson.rows, 1 + self._first_of_g
-        answers[0] = update.change
+        answers[0] = update.change.flatten(1)
         if self.lesson.shrinks:
             answers[1] = update.shrinkage
         if update.shares is not None:
@@ -331,15 +332,6 @@ def as_uniform(z: np.ndarray) -> np.ndarray:
     return (
         (0.5 * torch.erfc(-(0.5**0.5) * torch.from_numpy(z))).clamp(2.0**-60, 1 - 2.0**-53).numpy()
     )
-
-
-def probes_of(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> list[RuleProbe]:
-    """A probe for each learner and source of labels. `fixed` has the teachers' coordinates."""
-    return [
-        RuleProbe(model, index, turn, fixed, start, budget)
-        for index, learner in enumerate(model.learners)
-        for turn in dict.fromkeys(learner.turns)
-    ]
 
 
 def _refuse_silent_tutor(model: Model, index: int, start: State) -> None:

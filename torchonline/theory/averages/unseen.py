@@ -30,8 +30,8 @@ _MOVES = 4
 _WINDOW, _STEP = 0.5, 1e-7  # standard deviations: of the widest window; for a slope
 _FEW_WALKERS = 0.1
 _WALKERS_FOR_A_VARIABLE, _MOST_WALKERS, _LINES_FOR_A_STATE = 96, 4096, 24
-_LEAST_POINTS = 20  # that must carry the weight of an average
-_UNSEEN = 2.0  # an answer this many times the largest on the cloud counts as unseen
+LEAST_POINTS = 20  # that must carry the weight of an average
+UNSEEN = 2.0  # an answer this many times the largest on the cloud counts as unseen
 _SPACING = 0.2  # Gauss–Hermite rules of high order see all that a grid of this spacing sees
 
 
@@ -104,7 +104,8 @@ class _Walkers:
         return unit_rows(slopes[nearest, every])
 
 
-def _moves(cloud: Cloud, visits: Visits, each: int) -> Iterator[_Move]:
+def moves(cloud: Cloud, visits: Visits, each: int) -> Iterator[_Move]:
+    """All steps of `each` walkers for every visit."""
     yield from _walk(_Walkers(cloud, visits, each))
     with np.errstate(all="ignore"):
         yield from list(_into_windows(_Walkers(cloud, visits, min(each, _LINES_FOR_A_STATE))))
@@ -185,14 +186,14 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
         negligible = 1e-6 * np.r_[squares(gap), np.ones(probe.extras)] / duration
         largest, mean = sizes.max(1), sizes.mean(1)
         carriers = safe_divide(sizes, largest[:, None])
-        too_few = carriers.sum(1) ** 2 < _LEAST_POINTS * squares(carriers)
+        too_few = carriers.sum(1) ** 2 < LEAST_POINTS * squares(carriers)
         summaries.append((largest, mean + negligible, np.where(too_few, mean, 0)))
     largest, scale, unsure = (np.stack(part, 1) for part in zip(*summaries, strict=True))
-    largest *= _UNSEEN ** np.r_[2, np.ones(probe.extras)][:, None]
+    largest *= UNSEEN ** np.r_[2, np.ones(probe.extras)][:, None]
 
     count = min(_WALKERS_FOR_A_VARIABLE * max(probe.width, 8), _MOST_WALKERS)
     unseen = np.zeros_like(scale)
-    for move in _moves(cloud, visits, count // len(visits)):
+    for move in moves(cloud, visits, count // len(visits)):
         sizes = _sizes(probe.answers(move.points).numpy()).reshape(*scale.shape, -1)
         added = np.where(sizes > largest[..., None], sizes, 0) * move.weights.reshape(
             len(visits), -1
@@ -214,7 +215,7 @@ def refuse_narrow_bumps(cloud: Cloud, visits: Visits, tolerance: float) -> None:
         both = np.concatenate([answers, answers[:1] ** 2]).swapaxes(1, 2)
         return both.reshape(-1, *x.shape)
 
-    for move in _moves(cloud, visits, _LINES_FOR_A_STATE):
+    for move in moves(cloud, visits, _LINES_FOR_A_STATE):
 
         def integrand(nodes: PanelNodes, lines: Lines = move.lines) -> IntegrandValues:
             return IntegrandValues(columns(lines, nodes.owners, nodes.points))

@@ -21,8 +21,7 @@ from ...dynamics.state import State, gram
 from ...dynamics.variables import Values
 from ..averages.analytic import unwrapped
 from ..averages.base import Averages, Moments
-from ..averages.method import AveragingMethod
-from ..averages.probe import probes_of
+from ..averages.method import AveragingMethod, probes_of
 from ..budget import WORK, Budget
 from ..coordinates import WhiteCoordinates, growth
 from ..snapshot import TheoryState
