@@ -20,7 +20,7 @@ from .sequences import SequenceLearner, SequenceProbe, SequenceSource
 from .unseen import LEAST_POINTS, UNSEEN, moves
 
 _SUMMED = ("shrinkage", "scalar_change", "shares")
-_PAIRS, _WALKERS = 32, 24  # pairs of memories or views, and walkers for each
+_PAIRS, _FEWEST_WALKERS = 16, 8  # pairs of memories or views, and walkers for each
 _PARTICLES = 256
 _REMEMBERED_STREAK = 64  # examples
 _NO_SHARE = 1e-5
@@ -75,13 +75,13 @@ class RareSearch:
     def _in_windows(self, sizes: "_LearnerSizes", probe: SequenceProbe) -> np.ndarray:
         """The mean unseen sizes in narrow windows of one call of the rule."""
         unseen, learner = np.zeros_like(sizes.scale), sizes.learner
-        if not probe.margins(RANDOM):
-            return unseen
+        if (analysis := probe.analysis(RANDOM)) is None or analysis.degree < math.inf:
+            return unseen  # a polynomial has no windows
         pairs = self._generator.integers(self._count, size=(_PAIRS, 2))
         probe.memory_pairs = self._source.split(self._memory)[probe.index].T[pairs]
-        visits = [(self._t, probe.facing(self._state))] * _PAIRS
-        runner = learner.runners[probe.lesson]
-        for move in moves(_EpisodeCloud(probe), visits, _WALKERS):
+        own, runner = probe.facing(self._state), learner.runners[probe.lesson]
+        each = max(probe.width, _FEWEST_WALKERS)
+        for move in moves(_EpisodeCloud(probe, own), [(self._t, own)] * _PAIRS, each):
             parts = {name: part.T[:, None] for name, part in move.points.items()}
             memory = parts.pop("memory", np.empty((0, 1, len(move.weights))))[:, 0]
             found = sizes.unseen(runner(runner.inputs(parts), memory), learner.length)
@@ -164,16 +164,17 @@ class _LearnerSizes:
 
 
 class _EpisodeCloud(Cloud):
-    """The space in which walkers move for a `SequenceProbe`. A view includes a pair of memories."""
+    """Where walkers move for a `SequenceProbe`, at one state. A view includes a pair of memories."""
 
     probe: SequenceProbe
 
-    def __init__(self, probe: SequenceProbe) -> None:
+    def __init__(self, probe: SequenceProbe, state: State) -> None:
         super().__init__(probe)
+        self._fields = self.field_map(state)
         self.views *= len(probe.memory_pairs)
 
     def affine_map(self, state: State, view: int) -> tuple[np.ndarray, np.ndarray]:
-        probe, fields, stop = self.probe, self.field_map(state), self.own_axes.stop
+        probe, fields, stop = self.probe, self._fields, self.own_axes.stop
         matrix, offset = np.eye(probe.width), np.zeros(probe.width)
         for step in range(probe.length):
             own = (view + step) % len(probe.shown)
