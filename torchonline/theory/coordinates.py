@@ -105,7 +105,7 @@ class Coordinates(ABC):
 
     def measure(self, states: State) -> Values:
         """The variables of the states `[t, ...]`, without a readout that is not trained."""
-        values = measure(self.model, self._measurable(states))
+        values = measure(self.model, replace(self._measurable(states), memory=states.memory))
         if not self.model.trains_readout:
             values.pop("readout", None)
         return values

@@ -1,5 +1,6 @@
 """Some learners of a model on their own, such as those that go on after others have diverged."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -32,6 +33,8 @@ class Subgroup:
         self.model = replace(whole, learners=learners, voters=voters, observables={})
         stays = np.r_[are_kept, True]  # the last is a drifting teacher
         self._rows, self._scalars = stays[whole.row_owners], stays[whole.scalar_owners]
+        sizes = [math.prod(x.memory_shape or [0]) for x in whole.learners]
+        self._memory = np.repeat(are_kept, sizes)
 
     def part_of(self, start: TheoryState) -> TheoryState:
         """The kept learners' part of the whole model's start."""
@@ -41,11 +44,15 @@ class Subgroup:
         """The kept learners' trajectory as one of the whole model, with NaN for the others."""
         rows, scalars = (np.where(x, x.cumsum() - 1, -1) for x in (self._rows, self._scalars))
         own = found.states
+        memory = np.full((len(own.Q), len(self._memory)), np.nan)
+        if own.memory is not None:
+            memory[:, self._memory] = own.memory.reshape(len(memory), -1)
         states = State(
             taken(own.coordinates, rows, -2),
             taken(taken(own.scatter, rows, -2), rows),
             taken(own.scalars, scalars),
-            exponents=None if own.exponents is None else taken(own.exponents, rows, fill=0.0),
+            memory if memory.size else None,
+            None if own.exponents is None else taken(own.exponents, rows, fill=0.0),
         )
         chance = None if found.chance is None else taken(found.chance, rows, fill=0.0)
         return replace(found, states=states, end=found.end.taken(rows, scalars), chance=chance)

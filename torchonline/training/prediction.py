@@ -15,6 +15,7 @@ from ..dynamics.state import State
 from ..engines.base import EngineStart
 from ..engines.rescaling import HELD_Q
 from ..theory.analysis.fluctuations import Fluctuations, Origin, why_no_fluctuations
+from ..theory.averages.sequential import why_misaligned
 from ..theory.binary import why_no_binary_theory
 from ..theory.budget import NoTheory
 from ..theory.caveats import uneven_inputs
@@ -79,6 +80,8 @@ class Prediction:
             if method is None:
                 raise NoTheory("theory=None turns it off")
             if reason := why_no_binary_theory(model, replicas.rows.weight, fluctuations):
+                raise NoTheory(reason)
+            if reason := why_misaligned(model, replicas.example, replicas.memory):
                 raise NoTheory(reason)
             classes, known_rows = self._classes(model, method, replicas, carry, students)
             runs_differ |= method == "auto" and (len(classes) > 1 or bool(uneven_inputs(model)))

@@ -170,7 +170,10 @@ class SteadyState:
     creeping: State | None = None  # where the search ended, with spare units still moving
 
     def _measured(self, *states: State) -> Values:
-        return self.point.equations.coordinates.measure(State.stack([*states]))
+        equations, stacked = self.point.equations, State.stack([*states])
+        seen = equations.coordinates.seen(stacked)
+        memory = equations.averages.mean_memories(np.zeros(len(states)), seen)
+        return equations.coordinates.measure(replace(stacked, memory=memory))
 
     def values(self) -> Values:
         state = self.point.state

@@ -17,7 +17,7 @@ from ...dynamics.state import State
 from ..budget import EndsEarly, NoTheory
 from ..distance import safe_divide
 from .fields import FieldMap
-from .sequences import SequenceLearner, SequenceSource
+from .sequences import LessonInputs, SequenceLearner, SequenceSource
 
 _CHAINS = 128
 _SETTLED = 1e-7  # the relative change of the chains' starts at which they count as stationary
@@ -63,7 +63,9 @@ class MemoryLaw:
             found.append(np.roll(after.reshape(len(after), -1), 1, 1))
         return np.concatenate(found)
 
-    def _settled(self, learner: SequenceLearner, given: list, tolerance: float) -> np.ndarray:
+    def _settled(
+        self, learner: SequenceLearner, given: list[LessonInputs], tolerance: float
+    ) -> np.ndarray:
         """The memory after each step of each chain, `[size, steps, chains]`."""
         weight = learner.lesson.sample.field.new_zeros(_CHAINS, len(learner.units), 1)
         starts = initial_memory(learner.lesson.rule, weight).flatten(1).T.cpu().numpy()
@@ -90,7 +92,7 @@ class MemoryLaw:
                 for learner in self._learners
             )
 
-    def _length_of(self, learner: SequenceLearner, given: list, t: float) -> int:
+    def _length_of(self, learner: SequenceLearner, given: list[LessonInputs], t: float) -> int:
         most, distances = _LONGEST_SHARE * self._size, []
         for part in self._distances(learner, given):
             distances.append(part)
@@ -111,7 +113,9 @@ class MemoryLaw:
             t,
         )
 
-    def _distances(self, learner: SequenceLearner, given: list) -> Iterator[np.ndarray]:
+    def _distances(
+        self, learner: SequenceLearner, given: list[LessonInputs]
+    ) -> Iterator[np.ndarray]:
         """The mean distances between chains with the same examples and different starts.
 
         Each item has some more steps, and a row for each number of the memory and kind of start.

@@ -133,7 +133,7 @@ class AveragingMethod:
                 Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance)
             )
         accuracy = Accuracy(*map(max, zip(*accuracies, strict=True)))
-        sequential = self._source and SequenceAverages(self._source, count, seed)
+        sequential = None if self._source is None else SequenceAverages(self._source, count, seed)
         return ModelAverages(self._model, self._probes, built, products, accuracy, sequential)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from ...dynamics.state import State, squares
 from ..distance import safe_divide
 from .clouds import Cloud
-from .probe import RANDOM
+from .probe import RANDOM, RuleProbe
 from .runner import Parts
 from .sequences import SequenceLearner, SequenceProbe, SequenceSource
 from .unseen import LEAST_POINTS, UNSEEN, moves
@@ -72,8 +72,9 @@ class RareSearch:
         missed = safe_divide(np.abs(sampled - known), known + self._negligible)[known > 0]
         return float(missed[missed > _TOLERATED_MISS].max(initial=0))
 
-    def _in_windows(self, sizes: "_LearnerSizes", probe: SequenceProbe) -> np.ndarray:
+    def _in_windows(self, sizes: "_LearnerSizes", probe: RuleProbe) -> np.ndarray:
         """The mean unseen sizes in narrow windows of one call of the rule."""
+        assert isinstance(probe, SequenceProbe)
         unseen, learner = np.zeros_like(sizes.scale), sizes.learner
         if (analysis := probe.analysis(RANDOM)) is None or analysis.degree < math.inf:
             return unseen  # a polynomial has no windows
@@ -164,7 +165,7 @@ class _LearnerSizes:
 
 
 class _EpisodeCloud(Cloud):
-    """Where walkers move for a `SequenceProbe`, at one state. A view includes a pair of memories."""
+    """The walkers' space for a `SequenceProbe` at one state. A view includes a pair of memories."""
 
     probe: SequenceProbe
 

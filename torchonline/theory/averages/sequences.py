@@ -5,7 +5,6 @@ it sees a whole episode. For N → ∞ the overlaps stand still during so few ex
 """
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,9 +39,12 @@ class SequenceProbe(RuleProbe):
     ) -> None:
         self.length = turn.lesson.length or 1
         super().__init__(model, index, turn, fixed, start, budget)
-        self.example_width, self.memory_size = self.width, math.prod(self.lesson.memory_shape or [0])
+        self.example_width, self.memory_size = (
+            self.width,
+            math.prod(self.lesson.memory_shape or [0]),
+        )
         self.width = self.length * self.example_width + bool(self.memory_size)
-        self.memory_pairs = np.zeros((1, 2, self.memory_size)) + [[0], [1]]
+        self.memory_pairs = np.tile([[0.0], [1.0]], (1, 1, self.memory_size))
 
     def times(self, t: float | np.ndarray) -> np.ndarray:
         """`[times, length]`: the time of each example of an episode whose middle is at `t`."""
@@ -140,7 +142,9 @@ class SequenceSource:
         return np.split(memory, np.cumsum([x.memory_size for x in self.learners[:-1]], dtype=int))
 
 
-class _LessonInputs(NamedTuple):
+class LessonInputs(NamedTuple):
+    """Sequences in the form in which one of a learner's lessons reads them."""
+
     runner: RuleRunner
     inputs: np.ndarray
     is_due: np.ndarray | None  # [steps, count]; None if the learner has no other lesson
@@ -160,7 +164,7 @@ class SequenceLearner:
 
     def inputs(
         self, t: float, state: State, fields: np.ndarray, sequences: Sequences
-    ) -> Sequence[_LessonInputs]:
+    ) -> list[LessonInputs]:
         """What `run` takes. The sequences must consist of whole episodes."""
         found, has_turns = [], len(self.probes) > 1
         asked = self._probe_of[sequences.occasions] if has_turns else None
@@ -174,7 +178,7 @@ class SequenceLearner:
             if "t" in parts and isinstance(probe := self.probes[0], SequenceProbe):
                 parts["t"] = probe.times(t).T[..., None]
             is_due = None if asked is None or len(self.runners) == 1 else np.isin(asked, own)
-            found.append(_LessonInputs(runner, runner.inputs(parts), is_due))
+            found.append(LessonInputs(runner, runner.inputs(parts), is_due))
         return found
 
     def _parts(
@@ -202,7 +206,7 @@ class SequenceLearner:
         episodes = part.reshape(width, steps // self.length, self.length, count)
         return episodes.transpose(2, 0, 1, 3).reshape(-1, steps // self.length, count)
 
-    def run(self, given: Sequence[_LessonInputs], memory: np.ndarray) -> Parts:
+    def run(self, given: list[LessonInputs], memory: np.ndarray) -> Parts:
         """The answers. There is an f for each example, and one of the others for each episode."""
         if len(given) > 1:
             return self._run_in_turn(given, memory)
@@ -212,7 +216,7 @@ class SequenceLearner:
             answers["change"] = f.transpose(1, 2, 0, 3).reshape(len(self.units), -1, f.shape[-1])
         return answers
 
-    def _run_in_turn(self, given: Sequence[_LessonInputs], memory: np.ndarray) -> Parts:
+    def _run_in_turn(self, given: list[LessonInputs], memory: np.ndarray) -> Parts:
         """Tutors of different kinds need different lessons, between which the memory passes."""
         steps: list[Parts] = []
         for step in range(given[0].inputs.shape[1]):

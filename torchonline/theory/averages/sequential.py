@@ -6,11 +6,12 @@ from their stationary law. All learners answer the same sequences, which gives â
 
 import copy
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..._support.gaussian import cubature
+from ...dynamics.lesson import Views
 from ...dynamics.model import Model
 from ...dynamics.state import State, gram
 from ..budget import NoTheory
@@ -21,7 +22,7 @@ from .fields import FieldMap
 from .memories import MemoryLaw, window_sums
 from .rare import RareSearch
 from .runner import Parts
-from .sequences import SequenceSource, Sequences, mapped, sums_by_occasion
+from .sequences import Sequences, SequenceSource, mapped, sums_by_occasion
 
 _LONGEST_SEQUENCE = 128
 _ROUNDING_OF_CHAINS = 1e-13
@@ -38,6 +39,26 @@ def sequence_width(source: SequenceSource) -> int:
     """How many numbers make one sequence."""
     memory = sum(learner.memory_size for learner in source.learners)
     return sequence_length(source.joint.model) * source.width + memory
+
+
+def why_misaligned(model: Model, example: int, memory: Any) -> str | None:
+    """Why the episodes of a fit meet other members or tutors than they do from example 0 on.
+
+    The fit begins at the `example` with this number, with this `memory` of its replicas.
+    """
+    views, turns = Views.shown_in(model.task), (len(x.turns) for x in model.learners)
+    cycles = [(math.lcm(1 if views.is_random else views.count, *turns), 0)]
+    for learner, own in zip(model.learners, model.split_memory(memory), strict=True):
+        if length := learner.lesson.length:
+            first = example - (0 if own is None else int(own[0, 0]))
+            if any((first - other) % math.gcd(length, period) for period, other in cycles):
+                return (
+                    f"an episode of {learner.lesson.name} begins at example {first:,}, and is out "
+                    "of step with the teachers' turns or with another learner's episodes; let "
+                    f"earlier fits end at a multiple of {length} examples"
+                )
+            cycles.append((length, first))
+    return None
 
 
 class _Centre(NamedTuple):

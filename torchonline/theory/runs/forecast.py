@@ -99,6 +99,11 @@ def forecast(
         raise NoTheory(reason)
     is_alive = bool(start.mean.isfinite().any())
     is_uneven = method == "auto" and is_alive and _has_strong_directions(model)
+    if is_uneven and any(lesson.is_sequential for lesson in model.lessons):
+        raise NoTheory(
+            "a few directions of the inputs are strong, and what they add at this N is not known "
+            "for a rule with a memory or with episodes; theory='numeric' gives the ODE's solution"
+        )
     with np.errstate(all="ignore"):
         if is_uneven and model.inputs.spectrum is not None and is_linear_descent(model):
             start = carry.ends[0] if isinstance(carry, FiniteSizeState) else start
