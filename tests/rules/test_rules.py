@@ -108,11 +108,6 @@ def test_a_subclass_does_not_inherit_its_parents_theory():
         fit(single(), Annealed(2.0), theory="analytic")
 
 
-def test_a_stateful_rule_trains_without_theory():
-    result = fit(linear(), RunningBaseline(0.05), theory="auto")
-    assert result.theory is None and "StatefulRule" in result.theory_note
-
-
 @every_pair
 def test_each_replica_keeps_its_own_state_across_fits(engine, backend):
     class FirstLabels(to.StatefulRule):

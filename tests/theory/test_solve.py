@@ -149,18 +149,9 @@ def test_the_same_bits_in_any_mode_and_thread_without_touching_the_generators():
     assert before[2] == torch.get_num_threads()
 
 
-class Remembering(to.StatefulRule):
-    def initial_state(self, units):
-        return torch.zeros(units)
-
-    def step(self, s, state):
-        return s.target, state
-
-
 @pytest.mark.parametrize(
     ("rule", "inputs", "reason"),
     [
-        (Remembering(), "gaussian", "StatefulRule"),
         (to.WeightPerturbation(0.1, 0.01), "gaussian", "WeightRule"),
         (to.Hebbian(1), torch.ones(5, N), "data set"),
         (to.Hebbian(1), "binary", None),

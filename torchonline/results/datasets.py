@@ -20,8 +20,10 @@ def to_dataset(
 ) -> xr.Dataset:
     """Label `values`, which are `[t, ...]` in a theory and `[t, replica, ...]` otherwise."""
     variables: dict[str, Any] = {}
+    # Q tells which it is, since a rule's state may have any number of axes.
+    leading = values["Q"].ndim - bool(learners) if "Q" in values else 2
     for name, array in values.items():
-        extra = extra_dimensions(name, array.ndim - 2, bool(learners))
+        extra = extra_dimensions(name, array.ndim - leading, bool(learners))
         if array.ndim == len(extra) + 1:
             variables[name] = (("t", *extra), array.copy())
         else:
