@@ -1,8 +1,9 @@
-"""Imports run one way, and the public names are those that the manual lists."""
+"""Imports run one way, each class name has one meaning, and the manual lists the public names."""
 
 import ast
 import importlib.util
 import re
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -49,6 +50,16 @@ def test_imports_run_one_way():
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for other in imported_parts(path):
             assert other == own or LEVELS[other] < LEVELS[own], f"{path} imports {other}"
+
+
+def test_no_two_classes_share_a_name():
+    """A leading underscore makes no new name. The papers' public classes have their module's."""
+    files = defaultdict(list)
+    for path in PACKAGE.rglob("*.py"):
+        for name in (node.name for node in statements(path) if isinstance(node, ast.ClassDef)):
+            if path.parent.name != "papers" or name.startswith("_"):
+                files[name.lstrip("_")].append(path.relative_to(PACKAGE).as_posix())
+    assert not {name: paths for name, paths in files.items() if len(paths) > 1}
 
 
 def test_heavy_libraries_load_only_when_used():
