@@ -13,6 +13,7 @@ from problems import Formula, Margin, fit, linear, run_python, single
 import torchonline as to
 from torchonline.compiler import cpu, operations, trace, tracer
 from torchonline.dynamics.checks import rule_check
+from torchonline.engines.rescaling import rescaling_for
 
 
 def test_a_sweep_over_parameters_compiles_once():
@@ -30,6 +31,23 @@ def test_a_sweep_over_parameters_compiles_once():
 def test_a_program_does_not_grow_with_the_units():
     small, large = (trace(checked(to.DNP(0.1, 0.01), *linear(200, units))) for units in (3, 60))
     assert len(small.instructions) == len(large.instructions)
+
+
+@pytest.mark.parametrize(
+    ("formula", "is_scale_free"),
+    [
+        (lambda s: s.target * s.Q.sqrt() * s.R_J - s.field * (s.target * s.field <= 0), True),
+        (lambda s: s.field * s.field[..., :1].sign(), True),
+        # These are free of a scale that all units share, but not of each unit's own.
+        (lambda s: s.field.flip(-1), False),
+        (lambda s: s.field * (s.field > s.field.mean(-1, keepdim=True)), False),
+        (lambda s: s.target * s.Q.sum(-1, keepdim=True).sqrt(), False),
+        (lambda s: torch.cat([s.field[..., :-1], s.target[..., -1:]], -1), False),
+    ],
+)
+def test_only_units_that_are_each_free_of_scale_may_be_rescaled(formula, is_scale_free):
+    (learner,) = rescaling_for(checked(Formula(formula), *single(30, 3))).learners
+    assert learner.is_scaled == is_scale_free
 
 
 def test_a_rule_is_checked_and_traced_once_for_simulation_and_theory(monkeypatch):

@@ -95,37 +95,40 @@ def _learner_rescaling(model: Model, index: int) -> LearnerRescaling:
     block = next(block for block in model.row_layout.blocks if block.rows == rows)
     is_scaled = not (block.is_spherical or block.dense_sources or block.shows_overlaps)
     try:
-        is_scaled = is_scaled and all(
-            _is_scale_free(model, trace(model), [first + k for first in together])
-            for k in range(len(rows))
-        )
+        is_scaled = is_scaled and _is_scale_free(model, trace(model), together, len(rows))
     except CannotCompile:
         is_scaled = False
     needs_direction = model.learners[index].needs_direction
     return LearnerRescaling(rows, together, firsts.get(Role.AVERAGE), is_scaled, needs_direction)
 
 
-def _is_scale_free(model: Model, program: Program, rows: list[int]) -> bool:
-    """Whether scaling these rows scales their f alike, and changes nothing else."""
+def _is_scale_free(model: Model, program: Program, firsts: tuple[int, ...], units: int) -> bool:
+    """Whether scaling any unit's rows scales their f alike, and changes nothing else.
+
+    Unit k has the rows `firsts` + k. Every unit gets a scale of its own, unrelated to the others',
+    so that one proof serves them all.
+    """
     frame, prover = program.frame, ProportionProver()
     with_overlap = [run.first + i for run in model.row_layout.overlaps for i in range(run.length)]
-    powers = {frame.field[i]: 1 for i in rows} | {frame.Q[i]: 2 for i in rows}
-    powers |= {frame.R[column]: 1 for column, i in enumerate(with_overlap) if i in rows}
-    changes = [frame.change[i] for i in rows]
 
-    def update(scale: float) -> list[Monomial]:
-        """The update for rows at this scale, with their f divided by it."""
+    def update(unit_scales: list[float]) -> list[Monomial]:
+        """The update for units at these scales, with each row's f divided by its scale."""
+        rows = {first + k: scale for first in firsts for k, scale in enumerate(unit_scales)}
+        scales = {frame.field[i]: scale for i, scale in rows.items()}
+        scales |= {frame.Q[i]: scale**2 for i, scale in rows.items()}
+        scales |= {frame.R[column]: rows[i] for column, i in enumerate(with_overlap) if i in rows}
+        scales |= {frame.change[i]: scale for i, scale in rows.items()}
         inputs = {
-            name: [prover.atom(slot).times(scale ** powers.get(slot, 0)) for slot in slots]
+            name: [prover.atom(slot).times(scales.get(slot, 1.0)) for slot in slots]
             for name, slots in zip(INPUT_PARTS, frame, strict=False)
         }
         values = prover.run(program, inputs, None, None)
         return [
-            prover.atom("update", [values[slot]], scale if slot in changes else 1.0)
+            prover.atom("update", [values[slot]], scales.get(slot, 1.0))
             for slot in range(frame.change.start, frame[-1].stop)
         ]
 
-    return update(1.0) == update(math.pi)
+    return update([1.0] * units) == update(np.random.default_rng(0).uniform(2, 4, units).tolist())
 
 
 def _marked(maths: _MathFunctions, exponent: Any, Q: Any) -> Any:
