@@ -140,7 +140,7 @@ class _Node(NamedTuple):
     here: np.ndarray  # their values at this y
 
 
-class _Basis(NamedTuple):
+class _Directions(NamedTuple):
     """The directions in which the state moves. Each lies within one part of the vector."""
 
     directions: np.ndarray  # [count, entries]
@@ -237,7 +237,7 @@ class Adjoint:
 
         return terms
 
-    def _basis(self, nodes: list[_Node]) -> _Basis:
+    def _basis(self, nodes: list[_Node]) -> _Directions:
         """Directions that span the rates at all nodes, in each part that the factor acts on."""
         coordinates = self._problem.equations.coordinates
         ones = np.ones(coordinates.rows)
@@ -253,7 +253,7 @@ class Adjoint:
             masks += [is_inside] * len(own)
         vectors = np.concatenate(axes)
         inverse_sizes = np.where(np.reshape(masks, vectors.shape), 1 / sizes, np.inf)
-        return _Basis(vectors * sizes, vectors / sizes, inverse_sizes)
+        return _Directions(vectors * sizes, vectors / sizes, inverse_sizes)
 
     def _parts(self) -> Iterator[np.ndarray]:
         """Masks of the entries that scale alike: a learner's coordinates, a pair's scatter, or θ.
@@ -272,7 +272,7 @@ class Adjoint:
         packed = equations.coordinates.pack(labels)
         return (packed == label for label in np.unique(packed[packed > 0]))
 
-    def _at_end(self, path: Path, basis: _Basis, last: _Node) -> np.ndarray:
+    def _at_end(self, path: Path, basis: _Directions, last: _Node) -> np.ndarray:
         """The adjoint at the time when the weights last change, along the basis."""
         problem, equations = self._problem, self._problem.equations
         left = problem.t_max - self._end  # in an unfinished batch, only the teacher moves
@@ -294,7 +294,7 @@ class Adjoint:
         return differences(log_objective, y, steps[:, None] * basis.directions, CENTRAL) / steps
 
     def _through_cells(
-        self, adjoint: np.ndarray, basis: _Basis, nodes: list[_Node], logs: np.ndarray
+        self, adjoint: np.ndarray, basis: _Directions, nodes: list[_Node], logs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The adjoint at the first edge, and the effects of the factor after it."""
         from scipy.interpolate import make_interp_spline
@@ -332,7 +332,7 @@ class Adjoint:
         return adjoint / np.exp(log_units[0]), effects @ hats.T
 
     def _through_batch(
-        self, adjoint: np.ndarray, basis: _Basis, node: _Node, logs: np.ndarray
+        self, adjoint: np.ndarray, basis: _Directions, node: _Node, logs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The adjoint before one long batch, and the effects of the factor within it."""
         problem, period, h = self._problem, node.equations.period, _STEP_OF_A_FACTOR / 10
