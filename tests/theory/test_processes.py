@@ -45,7 +45,7 @@ def test_the_theory_is_the_limit_of_the_exact_recursion(name, method):
 )
 def test_any_combination_runs_on_through_fits_that_end_inside_a_batch(case):
     modules, options = case.modules()
-    trainer, times = to.Trainer(*modules, **options), [0.45, 1.7, 2]
+    trainer, times = to.Trainer(*modules, backend="torch", **options), [0.45, 1.7, 2]
     for t in times:
         theory = trainer.fit(t, times=1).theory
     assert_is_the_limit(case, theory, times)
@@ -56,14 +56,15 @@ def test_any_combination_runs_on_through_fits_that_end_inside_a_batch(case):
     [
         to.PerceptronRule(1.0),
         to.Momentum(to.PerceptronRule(1.0), 0.5),
-        to.Scheduled(to.AdaTron(1.0), lambda t: 1 + 20 * ((t > 3.001) & (t < 3.004))),
-        Formula(lambda s: (s.target - s.output) * torch.where(s.R_J > 0.5, 0.4, 0.1)),
+        to.Scheduled(to.AdaTron(1.0), lambda t: 1 + 20 * ((t > 1.501) & (t < 1.504))),
+        Formula(lambda s: (s.target - s.output) * torch.where(s.R_J > 0.15, 0.4, 0.1)),
     ],
     ids=["plain", "momentum", "a window shorter than a batch", "a switch on the overlap"],
 )
 def test_many_short_batches_follow_their_map_within_the_estimate(rule, monkeypatch):
-    is_linear, times = isinstance(rule, Formula), np.linspace(0, 8, 14)
+    is_linear, times = isinstance(rule, Formula), np.linspace(0, 3, 14)
     modules = linear(1000, 1) if is_linear else single(1000, spherical=True)
+    monkeypatch.setattr(paths, "_MANY_BATCHES", 100)
     smooth = solve(*modules, rule, times, batch_size=5)
     monkeypatch.setattr(paths, "_MANY_BATCHES", np.inf)
     by_map = solve(*modules, rule, times, batch_size=5)

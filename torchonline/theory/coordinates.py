@@ -116,8 +116,9 @@ class Coordinates(ABC):
         model, count = self.model, self.rows
         # A row's leader is the student unit that it follows, and its owner is that unit's learner.
         self.leaders, self.owners = np.arange(count), np.full(count, -1)
-        # Whether only the row's angle matters, and whether it is rescaled to a fixed length.
-        self.is_angle, self.is_held = np.zeros((2, count), bool)
+        # Whether the row is of a sign unit, whose error needs only its direction; whether that
+        # error is its angle from the teacher; and whether the row is rescaled to a fixed length.
+        self.is_sign, self.is_angle, self.is_held = np.zeros((3, count), bool)
         # Pairs of units of one committee, in which a unit ceases to matter as it vanishes.
         self.share_output = np.eye(count, dtype=bool)
         for (role, index), rows in model.row_places.items():
@@ -130,6 +131,7 @@ class Coordinates(ABC):
             if network.readout is not None and network.activation in ("linear", "erf", "relu"):
                 self.share_output[np.ix_(rows, rows)] = True
             self.leaders[rows], self.owners[rows] = model.row_places[Role.STUDENT, index], index
+            self.is_sign[rows] = network.sign_outputs
             self.is_angle[rows] = self._distances[index].is_angle
             self.is_held[rows] = network.spherical and role is Role.STUDENT
         self.may_vanish = (self.owners >= 0) & ~self.is_held[self.leaders]
@@ -251,7 +253,7 @@ class Coordinates(ABC):
     def row_sizes(self, seen: State) -> np.ndarray:
         """A typical length for each row. Only a sign unit may be far shorter than its teacher."""
         lengths, teacher = np.sqrt(seen.Q[self.leaders]), np.sqrt(squares(self.fixed).max())
-        return np.where(self.is_angle & (lengths > 0), lengths, np.fmax(lengths, teacher or 1))
+        return np.where(self.is_sign & (lengths > 0), lengths, np.fmax(lengths, teacher or 1))
 
     def sizes(self, state: State) -> np.ndarray:
         """A typical size for each entry."""

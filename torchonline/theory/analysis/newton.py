@@ -20,7 +20,7 @@ NEUTRAL = 1e-6  # an eigenvalue below this share of the rule's own rate counts a
 # Shares of that rate too: what a state's own error adds to an eigenvalue, and a large error.
 _NIL, _ROUGH = 1e-8, 1e-4
 _ITERATIONS = 40
-_ALIGNED, _SMALL_ANGLE, _TINY_ANGLE = 1e-5, 1e-3, 1e-11  # angles from the teacher
+_ALIGNED, _SMALL_ANGLE, _TINY_ANGLE = 1e-5, 1e-5, 1e-11  # angles from the teacher
 COST_OF_EIGENVALUES = 0.05  # times the cube of their number
 
 
@@ -179,7 +179,9 @@ def _linearised_at(
             return (
                 None  # differences are too long to see that it repels, and give false eigenvalues
             )
-        escape = _turning(equations, state, aligned, _SMALL_ANGLE) / _SMALL_ANGLE
+        # The square of a batch's mean step adds a share of about the angle times the period.
+        angle = _SMALL_ANGLE / (1 + equations.period * coordinates.pace)
+        escape = _turning(equations, state, aligned, angle) / angle
     errors = mismatch(found, other)
     point = FixedPoint(equations, state, found.astype(complex), errors, rate, escape, next_state)
     return point.with_modes(np.empty(0))

@@ -20,7 +20,7 @@ from ..equations import Equations
 from ..methods import METHODS
 from ..posing import answering, equations_for
 
-_POINTS = 16 * FIRST_POINTS
+_POINTS = 4 * FIRST_POINTS
 # The steps for differences, as shares of the state's size. A small error needs the short ones.
 _SHRINK = 3.0
 _STEPS = 0.03 / _SHRINK ** np.arange(36)
@@ -65,18 +65,21 @@ def rates(
         coordinates, averaging = equations.coordinates, equations.averaging(is_fine=True)
 
         def job() -> list[tuple[Values, Values]]:
-            both = [averaging.build(_POINTS, check) for check in (0, 1)]
-            both[0].refuse_unseen([(t, coordinates.seen(coordinates.start))], 1.0)
-            return [_rates_of_variables(equations.using(averages), t) for averages in both]
+            # One check with other sample points may agree by chance.
+            each = [
+                averaging.build(_POINTS, n) for n in range(4 if averaging.sampled_widths else 2)
+            ]
+            each[0].refuse_unseen([(t, coordinates.seen(coordinates.start))], 1.0)
+            return [_rates_of_variables(equations.using(averages), t) for averages in each]
 
-        (values, errors), (checked, _) = averaging.run(job)
+        (values, errors), *checks = averaging.run(job)
         at_start = coordinates.measure(State.stack([coordinates.start]))
     values.pop("eps_vote_error", None)
     # Two estimates with errors of one size may well be closer to each other than to the truth.
-    error = errors["eps_g"] + 2 * np.abs(values["eps_g"] - checked["eps_g"])
+    error = errors["eps_g"] + 2 * np.max([abs(values["eps_g"] - x["eps_g"]) for x, _ in checks], 0)
     attributes: dict[str, Any] = {
         "method": "analytic" if averaging.is_analytic else "numeric",
-        "error_estimate": float(np.nan_to_num(error).max()),
+        "error_estimate": float(np.fmax.reduce(error, None)),
     }
     if lost := [
         name for name, x in values.items() if (np.isnan(x) & ~np.isnan(at_start[name])).any()

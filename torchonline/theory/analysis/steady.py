@@ -23,7 +23,7 @@ from ...dynamics.variables import Values
 from ...results.datasets import to_dataset
 from ...rules import Rule
 from ..averages.method import FIRST_POINTS
-from ..budget import WORK, Budget, NoTheory
+from ..budget import WORK, Budget, EndsEarly, NoTheory
 from ..caveats import uneven_inputs
 from ..equations import Equations
 from ..jacobian import refuse_large_jacobian
@@ -43,6 +43,7 @@ _NO_ERROR = 1e-8
 _POINTS = 4 * FIRST_POINTS
 _MOST_UNSURE = 0.05  # a share of eps_g
 _ROUNDING = 1e-11  # of a Jacobian from differences, relative to its largest eigenvalue
+_SINGULAR = 100  # times the rule's own rate
 _FEWEST_JACOBIANS = 6
 
 
@@ -85,14 +86,12 @@ def fixed_point(
         search = SteadySearch(equations)
         search.refuse_if_costly(_FEWEST_JACOBIANS)
         found = search.in_the_end() if after == math.inf else search.near(after)
-        if (check := polished(equations, found.point.state, 0.1, found.limit, check=1)) is None:
-            raise NoTheory("the search does not converge with the rule's numeric averages")
-        values = found.values()
-        errors = np.abs(values["eps_g"] - check.values()["eps_g"])
+        checks, values = search.checks_of(found), found.values()
+        errors = np.max([np.abs(values["eps_g"] - x.values()["eps_g"]) for x in checks], 0)
         if (errors > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
             raise NoTheory(f"the numeric averages leave its eps_g uncertain by {errors.max():.2g}")
         error = max(float(errors.max()), found.unsettled, 2 * found.unsolved, 1e-12)
-        eigenvalues, eigenvalue_error, is_stable = _eigenvalues(found.point, check.point)
+        eigenvalues, eigenvalue_error, is_stable = _eigenvalues(found.point, checks[0].point)
 
     notes = []
     if is_stable is None:
@@ -102,7 +101,8 @@ def fixed_point(
     elif after == math.inf and not is_stable:
         notes.append(
             "The ODE stays at an unstable state, because it starts exactly on it or exactly "
-            "symmetric. A run will leave it; for the steady state, start from other weights."
+            "symmetric. A run leaves it unless it keeps that symmetry; for the steady state, start "
+            "from other weights."
         )
     if found.creeping is not None and any(np.isnan(x).any() for x in values.values()):
         notes.append(
@@ -130,21 +130,24 @@ def fixed_point(
 
 def _eigenvalues(point: FixedPoint, check: FixedPoint) -> tuple[np.ndarray, float, bool | None]:
     """The eigenvalues to report, their error, and whether the state is stable."""
-    apart, is_kept = mismatch(point.eigenvalues, check.eigenvalues), np.s_[:]
-    floor = _ROUNDING * np.abs(point.eigenvalues).max()
+    eigenvalues, exponents, period = point.eigenvalues, point.exponents, point.period
+    floor = _ROUNDING * np.abs(eigenvalues).max()
     # Two estimates with errors of one size may well be closer to each other than to the truth.
-    errors = 2 * np.fmax(apart, point.errors) + floor
-    deciding = errors.max()
+    errors = 2 * np.fmax(mismatch(eigenvalues, check.eigenvalues), point.errors) + floor
+    deciding, is_kept = errors.max(), np.ones(len(errors), bool)
     if not point.equations.coordinates.is_exact:
         # Inside a band of eigenvalues, those of a binned spectrum depend on the bins.
         deciding = 2 * max(abs(point.growth[0] - check.growth[0]), point.errors.max()) + floor
-        is_kept = (errors <= 10 * deciding) | (np.arange(len(errors)) == 0)
-    exponents, error = point.exponents[is_kept], errors[is_kept].max()
-    # ln μ is the less certain, the smaller μ is. An ODE has μ = 1 here.
-    room = np.abs(1 + point.period * point.eigenvalues[is_kept]) - point.period * error
-    is_zero = room <= point.period * error
-    exponents = np.where(is_zero, -np.inf, exponents)
-    return exponents, float(error / room[~is_zero].min(initial=1)), point.verdict(deciding)
+        is_kept[1:] = errors[1:] <= 10 * deciding
+    # Equal sign units part faster than any exponential, which shorter differences keep showing.
+    is_infinite = (point.growth > _SINGULAR * point.rate) & (errors > 0.3 * point.growth)
+    error = errors[is_kept & ~is_infinite].max(initial=floor)
+    # ln μ is the less certain, the smaller μ is. For an ODE this is 1.
+    least_mu = np.abs(1 + period * eigenvalues) - period * error
+    is_zero = least_mu <= period * error
+    exponents = np.select([is_infinite, is_zero], [np.inf, -np.inf], exponents)
+    error /= least_mu[is_kept & ~is_zero].min(initial=1)
+    return exponents[is_kept], float(error), point.verdict(deciding)
 
 
 class LengthLimit(NamedTuple):
@@ -304,21 +307,31 @@ class SteadySearch:
         with ProgressBar(None, math.inf, bar_format=words) as bar:
             return self._settled(self._equations, self._equations.coordinates.start, bar, None)
 
+    def checks_of(self, found: SteadyState) -> list[SteadyState]:
+        """The same state from cruder averages. One set of sample points may agree by chance."""
+        numbers = (1, 2, 3) if found.point.equations.accuracy.is_rough else (1,)
+        checks = [
+            polished(self._equations, found.point.state, 0.1, found.limit, n) for n in numbers
+        ]
+        if not all(checks):
+            raise NoTheory("the search does not converge with the rule's numeric averages")
+        return list(filter(None, checks))
+
     def _followed(
         self, equations: Equations, state: State, times: list[float], is_slow: bool = False
     ) -> Path:
         """Until a learner diverges. A sign student may grow or shrink by many more decades."""
         coordinates, model = equations.coordinates, equations.model
-        is_angle = coordinates.is_angle[model.student_rows]
-        is_other = np.isin(range(len(model.learners)), coordinates.owners[~coordinates.is_angle])
-        first = coordinates.leading_Q(state)[model.student_rows][is_angle]
+        is_sign = coordinates.is_sign[model.student_rows]
+        is_other = np.isin(range(len(model.learners)), coordinates.owners[~coordinates.is_sign])
+        first = coordinates.leading_Q(state)[model.student_rows][is_sign]
         first[first == 0] = 1
         least, most = np.fmin(first, 1) / _ESCAPED**2, np.fmax(first, 1) * _ESCAPED**2
 
         def has_left(t: float, state: State) -> bool:
             if is_other.any() and equations.diverged(t, state)[is_other].any():
                 return True
-            Q = coordinates.leading_Q(state)[model.student_rows][is_angle]
+            Q = coordinates.leading_Q(state)[model.student_rows][is_sign]
             return bool(((Q > 0) & (least > Q)).any() or not (most > Q).all())
 
         def job() -> Path:
@@ -359,8 +372,14 @@ class SteadySearch:
         for _ in range(_LEGS):
             bar.update(t)
             is_slow = self._is_slow(equations, state, t, end)
-            path, earlier = self._followed(equations, state, [t, end / 2, end], is_slow), state
-            state = path.end
+            try:
+                path = self._followed(equations, state, [t, end / 2, end], is_slow)
+            except EndsEarly:
+                raise NoTheory(
+                    f"the state still moves at t = {t:.4g}, and following it further would pass "
+                    "the cap on work"
+                ) from None
+            earlier, state = state, path.end
             if path.stopped_at is not None:
                 break
             moved = distance(coordinates, path.states[1], state)
@@ -378,14 +397,16 @@ class SteadySearch:
 
         trends = self._trends(earlier, state)
         is_moving = trends != 0
-        if limit is None and is_moving.any() and coordinates.is_angle[is_moving].all():
+        if limit is None and is_moving.any() and coordinates.is_sign[is_moving].all():
             return self._without_length(state, trends, bar)
         if path.stopped_at is not None or (trends > 0).any():
             raise NoTheory(
                 f"{self._lengths_of(trends > 0)} is still growing at t = "
                 f"{path.stopped_at or t:.4g}; a smaller learning rate or weight decay may give one"
             )
-        raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}")
+        hint = "; a covariance's weakest directions may need longer, unless the weights decay"
+        has_modes = equations.model.inputs.spectrum is not None
+        raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}{hint * has_modes}")
 
     def _trends(self, earlier: State, state: State) -> np.ndarray:
         """For each row: 1 if all units of its learner have grown, −1 if all have shrunk, or 0."""
@@ -407,7 +428,7 @@ class SteadySearch:
 
     def _has_no_error(self, state: State) -> bool:
         coordinates = self._equations.coordinates
-        if coordinates.is_angle.any():
+        if coordinates.is_sign.any():
             return False
         first, last = coordinates.measure(State.stack([coordinates.start, state]))["eps_g"]
         return bool(np.all(last < _NO_ERROR * np.fmin(first, 1)))
