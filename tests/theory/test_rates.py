@@ -63,7 +63,7 @@ def test_the_estimate_covers_sample_points():
     modules = committee(kind="relu")
     exact, sampled = rates(*modules, to.GradientRule(1)), rates(*modules, own_gradient(1))
     assert (exact.method, sampled.method) == ("analytic", "numeric")
-    assert abs(exact.eps_g - sampled.eps_g) < sampled.error_estimate < 2e-3
+    assert abs(exact.eps_g - sampled.eps_g) < sampled.error_estimate < 0.02 * abs(exact.eps_g)
 
 
 def test_a_variable_without_a_finite_rate_is_nan():

@@ -65,7 +65,7 @@ def test_a_limit_for_a_pupil_whose_rate_starts_at_zero():
     def rule_at(x):
         return {"a": to.GradientRule(0.5), "b": to.GradientRule(x)}
 
-    assert stability_limit(*two(*drawn()), rule_at, 0, 10, **PUPIL) == close(2)
+    assert stability_limit(*two(*drawn()), rule_at, 0, 50, **PUPIL) == close(2)
 
 
 def test_adatron_keeps_its_limit_in_batches_and_scales_it_with_the_mean_variance():
@@ -116,7 +116,7 @@ SETTLING = {
         GRADIENT,
         PUPIL | {"batch_size": 40, "inputs": UNEVEN},
     ),
-    "a pupil on clusters": (lambda: two(*on_clusters()), GRADIENT, PUPIL | {"method": "numeric"}),
+    "a pupil on clusters": (lambda: two(*on_clusters()), GRADIENT, PUPIL | {"batch_size": 60}),
     "two perceptrons": (lambda: two(*ensemble(count=2)), PERCEPTRON, {}),
     "momentum, an average and drift in batches": (
         lambda: drawn(drift=0.1),
@@ -135,7 +135,7 @@ SETTLING = {
 def test_the_steady_state_is_that_of_a_long_solve(name):
     modules, rule, options = SETTLING[name]
     point = fixed_point(*modules(), rule, **options)
-    late = solve(*modules(), rule, [300], **options).isel(t=0)
+    late = solve(*modules(), rule, [100], **options).isel(t=0)
     assert point.stable and point.error_estimate < 1e-6
     for variable in late.data_vars:
         np.testing.assert_allclose(point[variable], late[variable], rtol=1e-5, atol=1e-8)
@@ -159,7 +159,7 @@ def test_endless_lengths():
     )
 
     point = fixed_point(*ensemble(count=2), to.AdaTron(1), batch_size=60)
-    early, late = solve(*ensemble(count=2), to.AdaTron(1), [199, 200], batch_size=60).l.values
+    early, late = solve(*ensemble(count=2), to.AdaTron(1), [119, 120], batch_size=60).l.values
     assert point.Q == 0 and point.eigenvalues[0].item() == close(math.log(late / early))
 
 
@@ -186,7 +186,7 @@ def test_what_has_no_answer():
         "a data set": lambda: fixed_point(*drawn(), GRADIENT, inputs=torch.ones(5, N)),
         "2,420 overlaps, and": lambda: fixed_point(*committee(40), GRADIENT),
         "overlaps over the spectrum's modes": lambda: fixed_point(
-            *committee(8), GRADIENT, inputs=POWER_LAW
+            *committee(15), GRADIENT, inputs=POWER_LAW
         ),
         "Jacobians of 610 overlaps": lambda: stability_limit(
             *committee(20), to.GradientRule, 0.1, 1

@@ -34,9 +34,14 @@ def refuse_without_theory(model: Model, start: TheoryState, method: str) -> None
 
 
 def equations_for(
-    config: Config, method: str, budget: Budget, begin: float = 0.0, end: float | None = 0.0
+    config: Config,
+    method: str,
+    budget: Budget,
+    begin: float = 0.0,
+    end: float | None = 0.0,
+    is_minimal: bool = True,
 ) -> Equations:
-    """The equations that an analysis takes, in minimal coordinates, from the modules.
+    """The equations that an analysis takes, from the modules.
 
     They hold from `begin` to `end`, or with None for the one example or batch at `begin`.
     """
@@ -44,7 +49,7 @@ def equations_for(
     refuse_without_theory(model, start, method)
     if end is None:
         end = begin + (model.batch_size > 1) * model.batch_size / model.size
-    return Equations(model, start, (begin, end), budget, method, is_minimal=True)
+    return Equations(model, start, (begin, end), budget, method, is_minimal=is_minimal)
 
 
 @contextmanager

@@ -61,7 +61,7 @@ def rates(
     t, method = arguments.number("t", t, 0), arguments.choice("method", method, METHODS)
     config = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
     with answering("rates"):
-        equations = equations_for(config, method, Budget(WORK), t, None)
+        equations = equations_for(config, method, Budget(WORK), t, None, is_minimal=False)
         coordinates, averaging = equations.coordinates, equations.averaging(is_fine=True)
 
         def job() -> list[tuple[Values, Values]]:

@@ -5,6 +5,8 @@ A state has the rows' Euclidean coordinates along the modes, and a scatter for e
 that the inputs see, which has one scatter.
 """
 
+from functools import cached_property
+
 import numpy as np
 import torch
 
@@ -62,14 +64,23 @@ class ModeCoordinates(Coordinates):
 
         scatter = self._nodes.from_levels(start.scatter)
         if self.is_minimal:
-            rest = torch.from_numpy(rows[count:] - self._modes.from_modes(mean))
-            scatter = scatter + self._nodes.from_levels(scatter_by_level(rest[None], levels))
+            # The nodes get all that the modes leave of the start's Gram matrix in each bin.
+            whole = scatter_by_level(torch.from_numpy(rows[None, count:]), levels)
+            scatter = scatter + self._nodes.from_levels(whole) - self.squares(mean)
         self._cost = _COST_OF_AN_ENTRY * (mean.size + scatter.size)
         return State(mean, scatter, start.scalars)
 
     def _kept_noise(self, start: TheoryState) -> np.ndarray:
         """The share of each level's noise that becomes scatter."""
         return ~spikes_of_teachers(self.model)
+
+    @cached_property
+    def _to_nodes(self) -> np.ndarray:
+        return self._nodes.weights_for(self._modes)
+
+    def squares(self, rows: np.ndarray) -> np.ndarray:
+        """`[nodes, rows, rows]`: the Gram matrix of `[rows, modes]`, as a scatter."""
+        return np.einsum("nd,dij->nij", self._to_nodes, np.einsum("id,jd->dij", rows, rows))
 
     def split(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """The mean part as the inputs see it: along the teachers' span, and the rest."""

@@ -39,7 +39,6 @@ class FiniteModes(ModeCoordinates):
         beta = min(learner.beta for learner in model.learners)
         halves = 1 if model.batch_size > 1 else 2 / (1 + beta)
         self.feedback = halves / model.size
-        self._to_nodes = self._nodes.weights_for(self._modes)
         is_sign = any(learner.student.sign_outputs for learner in model.learners)
         self._has_slopes = not (is_sign or is_linear_descent(model))
         # The differences between an ensemble's members add to the term as a scatter does.
@@ -51,10 +50,6 @@ class FiniteModes(ModeCoordinates):
     def _kept_noise(self, start: TheoryState) -> np.ndarray:
         model, kept = self.model, super()._kept_noise(start)
         return kept | is_linear_descent(model) | unaligned_spikes(model, start)
-
-    def squares(self, rows: np.ndarray) -> np.ndarray:
-        """`[nodes, rows, rows]`: the Gram matrix of `[rows, modes]`, as a scatter."""
-        return np.einsum("nd,dij->nij", self._to_nodes, np.einsum("id,jd->dij", rows, rows))
 
     def moments(self, averages: Averages, t: float, state: State) -> Moments:
         moments = super().moments(averages, t, state)
