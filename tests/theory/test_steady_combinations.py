@@ -117,7 +117,7 @@ SETTLING = {
         PUPIL | {"batch_size": 40, "inputs": UNEVEN},
     ),
     "a pupil on clusters": (lambda: two(*on_clusters()), GRADIENT, PUPIL | {"batch_size": 60}),
-    "two perceptrons": (lambda: two(*ensemble(count=2)), PERCEPTRON, {}),
+    "two perceptrons": (lambda: two(*ensemble(count=2)), to.PerceptronRule(3), {}),
     "momentum, an average and drift in batches": (
         lambda: drawn(drift=0.1),
         to.Averaged(to.Momentum(GRADIENT, 0.8), 0.3),

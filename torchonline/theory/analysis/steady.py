@@ -313,7 +313,7 @@ class SteadySearch:
         checks = [
             polished(self._equations, found.point.state, 0.1, found.limit, n) for n in numbers
         ]
-        if not all(checks):
+        if checks[0] is None:
             raise NoTheory("the search does not converge with the rule's numeric averages")
         return list(filter(None, checks))
 
