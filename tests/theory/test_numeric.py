@@ -23,7 +23,7 @@ from theory_cases import (
 )
 
 import torchonline as to
-from torchonline.theory import methods, solve
+from torchonline.theory import integration, solve
 
 SHORT = [0.5, 2.5]
 
@@ -333,7 +333,7 @@ def test_mistakes_too_rare_for_the_points_give_no_curve():
 
 
 def test_a_rule_that_never_settles_meets_the_cap_on_work(monkeypatch):
-    monkeypatch.setattr(methods, "WORK", 2e7)
+    monkeypatch.setattr(integration, "WORK", 2e7)
     chatter = Formula(lambda s: s.target * to.sgn(0.5 - s.R_J))
     with pytest.raises(ValueError, match="cap on work at t = "):
         solve(*ensemble(), chatter, TIMES)

@@ -12,9 +12,9 @@ from torchonline._support.reproducibility import plain_torch
 from torchonline.dynamics.building import build_model
 from torchonline.dynamics.config import Config
 from torchonline.dynamics.measures import measure
-from torchonline.theory import methods, solve
-from torchonline.theory.methods import integrate, unsupported
-from torchonline.theory.snapshot import TheoryState
+from torchonline.theory import integration, solve
+from torchonline.theory.integration import integrate, unsupported
+from torchonline.theory.trajectory import TheoryState
 
 BOTH = pytest.mark.parametrize("method", ["analytic", "numeric"])
 
@@ -186,7 +186,9 @@ def test_modules_on_cuda():
 
 @pytest.mark.parametrize("activation", ["erf", "relu"])
 def test_a_trainer_soon_gives_up_on_a_wide_committee(activation, monkeypatch):
-    monkeypatch.setattr(methods, "WORK", methods.WORK / 10)  # the same share of less, for speed
+    monkeypatch.setattr(
+        integration, "WORK", integration.WORK / 10
+    )  # the same share of less, for speed
     shape = {"activation": activation, "readout": "mean"}
     modules = to.Student(200, 80, **shape), to.Teacher(200, 80, **shape)
     result = to.Trainer(*modules, to.GradientRule(0.1), backend="torch").fit(0.01, times=2)

@@ -5,8 +5,7 @@ import numpy as np
 from ..dynamics.model import Model
 from .distance import safe_divide
 from .modal.coordinates import spikes_of_teachers
-from .snapshot import TheoryState
-from .trajectory import Trajectory
+from .trajectory import TheoryState, Trajectory
 
 _FEW_DIRECTIONS = 50
 _LONG_MEAN = 0.05  # a cluster's squared mean, as a share of its noise's squared length

@@ -21,8 +21,7 @@ from .equations import Equations
 from .paths import follow
 from .proofs import held_row_doubts
 from .rounding import Nudge, Route
-from .snapshot import TheoryState
-from .trajectory import Trajectory
+from .trajectory import TheoryState, Trajectory
 
 JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.

@@ -23,7 +23,7 @@ from ..dynamics.variables import Values
 from .averages.base import Accuracy, Averages, Moments
 from .budget import Budget
 from .distance import distances_of, row_gaps, safe_divide, slow_units
-from .snapshot import TheoryState
+from .trajectory import TheoryState
 
 # A row that shrinks without end is kept near this squared length, and its exponent has the rest.
 LEAST_Q = 1e-200

@@ -1,4 +1,4 @@
-"""How far the student is from making no error, which sets how precisely the ODE must be solved."""
+"""How far a student is from making no error, which sets how precisely the ODE must be solved."""
 
 import numpy as np
 import torch
@@ -19,9 +19,6 @@ def safe_divide(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom == 0, np.inf, bottom)
 
 
-over = safe_divide
-
-
 def unit_rows(rows: np.ndarray) -> np.ndarray:
     return safe_divide(rows, np.sqrt(squares(rows))[..., None])
 
@@ -37,7 +34,7 @@ def along_and_across(
 
 
 def angles_between(state: State) -> np.ndarray:
-    """Of every two rows, with the digits of a small angle. Zero rows count as parallel."""
+    """The angle of every two rows, with its digits if it is small. Zero rows count as parallel."""
     inverse = safe_divide(1.0, np.sqrt(state.Q))
     directions, scatter = inverse[:, None] * state.coordinates, np.outer(inverse, inverse)
     scatter *= state.scatter
@@ -63,7 +60,7 @@ def square_root(covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray
 
 
 class Distance:
-    """The distance that eps_g measures, or for a pupil the same from its tutor.
+    """A student's distance from the weights that make no error: the truth's, or its tutor's.
 
     `fixed` holds the coordinates of the fixed rows, and `readout` is a tutor's.
     """
@@ -113,7 +110,7 @@ class Distance:
         return np.sqrt(nearest + state.spread)
 
     def of_readout(self, state: State) -> float:
-        """The same for the readout, where that is known, and never more than the readout's size."""
+        """How far the readout would have to move, if that is known, and at most its own size."""
         size = np.abs(self._student.readout_in(state.scalars)).max()
         if not self._is_linear:
             return size

@@ -23,8 +23,8 @@ from .distance import safe_divide
 from .events import Events
 from .modal.coordinates import ModeCoordinates
 from .rounding import rounding_of
-from .snapshot import TheoryState
 from .step import MeanStep, added, multiplied
+from .trajectory import TheoryState
 from .twins import Twins
 
 _PIECE = 0.01  # of a batch, as a share of the time in which the teacher or a schedule changes
@@ -146,6 +146,8 @@ class Equations:
         """The state after the examples from `t` on for this duration, all of one batch."""
         step, pieces, drifts = self.step, pieces or self.pieces(t), bool(self.model.task.drift)
         breaks = self.events.breaks
+        if pieces == 1 and not (drifts or breaks):
+            return step.gathered(self.moments(t + duration / 2, state), state, duration)
         inside = breaks[bisect(breaks, t) : bisect_left(breaks, t + duration)]
         edges = sorted(
             {*(duration * (k / pieces) for k in range(pieces + 1)), *(x - t for x in inside)}
@@ -170,7 +172,8 @@ class Equations:
         return self.coordinates.along_spheres(change, state, is_finite=True)
 
     def _free_change(self, t: float, state: State, pieces: int | None = None) -> State:
-        change = self.step.passing_on(self.gathered(t, state, self.period, pieces))
+        full = self.gathered(t, state, self.period, pieces)
+        change = self.step.emptied(self.step.passing_on(full))
         if not self.model.task.drift:
             return change
         return added(change, self.step.drifting(state, self.period))

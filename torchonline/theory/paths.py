@@ -29,7 +29,9 @@ _FIRST_BATCHES, _MANY_BATCHES, _SHORT_BATCH, _LOOK_AHEAD = 100, 500, 0.1, 4
 _SLOPES = {2: np.array([3, -1]) / 2, 3: np.array([11, -7, 2]) / 6}
 
 
-class Path(NamedTuple):
+class StatePath(NamedTuple):
+    """The states that `follow` went through, in the coordinates of the equations."""
+
     times: np.ndarray
     states: State  # [t, ...], with exponents; NaN after `stopped_at`
     stopped_at: float | None
@@ -55,7 +57,7 @@ def follow(
     has_waypoints: bool = False,
     is_check: bool = False,
     is_slow: bool = False,
-) -> Path:
+) -> StatePath:
     """The states at `times`, of which the first is that of `start`.
 
     Args:
@@ -93,7 +95,9 @@ class _Follower:
     def joined(self, t: float, state: State) -> State:
         return state if self._twins is None else self._twins.joined(t, state)
 
-    def by_ode(self, start: State, times: np.ndarray, is_dense: bool, has_waypoints: bool) -> Path:
+    def by_ode(
+        self, start: State, times: np.ndarray, is_dense: bool, has_waypoints: bool
+    ) -> StatePath:
         equations = self._equations
         vector = self._vector(start, equations.free_rates, equations.accuracy)
         has_modes = isinstance(self._coordinates, ModeCoordinates)
@@ -108,8 +112,8 @@ class _Follower:
         )
         return self._path(vector, steps, times, has_waypoints)
 
-    def through_batches(self, start: State, times: np.ndarray, stop: Stop, order: int) -> Path:
-        """By the ODE whose solution passes through the ends of the batches, up to period^order.
+    def through_batches(self, start: State, times: np.ndarray, stop: Stop, order: int) -> StatePath:
+        """Follows the ODE that passes through the ends of the batches, up to period^order.
 
         A batch's own length limits how stiff that ODE can be, so modes need no special steps. With
         the order 2 it is stable wherever the map is, however long a batch may be.
@@ -149,7 +153,7 @@ class _Follower:
 
     def _path(
         self, vector: ScaledVector, steps: Steps, times: np.ndarray, has_waypoints: bool
-    ) -> Path:
+    ) -> StatePath:
         # Some steps from all over, and some from just after events, where the rule may be another.
         count = len(steps.middles) - (steps.diverged_at is not None)
         spread = np.linspace(0, count - 1, _VISITS).astype(int)
@@ -172,9 +176,9 @@ class _Follower:
         end = replace(states[-1], exponents=None)
         if steps.diverged_at is not None and steps.at_divergence is not None:
             end = self.joined(steps.diverged_at, vector.unpack(steps.at_divergence))
-        return Path(times, states, steps.diverged_at, visits, end, steps, vector)
+        return StatePath(times, states, steps.diverged_at, visits, end, steps, vector)
 
-    def by_map(self, start: State, times: np.ndarray) -> Path:
+    def by_map(self, start: State, times: np.ndarray) -> StatePath:
         equations, model, rows = self._equations, self._equations.model, self._coordinates.rows
         counts = [round(t * model.size) for t in times.tolist()]
         # The weights last changed at these numbers of examples.
@@ -193,7 +197,9 @@ class _Follower:
                 state = replace(later, exponents=state.exponents)
             states.append(state)
         end = states[-1] if stopped_at is None else end
-        return Path(times, State.stack(states), stopped_at, visits, replace(end, exponents=None))
+        return StatePath(
+            times, State.stack(states), stopped_at, visits, replace(end, exponents=None)
+        )
 
     def _batch_ends(
         self, state: State, wanted: list[int]
@@ -249,14 +255,14 @@ class _Follower:
         """Keeps a vanishing row at `LEAST_Q`, given the exponents that it had `before` a batch."""
         Q = self._coordinates.longest_Q(state)
         if Q.min() >= HELD_BELOW:
-            return replace(state, exponents=np.zeros_like(Q))
+            return State(state.coordinates, state.scatter, state.scalars, None, np.zeros(len(Q)))
         assert before is not None
         exponents = np.where((Q > 0) & (Q < HELD_BELOW), before, 0)
         held = np.minimum(exponents + np.log(np.where(Q > 0, Q, 1) / LEAST_Q) / 2, 0)
         return replace(scaled(state, np.exp(exponents - held)), exponents=held)
 
     def _must_stop(self, switches: list[float], t: float, state: State) -> bool:
-        """Also where a rule is about to switch on Q, R or θ. Then `switches` gets the time."""
+        """`stop`, or whether a rule is about to switch on Q, R or θ. `switches` gets that time."""
         equations = self._equations
         if self.stop(t, state):
             return True

@@ -14,8 +14,8 @@ from ..dynamics.starting import Carry
 from .binary import why_no_binary_theory
 from .budget import Budget, NoTheory
 from .equations import Equations
-from .methods import unsupported
-from .snapshot import TheoryState
+from .integration import unsupported
+from .trajectory import TheoryState
 
 
 def pose(config: Config) -> tuple[Model, TheoryState]:

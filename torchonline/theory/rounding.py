@@ -16,7 +16,7 @@ from ..dynamics.model import Model
 from ..dynamics.state import State, squares
 from .averages.base import Averages, Moments
 from .distance import slow_units
-from .snapshot import TheoryState
+from .trajectory import TheoryState
 
 _NUDGE = 1 / 24  # a share of a length's rounding error, of which an overlap gets only a part
 _LEAST_NUDGE = 1e-14  # the averages' own rounding adds up to this on a plateau

@@ -22,7 +22,7 @@ from .analysis.fluctuations import fluctuations_around, refuse_taken_names, why_
 from .binary import why_no_binary_theory
 from .budget import NoTheory
 from .caveats import caveat
-from .methods import METHODS, integrate
+from .integration import METHODS, integrate
 from .posing import pose
 
 

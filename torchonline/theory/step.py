@@ -75,13 +75,13 @@ class MeanStep:
         return State(state.coordinates + duration * drift, scatter, scalars)
 
     def passing_on(self, state: State) -> State:
-        """The change of the rows and of θ at the end of a batch. The sums are left out."""
+        """The change of the rows and of θ at the end of a batch. The sums are to be `emptied`."""
         mixing = np.diag(-state.scalars[self._shrinkage_sums])
         mixing[self._mixed] += state.scalars[self._mixing_sums]
         K, scalars = self._coupling(mixing), 0 * state.scalars
         scalars[self._readouts] = state.scalars[self._readout_sums]
         spreading = _spreading(K, state.scatter, is_finite=True)
-        return self.emptied(State(K @ state.coordinates, spreading, scalars))
+        return State(K @ state.coordinates, spreading, scalars)
 
     def emptied(self, state: State) -> State:
         """Sets a batch's sums to 0, in place."""

@@ -7,8 +7,7 @@ import numpy as np
 
 from ..dynamics.model import Model
 from ..dynamics.state import State
-from .snapshot import TheoryState, taken
-from .trajectory import Trajectory
+from .trajectory import TheoryState, Trajectory, taken
 
 
 def diverged_at_start(model: Model, start: TheoryState) -> np.ndarray:

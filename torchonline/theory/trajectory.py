@@ -1,15 +1,68 @@
-"""A solution of the equations at the times that were asked for."""
+"""What a solution of the equations starts from, and what it gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ..dynamics.starting import Carry
 from ..dynamics.state import State
-from .snapshot import TheoryState
+from ..models.covariance import Levels, Spectrum
+
+
+@dataclass(frozen=True)
+class TheoryState:
+    """What the theory knows of the moving rows between two fits.
+
+    They are `mean`, plus a part that is orthogonal to every fixed vector. That is all that a later
+    teacher can see of them, so the theory runs on across a switch. Under a covariance that part may
+    be uneven, and then has a scatter for each distinct variance.
+    """
+
+    mean: Tensor  # float64 [rows, N]
+    scatter: np.ndarray  # [rows, rows]: the Gram matrix of the other part
+    scalars: np.ndarray = field(default_factory=lambda: np.empty(0))  # θ
+    exponents: np.ndarray | None = None  # [rows], as in a `State`
+    # Where the checks of the error estimate ended, and so where those of the next fit start.
+    checks: "tuple[TheoryState, ...]" = ()
+
+    @staticmethod
+    def of(weights: Tensor, spectrum: Spectrum | None = None) -> "TheoryState":
+        """The state that has the mean overlaps of the weights `[count, rows, N]`."""
+        rest = weights - (mean := weights.mean(0))
+        if spectrum is None:
+            return TheoryState(mean, (rest @ rest.mT).mean(0).cpu().numpy())
+        return TheoryState(mean, scatter_by_level(spectrum.to_axes(rest), spectrum.levels))
+
+    def handed_over(self, carry: Carry) -> "TheoryState":
+        """The state from which the next fit starts."""
+        added, index = carry.added, carry.sources
+        room = [(0, 0)] * (self.scatter.ndim - 2) + [(0, len(added))] * 2
+        return TheoryState(
+            torch.cat([self.mean.to(added), added])[index],
+            np.pad(self.scatter, room).take(index, -2).take(index, -1),
+            carry.scalars(torch.from_numpy(self.scalars)[None])[0].numpy(),
+            None if self.exponents is None else np.pad(self.exponents, room[-1])[index],
+            tuple(check.handed_over(carry) for check in self.checks),
+        )
+
+    def taken(self, rows: np.ndarray, scalars: np.ndarray) -> "TheoryState":
+        """The state of these rows and scalars. The index −1 gives NaN."""
+        mean = torch.cat([self.mean, torch.full_like(self.mean[:1], torch.nan)])[rows]
+        return TheoryState(
+            mean,
+            taken(taken(self.scatter, rows, -2), rows),
+            taken(self.scalars, scalars),
+            None if self.exponents is None else taken(self.exponents, rows, fill=0.0),
+            tuple(check.taken(rows, scalars) for check in self.checks),
+        )
 
 
 @dataclass(frozen=True)
 class Trajectory:
+    """A solution at the times that were asked for."""
+
     states: State  # [t, ...] in the span of the fixed rows; NaN once diverged
     diverged_at: float | None
     end: TheoryState  # from which a later fit goes on
@@ -20,3 +73,16 @@ class Trajectory:
     points: int = 0  # the number of Sobol points, where any are used
     note: str | None = None  # why it has states for the first times only; then `end` is not theirs
     chance: np.ndarray | None = None  # [t, rows]: see `Coordinates.chance`
+
+
+def scatter_by_level(rows: Tensor, levels: Levels) -> np.ndarray:
+    """`[levels, rows, rows]`: the mean Gram matrix of `[count, rows, axes]` in each eigenspace."""
+    by_axis = rows.permute(2, 1, 0)
+    scatter = np.zeros((len(levels.counts), rows.shape[1], rows.shape[1]))
+    np.add.at(scatter, levels.of_axis, (by_axis @ by_axis.mT).cpu().numpy() / len(rows))
+    return scatter
+
+
+def taken(array: np.ndarray, index: np.ndarray, axis: int = -1, fill: float = np.nan) -> np.ndarray:
+    """`array.take`, where the index −1 gives `fill`."""
+    return np.insert(array, array.shape[axis], fill, axis).take(index, axis)

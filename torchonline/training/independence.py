@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..dynamics.span import Span
 from ..models.inputs import InputModel
-from ..theory.snapshot import TheoryState
+from ..theory.trajectory import TheoryState
 
 _NEGLIGIBLE = 1e-6  # as a share of a row's length; above the rounding of float32
 _BY_CHANCE = 1e-9

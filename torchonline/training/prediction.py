@@ -22,7 +22,7 @@ from ..theory.caveats import uneven_inputs
 from ..theory.coordinates import LEAST_Q
 from ..theory.runs.forecast import NoConcentration
 from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, fluctuations_of, mean_of
-from ..theory.snapshot import TheoryState
+from ..theory.trajectory import TheoryState
 from .config import Starts
 from .history import History
 from .independence import follows_examples, unknown_rows, whitened

@@ -16,7 +16,7 @@ from ..dynamics.description import working_bytes
 from ..dynamics.model import Model
 from ..dynamics.starting import Carry
 from ..engines import selection
-from ..theory.methods import unsupported
+from ..theory.integration import unsupported
 from . import checkpoint, notices
 from .config import TrainerConfig
 from .loop import FitControl

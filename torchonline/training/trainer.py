@@ -28,7 +28,7 @@ from ..results.folder import RUN, folder_for
 from ..results.result import Result, later
 from ..rules.base import AnyRule
 from ..theory.analysis.fluctuations import refuse_taken_names
-from ..theory.methods import METHODS
+from ..theory.integration import METHODS
 from . import notices
 from .callbacks import Callback
 from .config import TrainerConfig, check_callbacks, check_starts, check_test_size

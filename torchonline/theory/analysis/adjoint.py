@@ -20,7 +20,7 @@ from ...dynamics.state import State
 from ..averages.base import Averages, Moments
 from ..equations import Equations
 from ..jacobian import CENTRAL, FORWARD, differences
-from ..paths import Path, follow
+from ..paths import StatePath, follow
 from ..step import added
 
 # Gives the mean and the mean square of the factor, over the examples of one step at the time t.
@@ -84,7 +84,7 @@ class ScheduleProblem:
         accuracy = accuracy._replace(tolerance=enough, is_rough=True)
         self._for_trials = equations.using(equations.averages, accuracy)
 
-    def follow(self, logs: np.ndarray, times: np.ndarray) -> Path:
+    def follow(self, logs: np.ndarray, times: np.ndarray) -> StatePath:
         equations = self.scheduled(self._for_trials, self.factor(logs))
         # The proof that twins stay parallel holds only if they all have the same factor.
         return follow(equations, equations.coordinates.start, times, joins_twins=self._is_everyone)
@@ -182,7 +182,7 @@ class Adjoint:
         self._node_times = np.union1d(period * np.arange(self._long_batches), nodes)
         self.times = np.union1d(self._node_times, [0, min(self._end, t_max), t_max])
 
-    def effects(self, path: Path, logs: np.ndarray) -> Effects:
+    def effects(self, path: StatePath, logs: np.ndarray) -> Effects:
         nodes = list(self._nodes(path, logs))
         basis, long = self._basis(nodes), self._long_batches
         adjoint, effects = self._at_end(path, basis, nodes[-1]), np.zeros((2, len(logs)))
@@ -193,7 +193,7 @@ class Adjoint:
             effects += own
         return Effects(*effects)
 
-    def _nodes(self, path: Path, logs: np.ndarray) -> Iterator[_Node]:
+    def _nodes(self, path: StatePath, logs: np.ndarray) -> Iterator[_Node]:
         from scipy.ndimage import maximum_filter1d
 
         equations, factor = self._problem.equations, self._problem.factor(logs)
@@ -272,7 +272,7 @@ class Adjoint:
         packed = equations.coordinates.pack(labels)
         return (packed == label for label in np.unique(packed[packed > 0]))
 
-    def _at_end(self, path: Path, basis: _Directions, last: _Node) -> np.ndarray:
+    def _at_end(self, path: StatePath, basis: _Directions, last: _Node) -> np.ndarray:
         """The adjoint at the time when the weights last change, along the basis."""
         problem, equations = self._problem, self._problem.equations
         left = problem.t_max - self._end  # in an unfinished batch, only the teacher moves

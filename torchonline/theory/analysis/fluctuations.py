@@ -23,8 +23,7 @@ from ..distance import safe_divide
 from ..equations import Equations
 from ..jacobian import jacobian, refuse_large_jacobian
 from ..paths import follow
-from ..snapshot import TheoryState
-from ..trajectory import Trajectory
+from ..trajectory import TheoryState, Trajectory
 from .covariance import Coefficients, fewest_calls, panels
 from .deviations import STEP, deviations, is_too_wide, widest_axis
 from .increments import Increments, random_start_covariance

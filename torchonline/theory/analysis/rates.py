@@ -17,7 +17,7 @@ from ...rules import Rule
 from ..averages.method import FIRST_POINTS
 from ..budget import WORK, Budget, NoTheory
 from ..equations import Equations
-from ..methods import METHODS
+from ..integration import METHODS
 from ..posing import answering, equations_for
 
 _POINTS = 4 * FIRST_POINTS

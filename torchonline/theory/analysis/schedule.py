@@ -21,11 +21,11 @@ from ...rules import Rule, Scheduled
 from ...rules.knots import Knots
 from ..budget import WORK, Budget, EndsEarly, NoTheory
 from ..equations import Equations
-from ..methods import METHODS, integrate
-from ..paths import Path, fewest_batches_for_ode
+from ..integration import METHODS, integrate
+from ..paths import StatePath, fewest_batches_for_ode
 from ..posing import answering, pose, refuse_without_theory
-from ..snapshot import TheoryState
 from ..subgroup import Subgroup
+from ..trajectory import TheoryState
 from .adjoint import Adjoint, Effects, ScheduleProblem
 
 _MOST_KNOTS, _WORK_OF_A_SEARCH = 256, 10 * WORK
@@ -280,7 +280,7 @@ class _Optimiser:
             self._refuse_false_optimum(logs, value)
         return logs, math.exp(value)
 
-    def _trial(self, logs: np.ndarray, times: np.ndarray | None = None) -> tuple[float, Path]:
+    def _trial(self, logs: np.ndarray, times: np.ndarray | None = None) -> tuple[float, StatePath]:
         """The objective's logarithm, and the path to it through these times."""
         problem, self._trials = self._problem, self._trials + 1
         self._bar.update(self._trials)

@@ -16,7 +16,7 @@ from ...dynamics.observables import Observable
 from ...rules import Rule
 from ..budget import WORK, Budget, NoTheory
 from ..equations import Equations
-from ..methods import METHODS
+from ..integration import METHODS
 from ..posing import answering, equations_for
 from .newton import NEUTRAL, FixedPoint, distance
 from .steady import SteadySearch, polished, refuse_time

@@ -26,9 +26,9 @@ from ..averages.method import FIRST_POINTS
 from ..budget import WORK, Budget, EndsEarly, NoTheory
 from ..caveats import uneven_inputs
 from ..equations import Equations
+from ..integration import METHODS
 from ..jacobian import refuse_large_jacobian
-from ..methods import METHODS
-from ..paths import Path, fewest_batches_for_ode, follow
+from ..paths import StatePath, fewest_batches_for_ode, follow
 from ..posing import answering, equations_for
 from .newton import COST_OF_EIGENVALUES, FixedPoint, distance, mismatch, newton, own_rates
 
@@ -319,8 +319,8 @@ class SteadySearch:
 
     def _followed(
         self, equations: Equations, state: State, times: list[float], is_slow: bool = False
-    ) -> Path:
-        """Until a learner diverges. A sign student may grow or shrink by many more decades."""
+    ) -> StatePath:
+        """The path until a learner diverges. A sign unit's length may go decades further."""
         coordinates, model = equations.coordinates, equations.model
         is_sign = coordinates.is_sign[model.student_rows]
         is_other = np.isin(range(len(model.learners)), coordinates.owners[~coordinates.is_sign])
@@ -334,7 +334,7 @@ class SteadySearch:
             Q = coordinates.leading_Q(state)[model.student_rows][is_sign]
             return bool(((Q > 0) & (least > Q)).any() or not (most > Q).all())
 
-        def job() -> Path:
+        def job() -> StatePath:
             averages = self._averaging.build()
             accuracy = averages.accuracy._replace(tolerance=max(averages.accuracy.tolerance, 1e-8))
             averaged = equations.using(averages, accuracy)

@@ -16,7 +16,7 @@ from ...dynamics.state import State
 from ...models.perceptron import independent_rows
 from ..averages.base import Accuracy, Averages, Moments
 from ..coordinates import Coordinates
-from ..snapshot import TheoryState, scatter_by_level
+from ..trajectory import TheoryState, scatter_by_level
 from .modes import ScatterNodes, bin_ends, modes_of_rows
 
 _INSIDE, _LITTLE_VARIANCE = 0.99, 0.02

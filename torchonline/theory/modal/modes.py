@@ -5,6 +5,8 @@ teachers' and the starting weights there, and so is their scatter. So the spectr
 and each is replaced by the span of those rows times a few polynomials in λ. That is Gauss
 quadrature: with p polynomials the overlaps are exact up to the degree 2p − 1. A bin with at most p
 distinct eigenvalues is exact.
+
+An *axis* is an eigenvector of the covariance, and a *level* is all axes with one eigenvalue.
 """
 
 from itertools import pairwise
@@ -21,15 +23,15 @@ _FINEST = 1e-7  # the narrowest bin, over its own variance; it matters only afte
 _LEAST = 1e-16  # and over the largest variance
 
 
-class Bin(NamedTuple):
+class SpectrumBin(NamedTuple):
     members: np.ndarray  # the axes or the levels in it
     vectors: np.ndarray  # [members, modes], orthonormal
 
 
-class Basis(NamedTuple):
+class ModeBasis(NamedTuple):
     """Orthonormal modes, each within one bin."""
 
-    bins: list[Bin]
+    bins: list[SpectrumBin]
     variances: np.ndarray  # of the inputs along each mode
 
     def to_modes(self, rows: np.ndarray) -> np.ndarray:
@@ -47,7 +49,7 @@ class Basis(NamedTuple):
 
 
 def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """In torch, which runs on one thread here, so that the bits do not depend on the machine's."""
+    """a @ b in torch, which runs on one thread here, so that the bits are the same everywhere."""
     return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
 
 
@@ -64,7 +66,7 @@ def bin_ends(variances: np.ndarray) -> np.ndarray:
     return np.unique([0, *np.searchsorted(variances, edges), len(variances)])
 
 
-def modes_of_rows(levels: Levels, rows: np.ndarray, degree: int) -> Basis:
+def modes_of_rows(levels: Levels, rows: np.ndarray, degree: int) -> ModeBasis:
     """Modes that span the `rows`, which are given along the axes."""
     order, ends = levels.of_axis.argsort(kind="stable"), bin_ends(levels.variances)
     groups = np.split(order, np.cumsum(levels.counts)[ends[1:-1] - 1])
@@ -72,7 +74,7 @@ def modes_of_rows(levels: Levels, rows: np.ndarray, degree: int) -> Basis:
 
 
 class ScatterNodes:
-    """Modes for what is spread evenly over the axes of each level, as a scatter is."""
+    """The *nodes*: modes for a scatter, which is spread evenly over the axes of each level."""
 
     def __init__(self, levels: Levels, degree: int) -> None:
         ends, self._roots = bin_ends(levels.variances), np.sqrt(levels.counts / levels.counts.sum())
@@ -83,7 +85,7 @@ class ScatterNodes:
         self.variances, self.shares = self._basis.variances, self._own_roots**2
 
     def from_levels(self, scatter: np.ndarray) -> np.ndarray:
-        """`[nodes, rows, rows]`, from `[levels, rows, rows]`, or from a scatter that is even."""
+        """Each node's scatter, from each level's or from one that is even over all axes."""
         if scatter.ndim == 2:
             return self.shares[:, None, None] * scatter
         return (self._basis.to_modes(scatter.T / self._roots) * self._own_roots).T
@@ -91,14 +93,14 @@ class ScatterNodes:
     def to_levels(self, scatter: np.ndarray) -> np.ndarray:
         return (self._basis.from_modes(safe_divide(scatter.T, self._own_roots)) * self._roots).T
 
-    def weights_for(self, modes: Basis) -> np.ndarray:
+    def weights_for(self, modes: ModeBasis) -> np.ndarray:
         """`[nodes, modes]`: how the nodes of a bin share what lies along one of its other modes.
 
         They are Lagrange's polynomials, so that a polynomial in λ has the same sum over both.
         """
         from scipy.linalg import block_diag
 
-        def of_bins(basis: Basis) -> list[np.ndarray]:
+        def of_bins(basis: ModeBasis) -> list[np.ndarray]:
             return np.split(basis.variances, np.cumsum([len(x.vectors.T) for x in basis.bins])[:-1])
 
         blocks = []
@@ -112,7 +114,7 @@ class ScatterNodes:
 
 def _basis(
     groups: list[np.ndarray], degrees: np.ndarray, variances: np.ndarray, rows: np.ndarray
-) -> Basis:
+) -> ModeBasis:
     bins, found = [], []
     for members, degree in zip(groups, degrees, strict=True):
         own = variances[members]
@@ -123,6 +125,6 @@ def _basis(
         # Where these depend on one another, QR adds arbitrary directions, which do no harm.
         vectors = torch.linalg.qr(torch.from_numpy(spanning))[0]
         values, turn = torch.linalg.eigh(vectors.T * torch.from_numpy(own - low) @ vectors)
-        bins.append(Bin(members, (vectors @ turn).numpy()))
+        bins.append(SpectrumBin(members, (vectors @ turn).numpy()))
         found.append((low + values.numpy()).clip(low, high))
-    return Basis(bins, np.concatenate(found))
+    return ModeBasis(bins, np.concatenate(found))

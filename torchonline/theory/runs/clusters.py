@@ -24,9 +24,8 @@ from ..averages.base import Averages, Moments
 from ..averages.method import AveragingMethod, probes_of
 from ..budget import WORK, Budget
 from ..coordinates import WhiteCoordinates, growth
-from ..snapshot import TheoryState
 from ..step import MeanStep
-from ..trajectory import Trajectory
+from ..trajectory import TheoryState, Trajectory
 from .linear import is_linear_descent
 
 _POINTS, _DRAWS = 2**12, 32

@@ -19,9 +19,8 @@ from ...dynamics.variables import Values
 from ..budget import NoTheory
 from ..caveats import caveat, fluctuates, length_fluctuates, unaligned_spikes, uneven_inputs
 from ..distance import distances_of, row_gaps
-from ..methods import integrate_early_part, unsupported
-from ..snapshot import TheoryState
-from ..trajectory import Trajectory
+from ..integration import integrate_early_part, unsupported
+from ..trajectory import TheoryState, Trajectory
 from .clusters import (
     KnownScatter,
     NoisierCoordinates,

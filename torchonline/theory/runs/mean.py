@@ -15,7 +15,7 @@ from ...dynamics.model import Model
 from ...dynamics.starting import Carry
 from ...dynamics.variables import SPREAD_SUFFIX, Values
 from ..analysis.fluctuations import Fluctuations, Origin, fluctuations_around
-from ..snapshot import TheoryState
+from ..trajectory import TheoryState
 from .forecast import FiniteSizeState, Forecast, ForecastState, forecast, relative_gaps
 
 _MOST_GAP = 0.03  # the relative error in eps_g or Q at which the curve ends

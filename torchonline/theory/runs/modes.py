@@ -17,11 +17,10 @@ from ..budget import WORK, Budget
 from ..caveats import unaligned_spikes
 from ..distance import safe_divide
 from ..equations import Equations
-from ..methods import integrate_early_part
+from ..integration import integrate_early_part
 from ..modal.coordinates import ModeCoordinates
-from ..snapshot import TheoryState
 from ..subgroup import Subgroup, diverged_at_start, spliced
-from ..trajectory import Trajectory
+from ..trajectory import TheoryState, Trajectory
 from .linear import is_linear_descent
 
 _WIDER, _MOST_VARIATION = 1.2, 100

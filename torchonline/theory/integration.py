@@ -13,9 +13,8 @@ from .budget import WORK, Budget, EndsEarly, NoTheory
 from .convergence import converge
 from .coordinates import Coordinates
 from .equations import Equations
-from .snapshot import TheoryState
 from .subgroup import Subgroup, diverged_at_start, spliced
-from .trajectory import Trajectory
+from .trajectory import TheoryState, Trajectory
 
 METHODS = ("auto", "analytic", "numeric")
 _MANY_ROWS, _SHARE_FOR_MANY_ROWS = 32, 0.05
@@ -54,10 +53,10 @@ def integrate_early_part(
     share: float = 1.0,
     kind: type[Coordinates] | None = None,
 ) -> Trajectory:
-    """As `integrate`, but for as many of the first times as it can. Its `note` says why not all.
+    """The states at as many of the first `times` as can be had. The note says why it ends.
 
-    With "auto" a wide student gets less work, so that it does not hold up a simulation. It has
-    the `share` of the cap on work, and takes another `kind` of coordinates if one is given.
+    The solution may take the `share` of the cap on work, in another `kind` of coordinates if one is
+    given. With "auto" a wide student gets less work, so that it does not hold up a simulation.
     """
     solve = partial(
         _integrate, model, start, method=method, is_optional=method == "auto", kind=kind
