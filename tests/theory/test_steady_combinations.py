@@ -117,7 +117,7 @@ SETTLING = {
         PUPIL | {"batch_size": 40, "inputs": UNEVEN},
     ),
     "a pupil on clusters": (lambda: two(*on_clusters()), GRADIENT, PUPIL | {"batch_size": 60}),
-    "two perceptrons": (lambda: two(*ensemble(count=2)), to.PerceptronRule(3), {}),
+    "two perceptrons": (lambda: two(*ensemble(count=2)), PERCEPTRON, {}),
     "momentum, an average and drift in batches": (
         lambda: drawn(drift=0.1),
         to.Averaged(to.Momentum(GRADIENT, 0.8), 0.3),
@@ -135,7 +135,7 @@ SETTLING = {
 def test_the_steady_state_is_that_of_a_long_solve(name):
     modules, rule, options = SETTLING[name]
     point = fixed_point(*modules(), rule, **options)
-    late = solve(*modules(), rule, [100], **options).isel(t=0)
+    late = solve(*modules(), rule, [300 if rule is PERCEPTRON else 100], **options).isel(t=0)
     assert point.stable and point.error_estimate < 1e-6
     for variable in late.data_vars:
         np.testing.assert_allclose(point[variable], late[variable], rtol=1e-5, atol=1e-8)
