@@ -13,10 +13,9 @@ import numpy as np
 
 from ...dynamics.state import State, squares
 from ..distance import safe_divide
-from .clouds import Cloud
 from .probe import RANDOM, RuleProbe
 from .runner import Parts
-from .sequences import SequenceLearner, SequenceProbe, SequenceSource
+from .sequences import EpisodeCloud, SequenceLearner, SequenceProbe, SequenceSource
 from .unseen import LEAST_POINTS, UNSEEN, moves
 
 _SUMMED = ("shrinkage", "scalar_change", "shares")
@@ -82,7 +81,7 @@ class RareSearch:
         probe.memory_pairs = self._source.split(self._memory)[probe.index].T[pairs]
         own, runner = probe.facing(self._state), learner.runners[probe.lesson]
         each = max(probe.width, _FEWEST_WALKERS)
-        for move in moves(_EpisodeCloud(probe, own), [(self._t, own)] * _PAIRS, each):
+        for move in moves(EpisodeCloud(probe), [(self._t, own)] * _PAIRS, each):
             parts = {name: part.T[:, None] for name, part in move.points.items()}
             memory = parts.pop("memory", np.empty((0, 1, len(move.weights))))[:, 0]
             found = sizes.unseen(runner(runner.inputs(parts), memory), learner.length)
@@ -162,24 +161,3 @@ class _LearnerSizes:
         """The sizes of these answers where they are unseen, and otherwise 0."""
         sizes = self._sizes(answers, examples)
         return np.where(sizes > self._bounds[:, None], sizes, 0)
-
-
-class _EpisodeCloud(Cloud):
-    """The walkers' space for a `SequenceProbe` at one state. A view includes a pair of memories."""
-
-    probe: SequenceProbe
-
-    def __init__(self, probe: SequenceProbe, state: State) -> None:
-        super().__init__(probe)
-        self._fields = self.field_map(state)
-        self.views *= len(probe.memory_pairs)
-
-    def affine_map(self, state: State, view: int) -> tuple[np.ndarray, np.ndarray]:
-        probe, fields, stop = self.probe, self._fields, self.own_axes.stop
-        matrix, offset = np.eye(probe.width), np.zeros(probe.width)
-        for step in range(probe.length):
-            own = (view + step) % len(probe.shown)
-            at = slice(step * probe.example_width, step * probe.example_width + stop)
-            matrix[at, at] = fields.matrix[own]
-            offset[at] = 0 if fields.centre is None else fields.centre[own]
-        return matrix, offset

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...compiler.margins import MarginAnalysis
+from ...dynamics.example import Example
 from ...dynamics.learner import Turn
 from ...dynamics.model import Model
 from ...dynamics.state import State
 from ..budget import Budget
+from .clouds import Cloud
 from .fields import FieldMap
 from .joint import JointProbe
 from .probe import RANDOM, Points, RuleProbe, as_uniform
@@ -82,6 +85,59 @@ class SequenceProbe(RuleProbe):
         if self.memory_size:  # the state may move a jump by way of the memory
             return bool(self.read_state) and not self.is_smooth
         return super().has_moving_jumps
+
+
+class EpisodeCloud(Cloud):
+    """A cloud of a `SequenceProbe`'s points, for tests of the averages.
+
+    An episode shows the views in turn, from that of its point on. A view also has a pair of
+    memories, so there are as many times more views as there are pairs.
+    """
+
+    probe: SequenceProbe
+
+    def __init__(self, probe: SequenceProbe) -> None:
+        super().__init__(probe)
+        self.views *= len(probe.memory_pairs)
+        self._latest: tuple[State, FieldMap] | None = None
+
+    def affine_map(self, state: State, view: int) -> tuple[np.ndarray, np.ndarray]:
+        if self._latest is None or self._latest[0] is not state:
+            self._latest = state, self.field_map(state)
+        return self._affine_map(self._latest[1], view)
+
+    def _affine_map(self, fields: FieldMap, view: int) -> tuple[np.ndarray, np.ndarray]:
+        probe = self.probe
+        matrix, offset = np.eye(probe.width), np.zeros(probe.width)
+        for step in range(probe.length):
+            own, first = (view + step) % len(probe.shown), step * probe.example_width
+            at = slice(first, first + self.own_axes.stop)
+            matrix[at, at] = fields.matrix[own]
+            offset[at] = 0 if fields.centre is None else fields.centre[own]
+        return matrix, offset
+
+    def answers(self, t: float, state: State, field_map: FieldMap, points: Tensor) -> Tensor:
+        """The f of each point's first example, and its episode's other answers per example.
+
+        That example takes each place in the episode in turn. The rule must have no memory.
+        """
+        probe, lesson, length = self.probe, self.probe.lesson, self.probe.length
+        maps = (self._affine_map(field_map, view) for view in range(self.views))
+        matrices, offsets = (torch.from_numpy(np.stack(x)) for x in zip(*maps, strict=True))
+        variables = (points @ matrices + offsets[:, None]).flatten(0, 1).numpy()
+        views, every = np.arange(self.views).repeat(points.shape[1]), np.arange(len(variables))
+        order, parts = (np.arange(length) - every[:, None]) % length, {}
+        for name, part in (probe.random(variables, None, views) | probe.held(t, state)).items():
+            part = np.broadcast_to(part, (len(every), part.shape[1]))
+            part = part.reshape(len(every), length, part.shape[1] // length)
+            part = part[every[:, None], np.arange(length) if name == "t" else order]
+            parts[name] = torch.from_numpy(part).to(lesson.device)
+        probe.pay_for(len(every))
+        update = lesson(Example(**parts))
+        answers = points.new_empty(1 + probe.extras, len(every), lesson.rows)
+        probe.write_answer(update._replace(change=update.change[every, every % length]), answers)
+        answers[1:] /= length
+        return answers.unflatten(1, (self.views, -1))
 
 
 class Sequences(NamedTuple):
