@@ -6,6 +6,7 @@ from their stationary law. All learners answer the same sequences, which gives �
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -67,7 +68,7 @@ class _Centre(NamedTuple):
     picks: np.ndarray  # the place on the ring from which each sequence has its memory
     field_map: FieldMap | None = None  # if a rule jumps: then the fields stay, and weights change
     memory_length: int = 0
-    answers: list[Parts] | None = None  # if they are the same at all states nearby
+    answers: Sequence[Parts] = ()  # if they are the same at all states nearby
 
 
 class SequenceAverages:
@@ -102,8 +103,8 @@ class SequenceAverages:
     def completed(self, t: float, state: State, others: Moments) -> Moments:
         """The model's moments, given those of the `others`, whose rules are not sequential."""
         model, joint, field_map = self._model, self._joint, self._source.field_map(state)
-        answers, weights = self._answers(t, state, field_map)
-        drift, response, products = self._moments_of_f(field_map, answers, weights)
+        answers, sequences, weights = self._answers(t, state, field_map)
+        drift, response, products = self._moments_of_f(field_map, answers, sequences, weights)
 
         is_sequential = np.zeros(joint.units, bool)
         g = np.zeros(model.readouts.stop)
@@ -141,10 +142,14 @@ class SequenceAverages:
         return (values * weights).sum(1).mean(-1) / self._length
 
     def _moments_of_f(
-        self, field_map: FieldMap, answers: list[Parts], weights: np.ndarray | float
+        self,
+        field_map: FieldMap,
+        answers: list[Parts],
+        sequences: Sequences,
+        weights: np.ndarray | float,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The drift of all units, their response to all units, and ⟨f fᵀ⟩."""
-        (axes, _, occasions), clusters = self._sequences, self._joint.clusters
+        (axes, _, occasions), clusters = sequences, self._joint.clusters
         f, count = np.concatenate([own["change"] for own in answers]), len(field_map.matrix)
         weighted = f * (weights / occasions.size)
         with_axes = sums_by_occasion(weighted, axes, occasions, count)
@@ -158,22 +163,23 @@ class SequenceAverages:
 
     def _answers(
         self, t: float, state: State, field_map: FieldMap
-    ) -> tuple[list[Parts], np.ndarray | float]:
-        """Each learner's answers, and the sequences' weights, whose mean is 1."""
+    ) -> tuple[list[Parts], Sequences, np.ndarray | float]:
+        """Each learner's answers, the sequences that give them, and weights whose mean is 1."""
         centre = self._centre
         if centre is None or centre.field_map is None:
             memory = self._memories(t, state, field_map)[0]
-            return self._source.answers(t, state, field_map, self._sequences, memory), 1.0
-        answers = centre.answers
-        if answers is None:
+            answers = self._source.answers(t, state, field_map, self._sequences, memory)
+            return answers, self._sequences, 1.0
+        if not (answers := list(centre.answers)):
             memory = self._memories(t, state, centre.field_map)[0]
             answers = self._source.answers(t, state, centre.field_map, self._sequences, memory)
-        logs = self._log_weights(centre.field_map, field_map, self._sequences).sum(0)
+        sequences, logs = self._at_same_fields(centre.field_map, field_map, self._sequences)
+        logs = logs.sum(0)
         if self._law is not None:
-            on_ring = self._log_weights(centre.field_map, field_map, self._law.ring).T.ravel()
+            on_ring = self._at_same_fields(centre.field_map, field_map, self._law.ring)[1].T.ravel()
             logs += window_sums(on_ring, centre.memory_length)[centre.picks]
         weights = np.exp(logs)
-        return answers, weights / weights.mean()
+        return answers, sequences, weights / weights.mean()
 
     def _memories(
         self, t: float, state: State, field_map: FieldMap
@@ -194,12 +200,15 @@ class SequenceAverages:
         picks = places * period + self._phases
         return sample[:, picks], picks
 
-    def _log_weights(self, here: FieldMap, there: FieldMap, sequences: Sequences) -> np.ndarray:
-        """The logarithm of how much likelier each example's fields are `there` than `here`."""
+    def _at_same_fields(
+        self, here: FieldMap, there: FieldMap, sequences: Sequences
+    ) -> tuple[Sequences, np.ndarray]:
+        """`FieldMap.at_same_fields` for sequences, with the logarithm of each example's factor."""
         stretch, shift, volumes = here.stretch_to(there)
         self._source.budget.spend(sequences.axes.size)
         moves = mapped(sequences, stretch, shift)
-        return np.log(volumes)[sequences.occasions] - (moves * (sequences.axes + moves / 2)).sum(0)
+        logs = np.log(volumes)[sequences.occasions] - (moves * (sequences.axes + moves / 2)).sum(0)
+        return sequences._replace(axes=sequences.axes + moves), logs
 
     def near(self, t: float, state: State) -> tuple[Self, float]:
         """Averages that can be differenced around this state, and their relative roughness."""
@@ -208,7 +217,7 @@ class SequenceAverages:
         other._centre = _Centre(picks)
         if not all(probe.is_smooth for probe in probes):
             here.refuse_dependent_fields()
-            answers = None
+            answers: Sequence[Parts] = ()
             if not any(probe.changing or probe.read_state for probe in probes):
                 answers = self._source.answers(t, state, here, self._sequences, memory)
             length = 0 if self._law is None else self._law.length(t, state, here)
@@ -229,7 +238,7 @@ class SequenceAverages:
             memory = self._memories(t, state, field_map)[0]
             answers = self._source.answers(t, state, field_map, self._sequences, memory)
             search = RareSearch(self._source, t, state, answers, memory, duration)
-            sampled = self._moments_of_f(field_map, answers, 1.0)[2].diagonal()
+            sampled = self._moments_of_f(field_map, answers, self._sequences, 1.0)[2].diagonal()
             shares.append(max(search.unseen_share(), search.missed_share(sampled, powers)))
         return np.array(shares)
 
