@@ -12,7 +12,7 @@ from theory_cases import N, made, pair
 import torchonline as to
 from torchonline.theory import NoTheory, optimal_schedule, solve
 
-T_MAX, CAP, TUTOR_ETA = 6, 1.5, 0.8
+T_MAX, CAP, TUTOR_ETA = 6, 1.5, 0.6
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def assert_best(rule, by_hand):
         ("white", False, 60),
         ("covariance", False, 1),
         ("clusters", False, 3),
-        ("covariance", True, 20),
+        ("covariance", True, 30),
         ("clusters", True, 1),
     ],
 )
@@ -160,10 +160,24 @@ def test_a_learner_has_its_own_schedule_beside_a_copy_of_itself_that_diverges():
     )
 
 
+def test_copies_of_a_sign_unit_vote_as_one_and_share_its_schedule():
+    copies, teacher = {name: pair()[0] for name in "abc"}, pair()[1]
+    rest, options = (
+        (teacher, to.PerceptronRule(1), 3),
+        {"max_factor": 2, "knots": 3, "batch_size": 6},
+    )
+    alone = optimal_schedule(copies["a"], *rest, **options)
+    together = optimal_schedule(copies, *rest, objective="eps_vote", vote=list(copies), **options)
+    np.testing.assert_allclose(together.factor.values, alone.factor.values, rtol=0.01)
+
+
 def test_questions_that_have_no_answer():
     (students, teacher, rules), _, _ = linear_case("white", True, 1)
     student, rule = students["pupil"], rules["pupil"]
-    observe = {"minus_Q": lambda o: -o.Q[..., 0, 0]}
+    observe = {
+        "minus_Q": lambda o: -o.Q[..., 0, 0],
+        "stairs": lambda o: 1 + torch.ceil(2000 * (o.Q[..., 0, 0] - 2 * o.R[..., 0, 0] + 1)),
+    }
     for arguments, options, error, words in [
         ((students, teacher, rules), {}, ValueError, "say whose to schedule: learner='pupil'"),
         ((students, teacher, rule), {}, ValueError, "say whose to minimise"),
@@ -179,6 +193,12 @@ def test_questions_that_have_no_answer():
             {"objective": "minus_Q", "observe": observe},
             NoTheory,
             "positive",
+        ),
+        (
+            (student, teacher, rule),
+            {"objective": "stairs", "observe": observe},
+            NoTheory,
+            "left to gain",
         ),
     ]:
         with pytest.raises(error, match=words):

@@ -27,6 +27,7 @@ from ..step import added
 Factor = Callable[[float], tuple[float, float]]
 
 _SUBSTEPS = 6  # of the adjoint in each cell
+_FEWEST_SHORT_BATCHES = 8  # that are worth interpolating between
 _FEW_ENTRIES = 4  # up to this size, the Jacobian is taken along every entry
 _WEAKEST_DIRECTION = 3e-3  # over the number of cells; a singular value, as a share of the largest
 _ROUNDING = 1e-6  # a term below this share of the rates gives no direction of its own
@@ -89,6 +90,11 @@ class ScheduleProblem:
         # The proof that twins stay parallel holds only if they all have the same factor.
         return follow(equations, equations.coordinates.start, times, joins_twins=self._is_everyone)
 
+    def state_at(self, t: float, y: np.ndarray) -> State:
+        """The state of a vector, with twins joined as they are in `follow`."""
+        state = self.equations.coordinates.unpack(y)
+        return self.equations.twins.joined(t, state) if self._is_everyone else state
+
     def places(self, knots: int) -> np.ndarray:
         """ln(1 + t) of each knot."""
         return np.linspace(0, math.log1p(self.t_max), knots)
@@ -147,9 +153,9 @@ class _Directions(NamedTuple):
     duals: np.ndarray  # [count, entries]: these give a vector's components
     inverse_sizes: np.ndarray  # [count, entries]: infinite outside the direction's part
 
-    def units(self, node: _Node) -> np.ndarray:
-        """The size of a change along each direction."""
-        return (node.sizes * self.inverse_sizes).min(1)
+    def units(self, sizes: np.ndarray) -> np.ndarray:
+        """The size of a change along each direction, from that of each entry."""
+        return (sizes * self.inverse_sizes).min(1)
 
 
 class Adjoint:
@@ -163,29 +169,31 @@ class Adjoint:
     def __init__(self, problem: ScheduleProblem, cells: int) -> None:
         self._problem, self.cells, t_max = problem, cells, problem.t_max
         model, period = problem.equations.model, problem.equations.period
-        width, begin, self._end, self._long_batches = math.log1p(t_max) / cells, 0.0, t_max, 0
+        width = math.log1p(t_max) / cells
+        # The cells reach from the end of the long batches to the time when the weights last change.
+        self._long_batches, begin, self._end = 0, 0.0, t_max
         if period:
             count = round(t_max * model.size) // model.batch_size
             long = max(0, math.ceil(2 / width - 1 / period))
-            self._long_batches = long if count - long > 8 else count
+            self._long_batches = long if count - long > _FEWEST_SHORT_BATCHES else count
             begin, self._end = self._long_batches * period, count * period
         first, last = math.log1p(begin), math.log1p(self._end)
         cells = max(round((last - first) / width), 4) if last > first else 0
-        nodes = np.expm1(np.linspace(first, last, cells + 1))
-        self._edges = np.expm1(np.linspace(first, last, _SUBSTEPS * cells + 1))
+        edges = np.expm1(np.linspace(first, last, _SUBSTEPS * cells + 1))
+        nodes = edges[::_SUBSTEPS].copy()
         nodes[0] = begin or max(nodes[1] / 4, period)  # the start itself may be singular
         nodes = nodes.clip(max=self._end - period if period else t_max * (1 - 1e-12))
         if period:
-            nodes, self._edges = (
-                np.unique((x / period).round()) * period for x in (nodes, self._edges)
-            )
+            nodes, edges = (np.unique(np.rint(x / period)) * period for x in (nodes, edges))
         self._node_times = np.union1d(period * np.arange(self._long_batches), nodes)
-        self.times = np.union1d(self._node_times, [0, min(self._end, t_max), t_max])
+        self._edges, self.times = edges, np.union1d(self._node_times, [0, self._end, t_max])
 
     def effects(self, path: StatePath, logs: np.ndarray) -> Effects:
         nodes = list(self._nodes(path, logs))
         basis, long = self._basis(nodes), self._long_batches
-        adjoint, effects = self._at_end(path, basis, nodes[-1]), np.zeros((2, len(logs)))
+        adjoint, effects = self._at_end(path, basis), np.zeros((2, len(logs)))
+        if not adjoint.size:  # the rule does not act
+            return Effects(*effects)
         if nodes[long:]:
             adjoint, effects = self._through_cells(adjoint, basis, nodes[long:], logs)
         for node in reversed(nodes[:long]):
@@ -197,27 +205,29 @@ class Adjoint:
         from scipy.ndimage import maximum_filter1d
 
         equations, factor = self._problem.equations, self._problem.factor(logs)
-        coordinates, times = equations.coordinates, self._node_times
-        factors = [factor(t + equations.period / 2)[0] for t in times]
+        values = [factor(t + equations.period / 2)[0] for t in self._node_times]
         # F₁ and F₂ are interpolated between nodes, so they need digits for the factors nearby.
-        changes = _STEP_OF_A_FACTOR * maximum_filter1d(factors, 5)
-        same = coordinates.owners == coordinates.owners[:, None]
-        for t, at, value, change in zip(
-            times, path.times.searchsorted(times), factors, changes, strict=True
-        ):
-            y = coordinates.pack(path.states[at])
-            seen = coordinates.seen(state := coordinates.unpack(y))
-            gaps = np.sqrt(same @ coordinates.gaps(seen) ** 2 / same.sum(1)) + 1e-60
+        nearby = maximum_filter1d(values, 5)
+        for t, value, largest in zip(self._node_times, values, nearby, strict=True):
+            y, state, gaps = self._point(path, t)
             smooth = equations.near(t, state).adjusted(_remembering)
             # A pupil's gap is a small difference of the scatter that it shares with its tutor.
-            noise = smooth.roughness + smooth.blur(state) + 1e-16 * (seen.spread / gaps**2).max()
-            sizes, terms = (
-                coordinates.entry_sizes(gaps, gaps, state),
-                self._terms(smooth, t, value, change),
-            )
-            yield _Node(
-                t, change / _STEP_OF_A_FACTOR, y, smooth, noise**0.5, sizes, terms, terms(y)
-            )
+            rounding = 1e-16 * (equations.coordinates.seen(state).spread / gaps**2).max()
+            step = (smooth.roughness + smooth.blur(state) + rounding) ** 0.5
+            sizes = equations.coordinates.entry_sizes(gaps, gaps, state)
+            terms = self._terms(smooth, t, value, _STEP_OF_A_FACTOR * largest)
+            yield _Node(t, largest, y, smooth, step, sizes, terms, terms(y))
+
+    def _point(self, path: StatePath, t: float) -> tuple[np.ndarray, State, np.ndarray]:
+        """The vector and the state at one of the `times`, and the gaps of `Coordinates.gaps`.
+
+        The gaps are averaged over each learner's rows.
+        """
+        coordinates = self._problem.equations.coordinates
+        y = coordinates.pack(path.states[path.times.searchsorted(t)])
+        state, same = coordinates.unpack(y), coordinates.owners == coordinates.owners[:, None]
+        squares = same @ coordinates.gaps(coordinates.seen(state)) ** 2 / same.sum(1)
+        return y, state, np.sqrt(squares) + 1e-60
 
     def _terms(
         self, equations: Equations, t: float, value: float, change: float
@@ -232,7 +242,7 @@ class Adjoint:
         to_powers /= change ** np.arange(3)[:, None]
 
         def terms(y: np.ndarray) -> np.ndarray:
-            state = coordinates.unpack(y)
+            state = self._problem.state_at(t, y)
             return to_powers @ coordinates.pack(State.stack([x.rates(t, state) for x in each]))
 
         return terms
@@ -272,25 +282,18 @@ class Adjoint:
         packed = equations.coordinates.pack(labels)
         return (packed == label for label in np.unique(packed[packed > 0]))
 
-    def _at_end(self, path: StatePath, basis: _Directions, last: _Node) -> np.ndarray:
+    def _at_end(self, path: StatePath, basis: _Directions) -> np.ndarray:
         """The adjoint at the time when the weights last change, along the basis."""
         problem, equations = self._problem, self._problem.equations
-        left = problem.t_max - self._end  # in an unfinished batch, only the teacher moves
 
         def log_objective(y: np.ndarray) -> np.ndarray:
-            state = equations.coordinates.unpack(y)
-            return np.log(
-                problem.objective(
-                    added(state, equations.step.drifting(state, left))
-                    if left and equations.model.task.drift
-                    else state
-                )
-            )
+            state = problem.state_at(self._end, y)
+            if equations.model.task.drift:  # in an unfinished batch, only the teacher moves
+                state = added(state, equations.step.drifting(state, problem.t_max - self._end))
+            return np.log(problem.objective(state))
 
-        y = equations.coordinates.pack(
-            path.states[path.times.searchsorted(min(self._end, problem.t_max))]
-        )
-        steps = _STEP_OF_THE_END * basis.units(last)
+        y, state, gaps = self._point(path, self._end)
+        steps = _STEP_OF_THE_END * basis.units(equations.coordinates.entry_sizes(gaps, gaps, state))
         return differences(log_objective, y, steps[:, None] * basis.directions, CENTRAL) / steps
 
     def _through_cells(
@@ -300,35 +303,33 @@ class Adjoint:
         from scipy.interpolate import make_interp_spline
 
         period, edges, size = self._problem.equations.period, self._edges, len(adjoint)
-        units, sampled = np.array([basis.units(node) for node in nodes]), []
+        units, sampled = np.array([basis.units(node.sizes) for node in nodes]), []
         for node, own in zip(nodes, units, strict=True):
             steps = node.step * own[:, None] * basis.directions
             slopes = differences(node.terms, node.y, steps, FORWARD, node.here) / node.step
             # For each of F₀, F₁ and F₂: its Jacobian, and then itself as a last column.
             columns = np.concatenate([slopes, node.here[None]]) @ basis.duals.T / own
             sampled.append(np.moveaxis(columns, 0, -1))
-        spline = partial(
-            make_interp_spline, np.log1p([node.t for node in nodes]), k=min(3, len(nodes) - 1)
-        )
-        log_units, lengths = spline(np.log(units))(np.log1p(edges)), np.diff(edges)
-        middles = (edges[1:] + edges[:-1]) / 2
+
+        def interpolated(values: np.ndarray, times: np.ndarray) -> np.ndarray:
+            places = np.log1p([node.t for node in nodes])
+            return make_interp_spline(places, values, min(3, len(nodes) - 1))(np.log1p(times))
+
+        middles, lengths = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
         knots = self._problem.places(len(logs))
-        factors = np.exp(np.interp(np.log1p(middles), knots, logs))
-        weights = factors[:, None] ** np.arange(3) * lengths[:, None]
-        values = (
-            spline(np.array(sampled))(np.log1p(middles - period / 2)) * weights[..., None, None]
-        )
+        hats = np.array([np.interp(np.log1p(middles), knots, row) for row in np.eye(len(logs))])
+        weights = np.exp(logs @ hats)[:, None] ** np.arange(3) * lengths[:, None]
+        values = interpolated(np.array(sampled), middles - period / 2) * weights[..., None, None]
+        log_units = interpolated(np.log(units), edges)
+        batches = np.rint(lengths / period).astype(int) if period else None
+        propagators = _propagators(values[..., :-1].sum(1), np.diff(log_units, axis=0), batches)
 
         adjoint, means = adjoint * np.exp(log_units[-1]), []
-        batches = np.rint(lengths / period).astype(int) if period else None
-        for passing in _propagators(values[..., :-1].sum(1), np.diff(log_units, axis=0), batches)[
-            ::-1
-        ]:
-            both = adjoint @ passing
+        for propagator in propagators[::-1]:
+            both = adjoint @ propagator
             adjoint = both[:size]
             means.append(both[size:])
         effects = np.einsum("si,ski->ks", means[::-1], values[:, 1:, :, -1])
-        hats = np.array([np.interp(np.log1p(middles), knots, row) for row in np.eye(len(logs))])
         return adjoint / np.exp(log_units[0]), effects @ hats.T
 
     def _through_batch(
@@ -339,7 +340,9 @@ class Adjoint:
         weights, effects = period * adjoint @ basis.duals, np.zeros((2, len(logs)))
 
         def change(logs: np.ndarray, y: np.ndarray) -> np.ndarray:
-            return weights @ problem.scheduled(node.equations, problem.factor(logs)).rhs(node.t, y)
+            equations = problem.scheduled(node.equations, problem.factor(logs))
+            rates = equations.rates(node.t, problem.state_at(node.t, y))
+            return weights @ equations.coordinates.pack(rates)
 
         here = change(logs, node.y)
         first, last = np.log1p([node.t, node.t + period]) / problem.places(len(logs))[1]
@@ -350,7 +353,7 @@ class Adjoint:
             effects[:, knot] = (up - down) / (2 * h) - 2 * second, second
         if not node.t:  # the start may be singular, and nothing comes before it
             return adjoint, effects
-        steps = node.step * basis.units(node)
+        steps = node.step * basis.units(node.sizes)
         slopes = differences(
             partial(change, logs), node.y, steps[:, None] * basis.directions, FORWARD, here
         )

@@ -207,6 +207,8 @@ def _refuse_large(equations: Equations, t_max: float, knots: int) -> None:
         in_a_trial = min(batches, fewest_batches_for_ode(equations)) * equations.pieces(t_max)
     in_a_gradient = max(knots, _FEWEST_CELLS) * min(equations.coordinates.size, 40)
     evaluations = 20 * in_a_trial + 10 * (in_a_trial + in_a_gradient) * (knots > 1)
+    # The final solution restarts at each knot, and has only the usual cap.
+    evaluations = max(evaluations, 60 * knots * _WORK_OF_A_SEARCH / WORK)
     budget, left = equations.budget, equations.budget.left
     for slack in (30, 1):  # the first evaluation also builds what later ones reuse
         budget.left = slack * left / evaluations
@@ -214,8 +216,8 @@ def _refuse_large(equations: Equations, t_max: float, knots: int) -> None:
             equations.moments(t_max / 2, equations.coordinates.start)
         except EndsEarly:
             raise NoTheory(
-                f"the model is too large: a search takes about {evaluations:,.0f} averages, which "
-                "would pass the cap on work; fewer units, fewer batches or knots=1 need less"
+                "the model is too large: the search would pass the cap on work; fewer units, "
+                "learners, batches or knots would need less"
             ) from None
         finally:
             budget.left = left
@@ -293,7 +295,7 @@ class _Optimiser:
             )
         if not 0 < (value := problem.objective(path.end)) < math.inf:
             raise NoTheory(
-                f"the objective must be positive, since schedules are compared by its logarithm, "
+                "the objective must be positive, since schedules are compared by its logarithm, "
                 f"but one schedule makes it {value:.3g}"
             )
         return math.log(value), path
@@ -376,7 +378,7 @@ class _Optimiser:
         if not gain <= self._tolerance:
             raise NoTheory(
                 f"the search does not converge: about {gain:.1%} of the objective may be left to "
-                f"gain; try fewer knots, a smaller max_factor or a larger tolerance"
+                "gain; try fewer knots, a smaller max_factor or a larger tolerance"
             )
 
     def _gain(self) -> float:
