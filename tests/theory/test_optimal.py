@@ -75,6 +75,12 @@ def test_a_hand_written_rule_with_a_jump_and_a_cap_that_binds():
     assert final_error(ensemble(), same, 10) == pytest.approx(0.20455, rel=0.005)
 
 
+def best_dnp_error(start, t):
+    """With three outputs, dε/dt = −2ηε + 8η²(ε + k), and the best η minimises that rate."""
+    k = 3 * 20 * 0.01 / 64
+    return k / wrightomega(np.log(k / start) + k / start + t / 8)
+
+
 def own_dnp(s):
     xi, zeta = 0.1 * s.randn(3), 0.1 * s.randn(3)
     first, second = ((s.target - s.field - z).square().sum(-1, keepdim=True) for z in (xi, zeta))
@@ -85,12 +91,12 @@ def own_dnp(s):
     ("modules", "rule", "t_max", "cap", "expected"),
     [
         (lambda: pair(1, "erf", noise_var=0.1), own_gradient(1), 10, 6, 0.0108484),
-        (lambda: pair(3, "linear"), Formula(own_dnp), 100, 0.2, 0.00183656),
+        (lambda: pair(3, "linear", R_J=0.99), Formula(own_dnp), 20, 0.2, best_dnp_error(0.03, 20)),
     ],
     ids=["erf", "dnp"],
 )
 def test_hand_written_smooth_rules_reach_the_best_error(modules, rule, t_max, cap, expected):
-    best = optimal_schedule(*modules(), rule, t_max, max_factor=cap, knots=8)
+    best = optimal_schedule(*modules(), rule, t_max, max_factor=cap, knots=5)
     assert final_error(modules(), best, t_max) == pytest.approx(expected, rel=0.005)
 
 

@@ -12,7 +12,7 @@ from theory_cases import N, made, pair
 import torchonline as to
 from torchonline.theory import NoTheory, optimal_schedule, solve
 
-T_MAX, CAP, TUTOR_ETA = 6, 1.5, 0.6
+T_MAX, CAP, TUTOR_ETA = 6, 1.5, 0.8
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def linear_case(inputs, has_tutor, batch_size):
     weights = np.vstack([weights_of(x) for x in students.values()])[not has_tutor :]
     options, floor, noise_var = {"batch_size": batch_size}, 0.0, 0.1
     variances, shares, errors = np.ones(N), np.full(N, 1 / N), weights - weights_of(teacher)
-    if inputs == "covariance":
-        variances = power_law(N, 0.5)
+    if inputs in ("power law", "two levels"):
+        variances = power_law(N, 0.5) if inputs == "power law" else np.repeat([0.4, 1.6], N // 2)
         options["inputs"] = to.GaussianInputs(variances)
     if inputs == "clusters":  # ± the first axis, with the labels ±1
         teacher = to.Clusters(np.eye(1, N) * [[1], [-1]], [1, -1])
@@ -94,8 +94,10 @@ def linear_case(inputs, has_tutor, batch_size):
         rules = {"tutor": to.GradientRule(TUTOR_ETA), "pupil": to.GradientRule(1)}
         arguments = students, teacher, rules
         options |= {"learns_from": {"pupil": "tutor"}, "learner": "pupil"}
-    overlaps, batch = np.einsum("in,jn->nij", errors, errors), batch_size / N * (batch_size > 1)
-    by_hand = Linear(variances, shares, overlaps, noise_var, fixed, scheduled, batch, floor)
+    levels, batch = np.unique(variances), batch_size / N * (batch_size > 1)
+    members = levels[:, None] == variances
+    overlaps = np.einsum("ln,in,jn->lij", members, errors, errors)
+    by_hand = Linear(levels, members @ shares, overlaps, noise_var, fixed, scheduled, batch, floor)
     return arguments, options, by_hand
 
 
@@ -110,9 +112,9 @@ def assert_best(rule, by_hand):
     ("inputs", "has_tutor", "batch_size"),
     [
         ("white", False, 60),
-        ("covariance", False, 1),
+        ("power law", False, 1),
         ("clusters", False, 3),
-        ("covariance", True, 30),
+        ("two levels", True, 60),
         ("clusters", True, 1),
     ],
 )
@@ -164,7 +166,7 @@ def test_copies_of_a_sign_unit_vote_as_one_and_share_its_schedule():
     copies, teacher = {name: pair()[0] for name in "abc"}, pair()[1]
     rest, options = (
         (teacher, to.PerceptronRule(1), 3),
-        {"max_factor": 2, "knots": 3, "batch_size": 6},
+        {"max_factor": 2, "knots": 3, "batch_size": 20},
     )
     alone = optimal_schedule(copies["a"], *rest, **options)
     together = optimal_schedule(copies, *rest, objective="eps_vote", vote=list(copies), **options)
