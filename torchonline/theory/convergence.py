@@ -142,7 +142,7 @@ class _CurveSolver:
         if check:
             shape = coordinates.seen(first).coordinates[model.student_rows].shape
             nudge = Nudge(equations.rounding, check)
-            equations = equations.adjusted(partial(nudge.of_pushes, shape=shape))
+            equations = equations.adjusted(partial(nudge.on_averages, shape=shape))
         diverged: list[np.ndarray] = []
 
         def stop(t: float, state: State) -> bool:
@@ -203,7 +203,7 @@ class _CurveSolver:
             if check > len(self._start.checks):
                 Q = coordinates.euclidean(first).Q * (coordinates.owners >= 0)
                 nudge = Nudge(equations.rounding, check)
-                first = nudge.of_start(first, Q, model.moving_scalars)
+                first = nudge.on_start(first, Q, model.moving_scalars)
             self._starts[check] = coordinates, first
         return self._starts[check]
 

@@ -16,8 +16,7 @@ from .modal.coordinates import ModeCoordinates
 from .modal.stiffness import ModalStepper
 from .scaled_vector import HELD_BELOW, ScaledVector
 from .step import added, multiplied
-from .stepping import Stepper, Steps
-from .stepping import follow as take_steps
+from .stepping import Stepper, Steps, take_steps
 
 Stop = Callable[[float, State], bool]
 

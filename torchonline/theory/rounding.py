@@ -44,7 +44,7 @@ class Nudge:
         normals = np.random.default_rng([self._number, purpose]).standard_normal(shape)
         return self._size * normals / max(1, shape[-1] ** 0.5 / 4)
 
-    def of_start(self, start: State, Q: np.ndarray, is_trained: np.ndarray) -> State:
+    def on_start(self, start: State, Q: np.ndarray, is_trained: np.ndarray) -> State:
         """The perturbed start.
 
         `Q` is 0 for rows that must stay, and `is_trained` marks the scalars that may move.
@@ -53,7 +53,7 @@ class Nudge:
         scalars = start.scalars * (1 + is_trained * self._pattern(start.scalars.shape, 1))
         return replace(start, coordinates=start.coordinates + shift, scalars=scalars)
 
-    def of_pushes(self, pushes: Averages, shape: tuple[int, int]) -> Averages:
+    def on_averages(self, averages: Averages, shape: tuple[int, int]) -> Averages:
         """The averages with a perturbed drift.
 
         This stands for the teachers' rounding. Perturbing a start near zero would not be enough,
@@ -62,7 +62,7 @@ class Nudge:
         pattern = self._pattern(shape, 2)
 
         def nudged(t: float, state: State) -> Moments:
-            drift = (moments := pushes(t, state)).drift
+            drift = (moments := averages(t, state)).drift
             return moments._replace(drift=drift + np.sqrt(squares(drift))[:, None] * pattern)
 
         return nudged

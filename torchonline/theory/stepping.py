@@ -40,13 +40,13 @@ class Steps(NamedTuple):
     at_divergence: np.ndarray | None = None  # the vector at `diverged_at`
 
     def at(self, t: float) -> np.ndarray:
-        """The vector at any time. `follow` must have been called with `is_dense`."""
+        """The vector at any time. `take_steps` must have been called with `is_dense`."""
         _, zero, dense = self.pieces[max(0, bisect(self.pieces, t, key=itemgetter(0)) - 1)]
         return dense(t - zero)
 
 
-def follow(
-    velocity: ScaledVector,
+def take_steps(
+    vector: ScaledVector,
     times: np.ndarray,
     diverged: Callable[[float, np.ndarray], bool],
     events: Events,
@@ -59,13 +59,13 @@ def follow(
     `breaks` are the events whose times are known beforehand. The solver restarts at each, and never
     evaluates the rule on its other side.
     """
-    states = np.full((len(times), len(velocity.start)), np.nan)
-    states[0], done, y = velocity.start, 1, velocity.start
+    states = np.full((len(times), len(vector.start)), np.nan)
+    states[0], done, y = vector.start, 1, vector.start
     steps = Steps(states, None, [], [], [], [])
     edges = np.unique([times[0], *breaks, times[-1]])
     with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
         for begin, end in itertools.pairwise(edges):
-            stepper = (make_stepper or Stepper)(velocity, events, begin, end, y)
+            stepper = (make_stepper or Stepper)(vector, events, begin, end, y)
             elapsed = times - begin
             while stepper.running:
                 if stepper.is_at_event:
@@ -114,17 +114,17 @@ class Stepper:
     """
 
     def __init__(
-        self, velocity: ScaledVector, events: Events, begin: float, end: float, y: np.ndarray
+        self, vector: ScaledVector, events: Events, begin: float, end: float, y: np.ndarray
     ) -> None:
-        self._ode, self._accuracy = velocity, velocity.accuracy
-        self._tolerances = velocity.tolerances
+        self._vector, self._accuracy = vector, vector.accuracy
+        self._tolerances = vector.tolerances
         self._events, self._begin, self._length = events, begin, end - begin
         self._inside = (begin * (1 + 1e-13), end * (1 - 1e-13))
         self._steps, self._stiff = 0, False
         self._dense: Any = None
         self._growth_rate = 0.0  # the rate of the Jacobian's fastest unstable mode
-        self._usual_step = self._accuracy.first_step / velocity.coordinates.pace
-        self._look_ahead_time = _LOOK_AHEAD / velocity.coordinates.pace
+        self._usual_step = self._accuracy.first_step / vector.coordinates.pace
+        self._look_ahead_time = _LOOK_AHEAD / vector.coordinates.pace
         self._time_left: float | None = None  # a bound on the time to a sharp event that is near
         self._restart(0.0, y, self._length, self._usual_step)
         self._look_ahead()
@@ -142,7 +142,7 @@ class Stepper:
         if self._solver.status == "finished":
             self._restart(self._solver.t, self._solver.y, self._length, self._usual_step)
         self._steps += 1
-        if (settled := self._ode.settled(self._solver.y)) is not None:
+        if (settled := self._vector.settled(self._solver.y)) is not None:
             self._restart(
                 self._solver.t, settled, self._solver.t_bound, next_step_size(self._solver)
             )
@@ -183,7 +183,7 @@ class Stepper:
             min(self._time_left or next_step_size(self._solver), self._length - t),
             self._time_left,
         )
-        self._time_left, ends = None, self._ode.seen(np.stack([y, y + reach * slope]))
+        self._time_left, ends = None, self._vector.seen(np.stack([y, y + reach * slope]))
         if not (was_near or self._events.lie_between(self._inside[0] + t, ends)):
             return None
         ray = self._path(t, reach, lambda later: y[:, None] + slope[:, None] * (later - t))
@@ -205,7 +205,7 @@ class Stepper:
     def _restart(self, t: float, y: np.ndarray, end: float, step: float) -> None:
         from scipy import integrate
 
-        arguments, first = (self._velocity, t, y, end), min(step, end - t) or None
+        arguments, first = (self._rhs, t, y, end), min(step, end - t) or None
         if self._stiff:
             with suppress(_NearSwitch):
                 self._solver = self._implicit(*arguments, first_step=first)
@@ -220,7 +220,9 @@ class Stepper:
     def _path(self, before: float, length: float, vectors: Callable) -> StepPath:
         def path(shares: np.ndarray) -> tuple[np.ndarray, State]:
             elapsed = before + shares * length
-            return (self._begin + elapsed).clip(*self._inside), self._ode.seen(vectors(elapsed).T)
+            return (self._begin + elapsed).clip(*self._inside), self._vector.seen(
+                vectors(elapsed).T
+            )
 
         return path
 
@@ -269,7 +271,7 @@ class Stepper:
         many decades.
         """
         self._horizon, y = self._solver.t + self._look_ahead_time, self._solver.y
-        self._soon = y + self._look_ahead_time * self._velocity(self._horizon, y)
+        self._soon = y + self._look_ahead_time * self._rhs(self._horizon, y)
 
     def dense_output(self) -> Any:
         if self._dense is None:
@@ -280,8 +282,8 @@ class Stepper:
         """The rule's t, kept strictly between the two breaks."""
         return min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
 
-    def _velocity(self, elapsed: float, y: np.ndarray) -> np.ndarray:
-        return self._ode(self._time(elapsed), y)
+    def _rhs(self, elapsed: float, y: np.ndarray) -> np.ndarray:
+        return self._vector(self._time(elapsed), y)
 
     def _difference_steps(self, y: np.ndarray) -> np.ndarray:
         """Steps for finite differences, well above the averages' own error."""
@@ -289,9 +291,9 @@ class Stepper:
         return self._tolerances(y, relative) + 30 * self._tolerances(y, 0.0)
 
     def _jacobian(self, elapsed: float, y: np.ndarray) -> np.ndarray:
-        here, sizes = self._velocity(elapsed, y), self._difference_steps(y)
+        here, sizes = self._rhs(elapsed, y), self._difference_steps(y)
         self._refuse_near_switch(elapsed, y, np.diag(sizes))
-        changes = differences(partial(self._velocity, elapsed), y, np.diag(sizes), FORWARD, here)
+        changes = differences(partial(self._rhs, elapsed), y, np.diag(sizes), FORWARD, here)
         jacobian = np.nan_to_num(changes.T / sizes, posinf=0, neginf=0)
         balanced = np.nan_to_num(jacobian * sizes / sizes[:, None], posinf=0, neginf=0)
         rates = np.linalg.eigvals(balanced) if len(y) <= _LARGEST_SPECTRUM else np.zeros(1)
@@ -301,7 +303,7 @@ class Stepper:
 
     def _refuse_near_switch(self, elapsed: float, y: np.ndarray, steps: np.ndarray) -> None:
         if self._events.depend_on_state:
-            around = self._ode.seen(y + np.vstack([steps, -steps]))
+            around = self._vector.seen(y + np.vstack([steps, -steps]))
             if self._events.lie_between(self._begin + elapsed, around):
                 raise _NearSwitch
 
@@ -324,11 +326,11 @@ class Stepper:
 
     def _fastest_rate(self, elapsed: float, y: np.ndarray) -> float:
         """The Jacobian's spectral radius, roughly, by power iteration."""
-        here, sizes = self._velocity(elapsed, y), self._difference_steps(y)
+        here, sizes = self._rhs(elapsed, y), self._difference_steps(y)
         direction, rates = np.cos(np.arange(len(y))), []
         for _ in range(5):
             direction = direction / np.abs(direction).max()
-            direction = (self._velocity(elapsed, y + sizes * direction) - here) / sizes
+            direction = (self._rhs(elapsed, y + sizes * direction) - here) / sizes
             rates.append(np.abs(direction).max())
             if not 0 < rates[-1] < np.inf:
                 return 0.0

@@ -86,7 +86,7 @@ class Twins:
         self,
         coordinates: Coordinates,
         probes: Sequence[RuleProbe],
-        pushes: Averages,
+        averages: Averages,
         times: np.ndarray,
         states: State,
     ) -> Iterator[Doubt]:
@@ -102,7 +102,7 @@ class Twins:
             if not jumps or not np.isfinite(Q := coordinates.euclidean(states[at]).Q).all():
                 continue
             parallel = coordinates.seen(self._still_parallel(parting, states[at], Q))
-            for pair in self._left_together(parting, Q, pushes(times[at], parallel).noise):
+            for pair in self._left_together(parting, Q, averages(times[at], parallel).noise):
                 if not jumps.isdisjoint(pair):
                     labels = " and ".join(
                         dict.fromkeys(self._model.learners[i].label for i in pair)

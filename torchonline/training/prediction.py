@@ -111,7 +111,7 @@ class Prediction:
         latest, spread = _LastFit(model, method, planned, mean), Fluctuations()
         if fluctuations:
             try:
-                origins = self._origins(model, mean.courses, replicas, carry, students)
+                origins = self._origins(model, mean.classes, replicas, carry, students)
                 spread, covariances = fluctuations_of(model, mean, times, method, origins)
                 latest = latest._replace(origins=origins, covariances=covariances)
             except Exception as error:
@@ -225,7 +225,7 @@ class Prediction:
         if is_same_rule:
             with suppress(NoTheory):
                 times, covariances = np.unique([planned.start, t]), None
-                mean = mean_of(model, mean.courses, times, method)
+                mean = mean_of(model, mean.classes, times, method)
                 if mean.whole.trajectory.note is None:
                     if origins is not None:
                         _, covariances = fluctuations_of(model, mean, times, method, origins)

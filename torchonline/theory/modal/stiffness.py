@@ -100,7 +100,7 @@ class ModalStepper(Stepper):
         super().__init__(vector, *arguments)
 
     def _rates(self, t: float, seen: State) -> Rates:
-        step, moments = self._ode.equations.step, self._ode.equations.seen_moments(t, seen)
+        step, moments = self._vector.equations.step, self._vector.equations.seen_moments(t, seen)
         each = replace(seen, coordinates=np.eye(self._modes.rows))
         others = step.rates(moments._replace(drift=0 * moments.response), each).coordinates
         return Rates(step.into @ moments.response, others, self._joined(t, each).coordinates)
@@ -111,7 +111,7 @@ class ModalStepper(Stepper):
         """
         solver = self._solver
         if not (self._stiff or self._accuracy.is_rough) and solver.status == "running":
-            rates = self._rates(self._time(solver.t), self._ode.seen(solver.y))
+            rates = self._rates(self._time(solver.t), self._vector.seen(solver.y))
             top = self._modes.node_variances.max() * rates.by_variance + rates.others
             if (
                 min(next_step_size(solver), self._length - solver.t) * np.linalg.norm(top, np.inf)
@@ -132,12 +132,12 @@ class ModalStepper(Stepper):
     def _resolvent(self, elapsed: float, y: np.ndarray) -> Resolvent:
         """The Jacobian's resolvent. Its low-rank part comes from finite differences."""
         self._budget.spend(COST_OF_A_PRODUCT * self._columns_of_jacobian**2 * len(y))
-        here, sizes = self._velocity(elapsed, y), self._difference_steps(y)
+        here, sizes = self._rhs(elapsed, y), self._difference_steps(y)
         gradients = np.nan_to_num(self._gradients(y) * sizes, posinf=0, neginf=0)
         directions = torch.linalg.qr(torch.from_numpy(gradients).T)[0].T.numpy()
         steps, blocks = directions * sizes, self._blocks(elapsed, y, here)
         self._refuse_near_switch(elapsed, y, steps)
-        changes = differences(partial(self._velocity, elapsed), y, steps, FORWARD, here)
+        changes = differences(partial(self._rhs, elapsed), y, steps, FORWARD, here)
         columns = np.nan_to_num(changes - blocks.times(steps), posinf=0, neginf=0)
         return partial(_woodbury, blocks, columns, directions / sizes, self._budget)
 
@@ -146,7 +146,7 @@ class ModalStepper(Stepper):
 
         Those are the overlaps under the covariance, the rows' lengths, θ and the log scales.
         """
-        ode, modes, state = self._ode, self._modes, self._ode.unpack(y)
+        vector, modes, state = self._vector, self._modes, self._vector.unpack(y)
         rest, identity = modes.split(state)[1], np.eye(len(state.coordinates))
         no_scatter, variances = 0 * state.scatter, modes.node_variances[:, None, None]
         parts = []
@@ -156,19 +156,19 @@ class ModalStepper(Stepper):
             for other in identity[i:]:
                 pair = np.outer(own, other)
                 parts.append(((pair + pair.T) @ rest * modes.deviations, variances * pair))
-        inverses, zeros = 1 / ode.scales(y), 0 * identity[0]
-        packed = [ode.pack(State(*part, 0 * state.scalars), zeros, inverses) for part in parts]
+        inverses, zeros = 1 / vector.scales(y), 0 * identity[0]
+        packed = [vector.pack(State(*part, 0 * state.scalars), zeros, inverses) for part in parts]
         others = len(y) - state.coordinates.size - len(variances) * len(self._modes.upper[0])
         return np.vstack([*packed, np.eye(others, len(y), len(y) - others)])
 
     def _blocks(self, elapsed: float, y: np.ndarray, here: np.ndarray) -> BlockMatrix:
         """The Jacobian with the averages held fixed. `here` is dy/dt."""
-        ode, modes, t = self._ode, self._modes, self._time(elapsed)
-        state, scales = ode.unpack(y), ode.scales(y)
+        vector, modes, t = self._vector, self._modes, self._time(elapsed)
+        state, scales = vector.unpack(y), vector.scales(y)
         by_variance, others, joining = self._rates(t, modes.seen(state))
         # Subtract the growth that normalisation, or the row's log scale, has removed.
-        moved = ode.unpack(np.r_[here[: -len(scales)], y[-len(scales) :]])
-        free = ode.free_rates(t, state)
+        moved = vector.unpack(np.r_[here[: -len(scales)], y[-len(scales) :]])
+        free = vector.free_rates(t, state)
         removed = np.diag(np.nan_to_num(modes.growth(free, state) - modes.growth(moved, state)))
         for_modes, for_nodes = (
             np.nan_to_num((x[:, None, None] * by_variance + others) * scales / scales[:, None])

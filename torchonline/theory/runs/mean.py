@@ -47,34 +47,34 @@ class ReplicaClass(NamedTuple):
 class MeanForecast(NamedTuple):
     """The forecast for each class of replicas, and their mean."""
 
-    courses: list[ReplicaClass]
+    classes: list[ReplicaClass]
     parts: list[Forecast]  # one for each class
     whole: Forecast  # its values are the mean, and its states those of any one part
 
     def at_end(self) -> list[ReplicaClass]:
         """The classes, with the starts from which the next fit goes on."""
-        pairs = zip(self.courses, self.parts, strict=True)
+        pairs = zip(self.classes, self.parts, strict=True)
         return [x._replace(start=own.trajectory.end, carry=own.carry) for x, own in pairs]
 
 
 def mean_of(
-    model: Model, courses: list[ReplicaClass], times: np.ndarray, method: str
+    model: Model, classes: list[ReplicaClass], times: np.ndarray, method: str
 ) -> MeanForecast:
     """The mean of the classes' forecasts, until its estimated error is too large."""
     parts = []
-    for replicas in courses:
+    for replicas in classes:
         parts.append(
-            forecast(model, replicas.start, replicas.carry, times, method, 1 / len(courses))
+            forecast(model, replicas.start, replicas.carry, times, method, 1 / len(classes))
         )
         times = times[: len(parts[-1].trajectory.states.scalars)]
     if len(parts) == 1:
-        return MeanForecast(courses, parts, parts[0])
+        return MeanForecast(classes, parts, parts[0])
     shortest = min(parts, key=lambda part: len(part.trajectory.states.scalars))
     each = [{name: x[: len(times)] for name, x in part.values.items()} for part in parts]
-    values = _weighted(each, [x.weight for x in courses])
-    cruder = _weighted(each, [x.weight + x.error_weight for x in courses])
+    values = _weighted(each, [x.weight for x in classes])
+    cruder = _weighted(each, [x.weight + x.error_weight for x in classes])
     found = [
-        part.trajectory for part, replicas in zip(parts, courses, strict=True) if replicas.weight
+        part.trajectory for part, replicas in zip(parts, classes, strict=True) if replicas.weight
     ]
     ends = [
         x.diverged_at for x in found if x.diverged_at is not None and x.diverged_at <= times[-1]
@@ -93,7 +93,7 @@ def mean_of(
             f"the starts differ too much in their overlaps for {len(found)} curves to cover them"
         )
         whole = whole.until(count, cause, "the curve from their mean overlaps")
-    return MeanForecast(courses, parts, whole)
+    return MeanForecast(classes, parts, whole)
 
 
 def _weighted(each: list[Values], weights: list[float]) -> Values:
@@ -109,7 +109,7 @@ def fluctuations_of(
     It also returns each class's last covariance, if all have one.
     """
     spreads, squares, weights, count = [], [], [], len(times)
-    for replicas, part, origin in zip(mean.courses, mean.parts, origins, strict=True):
+    for replicas, part, origin in zip(mean.classes, mean.parts, origins, strict=True):
         if not replicas.weight:  # it only serves the estimate of the error
             spreads.append(Fluctuations(last=np.empty(0)))
             continue
@@ -176,14 +176,14 @@ def classes_of(model: Model, weight: Tensor, whole: ReplicaClass) -> list[Replic
         )
         gain = max(1.0, fine / max(coarse - fine, 1e-3 * fine, 1e-300))
     classes.sort(key=lambda x: x.members[0])
-    courses = []
+    found = []
     for own in [*classes, *(x for x in coarser if gain and not _is_among(x, classes))]:
         share, is_fine = len(own.members) / len(weight), _is_among(own, classes)
         start = TheoryState.of(weight[torch.from_numpy(own.members)], spectrum)
         start = replace(start, scalars=whole.start.scalars)
         error_weight = gain * share * (_is_among(own, coarser) - is_fine)
-        courses.append(ReplicaClass(own.members, start, share * is_fine, error_weight))
-    return courses
+        found.append(ReplicaClass(own.members, start, share * is_fine, error_weight))
+    return found
 
 
 def _is_among(own: _ScoredClass, classes: list[_ScoredClass]) -> bool:

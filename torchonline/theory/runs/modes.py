@@ -59,9 +59,9 @@ class FiniteModes(ModeCoordinates):
         # It is made symmetric, since nothing would damp an asymmetry from rounding.
         return moments._replace(noise=moments.noise + self.feedback * (steps + steps.mT) / 2)
 
-    def _variation(self, pushes: Averages, t: float, seen: State) -> float:
+    def _variation(self, averages: Averages, t: float, seen: State) -> float:
         """⟨A²⟩/⟨A⟩², from how the noise grows with the scatter. For a ReLU it is about 2."""
-        here, wider = (pushes(t, replace(seen, scatter=x * seen.scatter)) for x in (1, _WIDER))
+        here, wider = (averages(t, replace(seen, scatter=x * seen.scatter)) for x in (1, _WIDER))
         expected = (_WIDER - 1) * np.trace(here.response @ seen.scatter @ here.response.T)
         return float(
             np.clip(safe_divide(np.trace(wider.noise - here.noise), expected), 1, _MOST_VARIATION)
