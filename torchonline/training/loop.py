@@ -88,12 +88,12 @@ class TrainingLoop:
         run.was_stopped = False
         chunk = run.first_chunk(point_by_point=bool(config.callbacks))
         bar = time_bar(self._control.may_show_progress and config.progress, run.times.end)
-        due = time.monotonic() + CHECKPOINT_SECONDS
+        due, has_called_back = time.monotonic() + CHECKPOINT_SECONDS, True
         try:
             while not run.is_done:
                 if signals or self._control.cancelled.is_set():
                     return False
-                if before is not None:
+                if before is not None and has_called_back:
                     self._refuse_changes(before)
                 self._is_consistent = False
                 points = run.advance(chunk)
@@ -101,7 +101,7 @@ class TrainingLoop:
                 bar.update(run.t)
                 if store is not None:
                     store.write_points(run.shown(points))
-                if len(points) and self._call_back("on_point"):
+                if (has_called_back := len(points) > 0) and self._call_back("on_point"):
                     run.was_stopped = True
                     break
                 if store is not None and time.monotonic() >= due:
