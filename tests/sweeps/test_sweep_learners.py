@@ -12,7 +12,7 @@ from torchonline.sweeps.assembly import assemble
 from torchonline.sweeps.grid import Grid
 from torchonline.sweeps.point_result import PointResult
 from torchonline.sweeps.store import SweepStore
-from torchonline.training.times import FitTimes
+from torchonline.training.config import FitTimes
 
 
 def outcome_of(result):

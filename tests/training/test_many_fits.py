@@ -6,8 +6,8 @@ import pickle
 import numpy as np
 
 import torchonline as to
-from torchonline.training import history
-from torchonline.training.history import History
+from torchonline.results import datasets
+from torchonline.results.datasets import History
 
 
 def trainer():
@@ -15,8 +15,10 @@ def trainer():
 
 
 def test_few_points_and_no_settings_are_copied_until_a_result_is_read(monkeypatch):
-    copied, settings, join, deepcopy = [], [], history._values_of, copy.deepcopy
-    monkeypatch.setattr(history, "_values_of", lambda x: copied.append(sum(map(len, x))) or join(x))
+    copied, settings, join, deepcopy = [], [], datasets._values_of, copy.deepcopy
+    monkeypatch.setattr(
+        datasets, "_values_of", lambda x: copied.append(sum(map(len, x))) or join(x)
+    )
     monkeypatch.setattr(
         copy, "deepcopy", lambda x, *a: settings.append(type(x) is list) or deepcopy(x, *a)
     )

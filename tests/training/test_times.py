@@ -11,7 +11,7 @@ import torch
 from problems import fit, single, trainer_for
 
 import torchonline as to
-from torchonline.training.times import check_times
+from torchonline.training.config import check_times
 
 HALF_DONE = Path(__file__).parents[1] / "fixtures" / "sweep-v1-half-done"
 

@@ -29,11 +29,10 @@ from .._support.version import __version__
 from ..dynamics.divergence import DivergenceWarning
 from ..dynamics.model import Model
 from ..results.folder import Folder
-from ..training.config import TrainerConfig
+from ..training.config import ResumedTimes, TrainerConfig
 from ..training.loop import FitControl
 from ..training.signature import Signature
 from ..training.store import RunStore
-from ..training.times import ResumedTimes
 from ..training.trainer import Trainer, checked_model, config_of, controlled, last_run, own_store
 from . import old_points
 from .point_result import PointResult, SweepError

@@ -12,8 +12,8 @@ import xarray as xr
 
 from .._support.files import texts_without_folders, without_folders
 from ..dynamics.variables import Values, extra_dimensions
+from ..results.datasets import History
 from ..results.result import Result
-from ..training.history import History
 from ..training.run import Run
 
 

@@ -18,14 +18,14 @@ from .._support.files import (
 )
 from .._support.version import __version__
 from ..results import charts, own_files
+from ..results.datasets import History
 from ..results.folder import SWEEP, Folder, is_taken
 from ..results.picture import write_picture
 from ..results.result import SweepResult
 from ..training.checkpoint import read_checkpoint
-from ..training.history import History
+from ..training.config import FitTimes, with_stored_times
 from ..training.signature import Signature
 from ..training.store import SIGNATURE_FILE, RunStore
-from ..training.times import FitTimes, with_stored_times
 from .grid import Grid, GridPoint
 from .point_result import PointResult
 

@@ -17,8 +17,8 @@ from .._support.reproducibility import GLOBAL_GENERATORS, one_torch_thread
 from ..dynamics.divergence import DivergenceWarning
 from ..results.folder import SWEEP, folder_for
 from ..results.result import SweepResult
+from ..training.config import ResumedTimes, check_times
 from ..training.signature import Signature
-from ..training.times import ResumedTimes, check_times
 from ..training.trainer import Trainer
 from . import old_points
 from .assembly import assemble

@@ -28,12 +28,11 @@ from ..dynamics.starting import Carry
 from ..dynamics.variables import student_key
 from ..engines.base import EngineState
 from ..engines.selection import CannotRun
+from ..results.datasets import History
 from . import old_formats
-from .config import TrainerConfig
-from .history import History
+from .config import FitTimes, TrainerConfig, with_stored_times
 from .run import Run
 from .signature import Signature
-from .times import FitTimes, with_stored_times
 
 FORMAT_VERSION = 3
 _FIRST_FILE = "checkpoint.pt"

@@ -14,6 +14,7 @@ from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..engines.base import EngineStart
 from ..engines.rescaling import HELD_Q
+from ..results.datasets import History
 from ..theory.analysis.fluctuations import Fluctuations, Origin, why_no_fluctuations
 from ..theory.averages.sequential import why_misaligned
 from ..theory.binary import why_no_binary_theory
@@ -23,10 +24,8 @@ from ..theory.coordinates import LEAST_Q
 from ..theory.runs.forecast import NoConcentration
 from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, fluctuations_of, mean_of
 from ..theory.trajectory import TheoryState
-from .config import Starts
-from .history import History
+from .config import FitTimes, Starts
 from .independence import follows_examples, unknown_rows, whitened
-from .times import FitTimes
 
 
 class _LastFit(NamedTuple):

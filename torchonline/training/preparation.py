@@ -18,12 +18,11 @@ from ..dynamics.starting import Carry
 from ..engines import selection
 from ..theory.integration import unsupported
 from . import checkpoint, notices
-from .config import TrainerConfig
+from .config import TrainerConfig, check_times
 from .loop import FitControl
 from .prediction import Prediction, first_state
 from .run import Run, recorded_memory
 from .signature import Signature, model_signature
-from .times import check_times
 
 _ARRAYS_TO_MEASURE = 8
 _COPIES_AT_A_START = 7

@@ -27,12 +27,11 @@ from ..engines.base import Engine, EngineStart
 from ..engines.population import Key, Population, random_starts
 from ..models import Student
 from ..models.perceptron import out_of_range
+from ..results.datasets import History
 from . import counted_errors
-from .config import TrainerConfig
-from .history import History
+from .config import FitTimes, TrainerConfig
 from .prediction import Prediction
 from .signature import Signature, model_signature
-from .times import FitTimes
 
 MOST_STATE_NUMBERS = 2**24
 _NUMBERS_IN_CHUNK = 2**21

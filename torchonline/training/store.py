@@ -12,11 +12,11 @@ import numpy as np
 
 from .._support.files import remove_partial_files, retry_while_locked, write_atomically
 from ..results import charts, own_files
+from ..results.datasets import History
 from ..results.folder import Folder, is_taken
 from ..results.picture import overview, write_picture
 from ..results.result import Result
 from .checkpoint import SavedFit, checkpoint_path, read_checkpoint, write_checkpoint
-from .history import History
 from .run import Run
 from .signature import Signature
 

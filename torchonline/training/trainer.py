@@ -23,7 +23,7 @@ from ..dynamics.observables import Observable
 from ..dynamics.starting import Carry
 from ..engines.selection import BACKENDS, ENGINES
 from ..models import Teacher
-from ..results.datasets import to_dataset
+from ..results.datasets import History, to_dataset
 from ..results.folder import RUN, folder_for
 from ..results.result import Result, later
 from ..rules.base import AnyRule
@@ -32,7 +32,6 @@ from ..theory.integration import METHODS
 from . import notices
 from .callbacks import Callback
 from .config import TrainerConfig, check_callbacks, check_starts, check_test_size
-from .history import History
 from .loop import FitControl, TrainingLoop
 from .preparation import check_feasible, prepare
 from .run import Run
