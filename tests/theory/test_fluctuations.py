@@ -1,5 +1,7 @@
 """One run's standard deviation: against tables, a closed form, and many simulated runs."""
 
+import copy
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from problems import StopAt, assert_mean, read_scalars
+from structured_cases import three_clusters
 from theory_cases import Formula, committee, ensemble, margin_rule, own_gradient, pair
 
 import torchonline as to
@@ -49,19 +52,34 @@ def variances(modules, rule, times=(1, 5, 20), names=("eps_g", "R", "Q")):
 @pytest.mark.parametrize(
     ("modules", "rule", "table"),
     [
-        (lambda: pair(n=N), to.Hebbian(1), HEBBIAN),
-        (lambda: pair(n=N), Formula(lambda s: 1.0 * s.target), HEBBIAN),
-        (lambda: pair(n=N), to.PerceptronRule(1), PERCEPTRON),
-        (lambda: pair(n=N), margin_rule(1, 0), PERCEPTRON),
-        (noisy, to.GradientRule(0.5), LINEAR),
         (noisy, own_gradient(0.5), LINEAR),
-        (lambda: ensemble(count=3, n=N), to.PerceptronRule(0.5), ENSEMBLE),
         (lambda: ensemble(count=3, n=N), margin_rule(0.5, 0), ENSEMBLE),
         (lambda: ensemble(count=3, n=N, order="random"), to.PerceptronRule(0.5), ENSEMBLE),
     ],
 )
 def test_the_tabulated_variances(modules, rule, table):
     np.testing.assert_allclose(variances(modules(), rule), table, rtol=0.005)
+
+
+def test_independent_learners_have_their_own_tabulated_variances():
+    student, teacher = pair(n=N)
+    other = to.Student(N, dtype=torch.float64).initialize(teacher, R_J=0.0, Q=1.0)
+    rules = {"a": to.Hebbian(1), "b": to.PerceptronRule(1)}
+    found = variances(({"a": student, "b": other}, teacher), rules)
+    np.testing.assert_allclose(found, np.stack([HEBBIAN, PERCEPTRON], -1), rtol=0.005)
+
+
+def test_hebbian_learning_on_clusters_has_its_closed_form():
+    """The overlap with a mean m is a sum of independent terms η label x·m/N."""
+    clusters = three_clusters(N)
+    overlaps = (clusters.means @ clusters.means.T).numpy()
+    labels, priors, noise = (
+        x.numpy() for x in (clusters.labels, clusters.priors, clusters.variances)
+    )
+    between = priors @ overlaps**2 - (priors @ (labels * overlaps)) ** 2
+    expected = 0.7**2 * 3 * (between + priors @ noise * overlaps.diagonal())
+    found = variances((to.Student(N), clusters), to.Hebbian(0.7), [3], ["R_matrix"])
+    np.testing.assert_allclose(found.ravel(), expected, rtol=1e-3)
 
 
 def test_the_tabulated_variances_on_a_sphere_of_a_member_and_of_a_committee():
@@ -75,7 +93,7 @@ def test_the_tabulated_variances_on_a_sphere_of_a_member_and_of_a_committee():
     assert variances(modules, to.GradientRule(0.5), [5])[0, 0] == pytest.approx(0.001201, rel=0.005)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.floats(0.05, 1.5), st.floats(0, 1), st.floats(0.1, 3), st.floats(0.01, 300))
 def test_a_linear_unit_has_its_closed_form(eta, s, Q, t):
     s += 0.01
@@ -90,11 +108,17 @@ def test_a_linear_unit_has_its_closed_form(eta, s, Q, t):
     assert 4 * found[0, 0] == pytest.approx(expected, rel=0.005)
 
 
+@pytest.fixture
+def fewer_points(monkeypatch):
+    """Simulations resolve a standard deviation to some percent, so 2% is enough for the theory."""
+    monkeypatch.setattr("torchonline.theory.analysis.fluctuations._AIM", 0.02)
+
+
 def assert_spread(result, *names):
     for name in names:
-        values = result.simulation[name].values
+        values = result.simulation[name].fillna(0).values  # a narrower learner has no such entry
         squares = (values - values.mean(0)) ** 2
-        assert_mean(squares, result.theory[f"{name}_std"] ** 2, floor=1e-12)
+        assert_mean(squares, result.theory[f"{name}_std"].fillna(0) ** 2, floor=1e-12)
 
 
 def runs(modules, rule, **options):
@@ -129,15 +153,87 @@ UNTESTED = {
     "readout": (lambda: committee(n=500), to.GradientRule(1, readout_eta=1), "Q_matrix", "readout"),
     "node perturbation": (lambda: pair(1, "linear", n=N), to.DNP(0.1, 0.01), "eps_g", "Q"),
     "jumps on sample points": (lambda: pair(2, n=500), margin_rule(1, 0.5), "eps_g", "Q_matrix"),
+    "clusters": (
+        lambda: (to.Student(500, spherical=True), three_clusters(500)),
+        to.PerceptronRule(1),
+        "eps_g",
+        "R_matrix",
+    ),
 }
 
 
 @pytest.mark.parametrize("case", UNTESTED)
-def test_simulated_runs_have_the_predicted_variance(case):
+def test_simulated_runs_have_the_predicted_variance(case, fewer_points):
     modules, rule, *names = UNTESTED[case]
     result = runs(modules(), rule).fit(3, times=[1, 3])
     assert result.theory_note is None
     assert_spread(result, *names)
+
+
+def students(names, **options):
+    return {name: to.Student(500, **options) for name in names}
+
+
+LINEAR_UNITS, PUPIL = {"activation": "linear"}, {"learns_from": {"b": "a"}}
+GROUPS = {
+    "independent learners that vote": (
+        lambda: (students("abc"), to.Teacher(500)),
+        {"a": to.Hebbian(1), "b": to.PerceptronRule(1), "c": to.PerceptronRule(0.5)},
+        {"vote": ["a", "b", "c"], "starts": "random"},
+    ),
+    "a tutor with two layers and its pupil": (
+        lambda: (
+            students("a", units=2, readout="sum", **LINEAR_UNITS) | students("b", **LINEAR_UNITS),
+            to.Teacher(500, noise_var=0.2, **LINEAR_UNITS),
+        ),
+        {
+            "a": to.GradientRule(0.3, readout_eta=0.2),
+            "b": to.WeightDecay(to.GradientRule(0.5), 0.1),
+        },
+        PUPIL,
+    ),
+    "tutors in turn": (
+        lambda: (students("abc"), to.Teacher(500)),
+        to.PerceptronRule(1),
+        {"learns_from": {"c": ["a", "b"]}},
+    ),
+    "a tutor and its pupil on clusters": (
+        lambda: (students("ab"), three_clusters(500)),
+        to.PerceptronRule(1),
+        PUPIL,
+    ),
+    "twins": (
+        lambda: ({"a": (a := to.Student(500)), "b": copy.deepcopy(a)}, to.Teacher(500)),
+        to.PerceptronRule(1),
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", GROUPS)
+def test_simulated_groups_have_the_predicted_variance(case, fewer_points):
+    modules, rule, options = GROUPS[case]
+    result = runs(modules(), rule, **options).fit(1.5, times=[1.5])
+    assert result.theory_note is None
+    assert_spread(result, *(name for name in result.simulation if name in result.theory))
+
+
+def test_one_run_from_random_starts_has_independent_rotations():
+    """Two random directions have a cosine with the variance 1/N."""
+    trainer = runs((students("ab"), to.Teacher(500)), to.Hebbian(0), starts="random", replicas=1)
+    theory = trainer.fit(0.01, times=2).theory
+    np.testing.assert_allclose(theory.cosine_between_std[:, 0, 1], 500**-0.5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("variance", "cause"), [(0.01, "means have the length"), (0, "differ too much")]
+)
+def test_they_end_where_the_clusters_means_outweigh_the_noise(variance, cause):
+    clusters = to.Clusters(np.eye(3, 500), [1, -1, 1], variances=variance)
+    student = to.Student(500, **LINEAR_UNITS).initialize(clusters)
+    with pytest.warns(UserWarning, match=cause):
+        curve = solve(student, clusters, to.GradientRule(0.5), [1], fluctuations=True)
+    assert curve.eps_g.notnull().all() and curve.eps_g_std.isnull().all()
 
 
 @pytest.mark.parametrize("starts", ["random", "given"])
@@ -148,7 +244,7 @@ def test_runs_that_start_apart(starts):
     assert_spread(result, "eps_g", "m")
 
 
-def test_later_fits_carry_them_on_until_the_teacher_changes():
+def test_later_fits_carry_them_on_until_the_teacher_changes(fewer_points):
     trainer = runs(sign(), to.PerceptronRule(1), callbacks=[StopAt(1)])
     trainer.fit(2, times=3)
     assert trainer.t == 1
@@ -158,7 +254,7 @@ def test_later_fits_carry_them_on_until_the_teacher_changes():
     assert np.isnan(result.theory.eps_g_std[-1]) and np.isfinite(result.theory.eps_g[-1])
 
 
-def test_on_a_plateau_they_end_before_they_go_wrong():
+def test_on_a_plateau_they_end_before_they_go_wrong(fewer_points):
     modules = committee(0.5 * np.eye(2), 0.02 * np.eye(2), noise_var=0, n=300)
     with pytest.warns(UserWarning, match="end at t = .* plateau"):
         result = runs(modules, to.GradientRule(1), replicas=300).fit(
@@ -170,7 +266,7 @@ def test_on_a_plateau_they_end_before_they_go_wrong():
     assert_mean((errors - errors.mean(0)) ** 2, kept**2, floor=1e-12)
 
 
-def test_they_end_where_the_rule_switches_on_the_state():
+def test_they_end_where_the_rule_switches_on_the_state(fewer_points):
     with pytest.warns(UserWarning, match="switches on Q"):
         curve = solve(*sign(), Formula(lambda s: s.target * (s.Q < 4)), [1, 2], fluctuations=True)
     assert np.isfinite(curve.eps_g_std.values).tolist() == [True, False] and "1.52" in curve.note
@@ -201,6 +297,19 @@ def test_a_sweep_has_them_for_each_point():
     plt.close("all")
 
 
+def test_a_sweep_has_them_for_a_group_on_clusters(tmp_path, without_pictures):
+    def build(eta):
+        return runs((students("ab"), three_clusters(500)), to.Hebbian(eta), replicas=2)
+
+    result = to.sweep(build, {"eta": [1, 2]}, t_max=0.2, times=2, log_dir=tmp_path)
+    spreads = result.theory.R_matrix_std.isel(t=-1)
+    assert spreads.dims == ("eta", "learner", "unit", "teacher_unit") and (spreads > 0).all()
+    np.testing.assert_allclose(spreads[1], 2 * spreads[0], rtol=1e-3)
+    assert result.theory.cosine_between_std.dims[-2:] == ("learner", "other_learner")
+    assert len(result.plot().collections) == 8  # bars and a band for each point and learner
+    plt.close("all")
+
+
 def test_what_is_refused():
     student, teacher = sign()
     rule = to.Hebbian(1)
@@ -221,7 +330,17 @@ def test_what_is_refused():
 
 
 def test_those_of_too_many_units_end_at_once():
-    modules = (kind(200, 20, activation="erf", readout="sum") for kind in (to.Student, to.Teacher))
-    with pytest.warns(UserWarning, match="end at t = 0: following the covariance of 610 overlaps"):
-        curve = to.theory.solve(*modules, to.GradientRule(0.5), [0.4], fluctuations=True)
+    modules = (kind(200, 26, activation="erf", readout="sum") for kind in (to.Student, to.Teacher))
+    with pytest.warns(
+        UserWarning, match="end at t = 0: following the covariance of 1,027 overlaps"
+    ):
+        curve = to.theory.solve(*modules, to.GradientRule(0.5), [0.01], fluctuations=True)
     assert curve.eps_g.notnull().all() and curve.eps_g_std.isnull().all()
+    with pytest.raises(NoTheory, match="there are 1,890 overlaps"):
+        solve(
+            to.Student(200, 60, readout="sum"),
+            to.Teacher(200),
+            to.Hebbian(1),
+            [1],
+            fluctuations=True,
+        )

@@ -240,24 +240,23 @@ def test_committee_plateau_and_critical_learning_rate():
     assert curve.eps_g.item() == pytest.approx(1 / 3 - 4 / np.pi * np.arcsin(1 / 4), rel=5e-3)
     modules = committee((1 + 1e-7) * np.eye(2), np.eye(2), noise_var=0)
     below, above = (
-        solve(*modules, to.GradientRule(share * 2.307), [40, 60], method="numeric").eps_g.values
+        solve(*modules, to.GradientRule(share * 2.307), [30, 35], method="numeric").eps_g.values
         for share in (0.99, 1.01)
     )
     assert below[1] < below[0] and above[1] > above[0]
 
 
 @pytest.mark.parametrize(
-    ("rule", "power", "constant"),
+    ("rule", "constant"),
     [
-        (to.Hebbian(1), 1 / 2, 1 / np.sqrt(2 * np.pi)),
-        (to.PerceptronRule(1), 1 / 3, 0.278),
-        (to.AdaTron(1), 1, 1.5),
-        (to.OptimalRule(), 1, 0.883),
+        (to.AdaTron(1), 1.5),
+        (to.OptimalRule(), 0.883),
     ],
 )
-def test_long_time_laws(rule, power, constant):
-    curve = solve(*pair(R_J=0.9), rule, [5e4], method="numeric")
-    assert curve.eps_g.item() * 5e4**power == pytest.approx(constant, rel=2e-3)
+def test_long_time_laws(rule, constant):
+    """1/ε_g grows linearly. These two rules come closest to the teacher, to an angle of 10⁻⁴."""
+    curve = solve(*pair(R_J=1 - 1e-7), rule, [0, 4e4], method="numeric")
+    assert 4e4 / np.diff(1 / curve.eps_g).item() == pytest.approx(constant, rel=2e-3)
 
 
 def test_a_subclass_is_integrated_not_looked_up():

@@ -18,7 +18,10 @@ from ..dynamics.measures import measure
 from ..dynamics.observables import Observable
 from ..results.datasets import to_dataset
 from ..rules import Rule
-from .analysis.fluctuations import fluctuations_around, refuse_taken_names, why_no_fluctuations
+from .analysis.fluctuations import (
+    fluctuations_around,
+    refuse_fluctuations,
+)
 from .binary import why_no_binary_theory
 from .budget import NoTheory
 from .caveats import caveat
@@ -76,9 +79,7 @@ def solve(
             if reason := why_no_binary_theory(model, start.mean[None], fluctuations):
                 raise NoTheory(reason)
             if fluctuations:
-                refuse_taken_names(model)
-                if reason := why_no_fluctuations(model):
-                    raise NoTheory(f"{reason}; leave fluctuations at False")
+                refuse_fluctuations(model, start)
             trajectory = integrate(model, start, from_zero, method)
             values = measure(model, trajectory.states[-len(times) :])
             attributes = {"method": trajectory.method, "error_estimate": trajectory.error}

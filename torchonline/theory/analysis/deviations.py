@@ -13,6 +13,7 @@ from ..distance import safe_divide
 STEP = 0.03  # for differences, in standard deviations
 _WIDEST = 0.3  # a standard deviation, over the scale on which the ODE changes
 _MOST_CURVED = 0.15  # the second-order effect of one mode, over the standard deviation
+_ALONG_MEANS = 1.5  # allows for the ODE's own curvature, which is followed on the widest axis only
 _LEAST_COSINE_STD = 1e-3  # over √N. A smaller one is judged by its absolute error.
 _NUMBERS_AT_ONCE = 2**20
 
@@ -23,7 +24,7 @@ class Deviations(NamedTuple):
     values: Values  # [times, ...]
     judged: np.ndarray  # [times, count]: those of the errors and of the cosines between learners
     scales: np.ndarray  # what an error of each of those is compared with
-    curvatures: np.ndarray  # the largest second-order effect that one axis of C has on each
+    curvatures: np.ndarray  # the second-order effect of the axes of C on each
 
     def distance_to(self, other: "Deviations") -> np.ndarray:
         """The largest relative difference of the judged ones, at each time."""
@@ -36,6 +37,7 @@ def deviations(coordinates: Coordinates, states: State, C: np.ndarray) -> Deviat
     inverse = safe_divide(1.0, widths)
     variances, axes = np.linalg.eigh(C * inverse[:, None] * inverse[..., None])
     steps = STEP * (axes * np.sqrt(variances.clip(0) / size)[:, None]).mT * widths[:, None]
+    steps = steps[:, -max(1, (variances > 0).sum(1).max()) :]  # the others have no length
     offsets = np.concatenate([steps, -steps, 0 * steps[:, :1]], 1)
     measured = _measured(coordinates, coordinates.pack(states)[:, None] + offsets)
     values = {}
@@ -47,7 +49,12 @@ def deviations(coordinates: Coordinates, states: State, C: np.ndarray) -> Deviat
     floors = {x: np.full_like(values[x], x == "cosine_between") for x in JUDGED if x in values}
     judged, floor = _judged(values, 1), _LEAST_COSINE_STD / size**0.5 * _judged(floors, 1)
     up, down, here = np.split(_judged(measured, 2), [steps.shape[1], -1], 1)
-    return Deviations(values, judged, judged + floor, _curvature(up, down, here).max(1))
+    # A teacher's axis is like any other of the N directions, whose sum the variance of the scatter
+    # already holds. The effects along the clusters' means add up.
+    each = _curvature(up, down, here).clip(0)
+    is_white = coordinates.model.inputs.mixture is None
+    curvatures = each.max(1) if is_white else _ALONG_MEANS * np.linalg.norm(each, axis=1)
+    return Deviations(values, judged, judged + floor, curvatures)
 
 
 def widest_axis(coordinates: Coordinates, state: State, C: np.ndarray) -> np.ndarray:

@@ -35,6 +35,7 @@ _FIRST_POINTS = 2**14
 _CHEAP_CLOUD, _LARGEST_CLOUD = 2**20, 2**22  # numbers
 _AIM, _LIMIT = 2.5e-3, 5e-2  # relative errors of a standard deviation
 _MOST_BLUR = 1e-5
+_STAIRCASE = 1e-6  # averages as rough as this need a long step for a second difference
 _FEWEST_EXAMPLES = 100  # before so many, a start at zero has no scale to compare a deviation with
 _COST_OF_A_CUBE = 1.0  # the matrix products for one value of A, over the cube of its size
 
@@ -62,6 +63,14 @@ def why_no_fluctuations(model: Model) -> str | None:
     if any(lesson.is_sequential for lesson in model.lessons):
         return "fluctuations are not computed for a rule with a memory or with episodes"
     return model.why_no_theory
+
+
+def refuse_fluctuations(model: Model, start: TheoryState) -> None:
+    """Refuse a model that has none or is too large for them, before any work is done."""
+    refuse_taken_names(model)
+    if reason := why_no_fluctuations(model):
+        raise NoTheory(f"{reason}; leave fluctuations at False")
+    refuse_large_jacobian(Equations(model, start, (0, 0), Budget(WORK), is_minimal=True))
 
 
 def refuse_taken_names(model: Model) -> None:
@@ -143,7 +152,8 @@ class _MeanPath:
         )
         self._breaks = list(equations.events.breaks)
         self._missed = 0.0  # the largest share of ⟨f²⟩ that the sample points got wrong
-        self.cause = uneven_inputs(equations.model)
+        # The path itself may be costly, so the work for the shortest time is counted first.
+        self.cause = uneven_inputs(equations.model) or self._too_much_work(0.1)
         if self.cause is not None:
             self._end = self._begin
         if self._end > self._begin:
@@ -154,6 +164,21 @@ class _MeanPath:
             if (stop := self._path.stopped_at) is not None:
                 self._end, self.cause = stop, "the error or the length has too few digits left"
             self._end_at_switch()
+            if cause := self._too_much_work(np.inf):
+                self._end, self.cause = self._begin, cause
+
+    def _too_much_work(self, longest: float) -> str | None:
+        """Why even the fewest Jacobians for the path, or for its `longest` part, do not fit."""
+        budget, size = self._equations.budget, self._coordinates.size
+        before = budget.left
+        self._equations.moments(self._begin, self._coordinates.start)
+        each = 2 * size * (before - budget.left) + _COST_OF_A_CUBE * size**3
+        if fewest_calls(min(self._end - self._begin, longest)) * each <= budget.left:
+            return None
+        return (
+            f"following the covariance of {size:,} overlaps until t = {self._end:.4g} would pass "
+            "the cap on work; fewer units or a shorter time would need less"
+        )
 
     def _lacks_digits(self, t: float, state: State) -> bool:
         Q = state.Q[self._equations.model.student_rows]
@@ -208,7 +233,6 @@ class _MeanPath:
         found = [deviations(coordinates, State.stack([coordinates.start]), first[None]).values]
         reached, until = self._begin, np.union1d(times[times < self._end], [self._end])
         try:
-            self._refuse_too_much_work()
             coefficients = partial(self._coefficients, increments)
             for at, both, shifts in panels(coefficients, first, until, self._breaks):
                 if not (np.isfinite(both).all() and np.isfinite(shifts).all()):
@@ -242,18 +266,6 @@ class _MeanPath:
         }
         return Fluctuations(values, float(error), note, None if len(padding) else last), worst
 
-    def _refuse_too_much_work(self) -> None:
-        """Give up at once if even the fewest Jacobians, at two rates an entry, do not fit."""
-        budget, size = self._equations.budget, self._coordinates.size
-        before = budget.left
-        self._equations.moments(self._begin, self._coordinates.start)
-        each = 2 * size * (before - budget.left) + _COST_OF_A_CUBE * size**3
-        if fewest_calls(self._end - self._begin) * each > budget.left:
-            raise NoTheory(
-                f"following the covariance of {size:,} overlaps until t = {self._end:.4g} would "
-                "pass the cap on work; fewer units or a shorter time would need less"
-            )
-
     def _coefficients(self, increments: list[Increments], t: float, is_check: bool) -> Coefficients:
         equations, coordinates = self._check if is_check else self._equations, self._coordinates
         state = coordinates.rescaled(self._state(t))
@@ -268,9 +280,10 @@ class _MeanPath:
         def curvature(C: np.ndarray) -> np.ndarray:
             if self._examples(t) < _FEWEST_EXAMPLES:
                 return 0 * y
-            step = STEP * widest_axis(coordinates, state, C)
+            share = STEP if smooth.roughness < _STAIRCASE else 1.0
+            step = share * widest_axis(coordinates, state, C)
             up, down, here = (smooth.rhs(t, x) for x in (y + step, y - step, y))
-            return (up + down - 2 * here) / (2 * STEP**2)
+            return (up + down - 2 * here) / (2 * share**2)
 
         A = jacobian(smooth, t, state, 1 + is_check)
         return Coefficients(A, D, coordinates.scales(state), curvature)

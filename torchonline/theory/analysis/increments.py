@@ -17,7 +17,7 @@ import torch
 
 from ...dynamics.state import State, gram
 from ..averages.fields import FieldMap
-from ..averages.joint import JointCloud, JointProbe
+from ..averages.joint import JointCloud, JointProbe, PlacedCloud
 from ..averages.probe import RuleProbe
 from ..coordinates import Coordinates
 from ..equations import Equations
@@ -28,10 +28,10 @@ class Increments:
 
     def __init__(self, equations: Equations, count: int, seed: int) -> None:
         self._model = model = equations.model
-        self._coordinates, self._into = equations.coordinates, equations.step.into.T
+        self._coordinates = equations.coordinates
         self._joint = joint = JointProbe(model, equations.probes, equations.coordinates.fixed)
         self._cloud = JointCloud(joint, count, seed, is_wide=True)
-        self._students = np.eye(self._coordinates.rows)[model.student_rows]
+        self._of_inputs, self._of_squares = self._constant_effects(equations.step.into.T)
         # Which rows of each unit's extra answers exist: `[extras, units]`. See `RuleProbe.extras`.
         counts = np.zeros(joint.units, int)
         for probe in joint.probes:
@@ -46,37 +46,54 @@ class Increments:
     def __call__(self, t: float, state: State) -> tuple[np.ndarray, np.ndarray]:
         """D, and each unit's ⟨σ² f²⟩ as these points have it."""
         joint, cloud = self._joint, self._cloud.at(state)
-        answers = joint.answers(t, state, cloud.field_map, cloud.points).mT
-        f, extras = answers[0], answers[1:].swapaxes(0, 1)
-        # The random terms of an increment, `[occasions, terms, points]`.
-        partners = torch.cat([cloud.points[..., : joint.fields].mT, f], 1)
-        parts = [(f[:, :, None] * partners[:, None]).flatten(1, 2)]
-        parts += [extras[:, torch.from_numpy(self._has_extra)]]
-        terms = torch.cat(parts + [f] * (joint.clusters is not None), 1)
-        means = terms @ cloud.weights[..., None]
-        terms -= means
-        covariances = ((terms * cloud.weights[:, None]) @ terms.mT).numpy()
-        products = ((f * cloud.weights[:, None]) @ f.mT).numpy()
+        means, covariances, products = self._term_moments(t, state, cloud)
 
         # The terms f (ξ, r) are counted as if f were independent of all of (ξ, r). So what that
         # counts along y and z is taken from the terms that the points cover.
         variances = 1.0 if joint.clusters is None else joint.clusters.variances
         noise = np.einsum("k,kij->ij", joint.chances * variances, products)
-        of_inputs = self._effects_of_inputs(state)
-        along, across = np.split(of_inputs, [state.coordinates.shape[1]], 1)
-        weighted = np.concatenate([along, state.scatter @ across], 1)
-        D = np.tensordot(of_inputs, np.tensordot(noise, weighted, 1), ((0, 1), (0, 1)))
-        is_axis = np.diag(np.arange(partners.shape[1]) < joint.fields)
-        count = joint.units * len(is_axis)
-        covariances[:, :count, :count] -= np.kron(products, is_axis)
+        coordinates, size = self._coordinates, self._coordinates.size
+        weighted, directions = self._of_inputs.copy(), state.coordinates.shape[1]
+        weighted[:, directions:] = state.scatter @ weighted[:, directions:]
+        weighted = noise @ weighted.reshape(joint.units, -1)
+        D = self._of_inputs.reshape(-1, size).T @ weighted.reshape(-1, size)
+        with_axes = np.arange(joint.units) * (joint.fields + joint.units)
+        for axis in range(joint.fields):
+            covariances[:, with_axes[:, None] + axis, with_axes + axis] -= products
 
-        effects = self._effects_of_terms(state, cloud.field_map, of_inputs)
+        effects = self._effects_of_terms(state, cloud.field_map)
         weighted = joint.chances[:, None, None] * covariances @ effects
-        D += np.tensordot(effects, weighted, ((0, 1), (0, 1)))
-        D += self._between_occasions((means.mT.numpy() @ effects)[:, 0])
+        D += effects.reshape(-1, size).T @ weighted.reshape(-1, size)
+        if len(effects) > 1:
+            D += self._between_occasions((means.mT @ effects)[:, 0])
+        if coordinates.is_held.any():
+            changes = coordinates.along_spheres(coordinates.unpack_change(np.eye(size)), state)
+            D = (kept := coordinates.pack(changes)).T @ D @ kept
         if drift := self._model.task.drift:
-            D += 2 * drift * _teachers_turned(self._coordinates, state)
+            D += 2 * drift * _teachers_turned(coordinates, state)
         return D, noise.diagonal()
+
+    def _term_moments(self, t: float, state: State, cloud: PlacedCloud) -> list[np.ndarray]:
+        """The means and the covariances of an increment's random terms, and ⟨f fᵀ⟩, by occasion.
+
+        The terms are f times y, z and f, then the extra answers, and on clusters f alone.
+        """
+        joint, roots = self._joint, cloud.weights.sqrt()[:, None]
+        answers = joint.answers(t, state, cloud.field_map, cloud.points).mT
+        extras = answers[1:].swapaxes(0, 1)[:, torch.from_numpy(self._has_extra)]
+        # With the roots of the weights in each row, one product gives all sums.
+        count = joint.units * (joint.fields + joint.units)
+        rows = roots.new_empty(len(roots), count + extras.shape[1] + joint.units, roots.shape[-1])
+        pairs, f = rows[:, :count].unflatten(1, (joint.units, -1)), rows[:, -joint.units :]
+        torch.mul(answers[0], roots, out=f)
+        torch.mul(extras, roots, out=rows[:, count : -joint.units])
+        axes = cloud.points[..., : joint.fields].mT
+        torch.mul(f[:, :, None], axes[:, None], out=pairs[:, :, : joint.fields])
+        torch.mul(f[:, :, None], answers[0][:, None], out=pairs[:, :, joint.fields :])
+        products, terms = f @ f.mT, rows[:, : -joint.units] if joint.clusters is None else rows
+        means = terms @ roots.mT
+        terms.addcmul_(means, roots, value=-1)
+        return [part.numpy() for part in (means, terms @ terms.mT, products)]
 
     def _between_occasions(self, means: np.ndarray) -> np.ndarray:
         """The covariance of the occasions' mean effects. A fixed order of turns adds nothing."""
@@ -86,53 +103,47 @@ class Increments:
         offsets = means - len(of_phase) * of_phase[phases]
         return offsets.T * chances @ offsets
 
-    def _packed(self, change: State, state: State) -> np.ndarray:
-        return self._coordinates.pack(self._coordinates.along_spheres(change, state))
+    def _constant_effects(self, into: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The effects on the vector of f_i (ξ, r)_a and of f_i f_j, both `[i, a or j, entries]`.
 
-    def _effects_of_inputs(self, state: State) -> np.ndarray:
-        """The effect on the vector of unit i's f times entry a of (ξ, r): `[i, a, entries]`."""
-        rows, directions = state.coordinates.shape
-        outer = self._into[:, None, :, None] * np.eye(directions + rows)[:, None]
-        along, across = np.split(outer, [directions], -1)
-        scalars = np.zeros((*outer.shape[:2], len(state.scalars)))
-        return self._packed(State(along, across + across.mT, scalars), state)
+        `into[i]` marks the row that unit i's update is added to.
+        """
+        start = self._coordinates.start
+        rows, directions = start.coordinates.shape
 
-    def _effects_of_terms(
-        self, state: State, field_map: FieldMap, of_inputs: np.ndarray
-    ) -> np.ndarray:
-        """The effect on the vector of each term in `__call__`: `[occasions, terms, entries]`."""
-        joint, into, (rows, directions) = self._joint, self._into, state.coordinates.shape
+        def packed(along: np.ndarray, half: np.ndarray) -> np.ndarray:
+            scalars = np.zeros((*half.shape[:2], len(start.scalars)))
+            return self._coordinates.pack(State(along, half + half.mT, scalars))
 
-        def nothing(*shape: int) -> State:
-            parts = state.coordinates, state.scatter, state.scalars
-            return State(*(np.zeros((*shape, *part.shape)) for part in parts))
+        outer = into[:, None, :, None] * np.eye(directions + rows)[:, None]
+        pairs = into[:, None, :, None] * into[:, None]
+        nothing = np.zeros((*pairs.shape[:-1], directions))
+        return packed(*np.split(outer, [directions], -1)), packed(nothing, pairs / 2)
 
-        # The covariances of y and z with (ξ, r).
-        with_y = np.pad(field_map.basis, ((0, 0), (0, 0), (0, rows)))
-        outside = field_map.aside, self._students @ state.scatter
-        with_z = np.concatenate([field_map.inverse @ part for part in outside], -1)
-        of_axes = np.concatenate([with_y, with_z], 1)[:, None] @ of_inputs
-
-        pairs, squares = into[:, None, :, None] * into[:, None], nothing(len(into), len(into))
-        squares.scatter[:] = (pairs + pairs.mT) / 2
-        of_f = np.stack([self._packed(squares, state)] * len(of_axes))
+    def _effects_of_terms(self, state: State, field_map: FieldMap) -> np.ndarray:
+        """The effect on the vector of each random term: `[occasions, terms, entries]`."""
+        joint, (count, shown, directions) = self._joint, field_map.basis.shape
+        along, across = self._of_inputs[:, :directions], self._of_inputs[:, directions:]
+        # An axis y or z acts through its covariances with ξ and r.
+        with_xi = np.concatenate([field_map.basis, field_map.inverse @ field_map.aside], 1)
+        with_r = field_map.inverse @ state.scatter[self._model.student_rows]
+        of_axes, of_f = with_xi[:, None] @ along, self._of_squares[None].repeat(count, 0)
+        of_axes[:, :, shown:] += with_r[:, None] @ across
         last = []
+        if self._has_extra.size:
+            each = {probe: self._effects_of_extras(probe, state) for probe in joint.probes}
+            last.append(np.stack([sum(each[probe] for probe in asked) for asked in joint.asked]))
         if joint.clusters is not None:
             variances = joint.clusters.variances[:, None, None, None]
             of_axes, of_f = np.sqrt(variances) * of_axes, variances * of_f
-            last = [np.tensordot(joint.clusters.means, of_inputs[:, :directions], (1, 1))]
-
-        of_products = np.concatenate([of_axes, of_f], 2)
-        of_products = of_products.reshape(len(of_f), -1, self._coordinates.size)
-        each = {probe: self._effects_of_extras(probe, state) for probe in joint.probes}
-        of_extras = np.stack([sum(each[probe] for probe in asked) for asked in joint.asked])
-        return np.concatenate([of_products, of_extras, *last], 1)
+            last.append(np.tensordot(joint.clusters.means, along, (1, 1)))
+        of_products = np.concatenate([of_axes, of_f], 2).reshape(count, -1, self._coordinates.size)
+        return np.concatenate([of_products, *last], 1)
 
     def _effects_of_extras(self, probe: RuleProbe, state: State) -> np.ndarray:
         """The effect on the vector of each of all units' extras, if it is this probe's."""
         kinds, units = np.nonzero(self._has_extra)
-        if not (count := len(kinds)):
-            return np.empty((0, self._coordinates.size))
+        count = len(kinds)
         extras = np.zeros((count, *self._has_extra.shape))
         extras[np.arange(count), kinds, units] = 1
         mixing, g = probe.split_extras(extras[:, : probe.extras, self._joint.units_of(probe.index)])
@@ -142,7 +153,7 @@ class Increments:
         if g.size:
             scalars[:, probe.scalars] = g
         half = K @ state.scatter
-        return self._packed(State(K @ state.coordinates, half + half.mT, scalars), state)
+        return self._coordinates.pack(State(K @ state.coordinates, half + half.mT, scalars))
 
 
 def random_start_covariance(coordinates: Coordinates) -> np.ndarray:

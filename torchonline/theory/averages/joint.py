@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -103,7 +103,7 @@ class JointProbe:
         return self._axes.map(self.students(state), resolution, min(angles, default=0.0))
 
     @cached_property
-    def _columns(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+    def _columns(self) -> list[tuple[Any, ...]]:
         """For each probe: its occasions, its fields, and its axes of noise."""
         noise, found = self.model.noise, []
         for probe in self.probes:
@@ -115,8 +115,8 @@ class JointProbe:
                 for column in range(run.start, run.stop)
             ]
             fields = np.r_[self.units_of(probe.index), self.label_fields(probe)]
-            found.append(tuple(torch.from_numpy(np.array(x, int)) for x in (due, fields, draws)))
-        return found  # type: ignore[return-value]
+            found.append(tuple(map(_as_index, (due, fields, draws))))
+        return found
 
     def answers(self, t: float, state: State, field_map: FieldMap, points: Tensor) -> Tensor:
         """`RuleProbe.answers` for all units: `[1 + extras, occasions, count, units]`.
@@ -126,19 +126,25 @@ class JointProbe:
         """
         fields, extras = field_map.fields(points), max(probe.extras for probe in self.probes)
         answers = fields.new_zeros(1 + extras, *points.shape[:2], self.units)
+        count = points.shape[1]
         for probe, (due, columns, draws) in zip(self.probes, self._columns, strict=True):
-            lesson, first = probe.lesson, int(columns[0])
             own, noise = (
                 x.flatten(0, 1).numpy()
-                for x in (fields[..., columns][due], points[..., draws][due])
+                for x in (fields[due][..., columns], points[due][..., draws])
             )
-            views = self.view_of[due.numpy()].repeat(points.shape[1])
+            views = self.view_of[due].repeat(count) if probe.has_cluster_labels else None
             given = probe.random(own, noise, views) | probe.held(t, probe.facing(state))
-            for kind, part in enumerate(probe.answers(given)):
-                answers[kind, due, :, first : first + lesson.rows] = part.unflatten(
-                    0, (len(due), -1)
-                )
+            part = probe.answers(given).unflatten(1, (-1, count))
+            answers[: len(part), due, :, _as_index(self.units_of(probe.index))] = part
         return answers
+
+
+def _as_index(places: Sequence[int] | np.ndarray) -> slice | list[int]:
+    """The places as a slice if they follow one another, which saves a copy."""
+    listed = [int(place) for place in places]
+    first = listed[0] if listed else 0
+    stop = first + len(listed)
+    return slice(first, stop) if listed == list(range(first, stop)) else listed
 
 
 class PlacedCloud(NamedTuple):
@@ -200,14 +206,16 @@ class JointCloud:
             deviation = dot(field_map.matrix.mT[each, self._labels], label)
             zero[:, 0] = safe_divide(-field_map.centre[each, self._labels], deviation).clip(-6, 6)
         low, high = (np.arcsinh((end - zero) / width) for end in (-_REACH, _REACH))
-        growth = torch.from_numpy(low + (high - low) * self._evenly).exp().numpy()
-        points = self._points.copy()
-        points[..., 0] = y = zero + width * (growth - 1 / growth) / 2
-        # This reflection takes the first axis to the label's.
-        mirror = unit_rows(label + np.eye(fields)[0])
-        turn = torch.from_numpy(2 * mirror[:, :, None] * mirror[:, None] - np.eye(fields))
-        points[..., :fields] = (torch.from_numpy(points[..., :fields]) @ turn).numpy()
-        return points, (growth + 1 / growth) * np.exp(-y * y / 2)
+        growth = torch.from_numpy(low + (high - low) * self._evenly).exp_()
+        inverse = growth.reciprocal()
+        y = (growth - inverse).mul_(torch.from_numpy(width / 2)).add_(torch.from_numpy(zero))
+        points = torch.from_numpy(self._points).clone()
+        points[..., 0] = y
+        if label[:, 1:].any():  # this reflection takes the first axis to the label's
+            mirror = unit_rows(label + np.eye(fields)[0])
+            turn = torch.from_numpy(2 * mirror[:, :, None] * mirror[:, None] - np.eye(fields))
+            points[..., :fields] = points[..., :fields] @ turn
+        return points.numpy(), y.square_().mul_(-0.5).exp_().mul_(growth.add_(inverse)).numpy()
 
 
 class CloudProducts:
