@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from rule_cases import AllAtOnce, Decorrelating
 
 import torchonline as to
 from torchonline.dynamics.building import build_model
@@ -70,6 +71,11 @@ def _committee(size):
     return to.Student(size, 2, **like), members
 
 
+def _zeroed(student):
+    student.weight.data.zero_()
+    return student
+
+
 CASES = {
     "perceptron": lambda: (*_ensemble(2000, "cyclic"), to.PerceptronRule(0.2)),
     "random order": lambda: (
@@ -83,6 +89,12 @@ CASES = {
     "dnp": lambda: (*_pair(1000, 8, "linear"), to.DNP(0.05, 0.01)),
     "large": lambda: (*_pair(100, 14, "linear", spherical=True), to.SNP(0.02, 0.01)),
     "every function": lambda: (*_pair(30, 3, "linear"), EveryFunction()),
+    "coupled episodes": lambda: (*_pair(30, 2, "linear"), AllAtOnce(0.2)),
+    "tied coupled units": lambda: (
+        _zeroed(_committee(30)[0]),
+        _committee(30)[1],
+        Decorrelating(0.3, deflation=0.0),
+    ),
     "drifting group": lambda: (
         torch.nn.ModuleDict({"a": _committee(30)[0], "b": _committee(30)[0]}),
         to.Teacher(30, 2, activation="erf", readout="sum", drift=0.5),

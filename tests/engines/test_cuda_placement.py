@@ -87,8 +87,9 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(kind, name):
 
 
 @both_engines
-def test_so_does_the_step_of_a_drifting_group(kind):
-    assert traffic_of_a_fake_step(kind(*checked(*modules("drifting group"), replicas=3))) == []
+@pytest.mark.parametrize("name", ["drifting group", "coupled episodes"])
+def test_so_does_the_step_of_a_model_with_more_rows(kind, name):
+    assert traffic_of_a_fake_step(kind(*checked(*modules(name), replicas=3))) == []
 
 
 def test_fake_tensors_do_notice_a_constant_on_the_host():
@@ -120,7 +121,8 @@ def test_what_no_graph_can_hold_is_noticed(work):
 
 @both_engines
 @pytest.mark.parametrize(
-    "name", ["random order", "stateful committee", "two layers", "drifting group"]
+    "name",
+    ["random order", "stateful committee", "two layers", "drifting group", "coupled episodes"],
 )
 def test_replayed_steps_are_the_plain_ones_through_pauses_and_a_restore(kind, name, monkeypatch):
     replays = []
@@ -204,11 +206,14 @@ def test_a_fit_on_a_pretended_gpu_gives_the_numbers_of_the_cpu(engine, monkeypat
     assert torch.equal(got_weight, weight)
 
 
-def test_a_run_resumes_on_a_pretended_gpu(tmp_path, without_pictures):
+@pytest.mark.parametrize(
+    ("name", "theory"), [("stateful committee", "auto"), ("tied coupled units", None)]
+)
+def test_a_run_resumes_on_a_pretended_gpu(name, theory, tmp_path, without_pictures):
     with pretended_gpu():
-        whole = fit("stateful committee", GPU, 1.5)
+        whole = fit(name, GPU, 1.5, theory=theory)
         for t_max in (0.7, 1.5):
-            resumed = fit("stateful committee", GPU, t_max, log_dir=tmp_path, resume=True)
+            resumed = fit(name, GPU, t_max, theory=theory, log_dir=tmp_path, resume=True)
     xr.testing.assert_equal(resumed.simulation.isel(t=-1), whole.simulation.isel(t=-1))
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from problems import Formula, every_pair, fit, linear, single
+from problems import Formula, every_backend, every_pair, fit, linear, single
+from rule_cases import AllAtOnce
 
 import torchonline as to
 
@@ -94,6 +95,52 @@ def test_a_replica_that_has_diverged_stays_nan_and_costs_no_other():
         Q = fit(single(), SometimesBursts(), 5, [0, 0.1, 5], replicas=16).simulation.Q.values
     assert 0 < np.isnan(Q[:, 1]).sum() < 16
     assert np.array_equal(np.isnan(Q[:, 1]), np.isnan(Q[:, 2]))
+
+
+@every_pair
+def test_mixing_units_that_are_zero_or_diverge_cost_no_other_learner(engine, backend):
+    class Swapping(to.Rule):
+        """It only swaps its two units, of which one is zero. At `end` it turns them to NaN."""
+
+        def __init__(self, end):
+            self.end = end
+
+        def modulation(self, s):
+            return 0 * s.field
+
+        def mixing(self, s):
+            swap = s.N * (1 - 2 * torch.diag_embed(torch.ones_like(s.field)))
+            return torch.where(s.t[..., None] > self.end, torch.nan, swap)
+
+    teacher = linear(20, 2, dtype=torch.float64)[1]
+    students = {name: linear(20, 2, dtype=torch.float64)[0] for name in ("lost", "swapped", "last")}
+    students["swapped"].weight.data[1] = 0
+    rules = {"lost": Swapping(0.2), "swapped": Swapping(9.0), "last": AllAtOnce(0.3)}
+    options = {"engine": engine, "backend": backend, "replicas": 2}
+    with pytest.warns(to.DivergenceWarning):
+        Q = fit((students, teacher), rules, 1, [19 / 20, 1], **options).simulation.Q_matrix
+    assert Q.sel(learner="lost").isnull().all() and Q.sel(learner="last").notnull().all()
+    expected = [[np.diag([0, 1]), np.diag([1, 0])]] * 2
+    np.testing.assert_allclose(Q.sel(learner="swapped"), expected, atol=1e-12)
+
+
+@every_backend
+def test_units_that_mixing_shrinks_keep_their_direction_until_it_is_nan(backend):
+    class Fading(to.Rule):
+        """Every example swaps the two units, and divides them by 100."""
+
+        def modulation(self, s):
+            return 0 * s.field
+
+        def mixing(self, s):
+            return s.N * (0.01 - 1.01 * torch.diag_embed(torch.ones_like(s.field)))
+
+    student, teacher = single(20, 2, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="direction"):
+        found = fit(
+            (student.initialize(teacher, R_J=0.5), teacher), Fading(), 4, 5, backend=backend
+        )
+    np.testing.assert_allclose(found.simulation.eps_g[0], [1 / 3] * 4 + [np.nan])
 
 
 def test_hebbian_growth_is_no_divergence():

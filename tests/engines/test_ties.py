@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from problems import StopAt, every_pair, fit
+from rule_cases import AdaGrad, Decorrelating
 
 import torchonline as to
 
@@ -48,6 +49,41 @@ def test_equal_units_stay_equal_through_a_later_fit(case, engine, backend):
     trainer.fit(1.03, times=2)
     assert_one_direction(trainer.fit(12, times=3, teacher=modules()[1]).simulation)
     assert (student.weight.abs() == student.weight[0].abs()).all()
+
+
+class Coupled(AdaGrad, Decorrelating):
+    """Each unit's sums over the others have the same terms, in another order."""
+
+    def mixing(self, s):
+        return 30 * Decorrelating(0.0, deflation=0.0).mixing(s)
+
+    def state_change(self, s):
+        return (s.Q_matrix * self.mixing(s)).sum(-1).tanh() ** 2
+
+
+@every_pair
+def test_equal_and_opposite_units_stay_so_when_they_mix(engine, backend):
+    student, teacher = committees(4, readout=[1.0, 1.0, -1.0, 1.0], start=1.0)
+    student.weight.data[2] *= -1
+    options = {"engine": engine, "backend": backend, "replicas": 3}
+    simulation = fit((student, teacher), Coupled(5.0), 8, 3, **options).simulation
+    assert_one_direction(simulation)
+    assert np.ptp(simulation.rule_state.values, axis=-1).max() < 1e-12
+
+
+def test_restoring_ties_does_not_hide_an_infinite_slow_variable():
+    class Counting(to.GradientRule):
+        def initial_state(self, units):
+            return torch.ones(3)
+
+        def state_change(self, s):
+            is_last = torch.arange(3) == 2
+            return torch.where(is_last & (s.t == 0.5), torch.inf, torch.ones_like(s.state))
+
+    with pytest.warns(to.DivergenceWarning):
+        result = fit(committees(2), Counting(0.5), 1, [0.5, 1], backend="torch", replicas=4)
+    np.testing.assert_allclose(result.simulation.rule_state[:, 0], 1.5)
+    assert result.simulation.Q[:, 1].isnull().all()
 
 
 @every_pair

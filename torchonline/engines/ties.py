@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..compiler.code import F64, Array, Code, Index, Lanes, constant, fma, where
 
-TIE_PERIOD = 16  # examples between two restorations
+REJOIN_PERIOD = 4  # examples; in so few, no instability takes a rounding error past _ROUNDING
 _ROUNDING = 1e-13  # as a share of a row's length
 
 

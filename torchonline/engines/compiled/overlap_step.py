@@ -8,7 +8,7 @@ from ...compiler.code import F64, I64, Array, Code, Index, Lanes, constant, fma,
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.layout import RowBlock
 from ..rescaling import rescale_in_kernel
-from ..ties import TIE_PERIOD, rejoin_in_kernel
+from ..ties import REJOIN_PERIOD, rejoin_in_kernel
 from .engine import call_model, write_overlaps_of_units
 from .inputs import PickedCluster, fixed_rows_in, freedom
 from .random_numbers import DrawCounts
@@ -120,7 +120,7 @@ class OverlapStep:
         """Train on one example. Its random numbers are `z`, which this changes, and the extras."""
         code, spec = self.code, self.spec
         self._rescale_rows(example)
-        for _ in code.once_if(bool(spec.ties) and example % TIE_PERIOD == 0):
+        for _ in code.once_if(bool(spec.ties) and example % REJOIN_PERIOD == 0):
             scalars = self.state + spec.layout.scalars.start, len(spec.layout.scalars)
             rejoin_in_kernel(code, spec.ties, self._row, *scalars)
         slots = self._scratch(spec.layout.slots, self._constants)

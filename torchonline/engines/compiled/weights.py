@@ -18,7 +18,7 @@ from ...dynamics.layout import RowBlock
 from ...dynamics.model import Model
 from ..base import EngineStart, EngineState
 from ..rescaling import rescale_in_kernel
-from ..ties import TIE_PERIOD, rejoin_in_kernel
+from ..ties import REJOIN_PERIOD, rejoin_in_kernel
 from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, call_model, write_overlaps_of_units
 from .inputs import (
     INPUTS,
@@ -355,7 +355,7 @@ def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
                 step.update_and_take_fields(example > first, Array.at(last.value, kind), x, shown)
                 with code.when(example % spec.rescaling.period == 0):
                     step.rescale_rows(memory, x)
-                for _ in code.once_if(bool(spec.ties) and example % TIE_PERIOD == 0):
+                for _ in code.once_if(bool(spec.ties) and example % REJOIN_PERIOD == 0):
                     step.rejoin_ties(x)
                 step.write_signals(memory, key)
                 step.call_model(example, origin)

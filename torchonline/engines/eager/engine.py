@@ -13,7 +13,6 @@ from ...dynamics.layout import as_slice
 from ...dynamics.model import Model
 from ..base import Engine, EngineStart, EngineState, copied
 from ..rescaling import rescale_tensors
-from ..ties import TIE_PERIOD
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -42,7 +41,7 @@ class TorchEngine(Engine):
         self._exponents = radii.new_empty(start.replicas, model.rows)
         self._check_every = self.rescaling.period
         if self.ties:
-            self._check_every = min(self._check_every, TIE_PERIOD)
+            self._check_every = min(self._check_every, GRAPH_LENGTH)
         noise = model.noise
         numbers_per_input *= 1 + len(model.row_layout.drifting)
         numbers = start.replicas * (numbers_per_input + noise.normals + noise.uniforms)
