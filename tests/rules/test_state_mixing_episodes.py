@@ -15,7 +15,7 @@ from problems import (
     read_scalars,
     single,
 )
-from rule_cases import AllAtOnce, Rewarded
+from rule_cases import AllAtOnce, Rewarded, outer
 
 import torchonline as to
 
@@ -76,6 +76,43 @@ def test_an_episode_of_32_is_a_batch_of_32_if_its_examples_do_not_interact():
     # Each batch multiplies the mean error by (1 − ηB/N)² + η²B(N + 1)/N².
     factor = (1 - 0.3 * 32 / 80) ** 2 + 0.3**2 * 32 * 81 / 80**2
     assert_mean(result.simulation.eps_g.values, factor ** np.arange(6))
+
+
+class Predicting(to.EpisodeRule):
+    """Only unit 0 learns, so the others' next overlaps follow from the fields. It stores them."""
+
+    length = 2
+
+    def initial_state(self, units):
+        return torch.zeros(6)
+
+    def modulation(self, s):
+        return s.target * s.field.new_tensor([1, 0, 0])
+
+    def mixing(self, s):
+        return 3 * (outer(s.field.sin(), s.target) - outer(s.target, s.field.sin())).triu(-1)
+
+    def state_change(self, s):
+        M = torch.eye(3) + self.mixing(s).sum(-3, keepdim=True) / s.N
+        learnt = outer(s.field, self.modulation(s)).sum(-3, keepdim=True) / s.N
+        predicted = (M @ s.Q_matrix @ M.mT + M @ learnt)[..., 1:, :].flatten(-2)
+        return s.N * (predicted - s.state) / self.length
+
+
+@pytest.mark.parametrize(
+    ("engine", "backend", "inputs"),
+    [
+        ("overlap", "compiled", "gaussian"),  # in blocks of examples
+        ("overlap", "compiled", to.GaussianInputs([1, 1 + 1e-6] * 15)),  # with two triangles P
+        ("overlap", "torch", to.GaussianInputs([1, 1 + 1e-6] * 15)),
+        ("weights", "compiled", "gaussian"),
+    ],
+)
+def test_each_episode_moves_the_overlaps_as_its_own_fields_say(engine, backend, inputs):
+    options = {"engine": engine, "backend": backend, "inputs": inputs, "replicas": 2}
+    found = fit(single(30, 3), Predicting(), 2, np.arange(2, 61, 2) / 30, **options).simulation
+    overlaps = found.Q_matrix.values[:, :, 1:].reshape(2, 30, 6)
+    np.testing.assert_allclose(found.rule_state, overlaps, atol=1e-5 * overlaps.max())
 
 
 def test_an_episode_keeps_the_labels_of_a_custom_teacher():
