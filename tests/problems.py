@@ -1,8 +1,11 @@
 """Problems, users' rules and statistics that the tests share."""
 
+import multiprocessing
+import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,6 +96,30 @@ def run_python(code, *arguments, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@contextmanager
+def forked(main, *arguments):
+    """Run `main` as a script, but without importing torch again. Yields it and its output lines."""
+
+    def work():
+        try:
+            with redirect_stdout(os.fdopen(writer, "w")):
+                sys.exit(main(*arguments))
+        except KeyboardInterrupt:  # as Python ends a script
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+
+    reader, writer = os.pipe()
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    os.close(writer)
+    with os.fdopen(reader) as lines:
+        try:
+            yield process, lines
+        finally:
+            process.kill()
+            process.join()
 
 
 @dataclass(frozen=True)

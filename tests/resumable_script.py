@@ -19,17 +19,14 @@ def run(folder, callbacks=(), end=3000):
 
 
 class Announce(to.Callback):
-    def __init__(self, file):
-        self.file = file
-
     def on_point(self, event):
-        print(event.t, file=self.file, flush=True)
+        print(event.t, flush=True)
 
 
-def main(folder, end, file):
+def main(folder, end):
     to.training.loop.CHECKPOINT_SECONDS = 0.02
-    run(folder, [Announce(file)], end)
+    run(folder, [Announce()], end)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]), sys.stdout)
+    main(sys.argv[1], float(sys.argv[2]))

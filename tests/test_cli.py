@@ -1,8 +1,8 @@
 import importlib
 import json
+import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 import urllib.parse
@@ -10,10 +10,10 @@ import urllib.request
 
 import pytest
 import torch
-from problems import assert_mean, fit, read_scalars, single
+from problems import assert_mean, fit, forked, read_scalars, single
 
 import torchonline as to
-from torchonline.cli import main
+from torchonline.cli import board, main
 
 
 def test_the_demo_runs_both_papers(tmp_path, capsys, without_pictures):
@@ -74,15 +74,9 @@ def test_a_tensorboard_that_cannot_start_names_the_fix(tmp_path, monkeypatch, ca
     assert "pip install --upgrade tensorboard" in capsys.readouterr().err
 
 
-BOARD = """
-import sys
-from torchonline.cli import board, main
-board._FLAGS.append("--reload_interval=0.2")
-sys.exit(main(["board", sys.argv[1], "--port", "0"]))
-"""
-
-
-def test_the_board_opens_on_the_main_charts_and_follows_its_runs(tmp_path, without_pictures):
+def test_the_board_opens_on_the_main_charts_and_follows_its_runs(
+    tmp_path, monkeypatch, without_pictures
+):
     def train(folder, t_max, times):
         torch.manual_seed(0)
         options = {"theory": "auto", "replicas": 2, "log_dir": folder, "resume": True}
@@ -107,27 +101,23 @@ def test_the_board_opens_on_the_main_charts_and_follows_its_runs(tmp_path, witho
 
     folder = tmp_path / "runs" / "run"
     first = train(folder, 2, 1501)
-    command = [sys.executable, "-c", BOARD, folder.parent]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as board:
-        try:
-            address, ending = board.stdout.readline().split()[3].split("?")
-            assert address.startswith("http://127.0.0.1:")
-            assert ending.endswith("&smoothing=0#timeseries")
-            wait_for(first)
-            pinned = [c["tag"] for c in json.loads(urllib.parse.parse_qs(ending)["pinnedCards"][0])]
-            assert pinned[:4] == ["eps_g", "R_J", "Q", "R"]
-            assert set(pinned) <= set(get("tags")["run/simulation"])
+    monkeypatch.setattr(board, "_FLAGS", [*board._FLAGS, "--reload_interval=0.2"])
+    with forked(main, ["board", str(folder.parent), "--port", "0"]) as (server, lines):
+        address, ending = lines.readline().split()[3].split("?")
+        assert address.startswith("http://127.0.0.1:")
+        assert ending.endswith("&smoothing=0#timeseries")
+        wait_for(first)
+        pinned = [c["tag"] for c in json.loads(urllib.parse.parse_qs(ending)["pinnedCards"][0])]
+        assert pinned[:4] == ["eps_g", "R_J", "Q", "R"]
+        assert set(pinned) <= set(get("tags")["run/simulation"])
 
-            wait_for(train(folder, 3, 4))
-            # Deleted and run again, with no reload in between that would see the folder gone.
-            again = train(tmp_path / "again", 1, 3)
-            for path in list(folder.rglob("events.*")):
-                path.unlink()
-            shutil.copytree(again.log_dir, folder, dirs_exist_ok=True)
-            wait_for(again)
-            board.send_signal(signal.SIGINT)
-            assert board.wait(timeout=60) == 130
-        finally:
-            board.kill()
+        wait_for(train(folder, 3, 4))
+        # Deleted and run again, with no reload in between that would see the folder gone.
+        again = train(tmp_path / "again", 1, 3)
+        for path in list(folder.rglob("events.*")):
+            path.unlink()
+        shutil.copytree(again.log_dir, folder, dirs_exist_ok=True)
+        wait_for(again)
+        os.kill(server.pid, signal.SIGINT)
+        server.join(60)
+        assert server.exitcode == 130

@@ -1,5 +1,4 @@
 import errno
-import multiprocessing
 import os
 import random
 import shutil
@@ -8,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from problems import (
     Signalling,
     StopAt,
     every_pair,
+    forked,
     linear,
     read_scalars,
     snapshot,
@@ -76,30 +77,6 @@ def launched(folder, end):
             process.kill()
 
 
-@contextmanager
-def forked(folder, end):
-    """Like `launched`, without the seconds that a new process needs to import torch."""
-
-    def work():
-        try:
-            resumable_script.main(folder, end, os.fdopen(writer, "w"))
-        except KeyboardInterrupt:  # as Python ends a script
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGINT)
-
-    reader, writer = os.pipe()
-    process = multiprocessing.get_context("fork").Process(target=work)
-    process.start()
-    os.close(writer)
-    try:
-        with os.fdopen(reader) as lines:
-            yield process, lines
-            process.kill()  # before its next line would meet a closed pipe
-    finally:
-        process.kill()
-        process.join()
-
-
 def wait_until(lines, t):
     assert any(float(line) >= t for line in lines)
 
@@ -107,7 +84,8 @@ def wait_until(lines, t):
 def test_kill_9_at_random_moments(tmp_path):
     expected, student = resumable_script.run(tmp_path / "whole")
     chance = random.Random(0)
-    for earliest, start in ((0, forked), (500, launched), (1000, forked), (1800, forked)):
+    fork = partial(forked, resumable_script.main)
+    for earliest, start in ((0, fork), (500, launched), (1000, fork), (1800, fork)):
         with start(tmp_path / "run", 3000) as (_, lines):
             wait_until(lines, earliest + chance.uniform(0, 450))
             time.sleep(chance.uniform(0, 0.01))
@@ -121,7 +99,10 @@ def test_kill_9_at_random_moments(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_long_run_with_a_checkpoint(number, tmp_path):
-    with forked(tmp_path, end=1e9) as (process, lines):  # its points are hours apart
+    with forked(resumable_script.main, tmp_path, 1e9) as (
+        process,
+        lines,
+    ):  # its points are hours apart
         wait_until(lines, 1000)
         while not (tmp_path / "checkpoint-2.pt").exists():
             time.sleep(0.01)
