@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from problems import assert_mean
 from scipy.integrate import solve_ivp
 
 import torchonline as to
-from torchonline.theory import solve
+from torchonline.theory import NoTheory, solve
 
 TIMES = [0.5, 2.0, 6.0]
 LINEAR = {"activation": "linear", "dtype": torch.float64}
@@ -94,3 +95,118 @@ def test_a_mixing_that_reads_the_overlaps_meets_its_equations():
     pair = linear_pair(12, 2)
     expected = integrated(decorrelating, overlaps(*pair)).T
     np.testing.assert_allclose(flat(solve(*pair, DECORRELATING, TIMES)), expected, atol=1e-7)
+
+
+def assert_runs_follow(student, teacher, rule, t_max, names, replicas=64, **options):
+    trainer = to.Trainer(student, teacher, rule, replicas=replicas, seed=0, **options)
+    result = trainer.fit(t_max, times=[t_max / 2, t_max])
+    for name in names:
+        runs = result.simulation[name].isel(t=[-2, -1])
+        apart = np.abs(runs.mean("replica") - result.theory[name].isel(t=[-2, -1]))
+        assert (apart <= 4 * runs.std("replica") / replicas**0.5).all(), name
+    return result
+
+
+def test_runs_of_adagrad_follow_it_through_a_later_fit():
+    pair = linear_pair(1000)
+    trainer = to.Trainer(*pair, AdaGrad(), replicas=64, seed=0)
+    trainer.fit(4)
+    result = trainer.fit(10)
+    assert result.theory.eps_g[-1] == pytest.approx(0.032709, abs=1e-6)
+    for name in ("eps_g", "rule_state"):
+        assert_mean(result.simulation[name].isel(t=-1).squeeze(), result.theory[name][-1].item())
+
+
+def test_a_constant_state_and_a_zero_mixing_change_nothing_and_a_diagonal_one_is_shrinkage():
+    pair, decay = linear_pair(12, 2), lambda s: 0.3 * s.field**2
+    plain = flat(solve(*pair, to.GradientRule(0.5), TIMES))
+    idle = written(
+        initial_state=lambda units: torch.tensor([0.5, 7, 0]),
+        modulation=lambda s: s.state[..., :1] * error(s),
+        mixing=lambda s: 0 * s.Q_matrix,
+    )
+    curve = solve(*pair, idle, TIMES)
+    np.testing.assert_allclose(flat(curve), plain, atol=1e-7)
+    assert (curve.rule_state == [0.5, 7, 0]).all()
+    diagonal = written(modulation=error, mixing=lambda s: -decay(s)[..., None] * torch.eye(2))
+    shrinking = written(modulation=error, shrinkage=decay)
+    np.testing.assert_allclose(*(flat(solve(*pair, x, TIMES)) for x in (diagonal, shrinking)), 1e-7)
+
+
+def test_a_built_in_rule_with_a_mixing_added_loses_its_closed_form():
+    class Mixed(to.GradientRule):
+        mixing, shrinkage = staticmethod(DECORRELATING.mixing), staticmethod(lambda s: 0.04)
+
+    pair = linear_pair(12, 2)
+    rule = to.Scheduled(to.WeightDecay(Mixed(0.5), 0.06), lambda t: 1 / (1 + t))
+    expected = integrated(lambda t, y: decorrelating(t, y, 1 / (1 + t)), overlaps(*pair)).T
+    np.testing.assert_allclose(flat(solve(*pair, rule, TIMES)), expected, atol=1e-7)
+    with pytest.raises(NoTheory, match="not their subclasses"):
+        solve(*pair, rule, TIMES, method="analytic")
+
+
+def test_batches_sum_the_mixing_and_the_change_of_the_state():
+    """The state is the integral of Q's trace, and each batch has α = 1/4."""
+    rule = written(
+        initial_state=lambda units: torch.zeros(1),
+        state_change=lambda s: s.field.square().sum(-1, keepdim=True),
+        **{name: getattr(DECORRELATING, name) for name in ("modulation", "mixing", "shrinkage")},
+    )
+    pair, one = linear_pair(12, 2), np.eye(2)
+    (R, Q), total = overlaps(*pair).reshape(2, 2, 2), 0
+    for _ in range(8):
+        M = one + (0.4 * (one - Q) + SHEAR.numpy() - 0.2 * R - 0.6 * one) / 4
+        noise, total = (1.25 * one - R - R.T + Q) / 16, total + np.trace(Q) / 4
+        R, Q = M @ R + one / 8, M @ Q @ M.T + (M @ R + R.T @ M.T) / 8 + one / 64 + noise
+    curve = solve(*pair, rule, [2], batch_size=3)
+    np.testing.assert_allclose(flat(curve)[0], np.r_[R.ravel(), Q.ravel()], atol=1e-9)
+    assert curve.rule_state.item() == pytest.approx(total)
+
+
+def sanger(eta):
+    return written(
+        modulation=lambda s: eta * s.field,
+        mixing=lambda s: -eta * (s.field[..., None] * s.field[..., None, :]).tril(),
+    )
+
+
+def test_sangers_rule_finds_two_spikes_in_order_as_runs_do():
+    size, variances = 500, torch.ones(500, dtype=torch.float64)
+    variances[:2] = torch.tensor([5.0, 3.0])
+    teacher, student = to.Teacher(size, 2, **LINEAR), to.Student(size, 2, **LINEAR)
+    teacher.weight.copy_(torch.eye(2, size))
+    student.weight.data[:, :2] = torch.tensor([[0.3, 0.4], [0.4, -0.3]])
+    inputs = to.GaussianInputs(variances)
+    names = "R_matrix", "Q_matrix"
+    assert_runs_follow(student, teacher, sanger(0.2), 4, names, 16, inputs=inputs)
+    late = solve(student, teacher, sanger(0.02), [3000], inputs=inputs).R_matrix[0]
+    np.testing.assert_allclose(np.abs(late), np.diag([5, 3]), rtol=0.03, atol=1e-6)
+
+
+def perturbation(rate):
+    """Node perturbation against a running baseline. Both of its methods see the same draw."""
+
+    def parts(s):
+        xi = 0.5**0.5 * s.randn(1, name="xi")
+        return 0.5 * (error(s) - xi) ** 2 - s.state, xi
+
+    return written(
+        initial_state=lambda units: torch.zeros(1),
+        modulation=lambda s: -0.1 * parts(s)[0] * parts(s)[1] / 0.5,
+        state_change=lambda s: rate(s) * parts(s)[0],
+    )
+
+
+@pytest.mark.parametrize("rate", [lambda s: 0.1 * s.N, lambda s: 400.0])
+def test_a_state_that_one_example_changes_much_has_no_theory(rate):
+    with pytest.raises(NoTheory, match="StatefulRule"):
+        solve(*linear_pair(noise_var=0), perturbation(rate), [2])
+
+
+def test_a_first_example_that_the_ode_would_cut_short_has_no_theory():
+    class Tiny(AdaGrad):
+        def initial_state(self, units):
+            return torch.tensor([1e-4])
+
+    with pytest.raises(NoTheory, match="StatefulRule"):
+        solve(*linear_pair(), Tiny(0.1), [0.1])

@@ -18,6 +18,7 @@ from .averages.method import FIRST_POINTS, ModelAverages
 from .budget import Doubt, EndsEarly
 from .coordinates import Coordinates
 from .equations import Equations
+from .fast_states import fast_state_doubts
 from .paths import follow
 from .proofs import held_row_doubts
 from .rounding import Nudge, Route
@@ -178,6 +179,7 @@ class _CurveSolver:
             probes, along = equations.probes, (path.times, path.states)
             doubts += equations.twins.doubts(coordinates, probes, averages, *along)
             doubts += held_row_doubts(model, equations.edges, *along)
+            doubts += fast_state_doubts(equations, *along)
         curves = {x: values[x].reshape(len(self._times), -1) for x in JUDGED if x in values}
         return _Solution(
             trajectory,

@@ -22,13 +22,14 @@ from ..dynamics.state import State, dot, gram, scaled, split_coordinates, square
 from ..dynamics.variables import Values
 from .averages.base import Accuracy, Averages, Moments
 from .budget import Budget
-from .distance import distances_of, row_gaps, safe_divide, slow_units
+from .distance import distances_of, keeps_sign, row_gaps, safe_divide, slow_units
 from .trajectory import TheoryState
 
 # A row that shrinks without end is kept near this squared length, and its exponent has the rest.
 LEAST_Q = 1e-200
 _SCALE_OF_ZERO = 1e-6  # stands for the size of a row or a readout that is exactly 0
 _NEAR_ZERO = 0.1  # the least size of a slow variable, as a share of its `slow_units`
+_TINY_SLOW = 1e-30  # the further share, down to which one that `keeps_sign` is followed
 
 
 class Coordinates(ABC):
@@ -59,6 +60,7 @@ class Coordinates(ABC):
         self.rows = len(self.start.coordinates)
         self._distances = distances_of(model, self.fixed, self.seen(self.start))
         self._slow_units = slow_units(model)
+        self._slow_floors = self._slow_units * np.where(keeps_sign(model), _TINY_SLOW, 1)
         self._describe_rows()
         self._lay_out_vector()
 
@@ -292,7 +294,7 @@ class Coordinates(ABC):
         if len(slow := model.state_entries):
             # A slow variable may vanish with the error, and must keep its digits as it does.
             nearness = np.fmin(gaps / np.fmax(lengths, _SCALE_OF_ZERO), 1)[model.student_rows].min()
-            least = (relative * _NEAR_ZERO * nearness + roundoff) * self._slow_units
+            least = (relative * _NEAR_ZERO * nearness + roundoff) * self._slow_floors
             scalars[slow] = (relative + roundoff) * np.abs(state.scalars[slow]) + least
         return State(errors[:, None] + of_angles, (scatter + scatter.T) / 2, scalars)
 

@@ -1,5 +1,7 @@
 """How far a student is from making no error, which sets how precisely the ODE must be solved."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -145,6 +147,18 @@ def slow_units(model: Model) -> np.ndarray:
             most = np.where(speeds > 0, np.fmin(speeds, most), most)
         found.append(most)
     return np.concatenate(found)
+
+
+def keeps_sign(model: Model) -> np.ndarray:
+    """Which slow variables seem to stand still at 0. Those keep their digits as they vanish."""
+    found = []
+    for lesson in (learner.lesson for learner in model.learners):
+        for entry in range(lesson.student.readout_size, lesson.scalars):
+            scalars = lesson.sample.scalars.clone()
+            scalars[..., entry] = 0
+            g = lesson(replace(lesson.sample, scalars=scalars)).scalar_change
+            found.append(g is None or not g[:, entry].any())
+    return np.array(found, bool)
 
 
 def row_gaps(model: Model, distances: list[Distance], state: State) -> np.ndarray:
