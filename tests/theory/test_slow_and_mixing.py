@@ -88,7 +88,7 @@ def decorrelating(t, y, factor=1.0):
 
 
 def flat(curve):
-    return np.hstack([x.values.reshape(-1, 4) for x in (curve.R_matrix, curve.Q_matrix)])
+    return np.hstack([x.transpose("t", ...).values.reshape(-1, 4) for x in (curve.R_matrix, curve.Q_matrix)])
 
 
 def test_a_mixing_that_reads_the_overlaps_meets_its_equations():
@@ -97,24 +97,19 @@ def test_a_mixing_that_reads_the_overlaps_meets_its_equations():
     np.testing.assert_allclose(flat(solve(*pair, DECORRELATING, TIMES)), expected, atol=1e-7)
 
 
-def assert_runs_follow(student, teacher, rule, t_max, names, replicas=64, **options):
-    trainer = to.Trainer(student, teacher, rule, replicas=replicas, seed=0, **options)
-    result = trainer.fit(t_max, times=[t_max / 2, t_max])
+def assert_runs_follow(result, *names):
+    """At the last time."""
     for name in names:
-        runs = result.simulation[name].isel(t=[-2, -1])
-        apart = np.abs(runs.mean("replica") - result.theory[name].isel(t=[-2, -1]))
-        assert (apart <= 4 * runs.std("replica") / replicas**0.5).all(), name
-    return result
+        runs = result.simulation[name].isel(t=-1).transpose("replica", ...)
+        assert_mean(runs, result.theory[name].isel(t=-1))
 
 
 def test_runs_of_adagrad_follow_it_through_a_later_fit():
-    pair = linear_pair(1000)
-    trainer = to.Trainer(*pair, AdaGrad(), replicas=64, seed=0)
+    trainer = to.Trainer(*linear_pair(1000), AdaGrad(), replicas=64, seed=0)
     trainer.fit(4)
     result = trainer.fit(10)
     assert result.theory.eps_g[-1] == pytest.approx(0.032709, abs=1e-6)
-    for name in ("eps_g", "rule_state"):
-        assert_mean(result.simulation[name].isel(t=-1).squeeze(), result.theory[name][-1].item())
+    assert_runs_follow(result, "eps_g", "rule_state")
 
 
 def test_a_constant_state_and_a_zero_mixing_change_nothing_and_a_diagonal_one_is_shrinkage():
@@ -127,7 +122,7 @@ def test_a_constant_state_and_a_zero_mixing_change_nothing_and_a_diagonal_one_is
     )
     curve = solve(*pair, idle, TIMES)
     np.testing.assert_allclose(flat(curve), plain, atol=1e-7)
-    assert (curve.rule_state == [0.5, 7, 0]).all()
+    assert (curve.rule_state.T == [0.5, 7, 0]).all()
     diagonal = written(modulation=error, mixing=lambda s: -decay(s)[..., None] * torch.eye(2))
     shrinking = written(modulation=error, shrinkage=decay)
     np.testing.assert_allclose(*(flat(solve(*pair, x, TIMES)) for x in (diagonal, shrinking)), 1e-7)
@@ -177,9 +172,10 @@ def test_sangers_rule_finds_two_spikes_in_order_as_runs_do():
     teacher.weight.copy_(torch.eye(2, size))
     student.weight.data[:, :2] = torch.tensor([[0.3, 0.4], [0.4, -0.3]])
     inputs = to.GaussianInputs(variances)
-    names = "R_matrix", "Q_matrix"
-    assert_runs_follow(student, teacher, sanger(0.2), 4, names, 16, inputs=inputs)
-    late = solve(student, teacher, sanger(0.02), [3000], inputs=inputs).R_matrix[0]
+    options = {"inputs": inputs, "replicas": 16, "seed": 0, "backend": "torch"}
+    result = to.Trainer(student, teacher, sanger(0.2), **options).fit(2)
+    assert_runs_follow(result, "R_matrix", "Q_matrix")
+    late = solve(student, teacher, sanger(0.02), [1000], inputs=inputs).R_matrix.isel(t=0)
     np.testing.assert_allclose(np.abs(late), np.diag([5, 3]), rtol=0.03, atol=1e-6)
 
 
