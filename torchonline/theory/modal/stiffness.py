@@ -22,6 +22,7 @@ from ..stepping import Stepper
 from .coordinates import COST_OF_A_PRODUCT, ModeCoordinates
 
 _LONG_STEP = 1.5  # over the fastest rate of a row; a scatter decays at twice that rate
+_LEAST_SHARE = 1e-5  # of a step for differences
 
 
 class Rates(NamedTuple):
@@ -137,9 +138,23 @@ class ModalStepper(Stepper):
         directions = torch.linalg.qr(torch.from_numpy(gradients).T)[0].T.numpy()
         steps, blocks = directions * sizes, self._blocks(elapsed, y, here)
         self._refuse_near_switch(elapsed, y, steps)
-        changes = differences(partial(self._rhs, elapsed), y, steps, FORWARD, here)
+        shares = self._safe_shares(y, steps)[:, None]
+        changes = (
+            differences(partial(self._rhs, elapsed), y, shares * steps, FORWARD, here) / shares
+        )
         columns = np.nan_to_num(changes - blocks.times(steps), posinf=0, neginf=0)
         return partial(_woodbury, blocks, columns, directions / sizes, self._budget)
+
+    def _safe_shares(self, y: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The share of each step that leaves every row most of its scatter.
+
+        Numeric averages are singular where a scatter passes 0. A scatter that is far smaller than
+        a step is taken for 0 already.
+        """
+        before = self._vector.seen(y).spread
+        lost = before - self._vector.seen(y + steps).scatter.diagonal(0, -2, -1)
+        shares = 0.3 * before / np.fmax(lost, 1e-300)
+        return np.where(shares > _LEAST_SHARE, shares, 1).min(1, initial=1)
 
     def _gradients(self, y: np.ndarray) -> np.ndarray:
         """The gradients with respect to y of every quantity that couples the modes.
