@@ -29,8 +29,6 @@ def pose(config: Config) -> tuple[Model, TheoryState]:
 def refuse_without_theory(model: Model, start: TheoryState, method: str) -> None:
     if reason := unsupported(model, method) or why_no_binary_theory(model, start.mean[None], False):
         raise NoTheory(reason)
-    if len(model.state_entries) or any(x.mixes or x.reads("Q_matrix") for x in model.learners):
-        raise NoTheory("it is not computed for slow variables or coupled units")
 
 
 def equations_for(

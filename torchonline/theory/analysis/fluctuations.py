@@ -58,8 +58,6 @@ def why_no_fluctuations(model: Model) -> str | None:
             "fluctuations are not computed under a covariance, where each eigenspace would have "
             "its own"
         )
-    if len(model.state_entries) or any(x.mixes or x.reads("Q_matrix") for x in model.learners):
-        return "fluctuations are not computed for slow variables or coupled units"
     if any(lesson.is_sequential for lesson in model.lessons):
         return "fluctuations are not computed for a rule with a memory or with episodes"
     return model.why_no_theory

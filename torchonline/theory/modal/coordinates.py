@@ -51,7 +51,7 @@ class ModeCoordinates(Coordinates):
 
         self._modes = modes_of_rows(levels, spanning, degree)
         self._nodes = ScatterNodes(levels, degree)
-        self.variances, self.node_variances = self._modes.variances, self._nodes.variances
+        self.variances = self._modes.variances
         self.deviations = np.sqrt(self.variances)
         self.teachers, mean = np.split(self._modes.to_modes(rows), [count])
         self.fixed = model.task.teacher_coordinates
@@ -59,14 +59,25 @@ class ModeCoordinates(Coordinates):
             torch.from_numpy(self.teachers * self.deviations), torch.from_numpy(self.fixed)
         ).numpy()
         shares = levels.counts / model.size * self._kept_noise(start)
-        self._spreading = self._nodes.from_levels(shares[:, None, None])
-        self._spreading *= self.node_variances[:, None, None]
+        spreading = self._nodes.from_levels(shares[:, None, None])
 
         scatter = self._nodes.from_levels(start.scatter)
         if self.is_minimal:
             # The nodes get all that the modes leave of the start's Gram matrix in each bin.
             whole = scatter_by_level(torch.from_numpy(rows[None, count:]), levels)
             scatter = scatter + self._nodes.from_levels(whole) - self.squares(mean)
+        # A spike in the teachers' span has no room for a scatter. Rounding would make one, and it
+        # could grow as if the spike had a second axis, such as for a unit that Sanger's rule turns
+        # away from it. So a node that has no scatter and gets none is left out.
+        lengths = np.sqrt(State(mean, scatter.sum(0), start.scalars).Q)
+        is_kept = np.abs(spreading[:, 0, 0]) > _ROUNDING * self._nodes.shares
+        is_kept |= ~(np.abs(scatter) <= _ROUNDING * np.outer(lengths, lengths)).all((1, 2))
+        if is_kept.any() and not is_kept.all():
+            self._nodes.keep(is_kept)
+            spreading, scatter = spreading[is_kept], scatter[is_kept]
+            vars(self).pop("_to_nodes", None)
+        self.node_variances = self._nodes.variances
+        self._spreading = spreading * self.node_variances[:, None, None]
         self._cost = _COST_OF_AN_ENTRY * (mean.size + scatter.size)
         return State(mean, scatter, start.scalars)
 

@@ -83,15 +83,23 @@ class ScatterNodes:
         self._basis = _basis(groups, degrees, levels.variances, self._roots[None])
         self._own_roots = self._basis.to_modes(self._roots)
         self.variances, self.shares = self._basis.variances, self._own_roots**2
+        self._kept: np.ndarray | slice = slice(None)
+
+    def keep(self, are_kept: np.ndarray) -> None:
+        """Leave out the other nodes from now on. They count as having no scatter."""
+        self._kept = are_kept
+        self.variances, self.shares = self.variances[are_kept], self.shares[are_kept]
 
     def from_levels(self, scatter: np.ndarray) -> np.ndarray:
         """Each node's scatter, from each level's or from one that is even over all axes."""
         if scatter.ndim == 2:
             return self.shares[:, None, None] * scatter
-        return (self._basis.to_modes(scatter.T / self._roots) * self._own_roots).T
+        return (self._basis.to_modes(scatter.T / self._roots) * self._own_roots).T[self._kept]
 
     def to_levels(self, scatter: np.ndarray) -> np.ndarray:
-        return (self._basis.from_modes(safe_divide(scatter.T, self._own_roots)) * self._roots).T
+        whole = np.zeros((len(self._own_roots), *scatter.shape[1:]))
+        whole[self._kept] = scatter
+        return (self._basis.from_modes(safe_divide(whole.T, self._own_roots)) * self._roots).T
 
     def weights_for(self, modes: ModeBasis) -> np.ndarray:
         """`[nodes, modes]`: how the nodes of a bin share what lies along one of its other modes.
@@ -109,7 +117,7 @@ class ScatterNodes:
             places = 2 * safe_divide(both - both.min(), np.ptp(both)) - 1
             values = np.polynomial.chebyshev.chebvander(places, len(own) - 1).T
             blocks.append(np.linalg.pinv(values[:, : len(own)], 1e-10) @ values[:, len(own) :])
-        return block_diag(*blocks)
+        return block_diag(*blocks)[self._kept]
 
 
 def _basis(

@@ -113,7 +113,8 @@ class ModalStepper(Stepper):
         solver = self._solver
         if not (self._stiff or self._accuracy.is_rough) and solver.status == "running":
             rates = self._rates(self._time(solver.t), self._vector.seen(solver.y))
-            top = self._modes.node_variances.max() * rates.by_variance + rates.others
+            largest = max(self._modes.variances.max(), self._modes.node_variances.max())
+            top = largest * rates.by_variance + rates.others
             if (
                 min(next_step_size(solver), self._length - solver.t) * np.linalg.norm(top, np.inf)
                 > _LONG_STEP
