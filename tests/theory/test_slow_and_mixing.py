@@ -7,9 +7,18 @@ import pytest
 import torch
 from problems import assert_mean
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+from scipy.optimize import approx_fprime, minimize, root
 
 import torchonline as to
-from torchonline.theory import NoTheory, solve
+from torchonline.theory import (
+    NoTheory,
+    fixed_point,
+    optimal_schedule,
+    rates,
+    solve,
+    stability_limit,
+)
 
 TIMES = [0.5, 2.0, 6.0]
 LINEAR = {"activation": "linear", "dtype": torch.float64}
@@ -31,8 +40,8 @@ def linear_pair(size=400, units=1, noise_var=0.25):
     return student.initialize(teacher, R_J=0.0, Q=1.0) if units == 1 else student, teacher
 
 
-def integrated(rates, start, times=TIMES):
-    return solve_ivp(rates, (0, times[-1]), start, "DOP853", times, rtol=1e-11, atol=1e-13).y
+def integrated(velocity, start, times=TIMES):
+    return solve_ivp(velocity, (0, times[-1]), start, "DOP853", times, rtol=1e-11, atol=1e-13).y
 
 
 @dataclass(frozen=True)
@@ -49,15 +58,17 @@ class AdaGrad(to.Rule):
         return error(s) ** 2
 
 
-def test_adagrad_meets_its_equations():
-    def rates(t, y):
-        D, b = y
-        return -2 * D / b**0.5 + (D + 0.25) / b, D + 0.25
+def adagrad(t, y, factor=1.0):
+    """The rates of D = 2 eps_g and of the state."""
+    D, b = y
+    return -2 * factor * D / b**0.5 + factor**2 * (D + 0.25) / b, D + 0.25
 
-    D, b = integrated(rates, [2, 1], [1, 10])
+
+def test_adagrad_meets_its_equations():
+    D, b = integrated(adagrad, [2, 1], [1, 10])
     curve = solve(*linear_pair(), AdaGrad(), [1, 10])
     assert curve.eps_g[-1] == pytest.approx(0.032709, abs=1e-6)
-    np.testing.assert_allclose([curve.eps_g, curve.rule_state.squeeze()], [D / 2, b], 1e-7)
+    np.testing.assert_allclose([curve.eps_g, curve.rule_state[:, 0]], [D / 2, b], 1e-7)
     assert "readout" not in curve
 
 
@@ -88,7 +99,7 @@ def decorrelating(t, y, factor=1.0):
 
 
 def flat(curve):
-    return np.hstack([x.transpose("t", ...).values.reshape(-1, 4) for x in (curve.R_matrix, curve.Q_matrix)])
+    return np.hstack([x.values.reshape(-1, 4) for x in (curve.R_matrix, curve.Q_matrix)])
 
 
 def test_a_mixing_that_reads_the_overlaps_meets_its_equations():
@@ -100,7 +111,7 @@ def test_a_mixing_that_reads_the_overlaps_meets_its_equations():
 def assert_runs_follow(result, *names):
     """At the last time."""
     for name in names:
-        runs = result.simulation[name].isel(t=-1).transpose("replica", ...)
+        runs = result.simulation[name].isel(t=-1)
         assert_mean(runs, result.theory[name].isel(t=-1))
 
 
@@ -122,7 +133,7 @@ def test_a_constant_state_and_a_zero_mixing_change_nothing_and_a_diagonal_one_is
     )
     curve = solve(*pair, idle, TIMES)
     np.testing.assert_allclose(flat(curve), plain, atol=1e-7)
-    assert (curve.rule_state.T == [0.5, 7, 0]).all()
+    assert (curve.rule_state == [0.5, 7, 0]).all()
     diagonal = written(modulation=error, mixing=lambda s: -decay(s)[..., None] * torch.eye(2))
     shrinking = written(modulation=error, shrinkage=decay)
     np.testing.assert_allclose(*(flat(solve(*pair, x, TIMES)) for x in (diagonal, shrinking)), 1e-7)
@@ -169,14 +180,17 @@ def test_sangers_rule_finds_two_spikes_in_order_as_runs_do():
     size, variances = 500, torch.ones(500, dtype=torch.float64)
     variances[:2] = torch.tensor([5.0, 3.0])
     teacher, student = to.Teacher(size, 2, **LINEAR), to.Student(size, 2, **LINEAR)
-    teacher.weight.copy_(torch.eye(2, size))
     student.weight.data[:, :2] = torch.tensor([[0.3, 0.4], [0.4, -0.3]])
     inputs = to.GaussianInputs(variances)
-    options = {"inputs": inputs, "replicas": 16, "seed": 0, "backend": "torch"}
-    result = to.Trainer(student, teacher, sanger(0.2), **options).fit(2)
+    options = {"inputs": inputs, "replicas": 16, "seed": 0}
+    result = to.Trainer(student, teacher, sanger(0.1), **options).fit(10, times=[10])
     assert_runs_follow(result, "R_matrix", "Q_matrix")
-    late = solve(student, teacher, sanger(0.02), [1000], inputs=inputs).R_matrix.isel(t=0)
-    np.testing.assert_allclose(np.abs(late), np.diag([5, 3]), rtol=0.03, atol=1e-6)
+    # Rounding must not give the second unit a second copy of the first spike.
+    late = solve(student, teacher, sanger(0.02), [1000], inputs=inputs)
+    rest = fixed_point(student, teacher, sanger(0.02), inputs=inputs)
+    for Q in (late.Q_matrix[0], rest.Q_matrix):
+        np.testing.assert_allclose(Q, np.diag([5, 3]), atol=1e-6)
+    assert rest.stable
 
 
 def perturbation(rate):
@@ -206,3 +220,104 @@ def test_a_first_example_that_the_ode_would_cut_short_has_no_theory():
 
     with pytest.raises(NoTheory, match="StatefulRule"):
         solve(*linear_pair(), Tiny(0.1), [0.1])
+
+
+def test_a_state_that_decays_keeps_its_digits():
+    rule = written(
+        initial_state=lambda units: torch.ones(1), modulation=error, state_change=lambda s: -s.state
+    )
+    assert solve(*linear_pair(), rule, [30]).rule_state.item() == pytest.approx(
+        np.exp(-30), 1e-5, 0
+    )
+
+
+def test_units_that_start_parallel_are_parted_by_the_mixing_alone():
+    (student, teacher), A = linear_pair(12, 2), SHEAR.numpy()
+    student.weight.data[1] = student.weight.data[0]
+    rule = written(modulation=lambda s: 0 * s.field, mixing=lambda s: SHEAR + 0 * s.Q_matrix)
+    W = expm(2 * A) @ student.weight.detach().numpy()
+    np.testing.assert_allclose(solve(student, teacher, rule, [2]).Q_matrix[0], W @ W.T, 1e-7)
+
+
+def test_the_rates():
+    found = rates(*linear_pair(), AdaGrad())
+    assert [2 * found.eps_g.item(), found.rule_state.item()] == pytest.approx(adagrad(0, [2, 1]))
+    pair = linear_pair(12, 2)
+    found = rates(*pair, DECORRELATING).expand_dims("t")
+    np.testing.assert_allclose(flat(found)[0], decorrelating(0, overlaps(*pair)), atol=1e-7)
+
+
+def test_the_fixed_point_of_a_running_mean_has_its_eigenvalues():
+    class Running(AdaGrad):
+        def state_change(self, s):
+            return error(s) ** 2 - s.state
+
+    def velocity(y):
+        return np.subtract(adagrad(0, y), [0, y[1]])
+
+    D, b = y = root(velocity, [1, 1]).x
+    expected = [*np.linalg.eigvals(approx_fprime(y, velocity)), -(b**-0.5)]  # the last is of R
+    found = fixed_point(*linear_pair(), Running())
+    assert [2 * found.eps_g.item(), found.rule_state.item()] == pytest.approx([D, b])
+    np.testing.assert_allclose(np.sort(found.eigenvalues), np.sort(expected), 1e-5)
+
+
+def test_the_fixed_point_of_a_mixing():
+    pair = linear_pair(12, 2)
+    expected = integrated(decorrelating, overlaps(*pair), [100])[:, 0]
+    found = fixed_point(*pair, DECORRELATING).expand_dims("t")
+    np.testing.assert_allclose(flat(found)[0], expected, atol=1e-8)
+
+
+def rate_from_length(x):
+    """On the teacher the learning rate is x/2, which is stable up to 2."""
+    return written(
+        initial_state=lambda units: torch.ones(1),
+        modulation=lambda s: s.state * error(s),
+        state_change=lambda s: x * s.field**2 - 2 * s.state,
+    )
+
+
+def repelling(x):
+    """Near the teacher, a stretch of the unit changes at the rate 2x − 1."""
+    return written(modulation=error, mixing=lambda s: x * (s.Q_matrix - 1))
+
+
+@pytest.mark.parametrize(("rule_at", "limit"), [(rate_from_length, 4), (repelling, 0.5)])
+def test_the_stability_limit(rule_at, limit):
+    student, teacher = linear_pair(noise_var=0)
+    student.initialize(teacher, R_J=0.999, Q=1.0)
+    found = stability_limit(student, teacher, rule_at, 0.6 * limit, 7 * limit)
+    assert found == pytest.approx(limit, 1e-4)
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_the_best_schedule_scales_neither_the_states_change_nor_the_mixing(mixes):
+    pair = linear_pair(12, 2) if mixes else linear_pair()
+    velocity, start = (decorrelating, overlaps(*pair)) if mixes else (adagrad, [2, 1])
+
+    def final(factor):
+        y = solve_ivp(lambda t, y: velocity(t, y, factor(t)), (0, 3), start, rtol=1e-7).y[:, -1]
+        return (2 - 2 * y[0] - 2 * y[3] + y[4] + y[7] if mixes else y[0]) / 2
+
+    def of_knots(logs):
+        return final(lambda t: np.exp(np.interp(np.log1p(t), [0, np.log(4)], logs)))
+
+    least = minimize(of_knots, [0, 0], tol=1e-4, options={"eps": 1e-4}).fun
+    best = optimal_schedule(*pair, DECORRELATING if mixes else AdaGrad(), 3, max_factor=5, knots=2)
+    assert final(lambda t: float(best.factor(torch.tensor(t)))) == pytest.approx(least, 3e-3)
+
+
+def test_runs_scatter_as_predicted_with_slow_variables_and_a_mixing():
+    rule = written(
+        initial_state=lambda units: torch.tensor([1.0, 0, 0]),
+        modulation=lambda s: 0.5 * error(s) / s.state[..., :1].sqrt(),
+        state_change=lambda s: torch.cat([error(s)[..., :1] ** 2, error(s)], -1) - s.state,
+        mixing=lambda s: DECORRELATING.mixing(s) - 0.3 * s.field[..., None] ** 2,
+    )
+    options = {"replicas": (count := 2048), "seed": 0, "fluctuations": True}
+    result = to.Trainer(*linear_pair(1000, 2), rule, **options).fit(1, times=[1])
+    for name in ("eps_g", "R_matrix", "Q_matrix", "rule_state"):
+        runs, predicted = result.simulation[name].isel(t=-1), result.theory[f"{name}_std"][-1]
+        np.testing.assert_allclose(runs.std("replica"), predicted, 4 / (2 * count) ** 0.5)
+        assert predicted.dims == runs.dims[1:]

@@ -50,7 +50,7 @@ def is_built_in(name: str) -> bool:
 def extra_dimensions(name: str, count: int, has_learners: bool = False) -> tuple[str, ...]:
     """The dimensions of a variable after `replica` and `t`, of which it has at most `count`."""
     first = ("learner",) if has_learners and is_per_learner(name) else ()
-    if name == "rule_state":
+    if name.removesuffix(SPREAD_SUFFIX) == "rule_state":
         return (*first, *(f"rule_state_{axis}" for axis in range(count - len(first))))
     return (*first, *VARIABLES.get(name.removesuffix(SPREAD_SUFFIX), ()))
 

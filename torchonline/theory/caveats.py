@@ -4,7 +4,7 @@ import numpy as np
 
 from ..dynamics.model import Model
 from .distance import safe_divide
-from .modal.coordinates import spikes_of_teachers
+from .modal.coordinates import noiseless_spikes
 from .trajectory import TheoryState, Trajectory
 
 _FEW_DIRECTIONS = 50
@@ -71,13 +71,13 @@ def fluctuates(model: Model, found: Trajectory, squares: np.ndarray, share: floa
 def unaligned_spikes(model: Model, start: TheoryState) -> np.ndarray:
     """Which levels of the spectrum are spikes that a student starts unaligned with.
 
-    The ODE leaves out the random overlap with a spike in the teachers' span. That matters where the
+    The ODE leaves out the random overlap with one of the `noiseless_spikes`. That matters where the
     student has no larger overlap than a random one.
     """
     spectrum = model.inputs.spectrum
     assert spectrum is not None
     levels, own = spectrum.levels, model.student_rows
-    if not (is_spike := spikes_of_teachers(model)).any():
+    if not (is_spike := noiseless_spikes(model)).any():
         return is_spike
     squares = spectrum.to_axes(start.mean[own].to(model.device)).square().cpu().numpy()
     along = np.stack([np.bincount(levels.of_axis, row) for row in squares]) / levels.counts

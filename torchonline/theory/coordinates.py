@@ -59,8 +59,10 @@ class Coordinates(ABC):
         self.start = self._place(start, is_check)
         self.rows = len(self.start.coordinates)
         self._distances = distances_of(model, self.fixed, self.seen(self.start))
-        self._slow_units = slow_units(model)
-        self._slow_floors = self._slow_units * np.where(keeps_sign(model), _TINY_SLOW, 1)
+        units, firsts = slow_units(model), [x.lesson.initial_state.cpu() for x in model.learners]
+        # A rule may be singular where a slow variable is 0, but not if it starts there.
+        self._least_slow_sizes = units * np.where(torch.cat(firsts).numpy(), _NEAR_ZERO, 1)
+        self._slow_floors = units * np.where(keeps_sign(model), _TINY_SLOW, 1)
         self._describe_rows()
         self._lay_out_vector()
 
@@ -201,7 +203,7 @@ class Coordinates(ABC):
         self._fixed_scalars = np.where(is_own, start.scalars, 0)
 
         # Each number's place in the vector, or −1 for one that is left out.
-        self._slots = slots = State(
+        self.slots = slots = State(
             *(np.full(x.shape, -1) for x in (start.coordinates, start.scatter, start.scalars))
         )
         split = start.coordinates[first:].size
@@ -225,7 +227,7 @@ class Coordinates(ABC):
 
     def unpack_change(self, y: np.ndarray) -> State:
         """The inverse of `pack`. Any entries of `y` after the first `size` are ignored."""
-        slots, scalars = self._slots, self._fixed_scalars
+        slots, scalars = self.slots, self._fixed_scalars
         if self.packed_rows.start:
             y = np.concatenate([y, np.zeros((*y.shape[:-1], 1))], -1)
         if len(self._of_scalars):
@@ -249,7 +251,7 @@ class Coordinates(ABC):
         sizes, slow = np.abs(state.scalars), self.model.state_entries
         largest = sizes[..., self.model.readout_entries].max(-1, initial=0, keepdims=True)
         scalars = np.where(largest == 0, 1.0, largest) * np.ones_like(sizes)
-        scalars[..., slow] = sizes[..., slow] + _NEAR_ZERO * self._slow_units
+        scalars[..., slow] = sizes[..., slow] + self._least_slow_sizes
         return self.pack(replace(self._spread_sizes(along, across, state), scalars=scalars))
 
     def row_sizes(self, seen: State) -> np.ndarray:

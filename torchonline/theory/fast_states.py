@@ -15,6 +15,7 @@ from .._support.gaussian import cubature
 from ..dynamics.state import State
 from .averages.clouds import Cloud
 from .averages.probe import RuleProbe
+from .averages.sequences import EpisodeCloud, SequenceProbe
 from .budget import Doubt, NoTheory
 from .distance import safe_divide
 from .equations import Equations
@@ -73,8 +74,10 @@ class _ScatterCheck:
     """Estimates the scatter of one rule's slow variables, and its effect, on Sobol points."""
 
     def __init__(self, probe: RuleProbe, batch_size: int) -> None:
-        self._probe, self._cloud, self._batch_size = probe, Cloud(probe), batch_size
-        self._size, views = probe.lesson.task.size, self._cloud.views
+        self._probe, self._batch_size, size = probe, batch_size, probe.lesson.task.size
+        self._cloud = EpisodeCloud(probe) if isinstance(probe, SequenceProbe) else Cloud(probe)
+        # An episode counts as one example, of a model that is smaller by the episode's length.
+        self._size, views = size / (probe.lesson.length or 1), self._cloud.views
         self._slow = slice(probe.lesson.student.readout_size, None)
         count = cubature.sobol_size(_POINTS, views, probe.width)
         points = cubature.sobol_blocks(views, count, probe.width, self._cloud.own_axes, 0)
@@ -84,7 +87,7 @@ class _ScatterCheck:
         self._weights = np.repeat(chances / count, count)
         self.is_strict = False  # whether the scatter at the last state would stay at a larger N
         self.cause = (
-            f"the state of {probe.lesson.name} moves so fast that at N = {self._size:,} its own "
+            f"the state of {probe.lesson.name} moves so fast that at N = {size:,} its own "
             "scatter matters, which the ODE leaves out. Write a state that forgets within a few "
             "examples as a StatefulRule, or let one example change it by a smaller share"
         )

@@ -161,13 +161,13 @@ class Prediction:
         is_same = (
             carry.sources == list(range(before.rows))
             and carry.scalar_sources == list(range(before.scalars))
-            and model.trains_readout == before.trains_readout
+            and np.array_equal(model.moving_scalars, before.moving_scalars)
             and torch.equal(model.fixed_rows.cpu(), before.fixed_rows.cpu())
         )
         if not is_same:
             raise NoTheory(
-                "they run on only while the teachers stay the same, as do Momentum, Averaged and "
-                "whether the readout is trained"
+                "they run on only while the teachers stay the same, as do Momentum, Averaged, a "
+                "rule with slow variables, and whether the readout is trained"
             )
         return [*self._latest.covariances]
 

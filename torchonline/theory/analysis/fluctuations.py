@@ -34,8 +34,8 @@ Origin = Literal["alike", "random"] | State | np.ndarray
 _FIRST_POINTS = 2**14
 _CHEAP_CLOUD, _LARGEST_CLOUD = 2**20, 2**22  # numbers
 _AIM, _LIMIT = 2.5e-3, 5e-2  # relative errors of a standard deviation
-_MOST_BLUR = 1e-5
 _STAIRCASE = 1e-6  # averages as rough as this need a long step for a second difference
+_MOST_BLUR, _MOST_FORGOTTEN = 1e-5, 0.05
 _FEWEST_EXAMPLES = 100  # before so many, a start at zero has no scale to compare a deviation with
 _COST_OF_A_CUBE = 1.0  # the matrix products for one value of A, over the cube of its size
 
@@ -149,6 +149,11 @@ class _MeanPath:
             for check in (0, 1)
         )
         self._breaks = list(equations.events.breaks)
+        # The slow variables' entries. Their variance is too small by half the share that one
+        # step forgets of them.
+        model, places = equations.model, self._coordinates.slots.scalars
+        self._slow = places[model.state_entries[model.moving_scalars[model.state_entries]]]
+        self._fastest = _MOST_FORGOTTEN * self._size / max(x.length or 1 for x in model.lessons)
         self._missed = 0.0  # the largest share of ⟨f²⟩ that the sample points got wrong
         # The path itself may be costly, so the work for the shortest time is counted first.
         self.cause = uneven_inputs(equations.model) or self._too_much_work(0.1)
@@ -198,7 +203,10 @@ class _MeanPath:
             before, after = rates / coordinates.scales(sides[0][1])
             if np.abs(after - before).max() > 1e-3 * np.abs([before, after]).max():
                 self._end = t
-                self.cause = "the rule switches on Q, R or the readout, in each run at another time"
+                self.cause = (
+                    "the rule switches on Q, R, the readout or its state, in each run at "
+                    "another time"
+                )
                 return
 
     def _state(self, t: float) -> State:
@@ -284,4 +292,7 @@ class _MeanPath:
             return (up + down - 2 * here) / (2 * share**2)
 
         A = jacobian(smooth, t, state, 1 + is_check)
+        of_slow = np.nan_to_num(A[np.ix_(self._slow, self._slow)], posinf=0, neginf=0)
+        if (np.abs(np.linalg.eigvals(of_slow)) > self._fastest).any():
+            raise NoTheory("one example changes the rule's state too much, as in a StatefulRule")
         return Coefficients(A, D, coordinates.scales(state), curvature)

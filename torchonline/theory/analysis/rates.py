@@ -17,6 +17,7 @@ from ...rules import Rule
 from ..averages.method import FIRST_POINTS
 from ..budget import WORK, Budget, NoTheory
 from ..equations import Equations
+from ..fast_states import refuse_fast_states
 from ..integration import METHODS
 from ..posing import answering, equations_for
 
@@ -63,6 +64,7 @@ def rates(
     with answering("rates"):
         equations = equations_for(config, method, Budget(WORK), t, None, is_minimal=False)
         coordinates, averaging = equations.coordinates, equations.averaging(is_fine=True)
+        refuse_fast_states(equations, t, coordinates.start, 1.0)
 
         def job() -> list[tuple[Values, Values]]:
             # One check with other sample points may agree by chance.

@@ -121,8 +121,9 @@ class _Continuation:
         nearest = min(self._passed, key=lambda station: abs(station.x - x)).point
         if not _have_same_variables(equations, nearest.equations):
             raise NoTheory(
-                f"at {x:.6g}, rule_at adds or drops Momentum, Averaged or the training of a "
-                "readout, so that the steady state has other variables; narrow the bracket"
+                f"at {x:.6g}, rule_at adds or drops Momentum, Averaged, slow variables or the "
+                "training of a readout, so that the steady state has other variables; narrow the "
+                "bracket"
             )
         found = polished(equations, nearest.state, _REACH, self._length_limit, check)
         return None if found is None else found.point
@@ -243,7 +244,8 @@ def _inverse_Q(point: FixedPoint) -> float:
 
 
 def _have_same_variables(a: Equations, b: Equations) -> bool:
-    return a.model.row_places == b.model.row_places and a.coordinates.size == b.coordinates.size
+    places = [(x.model.row_places, x.model.scalar_places) for x in (a, b)]
+    return places[0] == places[1] and a.coordinates.size == b.coordinates.size
 
 
 def _too_rough(x: float) -> NoTheory:

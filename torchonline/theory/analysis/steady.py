@@ -26,6 +26,7 @@ from ..averages.method import FIRST_POINTS
 from ..budget import WORK, Budget, EndsEarly, NoTheory
 from ..caveats import uneven_inputs
 from ..equations import Equations
+from ..fast_states import refuse_fast_states
 from ..integration import METHODS
 from ..jacobian import refuse_large_jacobian
 from ..paths import StatePath, fewest_batches_for_ode, follow
@@ -239,6 +240,7 @@ def polished(
             aside = coordinates.with_scatter(point.state, 1e-4 * coordinates.seen(point.state).Q)
             duration = equations.time_unit / (point.rate or 1)
             averaged.averages.refuse_unseen([(0.0, coordinates.seen(aside))], duration)
+            refuse_fast_states(averaged, 0.0, aside, 10 * duration)
         if limit:  # an endless length has an eigenvalue too, which is negative while it goes on
             trends = limit.trends[model.student_rows]
             rates = averaged.length_rates(0.0, point.state)[model.student_rows]
@@ -406,6 +408,9 @@ class SteadySearch:
             )
         hint = "; a covariance's weakest directions may need longer, unless the weights decay"
         has_modes = equations.model.inputs.spectrum is not None
+        slow = equations.model.state_entries
+        if (np.abs(state.scalars[slow]) > 1.1 * np.abs(earlier.scalars[slow]) + 1).any():
+            raise NoTheory(f"the rule's state is still growing at t = {t:.4g}, as a sum does")
         raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}{hint * has_modes}")
 
     def _trends(self, earlier: State, state: State) -> np.ndarray:
@@ -447,6 +452,14 @@ class SteadySearch:
     def _without_length(self, state: State, trends: np.ndarray, bar: ProgressBar) -> SteadyState:
         """The search again, for the directions alone, with the lengths at their limits."""
         equations, lengths = self._equations, np.sqrt(self._equations.coordinates.leading_Q(state))
+        model = equations.model
+        is_coupled = [x.units > 1 and (x.mixes or x.reads("Q_matrix")) for x in model.learners]
+        if model.moving_scalars[model.state_entries].any() or any(is_coupled):
+            raise NoTheory(
+                f"{self._lengths_of(trends != 0)} changes for ever, and that limit is not taken "
+                "with slow variables or coupled units; keep it finite with spherical=True or "
+                "WeightDecay"
+            )
         state = scaled(state, np.where(trends != 0, _ENDLESS**trends / lengths, 1))
         limit = LengthLimit(trends, self._common_power(state, trends))
         found = self._settled(limit.held(equations, state), state, bar, limit)

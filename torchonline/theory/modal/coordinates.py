@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from ...dynamics.lesson import Lesson
 from ...dynamics.model import Model
 from ...dynamics.span import directions_of
 from ...dynamics.state import State
@@ -20,6 +21,8 @@ from ..trajectory import TheoryState, scatter_by_level
 from .modes import ScatterNodes, bin_ends, modes_of_rows
 
 _INSIDE, _LITTLE_VARIANCE = 0.99, 0.02
+_MOST_IN_COUPLED_SPIKES = 0.15  # beyond this share, the inputs get the note of `uneven_inputs`
+_APART = 1.02  # the least ratio of a spike's variance to that of the rest
 COST_OF_A_PRODUCT = 0.02  # in a matrix product, against a number that a rule computes with
 _COST_OF_AN_ENTRY = 5
 _TOLERANCE, _CHECKED_TOLERANCE = 1e-8, 1e-6  # a binned spectrum is worth no finer steps
@@ -66,7 +69,7 @@ class ModeCoordinates(Coordinates):
             # The nodes get all that the modes leave of the start's Gram matrix in each bin.
             whole = scatter_by_level(torch.from_numpy(rows[None, count:]), levels)
             scatter = scatter + self._nodes.from_levels(whole) - self.squares(mean)
-        # A spike in the teachers' span has no room for a scatter. Rounding would make one, and it
+        # One of the `noiseless_spikes` has no room for a scatter. Rounding would make one, and it
         # could grow as if the spike had a second axis, such as for a unit that Sanger's rule turns
         # away from it. So a node that has no scatter and gets none is left out.
         lengths = np.sqrt(State(mean, scatter.sum(0), start.scalars).Q)
@@ -83,7 +86,7 @@ class ModeCoordinates(Coordinates):
 
     def _kept_noise(self, start: TheoryState) -> np.ndarray:
         """The share of each level's noise that becomes scatter."""
-        return ~spikes_of_teachers(self.model)
+        return ~noiseless_spikes(self.model)
 
     @cached_property
     def _to_nodes(self) -> np.ndarray:
@@ -186,11 +189,16 @@ class ModeCoordinates(Coordinates):
         )
 
 
-def spikes_of_teachers(model: Model) -> np.ndarray:
-    """Which eigenspaces lie in the teachers' span, and hold little of the variance.
+def noiseless_spikes(model: Model, most_coupled: float = _MOST_IN_COUPLED_SPIKES) -> np.ndarray:
+    """The eigenspaces in which chance is a fluctuation of the mean part, and makes no scatter.
 
-    Chance there is a fluctuation of R, which the theory leaves out as it does for white inputs. As
-    scatter it would add up without end wherever the rule holds a spike's overlap steady.
+    The theory leaves that out, as it does a fluctuation of R for white inputs. There are two kinds:
+
+    - Those in the teachers' span that hold little of the variance. A scatter there would add up
+      without end wherever the rule holds a spike's overlap steady.
+    - The largest spikes, one for each unit of a learner that mixes its units, if together they hold
+      less than the share `most_coupled`. A scatter is orthogonal to every mean part, so a second
+      unit would find in it a spike that the first has already taken.
     """
     spectrum = model.inputs.spectrum
     assert spectrum is not None
@@ -198,4 +206,15 @@ def spikes_of_teachers(model: Model) -> np.ndarray:
     directions = independent_rows(spectrum.to_axes(model.fixed_rows).cpu()).numpy()
     inside = np.bincount(levels.of_axis, np.square(directions).sum(0)) / levels.counts
     variances = levels.variances * levels.counts
-    return (inside > _INSIDE) & (variances < _LITTLE_VARIANCE * variances.sum())
+    of_teachers = (inside > _INSIDE) & (variances < _LITTLE_VARIANCE * variances.sum())
+    if not (units := max(map(_coupled_units, model.lessons))) or units >= model.size:
+        return of_teachers
+    is_spike = levels.variances > _APART * np.repeat(levels.variances, levels.counts)[-units - 1]
+    return of_teachers | is_spike & (variances[is_spike].sum() < most_coupled * variances.sum())
+
+
+def _coupled_units(lesson: Lesson) -> int:
+    """The number of units, if the rule gives one a share of another on its made-up examples."""
+    if (shares := lesson.sample_update.shares) is None:
+        return 0
+    return lesson.rows * bool((shares.cpu() * (1 - torch.eye(lesson.rows)).flatten()).any())

@@ -18,12 +18,13 @@ from ..caveats import unaligned_spikes
 from ..distance import safe_divide
 from ..equations import Equations
 from ..integration import integrate_early_part
-from ..modal.coordinates import ModeCoordinates
+from ..modal.coordinates import ModeCoordinates, noiseless_spikes
 from ..subgroup import Subgroup, diverged_at_start, spliced
 from ..trajectory import TheoryState, Trajectory
 from .linear import is_linear_descent
 
 _WIDER, _MOST_VARIATION = 1.2, 100
+_MOST_LEFT_OUT = 0.05  # the share of the noise that may go unchecked, along coupled units' spikes
 _BLOCK, _MOST_BLOCKS = 256, 16  # the first examples are taken in blocks of this size
 _SLOW = 1e-3  # a change of ln ε_g in one example, below which the ODE takes over
 
@@ -47,7 +48,7 @@ class FiniteModes(ModeCoordinates):
         return state
 
     def _kept_noise(self, start: TheoryState) -> np.ndarray:
-        model, kept = self.model, super()._kept_noise(start)
+        model, kept = self.model, ~noiseless_spikes(self.model, _MOST_LEFT_OUT)
         return kept | is_linear_descent(model) | unaligned_spikes(model, start)
 
     def moments(self, averages: Averages, t: float, state: State) -> Moments:
