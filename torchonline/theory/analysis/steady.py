@@ -23,6 +23,7 @@ from ...dynamics.variables import Values
 from ...results.datasets import to_dataset
 from ...rules import Rule
 from ..averages.method import FIRST_POINTS
+from ..averages.unseen import LEAST_POINTS
 from ..budget import WORK, Budget, EndsEarly, NoTheory
 from ..caveats import uneven_inputs
 from ..equations import Equations
@@ -92,6 +93,10 @@ def fixed_point(
         if (errors > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
             raise NoTheory(f"the numeric averages leave its eps_g uncertain by {errors.max():.2g}")
         error = max(float(errors.max()), found.unsettled, 2 * found.unsolved, 1e-12)
+        if search.is_sampled and equations.coordinates.is_angle.any():
+            # Points that hold hardly a mistake cannot tell such an error from 0.
+            is_unresolved = values["eps_g"] < LEAST_POINTS / _POINTS
+            error = max(error, float(np.max(values["eps_g"] * is_unresolved)))
         eigenvalues, eigenvalue_error, is_stable = _eigenvalues(found.point, checks[0].point)
 
     notes = []
@@ -308,6 +313,10 @@ class SteadySearch:
         words = "Following the ODE: t = {n:.3g} [{elapsed}]"
         with ProgressBar(None, math.inf, bar_format=words) as bar:
             return self._settled(self._equations, self._equations.coordinates.start, bar, None)
+
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self._averaging.sampled_widths)
 
     def checks_of(self, found: SteadyState) -> list[SteadyState]:
         """The same state from cruder averages. One set of sample points may agree by chance."""

@@ -19,7 +19,8 @@ from .sequences import EpisodeCloud, SequenceLearner, SequenceProbe, SequenceSou
 from .unseen import LEAST_POINTS, UNSEEN, moves
 
 _SUMMED = ("shrinkage", "scalar_change", "shares")
-_PAIRS, _FEWEST_WALKERS = 16, 8  # pairs of memories or views, and walkers for each
+_PAIRS, _WALKERS = 16, 8  # pairs of memories or views, and the usual walkers for each
+_MOST_MARGINS = 1000  # that the walkers of one pair follow in all
 _PARTICLES = 256
 _REMEMBERED_STREAK = 64  # examples
 _NO_SHARE = 1e-5
@@ -80,7 +81,8 @@ class RareSearch:
         pairs = self._generator.integers(self._count, size=(_PAIRS, 2))
         probe.memory_pairs = self._source.split(self._memory)[probe.index].T[pairs]
         own, runner = probe.facing(self._state), learner.runners[probe.lesson]
-        each = max(probe.width, _FEWEST_WALKERS)
+        # A rule that compares all examples of a long episode has many margins for each to cross.
+        each = min(max(probe.width, _WALKERS), 1 + _MOST_MARGINS // (1 + len(analysis.margins)))
         for move in moves(EpisodeCloud(probe), [(self._t, own)] * _PAIRS, each):
             parts = {name: part.T[:, None] for name, part in move.points.items()}
             memory = parts.pop("memory", np.empty((0, 1, len(move.weights))))[:, 0]
