@@ -78,7 +78,7 @@ def test_a_running_baseline_has_its_closed_form(alpha, expected):
     result = fitted(pair(activation="linear", n=N), Baseline(alpha), 10)
     theory = result.theory.isel(t=-1)
     assert abs(theory.eps_g - expected) < theory.attrs["error_estimate"] < 0.01 * expected
-    assert theory.rule_state.item() == pytest.approx(theory.eps_g + 0.25, rel=1e-3)
+    assert theory.rule_state.item() == pytest.approx(theory.eps_g.item() + 0.25, rel=1e-3)
     assert_follows(result, "eps_g", "Q", "rule_state")
 
 
@@ -109,7 +109,7 @@ def two_members(order, n=N):
 @pytest.mark.parametrize("order", ["cyclic", "random"])
 def test_the_order_of_an_ensemble_matters(rule, order):
     student, teachers = two_members(order)
-    agrees = 1 - np.arccos(teachers.weight[:, 0] @ student.weight[0].detach()).numpy() / np.pi
+    agrees = 1 - (teachers.weight[:, 0] @ student.weight[0].detach()).acos().numpy() / np.pi
     before = agrees if order == "cyclic" else np.full(2, agrees.mean())
     pulls = (2 / np.pi) ** 0.5 * np.array([-0.3, 0.95])  # of the member after each
     pulls = pulls if order == "cyclic" else np.full(2, pulls.mean())
@@ -163,7 +163,9 @@ def test_a_rule_that_does_not_compile_runs_its_chains_on_torch():
     rule = Memory(lambda s, m: (error(s) * m[..., 1].asinh(), 0.5 * m.flip(-1) + 1), [[0.0, 5.0]])
     modules, options = pair(activation="linear"), {"batch_size": 30}
     plain = rates(*modules, to.GradientRule(np.arcsinh(2)), **options)
-    assert rates(*modules, rule, **options).eps_g == pytest.approx(plain.eps_g, rel=1e-3)
+    assert rates(*modules, rule, **options).eps_g.item() == pytest.approx(
+        plain.eps_g.item(), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -183,7 +185,7 @@ def test_steady_states_on_a_sphere_have_their_closed_forms(rule, pull, power):
     assert abs(found.eps_g - np.arccos(R) / np.pi) < found.attrs["error_estimate"] < 3e-3
     assert abs(found.eigenvalues.item() - slope) < found.attrs["eigenvalue_error_estimate"] < 0.02
     if rule is AFTER_A_SUCCESS:
-        assert found.rule_state.item() == pytest.approx(1 - found.eps_g, abs=1e-3)
+        assert found.rule_state.item() == pytest.approx(1 - found.eps_g.item(), abs=1e-3)
 
 
 def rarely(is_rare):
@@ -194,7 +196,7 @@ LONG, RARE = "StatefulRule whose state.*does not forget.*state_change", "too rar
 REFUSED = {
     "slow": (Baseline(0.01), LONG),
     "two basins": (
-        Memory(lambda s, m: (m * s.target, (3 * m + 0.1 * s.field).tanh()), [1.0]),
+        Memory(lambda s, m: (m * s.target, (3 * m + s.field / 9).tanh()), [1.0]),
         LONG,
     ),
     "a clock": (Memory(lambda s, m: (s.t - m, torch.where(s.field > 0, m, s.t))), "s.t in its"),

@@ -93,7 +93,7 @@ def fixed_point(
         if (errors > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
             raise NoTheory(f"the numeric averages leave its eps_g uncertain by {errors.max():.2g}")
         error = max(float(errors.max()), found.unsettled, 2 * found.unsolved, 1e-12)
-        if search.is_sampled and equations.coordinates.is_angle.any():
+        if found.point.equations.accuracy.is_rough and equations.coordinates.is_angle.any():
             # Points that hold hardly a mistake cannot tell such an error from 0.
             is_unresolved = values["eps_g"] < LEAST_POINTS / _POINTS
             error = max(error, float(np.max(values["eps_g"] * is_unresolved)))
@@ -313,10 +313,6 @@ class SteadySearch:
         words = "Following the ODE: t = {n:.3g} [{elapsed}]"
         with ProgressBar(None, math.inf, bar_format=words) as bar:
             return self._settled(self._equations, self._equations.coordinates.start, bar, None)
-
-    @property
-    def is_sampled(self) -> bool:
-        return bool(self._averaging.sampled_widths)
 
     def checks_of(self, found: SteadyState) -> list[SteadyState]:
         """The same state from cruder averages. One set of sample points may agree by chance."""

@@ -24,7 +24,7 @@ from .joint import JointProbe
 from .probe import RANDOM, Points, RuleProbe, as_uniform
 from .runner import Parts, RuleRunner
 
-_COST_OF_A_NUMBER = 0.25  # of making a field, and of adding it up afterwards
+_COST_OF_A_NUMBER = 0.12  # of making a field, and of adding it up afterwards
 
 
 class SequenceProbe(RuleProbe):

@@ -195,7 +195,7 @@ class SequenceAverages:
         # In sorted order the memory is one more Sobol variable. With several numbers, a change of
         # that order would make the averages jump.
         if len(sample) == 1:
-            self._source.budget.spend(2 * sample.size)
+            self._source.budget.spend(3 * sample.size)
             places = sample.reshape(-1, period).T.argsort()[self._phases, places]
         picks = places * period + self._phases
         return sample[:, picks], picks
