@@ -134,6 +134,12 @@ def one_state(units):
     return torch.ones(1)
 
 
+def counting(**parts):
+    """A rule whose state is 1 plus the number of examples in the episodes that have ended."""
+    parts |= {"initial_state": one_state, "state_change": lambda s: 0 * s.state + s.N}
+    return written(to.EpisodeRule, length=4, **parts)
+
+
 BAD = {
     "initial_state must return a 1-D": written(initial_state=lambda units: torch.ones(2, 2)),
     "state_change must return .* shape of s.state": written(
@@ -204,6 +210,13 @@ def test_the_state_is_recorded_observed_logged_plotted_and_pickled(tmp_path, wit
     assert copy.fit(1, times=3).simulation.identical(original.fit(1, times=3).simulation)
 
 
+def test_an_episode_goes_on_through_fits_while_the_teacher_drifts():
+    rule = counting(modulation=lambda s: s.target * s.R_J)
+    run = to.Trainer(to.Student(20, 3), to.Teacher(20, 3, drift=0.5), rule, seed=1, theory=None)
+    states = [run.fit(n / 20, times=2).simulation.rule_state[0, -1].item() for n in range(1, 5)]
+    assert states == [1, 1, 1, 5]
+
+
 def test_a_sweep_over_the_length_gives_each_points_own_fit():
     def build(length):
         return trainer(AllAtOnce(0.3, length=length))
@@ -217,10 +230,7 @@ def test_a_sweep_over_the_length_gives_each_points_own_fit():
 @pytest.mark.parametrize(("readout", "examples"), [(1.0, 4), (-1.0, 6)])
 def test_a_later_fit_ends_the_episode_unless_its_labels_would_change(readout, examples):
     student, teacher = linear(20, 1, readout=[1.0])
-    counting = written(
-        to.EpisodeRule, length=4, initial_state=one_state, state_change=lambda s: 0 * s.state + s.N
-    )
-    run = to.Trainer(student, teacher, counting, seed=1, theory=None)
+    run = to.Trainer(student, teacher, counting(), seed=1, theory=None)
     run.fit(6 / 20, times=2)
     other = to.Teacher(20, activation="linear", readout=[readout])
     found = run.fit(10 / 20, times=np.arange(7, 11) / 20, teacher=other).simulation

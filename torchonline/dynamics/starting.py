@@ -120,7 +120,8 @@ class Carry:
         return [
             index
             for index in self.kept_rules(model)
-            if _episode_form(model.learners[index]) == _episode_form(before[index])
+            if model.learners[index].episodes is None
+            or _reads_episodes_alike(model.learners[index], before[index])
         ]
 
     def scalars(self, old: Tensor) -> Tensor:
@@ -141,11 +142,22 @@ def _sizes(learner: Learner) -> tuple:
     return lesson.memory_shape, len(lesson.initial_state), lesson.length
 
 
-def _episode_form(learner: Learner) -> tuple | None:
-    if learner.episodes is None:
-        return None
-    tutors = [turn.tutor for turn in learner.turns]
-    return learner.memory_shape, learner.lesson.recording.calls, tutors
+def _reads_episodes_alike(new: Learner, old: Learner) -> bool:
+    """Whether `new` makes the same labels and oracles of an episode's memory as `old` does."""
+
+    def form(learner: Learner) -> tuple:
+        lesson, tutors = learner.lesson, [turn.tutor for turn in learner.turns]
+        teacher = lesson.task.teacher
+        is_fixed = teacher.readout is not None and not lesson.task.has_tutor
+        readout = teacher.readout.tolist() if is_fixed else None  # type: ignore[union-attr]
+        noise = teacher.noise_var, teacher.flip_prob
+        return learner.memory_shape, lesson.reads, lesson.draws, tutors, readout, noise
+
+    task, earlier = new.lesson.task, old.lesson.task
+    if form(new) != form(old) or not task.teacher.is_like(earlier.teacher):
+        return False
+    # A drifting teacher keeps its lengths only up to rounding.
+    return not new.reads("R_J") or task.truth_lengths.cpu().allclose(earlier.truth_lengths.cpu())
 
 
 def starting_readouts(model: Model) -> Tensor:
