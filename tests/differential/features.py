@@ -149,6 +149,7 @@ def replicas(c):
 # Chance seldom makes these, in which several mixing units need rotations of each triangular P.
 _MIXING = {"task": "teacher", "activation": "erf", "units": 2, "mixes": True, "spare_size": 1}
 _MIXING |= {"reads_overlaps": True, "watches": False, "beta": 0.0, "batch_size": 1}
+_MIXING |= {"later_fit": "same"}  # which needs no second kernel
 _LEVELS = _MIXING | {"inputs": "two levels", "other_width": True, "learners": 1}
 CHOSEN = [
     _LEVELS | {"path": ("overlap", "compiled"), "episode": 0, "average_rate": 2.5},
