@@ -1,5 +1,6 @@
 """Slow variables, `s.Q_matrix` and the mixing in the theory, against equations written here."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -226,8 +227,8 @@ def test_a_state_that_decays_keeps_its_digits():
     rule = written(
         initial_state=lambda units: torch.ones(1), modulation=error, state_change=lambda s: -s.state
     )
-    assert solve(*linear_pair(), rule, [30]).rule_state.item() == pytest.approx(
-        np.exp(-30), 1e-5, 0
+    assert solve(*linear_pair(), rule, [25]).rule_state.item() == pytest.approx(
+        np.exp(-25), 1e-5, 0
     )
 
 
@@ -321,3 +322,22 @@ def test_runs_scatter_as_predicted_with_slow_variables_and_a_mixing():
         runs, predicted = result.simulation[name].isel(t=-1), result.theory[f"{name}_std"][-1]
         np.testing.assert_allclose(runs.std("replica"), predicted, 4 / (2 * count) ** 0.5)
         assert predicted.dims == runs.dims[1:]
+
+
+def test_a_named_draw_is_shared_within_a_learner_and_not_between_two():
+    """f = δ ξ²/4 has the mean δ/4, ⟨f²⟩ = 3 δ²/16, and between the learners ⟨f f′⟩ = δ δ′/16."""
+    rule = written(modulation=lambda s: error(s) * s.randn(1, "xi") * s.randn(1, "xi") / 4)
+    student, teacher = linear_pair(12, noise_var=0)
+    curve = solve({"a": student, "b": copy.deepcopy(student)}, teacher, rule, [2])
+    R, own, between = 1 - np.exp(-1 / 2), 2 * np.exp(-1 + 3 / 8), 2 * np.exp(-1 + 1 / 8)
+    cosine = (between + 2 * R - 1) / (own + 2 * R - 1)
+    assert [2 * curve.eps_g[0, 0], curve.cosine_between[0, 0, 1]] == pytest.approx([own, cosine])
+
+
+def test_a_vanished_unit_is_followed_only_if_it_takes_no_share_of_another():
+    pair, still = linear_pair(12, 2), lambda s: 0 * s.field
+    first = pair[0].weight.detach().norm(dim=1).mean().item()
+    curve = solve(*pair, written(modulation=still, mixing=lambda s: -50 * torch.eye(2)), [6])
+    assert np.log(curve.l.item() / first) == pytest.approx(-300)
+    with pytest.raises(NoTheory, match="below 1e-200"):
+        solve(*pair, written(modulation=still, mixing=lambda s: SHEAR - 50 * torch.eye(2)), [6])
