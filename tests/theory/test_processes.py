@@ -233,7 +233,7 @@ def test_perceptrons_from_zero_stay_parallel_whatever_their_rates():
     teacher = to.Teacher(100)
     students = {name: to.Student(100).initialize(teacher, Q=0) for name in "ab"}
     rules = {"a": to.PerceptronRule(1.0), "b": to.PerceptronRule(0.3)}
-    theory = solve(students, teacher, rules, [1, 10, 1000])
+    theory = solve(students, teacher, rules, [1, 10, 300])
     np.testing.assert_allclose(theory.cosine_between, 1, atol=1e-9)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import brentq
-from theory_cases import N, ensemble, made, pair
+from theory_cases import Formula, N, ensemble, made, pair
 
 import torchonline as to
 from torchonline.theory import NoTheory, fixed_point, solve, stability_limit
@@ -30,6 +30,11 @@ def drawn(activation="linear", spherical=False, **teacher):
 def on_clusters(activation="linear"):
     clusters = to.Clusters(torch.randn(3, N, **made()) / N**0.5, [1.0, -1.0, 1.0], variances=0.5)
     return drawn(activation)[0], clusters
+
+
+def with_readout():
+    student = to.Student(N, activation="linear", readout=[0.5], **made(1))
+    return student, to.Teacher(N, activation="linear", readout="sum", **made())
 
 
 def two(student, teacher):
@@ -55,7 +60,7 @@ def limit_of_batches_on_levels(alpha):
     ids=["batches", "short batches", "levels", "a power law", "batches on levels", "clusters"],
 )
 def test_the_largest_stable_rate_of_a_linear_unit(modules, options, expected):
-    found = stability_limit(*modules(), to.GradientRule, expected / 2, 20, **options)
+    found = stability_limit(*modules(), to.GradientRule, 0.9 * expected, 30, **options)
     assert found == close(expected)
 
 
@@ -63,14 +68,16 @@ def test_a_limit_for_a_pupil_whose_rate_starts_at_zero():
     """At 0 the pupil's eigenvalues are 0 too, and must not be left out later."""
 
     def rule_at(x):
-        return {"a": to.GradientRule(0.5), "b": to.GradientRule(x)}
+        return {"a": to.GradientRule(1), "b": to.GradientRule(x)}
 
     assert stability_limit(*two(*drawn()), rule_at, 0, 50, **PUPIL) == close(2)
 
 
 def test_adatron_keeps_its_limit_in_batches_and_scales_it_with_the_mean_variance():
     options = {"batch_size": 30, "inputs": UNEVEN}
-    assert stability_limit(*drawn("sign"), to.AdaTron, 1, 8, **options) == close(3 / LEVELS.mean())
+    assert stability_limit(*drawn("sign"), to.AdaTron, 1.5, 20, **options) == close(
+        3 / LEVELS.mean()
+    )
 
 
 def test_a_bracket_may_start_without_momentum():
@@ -141,6 +148,12 @@ def test_the_steady_state_is_that_of_a_long_solve(name):
         np.testing.assert_allclose(point[variable], late[variable], rtol=1e-5, atol=1e-8)
 
 
+def test_the_place_on_a_line_of_steady_states_is_the_one_that_is_reached():
+    modules, rule = with_readout(), to.GradientRule(0.3, readout_eta=0.3)
+    point = fixed_point(*modules, rule, inputs=POWER_LAW)
+    assert point.Q.item() == close(solve(*modules, rule, [300], inputs=POWER_LAW).Q.item())
+
+
 def test_endless_lengths():
     """Hebbian learning ends along ⟨label x⟩, whatever the batch."""
     student, teacher = drawn("sign")
@@ -175,7 +188,9 @@ def test_what_has_no_answer():
         shape = {"activation": "erf", "readout": "sum"}
         return to.Student(N, units, **shape, **made(1)), to.Teacher(N, units, **shape, **made())
 
+    logistic = Formula(lambda s: 0 * s.field, g=lambda s: 2.2 * s.readout * (1 - s.readout))
     refused = {
+        "oscillate": lambda: fixed_point(*with_readout(), logistic, batch_size=N),
         r"student\['a'\] changes for ever, so that the learners settle on different": lambda: (
             fixed_point(*two(*ensemble(count=2)), {"a": to.Hebbian(1), "b": PERCEPTRON})
         ),

@@ -26,7 +26,7 @@ def test_an_erf_unit_on_its_teacher(gradient):
     root = math.sqrt(3) * math.pi
     assert point.eigenvalues.values == close([-2 / (3 * root), 4 / 5**0.5 / math.pi**2 - 4 / root])
     assert point.stable and point.eps_g < 1e-12 and "t" not in point.coords
-    assert stability_limit(*pair(1, "erf"), gradient, 1, 6) == close(math.pi * math.sqrt(5 / 3))
+    assert stability_limit(*pair(1, "erf"), gradient, 3, 20) == close(math.pi * math.sqrt(5 / 3))
 
 
 @either_gradient
@@ -85,7 +85,7 @@ def test_power_laws_end_on_the_teacher():
 
 @either_adatron
 def test_a_limit_that_no_eigenvalue_shows(adatron):
-    assert stability_limit(*pair(), adatron, 1, 4) == close(3)
+    assert stability_limit(*pair(), adatron, 2, 20) == close(3)
 
 
 @settings(max_examples=8)

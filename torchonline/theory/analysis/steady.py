@@ -39,9 +39,9 @@ _ESCAPED = 1e12  # times the starting length
 _ENDLESS = 1e30  # a length that stands for infinity, and its inverse for 0
 _STILL = 3e-6  # a distance over one leg
 _SLOW = 1e-3  # a distance over one batch, below which an ODE stands for the map
-_FEW_BATCHES, _MOST_BATCHES = 500, 20_000  # in one leg
+_FEW_BATCHES, _MOST_BATCHES = 500, 2000  # in one leg
 _SETTLED = 1e-3  # how far a variable may be from where the search left the equations
-_NO_ERROR = 1e-8
+_NO_ERROR, _NO_LINEAR_ERROR = 1e-8, 1e-20  # only linear units keep the digits of the second
 _POINTS = 4 * FIRST_POINTS
 _MOST_UNSURE = 0.05  # a share of eps_g
 _ROUNDING = 1e-11  # of a Jacobian from differences, relative to its largest eigenvalue
@@ -352,8 +352,13 @@ class SteadySearch:
 
         return self._averaging.run(job)
 
-    def _is_slow(self, equations: Equations, state: State, t: float, end: float) -> bool:
-        """Whether a leg's many batches each move the state so little that an ODE can take over."""
+    def _is_slow(
+        self, equations: Equations, earlier: State, state: State, t: float, end: float
+    ) -> bool:
+        """Whether a leg's many batches each move the state so little that an ODE can take over.
+
+        The leg goes from `state` at `t` to `end`, and the leg before it began at `earlier`.
+        """
         if not equations.period or equations.time_unit > 1:
             return bool(equations.period)
         if (count := (end - t) / equations.period) < _FEW_BATCHES or t == 0:
@@ -362,7 +367,8 @@ class SteadySearch:
         later = averaging.run(lambda: equations.using(averaging.build()).after_batch(0.0, state))
         if distance(equations.coordinates, state, later) < _SLOW:
             return True
-        if count > _MOST_BATCHES and count < fewest_batches_for_ode(equations):
+        is_costly = _MOST_BATCHES < count < fewest_batches_for_ode(equations)
+        if is_costly and not self._trends(earlier, state).any():
             raise NoTheory(
                 f"each batch still moves the state at t = {t:.4g}, as it does when the steps "
                 "overshoot and oscillate; a smaller learning rate or batch may come to rest"
@@ -376,9 +382,10 @@ class SteadySearch:
         t, end = 0.0, 4 / min(self._rates(equations, state).max() or 1, 1)
         if (period := equations.period) and equations.time_unit == 1:
             end = 4 * period * math.ceil(end / period / 4)  # so that every leg has whole batches
+        earlier = state
         for _ in range(_LEGS):
             bar.update(t)
-            is_slow = self._is_slow(equations, state, t, end)
+            is_slow = self._is_slow(equations, earlier, state, t, end)
             try:
                 path = self._followed(equations, state, [t, end / 2, end], is_slow)
             except EndsEarly:
@@ -441,7 +448,10 @@ class SteadySearch:
         if coordinates.is_sign.any():
             return False
         first, last = coordinates.measure(State.stack([coordinates.start, state]))["eps_g"]
-        return bool(np.all(last < _NO_ERROR * np.fmin(first, 1)))
+        is_linear = all(x.student.activation == "linear" for x in coordinates.model.learners)
+        return bool(
+            np.all(last < (_NO_LINEAR_ERROR if is_linear else _NO_ERROR) * np.fmin(first, 1))
+        )
 
     def _with_spare_units(self, state: State, t: float) -> SteadyState | None:
         """Spare units creep on among states without error, with too few digits left to follow."""
