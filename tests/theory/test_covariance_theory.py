@@ -205,7 +205,7 @@ def test_what_it_cannot_follow_is_refused():
     inputs = to.GaussianInputs(few_levels(100))
     with pytest.raises(NoTheory, match="drifts under a covariance"):
         solve(to.Student(100), to.Teacher(100, drift=1), to.Hebbian(1), [1], inputs=inputs)
-    with pytest.raises(NoTheory, match="for white inputs only"):
+    with pytest.raises(NoTheory, match="not computed under a covariance"):
         solve(*single(), Margin(1, 0.5), [1], inputs=inputs, fluctuations=True)
     with pytest.raises(NoTheory, match="a data set"):
         solve(*single(), to.Hebbian(1), [1], inputs=torch.randn(5, 100))

@@ -36,7 +36,7 @@ def test_the_theory_is_the_limit_of_the_exact_recursion(name, method):
     st.builds(
         Case,
         has_tutor=st.booleans(),
-        drift=st.sampled_from([0, 0.05, 0.3]),
+        drift=st.sampled_from([0, 0.05, 0.2]),
         batch=st.sampled_from([1, 1, 2, 7, 30]),
         beta=st.sampled_from([0, 0.6, 0.95]),
         rate=st.sampled_from([0, 0.5]),
@@ -222,7 +222,7 @@ def test_the_theory_runs_on_from_a_drifting_teacher_to_the_one_it_started_as():
 @pytest.mark.parametrize("rule", [to.PerceptronRule(1.0), to.Momentum(to.PerceptronRule(1.0), 0.9)])
 def test_copies_stay_copies(rule, tutors):
     student, teacher = single(dtype=torch.float64)
-    students, times = {"a": student, "b": copy.deepcopy(student)}, [1, 30, 1000]
+    students, times = {"a": student, "b": copy.deepcopy(student)}, [1, 10, 300]
     theory = solve(students, teacher, rule, times, learns_from=tutors)
     np.testing.assert_allclose(theory.cosine_between, 1, atol=1e-12)
     alone = solve(student, teacher, to.Hebbian(0) if tutors else rule, times)

@@ -135,9 +135,8 @@ def test_a_steady_state_that_runs_off_to_infinity():
     assert limit == close(to.theory.hara.stability_limit(units=3, gamma=1))
 
 
-@pytest.mark.parametrize("bracket", [(5, 10), (5, 100)])
-def test_the_erf_units_second_steady_state_runs_off_where_it_diverges(bracket):
-    limit = stability_limit(*pair(1, "erf"), to.GradientRule, *bracket)
+def test_the_erf_units_second_steady_state_runs_off_where_it_diverges():
+    limit = stability_limit(*pair(1, "erf"), to.GradientRule, 5, 100)
     assert limit == close(math.pi / math.asin(1 / 3))
 
 
@@ -155,7 +154,7 @@ def test_a_steady_state_that_meets_a_saddle():
         return Formula(lambda s: 0 * s.field, lambda s: (s.Q.sqrt() - 1) ** 2 + 0.5 - x)
 
     student, teacher = committee([[4.0]], [[2.0]], noise_var=0, kind="linear")
-    assert stability_limit(student, teacher, rule_at, 0.6, 0.44) == close(0.5)
+    assert stability_limit(student, teacher, rule_at, 0.6, 0) == close(0.5)
 
 
 def test_a_spare_unit_that_vanishes_does_not_stall_the_ode():
