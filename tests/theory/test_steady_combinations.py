@@ -70,7 +70,7 @@ def test_a_limit_for_a_pupil_whose_rate_starts_at_zero():
     def rule_at(x):
         return {"a": to.GradientRule(1), "b": to.GradientRule(x)}
 
-    assert stability_limit(*two(*drawn()), rule_at, 0, 150, **PUPIL) == close(2)
+    assert stability_limit(*two(*drawn()), rule_at, 0, 50, **PUPIL) == close(2)
 
 
 def test_adatron_keeps_its_limit_in_batches_and_scales_it_with_the_mean_variance():

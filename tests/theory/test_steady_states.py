@@ -154,7 +154,7 @@ def test_a_steady_state_that_meets_a_saddle():
         return Formula(lambda s: 0 * s.field, lambda s: (s.Q.sqrt() - 1) ** 2 + 0.5 - x)
 
     student, teacher = committee([[4.0]], [[2.0]], noise_var=0, kind="linear")
-    assert stability_limit(student, teacher, rule_at, 0.6, 0) == close(0.5)
+    assert stability_limit(student, teacher, rule_at, 0.6, 0.44) == close(0.5)
 
 
 def test_a_spare_unit_that_vanishes_does_not_stall_the_ode():

@@ -20,7 +20,7 @@ from ..caveats import uneven_inputs
 from ..integration import METHODS
 from ..posing import answering, equations_for
 from .newton import FixedPoint, mismatch
-from .steady import SteadySearch
+from .steady import POINTS, SteadySearch
 
 _MOST_UNSURE = 0.05  # a share of eps_g
 _ROUNDING = 1e-11  # of a Jacobian from differences, relative to its largest eigenvalue
@@ -74,7 +74,7 @@ def fixed_point(
         error = max(float(errors.max()), found.unsettled, 2 * found.unsolved, 1e-12)
         if found.point.equations.accuracy.is_rough and equations.coordinates.is_angle.any():
             # Points that hold hardly a mistake cannot tell such an error from 0.
-            is_unresolved = values["eps_g"] < LEAST_POINTS / _POINTS
+            is_unresolved = values["eps_g"] < LEAST_POINTS / POINTS
             error = max(error, float(np.max(values["eps_g"] * is_unresolved)))
         eigenvalues, eigenvalue_error, is_stable = _eigenvalues(found.point, checks[0].point)
 

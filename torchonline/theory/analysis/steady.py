@@ -26,11 +26,13 @@ _LEGS, _LONGER = 15, 4  # each leg of the search ends that many times later than
 _ESCAPED = 1e12  # times the starting length
 _ENDLESS = 1e30  # a length that stands for infinity, and its inverse for 0
 _STILL = 3e-6  # a distance over one leg
+# Sample points cannot place a state that is this far away, along a mode this slow.
+_NEARBY, _FLAT = 0.1, 1e-2
 _SLOW = 1e-3  # a distance over one batch, below which an ODE stands for the map
 _FEW_BATCHES, _MOST_BATCHES = 500, 2000  # in one leg
 _SETTLED = 1e-3  # how far a variable may be from where the search left the equations
 _NO_ERROR, _NO_LINEAR_ERROR = 1e-8, 1e-20  # only linear units keep the digits of the second
-_POINTS = 4 * FIRST_POINTS
+POINTS = 4 * FIRST_POINTS
 
 
 class LengthLimit(NamedTuple):
@@ -115,7 +117,7 @@ def polished(
     averaging = equations.averaging(is_fine=True)
 
     def job() -> SteadyState | None:
-        averaged = equations.using(averaging.build(_POINTS, check))
+        averaged = equations.using(averaging.build(POINTS, check))
         if (point := newton(averaged, state, reach)) is None:
             return None
         if not check:
@@ -155,7 +157,7 @@ class SteadySearch:
         size, start = equations.coordinates.size, equations.coordinates.start
 
         def cost_of_rates() -> float:
-            averaged = equations.using(self._averaging.build(_POINTS))
+            averaged = equations.using(self._averaging.build(POINTS))
             before = budget.left
             averaged.rates(0.0, start)
             return before - budget.left
@@ -183,6 +185,14 @@ class SteadySearch:
             raise NoTheory(
                 f"there is none near the state at t = {after:g}; try a time on the plateau, or "
                 "leave after at inf for the steady state"
+            )
+        point = found.point
+        is_flat = np.abs(point.eigenvalues).min() < _FLAT * point.rate
+        has_moved = distance(equations.coordinates, state, point.state) > _NEARBY
+        if point.equations.accuracy.is_rough and is_flat and has_moved:
+            raise NoTheory(
+                f"the states near that at t = {after:g} are almost at rest along a whole line, on "
+                "which sample points cannot place the fixed point"
             )
         return found
 
