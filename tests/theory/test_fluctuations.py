@@ -218,6 +218,14 @@ def test_simulated_groups_have_the_predicted_variance(case, fewer_points):
     assert_spread(result, *(name for name in result.simulation if name in result.theory))
 
 
+def test_the_cosine_of_learners_that_grow_alike_keeps_its_digits(fewer_points):
+    """Their squared distance d follows its own equation, with Var ln d = 2t/N at η = 1."""
+    modules = students("ab", **LINEAR_UNITS), to.Teacher(500, noise_var=0.2, **LINEAR_UNITS)
+    curve = solve(*modules, to.GradientRule(1), [10, 12], fluctuations=True)
+    shares = (curve.cosine_between_std / (1 - curve.cosine_between))[:, 0, 1]
+    np.testing.assert_allclose(shares, np.sqrt(2 * shares.t / 500), rtol=0.04)
+
+
 def test_one_run_from_random_starts_has_independent_rotations():
     """Two random directions have a cosine with the variance 1/N."""
     trainer = runs((students("ab"), to.Teacher(500)), to.Hebbian(0), starts="random", replicas=1)

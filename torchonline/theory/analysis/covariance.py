@@ -17,6 +17,7 @@ _MIDDLE = len(_NODES) // 2
 _SUBSTEPS, _TERMS = 24, 6
 _TOLERANCE = 3e-3  # for a polynomial of a lower degree than the one that is used
 _SHORTEST, _FIRST, _LONGER = 1e-7, 0.25, 4  # lengths of a panel, and the most that they grow by
+_NARROWEST, _LOOSER = 1e-11, 3  # an axis's share of the variance; its factor on the tolerance
 _NUMBERS_AT_ONCE = 2**19
 
 
@@ -48,10 +49,12 @@ def panels(
     first: np.ndarray,
     times: np.ndarray,
     breaks: list[float],
+    has_differences: bool,
 ) -> Iterator[CovariancePanel]:
     """The solution that is `first` at `times[0]`, panel by panel.
 
-    `coefficients(t, is_check)` may jump at the `breaks`.
+    `coefficients(t, is_check)` may jump at the `breaks`. With `has_differences`, the narrow axes of
+    C are resolved too: where learners grow alike, their cosine depends on those alone.
     """
     last, length = CovariancePanel(times[:1], np.stack([first] * 2)[None], 0 * first[:1]), _FIRST
     for end in [*(x for x in breaks if times[0] < x < times[-1]), times[-1]]:
@@ -60,7 +63,7 @@ def panels(
             length = max(length, shortest)
             stop = end if t + 1.2 * length >= end else t + length
             wanted = np.union1d(times[(times > t) & (times < stop)], [stop])
-            found, excess = _panel(coefficients, last, wanted, length == shortest)
+            found, excess = _panel(coefficients, last, wanted, length == shortest, has_differences)
             length = (stop - t) * np.clip(0.8 * (excess + 1e-9) ** -0.25, 0.2, _LONGER)
             if found is not None:
                 yield (last := found)
@@ -71,6 +74,7 @@ def _panel(
     last: CovariancePanel,
     wanted: np.ndarray,
     is_shortest: bool,
+    has_differences: bool,
 ) -> tuple[CovariancePanel | None, float]:
     """The panel after `last`, or None if it must be shorter; and its error over the tolerance."""
     begin, first = last.times[-1], last.covariances[-1]
@@ -106,16 +110,20 @@ def _panel(
         # A fast variable remembers only the last substep, so that one must be short.
         edges = np.union1d(edges, (ends[:, None] - 4.0 ** -np.arange(1, 3) / _SUBSTEPS).clip(-1))
     C = first[[0, 1, 0]] / units(-1.0) / units(-1.0)[:, None]
+    axes = np.linalg.eigh(C[0])[1][:, : len(middle) * (has_differences and first.any())]
     kept, variances, passings, at_nodes = [], [], [], []
     is_wanted, near_nodes = np.isin(edges[1:], ends), np.searchsorted(edges[1:], _NODES)
     for index, (passing, mean, added) in enumerate(_substeps(series, edges)):
         C = passing @ C @ passing.mT + added
-        variances.append(C.diagonal(0, 1, 2).copy())
+        turned = (units(edges[index + 1]) / units(-1.0))[:, None] * axes
+        variances.append(np.hstack([C.diagonal(0, 1, 2), (turned * (C @ turned)).sum(1)]))
         passings.append((passing[0].copy(), mean))
         kept += [C[:2]] * int(is_wanted[index])
         at_nodes += [C[0]] * int((near_nodes == index).sum())
     fine, checked, crude = np.stack(variances, 1)
-    sizes = np.abs(fine) + np.abs(fine[-1]) + 1e-6 * np.abs(fine).max() + 1e-300
+    is_axis, largest = np.arange(fine.shape[1]) >= len(middle), np.abs(fine[:, : len(middle)]).max()
+    sizes = np.abs(fine) + np.abs(fine[-1]) + np.where(is_axis, _NARROWEST, 1e-6) * largest + 1e-300
+    sizes[:, is_axis] *= _LOOSER
     # Coefficients that are known only roughly cannot be followed any closer.
     allowed = _TOLERANCE + (np.abs(checked - fine - (checked - fine)[0]) / sizes).max()
     excess = np.nan_to_num((np.abs(crude - fine) / sizes).max() / allowed, nan=1e9, posinf=1e9)
@@ -132,9 +140,8 @@ def _panel(
         shifts.append(passing @ shifts[-1] + mean @ forcing)
     scales = units(ends)
     covariances = np.stack(kept) * scales[:, None, None] * scales[:, None, :, None]
-    return CovariancePanel(wanted, covariances, np.array(shifts[1:])[is_wanted] * scales), float(
-        excess
-    )
+    moved = np.array(shifts[1:])[is_wanted] * scales
+    return CovariancePanel(wanted, covariances, moved), float(excess)
 
 
 def _substeps(series: np.ndarray, edges: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:

@@ -14,7 +14,7 @@ STEP = 0.03  # for differences, in standard deviations
 _WIDEST = 0.3  # a standard deviation, over the scale on which the ODE changes
 _MOST_CURVED = 0.15  # the second-order effect of one mode, over the standard deviation
 _ALONG_MEANS = 1.5  # allows for the ODE's own curvature, which is followed on the widest axis only
-_LEAST_COSINE_STD = 1e-3  # over √N. A smaller one is judged by its absolute error.
+_LEAST_COSINE_STD = 1e-4  # over √N. A smaller one is judged by its absolute error.
 _NUMBERS_AT_ONCE = 2**20
 
 

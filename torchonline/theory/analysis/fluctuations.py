@@ -239,8 +239,9 @@ class _MeanPath:
         found = [deviations(coordinates, State.stack([coordinates.start]), first[None]).values]
         reached, until = self._begin, np.union1d(times[times < self._end], [self._end])
         try:
+            is_group = len(self._equations.model.learners) > 1
             coefficients = partial(self._coefficients, increments)
-            for at, both, shifts in panels(coefficients, first, until, self._breaks):
+            for at, both, shifts in panels(coefficients, first, until, self._breaks, is_group):
                 if not (np.isfinite(both).all() and np.isfinite(shifts).all()):
                     raise NoTheory("the rule's averages have no finite derivative")
                 states = State.stack([self._state(t) for t in at])
