@@ -76,7 +76,7 @@ class _Solution(NamedTuple):
     doubts: tuple[Doubt, ...]
 
     def apart_from(self, checks: "list[_Solution]") -> np.ndarray:
-        """For each time of the route, how far away the furthest check is."""
+        """The distance of the furthest check, at each time of the route."""
         return np.max([self.route.apart_from(check.route) for check in checks], 0)
 
 
@@ -236,7 +236,7 @@ class _CurveSolver:
             yield Doubt(t, f"{what} decides the curve by t = {t:.3g}{_UNSTABLE}")
 
     def _overlap_errors(self, found: _Solution, checks: list[_Solution]) -> np.ndarray:
-        """For each time, how far sample points leave the cosines, the readouts and Q uncertain.
+        """The error that sample points leave in the cosines, the readouts and Q at each time.
 
         They may be far less certain than eps_g, which need not depend on them. A Q that has changed
         by many decades is judged by its logarithm.

@@ -1,4 +1,4 @@
-"""From the arguments of a theory function to the model, its start and its equations."""
+"""Turns the arguments of a theory function into the model, its start and its equations."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

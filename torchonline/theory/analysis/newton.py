@@ -110,7 +110,7 @@ def distance(coordinates: Coordinates, a: State, b: State) -> float:
 
 
 def own_rates(equations: Equations, state: State) -> np.ndarray:
-    """For each learner, how fast its rule moves a student near this state."""
+    """How fast each learner's rule moves a student near this state."""
     coordinates, model = equations.coordinates, equations.model
     size, variance = coordinates.row_sizes(coordinates.seen(state)), coordinates.mean_variance
     aside = coordinates.seen(coordinates.with_scatter(state, 0.1 * size**2))

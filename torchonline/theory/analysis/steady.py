@@ -313,7 +313,7 @@ class SteadySearch:
         raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}{hint * has_modes}")
 
     def _trends(self, earlier: State, state: State) -> np.ndarray:
-        """For each row: 1 if all units of its learner have grown, −1 if all have shrunk, or 0."""
+        """Each row's trend: 1 if all its learner's units have grown, −1 if all shrank, or 0."""
         coordinates = self._equations.coordinates
         before, trends = coordinates.leading_Q(earlier), np.zeros(coordinates.rows, int)
         ratios = np.sqrt(coordinates.leading_Q(state) / np.where(before > 0, before, 1))
