@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 from structured_cases import power_law, weights_of
-from theory_cases import N, made, pair
+from theory_cases import Formula, N, made, pair
 
 import torchonline as to
 from torchonline.theory import NoTheory, optimal_schedule, solve
@@ -205,6 +205,14 @@ def test_questions_that_have_no_answer():
     ]:
         with pytest.raises(error, match=words):
             optimal_schedule(*arguments, T_MAX, max_factor=CAP, **options)
+
+
+def test_a_schedule_that_would_move_a_rules_switch_is_refused():
+    rule = Formula(lambda s: (s.target - s.output) * torch.where(s.R < 0.6, 2.0, 1.0))
+    with pytest.raises(NoTheory, match="moves that switch"):
+        optimal_schedule(
+            *pair(1, "linear", noise_var=0.1), rule, 3, max_factor=9, knots=2, batch_size=6
+        )
 
 
 def test_a_search_that_is_too_large_is_refused_before_it_starts(monkeypatch):

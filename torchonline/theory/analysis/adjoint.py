@@ -41,6 +41,12 @@ class Effects(NamedTuple):
     first: np.ndarray
     second: np.ndarray
 
+    @staticmethod
+    def measured(up: np.ndarray, down: np.ndarray, step: float) -> "Effects":
+        """The effects, given the changes that r = 1 + `step` and r = 1 − `step` make."""
+        second = (up + down) / (2 * step * step)
+        return Effects((up - down) / (2 * step) - 2 * second, second)
+
     @property
     def gradient(self) -> np.ndarray:
         """The gradient with respect to the logarithms of the knots."""
@@ -94,6 +100,11 @@ class ScheduleProblem:
         """The state of a vector, with twins joined as they are in `follow`."""
         state = self.equations.coordinates.unpack(y)
         return self.equations.twins.joined(t, state) if self._is_everyone else state
+
+    def passes_switch(self, path: StatePath) -> bool:
+        """Whether a rule switches on Q, R or θ alone somewhere on the path."""
+        equations = self.equations
+        return equations.events.lie_between(self.t_max, equations.coordinates.seen(path.states))
 
     def places(self, knots: int) -> np.ndarray:
         """ln(1 + t) of each knot."""
@@ -349,8 +360,7 @@ class Adjoint:
         for knot in range(int(first), min(math.ceil(last) + 1, len(logs))):
             shift = np.arange(len(logs)) == knot
             up, down = (change(logs + shift * math.log1p(x), node.y) - here for x in (h, -h))
-            second = (up + down) / (2 * h * h)
-            effects[:, knot] = (up - down) / (2 * h) - 2 * second, second
+            effects[:, knot] = Effects.measured(up, down, h)
         if not node.t:  # the start may be singular, and nothing comes before it
             return adjoint, effects
         steps = node.step * basis.units(node.sizes)

@@ -41,6 +41,7 @@ _NO_EFFECT = 3e-3  # a change of the objective's logarithm that counts as none
 _DIVERGED = 1e3  # stands for the objective's logarithm where a learner diverges
 _MOST_BLUR = 1e-5
 _TILT = 0.2  # the change of the first and last knots' logarithms in the final test
+_PARTS = 8  # of a schedule, that are tested one by one where a rule switches
 
 
 def optimal_schedule(
@@ -366,13 +367,36 @@ class _Optimiser:
         return self._best
 
     def _refuse_false_optimum(self, logs: np.ndarray, value: float) -> None:
-        """Test the adjoint's verdict by tilting the schedule both ways.
+        """Test the adjoint's verdict by trying some schedules nearby.
 
-        The adjoint misses an objective that moves in steps, and the times at which a rule jumps.
+        The adjoint misses an objective that moves in steps, which a tilt of the schedule shows.
         """
         tilt = _TILT * np.linspace(-1, 1, len(logs))
-        values = [self._trial(np.fmin(logs + x, self._top))[0] for x in (tilt, -tilt)]
-        self._refuse_unfinished(value - min(values))
+        trials = [
+            self._trial(np.fmin(logs + x, self._top), self._adjoint.times) for x in (tilt, -tilt)
+        ]
+        if any(self._problem.passes_switch(path) for own, path in trials if own < _DIVERGED):
+            self._refuse_moving_switch(logs, value)
+        self._refuse_unfinished(value - min(own for own, _ in trials))
+
+    def _refuse_moving_switch(self, logs: np.ndarray, value: float) -> None:
+        """The adjoint also misses that a schedule moves the time at which a rule switches.
+
+        So each of a few parts of the schedule is tried higher and lower. Parts may gain far
+        more together than alone, hence the margin.
+        """
+        knots, centres = (np.linspace(0, 1, n) for n in (len(logs), min(len(logs), _PARTS)))
+        hats = [np.interp(knots, centres, row) for row in np.eye(len(centres))]
+        up, down = (
+            np.array([self._trial(logs + math.log1p(x) * hat)[0] for hat in hats]) - value
+            for x in (_TILT / 2, -_TILT / 2)
+        )
+        most = np.exp(self._top - np.interp(centres, knots, logs))
+        if not Effects.measured(up, down, _TILT / 2).gain(most) <= self._tolerance / 20:
+            raise NoTheory(
+                "the rule switches on Q, R or the readout, and the search cannot tell how a "
+                "schedule moves that switch; knots=1 gives the best constant"
+            )
 
     def _refuse_unfinished(self, gain: float) -> None:
         if not gain <= self._tolerance:
