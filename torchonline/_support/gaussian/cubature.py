@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -60,17 +61,27 @@ def sobol_size(count: int, blocks: int, dimensions: int) -> int:
     return 2 ** int(np.ceil(np.log2(max(count / blocks, 256, 16 * dimensions))))
 
 
-def sobol_blocks(blocks: int, size: int, dimensions: int, mirrored: slice, seed: int) -> np.ndarray:
+def sobol_blocks(
+    blocks: int,
+    size: int,
+    dimensions: int,
+    mirrored: slice,
+    seed: int,
+    shuffled: Sequence[np.ndarray] = (),
+) -> np.ndarray:
     """Scrambled Sobol points of equal weight, `[blocks, size, dimensions]`; `size` is a power of 2.
 
     Each block has exact first and second moments, and is symmetric under a change of sign of
-    the axes `mirrored`.
+    the axes `mirrored`. Each set of axes in `shuffled` gets its own random order of the points.
     """
     from scipy.special import ndtri
     from scipy.stats import qmc
 
     source = qmc.Sobol(dimensions, seed=np.random.default_rng(seed), bits=32)
     half = ndtri(np.stack([source.random(size // 2) for _ in range(blocks)]) + 2.0**-33)
+    for number, axes in enumerate(shuffled):
+        order = np.random.default_rng([seed, number, 2]).permutation(size // 2)
+        half[..., axes] = half[..., axes][:, order]
     image = half.copy()
     image[..., mirrored] *= -1
     points = np.concatenate([half, image], 1)

@@ -39,7 +39,7 @@ class RuleRunner:
     def inputs(self, parts: Parts) -> np.ndarray:
         """The parts in one array, `[slots, steps, chains]`. They may have axes of length 1."""
         shape = np.broadcast_shapes(*(part.shape[1:] for part in parts.values()))
-        inputs = np.zeros((self.frame.memory.start, *shape))
+        inputs = np.empty((self.frame.memory.start, *shape))  # the rule reads no other part
         for name, part in parts.items():
             if slots := getattr(self.frame, name):
                 inputs[slots.start : slots.stop] = part

@@ -25,7 +25,8 @@ from .rare import RareSearch
 from .runner import Parts
 from .sequences import Sequences, SequenceSource, mapped, sums_by_occasion
 
-_LONGEST_SEQUENCE = 128
+_LONGEST_SEQUENCE, _TOGETHER = 128, 4  # examples
+_NUMBERS_AT_ONCE = 2**17  # more would leave the cache
 _ROUNDING_OF_CHAINS = 1e-13
 _POINTS_FOR_MEANS = 2**15
 _TESTS_OF_LENGTH = 32
@@ -92,7 +93,11 @@ class SequenceAverages:
         size = cubature.sobol_size(count, len(phases), width)
         # Mirrored in z, ⟨f z⟩ vanishes with the distance from the teacher, as it must.
         mirrored = slice(*(has_memory + length * x for x in (shown, self._joint.fields)))
-        points = cubature.sobol_blocks(len(phases), size, width, mirrored, seed)
+        # The signs of many Sobol axes are linearly dependent, so that a streak may never occur. So
+        # each few examples are shuffled against the others.
+        axes = np.arange(has_memory, width).reshape(source.width, length)
+        apart = [axes[:, k : k + _TOGETHER].ravel() for k in range(_TOGETHER, length, _TOGETHER)]
+        points = cubature.sobol_blocks(len(phases), size, width, mirrored, seed, apart)
         self._phases = phases.repeat(size)
         normals = points[..., has_memory:].reshape(-1, source.width, length).transpose(1, 2, 0)
         self._sequences = source.sequences(normals, self._phases)
@@ -102,32 +107,18 @@ class SequenceAverages:
 
     def completed(self, t: float, state: State, others: Moments) -> Moments:
         """The model's moments, given those of the `others`, whose rules are not sequential."""
-        model, joint, field_map = self._model, self._joint, self._source.field_map(state)
-        answers, sequences, weights = self._answers(t, state, field_map)
-        drift, response, products = self._moments_of_f(field_map, answers, sequences, weights)
+        model, field_map = self._model, self._source.field_map(state)
+        drift, response, products, g, mixing = self._sampled(t, state, field_map)
+        g[: others.scalar_drift.size] += others.scalar_drift
+        mixing += 0 if others.mixing is None else others.mixing
 
-        is_sequential = np.zeros(joint.units, bool)
-        g = np.zeros(model.readouts.stop)
-        mixing = np.zeros_like(products) if others.mixing is None else others.mixing.copy()
-        g[: others.scalar_drift.size] = others.scalar_drift
-        for learner, own in zip(self._source.learners, answers, strict=True):
-            if learner.lesson.is_sequential:
-                is_sequential[units := learner.units] = True
-                if len(own["shares"]):
-                    mixing[np.ix_(units, units)] = self._mean(own["shares"], weights).reshape(
-                        len(units), -1
-                    )
-                if len(own["shrinkage"]):
-                    mixing[units, units] -= self._mean(own["shrinkage"], weights)
-                if len(own["scalar_change"]):
-                    g[model.scalars_of(learner.index)] = self._mean(own["scalar_change"], weights)
-
+        owners = model.row_owners[model.student_rows]
+        is_sequential = np.array([x.lesson.is_sequential for x in model.learners])[owners]
         chosen, all_responses = is_sequential[:, None], others.response.copy()
         all_responses[:, model.student_rows] += np.where(chosen, response, 0)
         # The others' own ⟨f fᵀ⟩ is known better, so the points give only their correlations.
         scales = np.sqrt(safe_divide(others.noise.diagonal().clip(0), products.diagonal()))
         scales[is_sequential] = 1
-        owners = model.row_owners[model.student_rows]
         is_known = (owners == owners[:, None]) & ~chosen
         return others._replace(
             drift=np.where(chosen, drift, others.drift),
@@ -137,14 +128,50 @@ class SequenceAverages:
             mixing=mixing if mixing.any() else None,
         )
 
-    def _mean(self, values: np.ndarray, weights: np.ndarray | float) -> np.ndarray:
-        """The mean per example of answers `[width, steps, sequences]`."""
-        return (values * weights).sum(1).mean(-1) / self._length
+    def _sampled(self, t: float, state: State, field_map: FieldMap) -> list[np.ndarray]:
+        """The parts of the `Moments` that the points give, with a `response` to the units only."""
+        if (centre := self._centre) is not None and centre.field_map is not None:
+            return self._means(field_map, *self._reweighted(t, state, centre, field_map))
+        memory, count = self._memories(t, state, field_map)[0], len(self._phases)
+        # Rows whose length is a power of 2 would compete for the same places in the cache.
+        size, each = _NUMBERS_AT_ONCE // sequence_width(self._source) // 256 * 256 + 264, []
+        for first in range(0, count, size):
+            some = Sequences(*(part[..., first : first + size] for part in self._sequences))
+            own = memory[:, first : first + size]
+            answers = self._source.answers(t, state, field_map, some, own)
+            each.append(self._means(field_map, answers, some, own.shape[1] / count))
+        return [np.sum(parts, 0) for parts in zip(*each, strict=True)]
+
+    def _means(
+        self,
+        field_map: FieldMap,
+        answers: Sequence[Parts],
+        sequences: Sequences,
+        weights: np.ndarray | float,
+    ) -> list[np.ndarray]:
+        """The weighted means per example: those of f, and the sequential learners' g and mixing."""
+        model, count = self._model, self._joint.units
+        g, mixing = np.zeros(model.readouts.stop), np.zeros((count, count))
+        for learner, own in zip(self._source.learners, answers, strict=True):
+            if not learner.lesson.is_sequential:
+                continue
+            units = learner.units
+            shares, shrinkage, change = (
+                (own[name] * weights).sum((1, 2)) / sequences.occasions.size
+                for name in ("shares", "shrinkage", "scalar_change")
+            )
+            if len(shares):
+                mixing[np.ix_(units, units)] = shares.reshape(len(units), -1)
+            if len(shrinkage):
+                mixing[units, units] -= shrinkage
+            if len(change):
+                g[model.scalars_of(learner.index)] = change
+        return [*self._moments_of_f(field_map, answers, sequences, weights), g, mixing]
 
     def _moments_of_f(
         self,
         field_map: FieldMap,
-        answers: list[Parts],
+        answers: Sequence[Parts],
         sequences: Sequences,
         weights: np.ndarray | float,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -161,15 +188,11 @@ class SequenceAverages:
         products = sums_by_occasion(weighted * clusters.variances[occasions], f, occasions, 1)
         return drift + gram(means.T, clusters.means.T), response, products[0]
 
-    def _answers(
-        self, t: float, state: State, field_map: FieldMap
-    ) -> tuple[list[Parts], Sequences, np.ndarray | float]:
-        """Each learner's answers, the sequences that give them, and weights whose mean is 1."""
-        centre = self._centre
-        if centre is None or centre.field_map is None:
-            memory = self._memories(t, state, field_map)[0]
-            answers = self._source.answers(t, state, field_map, self._sequences, memory)
-            return answers, self._sequences, 1.0
+    def _reweighted(
+        self, t: float, state: State, centre: _Centre, field_map: FieldMap
+    ) -> tuple[list[Parts], Sequences, np.ndarray]:
+        """The answers at the centre's fields, the sequences that have those now, and weights."""
+        assert centre.field_map is not None
         if not (answers := list(centre.answers)):
             memory = self._memories(t, state, centre.field_map)[0]
             answers = self._source.answers(t, state, centre.field_map, self._sequences, memory)
