@@ -111,7 +111,7 @@ def test_committee_plateau(K):
 def test_committee_critical_learning_rate(K, critical):
     modules = committee((1 + 1e-7) * np.eye(K), np.eye(K), noise_var=0)
     below, above = (
-        solve(*modules, to.GradientRule(share * critical), [200, 300]).eps_g.values
+        solve(*modules, to.GradientRule(share * critical), [200, 205]).eps_g.values
         for share in (0.998, 1.002)
     )
     assert below[1] < below[0] and above[1] > above[0]

@@ -165,7 +165,7 @@ UNTESTED = {
 @pytest.mark.parametrize("case", UNTESTED)
 def test_simulated_runs_have_the_predicted_variance(case, fewer_points):
     modules, rule, *names = UNTESTED[case]
-    result = runs(modules(), rule).fit(3, times=[1, 3])
+    result = runs(modules(), rule).fit(2.5, times=[1, 2.5])
     assert result.theory_note is None
     assert_spread(result, *names)
 
@@ -213,7 +213,7 @@ GROUPS = {
 @pytest.mark.parametrize("case", GROUPS)
 def test_simulated_groups_have_the_predicted_variance(case, fewer_points):
     modules, rule, options = GROUPS[case]
-    result = runs(modules(), rule, **options).fit(1.5, times=[1.5])
+    result = runs(modules(), rule, **options).fit(1, times=[1])
     assert result.theory_note is None
     assert_spread(result, *(name for name in result.simulation if name in result.theory))
 

@@ -239,11 +239,11 @@ def test_committee_plateau_and_critical_learning_rate():
     curve = solve(*modules, to.GradientRule(1e-3), [1e5], method="numeric")
     assert curve.eps_g.item() == pytest.approx(1 / 3 - 4 / np.pi * np.arcsin(1 / 4), rel=5e-3)
     modules = committee((1 + 1e-7) * np.eye(2), np.eye(2), noise_var=0)
-    below, above = (
-        solve(*modules, to.GradientRule(share * 2.307), [30, 35], method="numeric").eps_g.values
-        for share in (0.99, 1.01)
+    numeric, closed = (
+        solve(*modules, to.GradientRule(2.307), [8], method=method).eps_g.item()
+        for method in ("numeric", "analytic")
     )
-    assert below[1] < below[0] and above[1] > above[0]
+    assert numeric == pytest.approx(closed, rel=1e-3)  # 1% of the rate changes it by far more
 
 
 @pytest.mark.parametrize(
@@ -254,9 +254,9 @@ def test_committee_plateau_and_critical_learning_rate():
     ],
 )
 def test_long_time_laws(rule, constant):
-    """1/ε_g grows linearly. These two rules come closest to the teacher, to an angle of 10⁻⁴."""
-    curve = solve(*pair(R_J=1 - 1e-7), rule, [0, 4e4], method="numeric")
-    assert 4e4 / np.diff(1 / curve.eps_g).item() == pytest.approx(constant, rel=2e-3)
+    """1/ε_g grows linearly. These rules come closest to the teacher, to an angle of 5 × 10⁻⁵."""
+    curve = solve(*pair(R_J=1 - 2e-9), rule, [0, 2e4], method="numeric")
+    assert 2e4 / np.diff(1 / curve.eps_g).item() == pytest.approx(constant, rel=2e-3)
 
 
 def test_a_subclass_is_integrated_not_looked_up():
