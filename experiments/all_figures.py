@@ -32,6 +32,10 @@ EXTRAS = (
     "beyond.best_learning",
     "beyond.best_perturbation",
     "beyond.spread",
+    "beyond.baseline",
+    "beyond.adaptive_rate",
+    "beyond.two_spikes",
+    "beyond.episodes",
 )
 
 

@@ -9,6 +9,7 @@ from torchonline.compiler import cpu
 PARTS = (
     "throughput",
     "features",
+    "adaptive",
     "scaling",
     "latency",
     "theory_speed",
