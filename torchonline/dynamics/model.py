@@ -11,7 +11,7 @@ An engine does not know which rows are students, teachers or velocities, nor wha
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -27,6 +27,7 @@ from .example import Example, Update
 from .layout import SOURCES, TEACHER, OverlapRun, Part, Role, RowBlock, RowLayout, as_slice
 from .learner import Learner, Noise, Turn
 from .lesson import Lesson, Views, initial_memory
+from .row_update import RowUpdate, remainder
 from .span import Span
 from .task import Task
 
@@ -328,7 +329,7 @@ class Model:
         answers = [
             self._answer(index, example, own) for index, own in enumerate(self.split_memory(memory))
         ]
-        return _UpdateOfRows(self, example, *zip(*answers, strict=True)).update()
+        return RowUpdate(self, example, *zip(*answers, strict=True)).update()
 
     def _answer(
         self, index: int, example: Example, memory: Any
@@ -351,7 +352,7 @@ class Model:
         if len(turns) == 1:
             return self._example_for(index, turns[0], example), None
         assert example.counts is not None
-        due, is_any_due = _remainder(example.counts[:, :1], len(turns)), None
+        due, is_any_due = remainder(example.counts[:, :1], len(turns)), None
         shown: dict[str, Any] = {}
         for place, turn in enumerate(turns):
             if turn.lesson is lesson:
@@ -448,104 +449,6 @@ class Model:
         if self.is_plain:
             return self.lessons[0].sample_update
         return self(self.sample, self.sample_memory)
-
-
-class _UpdateOfRows:
-    """Turns the learners' answers to one example into the update of all rows and scalars."""
-
-    def __init__(
-        self,
-        model: Model,
-        example: Example,
-        answers: Sequence[Update],
-        episodes: Sequence[EpisodeStep | None],
-    ) -> None:
-        self.model, self.example, self.answers, self.episodes = model, example, answers, episodes
-        self.ends: Any = 1.0  # 1 at the last example of a batch, and otherwise 0
-        if model.batch_size > 1:
-            assert example.counts is not None
-            left = _remainder(example.counts[:, 1:] + 1, model.batch_size)
-            self.ends = (left == 0).to(left.dtype)
-
-    def update(self) -> Update:
-        model = self.model
-        changes, shrinkages, shares = zip(*self._of_rows(), strict=True)
-        all_shares = [share for own in shares for share in own]
-        if model.teacher_factor is not None:
-            all_shares.append(self._columns(model.task.drift / model.size, 1))
-        return Update(
-            change=torch.cat(changes, 1),
-            shrinkage=torch.cat(shrinkages, 1) if model.shrinks else 0.0,
-            memory=model.join_memory([answer.memory for answer in self.answers]),
-            scalar_change=torch.cat([*self._of_scalars()], 1) if model.moves_scalars else None,
-            shares=torch.cat(all_shares, 1) if all_shares else None,
-        )
-
-    def _columns(self, value: Any, width: int) -> Tensor:
-        field = self.example.field
-        if isinstance(value, Tensor):
-            return value.to(field).expand(len(field), width)
-        return field.new_full((len(field), width), value)
-
-    def _of_rows(self) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
-        model = self.model
-        for (role, index), rows in model.row_places.items():
-            f, width = self.answers[index].change, len(rows)
-            if role is Role.TEACHER:
-                yield f.new_zeros(len(f), width, *f.shape[2:]), self._columns(0.0, width), []
-                continue
-            learner, episode = model.learners[index], self.episodes[index]
-            if role is Role.INPUT:
-                assert episode is not None
-                yield model.size**0.5 * episode.is_kept_in, model.size * episode.is_kept_in, []
-                continue
-            ends = self.ends if episode is None else episode.ends
-            period = learner.lesson.length or model.batch_size
-            kept, shares, gain = learner.passing(ends, period)[role]
-            shrinkage = (1 - kept) * model.size
-            taken = [
-                self._columns(share, width)
-                for source, share in shares.items()
-                if (source, index) in model.row_places
-            ]
-            if episode is not None and Role.BATCH in shares:  # the inputs stand for a batch's sum
-                taken.append(episode.earlier_changes.flatten(1) * (gain / model.size**0.5))
-            if role is Role.STUDENT:
-                shrinkage = self._due(self.answers[index].shrinkage, Role.SHRINKAGE_SUM, index)
-                if learner.mixes:
-                    mixing = self._own(Role.MIXING_SUM, index, width**2)
-                    taken.append(self._due(mixing, Role.MIXING_SUM, index) / model.size)
-            yield gain * f, self._columns(shrinkage, width), taken
-
-    def _of_scalars(self) -> Iterator[Tensor]:
-        for (role, index), place in self.model.scalar_places.items():
-            own = self._own(role, index, len(place))
-            if role is Role.READOUT:
-                yield self._due(own, Role.READOUT_SUM, index)
-            else:
-                yield own - self._due(own, role, index)
-
-    def _own(self, role: Role, index: int, width: int) -> Tensor:
-        """What this example adds to the scalars of a role, times N."""
-        answer = self.answers[index]
-        sums = {Role.SHRINKAGE_SUM: answer.shrinkage, Role.MIXING_SUM: answer.shares}
-        own = sums.get(role, answer.scalar_change)
-        return self._columns(0.0 if own is None else own, width)
-
-    def _due(self, own: Any, role: Role, index: int) -> Any:
-        """The λ, A or g to apply now: the batch's sum at its last example, and otherwise 0."""
-        if self.model.batch_size == 1:
-            return own
-        earlier = self.example.scalars[:, self.model.scalars_of(index, role)]
-        return self.ends * (self.model.size * earlier + self._columns(own, earlier.shape[1]))
-
-
-def _remainder(whole: Tensor, period: int) -> Tensor:
-    """`whole % period`, in a form that is much faster when it is compiled.
-
-    A GPU divides through the reciprocal, so without the half a multiple could fall just short.
-    """
-    return whole - period * ((whole + 0.5) / period).floor()
 
 
 def _where(condition: Any, yes: Any, no: Any) -> Any:

@@ -16,7 +16,10 @@ from .covariance import GaussianInputs, Spectrum, spectrum_of
 
 @dataclass(frozen=True, eq=False)
 class InputModel:
-    """White Gaussian inputs. Each other kind is a subclass, which overrides what differs."""
+    """White Gaussian inputs. Each other kind is a subclass, which overrides what differs.
+
+    A subclass must have its own `kind`, by which the engines know whether they can run it.
+    """
 
     size: int  # N
     dtype: torch.dtype
