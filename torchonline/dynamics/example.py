@@ -21,6 +21,10 @@ SHAPE_OF = {"readout_change": "s.field", "state_change": "s.state", "mixing": "s
 _NO_TEACHER = "but Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
 
 
+class MissingOverlaps(RuleError):
+    """A rule reads s.Q_matrix, and the example was made without it."""
+
+
 @dataclass(frozen=True)
 class Example:
     """A batch of examples, each tensor `[batch, width]`. What the rule never reads may be None.
@@ -151,7 +155,7 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
 
     def overlaps_of_units(_: Signals) -> Tensor:
         if example.Q_matrix is None:
-            raise RuleError("The rule must read the same signals on every call.")
+            raise MissingOverlaps("The rule must read the same signals on every call.")
         return example.Q_matrix.unflatten(-1, (student.units, student.units))
 
     sources: dict[str, Callable[[Signals], Any]] = {

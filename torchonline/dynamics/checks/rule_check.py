@@ -25,6 +25,7 @@ from ..example import (
     Dealer,
     Draw,
     Example,
+    MissingOverlaps,
     Update,
     as_update,
     ask,
@@ -221,8 +222,6 @@ class _RuleCheck:
             # Checkpoints hold the state after a step with the student's own readout.
             first = self.call(samples.with_own_scalars(example, self.student), state)
         state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
-        if "Q_matrix" not in self.reads:
-            example = replace(example, Q_matrix=None)
         recording, update, recorder, answer = self.record(example, state)
         sources = _record_sources(self.task)
         fixed = None if trains_readout or readouts_differ else f"{self.student.label}.readout"
@@ -287,6 +286,8 @@ class _RuleCheck:
         try:
             with self.purity.watching((vars(example), state), len(example.field)):
                 answer = self.call(example, state, dealer)
+        except MissingOverlaps:
+            return self.first_call(samples.with_overlaps_of_units(example), state)
         except (RuntimeError, IndexError) as error:
             if not self.needs_matching:
                 self.needs_matching = True

@@ -64,11 +64,20 @@ def sample_example(
     if len(state):  # with the signs of its start, since a rule may take a root of it
         varied = torch.where(state == 0, 0.5, state) * (0.5 + draw(torch.rand, len(state)))
         parts["scalars"] = torch.cat([parts["scalars"], varied], -1)
-    # The fields serve as random numbers here: a unit's cosine to another is their product.
-    cosines = 0.7 * parts["field"].tanh()
-    cosines = (cosines[..., None] * cosines[..., None, :]).diagonal_scatter(Q / Q, 0, -2, -1)
-    parts["Q_matrix"] = (cosines * (Q[..., None] * Q[..., None, :]).sqrt()).flatten(-2)
     return Example(**parts)
+
+
+def with_overlaps_of_units(example: Example) -> Example:
+    """The example with a `Q_matrix`, which is made only for rules that read it, since it is large.
+
+    The fields serve as its random numbers: a cosine between two units is a product of theirs.
+    """
+    Q, factors = example.Q, 0.7 * example.field.tanh()
+    assert Q is not None
+    cosines = (factors[..., None] * factors[..., None, :]).diagonal_scatter(Q / Q, 0, -2, -1)
+    return replace(
+        example, Q_matrix=(cosines * (Q[..., None] * Q[..., None, :]).sqrt()).flatten(-2)
+    )
 
 
 def with_own_scalars(example: Example, student: Network) -> Example:
@@ -89,12 +98,15 @@ def at_start(
     if task.pairs_with(student):
         R = torch.einsum("in,in->i", weight, task.seen_rows[task.truth_rows]).to(Q).expand_as(Q)
     readout = state[:0] if student.readout is None else student.readout
+    if example.Q_matrix is not None:
+        example = replace(
+            example, Q_matrix=(weight @ weight.T).to(Q).flatten().expand(*leading, -1)
+        )
     return replace(
         example,
         field=example.field * Q.sqrt(),
         scalars=torch.cat([readout, state]).expand(*leading, -1),
         t=torch.full_like(Q[..., :1], t),
         Q=Q,
-        Q_matrix=(weight @ weight.T).to(Q).flatten().expand(*leading, -1),
         R=R,
     )
