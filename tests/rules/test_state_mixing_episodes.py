@@ -167,6 +167,19 @@ def test_a_bad_rule_is_refused_before_anything_is_logged(cause, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_wrappers_around_a_stateful_rule_act_as_if_they_were_written_into_it():
+    def with_memory(factor, **parts):
+        def step(s, state):
+            return factor(s.t) * (s.target - s.output + state), 0.5 * s.target
+
+        return written(to.StatefulRule, initial_state=torch.zeros, step=step, **parts)
+
+    wrapped = to.WeightDecay(to.Scheduled(with_memory(lambda t: 1), lambda t: 1 / (2 + t)), 0.3)
+    by_hand = with_memory(lambda t: 1 / (2 + t), shrinkage=lambda s: 0.3)
+    ours, theirs = (trainer(rule).fit(2, times=3).simulation for rule in (wrapped, by_hand))
+    np.testing.assert_allclose(ours.Q_matrix, theirs.Q_matrix, rtol=1e-9)
+
+
 def test_episodes_take_no_batch_size(tmp_path):
     with pytest.raises(ValueError, match=r"learns in episodes.* leave batch_size at 1"):
         fit(single(), Rewarded(1.0), batch_size=2, log_dir=tmp_path / "run")
@@ -202,6 +215,9 @@ def test_the_state_is_recorded_observed_logged_plotted_and_pickled(tmp_path, wit
     np.testing.assert_allclose(result.simulation.total, state.sum(-1))
     (folder,) = {path.parent for path in tmp_path.rglob("events.out.*")}
     np.testing.assert_allclose(read_scalars(folder)["total"][:, 1], state.sum(-1).mean(0), 1e-6)
+    np.testing.assert_allclose(
+        read_scalars(folder)["rule_state/1"][:, 1], state.mean(0)[:, 1], 1e-6
+    )
     assert result.plot("rule_state") is not None
 
     original = trainer()

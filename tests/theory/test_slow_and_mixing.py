@@ -192,6 +192,15 @@ def test_sangers_rule_finds_two_spikes_in_order_as_runs_do():
     for Q in (late.Q_matrix[0], rest.Q_matrix):
         np.testing.assert_allclose(Q, np.diag([5, 3]), atol=1e-6)
     assert rest.stable
+    variances[:2] *= 20
+    with pytest.raises(to.theory.NoTheory, match="decides which unit finds which"):
+        solve(student, teacher, sanger(0.02), [1], inputs=to.GaussianInputs(variances))
+
+
+def test_a_mixing_that_grows_with_n_has_no_theory():
+    rule = written(mixing=lambda s: s.N**0.5 * s.randn(1)[..., None])
+    with pytest.raises(to.theory.NoTheory, match="so large beside N"):
+        solve(to.Student(500, **LINEAR), to.Teacher(500, **LINEAR), rule, [1])
 
 
 def perturbation(rate):

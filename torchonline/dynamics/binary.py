@@ -66,7 +66,7 @@ def unknown_errors(model: Model, rows: Tensor) -> Iterator[tuple[str, tuple[int,
         place: tuple[int, ...] = (index,) if model.names else ()
         pairs = [("eps_g", place, student, truth)]
         pairs += [("eps_watch", (*place, k), student, other) for k, other in enumerate(watched)]
-        if learner.rate is not None:
+        if learner.averaging_rate is not None:
             pairs.append(("eps_average", place, rows_of(model, rows, index, Role.AVERAGE), truth))
         for name, entry, ours, theirs in pairs:
             # The error between linear networks needs only the fields' covariances.

@@ -275,8 +275,8 @@ def _refuse_unsupported(model: Model) -> None:
                 f"{name} sees a whole episode at once, so the tutors of {learner.label} must have "
                 "the same units, activation and noise."
             )
-        if (learner.rate or 0) > model.size:
+        if (rate := learner.averaging_rate or 0) > model.size:
             raise ValueError(
-                f"Averaged's rate={learner.rate:g} is past in_features={model.size}, at which "
+                f"Averaged's rate={rate:g} is past in_features={model.size}, at which "
                 "the average is the last example's weights."
             )

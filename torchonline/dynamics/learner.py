@@ -43,8 +43,8 @@ class Learner:
     rule: AnyRule  # as it was given; the lessons have it without Momentum and Averaged
     student: Network
     turns: tuple[Turn, ...]  # tutors that are alike share a lesson
-    beta: float  # of its Momentum, or 0
-    rate: float | None  # of its Averaged, or None
+    momentum: float  # the β of its Momentum, or 0
+    averaging_rate: float | None  # of its Averaged, or None
 
     @property
     def label(self) -> str:
@@ -103,7 +103,7 @@ class Learner:
 
         `ends` is 1 at a batch's last example, and otherwise 0. `in_limit` asks for N → ∞.
         """
-        beta, share = self.beta, (self.rate or 0) / self.lesson.task.size
+        beta, share = self.momentum, (self.averaging_rate or 0) / self.lesson.task.size
         forgotten = -math.expm1(-share * batch_size) if in_limit else 1 - (1 - share) ** batch_size
         averaged, direct = ends * forgotten, ends * (1 - beta)
         return {

@@ -21,6 +21,7 @@ from .network import Network
 from .recording import Recording
 from .task import Task
 
+_LARGEST_MIXING = 0.05
 _AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 
 
@@ -145,9 +146,22 @@ class Lesson:
         return None if self.task.custom_teacher is None else self.task.why_not_gaussian
 
     @property
+    def _mean_square_of_mixing(self) -> float:
+        """⟨A²⟩ or ⟨λ²⟩ on the made-up examples. Over N, it is the term that the ODE leaves out."""
+        parts = self.sample_update.shrinkage, self.sample_update.shares
+        return max(
+            float(torch.as_tensor(x).double().square().mean()) for x in parts if x is not None
+        )
+
+    @property
     def why_no_theory(self) -> str | None:
         if self.changes_weights:
             return f"{self.name} is a WeightRule, whose update need not depend on overlaps alone"
+        if "N" in self.reads and self._mean_square_of_mixing > _LARGEST_MIXING * self.task.size:
+            return (
+                f"the shrinkage or mixing of {self.name} is so large beside N that single examples "
+                "matter, which the ODE leaves out"
+            )
         return self.task.why_not_gaussian
 
 

@@ -30,16 +30,16 @@ def measure(model: Model, state: State) -> Values:
     if model.names and (is_gone := ~np.isfinite(largest_squares(model, state))).any():
         state = with_learners_at(model, state, is_gone, 0.0)
         values = without_learners(model, at_any_scale(model, state, _measured), is_gone)
-        return values | _observed_beside(model, state, is_gone)
+        return values | _observables_of_survivors(model, state, is_gone)
     return at_any_scale(model, state, _measured)
 
 
-def _observed_beside(model: Model, state: State, is_gone: np.ndarray) -> Values:
+def _observables_of_survivors(model: Model, state: State, is_gone: np.ndarray) -> Values:
     """The observables whose values do not depend on the learners that have diverged."""
     if not model.observables:
         return {}
     state = state if state.exponents is None else scaled(state, np.exp(state.exponents))
-    known = _overlaps(model, *beside_teachers(model, state))
+    known = _overlaps(model, *in_teachers_basis(model, state))
     units = torch.from_numpy(is_gone[..., model.row_owners[model.student_rows]])
     readout, slow = vars(known)["readout"], vars(known)["state"]
     of_slow = torch.from_numpy(is_gone[..., model.scalar_owners[model.state_entries]])
@@ -63,7 +63,7 @@ def _observed_beside(model: Model, state: State, is_gone: np.ndarray) -> Values:
 
 
 def _measured(model: Model, state: State) -> Values:
-    aligned, teachers = beside_teachers(model, state)
+    aligned, teachers = in_teachers_basis(model, state)
     truth, each = teachers[..., model.task.truth_rows, :], []
     for index, (learner, memory) in enumerate(
         zip(model.learners, model.split_memory(state.memory), strict=True)
@@ -77,7 +77,7 @@ def _measured(model: Model, state: State) -> Values:
             values["eps_watch"] = watched_errors(
                 student, task, learner_state(model, state, index), fixed
             )
-        if learner.rate is not None and "eps_g" in values:
+        if learner.averaging_rate is not None and "eps_g" in values:
             average = learner_state(model, aligned, index, Role.AVERAGE)
             values["eps_average"] = error_on_task(student, task, average, truth)
         if student.readout is not None:
@@ -135,7 +135,7 @@ def _cosine(overlap: np.ndarray, Q: np.ndarray, teacher: np.ndarray) -> np.ndarr
     return np.clip(overlap / np.where(lengths == 0, np.inf, lengths), -1, 1)
 
 
-def beside_teachers(model: Model, state: State) -> tuple[State, np.ndarray]:
+def in_teachers_basis(model: Model, state: State) -> tuple[State, np.ndarray]:
     """The state and the task's teachers in one basis, which follows a teacher that drifts."""
     if model.teacher_factor is None:
         return state, teacher_coordinates(model)
@@ -151,7 +151,7 @@ def beside_teachers(model: Model, state: State) -> tuple[State, np.ndarray]:
 
 
 def teacher_coordinates(model: Model) -> np.ndarray:
-    """The teachers' rows in the basis of `beside_teachers`."""
+    """The teachers' rows in the basis of `in_teachers_basis`."""
     factor = model.teacher_factor
     return model.task.teacher_coordinates if factor is None else factor.cpu().numpy()
 
@@ -202,7 +202,7 @@ def with_exponent(model: Model, state: State, exponent: float) -> np.ndarray:
     return np.stack([(state.exponents[..., own] == exponent).any(-1) for own in rows], -1)
 
 
-def as_answering(model: Model, state: State) -> State:
+def without_exponents(model: Model, state: State) -> State:
     """A state without exponents, in which each learner gives its true answers.
 
     A unit whose activation jumps at 0 keeps its held length, since only its direction matters.
@@ -222,7 +222,7 @@ def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], V
         return measure(model, state)
     held, scales = measure(model, state), np.exp(exponents)
     real = measure(model, scaled(state, scales))
-    values = measure(model, as_answering(model, state))
+    values = measure(model, without_exponents(model, state))
     values |= {name: real[name] for name in _OF_LENGTHS if name in real}
     if model.observables:
         shorter = np.where(exponents == 0, 1, np.geomspace(1e-3, 1e-9, exponents.shape[-1]))

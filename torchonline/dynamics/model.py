@@ -52,9 +52,9 @@ class Model:
         for index, learner in enumerate(self.learners):
             has = {
                 Role.BATCH: self.batch_size > 1,
-                Role.VELOCITY: learner.beta > 0,
+                Role.VELOCITY: learner.momentum > 0,
                 Role.STUDENT: True,
-                Role.AVERAGE: learner.rate is not None,
+                Role.AVERAGE: learner.averaging_rate is not None,
             }
             sizes |= {(role, index): learner.units * is_there for role, is_there in has.items()}
             sizes[Role.INPUT, index] = (learner.lesson.length or 1) - 1

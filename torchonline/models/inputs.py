@@ -1,5 +1,6 @@
 """The input model: one class for each kind of input, and the check of what users pass for it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,43 +16,52 @@ from .covariance import GaussianInputs, Spectrum, spectrum_of
 
 
 @dataclass(frozen=True, eq=False)
-class InputModel:
-    """White Gaussian inputs. Each other kind is a subclass, which overrides what differs.
+class InputModel(ABC):
+    """How the inputs are drawn. Each kind is a subclass.
 
-    A subclass must have its own `kind`, by which the engines know whether they can run it.
+    A kind needs only its name and `sample`. It is then simulated on real weights, and has neither
+    `eps_g` nor a theory until it says that its fields are Gaussian.
     """
 
     size: int  # N
     dtype: torch.dtype
     device: torch.device
-    # The numbers of the kinds that have any. Kernels and averages are written around them.
+    # Data that only some kinds have. Kernels and averages are written around them.
     spectrum: Spectrum | None = None
     mixture: Mixture | None = None
     data: Tensor | None = None
     sampler: Callable[[int, torch.Generator], Any] | None = None
 
-    kind: ClassVar[str] = "gaussian"  # as a result's settings name it
-    is_gaussian: ClassVar[bool] = True  # at least within each cluster
-    # The theory and eps_g assume that the fields are Gaussian at large N.
-    why_not_gaussian: ClassVar[str | None] = None
+    kind: ClassVar[str]  # its name in a result's settings, by which the engines know it too
+    is_gaussian: ClassVar[bool] = False  # whether x itself is, at least within each cluster
+    # Why the fields need not be Gaussian at large N, as the theory and eps_g assume; or None.
+    why_not_gaussian: ClassVar[str | None] = "these inputs need not give Gaussian fields"
 
+    @abstractmethod
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         """`[count, N]` inputs."""
-        return torch.randn(
-            count, self.size, generator=generator, dtype=self.dtype, device=self.device
-        )
 
     def seen(self, rows: Tensor) -> Tensor:
         """Float64 `rows` in a basis in which their products are the fields' covariances."""
         return rows
 
     @property
-    def usual_Q(self) -> float:
+    def largest_normal_Q(self) -> float:
         """A squared length that these inputs may give a student that is not diverging."""
         return 1.0
 
 
-class CorrelatedInputs(InputModel):
+class WhiteInputs(InputModel):
+    kind = "gaussian"
+    is_gaussian, why_not_gaussian = True, None
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        return torch.randn(
+            count, self.size, generator=generator, dtype=self.dtype, device=self.device
+        )
+
+
+class CorrelatedInputs(WhiteInputs):
     kind = "covariance"
     spectrum: Spectrum
 
@@ -63,27 +73,28 @@ class CorrelatedInputs(InputModel):
         return self.spectrum.to_axes(rows) * self.spectrum.deviations
 
     @property
-    def usual_Q(self) -> float:
+    def largest_normal_Q(self) -> float:
         """The largest variance counts twice: once in the update, and once in the field."""
         return max(1.0, float(self.spectrum.variances.max()) ** 2)
 
 
 class ClusteredInputs(InputModel):
     kind = "clusters"
+    is_gaussian, why_not_gaussian = True, None
     mixture: Mixture
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         return self.mixture.around(self.mixture.draw((count,), generator), generator)
 
     @property
-    def usual_Q(self) -> float:
+    def largest_normal_Q(self) -> float:
         mixture = self.mixture
         return max(1.0, float(mixture.variances.max()), float(mixture.labels.square().max()))
 
 
 class BinaryInputs(InputModel):
     kind = "binary"
-    is_gaussian = False
+    why_not_gaussian = None  # `dynamics/binary.py` checks that for the weights at hand
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         like: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
@@ -94,7 +105,6 @@ class DataInputs(InputModel):
     """The rows of a data set, sampled with replacement."""
 
     kind = "data"
-    is_gaussian = False
     why_not_gaussian = "inputs from a data set need not give Gaussian fields"
     data: Tensor
 
@@ -107,7 +117,6 @@ class SampledInputs(InputModel):
     """Inputs from a function of the user's."""
 
     kind = "callable"
-    is_gaussian = False
     why_not_gaussian = "inputs from a callable need not give Gaussian fields"
     sampler: Callable[[int, torch.Generator], Any]
 
@@ -163,7 +172,7 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
     if isinstance(inputs, GaussianInputs):
         spectrum = spectrum_of(inputs, size, device)
         if spectrum is None:
-            return InputModel(size, dtype, device)
+            return WhiteInputs(size, dtype, device)
         return CorrelatedInputs(size, dtype, device, spectrum=spectrum)
     if _is_table(inputs):
         if len(inputs.shape) != 2 or inputs.shape[1] != size:
@@ -184,4 +193,4 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
     )
     shown = inputs if isinstance(inputs, str) else type(inputs)
     kind = arguments.choice("inputs", shown, ["gaussian", "binary"], others)
-    return (BinaryInputs if kind == "binary" else InputModel)(size, dtype, device)
+    return (BinaryInputs if kind == "binary" else WhiteInputs)(size, dtype, device)

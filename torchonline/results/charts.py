@@ -100,6 +100,8 @@ def _entries(
         yield "", ()
     elif name == "eps_watch":
         yield from ((f"/{watched}", (i,)) for i, watched in enumerate(settings["watch"]))
+    elif name == "rule_state" and len(shape) == 1:
+        yield from ((f"/{i}", (i,)) for i in range(min(shape[0], _MOST_UNITS)))
     elif has_matrices and name in ("R_matrix", "Q_matrix", "readout"):
         for index in np.ndindex(*(min(size, _MOST_UNITS) for size in shape)):
             if name != "Q_matrix" or index[-2] <= index[-1]:  # Q is symmetric

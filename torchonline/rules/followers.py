@@ -8,7 +8,7 @@ from torch import Tensor
 from .._support import arguments
 from .base import Rule, StatefulRule, check_parameter
 from .signals import RuleError, Signals
-from .wrappers import Scheduled, WeightDecay
+from .wrappers import Scheduled, WeightDecay, WrappedStatefulRule
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,9 @@ def split(rule: Any) -> UnwrappedRule:
     inner = split(rule.rule)
     if isinstance(rule, Scheduled | WeightDecay):
         same = inner.rule is rule.rule
-        return inner._replace(rule=rule if same else replace(rule, rule=inner.rule))
+        rule = rule if same else replace(rule, rule=inner.rule)
+        has_memory = isinstance(inner.rule, StatefulRule)
+        return inner._replace(rule=WrappedStatefulRule(rule) if has_memory else rule)
     name = "beta" if isinstance(rule, Momentum) else "rate"
     if getattr(inner, name) is not None:
         raise RuleError(f"The rule has {type(rule).__name__} twice; keep one of them.")

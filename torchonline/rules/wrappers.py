@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .._support import arguments
-from .base import Rule, check_parameter
+from .base import Rule, StatefulRule, check_parameter
 from .signals import Signals
 
 
@@ -18,10 +18,11 @@ class Wrapper(Rule):
     rule: Rule
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rule, Rule):
+        takes_memory = type(self) in (WeightDecay, Scheduled)
+        if not isinstance(self.rule, Rule | StatefulRule if takes_memory else Rule):
             raise TypeError(
                 f"{type(self).__name__} wraps an instance of Rule, got rule={self.rule!r}. In a "
-                "StatefulRule or WeightRule, write the decay or the schedule into the rule itself."
+                "WeightRule, write the decay or the schedule into the rule itself."
             )
 
     def modulation(self, s: Signals) -> Tensor:
@@ -41,6 +42,29 @@ class Wrapper(Rule):
 
     def state_change(self, s: Signals) -> Tensor | float:
         return self.rule.state_change(s)
+
+
+@dataclass(frozen=True)
+class WrappedStatefulRule(StatefulRule):
+    """A wrapper around a `StatefulRule`, as the `StatefulRule` that it stands for."""
+
+    wrapper: Any
+
+    def initial_state(self, units: int) -> Tensor:
+        return self.wrapper.rule.initial_state(units)
+
+    def step(self, s: Signals, state: Tensor) -> tuple[Tensor, Tensor]:
+        f, state = self.wrapper.rule.step(s, state)
+        return self.wrapper.factor(s.t) * f if isinstance(self.wrapper, Scheduled) else f, state
+
+    def shrinkage(self, s: Signals) -> Tensor | float:
+        return self.wrapper.shrinkage(s)
+
+    def mixing(self, s: Signals) -> Tensor | float:
+        return self.wrapper.mixing(s)
+
+    def readout_change(self, s: Signals) -> Tensor | float:
+        return self.wrapper.readout_change(s)
 
 
 def innermost(rule: Any) -> Any:

@@ -31,7 +31,7 @@ _PIECE = 0.01  # of a batch, as a share of the time in which the teacher or a sc
 
 
 class Equations:
-    """The equations from `start`, for the times in `span`.
+    """The equations from `start`, for the times in `time_range`.
 
     They can be evaluated once they have averages: `using(averaging().build())`. That method, and
     the others that return `Equations`, make cheap copies.
@@ -52,7 +52,7 @@ class Equations:
         self,
         model: Model,
         start: TheoryState,
-        span: tuple[float, float],
+        time_range: tuple[float, float],
         budget: Budget,
         method: str = "auto",
         kind: type[Coordinates] | None = None,
@@ -65,8 +65,9 @@ class Equations:
         self.period = model.batch_size / model.size if model.batch_size > 1 else 0.0
         seen = coordinates.seen(coordinates.start)
         self.probes = probes_of(model, coordinates.fixed, seen, budget)
-        self.events = Events(self.probes, *span)
-        self.edges = [span[0], *self.events.breaks, span[1]]  # no rule jumps in t between these
+        self.events = Events(self.probes, *time_range)
+        # No rule jumps in t between these.
+        self.edges = [time_range[0], *self.events.breaks, time_range[1]]
         self.rounding = rounding_of(model, start)
         first = coordinates.euclidean(coordinates.start)
         self.twins = Twins(model, first, self.rounding, self.edges)

@@ -208,7 +208,7 @@ class Twins:
             for index in range(len(model.learners)):
                 if start.scalars[model.scalars_of(index, Role.MIXING_SUM)].any():
                     is_alone[:units] |= self._owners == index
-        builds = [(x.beta, x.student.spherical) for x in model.learners]
+        builds = [(x.momentum, x.student.spherical) for x in model.learners]
         keys: list[Hashable] = [builds[index] for index in self._owners]
         keys += [None] * (len(is_alone) - units)
         return classes.split_by([i if is_alone[i] else key for i, key in enumerate(keys)]).first

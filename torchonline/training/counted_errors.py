@@ -10,7 +10,7 @@ from .._support.messages import warn
 from .._support.reproducibility import keyed_generator, next_seed
 from ..dynamics.binary import unknown_errors
 from ..dynamics.groups import by_learner
-from ..dynamics.measures import beside_teachers, learner_state
+from ..dynamics.measures import in_teachers_basis, learner_state
 from ..dynamics.model import Model
 from ..dynamics.state import State, gram
 from ..dynamics.task import Task
@@ -68,7 +68,7 @@ def counted_errors(engine: Engine, state: State, example: int, size: int) -> Val
     """
     model, replicas, each = engine.model, engine.start.replicas, []
     rows = engine.population(replicas).weight if needs_weights(model.task) else None
-    aligned, teachers = beside_teachers(model, state)
+    aligned, teachers = in_teachers_basis(model, state)
     name = "eps_test" if model.inputs.data is None else "eps_train"
     for index, learner in enumerate(model.learners):
         task, own = model.task, learner_state(model, aligned, index)

@@ -17,7 +17,7 @@ from .._support.torch_internals import tree_map_only
 from ..dynamics.config import Config
 from ..dynamics.divergence import divergence_test
 from ..dynamics.groups import with_learners_at, without_learners
-from ..dynamics.measures import as_answering, measure, with_exponent
+from ..dynamics.measures import measure, with_exponent, without_exponents
 from ..dynamics.model import Model
 from ..dynamics.starting import Carry
 from ..dynamics.state import State
@@ -261,7 +261,7 @@ class Run:
         if is_any_dead := dead.any():
             state = with_learners_at(model, state, dead, np.nan)
         with np.errstate(all="ignore"):
-            values, state = measure(model, state), as_answering(model, state)
+            values, state = measure(model, state), without_exponents(model, state)
         if not self.records_memory:
             values.pop("rule_state", None)
         if is_any_dead:

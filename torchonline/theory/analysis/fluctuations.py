@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...dynamics.measures import beside_teachers
+from ...dynamics.measures import in_teachers_basis
 from ...dynamics.model import Model
 from ...dynamics.state import State
 from ...dynamics.variables import SPREAD_SUFFIX, Values
@@ -114,7 +114,7 @@ def _first_covariance(coordinates: Coordinates, origin: Origin) -> np.ndarray:
     if isinstance(origin, np.ndarray):
         return origin
     if isinstance(origin, State):
-        aligned = beside_teachers(coordinates.model, origin)[0]
+        aligned = in_teachers_basis(coordinates.model, origin)[0]
         vectors = coordinates.pack(aligned.part(slice(coordinates.rows), slice(None)))
         return coordinates.model.size * np.atleast_2d(np.cov(vectors.T))
     if origin == "random":

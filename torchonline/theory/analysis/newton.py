@@ -18,7 +18,7 @@ from ..jacobian import LEAST_SCATTER, jacobian
 
 NEUTRAL = 1e-6  # an eigenvalue below this share of the rule's own rate counts as 0
 # Shares of that rate too: what a state's own error adds to an eigenvalue, and a large error.
-_NIL, _ROUGH = 1e-8, 1e-4
+_ZERO_EIGENVALUE_SHARE, _ROUGH = 1e-8, 1e-4
 _ITERATIONS = 40
 _ALIGNED, _SMALL_ANGLE, _TINY_ANGLE = 1e-5, 1e-5, 1e-11  # angles from the teacher
 COST_OF_EIGENVALUES = 0.05  # times the cube of their number
@@ -85,7 +85,7 @@ class FixedPoint:
         if (self.growth > max(error, NEUTRAL * self.rate)).any():
             return False
         # An eigenvalue counts as 0 only if it may be 0, and is known closely.
-        is_zero = np.abs(self.eigenvalues) <= error + _NIL * self.rate
+        is_zero = np.abs(self.eigenvalues) <= error + _ZERO_EIGENVALUE_SHARE * self.rate
         is_zero &= error <= _ROUGH * self.rate
         return self.is_stable if (is_zero | (self.growth < -error)).all() else None
 

@@ -16,12 +16,13 @@ from ...dynamics.span import directions_of
 from ...dynamics.state import State
 from ...models.perceptron import independent_rows
 from ..averages.base import Accuracy, Averages, Moments
+from ..budget import NoTheory
 from ..coordinates import Coordinates
 from ..trajectory import TheoryState, scatter_by_level
 from .modes import ScatterNodes, bin_ends, modes_of_rows
 
 _INSIDE, _LITTLE_VARIANCE = 0.99, 0.02
-_MOST_IN_COUPLED_SPIKES = 0.15  # beyond this share, the inputs get the note of `uneven_inputs`
+_MOST_IN_COUPLED_SPIKES = 0.15  # beyond this share of the variance there is no theory
 _APART = 1.02  # the least ratio of a spike's variance to that of the rest
 COST_OF_A_PRODUCT = 0.02  # in a matrix product, against a number that a rule computes with
 _COST_OF_AN_ENTRY = 5
@@ -86,7 +87,14 @@ class ModeCoordinates(Coordinates):
 
     def _kept_noise(self, start: TheoryState) -> np.ndarray:
         """The share of each level's noise that becomes scatter."""
-        return ~noiseless_spikes(self.model)
+        is_noiseless = noiseless_spikes(self.model)
+        if (is_noiseless != noiseless_spikes(self.model, most_coupled=2.0)).any():
+            raise NoTheory(
+                "the rule mixes its units, and the largest spikes of the covariance hold more than "
+                f"{_MOST_IN_COUPLED_SPIKES:.0%} of the variance, so chance along them decides "
+                "which unit finds which"
+            )
+        return ~is_noiseless
 
     @cached_property
     def _to_nodes(self) -> np.ndarray:

@@ -21,7 +21,7 @@ def is_linear_descent(model: Model) -> bool:
         and learner.student.activation == "linear"
         and learner.lesson.task.shown_count == 1
         and not learner.student.spherical
-        and (not learner.beta or model.batch_size > 1)
+        and (not learner.momentum or model.batch_size > 1)
         for learner in model.learners
     )
 

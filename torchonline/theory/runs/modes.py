@@ -36,7 +36,7 @@ class FiniteModes(ModeCoordinates):
         model, state = self.model, super()._place(start, is_check)
         # One half of the term is the square of the mean step. The map of batches has that already,
         # and momentum spreads a step over many examples.
-        beta = min(learner.beta for learner in model.learners)
+        beta = min(learner.momentum for learner in model.learners)
         halves = 1 if model.batch_size > 1 else 2 / (1 + beta)
         self.feedback = halves / model.size
         is_sign = any(learner.student.sign_outputs for learner in model.learners)
