@@ -45,7 +45,9 @@ def test_sangers_rule_finds_the_stronger_spike_first_and_with_its_first_unit():
     for name in two_spikes.OVERLAPS:
         assert_mean(result.simulation[name], result.theory[name])
     theory = np.abs([result.theory[name] for name in two_spikes.OVERLAPS]).T.reshape(3, 2, 2)
-    np.testing.assert_allclose(theory[-1], np.eye(2), atol=0.05)
+    # Each unit ends as Oja's rule does on a lone spike.
+    ends = np.sqrt(1 - two_spikes.ETA / (2 * (np.array(two_spikes.VARIANCES) - 1)))
+    np.testing.assert_allclose(theory[-1], np.diag(ends), atol=1e-4)
     assert theory[1, 0, 0] > 0.9 > 0.6 > theory[1, 1, 1]
 
 
@@ -53,7 +55,7 @@ def test_longer_episodes_learn_more_slowly_and_queries_need_fewer_labels():
     def final_errors(rule, t):
         result = episodes.trainer(rule, **RUNS).fit(t, times=2)
         assert_mean(result.simulation.eps_g, result.theory.eps_g)
-        return result.simulation.eps_g[:, -1].values
+        return result.simulation.eps_g[:, -1]
 
     short, long = (final_errors(episodes.Rewarded(length), 20) for length in (1, 4))
     random, chosen = (final_errors(episodes.Query(count), 5 * count) for count in (1, 3))

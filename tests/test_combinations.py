@@ -164,7 +164,8 @@ class Case:
 
     def fixed_point(self):
         found, late = self.ask(theory.fixed_point, self.rule), self.solve(self.rule, [600])
-        np.testing.assert_allclose(found.eps_g, late.eps_g.squeeze("t"), rtol=1e-4, atol=1e-7)
+        stated = found.error_estimate + late.error_estimate
+        assert stated < 1e-3 and abs(found.eps_g - late.eps_g).max() < stated + 1e-7
 
     def stability_limit(self):
         limit = self.ask(theory.stability_limit, self.rule_at, 0.5, 8)

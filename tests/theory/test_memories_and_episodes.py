@@ -219,8 +219,6 @@ def test_long_memories_and_rare_events_have_no_theory(name):
         solve(*pair(activation="linear" if name == "slow" else "sign", n=N), rule, [1])
 
 
-def test_fluctuations_and_schedules_of_a_memory_are_refused():
+def test_fluctuations_of_a_memory_are_refused():
     with pytest.raises(NoTheory, match="memory or with episodes"):
         solve(*pair(), AFTER_A_SUCCESS, [1], fluctuations=True)
-    with pytest.raises(NoTheory, match="only a Rule can be scheduled"):
-        to.theory.optimal_schedule(*pair(), to.Averaged(AFTER_A_SUCCESS, 1.0), 1, max_factor=2)

@@ -109,7 +109,7 @@ def optimal_schedule(
         refuse_without_theory(whole, start, method)
         goal = _Goal(objective, _checked_learner(whole, rule, learner))
         is_scheduled = goal.are_scheduled(whole)
-        own_rule = whole.learners[is_scheduled.argmax()].rule
+        own_rule: Any = whole.learners[is_scheduled.argmax()].rule
         model, start = goal.needed_part(whole, start)
         equations = Equations(
             model,

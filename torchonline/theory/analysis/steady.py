@@ -122,7 +122,7 @@ def polished(
             return None
         if not check:
             aside = coordinates.with_scatter(point.state, 1e-4 * coordinates.seen(point.state).Q)
-            duration = equations.time_unit / (point.averaging_rate or 1)
+            duration = equations.time_unit / (point.rate or 1)
             averaged.averages.refuse_unseen([(0.0, coordinates.seen(aside))], duration)
             refuse_fast_states(averaged, 0.0, aside, 10 * duration)
         if limit:  # an endless length has an eigenvalue too, which is negative while it goes on
@@ -187,7 +187,7 @@ class SteadySearch:
                 "leave after at inf for the steady state"
             )
         point = found.point
-        is_flat = np.abs(point.eigenvalues).min() < _FLAT * point.averaging_rate
+        is_flat = np.abs(point.eigenvalues).min() < _FLAT * point.rate
         has_moved = distance(equations.coordinates, state, point.state) > _NEARBY
         if point.equations.accuracy.is_rough and is_flat and has_moved:
             raise NoTheory(
