@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from experiments.figure import ERROR, TIME, Figure, main
 
 N, T_MAX, LABELS = 1000, 100, 10
-LENGTHS, CANDIDATES = (1, 4, 7), (1, 3, 8)
+LENGTHS, CANDIDATES = (1, 3, 5), (1, 2, 5)
 
 
 @dataclass(frozen=True)

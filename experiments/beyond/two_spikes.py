@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from experiments.figure import TIME, Figure, main
 
 N, VARIANCES, ETA, T_MAX = 10_000, (4.0, 2.0), 0.2, 40
-START = [[0.1, 0.2], [0.2, 0.1]]  # each unit begins nearer to the other's spike
+START = [[0.1, -0.2], [0.2, 0.1]]  # each unit begins nearer to the other's spike
 
 
 @dataclass(frozen=True)

@@ -180,6 +180,15 @@ def test_wrappers_around_a_stateful_rule_act_as_if_they_were_written_into_it():
     np.testing.assert_allclose(ours.Q_matrix, theirs.Q_matrix, rtol=1e-9)
 
 
+def test_the_mixing_of_an_unfinished_batch_is_not_dropped():
+    run = trainer(written(mixing=lambda s: -outer(s.field, s.field)), batch_size=8)
+    run.fit(0.3, times=2)
+    with pytest.raises(ValueError, match="ended inside a batch"):
+        run.fit(1, rule=written())
+    run.fit(0.4, times=2)
+    assert run.fit(1, times=2, rule=written()).simulation.eps_g.notnull().all()
+
+
 def test_episodes_take_no_batch_size(tmp_path):
     with pytest.raises(ValueError, match=r"learns in episodes.* leave batch_size at 1"):
         fit(single(), Rewarded(1.0), batch_size=2, log_dir=tmp_path / "run")

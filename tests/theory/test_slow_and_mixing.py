@@ -198,7 +198,7 @@ def test_sangers_rule_finds_two_spikes_in_order_as_runs_do():
 
 
 def test_a_mixing_that_grows_with_n_has_no_theory():
-    rule = written(mixing=lambda s: s.N**0.5 * s.randn(1)[..., None])
+    rule = written(modulation=error, mixing=lambda s: s.N**0.5 * s.randn(1)[..., None])
     with pytest.raises(to.theory.NoTheory, match="so large beside N"):
         solve(to.Student(500, **LINEAR), to.Teacher(500, **LINEAR), rule, [1])
 

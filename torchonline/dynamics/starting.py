@@ -63,6 +63,12 @@ class Carry:
         rows = layout.lay_out(students) if before is None else before.row_places
         scalars = {} if before is None else before.scalar_places
         zero_row, zero, kept = layout.count(rows), layout.count(scalars), self.kept_rules(model)
+        dropped = {role for role, _ in scalars.keys() - model.scalar_places.keys()}
+        if Role.MIXING_SUM in dropped and round(self.t * model.size) % model.batch_size:
+            raise ValueError(
+                "The last fit ended inside a batch, whose mixing a rule without one cannot apply. "
+                "Fit to the end of that batch first, and change the rule there."
+            )
 
         def row_sources(part: Part, place: range) -> Iterable[int]:
             role, learner = part

@@ -16,9 +16,12 @@ from ...rules import (
     WeightPerturbation,
     WeightRule,
 )
-from ...rules.wrappers import Wrapper, innermost
+from ...rules.wrappers import WrappedStatefulRule, Wrapper, innermost
 from ..learner import Learner
 from ..lesson import Lesson
+
+# The methods that only pass on the readout's change of the rule inside.
+_PASSING_ON = [kind.readout_change for kind in (Wrapper, Scheduled, WrappedStatefulRule)]
 
 
 def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
@@ -28,8 +31,8 @@ def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
     if lesson.trains_readout:
         return
     rule: Any = lesson.rule
-    while type(rule).readout_change in (Wrapper.readout_change, Scheduled.readout_change):
-        rule = rule.rule  # these wrappers only pass the readout's change on
+    while type(rule).readout_change in _PASSING_ON:
+        rule = rule.wrapper if isinstance(rule, WrappedStatefulRule) else rule.rule
     if any(map(_trains_readout, getattr(rule, "__dict__", {}).values())):
         yield (
             f"{lesson.name} holds a rule that would train the readout, but does not train it. Pass "
@@ -49,7 +52,7 @@ def _trains_readout(rule: Any) -> bool:
     method = type(rule).readout_change
     if method is GradientRule.readout_change:
         return bool(getattr(rule, "readout_eta", 0))
-    if method in (Rule.readout_change, Wrapper.readout_change, Scheduled.readout_change):
+    if method in (Rule.readout_change, *_PASSING_ON):
         return any(map(_trains_readout, getattr(rule, "__dict__", {}).values()))
     return True
 
