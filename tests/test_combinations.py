@@ -74,7 +74,10 @@ def plain(rule_at=to.GradientRule, teacher=None, **options):
 
 
 def group(**options):
-    student, teacher, rule_at, options = plain(**options)
+    def rule_at(eta):
+        return {"tutor": to.GradientRule(eta), "pupil": to.GradientRule(0.7 * eta)}
+
+    student, teacher, _, options = plain(**options)
     pupil = to.Student(N, activation="linear").initialize(teacher)
     learns_from = {"learns_from": {"pupil": "tutor"}}
     return {"tutor": student, "pupil": pupil}, teacher, rule_at, options | learns_from
@@ -129,6 +132,7 @@ class Case:
 
     def __init__(self, name):
         self.student, self.teacher, self.rule_at, self.options = MODELS[name]()
+        self.late = 80 if "batch_size" in self.options else 600  # by when the curve has settled
         self.rule, self.is_group = self.rule_at(0.5), isinstance(self.student, dict)
 
     def fit(self, replicas, times, **options):
@@ -163,12 +167,12 @@ class Case:
         assert_mean((self.runs - self.runs.mean("replica")) ** 2, curve.eps_g_std**2, floor=0)
 
     def fixed_point(self):
-        found, late = self.ask(theory.fixed_point, self.rule), self.solve(self.rule, [600])
+        found, late = self.ask(theory.fixed_point, self.rule), self.solve(self.rule, [self.late])
         stated = found.error_estimate + late.error_estimate
         assert stated < 1e-3 and abs(found.eps_g - late.eps_g).max() < stated + 1e-7
 
     def stability_limit(self):
-        limit = self.ask(theory.stability_limit, self.rule_at, 0.5, 8)
+        limit = self.ask(theory.stability_limit, self.rule_at, 1, 6)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", to.DivergenceWarning)
             below, above = (self.solve(self.rule_at(x * limit), [80]).eps_g for x in (0.8, 1.2))
@@ -177,7 +181,7 @@ class Case:
     def optimal_schedule(self):
         own = {"learner": "pupil"} if self.is_group else {}
         best = self.ask(theory.optimal_schedule, self.rule, 2, max_factor=3, knots=3, **own)
-        rules = {"tutor": self.rule, "pupil": best} if self.is_group else best
+        rules = self.rule | {"pupil": best} if self.is_group else best
         scheduled, constant = (self.solve(x, [2]).eps_g.sel(own) for x in (rules, self.rule))
         assert scheduled < constant
 

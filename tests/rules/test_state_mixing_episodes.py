@@ -189,6 +189,19 @@ def test_the_mixing_of_an_unfinished_batch_is_not_dropped():
     assert run.fit(1, times=2, rule=written()).simulation.eps_g.notnull().all()
 
 
+def test_a_later_rule_may_have_a_larger_state_than_the_predicted_spread():
+    def relaxing(count):
+        return written(initial_state=lambda _: torch.ones(count), state_change=lambda s: -s.state)
+
+    run = to.Trainer(*linear(200, 1), relaxing(1), fluctuations=True, backend="torch")
+    run.fit(0.02, times=2)
+    with pytest.warns(UserWarning, match="No fluctuations from"):
+        theory = run.fit(0.04, times=2, rule=relaxing(3)).theory
+    assert theory.rule_state_std.notnull().values.tolist() == [[True, False, False]] * 2 + [
+        [False] * 3
+    ]
+
+
 def test_episodes_take_no_batch_size(tmp_path):
     with pytest.raises(ValueError, match=r"learns in episodes.* leave batch_size at 1"):
         fit(single(), Rewarded(1.0), batch_size=2, log_dir=tmp_path / "run")

@@ -1,10 +1,12 @@
 """The one join of variables: those of learners, of fits and of a sweep's points."""
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import zip_longest
 
 import numpy as np
 
-from .variables import Values
+from .variables import SPREAD_SUFFIX, Values, is_built_in
 
 
 def concatenate_padded(parts: Sequence[Values], lengths: Sequence[int]) -> Values:
@@ -13,16 +15,23 @@ def concatenate_padded(parts: Sequence[Values], lengths: Sequence[int]) -> Value
     A variable is NaN where a part lacks it, or has fewer entries of it.
     """
     *firsts, total = np.cumsum([0, *lengths]).tolist()
-    joined = {}
-    for name in dict.fromkeys(name for part in parts for name in part):
-        present = [(first, x[name]) for first, x in zip(firsts, parts, strict=True) if name in x]
-        axes = max(array.ndim for _, array in present)
-        present = [(first, with_axes(array, axes)) for first, array in present]
-        shape = map(max, zip(*(array.shape[1:] for _, array in present), strict=True))
-        joined[name] = np.full((total, *shape), np.nan)
-        for first, array in present:
+    shapes: dict[str, list[int]] = {}  # a standard deviation shares its variable's dimensions
+    for name, array in (pair for part in parts for pair in part.items()):
+        stem, own = _stem(name), array.shape[1:]
+        shapes[stem] = [*map(max, zip_longest(shapes.get(stem, own), own, fillvalue=1))]
+    joined: Values = {}
+    for first, part in zip(firsts, parts, strict=True):
+        for name, array in part.items():
+            if name not in joined:
+                joined[name] = np.full((total, *shapes[_stem(name)]), np.nan)
+            array = with_axes(array, joined[name].ndim)
             joined[name][first:][tuple(map(slice, array.shape))] = array
     return joined
+
+
+@cache
+def _stem(name: str) -> str:
+    return name.removesuffix(SPREAD_SUFFIX) if is_built_in(name) else name
 
 
 def stack_padded(parts: Sequence[Values]) -> Values:

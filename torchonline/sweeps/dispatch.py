@@ -108,7 +108,8 @@ class _Window:
         self._waiting, self._job_for, self._receive = deque(points), job_for, receive
         self._executor, self._size, self._owns_executor = executor, size, owns_executor
         self._submitted: dict[Future[PointResult], tuple[GridPoint, PointJob]] = {}
-        self._ended: queue.SimpleQueue[Future[PointResult]] = queue.SimpleQueue()
+        # A SimpleQueue may wait past its timeout if a signal arrives, and would then hold Ctrl-C.
+        self._ended: queue.Queue[Future[PointResult]] = queue.Queue()
 
     def step(self, signals: list[int]) -> None:
         """Submit one point if there is room, and receive one if it has ended."""
