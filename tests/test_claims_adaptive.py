@@ -57,6 +57,6 @@ def test_longer_episodes_learn_more_slowly_and_queries_need_fewer_labels():
         assert_mean(result.simulation.eps_g, result.theory.eps_g)
         return result.simulation.eps_g[:, -1]
 
-    short, long = (final_errors(episodes.Rewarded(length), 20) for length in (1, 4))
-    random, chosen = (final_errors(episodes.Query(count), 5 * count) for count in (1, 3))
+    short, long = (final_errors(episodes.Rewarded(length), 20) for length in (1, 3))
+    random, chosen = (final_errors(episodes.Query(count), 5 * count) for count in (1, 2))
     assert in_standard_errors(long - short) > 4 and in_standard_errors(random - chosen) > 4

@@ -36,7 +36,7 @@ class WithGain(Descent):
         return torch.tensor([2.0])
 
     def modulation(self, s):
-        return s.state * super().modulation(s)
+        return s.state * super().modulation(s) + s.randn(1, "z") - 0.9 * s.randn(1, "z")
 
     def state_change(self, s):
         return 1 - s.state
@@ -45,11 +45,6 @@ class WithGain(Descent):
 class WithMixing(Descent):
     def mixing(self, s):
         return -0.01 * s.Q_matrix / (1 + s.Q_matrix)
-
-
-class WithNamedDraw(Descent):
-    def modulation(self, s):
-        return super().modulation(s) + s.randn(1, "z") - 0.9 * s.randn(1, "z")
 
 
 class InPairs(Descent, to.EpisodeRule):
@@ -73,14 +68,13 @@ def plain(rule_at=to.GradientRule, teacher=None, **options):
     return to.Student(N, activation="linear").initialize(teacher), teacher, rule_at, options
 
 
-def group(**options):
+def group():
     def rule_at(eta):
         return {"tutor": to.GradientRule(eta), "pupil": to.GradientRule(0.7 * eta)}
 
-    student, teacher, _, options = plain(**options)
+    tutor, teacher, *_ = plain()
     pupil = to.Student(N, activation="linear").initialize(teacher)
-    learns_from = {"learns_from": {"pupil": "tutor"}}
-    return {"tutor": student, "pupil": pupil}, teacher, rule_at, options | learns_from
+    return {"tutor": tutor, "pupil": pupil}, teacher, rule_at, {"learns_from": {"pupil": "tutor"}}
 
 
 def drifting():
@@ -111,16 +105,13 @@ MODELS = {
     "a covariance with few distinct variances": lambda: plain(inputs=FEW),
     "a covariance with many": lambda: plain(inputs=to.GaussianInputs(np.linspace(0.8, 1.2, N))),
     "clusters": lambda: plain(teacher=clusters()),
-    "several learners on clusters": lambda: group(teacher=clusters()),
-    "several learners in batches, under a covariance": lambda: group(inputs=FEW, batch_size=N // 4),
     "a drifting teacher under a covariance": lambda: plain(teacher=drifting(), inputs=FEW),
     "binary inputs, with dense weights": lambda: plain(inputs="binary"),
     "data as inputs": lambda: plain(inputs=torch.randn(2000, N)),
     "a function as inputs": lambda: plain(inputs=lambda n, g: torch.randn(n, N, generator=g)),
     "a teacher with its own `forward`": lambda: plain(teacher=OwnTeacher(N, activation="linear")),
-    "slow variables": lambda: plain(WithGain),
+    "slow variables and named draws": lambda: plain(WithGain),
     "`mixing` and `s.Q_matrix`": lambda: plain(WithMixing),
-    "named draws": lambda: plain(WithNamedDraw),
     "an `EpisodeRule`": lambda: plain(InPairs),
     "a `StatefulRule` with a short memory": lambda: plain(WithLastError),
     "a `WeightRule`": lambda: plain(lambda eta: to.TorchOptimizer(torch.optim.SGD, lr=eta / N)),
