@@ -49,7 +49,7 @@ class LengthLimit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SteadyState:
+class FinalState:
     """A fixed point, with what the search knows about how the equations approach it."""
 
     point: FixedPoint
@@ -106,7 +106,7 @@ def polished(
     reach: float,
     limit: LengthLimit | None = None,
     check: int = 0,
-) -> SteadyState | None:
+) -> FinalState | None:
     """The steady state within `reach` of `state`. A check has cruder averages and coordinates."""
     coordinates, model = equations.coordinates, equations.model
     if check and not coordinates.is_exact:
@@ -116,7 +116,7 @@ def polished(
         equations = limit.held(equations, state)
     averaging = equations.averaging(is_fine=True)
 
-    def job() -> SteadyState | None:
+    def job() -> FinalState | None:
         averaged = equations.using(averaging.build(POINTS, check))
         if (point := newton(averaged, state, reach)) is None:
             return None
@@ -129,7 +129,7 @@ def polished(
             trends = limit.trends[model.student_rows]
             rates = averaged.length_rates(0.0, point.state)[model.student_rows]
             point = point.with_modes((-trends * rates)[trends != 0])
-        return SteadyState(point, limit)
+        return FinalState(point, limit)
 
     return averaging.run(job)
 
@@ -169,7 +169,7 @@ class SteadySearch:
                 "learners would need less"
             )
 
-    def near(self, after: float) -> SteadyState:
+    def near(self, after: float) -> FinalState:
         """The fixed point that is nearest to the state at this time."""
         equations, state = self._equations, self._equations.coordinates.start
         if (period := equations.period) and after:
@@ -196,12 +196,12 @@ class SteadySearch:
             )
         return found
 
-    def in_the_end(self) -> SteadyState:
+    def in_the_end(self) -> FinalState:
         words = "Following the ODE: t = {n:.3g} [{elapsed}]"
         with ProgressBar(None, math.inf, bar_format=words) as bar:
             return self._settled(self._equations, self._equations.coordinates.start, bar, None)
 
-    def checks_of(self, found: SteadyState) -> list[SteadyState]:
+    def checks_of(self, found: FinalState) -> list[FinalState]:
         """The same state from cruder averages. One set of sample points may agree by chance."""
         numbers = (1, 2, 3) if found.point.equations.accuracy.is_rough else (1,)
         checks = [
@@ -264,7 +264,7 @@ class SteadySearch:
 
     def _settled(
         self, equations: Equations, state: State, bar: ProgressBar, limit: LengthLimit | None
-    ) -> SteadyState:
+    ) -> FinalState:
         coordinates, polish = equations.coordinates, partial(polished, self._equations, limit=limit)
         t, end = 0.0, 4 / min(self._rates(equations, state).max() or 1, 1)
         if (period := equations.period) and equations.time_unit == 1:
@@ -340,7 +340,7 @@ class SteadySearch:
             np.all(last < (_NO_LINEAR_ERROR if is_linear else _NO_ERROR) * np.fmin(first, 1))
         )
 
-    def _with_spare_units(self, state: State, t: float) -> SteadyState | None:
+    def _with_spare_units(self, state: State, t: float) -> FinalState | None:
         """Spare units creep on among states without error, with too few digits left to follow."""
         if (found := polished(self._equations, state, 0.1)) is not None:
             return replace(found, creeping=state) if found.point.is_neutral.any() else found
@@ -351,7 +351,7 @@ class SteadySearch:
             "units keep moving, and where they end cannot be solved for"
         )
 
-    def _without_length(self, state: State, trends: np.ndarray, bar: ProgressBar) -> SteadyState:
+    def _without_length(self, state: State, trends: np.ndarray, bar: ProgressBar) -> FinalState:
         """The search again, for the directions alone, with the lengths at their limits."""
         equations, lengths = self._equations, np.sqrt(self._equations.coordinates.leading_Q(state))
         model = equations.model
