@@ -27,6 +27,7 @@ from .lesson import Lesson
 from .measures import sample_overlaps
 from .model import Model
 from .network import Network, takes_majority
+from .scoring import check_errors
 from .span import factorised
 from .starting import Carry
 from .task import Task
@@ -88,16 +89,23 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
         advice=tuple(dict.fromkeys(chain(*map(likely_slips, learners, students.values())))),
     )
     _refuse_unsupported(model)
-    if config.observe is None:
-        return model
+    if config.observe is not None:
+        model = replace(model, observables=_observables(config.observe, model, moving))
+    if config.errors is not None:
+        errors = check_errors(config.errors, model.observables, networks, task, moving)
+        model = replace(model, errors=errors)
+    return model
+
+
+def _observables(observe: Any, model: Model, moving: Mapping[str, Tensor]) -> dict[str, Any]:
     sample = sample_overlaps(model)
-    functions = observables.check_observables(config.observe, sample)
+    functions = observables.check_observables(observe, sample)
     if stale := observables.stale_reads(functions, sample, moving):
         raise ValueError(
             f"A function in observe reads {stale}, which keeps its starting value until the fit "
             "ends. Read o.R, o.Q, o.T, o.readout or o.state."
         )
-    return replace(model, observables=functions)
+    return functions
 
 
 def is_unchanged(model: Model) -> bool:

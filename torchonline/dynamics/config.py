@@ -27,6 +27,7 @@ class Config:
     learns_from: Any = None
     vote: Any = None
     observe: Any = None
+    errors: Any = None
 
     @property
     def students(self) -> dict[str | None, Student]:

@@ -8,9 +8,7 @@ import numpy as np
 from .model import Model
 from .padding import stack_padded, with_axes
 from .state import State
-from .variables import Values, is_per_learner
-
-_OF_VOTERS = ("eps_vote", "eps_vote_error", "eps_mean")
+from .variables import Values, is_of_voters, is_per_learner
 
 
 def by_learner(model: Model, each: Sequence[Values], leading: int) -> Values:
@@ -41,8 +39,8 @@ def without_learners(model: Model, values: Values, chosen: np.ndarray) -> Values
             return chosen[..., 0]
         if name == "cosine_between":
             return chosen[..., None] | chosen[..., None, :]
-        if name in _OF_VOTERS:
+        if is_of_voters(name, model.errors):
             return chosen[..., list(model.voters)].any(-1)
-        return chosen if is_per_learner(name) else chosen.all(-1)
+        return chosen if is_per_learner(name, model.errors) else chosen.all(-1)
 
     return {k: np.where(with_axes(mask(k), v.ndim), np.nan, v) for k, v in values.items()}

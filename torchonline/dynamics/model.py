@@ -12,7 +12,7 @@ An engine does not know which rows are students, teachers or velocities, nor wha
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,7 @@ class Model:
     voters: tuple[int, ...]  # the numbers of the learners that vote
     observables: Mapping[str, Callable[..., Tensor]]
     advice: tuple[str, ...] = ()  # warnings of likely slips, for the caller to give once
+    errors: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)  # the user's
 
     @cached_property
     def row_places(self) -> dict[Part, range]:

@@ -3,7 +3,7 @@
 This file checks them, and computes their values.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -67,7 +67,7 @@ def check_observables(observe: Any, sample: Overlaps) -> dict[str, Observable]:
                 f"observe must map names to functions, as in {_EXAMPLE}; "
                 f"got {name!r}: {function!r}."
             )
-        if cause := _fault_of_name(name, observe):
+        if cause := fault_of_name(name, observe):
             raise ValueError(f"observe cannot use the name {name!r}: {cause}. Choose another.")
     with plain_torch():
         for name, function in observe.items():
@@ -119,7 +119,8 @@ def stale_reads(
     return next((name for name in tensors if name in read), None)
 
 
-def _fault_of_name(name: str, others: Mapping[str, Any]) -> str | None:
+def fault_of_name(name: str, others: Container[str]) -> str | None:
+    """Why a variable of the user's cannot have this name beside the `others`, or None."""
     stem = name.removesuffix(THEORY_SUFFIX)
     if is_built_in(name):
         return "a variable or dimension of the result has it"

@@ -1,19 +1,46 @@
 """The name and the dimensions of every variable of a result."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
 Values = dict[str, np.ndarray]  # variables by name
 
+THEORY_SUFFIX = "_theory"  # of a variable's second column in a table
+SPREAD_SUFFIX = "_std"  # of the theory's standard deviation of a variable
+ERROR_SUFFIX = "_error"  # of a variable's numerical error
+BUILT_IN_ERROR = "eps"  # the name of the error function behind eps_g, eps_test and so on
+
 # The dimensions after `replica` and `t`. Where there are several learners, `learner` comes first.
-_OF_EACH_LEARNER: dict[str, tuple[str, ...]] = {
-    "eps_g": (),
-    "eps_test": (),
-    "eps_train": (),
-    "eps_average": (),
-    "eps_watch": ("watched",),
+# Each error function gives these variables, by the ends of their names.
+_ERRORS_OF_EACH_LEARNER = {
+    "": (),
+    "_test": (),
+    "_train": (),
+    "_average": (),
+    "_watch": ("watched",),
+}
+_ERRORS_OF_THE_GROUP: dict[str, tuple[str, ...]] = {"_vote": (), "_mean": ()}
+
+
+def error_name(function: str, ending: str = "") -> str:
+    """The variable that an error function gives: "eps" gives eps_g, and with "_vote" eps_vote."""
+    return "eps_g" if (function, ending) == (BUILT_IN_ERROR, "") else function + ending
+
+
+def _error_variables(
+    functions: Iterable[str], endings: Mapping[str, tuple[str, ...]]
+) -> dict[str, tuple[str, ...]]:
+    return {
+        error_name(function, ending) + suffix: dimensions
+        for function in functions
+        for suffix in ("", ERROR_SUFFIX)
+        for ending, dimensions in endings.items()
+    }
+
+
+_OF_EACH_LEARNER = _error_variables([BUILT_IN_ERROR], _ERRORS_OF_EACH_LEARNER) | {
     "R_J": (),
     "R": (),
     "Q": (),
@@ -25,30 +52,49 @@ _OF_EACH_LEARNER: dict[str, tuple[str, ...]] = {
     "rule_state": (),  # and one for each axis of the state
 }
 LEARNER_DIMENSIONS = ("learner", "other_learner")
-_OF_THE_GROUP: dict[str, tuple[str, ...]] = {
-    "eps_vote": (),
-    "eps_vote_error": (),
-    "eps_mean": (),
-    "cosine_between": LEARNER_DIMENSIONS,
-}
-VARIABLES = _OF_EACH_LEARNER | _OF_THE_GROUP
+_OF_THE_GROUP = _error_variables([BUILT_IN_ERROR], _ERRORS_OF_THE_GROUP)
+VARIABLES = _OF_EACH_LEARNER | _OF_THE_GROUP | {"cosine_between": LEARNER_DIMENSIONS}
 _DIMENSIONS = frozenset(("t", "replica")).union(*VARIABLES.values())
-THEORY_SUFFIX = "_theory"  # of a variable's second column in a table
-SPREAD_SUFFIX = "_std"  # of the theory's standard deviation of a variable
 
 
-def is_per_learner(name: str) -> bool:
-    return name.removesuffix(SPREAD_SUFFIX) in _OF_EACH_LEARNER
+def names_made_from(function: str) -> list[str]:
+    """Every variable that the error function of this name may give, its own name first."""
+    names = _error_variables([function], _ERRORS_OF_EACH_LEARNER | _ERRORS_OF_THE_GROUP)
+    return [function, *(x for x in names if x != function), *(x + SPREAD_SUFFIX for x in names)]
+
+
+def is_per_learner(name: str, errors: Iterable[str] = ()) -> bool:
+    """Whether each learner has its own variable of this name. `errors` names the user's errors."""
+    own = _error_variables(errors, _ERRORS_OF_EACH_LEARNER)
+    return any(x in _OF_EACH_LEARNER or x in own for x in (name, name.removesuffix(SPREAD_SUFFIX)))
+
+
+def is_of_voters(name: str, errors: Iterable[str] = ()) -> bool:
+    return name in _error_variables([BUILT_IN_ERROR, *errors], _ERRORS_OF_THE_GROUP)
+
+
+def error_variables(errors: Iterable[str] = ()) -> list[str]:
+    """The variables that are means of the built-in error function or of the user's `errors`."""
+    endings = _ERRORS_OF_EACH_LEARNER | _ERRORS_OF_THE_GROUP
+    return [error_name(name, ending) for name in (BUILT_IN_ERROR, *errors) for ending in endings]
+
+
+def is_numerical_error(name: str, errors: Iterable[str] = ()) -> bool:
+    """Whether this is `eps_g_error` or its like, which describes a number and not a run."""
+    stem = name.removesuffix(ERROR_SUFFIX)
+    return stem != name and stem in error_variables(errors)
 
 
 def is_built_in(name: str) -> bool:
-    """Whether a variable or a dimension has this name. Any other variable is an observable."""
+    """Whether a variable or a dimension has this name. Any other variable is the user's."""
     is_variable = name.removesuffix(SPREAD_SUFFIX) in VARIABLES
     return is_variable or name in _DIMENSIONS or bool(re.fullmatch(r"rule_state_\d+", name))
 
 
 def extra_dimensions(name: str, count: int, has_learners: bool = False) -> tuple[str, ...]:
     """The dimensions of a variable after `replica` and `t`, of which it has at most `count`."""
+    if not is_built_in(name):  # only an error function's variables have any
+        return (*["learner"] * has_learners, *["watched"] * ("_watch" in name))[: max(count, 0)]
     first = ("learner",) if has_learners and is_per_learner(name) else ()
     if name.removesuffix(SPREAD_SUFFIX) == "rule_state":
         return (*first, *(f"rule_state_{axis}" for axis in range(count - len(first))))

@@ -7,7 +7,14 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ..dynamics.variables import SPREAD_SUFFIX, Values, is_built_in, is_per_learner, student_key
+from ..dynamics.variables import (
+    SPREAD_SUFFIX,
+    Values,
+    is_built_in,
+    is_numerical_error,
+    is_per_learner,
+    student_key,
+)
 
 MAIN_VARIABLES = ("eps_g", "R_J", "Q", "R")
 COUNTED_ERRORS = ("eps_test", "eps_train")  # which take the place of a missing eps_g
@@ -62,9 +69,11 @@ def _charts(
     values: Values, settings: Mapping[str, Any]
 ) -> Iterator[tuple[str, str, tuple[Any, ...], np.ndarray]]:
     """Each chart's tag, its variable, its index in that, and its curve."""
-    learners = settings.get("learners", ())
+    learners, errors = settings.get("learners", ()), settings.get("errors", ())
     for name, array in values.items():
-        if learners and is_per_learner(name):
+        if is_numerical_error(name, errors):
+            continue
+        if learners and is_per_learner(name, errors):
             for i, learner in enumerate(learners):
                 for ending, index in _entries(name, array.shape[2:], settings, learner):
                     curve = _without_padding(array[:, i][:, *index], values["Q"][:, [i]])
@@ -98,7 +107,7 @@ def _entries(
     name = name.removesuffix(SPREAD_SUFFIX)
     if not shape:
         yield "", ()
-    elif name == "eps_watch":
+    elif name.endswith("_watch"):  # eps_watch, or that of an error function
         yield from ((f"/{watched}", (i,)) for i, watched in enumerate(settings["watch"]))
     elif name == "rule_state" and len(shape) == 1:
         yield from ((f"/{i}", (i,)) for i in range(min(shape[0], _MOST_UNITS)))

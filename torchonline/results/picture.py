@@ -11,7 +11,7 @@ import xarray as xr
 
 from .._support.files import write_atomically
 from .._support.messages import warn
-from ..dynamics.variables import LEARNER_DIMENSIONS, is_built_in
+from ..dynamics.variables import ERROR_SUFFIX, LEARNER_DIMENSIONS, is_built_in
 from . import own_files
 from .charts import COUNTED_ERRORS, MAIN_VARIABLES
 from .plotting import BESIDE_EPS_G, MOST_IN_LEGEND, chosen_variable, curves_of, plot
@@ -57,6 +57,7 @@ def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
     """The main variables side by side. This thread's next overview may draw on the same figure."""
     names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
     names += [name for name in map(str, simulation.data_vars) if not is_built_in(name)]
+    names = [name for name in names if name not in (x + ERROR_SUFFIX for x in names)]
     learners = simulation.sizes.get("learner", 0)
     if "cosine_between" in names and not any(curves_of(simulation, None, "cosine_between", None)):
         names.remove("cosine_between")

@@ -72,7 +72,7 @@ def _completed(values: Values, result: PointResult, has_readout: bool, axis: int
     if has_readout and values:
         _add_fixed_readouts(values, result.settings)
     if axis is not None and "learners" not in result.settings:
-        for name in filter(is_per_learner, values):
+        for name in [x for x in values if is_per_learner(x, result.settings.get("errors", ()))]:
             values[name] = np.expand_dims(values[name], axis)
     return values
 

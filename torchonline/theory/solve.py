@@ -16,6 +16,7 @@ from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning, largest_squares
 from ..dynamics.measures import measure
 from ..dynamics.observables import Observable
+from ..dynamics.scoring import ErrorFunction
 from ..results.datasets import to_dataset
 from ..rules import Rule
 from .analysis.fluctuations import (
@@ -38,6 +39,7 @@ def solve(
     method: str = "auto",
     inputs: Any = "gaussian",
     observe: Mapping[str, Observable] | None = None,
+    errors: Mapping[str, ErrorFunction] | None = None,
     batch_size: int = 1,
     learns_from: Mapping[str, str | Sequence[str]] | None = None,
     vote: Sequence[str] | None = None,
@@ -54,7 +56,7 @@ def solve(
         times: increasing times, which need not start at 0.
         method: "analytic" takes closed-form averages, and "numeric" integrates the rule itself.
             "auto" is analytic wherever that is exact.
-        inputs, observe, batch_size, learns_from, vote: as for `Trainer`.
+        inputs, observe, errors, batch_size, learns_from, vote: as for `Trainer`.
         fluctuations: adds `eps_g_std`, `R_std` and so on: one run's standard deviation at the
             modules' N. Where that approximation ends they are NaN, with a warning.
 
@@ -72,7 +74,7 @@ def solve(
     from_zero = np.union1d([0.0], times)
     with plain_torch():
         config = Config(
-            student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe
+            student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
         )
         model, start = pose(config)
         try:

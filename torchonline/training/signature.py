@@ -29,6 +29,7 @@ from ..dynamics.model import Model
 from ..dynamics.network import Network
 from ..dynamics.observables import observable_marks
 from ..dynamics.recording import Recording, numbers_of
+from ..dynamics.scoring import error_recordings
 from ..dynamics.task import Task
 from ..dynamics.variables import student_key
 from ..models.activations import activate
@@ -192,6 +193,8 @@ def live_signature(model: Model, config: Config) -> Signature:
         exact["a function in observe"] = answers
         exact["a number that a function in observe reads"] = numbers
         exact["the formula of a function in observe"] = [x.whole_formula for x in recordings]
+    for name, found in zip(model.errors, _call_errors(model), strict=True):
+        exact[f"errors[{name!r}]"] = list(found.calls)
     exact["the rule"] = is_unchanged(model)
     return Signature(exact=exact)
 
@@ -256,6 +259,7 @@ def _model_settings(model: Model, readouts: Tensor, starts: Starts) -> dict[str,
         },
         "vote": [names[index] for index in model.voters],
         "observe": list(model.observables),
+        "errors": list(model.errors),
         "batch_size": model.batch_size > 1 and model.batch_size,
         "starts": "given" if isinstance(starts, Tensor) else starts != "shared" and starts,
     }
@@ -374,6 +378,10 @@ def _call_observables(model: Model) -> tuple[Tensor, list[Recording]]:
     return observable_marks(model.observables, sample_overlaps(model))
 
 
+def _call_errors(model: Model) -> list[Recording]:
+    return error_recordings(model.errors, model.learners[0].student, model.task)
+
+
 def _code(model: Model) -> dict[str, Any]:
     """Every number and torch call in the rules and the user's other code, as JSON can hold them."""
     own, library, recordings = [], [], []
@@ -387,6 +395,9 @@ def _code(model: Model) -> dict[str, Any]:
     for recording in _call_observables(model)[1] if model.observables else ():
         recordings.append(recording)
         own += recording.own_numbers
+    for recording in _call_errors(model):
+        recordings.append(recording)
+        own += recording.own_numbers + recording.library_numbers
     return {
         "own": [list(pair) for pair in own],
         "library": [list(pair) for pair in library],

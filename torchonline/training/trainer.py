@@ -20,6 +20,7 @@ from ..dynamics.config import Students
 from ..dynamics.description import Teachers
 from ..dynamics.model import Model
 from ..dynamics.observables import Observable
+from ..dynamics.scoring import ErrorFunction
 from ..dynamics.starting import Carry
 from ..engines.selection import BACKENDS, ENGINES
 from ..models import Teacher
@@ -66,6 +67,7 @@ class Trainer:
         starts: for the first fit. "shared" starts every replica from the student, "random" turns it
             by a random rotation for each, and a `[replicas, units, N]` tensor gives the weights.
         observe: functions of the overlaps to record, such as `{"m": lambda o: o.R[..., 0, 0]}`.
+        errors: `{"name": f}` records the mean of `f(output, target)` over the inputs, like `eps_g`.
         batch_size: this many examples meet the same weights, and their updates are then added up.
         learns_from: `{"pupil": "tutor"}` takes a learner's labels from another, or from a list of
             others in turn. The rest learn from `teacher`.
@@ -94,6 +96,7 @@ class Trainer:
         watch: Mapping[str, Teacher] | None = None,
         starts: Any = "shared",
         observe: Mapping[str, Observable] | None = None,
+        errors: Mapping[str, ErrorFunction] | None = None,
         batch_size: int = 1,
         learns_from: Tutors | None = None,
         vote: Sequence[str] | None = None,
@@ -113,6 +116,7 @@ class Trainer:
             learns_from=learns_from,
             vote=vote,
             observe=observe,
+            errors=errors,
             replicas=arguments.integer("replicas", replicas),
             engine=arguments.choice("engine", engine, ENGINES),
             backend=arguments.choice("backend", backend, BACKENDS),
@@ -146,6 +150,7 @@ class Trainer:
             learns_from=copy.deepcopy(learns_from),
             vote=[model.names[index] for index in model.voters] or None,
             observe=model.observables or None,
+            errors=model.errors or None,
         )
         self._last_model = model  # its checks and traces are reused for rules that stay the same
         self._last_run: Run | None = None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...dynamics.state import State
-from ...dynamics.variables import Values
+from ...dynamics.variables import Values, is_numerical_error
 from ..convergence import JUDGED
 from ..coordinates import Coordinates
 from ..distance import safe_divide
@@ -103,7 +103,7 @@ def _measured(coordinates: Coordinates, points: np.ndarray) -> Values:
         coordinates.measure(coordinates.unpack(part.reshape(-1, coordinates.size)))
         for part in np.split(points, range(each, len(points), each))
     ]
-    names = [name for name in parts[0] if name != "eps_vote_error"]  # it is no property of a run
+    names = [name for name in parts[0] if not is_numerical_error(name, coordinates.model.errors)]
     joined = {name: np.concatenate([part[name] for part in parts]) for name in names}
     return {name: x.reshape(*points.shape[:2], *x.shape[1:]) for name, x in joined.items()}
 

@@ -12,6 +12,7 @@ from ..._support.messages import warn
 from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
 from ...dynamics.observables import Observable
+from ...dynamics.scoring import ErrorFunction
 from ...results.datasets import to_dataset
 from ...rules import Rule
 from ..averages.unseen import LEAST_POINTS
@@ -37,6 +38,7 @@ def fixed_point(
     method: str = "auto",
     inputs: Any = "gaussian",
     observe: Mapping[str, Observable] | None = None,
+    errors: Mapping[str, ErrorFunction] | None = None,
     batch_size: int = 1,
     learns_from: Mapping[str, str | Sequence[str]] | None = None,
     vote: Sequence[str] | None = None,
@@ -46,7 +48,7 @@ def fixed_point(
     Args:
         after: the ODE is followed from the modules until this time, and the nearest state at rest
             is then solved for. A time on a plateau gives that plateau.
-        method, inputs, observe, batch_size, learns_from, vote: as for `solve`.
+        method, inputs, observe, errors, batch_size, learns_from, vote: as for `solve`.
 
     Returns:
         The variables of `solve`, without `t`; Q is inf or 0 where a sign student's length grows or
@@ -61,17 +63,19 @@ def fixed_point(
     """
     after = math.inf if after == math.inf else arguments.number("after", after, 0)
     method = arguments.choice("method", method, METHODS)
-    config = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
+    config = Config(
+        student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
+    )
     with answering("fixed point"):
         equations = equations_for(config, method, Budget(WORK))
         search = SteadySearch(equations)
         search.refuse_if_costly(_FEWEST_JACOBIANS)
         found = search.in_the_end() if after == math.inf else search.near(after)
         checks, values = search.checks_of(found), found.values()
-        errors = np.max([np.abs(values["eps_g"] - x.values()["eps_g"]) for x in checks], 0)
-        if (errors > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
-            raise NoTheory(f"the numeric averages leave its eps_g uncertain by {errors.max():.2g}")
-        error = max(float(errors.max()), found.unsettled, 2 * found.unsolved, 1e-12)
+        gaps = np.max([np.abs(values["eps_g"] - x.values()["eps_g"]) for x in checks], 0)
+        if (gaps > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
+            raise NoTheory(f"the numeric averages leave its eps_g uncertain by {gaps.max():.2g}")
+        error = max(float(gaps.max()), found.unsettled, 2 * found.unsolved, 1e-12)
         if found.point.equations.accuracy.is_rough and equations.coordinates.is_angle.any():
             # Points that hold hardly a mistake cannot tell such an error from 0.
             is_unresolved = values["eps_g"] < LEAST_POINTS / POINTS

@@ -10,8 +10,9 @@ from ..._support import arguments
 from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
 from ...dynamics.observables import Observable
+from ...dynamics.scoring import ErrorFunction
 from ...dynamics.state import State
-from ...dynamics.variables import Values
+from ...dynamics.variables import Values, is_numerical_error
 from ...results.datasets import to_dataset
 from ...rules import Rule
 from ..averages.method import FIRST_POINTS
@@ -38,6 +39,7 @@ def rates(
     method: str = "auto",
     inputs: Any = "gaussian",
     observe: Mapping[str, Observable] | None = None,
+    errors: Mapping[str, ErrorFunction] | None = None,
     batch_size: int = 1,
     learns_from: Mapping[str, str | Sequence[str]] | None = None,
     vote: Sequence[str] | None = None,
@@ -49,7 +51,7 @@ def rates(
 
     Args:
         t: the time that the rule reads.
-        method, inputs, observe, batch_size, learns_from, vote: as for `solve`.
+        method, inputs, observe, errors, batch_size, learns_from, vote: as for `solve`.
 
     Returns:
         The variables of `solve`, without `t`. `attrs["method"]` is the method used, and
@@ -60,7 +62,9 @@ def rates(
         NoTheory: a `ValueError` with the reason, if there is no theory.
     """
     t, method = arguments.number("t", t, 0), arguments.choice("method", method, METHODS)
-    config = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
+    config = Config(
+        student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
+    )
     with answering("rates"):
         equations = equations_for(config, method, Budget(WORK), t, None, is_minimal=False)
         coordinates, averaging = equations.coordinates, equations.averaging(is_fine=True)
@@ -74,11 +78,11 @@ def rates(
             each[0].refuse_unseen([(t, coordinates.seen(coordinates.start))], 1.0)
             return [_rates_of_variables(equations.using(averages), t) for averages in each]
 
-        (values, errors), *checks = averaging.run(job)
+        (values, own), *checks = averaging.run(job)
         at_start = coordinates.measure(State.stack([coordinates.start]))
-    values.pop("eps_vote_error", None)
+    values = {k: x for k, x in values.items() if not is_numerical_error(k, equations.model.errors)}
     # Two estimates with errors of one size may well be closer to each other than to the truth.
-    error = errors["eps_g"] + 2 * np.max([abs(values["eps_g"] - x["eps_g"]) for x, _ in checks], 0)
+    error = own["eps_g"] + 2 * np.max([abs(values["eps_g"] - x["eps_g"]) for x, _ in checks], 0)
     attributes: dict[str, Any] = {
         "method": "analytic" if averaging.is_analytic else "numeric",
         "error_estimate": float(np.fmax.reduce(error, None)),

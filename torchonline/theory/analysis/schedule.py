@@ -15,6 +15,7 @@ from ...dynamics.description import Teachers
 from ...dynamics.measures import measure
 from ...dynamics.model import Model
 from ...dynamics.observables import Observable
+from ...dynamics.scoring import ErrorFunction
 from ...dynamics.state import State
 from ...dynamics.variables import Values, is_per_learner
 from ...rules import Rule, Scheduled
@@ -58,6 +59,7 @@ def optimal_schedule(
     method: str = "auto",
     inputs: Any = "gaussian",
     observe: Mapping[str, Observable] | None = None,
+    errors: Mapping[str, ErrorFunction] | None = None,
     batch_size: int = 1,
     learns_from: Mapping[str, str | Sequence[str]] | None = None,
     vote: Sequence[str] | None = None,
@@ -75,7 +77,7 @@ def optimal_schedule(
         learner: in a group, whose rule is scheduled and whose variable counts. The others keep
             their rules. With None, one rule that all learners share is scheduled for all, and the
             objective must be a variable of the whole group.
-        method, inputs, observe, batch_size, learns_from, vote: as for `solve`.
+        method, inputs, observe, errors, batch_size, learns_from, vote: as for `solve`.
 
     Returns:
         A rule to train or solve with: in a group, that of the `learner`. `.factor(t)` gives its
@@ -101,7 +103,9 @@ def optimal_schedule(
             "in observe."
         )
     tolerance = arguments.number("tolerance", tolerance, 1e-4, 0.5)
-    config = Config(student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe)
+    config = Config(
+        student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
+    )
     bar = ProgressBar(None, math.inf, bar_format="Searching for a schedule: {n} tried [{elapsed}]")
 
     with answering("best schedule"), bar:
@@ -167,7 +171,7 @@ class _Goal(NamedTuple):
 
     def needed_part(self, model: Model, start: TheoryState) -> tuple[Model, TheoryState]:
         """The model and its start, without the learners that the objective does not depend on."""
-        if self.learner is None or not is_per_learner(self.objective):
+        if self.learner is None or not is_per_learner(self.objective, model.errors):
             return model, start
         part = Subgroup(model, model.depends_on[model.names.index(self.learner)])
         return part.model, part.part_of(start)
@@ -179,10 +183,10 @@ class _Goal(NamedTuple):
         numbers = [
             name
             for name, value in values.items()
-            if value.ndim == 1 + bool(model.names and is_per_learner(name))
+            if value.ndim == 1 + bool(model.names and is_per_learner(name, model.errors))
         ]
         arguments.choice("objective", self.objective, numbers)
-        if model.names and self.learner is None and is_per_learner(self.objective):
+        if model.names and self.learner is None and is_per_learner(self.objective, model.errors):
             raise ValueError(
                 f"Each learner has its own {self.objective}, so say whose to minimise: "
                 f"learner={model.names[-1]!r}. To schedule all learners alike, give an objective "

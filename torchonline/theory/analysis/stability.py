@@ -13,6 +13,7 @@ from ..._support.messages import ProgressBar
 from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
 from ...dynamics.observables import Observable
+from ...dynamics.scoring import ErrorFunction
 from ...rules import Rule
 from ..budget import WORK, Budget, NoTheory
 from ..equations import Equations
@@ -43,6 +44,7 @@ def stability_limit(
     method: str = "auto",
     inputs: Any = "gaussian",
     observe: Mapping[str, Observable] | None = None,
+    errors: Mapping[str, ErrorFunction] | None = None,
     batch_size: int = 1,
     learns_from: Mapping[str, str | Sequence[str]] | None = None,
     vote: Sequence[str] | None = None,
@@ -58,7 +60,7 @@ def stability_limit(
 
     Args:
         rule_at: makes a rule from a number, or for several learners a dict of rules.
-        method, inputs, observe, batch_size, learns_from, vote: as for `solve`.
+        method, inputs, observe, errors, batch_size, learns_from, vote: as for `solve`.
 
     Raises:
         NoTheory: a `ValueError` with the reason, if there is no such value or it is not found.
@@ -72,7 +74,9 @@ def stability_limit(
     if low == high:
         raise ValueError(f"low and high must differ, got {low:g} for both.")
     method, budget = arguments.choice("method", method, METHODS), Budget(_WORK)
-    config = Config(student, teacher, None, inputs, None, batch_size, learns_from, vote, observe)
+    config = Config(
+        student, teacher, None, inputs, None, batch_size, learns_from, vote, observe, errors
+    )
 
     def equations_at(x: float) -> Equations:
         return equations_for(replace(config, rule=rule_at(x)), method, budget)
