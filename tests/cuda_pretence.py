@@ -1,8 +1,9 @@
 """A pretended GPU, on which a whole fit runs with real numbers.
 
 Its tensors are CPU tensors that say they are on cuda:0, and that refuse what CUDA's refuse: mixed
-devices, `.numpy()` and a host generator. They divide by a number as CUDA's do. It checks
-placement and that arithmetic, and nothing else about real hardware.
+devices, `.numpy()` and a host generator. They divide by a number as CUDA's do, and refuse a batched
+QR, which CUDA does slowly. It checks placement and that arithmetic, and nothing else about real
+hardware.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -61,6 +62,8 @@ def _move(tensor, *args, device=None, dtype=None, copy=False, **_):
         elif isinstance(value, str | torch.device):
             device = value
     on_gpu = _on_gpu(tensor) if device is None else torch.device(device).type == "cuda"
+    if on_gpu != _on_gpu(tensor) and isinstance(mode := _get_current_dispatch_mode(), _HostTraffic):
+        mode.found.append("_to_copy")
     return _placed(tensor.to(dtype or tensor.dtype, copy=copy or on_gpu != _on_gpu(tensor)), on_gpu)
 
 
@@ -94,10 +97,19 @@ class _Placement(TorchFunctionMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
         if on_gpu and name in ("div", "__truediv__") and _divides_by_a_number(args, kwargs):
             func, args = torch.mul, (args[0], 1 / args[1])
+        if on_gpu and name in ("linalg_qr", "geqrf", "ormqr") and args[0].shape[:-2].numel() > 1:
+            raise RuntimeError(f"The device would take one matrix after another, in {name}")
         generator = kwargs.get("generator")
         if generator is not None and getattr(generator, "on_gpu", False) != on_gpu:
             raise RuntimeError(f"The generator is on another device, in {name}")
         return _placed(func(*args, **kwargs), on_gpu)
+
+
+class _HostTraffic(graphs.HostTraffic):
+    """Below the dispatcher the tensors are what they are, so `_move` reports its copies itself."""
+
+    def __init__(self, device):
+        super().__init__(torch.device("cpu"))
 
 
 class _Recorder(DispatchMode):
@@ -131,7 +143,6 @@ def record(work, device):
 
 @contextmanager
 def pretended_gpu():
-    traffic = graphs.HostTraffic
     replaced = {
         "torch.Generator": _MarkedGenerator,
         "torch.cuda.is_available": lambda: True,
@@ -139,8 +150,7 @@ def pretended_gpu():
         "torch.cuda.memory_reserved": lambda device: 0,
         "torch.cuda.memory_allocated": lambda device: 0,
         "torch.cuda.current_stream": lambda device: SimpleNamespace(synchronize=lambda: None),
-        # Below the dispatcher the tensors are what they are.
-        f"{graphs.__name__}.HostTraffic": lambda device: traffic(torch.device("cpu")),
+        f"{graphs.__name__}.HostTraffic": _HostTraffic,
         f"{graphs.__name__}.capture": record,
     }
     with ExitStack() as patches:

@@ -39,7 +39,7 @@ def masked(s):
 
 def graphed(kind, arguments):
     engine = kind(*arguments)
-    engine._graph = graphs.GraphedSteps(engine._step, engine._written_in_place)
+    engine._graph = graphs.GraphedSteps()
     return engine
 
 
@@ -224,9 +224,9 @@ def test_a_rule_can_write_into_a_tensor_that_it_made_without_naming_a_device():
         return f * s.field.abs()
 
     with pretended_gpu():
-        lesson, _ = checked(*modules("perceptron", GPU)[:2], Written(accumulate), replicas=1)
-        assert lesson.needs_matching
-        assert torch.equal(lesson.sample_update.change.abs(), lesson.sample.field.abs())
+        model, _ = checked(*modules("perceptron", GPU)[:2], Written(accumulate), replicas=1)
+        assert model.lessons[0].needs_matching
+        assert torch.equal(model.sample_update.change.abs(), model.sample.field.abs())
 
 
 def test_the_benchmark_says_in_one_line_that_there_is_no_gpu(monkeypatch, capsys):

@@ -265,10 +265,6 @@ class Model:
         """Whether `Update.change` is the whole change of W, in place of f."""
         return any(lesson.changes_weights for lesson in self.lessons)
 
-    @property
-    def needs_matching(self) -> bool:
-        return any(lesson.needs_matching for lesson in self.lessons)
-
     @cached_property
     def memory_shape(self) -> tuple[int, ...] | None:
         """The shape of one replica's memory, if that is a single tensor."""

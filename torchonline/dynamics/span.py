@@ -18,10 +18,11 @@ class Span:
 
     def __init__(self, rows: Tensor) -> None:
         is_finite = rows.sum(-1, keepdim=True).isfinite()
-        self._reflectors, self._scales = torch.geqrf(torch.where(is_finite, rows, 0).double().mT)
+        finite = _batches_on_host(torch.where(is_finite, rows, 0).double())
+        self._reflectors, self._scales = torch.geqrf(finite.mT)
         self.size, self.dimensions = min(rows.shape[-2:]), rows.shape[-1]
         # Lower triangular: row i uses the first i + 1 basis vectors only.
-        triangle = self._reflectors[..., : self.size, :].triu().mT
+        triangle = self._reflectors[..., : self.size, :].triu().mT.to(rows.device)
         self.coordinates = torch.where(is_finite, triangle, torch.nan).contiguous()
 
     def first(self, count: int) -> "Span":
@@ -42,11 +43,11 @@ class Span:
         if not self.size:
             return rows.double().clone()
         batch = self._scales.shape[:-1]
-        columns = rows.double().reshape(*batch, -1, rows.shape[-1]).mT
+        columns = rows.to(self._scales).reshape(*batch, -1, rows.shape[-1]).mT
         turned = torch.ormqr(
             self._reflectors[..., : self.size], self._scales, columns, True, transpose
         )
-        return turned.mT.reshape(rows.shape)
+        return turned.mT.reshape(rows.shape).to(rows.device)
 
     def split(self, weight: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The coordinates of `[..., rows, N]` in the span, and the Gram matrix of the rest."""
@@ -81,6 +82,11 @@ def directions_of(rows: Tensor, coordinates: Tensor) -> Tensor:
 
 def factorised(rows: Tensor) -> tuple[Tensor, Tensor]:
     """A lower triangular L with no negative diagonal, and orthonormal E, so that `rows` = L E."""
-    directions, triangle = torch.linalg.qr(rows.mT)
+    directions, triangle = (x.to(rows.device) for x in torch.linalg.qr(_batches_on_host(rows).mT))
     signs = torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0).to(rows).unsqueeze(-1)
     return (signs * triangle).mT.contiguous(), signs * directions.mT
+
+
+def _batches_on_host(rows: Tensor) -> Tensor:
+    """`rows`, on the host if they are several matrices: CUDA's QR launches kernels for each one."""
+    return rows.cpu() if rows.shape[:-2].numel() > 1 else rows

@@ -151,6 +151,11 @@ class Engine(ABC):
     def bytes_per_replica(cls, model: Model) -> int:
         """An estimate of the peak memory."""
 
+    @classmethod
+    def bytes_needed(cls, model: Model, replicas: int) -> int:
+        """An estimate of the peak memory, with any that is not proportional to the replicas."""
+        return replicas * cls.bytes_per_replica(model)
+
     @abstractmethod
     def _queue(self, stop: int) -> None:
         """Train up to this example number. A GPU may still be at work afterwards."""

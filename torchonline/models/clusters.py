@@ -83,10 +83,14 @@ class Clusters(nn.Module):
         return self.means.shape[-1]
 
     def sample(self, count: int, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """`[count, N]` inputs and their `[count, outputs]` labels, in float64."""
-        mixture = mixture_of(self, self.means.device)
+        """`[count, N]` inputs and their `[count, outputs]` labels, in float64.
+
+        They are drawn on the device of `generator`, and returned on that of the module.
+        """
+        device = self.means.device
+        mixture = mixture_of(self, device if generator is None else generator.device)
         clusters = mixture.draw((arguments.integer("count", count),), generator)
-        return mixture.around(clusters, generator), mixture.labels[clusters]
+        return mixture.around(clusters, generator).to(device), mixture.labels[clusters].to(device)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, clusters={len(self.means)}"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,6 +29,13 @@ class Knots:
         place = t.log1p() * ((len(self.values) - 1) / math.log1p(self.t_max))
         if len(self.values) == 1:
             return place + self.values[0]
-        passed = (place[..., None] - vars(self)["_numbers"]).clamp(0, 1)
-        factor = self.values[0] * (passed * vars(self)["_changes"]).sum(-1).exp()
+        tables = _tables_on(self, t.device) if t.device.type == "cuda" else vars(self)
+        passed = (place[..., None] - tables["_numbers"]).clamp(0, 1)
+        factor = self.values[0] * (passed * tables["_changes"]).sum(-1).exp()
         return factor.minimum(torch.full_like(factor, max(self.values)))
+
+
+@cache
+def _tables_on(knots: Knots, device: torch.device) -> dict[str, Tensor]:
+    """The knots' tensors on a GPU. They are kept, since a CUDA graph cannot copy from the host."""
+    return {name: vars(knots)[name].to(device) for name in ("_numbers", "_changes")}

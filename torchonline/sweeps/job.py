@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -20,6 +20,7 @@ import torch
 from .._support.messages import collected_warnings
 from .._support.reproducibility import (
     GLOBAL_GENERATORS,
+    fork_safe_lock,
     one_torch_thread,
     plain_torch,
     seeded_globals,
@@ -40,6 +41,9 @@ from .point_signature import callback_signature, changed_answers, has_own_fit, p
 
 # The memory of the students that points have trained, by its address.
 _trained: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+# Held during each `build`, and until the end of a fit on a GPU. Another thread that seeds a GPU's
+# generator or uses that GPU would spoil the capture of a CUDA graph, and compete for the memory.
+BUILD_OR_GPU_FIT = fork_safe_lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,14 @@ class SweepSpec:
 
 class FolderFailed(Exception):
     """Carries the error of a full disk past the handling of a point's own errors."""
+
+
+class _BuiltPoint(NamedTuple):
+    trainer: Trainer
+    config: TrainerConfig
+    model: Model
+    signature: Signature
+    identity: dict[str, Any]
 
 
 class PointJob:
@@ -101,6 +113,16 @@ class PointJob:
         return result
 
     def _build_and_fit(self) -> PointResult:
+        with BUILD_OR_GPU_FIT:
+            built = self._build()
+            if isinstance(built, PointResult):
+                return built
+            if built.model.device.type == "cuda":
+                return self._fit(built)
+        return self._fit(built)
+
+    def _build(self) -> PointResult | _BuiltPoint:
+        """Call `build`. Returns the point's result if no fit is left to do."""
         spec, control = self._spec, self.control
         with _seeded(spec.seed):
             if control.cancelled.is_set():
@@ -124,7 +146,11 @@ class PointJob:
                 return replace(self._call_own_fit(trainer, config), identity=identity)
             with plain_torch():
                 config = _with_own_teachers(config, model)
+        return _BuiltPoint(trainer, config, model, signature, identity)
 
+    def _fit(self, built: _BuiltPoint) -> PointResult:
+        spec, control = self._spec, self.control
+        trainer, config, model, signature, identity = built
         control.is_model_checked = True
         with controlled(trainer, config, control):
             trainer.fit(spec.t_max, times=spec.times)

@@ -24,7 +24,7 @@ from . import old_points
 from .assembly import assemble
 from .dispatch import Dispatcher
 from .grid import Grid, GridPoint
-from .job import SweepSpec
+from .job import BUILD_OR_GPU_FIT, SweepSpec
 from .point_result import PointResult, SweepError
 from .store import SweepStore
 
@@ -114,6 +114,8 @@ def _check_build(build: Any, grid: Grid) -> None:
         raise TypeError(f"build must be a function that returns a Trainer, got {build!r}.")
     if GLOBAL_GENERATORS._is_owned():
         raise RuntimeError("A sweep cannot run inside another's build; join their grids instead.")
+    if BUILD_OR_GPU_FIT._is_owned():
+        raise RuntimeError("A sweep cannot run inside another's fit on a GPU; run it afterwards.")
     try:
         signature = inspect.signature(build, follow_wrapped=False)
     except ValueError:  # not every callable has one

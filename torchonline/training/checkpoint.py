@@ -114,7 +114,7 @@ def write_checkpoint(path: Path, run: Run, has_ended: bool) -> None:
         values={name: torch.tensor(value) for name, value in recorded.values.items()},
     )
     header, buffer = {"format_version": FORMAT_VERSION, "torchonline": __version__}, io.BytesIO()
-    torch.save(header | vars(checkpoint), buffer)
+    torch.save(header | tree_map_only(Tensor, lambda x: x.cpu(), vars(checkpoint)), buffer)
     write_atomically(path, buffer.getbuffer())
 
 
@@ -154,6 +154,12 @@ def resumed(
 ) -> Run:
     """`start` the run as the saved fit began, and bring it to the checkpoint's state."""
     path, saved, is_replay = found
+    if (before := saved.settings["device"]) != model.device.type:
+        raise _mismatch(
+            path,
+            f"device was {before!r} and is now {model.device.type!r}, which draws other examples "
+            "from the same seed",
+        )
     if config.seed_was_drawn:
         config = replace(config, seed=saved.settings["seed"])
     points = with_stored_times(times.points, saved.planned_times.numpy())

@@ -172,7 +172,8 @@ def check_feasible(
     needs_weights = engine.name == "weights" or model.inputs.spectrum is not None
     copies_weights = start_apart and (has_weights or needs_weights)
     length = model.size if copies_weights else start_apart * (model.span.size + 4 * rows)
-    state = replicas * (engine.bytes_per_replica(model) + _COPIES_AT_A_START * 8 * rows * length)
+    starts = replicas * _COPIES_AT_A_START * 8 * rows * length
+    state = starts + engine.bytes_needed(model, replicas)
     state += working_bytes(rows * model.size, model.fixed_rows.numel())
     units = max(learner.units for learner in model.learners)
     each_learner = 6 + units * (units + task.truth_units) + task.members + len(task.watched)
@@ -190,5 +191,5 @@ def check_feasible(
         fix += ". It starts from every replica's own weights, which takes several copies of them"
     on_cpu = model.device.type == "cpu"
     arguments.fits_in_memory(what, state + record * on_cpu, model.device, fix)
-    if not on_cpu:
-        arguments.fits_in_memory(what, record, torch.device("cpu"), fix)
+    if not on_cpu:  # the replicas' starts are drawn and factorised on the host
+        arguments.fits_in_memory(what, max(record, starts), torch.device("cpu"), fix)

@@ -29,7 +29,31 @@ class TorchEngine(Engine):
 
     backend = "torch"
 
-    def __init__(self, model: Model, start: EngineStart, numbers_per_input: int) -> None:
+    @classmethod
+    def bytes_needed(cls, model: Model, replicas: int) -> int:
+        length, numbers = cls._block_size(model, replicas)
+        # A number is drawn in float32 and kept in float64. Each example also has a view, its fields
+        # and its time, and a graph has a copy of some examples.
+        each = 2 * numbers + replicas * (model.views.width + 4)
+        in_graph = GRAPH_LENGTH * (model.device.type == "cuda" and length >= GRAPH_LENGTH)
+        return super().bytes_needed(model, replicas) + 8 * (length * each + in_graph * numbers)
+
+    @classmethod
+    def _block_size(cls, model: Model, replicas: int) -> tuple[int, int]:
+        """How many examples a block has, and how many numbers each takes over all replicas."""
+        inputs = cls._numbers_per_input(model) * (1 + len(model.row_layout.drifting))
+        numbers = replicas * (inputs + model.noise.normals + model.noise.uniforms)
+        fitting = _NUMBERS_IN_BLOCK.get(model.device.type, 2**24) // numbers
+        length = min(max(1, fitting), _LONGEST_BLOCK)
+        if model.device.type == "cuda" and length > GRAPH_LENGTH:
+            length -= length % GRAPH_LENGTH
+        return length, numbers
+
+    @classmethod
+    def _numbers_per_input(cls, model: Model) -> int:
+        return model.size
+
+    def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
         self._radii = radii = self.starting_lengths[..., None]
         self._scalars = radii.new_empty(model.scalars, start.replicas).T  # strided like the fields
@@ -42,17 +66,9 @@ class TorchEngine(Engine):
         self._check_every = self.rescaling.period
         if self.ties:
             self._check_every = min(self._check_every, GRAPH_LENGTH)
-        noise = model.noise
-        numbers_per_input *= 1 + len(model.row_layout.drifting)
-        numbers = start.replicas * (numbers_per_input + noise.normals + noise.uniforms)
-        fitting = _NUMBERS_IN_BLOCK.get(model.device.type, 2**24) // numbers
-        self._block_length = min(max(1, fitting), _LONGEST_BLOCK)
-        if model.device.type == "cuda" and self._block_length > GRAPH_LENGTH:
-            self._block_length -= self._block_length % GRAPH_LENGTH
+        self._block_length = self._block_size(model, start.replicas)[0]
         self._block: tuple[int, Feed] = (-1, {})
-        self._graph = (
-            GraphedSteps(self._step, self._written_in_place) if self._graphable() else None
-        )
+        self._graph = GraphedSteps() if self._graphable() else None
 
     @abstractmethod
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
@@ -139,19 +155,16 @@ class TorchEngine(Engine):
         return (1 - update.shrinkage.to(update.change) / self._size).unsqueeze(-1)
 
     def _graphable(self) -> bool:
-        """Whether a CUDA graph can replay the steps. It cannot run Python or copy from the host."""
+        """Whether a CUDA graph can replay the steps. It cannot run users' Python."""
         model, is_long = self.model, self._block_length >= GRAPH_LENGTH
-        is_plain = model.why_needs_inputs is None and not model.needs_matching
-        return model.device.type == "cuda" and is_long and is_plain
-
-    def _written_in_place(self) -> list[Tensor]:
-        return [part for part in self._view() if part is not None]
+        return model.device.type == "cuda" and is_long and model.why_needs_inputs is None
 
     def _queue(self, stop: int) -> None:
         while self.example < stop:
             done = self.example - self.start.example
             index, offset = divmod(done, self._block_length)
             if self._block[0] != index:
+                self._block = (-1, {})  # so that a GPU never holds two blocks
                 self._block = (index, self._draw_block(index))
             if done % self._check_every == 0:
                 rescale_tensors(self.rescaling, self._rows(), self._exponents, self.form.seen)
@@ -169,7 +182,9 @@ class TorchEngine(Engine):
             self.example += count
 
     def _run(self, feeds: Feed) -> None:
-        done = 0 if self._graph is None else self._graph.run(feeds)
+        done = 0
+        if self._graph is not None:
+            done = self._graph.run(self._step, [x for x in self._view() if x is not None], feeds)
         for parts in zip(*(part[done:] for part in feeds.values()), strict=True):
             self._step(dict(zip(feeds, parts, strict=True)))
 

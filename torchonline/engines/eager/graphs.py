@@ -76,24 +76,26 @@ def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None
 
 
 class GraphedSteps:
-    """Runs `step` for `GRAPH_LENGTH` examples at a time, as a CUDA graph.
+    """Runs a step for `GRAPH_LENGTH` examples at a time, as a CUDA graph.
 
-    `step` may read nothing that varies except its feed and the tensors that `written` returns, and
-    may write only to those tensors.
+    It does not keep the step: that cycle would hold a finished engine's memory on the GPU.
     """
 
-    def __init__(self, step: Callable[[Feed], None], written: Callable[[], list[Tensor]]) -> None:
-        self._step, self._written = step, written
+    def __init__(self) -> None:
         self._buffers: Feed = {}
         self._targets: list[Tensor] = []  # held, so that no new tensor can take their addresses
         self._replay: Callable[[], None] | None = None
 
-    def run(self, feeds: Feed) -> int:
-        """Train on as many of `feeds` as fill whole graphs, and return that number of examples."""
+    def run(self, step: Callable[[Feed], None], written: list[Tensor], feeds: Feed) -> int:
+        """Train on as many of `feeds` as fill whole graphs, and return that number of examples.
+
+        `step` is the same in every call. It may read nothing that varies except its feed and the
+        `written` tensors, and may write only to those.
+        """
         whole = len(next(iter(feeds.values()))) // GRAPH_LENGTH * GRAPH_LENGTH
-        if whole and (not self._buffers or self._is_stale()):
+        if whole and (not self._buffers or self._is_stale(written)):
             self._buffers = {name: part[:GRAPH_LENGTH].clone() for name, part in feeds.items()}
-            self._capture()
+            self._capture(step, written)
         if self._replay is None:
             return 0
         for first in range(0, whole, GRAPH_LENGTH):
@@ -102,29 +104,29 @@ class GraphedSteps:
             self._replay()
         return whole
 
-    def _is_stale(self) -> bool:
+    def _is_stale(self, written: list[Tensor]) -> bool:
         """Whether the state has moved from the addresses in the graph, as it does on a restore."""
-        pairs = zip(self._targets, self._written(), strict=True)
+        pairs = zip(self._targets, written, strict=True)
         return self._replay is not None and any(a.data_ptr() != b.data_ptr() for a, b in pairs)
 
-    def _steps(self, count: int = GRAPH_LENGTH) -> None:
-        for index in range(count):
-            self._step({name: buffer[index] for name, buffer in self._buffers.items()})
+    def _capture(self, step: Callable[[Feed], None], written: list[Tensor]) -> None:
+        def steps(count: int = GRAPH_LENGTH) -> None:
+            for index in range(count):
+                step({name: buffer[index] for name, buffer in self._buffers.items()})
 
-    def _capture(self) -> None:
-        self._replay, self._targets = None, self._written()
+        self._replay, self._targets = None, written
         saved, device = [tensor.clone() for tensor in self._targets], self._targets[0].device
         try:
             # Looking first is safer than recovering from a capture that the driver has refused.
             with HostTraffic(device) as traffic:
-                self._steps(1)
+                steps(1)
             if traffic.found:
                 raise RuntimeError(
                     "it waits for the GPU or copies from the host, in "
                     f"{', '.join(sorted(set(traffic.found)))}. Write torch.where for a boolean "
                     "index, and make constants outside the rule, on the device."
                 )
-            self._replay = capture(self._steps, device)
+            self._replay = capture(steps, device)
         except RuntimeError as error:
             warn(f"The rule cannot be captured in a CUDA graph, so it runs more slowly: {error}")
         finally:

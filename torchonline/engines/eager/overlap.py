@@ -32,11 +32,15 @@ class TorchOverlap(TorchEngine):
     def bytes_per_replica(cls, model: Model) -> int:
         return 8 * (6 * model.rows * row_length(model) + 2 * model.noise.normals)
 
+    @classmethod
+    def _numbers_per_input(cls, model: Model) -> int:
+        shown = model.views.width * model.span.size * model.views.is_random
+        return row_length(model) + len(factor_freedoms(model)) + shown
+
     def __init__(self, model: Model, start: EngineStart) -> None:
-        self._basis, views = basis_size(model), model.views
+        self._basis = basis_size(model)
         width, self._freedoms = row_length(model), factor_freedoms(model)
-        shown = views.width * model.span.size * views.is_random
-        super().__init__(model, start, width + len(self._freedoms) + shown)
+        super().__init__(model, start)
         self._table = self._radii.new_empty(model.rows, width, start.replicas)  # rows of [C | P]
         self._columns = [slice(i, i + model.rows) for i in range(self._basis, width, model.rows)]
         self._factor, *self._later_factors = (self._table[:, own] for own in self._columns)  # P

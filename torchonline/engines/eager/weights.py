@@ -24,7 +24,7 @@ class TorchWeights(TorchEngine):
         return 8 * model.size * ((12 if model.changes_weights else 4) * model.rows + 2)
 
     def __init__(self, model: Model, start: EngineStart) -> None:
-        super().__init__(model, start, model.size)
+        super().__init__(model, start)
         self._weight = self._radii.new_empty(start.replicas, model.rows, model.size)
         self._fixed = self.form.fixed
         self._begin()
