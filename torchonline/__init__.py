@@ -27,6 +27,7 @@ from .rules import (
     WeightPerturbation,
     WeightRule,
 )
+from .sweeps.scan import scan
 from .sweeps.sweep import sweep
 from .training.callbacks import Callback
 from .training.rule_report import check_rule
@@ -67,6 +68,7 @@ __all__ = [
     "__version__",
     "check_rule",
     "load",
+    "scan",
     "sgn",
     "sweep",
     "theory",

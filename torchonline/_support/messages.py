@@ -12,6 +12,7 @@ from typing import Any, Self
 _OUR_FRAMES = ("torchonline.", "contextlib")  # the second runs our context managers
 _Collected = list[tuple[str, type[Warning]]]
 _collected: ContextVar[_Collected | None] = ContextVar("collected", default=None)
+_has_outer_bar = ContextVar("has_outer_bar", default=False)
 _PATIENCE = 1.0  # seconds before a progress bar appears
 
 
@@ -39,6 +40,16 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hide this thread's bars, which would write over that of a sweep or a scan."""
+    token = _has_outer_bar.set(True)
+    try:
+        yield
+    finally:
+        _has_outer_bar.reset(token)
+
+
 class ProgressBar:
     """A tqdm bar with these `options`.
 
@@ -46,7 +57,7 @@ class ProgressBar:
     """
 
     def __init__(self, shown: bool | None, total: float, **options: Any) -> None:
-        self._is_shown = _has_screen() if shown is None else shown
+        self._is_shown = (_has_screen() if shown is None else shown) and not _has_outer_bar.get()
         self._due = time.monotonic() + (0 if shown else _PATIENCE)
         self._options = options | {"total": total}
         self._bar: Any = None

@@ -5,15 +5,16 @@ import queue
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
+from typing import Any
 
 from .._support.messages import ProgressBar
 from ..results.folder import Folder
 from ..training.loop import deferred_signals
 from .grid import GridPoint
 from .helpers import HelperPool
-from .job import FolderFailed, PointJob, SweepSpec, run_point
+from .job_base import FolderFailed, Job, JobSpec, run_point
 from .point_result import PointResult, SweepError
 
 _POLL_SECONDS = 0.05
@@ -21,23 +22,43 @@ _GRACE_SECONDS = 0.3
 _MOST_SUBMITTED = 1000  # to an executor that does not say how many workers it has
 
 
+def start_workers(executor: Any) -> None:
+    """Check the argument `executor`, and make a pool of processes start them now."""
+    if executor is not None and not isinstance(executor, Executor):
+        hint = " Pass client.get_executor()." if hasattr(executor, "get_executor") else ""
+        raise TypeError(
+            f"executor must be None or an instance of concurrent.futures.Executor, got "
+            f"{executor!r}.{hint}"
+        )
+    if isinstance(executor, ProcessPoolExecutor):
+        # It forks at its first task. Later, workers would inherit the folder's lock and our
+        # signal handlers, and keep both if this process were killed.
+        executor.submit(int)
+
+
 class Dispatcher:
-    """Runs points on `executor`, or else on `threads` threads of its own.
+    """Runs a job of this `kind` for each point, on `executor` or on `threads` threads of its own.
 
     `folder` is the sweep's. Only points on the dispatcher's own threads write into it themselves.
     """
 
     def __init__(
-        self, spec: SweepSpec, executor: Executor | None, threads: int, folder: Folder | None
+        self,
+        kind: type[Job],
+        spec: JobSpec,
+        executor: Executor | None,
+        threads: int,
+        folder: Folder | None,
     ) -> None:
-        self._spec, self._executor, self._threads, self._folder = spec, executor, threads, folder
+        self._kind, self._spec = kind, spec
+        self._executor, self._threads, self._folder = executor, threads, folder
 
     def run(
         self,
         points: Sequence[GridPoint],
         receive: Callable[[GridPoint, PointResult], None],
         *,
-        trains: bool,
+        may_show_progress: bool = True,
     ) -> None:
         """Calls `receive` once for each point, in this thread and in the order that they end."""
         left = dict.fromkeys(points)
@@ -50,10 +71,10 @@ class Dispatcher:
         while left:
             with deferred_signals(with_sigterm=self._folder is not None) as signals:
                 # miniters=0 keeps the bar's clock going through a long point.
-                shown = None if trains else False
+                shown = None if may_show_progress else False
                 bar = ProgressBar(shown, len(points), unit="point", miniters=0, smoothing=0)
                 helpers = HelperPool(self._threads if self._executor is None else 0, len(left))
-                window = self._window_for(list(left), count, trains, helpers)
+                window = self._window_for(list(left), count, helpers)
                 try:
                     while left and not signals:
                         window.step(signals)
@@ -71,15 +92,14 @@ class Dispatcher:
         self,
         points: list[GridPoint],
         receive: Callable[[GridPoint, PointResult], None],
-        trains: bool,
         helpers: HelperPool,
     ) -> "_Window":
         workers = min(self._threads, len(points))
         share, spare = divmod(self._threads, workers)
         favoured = set(points[:spare])
 
-        def job_for(point: GridPoint) -> PointJob:
-            job = PointJob(self._spec, point.arguments, trains)
+        def job_for(point: GridPoint) -> Job:
+            job = self._kind(self._spec, point.arguments)
             if self._executor is None:
                 job.control.threads = share + (point in favoured)
                 job.control.predict = helpers.predict
@@ -99,7 +119,7 @@ class _Window:
     def __init__(
         self,
         points: list[GridPoint],
-        job_for: Callable[[GridPoint], PointJob],
+        job_for: Callable[[GridPoint], Job],
         receive: Callable[[GridPoint, PointResult], None],
         executor: Executor,
         size: int,
@@ -107,7 +127,7 @@ class _Window:
     ) -> None:
         self._waiting, self._job_for, self._receive = deque(points), job_for, receive
         self._executor, self._size, self._owns_executor = executor, size, owns_executor
-        self._submitted: dict[Future[PointResult], tuple[GridPoint, PointJob]] = {}
+        self._submitted: dict[Future[PointResult], tuple[GridPoint, Job]] = {}
         # A SimpleQueue may wait past its timeout if a signal arrives, and would then hold Ctrl-C.
         self._ended: queue.Queue[Future[PointResult]] = queue.Queue()
 
@@ -160,7 +180,7 @@ def _result_of(future: Future[PointResult]) -> PointResult:
         return PointResult.of_error(error)
 
 
-def _wait_for_own_threads(jobs: dict[Future[PointResult], PointJob]) -> None:
+def _wait_for_own_threads(jobs: dict[Future[PointResult], Job]) -> None:
     """Wait for cancelled fits to save a checkpoint, and interrupt builds and theories."""
     running = [future for future in jobs if not future.cancelled()]
     training = []

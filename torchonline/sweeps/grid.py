@@ -33,7 +33,7 @@ class GridPoint:
     """One combination of a grid's values."""
 
     place: tuple[int, ...]  # its index along each key
-    arguments: dict[str, Any]  # for `build`
+    arguments: dict[str, Any]  # for the user's function
     labels: dict[str, Label]
     name: str  # safe as a folder's name, and unlike any other point's
 
@@ -41,12 +41,14 @@ class GridPoint:
 class Grid:
     """A checked grid. `labels` has each key's coordinate: all numbers, booleans or text."""
 
-    def __init__(self, grid: Any) -> None:
+    def __init__(self, grid: Any, function_name: str = "build") -> None:
         if not isinstance(grid, Mapping):
             raise TypeError(f"grid must be a dict of lists, like {{'eta': [1, 2]}}; got {grid!r}.")
         if not grid:
             raise ValueError("grid must have at least one key, like {'eta': [1, 2]}; got {}.")
-        counted = _counted({_checked_key(key): _iterable(key, row) for key, row in grid.items()})
+        counted = _counted(
+            {_checked_key(key, function_name): _iterable(key, row) for key, row in grid.items()}
+        )
         values = {key: [_plain(key, value) for value in row] for key, row in counted.items()}
         self.labels = {key: _labels(key, listed) for key, listed in values.items()}
         self.shape = tuple(len(listed) for listed in values.values())
@@ -62,9 +64,9 @@ class Grid:
         ]
 
 
-def _checked_key(key: Any) -> str:
+def _checked_key(key: Any, function_name: str) -> str:
     if not isinstance(key, str) or not key.isidentifier():
-        raise ValueError(f"grid's keys must be names of build's arguments, got {key!r}.")
+        raise ValueError(f"grid's keys must be names of {function_name}'s arguments, got {key!r}.")
     if key in _RESERVED:
         raise ValueError(
             f"grid's key {key!r} clashes with a variable or dimension of the result; "

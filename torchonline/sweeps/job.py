@@ -1,68 +1,43 @@
-"""One point's work, as an executor receives it: in this process or in another.
+"""The work for one point of a sweep: building its trainer, and fitting it.
 
 No point may depend on the points before it or beside it. So each `build` runs alone, with seeded
 generators, and its trainer gets copies of what another `build` could alter.
 """
 
 import copy
-import pickle
-import threading
-import uuid
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 
-from .._support.messages import collected_warnings
 from .._support.reproducibility import (
     GLOBAL_GENERATORS,
-    fork_safe_lock,
-    one_torch_thread,
     plain_torch,
-    seeded_globals,
-    stream_key,
 )
-from .._support.version import __version__
-from ..dynamics.divergence import DivergenceWarning
 from ..dynamics.model import Model
-from ..results.folder import Folder
 from ..training.config import ResumedTimes, TrainerConfig
-from ..training.loop import FitControl
 from ..training.signature import Signature
 from ..training.store import RunStore
 from ..training.trainer import Trainer, checked_model, config_of, controlled, last_run, own_store
 from . import old_points
+from .job_base import BUILD_OR_GPU_FIT, Job, JobSpec, seeded
 from .point_result import PointResult, SweepError
 from .point_signature import callback_signature, changed_answers, has_own_fit, point_signature
 
 # The memory of the students that points have trained, by its address.
 _trained: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
-# Held during each `build`, and until the end of a fit on a GPU. Another thread that seeds a GPU's
-# generator or uses that GPU would spoil the capture of a CUDA graph, and compete for the memory.
-BUILD_OR_GPU_FIT = fork_safe_lock()
 
 
-@dataclass(frozen=True, eq=False)
-class SweepSpec:
-    """What all points share. Other threads and processes lack the caller's torch defaults."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SweepSpec(JobSpec):
+    """What all points of a sweep share. Its `function` is the user's `build`."""
 
-    build: Callable[..., Trainer]
     t_max: float
     times: Any
-    seed: int
-    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    device: torch.device = field(default_factory=torch.get_default_device)
-
-    def default_device(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.device.type == "cpu" else self.device
-
-
-class FolderFailed(Exception):
-    """Carries the error of a full disk past the handling of a point's own errors."""
+    trains: bool = True
 
 
 class _BuiltPoint(NamedTuple):
@@ -73,46 +48,13 @@ class _BuiltPoint(NamedTuple):
     identity: dict[str, Any]
 
 
-class PointJob:
-    """Builds a point's trainer, and fits it unless only its signature is wanted.
+class PointJob(Job):
+    """Builds a point's trainer, and fits it unless only its signature is wanted."""
 
-    Pickling sends it with cloudpickle, which takes along what a script or a notebook defines.
-    `control` and `place` stay behind.
-    """
+    function_name = "build"
+    spec: SweepSpec
 
-    def __init__(self, spec: SweepSpec, arguments: dict[str, Any], trains: bool) -> None:
-        self._spec, self._arguments, self._trains = spec, arguments, trains
-        self.control = FitControl(threads=1, may_show_progress=False)
-        self.place: tuple[Folder, str] | None = None  # the sweep's folder, and the point's name
-        self.thread: int | None = None  # while it runs in this process
-        self.pickled: PickledJob | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self.pickled = self.pickled or PickledJob((self._spec, self._arguments, self._trains))
-        return _arrived, (self.pickled,)
-
-    def run(self) -> PointResult:
-        self.thread = threading.get_ident()
-        try:
-            # One thread also keeps a forked worker out of OpenMP, where it would hang.
-            with one_torch_thread(), collected_warnings() as warnings:
-                result = self._build_and_fit()
-        except SweepError:
-            raise
-        except Exception as error:
-            if (store := self.control.store) is not None and store.write_error is not None:
-                raise FolderFailed from store.write_error
-            return PointResult.of_error(error)
-        finally:
-            self.thread = None
-        for message, category in warnings:
-            if issubclass(category, DivergenceWarning):
-                result.failure = message
-            else:
-                result.warnings.append(message)
-        return result
-
-    def _build_and_fit(self) -> PointResult:
+    def work(self) -> PointResult:
         with BUILD_OR_GPU_FIT:
             built = self._build()
             if isinstance(built, PointResult):
@@ -123,18 +65,15 @@ class PointJob:
 
     def _build(self) -> PointResult | _BuiltPoint:
         """Call `build`. Returns the point's result if no fit is left to do."""
-        spec, control = self._spec, self.control
-        with _seeded(spec.seed):
-            if control.cancelled.is_set():
-                raise KeyboardInterrupt
-            with spec.default_device():
-                trainer = _check_built(spec.build(**self._arguments))
+        spec, control = self.spec, self.control
+        with seeded(spec.seed):
+            trainer = _check_built(self.call_function())
             with plain_torch():
                 model, config = checked_model(trainer), config_of(trainer)
                 signature = point_signature(trainer, model)
             identity = signature.to_json()
             callbacks = {"callbacks": callback_signature(config.callbacks).to_json()}
-            if not self._trains:
+            if not spec.trains:
                 factors = old_points.error_factors(model)
                 return PointResult(identity=identity | callbacks, error_factors=factors)
             # Callbacks affect the numbers only if they stop the fit.
@@ -149,7 +88,7 @@ class PointJob:
         return _BuiltPoint(trainer, config, model, signature, identity)
 
     def _fit(self, built: _BuiltPoint) -> PointResult:
-        spec, control = self._spec, self.control
+        spec, control = self.spec, self.control
         trainer, config, model, signature, identity = built
         control.is_model_checked = True
         with controlled(trainer, config, control):
@@ -163,7 +102,7 @@ class PointJob:
 
         Like `build`, it may draw random numbers, and change what points share.
         """
-        spec = self._spec
+        spec = self.spec
         times = spec.times.given if isinstance(spec.times, ResumedTimes) else spec.times
         with (
             spec.default_device(),
@@ -172,65 +111,6 @@ class PointJob:
         ):
             result = trainer.fit(spec.t_max, times=times)
         return PointResult.of_result(trainer.result if result is None else result)
-
-
-class PickledJob:
-    """A job in transit. It is opened inside the call, where an error cannot break a pool."""
-
-    def __init__(self, content: tuple[SweepSpec, dict[str, Any], bool]) -> None:
-        self._version = __version__
-        self._nonce = uuid.uuid4().hex  # Dask would answer an equal job from its memory
-        self.refusal: str | None = None
-        try:
-            self._content = cloudpickle.dumps(content)
-        except Exception as error:  # anything's __reduce__ may raise anything
-            self.refusal = (
-                f"build, or a value of grid, cannot be sent to the executor's workers ({error}). "
-                "Make that object inside build, or use executor=None, which sends nothing."
-            )
-
-    def run(self) -> PointResult:
-        if self.refusal is not None:
-            raise SweepError(self.refusal)
-        if self._version != __version__:
-            raise SweepError(
-                f"A worker has torchonline {__version__}, and the client {self._version}; "
-                "install the same version on both."
-            )
-        try:
-            with one_torch_thread(), GLOBAL_GENERATORS:
-                spec, arguments, trains = pickle.loads(self._content)
-        except Exception as error:
-            raise SweepError(
-                f"A worker cannot load build, or a value of grid ({error!r}). Install the modules "
-                "that it needs on every worker, or define it in the script itself."
-            ) from error
-        torch.set_default_dtype(spec.dtype)
-        return PointJob(spec, arguments, trains).run()
-
-
-def _arrived(parcel: PickledJob) -> PickledJob:
-    return parcel
-
-
-def run_point(job: PointJob | PickledJob) -> PointResult:
-    return job.run()
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators for a while, also CUDA's if `build` is the first to use it."""
-    if seed >= 2**32:  # torch's CPU generator would drop the high bits
-        seed = stream_key(seed) % 2**32
-    with GLOBAL_GENERATORS:
-        had_cuda = torch.cuda.is_initialized()
-        try:
-            with seeded_globals(seed):
-                torch.cuda.manual_seed_all(seed)
-                yield
-        finally:
-            if not had_cuda:  # asking for its state would have started CUDA
-                torch.cuda.manual_seed_all(torch.initial_seed())
 
 
 def _check_built(trainer: object) -> Trainer:

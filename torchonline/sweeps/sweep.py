@@ -1,8 +1,7 @@
 """One trainer for each point of a grid, and one labelled result."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
@@ -12,9 +11,7 @@ import numpy as np
 import torch
 
 from .._support import arguments
-from .._support.messages import warn
-from .._support.reproducibility import GLOBAL_GENERATORS, one_torch_thread
-from ..dynamics.divergence import DivergenceWarning
+from .._support.reproducibility import one_torch_thread
 from ..results.folder import SWEEP, folder_for
 from ..results.result import SweepResult
 from ..training.config import ResumedTimes, check_times
@@ -22,14 +19,14 @@ from ..training.signature import Signature
 from ..training.trainer import Trainer
 from . import old_points
 from .assembly import assemble
-from .dispatch import Dispatcher
+from .dispatch import Dispatcher, start_workers
 from .grid import Grid, GridPoint
-from .job import BUILD_OR_GPU_FIT, SweepSpec
+from .job import PointJob, SweepSpec
+from .messages import all_failed, check_function, warn_once
 from .point_result import PointResult, SweepError
 from .store import SweepStore
 
 _BYTES_FOR_TIME = 64  # the least for a point: four variables, in its own result and the sweep's
-_MOST_LISTED = 10
 
 
 def sweep(
@@ -61,7 +58,7 @@ def sweep(
         resume: keep the points that `log_dir` holds, and run the others.
     """
     checked = Grid(grid)
-    _check_build(build, checked)
+    check_function("build", build, checked.labels, "a Trainer")
     fit_times = check_times(0.0, t_max, times, size=1, recorded_now=False)
     count, each = len(checked.points), len(fit_times.points)
     arguments.fits_in_memory(
@@ -70,9 +67,10 @@ def sweep(
         torch.device("cpu"),
         "lower times, or use a smaller grid",
     )
-    spec = SweepSpec(build, fit_times.end, times, arguments.integer("seed", seed, 0))
+    seed = arguments.integer("seed", seed, 0)
+    spec = SweepSpec(function=build, seed=seed, t_max=fit_times.end, times=times)
     folder = folder_for(SWEEP, log_dir, resume)
-    _start_workers(executor)
+    start_workers(executor)
 
     results: dict[GridPoint, PointResult] = {}
     store: SweepStore | None = None
@@ -88,58 +86,27 @@ def sweep(
         path = None if store is None else store.path
         try:
             if store is not None and resume:
-                results |= _finished(store, checked, Dispatcher(spec, executor, threads, None))
+                builder = Dispatcher(PointJob, replace(spec, trains=False), executor, threads, None)
+                results |= _finished(store, checked, builder)
                 stored = np.concatenate([store.times, *(x.times for x in results.values())])
                 spec = replace(spec, times=ResumedTimes(times, np.unique(stored)))
             if store is not None:
                 store.begin()
             missing = [point for point in checked.points if point not in results]
-            Dispatcher(spec, executor, threads, folder).run(missing, receive, trains=True)
+            Dispatcher(PointJob, spec, executor, threads, folder).run(missing, receive)
         except SweepError as error:
             raise ValueError(*error.args) from None
         except KeyboardInterrupt as interrupt:
             interrupt.result = assemble(checked, results, spec.seed, path)  # type: ignore[attr-defined]
             raise
         results = {point: results[point] for point in checked.points}
-        _raise_if_all_failed(results)
+        if all(result.raised for result in results.values()):
+            raise all_failed("sweep", results)
         whole = assemble(checked, results, spec.seed, path)
         if store is not None:
             store.write_result(whole)
-    _warn_once(results)
+    warn_once(results, [point for point, result in results.items() if result.failure])
     return whole
-
-
-def _check_build(build: Any, grid: Grid) -> None:
-    if not callable(build):
-        raise TypeError(f"build must be a function that returns a Trainer, got {build!r}.")
-    if GLOBAL_GENERATORS._is_owned():
-        raise RuntimeError("A sweep cannot run inside another's build; join their grids instead.")
-    if BUILD_OR_GPU_FIT._is_owned():
-        raise RuntimeError("A sweep cannot run inside another's fit on a GPU; run it afterwards.")
-    try:
-        signature = inspect.signature(build, follow_wrapped=False)
-    except ValueError:  # not every callable has one
-        return
-    try:
-        signature.bind(**grid.labels)
-    except TypeError as error:
-        raise TypeError(
-            f"build{signature} cannot be called with grid's keys, {list(grid.labels)}: {error}. "
-            "Each key must name one of its arguments, and the others need defaults."
-        ) from None
-
-
-def _start_workers(executor: Any) -> None:
-    if executor is not None and not isinstance(executor, Executor):
-        hint = " Pass client.get_executor()." if hasattr(executor, "get_executor") else ""
-        raise TypeError(
-            f"executor must be None or an instance of concurrent.futures.Executor, got "
-            f"{executor!r}.{hint}"
-        )
-    if isinstance(executor, ProcessPoolExecutor):
-        # It forks at its first task. Later, workers would inherit the folder's lock and our
-        # signal handlers, and keep both if this process were killed.
-        executor.submit(int)
 
 
 def _finished(
@@ -175,36 +142,9 @@ def _finished(
         elif new := old_points.upgraded(finished[point], rebuilt):
             upgraded[point] = new
 
-    dispatcher.run(list(signatures), compare, trains=False)
+    dispatcher.run(list(signatures), compare, may_show_progress=False)
     for point in outdated:
         store.discard(point)
     for point, result in upgraded.items():
         store.keep(point, result, has_curves=False)
     return {point: x for point, x in (finished | upgraded).items() if point not in outdated}
-
-
-def _raise_if_all_failed(results: Mapping[GridPoint, PointResult]) -> None:
-    if all(result.raised for result in results.values()):
-        error = RuntimeError(f"Every point of the sweep failed:{_listed(results)}")
-        error.add_note(f"\nThe first of them:\n{next(iter(results.values())).traceback}")
-        raise error
-
-
-def _warn_once(results: Mapping[GridPoint, PointResult]) -> None:
-    for message in dict.fromkeys(m for result in results.values() for m in result.warnings):
-        warn(message)
-    if bad := {point: result for point, result in results.items() if result.failure}:
-        # Silencing divergences must not hide errors.
-        has_errors = any(result.raised for result in bad.values())
-        warn(
-            f"{len(bad)} of {len(results)} points {'failed' if has_errors else 'diverged'}; "
-            f"result.failure has each cause:{_listed(bad)}",
-            RuntimeWarning if has_errors else DivergenceWarning,
-        )
-
-
-def _listed(results: Mapping[GridPoint, PointResult]) -> str:
-    errors_first = sorted(results.items(), key=lambda item: not item[1].raised)
-    lines = [f"\n  {point.name}: {result.failure}" for point, result in errors_first]
-    rest = len(lines) - _MOST_LISTED
-    return "".join(lines[:_MOST_LISTED]) + (f"\n  and {rest} more." if rest > 0 else "")

@@ -1,6 +1,5 @@
 """`solve`: from modules and a rule to a dataset."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
@@ -101,11 +100,10 @@ def solve(
     if trajectory.diverged_at is not None:
         are_gone = ~np.isfinite(largest_squares(model, trajectory.states[-1]))
         gone = " and ".join(x.label for x in compress(model.learners, are_gone))
-        warnings.warn(
+        warn(
             f"The theory{f' of {gone}' if model.names else ''} diverges at "
             f"t = {trajectory.diverged_at:.6g}, and is NaN from then on. "
             "A smaller learning rate may be stable.",
             DivergenceWarning,
-            stacklevel=2,
         )
     return to_dataset(values, times, learners=model.names).assign_attrs(attributes)

@@ -31,7 +31,6 @@ class FitControl:
     predict: Callable[..., Any] = operator.call  # calls the function that gives a first theory
     on_stop: Callable[[], object] = lambda: None  # is called if a callback stops the fit
     is_model_checked: bool = False  # whether nothing can have changed since the last check
-    may_show_progress: bool = True
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return FitControl, ()  # a copy of a point's trainer is no part of the sweep
@@ -87,7 +86,7 @@ class TrainingLoop:
             return True
         run.was_stopped = False
         chunk = run.first_chunk(point_by_point=bool(config.callbacks))
-        bar = time_bar(self._control.may_show_progress and config.progress, run.times.end)
+        bar = time_bar(config.progress, run.times.end)
         due, has_called_back = time.monotonic() + CHECKPOINT_SECONDS, True
         try:
             while not run.is_done:
