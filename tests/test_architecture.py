@@ -15,9 +15,9 @@ PACKAGE = Path(to.__file__).parent
 # A module may import its own package and any earlier layer. Those of one layer stay apart.
 LAYERS = [
     {"_support"},
-    {"models", "rules"},
+    {"models", "rules", "compiler"},
     {"dynamics"},
-    {"compiler", "results"},
+    {"results"},
     {"engines", "theory"},
     {"training"},
     {"sweeps"},

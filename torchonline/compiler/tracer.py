@@ -21,8 +21,6 @@ from .._support.torch_internals import (
     tree_map_only,
     writes_in_place,
 )
-from ..dynamics.lesson import Lesson
-from ..dynamics.model import Model
 from .operations import OPERATIONS
 from .program import INPUT_PARTS, CannotCompile, Program, ProgramFrame, consecutive
 from .reductions import look_up, reduce
@@ -43,10 +41,12 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _DTYPES = {torch.float64, torch.float32, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 
+Traceable = Any  # a `Lesson` or a `Model`. Their package uses this one, so they cannot be imported.
+
 _programs: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
 
 
-def trace(lesson: Lesson | Model) -> Program:
+def trace(lesson: Traceable) -> Program:
     """The program from fields to update, with the activation and the noise. It is cached.
 
     The program may hold operations that cannot be compiled. Raises `CannotCompile` if there is no
@@ -62,14 +62,14 @@ def trace(lesson: Lesson | Model) -> Program:
     return _programs[lesson.recording]
 
 
-def given_parts(lesson: Lesson | Model) -> dict[str, Tensor]:
+def given_parts(lesson: Traceable) -> dict[str, Tensor]:
     """The sample examples of `lesson` as the inputs of its program, each `[batch, ...]`."""
     sample = vars(lesson.sample) | {"memory": lesson.sample_memory}
     nothing = lesson.sample.field[:, :0]
     return {name: nothing if sample[name] is None else sample[name] for name in INPUT_PARTS}
 
 
-def _trace(lesson: Lesson | Model) -> Program:
+def _trace(lesson: Traceable) -> Program:
     given = {name: part.contiguous().clone() for name, part in given_parts(lesson).items()}
     widths = [part[0].numel() for part in given.values()]
     widths += [
@@ -99,6 +99,27 @@ def _trace(lesson: Lesson | Model) -> Program:
         if slots
     }
     return tracer.build.finish(results)
+
+
+def trace_function(
+    function: Callable[..., Tensor], given: dict[str, Tensor], outputs: int
+) -> Program:
+    """The program of `function(*given.values())`, whose answer is the frame's `change`.
+
+    `given` has some of the frame's inputs by name. All tensors are `[batch, width]`.
+    """
+    given = {name: part.contiguous().clone() for name, part in given.items()}
+    widths = [given[name].shape[1] if name in given else 0 for name in INPUT_PARTS]
+    frame = ProgramFrame(*consecutive([*widths, outputs, 0, 0, 0, 0]))
+    tracer = _ProgramTracer(ProgramBuilder(frame), len(next(iter(given.values()))))
+    try:
+        for name, part in given.items():
+            tracer.assign(part, np.array(getattr(frame, name), int))
+        with tracer:
+            answer = function(*given.values())
+        return tracer.build.finish({frame.change: tracer.symbol(answer).slots[0]})
+    except Exception as error:  # torch has more kinds of tensor than are known here
+        raise CannotCompile(f"tracing it failed with {error!r}") from error
 
 
 class _ProgramTracer(DispatchMode):
