@@ -5,7 +5,7 @@ import sys as _sys
 from . import theory
 from ._support.version import __version__
 from .dynamics.divergence import DivergenceWarning
-from .models import Clusters, EnsembleTeachers, GaussianInputs, Student, Teacher, sgn
+from .models import Bias, Clusters, EnsembleTeachers, GaussianInputs, Student, Teacher, sgn
 from .results.result import Result, load
 from .rules import (
     DNP,
@@ -42,6 +42,7 @@ __all__ = [
     "SNP",
     "AdaTron",
     "Averaged",
+    "Bias",
     "Callback",
     "Clusters",
     "DivergenceWarning",

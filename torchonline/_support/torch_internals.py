@@ -57,7 +57,8 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def with_own_tensors(module: Module) -> Module:
-    """A copy that shares everything with `module` except its parameters and buffers."""
+    """A copy that shares everything with `module` except its parameters, buffers and layers."""
     twin = copy.copy(module)
-    twin._parameters, twin._buffers = copy.deepcopy((module._parameters, module._buffers))
+    own = module._parameters, module._buffers, module._modules
+    twin._parameters, twin._buffers, twin._modules = copy.deepcopy(own)
     return twin

@@ -6,14 +6,17 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._support import arguments
 from ..models import Student
+from ..models.heads import ModuleHead, trainable_parameters
+from ..models.student import readout_tensors
 from ..rules.followers import split
 from . import observables
 from .checks import rule_check
 from .checks.advice import likely_slips
+from .checks.head_check import refuse_stale_reads
 from .config import Config
 from .description import (
     check_pair,
@@ -51,6 +54,9 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
     _refuse_shared_weights(students)
     factor = _teacher_factor(task, carry)
     moving = _moving_tensors(config, modules, factor is not None)
+    for network in (*networks, task.teacher, *(pair[0] for pair in task.watched.values())):
+        if isinstance(network.head, ModuleHead):
+            refuse_stale_reads(network.head, moving)
     learners = []
     for index, (name, student) in enumerate(students.items()):
         network = networks[index]
@@ -75,8 +81,11 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
         )
         turns = _turns(index, networks, tutors[index], task, check_lesson)
         is_readout_free = carry.readouts_differ or any(x.lesson.trains_readout for x in turns)
-        if is_readout_free and network.readout is not None:
-            network = replace(network, is_classifier=False)
+        if is_readout_free:
+            network = replace(
+                network, is_classifier=network.head.is_classifier(network.readout, True)
+            )
+            _refuse_shared_parameters(network.label, modules, config)
         learners.append(Learner(name, rules[index], network, turns, beta or 0.0, rate))
 
     model = Model(
@@ -135,6 +144,19 @@ def _refuse_shared_weights(students: Mapping[str | None, Student]) -> None:
             raise ValueError(
                 f"{student_key(first)} and {student_key(name)} are one module, or share their "
                 "weights. Give each its own, such as copy.deepcopy(student)."
+            )
+
+
+def _refuse_shared_parameters(label: str, students: Mapping[str, Student], config: Config) -> None:
+    """Refuse a trained head that is another network's too, which the end of a fit would change."""
+    others: dict[str, Any] = {key: x for key, x in students.items() if key != label}
+    others |= {f"watch[{name!r}]": x for name, x in (config.watch or {}).items()}
+    own = {x.data_ptr() for x in trainable_parameters(students[label].head).values()}
+    for other, module in (others | {"teacher": config.teacher}).items() if own else ():
+        if isinstance(module, nn.Module) and own & {x.data_ptr() for x in module.parameters()}:
+            raise ValueError(
+                f"{label} and {other} share the parameters of a head, so training one would change "
+                "the other. Give each its own, such as copy.deepcopy(head)."
             )
 
 
@@ -224,8 +246,11 @@ def _moving_tensors(
     found = {
         f"{label}.{name}": tensor
         for label, student in students.items()
-        for name in ("weight", "readout", "examples_seen")
-        if (tensor := getattr(student, name)) is not None
+        for name, tensor in {
+            "weight": student.weight,
+            **readout_tensors(student),
+            "examples_seen": student.examples_seen,
+        }.items()
     }
     return found | ({"teacher.weight": config.drifting_weight} if teacher_moves else {})
 

@@ -11,16 +11,14 @@ from .._support import arguments
 from .._support.reproducibility import seeded_globals
 from .._support.torch_internals import has_forward_hooks
 from ..models import Clusters, EnsembleTeachers, Student, Teacher
-from ..models.activations import (
-    check_activation,
-    in_float64,
-)
-from ..models.curves import Curve, are_signs, is_classifier
+from ..models.curves import are_signs
 from ..models.ensemble import ORDERS
+from ..models.heads import ModuleHead, UnitHead
 from ..models.inputs import InputModel, describe_clusters, describe_inputs
-from ..models.perceptron import Perceptron, check_weight_shape
+from ..models.perceptron import Perceptron, check_weight_shape, frozen_head
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from ..models.value_sets import SIGNS, trace_values
+from .checks.head_check import check_pure_head
 from .network import Network
 from .task import Task
 from .variables import check_label
@@ -34,9 +32,7 @@ def describe_student(student: Student, label: str = "student") -> Network:
     """The student without its weights, which may hold NaN."""
     if not isinstance(student, Student):
         raise TypeError(f"{label} must be a Student, got {type(student).__name__}.")
-    _refuse_own_behaviour(
-        label, student, Student, "Pass activation= or readout=, or write a WeightRule."
-    )
+    _refuse_own_behaviour(label, student, Student, "Pass head=, or write a WeightRule.")
     _check_weight(label, student)
     dtype = arguments.weight_dtype(f"{label}.weight.dtype", student.weight.dtype)
     return replace(
@@ -205,12 +201,11 @@ def _labeller(labels: Tensor) -> Network:
     return Network(
         label="The clusters",
         units=outputs,
-        activation=activation,
+        head=UnitHead(activation, outputs, labels.device),
         readout=None,
         noise_var=0.0,
         flip_prob=0.0,
         device=labels.device,
-        curve=Curve(activation, labels.device),
         outputs=outputs,
         is_classifier=has_signs,
     )
@@ -267,7 +262,8 @@ def starting_scalars(student: Network) -> Tensor:
     """The student's own θ, checked as an initial condition."""
     if (readout := student.readout) is None:
         return torch.empty(0, dtype=torch.float64, device=student.device)
-    arguments.finite_tensor(f"{student.label}.readout", readout)
+    part = "head" if student.activation is None else "readout"
+    arguments.finite_tensor(f"{student.label}.{part}", readout)
     return readout
 
 
@@ -282,19 +278,20 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
                 f"got shape {tuple(readout.shape)}."
             )
     device = shape.weight.device
-    activation = in_float64(check_activation(f"{name}.activation", shape.activation, device))
-    curve = Curve(activation, device)
+    head = frozen_head(name, shape, isinstance(shape, Student))
+    if isinstance(head, ModuleHead):
+        check_pure_head(head)
+        readout = head.start
     return Network(
         label=name,
         units=shape.units,
         device=device,
-        activation=activation,
+        head=head,
         readout=None if readout is None else readout.detach().to(device, torch.float64, copy=True),
         noise_var=arguments.number(f"{name}.noise_var", noise.noise_var, 0),
         flip_prob=arguments.number(f"{name}.flip_prob", getattr(noise, "flip_prob", 0.0), 0, 1),
-        curve=curve,
-        outputs=shape.units if readout is None else 1,
-        is_classifier=is_classifier(curve, readout),
+        outputs=head.outputs,
+        is_classifier=head.is_classifier(readout),
     )
 
 
@@ -342,21 +339,22 @@ def _check_values(name: str, rows: Tensor) -> None:
 def _check_outputs(teacher: Network, student: Network) -> None:
     name, label = teacher.label, student.label
     if teacher.outputs != student.outputs:
+        has_head = None in (teacher.activation, student.activation)
+        fix = "heads of the same width" if has_head else "the same units, or a readout"
         raise ValueError(
             f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the {label} has "
-            f"{student.outputs} (units={student.units}); give both the same units, or a readout."
+            f"{student.outputs} (units={student.units}); give both {fix}."
         )
 
 
 def _check_signs(teacher: Network, student: Network) -> None:
     """Refuse a pair of which it is not known whether they are classifiers."""
     networks = {teacher.label: teacher, student.label: student}
-    if all(
-        x.is_classifier or (x.gain and x.curve.may_give_signs(x.gain)) for x in networks.values()
-    ):
+    if all(x.is_classifier or x.head.may_give_signs(x.readout) for x in networks.values()):
         for whose in (whose for whose, x in networks.items() if not x.is_classifier):
+            part = "head" if networks[whose].activation is None else "activation"
             raise ValueError(
-                f"{whose}.activation seems to answer only ±1, but its torch operations do not "
+                f"{whose}.{part} seems to answer only ±1, but its torch operations do not "
                 "prove that, so its error could be off by a factor of 2. Write it with "
                 "torchonline.sgn, or as torch.where(condition, 1.0, -1.0), and without NumPy."
             )

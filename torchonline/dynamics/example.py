@@ -9,15 +9,19 @@ from torch import Tensor
 
 from .._support import arguments
 from ..models.activations import activate
+from ..models.heads import Backward, UnitHead
 from ..rules import Rule, Signals, StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
 from .network import Network
 from .task import Task
 
-GIVE_A_READOUT = "Make it with readout='sum', 'mean' or one number for each unit."
+GIVE_A_READOUT = (
+    "Make it with readout='sum', 'mean' or one number for each unit, or with a head that is an "
+    "nn.Module with trainable parameters."
+)
 GIVE_A_STATE = "Give a Rule an initial_state(self, units) that returns them as a 1-D tensor."
-SHAPE_OF = {"readout_change": "s.field", "state_change": "s.state", "mixing": "s.Q_matrix"}
+SHAPE_OF = {"readout_change": "s.readout", "state_change": "s.state", "mixing": "s.Q_matrix"}
 _NO_TEACHER = "but Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
 
 
@@ -148,6 +152,39 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
             raise RuleError(f"The rule reads s.readout, but the student has none. {GIVE_A_READOUT}")
         return student.readout
 
+    def hidden(_: Signals) -> Tensor:
+        if student.activation is None:
+            raise RuleError(
+                "The rule reads s.hidden, which a student with a head does not have. For the "
+                "gradient by the head's parameters, read s.backward(error)[1]."
+            )
+        return activate(student.activation, example.field)
+
+    def slope(signals: Signals) -> Tensor:
+        if isinstance(student.head, UnitHead):
+            return student.head.slope(example.field, student.readout)
+        if student.outputs > 1:
+            raise RuleError(
+                f"The rule reads s.slope, but the student's head has {student.outputs} outputs, "
+                "each with its own slope. For error · slope, read s.backward(error)[0]."
+            )
+        return signals.backward(torch.ones_like(example.field[..., :1]))[0]
+
+    def backward(_: Signals) -> Backward:
+        linearised = student.linearised(example.field)
+        shape = (*example.field.shape[:-1], student.outputs)
+
+        def checked(error: Tensor) -> tuple[Tensor, Tensor]:
+            if not isinstance(error, Tensor) or error.shape != shape:
+                found = list(error.shape) if isinstance(error, Tensor) else repr(error)
+                raise RuleError(
+                    f"s.backward takes a tensor with the shape of s.output, here {list(shape)}; "
+                    f"got {found}."
+                )
+            return linearised(error)
+
+        return checked
+
     def state(_: Signals) -> Tensor:
         if example.scalars.shape[-1] == student.readout_size:
             raise RuleError(f"The rule reads s.state, but has no slow variables. {GIVE_A_STATE}")
@@ -160,11 +197,12 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
 
     sources: dict[str, Callable[[Signals], Any]] = {
         "field": lambda _: example.field,
-        "hidden": lambda _: activate(student.activation, example.field),
+        "hidden": hidden,
         "readout": readout,
         "output": lambda _: noisy(student, example.field, "output"),
         "target": target,
-        "slope": lambda _: student.slope(example.field),
+        "slope": slope,
+        "backward": backward,
         "t": lambda _: example.t,
         "Q": lambda _: example.Q,
         "Q_matrix": overlaps_of_units,

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ..rules.base import AnyRule
@@ -95,8 +94,8 @@ class Learner:
 
     @cached_property
     def needs_direction(self) -> bool:
-        """Whether its activation jumps at 0, so that even a vanishing unit's direction matters."""
-        return bool(np.ptp(self.student.curve(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
+        """Whether its answer jumps at 0, so that even a vanishing unit's direction matters."""
+        return self.student.head.jumps_at_zero(self.student.readout)
 
     def passing(self, ends: Any, batch_size: int, in_limit: bool = False) -> dict[Role, Passing]:
         """How one example moves the row of each role, apart from the shrinkage.

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from .._support.torch_internals import tree_leaves, tree_map_only
+from .._support.matching import MatchTensors
 from ..rules import StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
@@ -22,7 +21,6 @@ from .recording import Recording
 from .task import Task
 
 _LARGEST_MIXING = 0.05
-_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Lesson:
     rule: AnyRule
     draws: tuple[Draw, ...]  # the columns of Example.normals and Example.uniforms, noise included
     reads: frozenset[str]  # the signals that the rule reads; R_J brings Q and R with it
-    needs_matching: bool  # whether it has to run under MatchSignals
+    needs_matching: bool  # whether it has to run under MatchTensors
     sample: Example  # made-up examples, in a batch whose length no other axis has
     sample_memory: Any
     sample_update: Update  # the rule's answer to the sample
@@ -76,7 +74,7 @@ class Lesson:
     def __call__(self, example: Example, memory: Any = None) -> Update:
         """The rule's answer, in the fields' dtype. `example` has one batch axis."""
         signals = build_signals(self.student, self.task, example, Dealer(example))
-        with MatchSignals(example.field) if self.needs_matching else nullcontext():
+        with MatchTensors(example.field) if self.needs_matching else nullcontext():
             answer = ask(self.rule, example, signals, memory)
         return as_update(answer, example, self.student.readout_size)
 
@@ -179,32 +177,3 @@ def initial_memory(rule: AnyRule, weight: Tensor) -> Any:
         )
     state = torch.atleast_1d(torch.as_tensor(state).detach())
     return state.to(weight.device, torch.float64).expand(len(weight), *state.shape).clone()
-
-
-class MatchSignals(TorchFunctionMode):
-    """Brings a rule's constants to the signals' dtype and device, where torch would refuse them."""
-
-    def __init__(self, like: Tensor) -> None:
-        super().__init__()
-        self._like = like
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        kwargs = kwargs or {}
-        if name == "__setitem__" and isinstance(args[2], Tensor):
-            return func(*args[:2], args[2].to(args[0]))
-        leaves = tree_leaves((args, kwargs))
-        meets_signal = any(isinstance(v, Tensor) and v.dtype == self._like.dtype for v in leaves)
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        written = args[0] if is_in_place or name in _AUGMENTED else kwargs.get("out")
-
-        def matched(value: Tensor) -> Tensor:
-            widens = meets_signal and value.is_floating_point() and value is not written
-            return value.to(self._like) if widens else value.to(self._like.device)
-
-        args, kwargs = tree_map_only(Tensor, matched, (args, kwargs))
-        result = func(*args, **kwargs)
-        if self._like.device.type == "cpu":
-            return result
-        # What the rule makes goes there at once, or writing into it would change only a copy.
-        return tree_map_only(Tensor, lambda value: value.to(self._like.device), result)

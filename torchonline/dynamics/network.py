@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.activations import Activation, activation_slope
+from ..models.activations import Activation
 from ..models.curves import Curve, lone_weight
-from ..models.perceptron import respond
+from ..models.heads import Backward, Head, UnitHead
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,16 +19,30 @@ class Network:
 
     label: str  # what messages call it
     units: int
-    activation: Activation
+    head: Head
     readout: Tensor | None  # float64; in `with_scalars` it has batch axes too
     noise_var: float
     flip_prob: float
     device: torch.device
-    curve: Curve  # the activation
     outputs: int
     is_classifier: bool  # whether every output is ±1 throughout the fit
     dtype: torch.dtype = torch.float64  # of its module
     spherical: bool = False  # whether its units keep their starting lengths
+
+    @property
+    def activation(self) -> Activation | None:
+        """The activation of a `UnitHead`, and None for any other head."""
+        return self.head.activation
+
+    @property
+    def curve(self) -> Curve:
+        assert isinstance(self.head, UnitHead)
+        return self.head.curve
+
+    @property
+    def has_unit_outputs(self) -> bool:
+        """Whether each output is the activation of one unit."""
+        return self.activation is not None and self.readout is None
 
     @property
     def sign_outputs(self) -> bool:
@@ -38,7 +52,7 @@ class Network:
     @property
     def has_field_noise(self) -> bool:
         """Whether `noise_var` is added to the fields, and not to the outputs."""
-        return self.readout is None and self.is_classifier
+        return self.is_classifier and (self.readout is None or self.activation is None)
 
     @property
     def answering_units(self) -> np.ndarray:
@@ -54,7 +68,9 @@ class Network:
     @property
     def polarity(self) -> int:
         """±1 for a classifier that answers ± the sign of a field, and otherwise 0."""
-        return round(self.gain * self.curve.height_of_step) if self.is_classifier else 0
+        if not self.is_classifier or self.activation is None:
+            return 0
+        return round(self.gain * self.curve.height_of_step)
 
     def with_scalars(self, scalars: Tensor) -> "Network":
         """The student whose θ, `[..., count]`, is given."""
@@ -62,7 +78,7 @@ class Network:
 
     @property
     def readout_size(self) -> int:
-        return 0 if self.readout is None else self.units
+        return 0 if self.readout is None else self.readout.shape[-1]
 
     def readout_in(self, scalars: Any) -> Any:
         """The readout's part of a student's θ. The rest is its rule's slow variables."""
@@ -73,19 +89,19 @@ class Network:
         """Whether the two would answer alike, given the same weights and readout."""
         if self.units != other.units or (self.readout is None) != (other.readout is None):
             return False
+        if self.activation is None or other.activation is None:
+            return self.head.is_same(other.head)
         # The mean of two classifiers with other readouts would be no classifier.
         ours, theirs = (
             (x.gain, *x.answering_units) if x.is_classifier else None for x in (self, other)
         )
-        return ours == theirs and self.curve.is_same(other.curve)
+        return ours == theirs and self.head.is_same(other.head)
 
     def respond(self, field: Tensor) -> Tensor:
-        readout = None if self.readout is None else self.readout.to(field)
-        return respond(self.activation, readout, field)
+        return self.head.respond(field, self.readout)
 
-    def slope(self, field: Tensor) -> Tensor:
-        slope = activation_slope(self.activation, field)
-        return slope if self.readout is None else slope * self.readout.to(field)
+    def linearised(self, field: Tensor) -> Backward:
+        return self.head.linearised(field, self.readout)
 
 
 def takes_majority(voters: Sequence[Network], teacher: Network) -> bool:

@@ -88,7 +88,10 @@ class Carry:
             if role in (Role.SHRINKAGE_SUM, Role.MIXING_SUM):
                 return old or [zero] * len(place)
             readout: Sequence[int] = old[:size] or [zero] * size
-            state: Sequence[int] = old[size:] if index in kept else [zero] * (len(place) - size)
+            slow = len(place) - size
+            state: Sequence[int] = (
+                old[len(old) - slow :] if index in kept and old else [zero] * slow
+            )
             if role is Role.READOUT and readouts is not None:
                 readout = range(*firsts[index : index + 2])
             if role is Role.READOUT and index not in kept:

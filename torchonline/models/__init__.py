@@ -4,7 +4,8 @@ from .activations import sgn
 from .clusters import Clusters
 from .covariance import GaussianInputs
 from .ensemble import EnsembleTeachers
+from .heads import Bias
 from .student import Student
 from .teacher import Teacher
 
-__all__ = ["Clusters", "EnsembleTeachers", "GaussianInputs", "Student", "Teacher", "sgn"]
+__all__ = ["Bias", "Clusters", "EnsembleTeachers", "GaussianInputs", "Student", "Teacher", "sgn"]

@@ -155,11 +155,6 @@ def lone_weight(readout: Tensor | None) -> float:
     return float(readout.sum()) if int(readout.count_nonzero()) == 1 else 0.0
 
 
-def is_classifier(curve: Curve, readout: Tensor | None) -> bool:
-    """Whether a network is proved to answer only ±1."""
-    return bool(gain := lone_weight(readout)) and curve.gives_signs(gain)
-
-
 class _MarginReader(DispatchMode):
     """Lists the margins of each operation: the values at whose levels it may jump or kink."""
 

@@ -18,7 +18,7 @@ _ROUNDING = 1e-12  # 0.7**2 is not 0.49
 class EnsembleTeachers(nn.Module):
     """K teachers B_k around the true teacher A; `weight` is `[count, units, in_features]`.
 
-    Members have the truth's lengths, activation and readout, but their own noise. The model is
+    Members have the truth's lengths and head, but their own noise. The model is
     that of Utsumi, Miyoshi and Okada, "Statistical Mechanics of Nonlinear On-line Learning for
     Ensemble Teachers".
 

@@ -1,4 +1,4 @@
-"""What teachers and students share: units with an activation, and an optional readout."""
+"""What teachers and students share: units, and the head that follows their fields."""
 
 from typing import Any
 
@@ -6,12 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
-from .activations import Activation, activate, check_activation
-
-
-def respond(activation: Activation, readout: Tensor | None, field: Tensor) -> Tensor:
-    value = activate(activation, field)
-    return value if readout is None else (value * readout).sum(-1, keepdim=True)
+from .activations import Activation, check_activation
+from .heads import Head, HeadFunction, ModuleHead, UnitHead, call_head, check_head, unit_outputs
 
 
 def standard_normal(shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
@@ -70,7 +66,9 @@ class Perceptron(nn.Module):
     """`forward(x)` is `respond(field(x))`, free of noise."""
 
     weight: Tensor
+    activation: Activation | None
     readout: Tensor | None
+    head: HeadFunction | None
 
     def _set_up(
         self,
@@ -78,6 +76,7 @@ class Perceptron(nn.Module):
         units: Any,
         activation: Any,
         readout: Any,
+        head: Any,
         noise_var: Any,
         device: Any,
         dtype: Any,
@@ -86,7 +85,14 @@ class Perceptron(nn.Module):
         n, units = arguments.integer("in_features", in_features), arguments.integer("units", units)
         device = arguments.device(device)
         dtype = arguments.weight_dtype("dtype", dtype or torch.get_default_dtype())
-        self.activation = check_activation("activation", activation, device)
+        if head is None:
+            activation = "sign" if activation is None else activation
+            self.activation, self.head = check_activation("activation", activation, device), None
+        else:
+            _refuse_beside_head("", activation, readout)
+            self.activation, self.head = None, check_head("head", head)
+            if isinstance(head, nn.Module):
+                head.to(device)
         self.noise_var = arguments.number("noise_var", noise_var, 0)
         arguments.fits_in_memory(
             f"A weight of {units} × {n}", 20 * units * n, device, "lower in_features or units"
@@ -109,14 +115,41 @@ class Perceptron(nn.Module):
 
     def respond(self, field: Tensor) -> Tensor:
         """The answer to these fields: `[..., units]` to `[..., outputs]`."""
-        return respond(self.activation, self.readout, field)
+        if self.head is not None:
+            return call_head(self.head, field)
+        return unit_outputs(self.activation, self.readout, field)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.respond(self.field(x))
 
     def extra_repr(self) -> str:
         readout = "" if self.readout is None else f", readout={self.readout.tolist()}"
+        head = f", activation={self.activation!r}{readout}"
+        if self.head is not None:  # a module is listed as a child
+            head = "" if isinstance(self.head, nn.Module) else f", head={self.head!r}"
         return (
-            f"in_features={self.in_features}, units={self.units}, "
-            f"activation={self.activation!r}{readout}, noise_var={self.noise_var}"
+            f"in_features={self.in_features}, units={self.units}{head}, noise_var={self.noise_var}"
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles from before version 0.3 have no head.
+        super().__setstate__(state if "head" in state["_modules"] else {"head": None} | state)
+
+
+def _refuse_beside_head(prefix: str, activation: Any, readout: Any) -> None:
+    for name, value in {"activation": activation, "readout": readout}.items():
+        if value is not None:
+            raise ValueError(
+                f"{prefix}head takes the place of activation and readout, but {prefix}{name} is "
+                f"{value!r} too. Leave that at None, and make it part of the head."
+            )
+
+
+def frozen_head(name: str, network: Perceptron, is_trainable: bool = False) -> Head:
+    """The network's head as it is now. `name` is what messages call the network."""
+    device, units = network.weight.device, network.units
+    if network.head is not None:
+        _refuse_beside_head(f"{name}.", network.activation, network.readout)
+        return ModuleHead(f"{name}.head", network.head, units, device, is_trainable)
+    activation = check_activation(f"{name}.activation", network.activation, device)
+    return UnitHead(activation, units if network.readout is None else 1, device)

@@ -11,6 +11,7 @@ from . import placement
 from .activations import Activation
 from .clusters import Clusters, mixture_of
 from .ensemble import EnsembleTeachers
+from .heads import HeadFunction, trainable_parameters
 from .perceptron import (
     Perceptron,
     check_weight_shape,
@@ -46,15 +47,25 @@ def expects_trained_readout(student: "Student") -> bool:
     return student._readout_was_parameter or _is_trainable(student.readout)
 
 
+def readout_tensors(student: "Student") -> dict[str, Tensor]:
+    """The module's tensors that make up its readout, by their names."""
+    if student.readout is not None:
+        return {"readout": student.readout}
+    return {f"head.{name}": x for name, x in trainable_parameters(student.head).items()}
+
+
 class Student(Perceptron):
     """A perceptron, with `weight` a `[units, in_features]` parameter drawn from N(0, 1/N).
 
     Args:
-        activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
+        activation: "sign" (the default), "linear", "erf" (erf(u/√2)), "relu" or a pure
+            elementwise function.
         readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
             It stays fixed unless the rule has a `readout_change`.
-        noise_var: variance of the Gaussian noise on the output, or on the field of a unit that
-            answers ±1 and has no readout.
+        head: in place of those two, a module or a pure function from the fields `[batch, units]`
+            to the outputs `[batch, outputs]`. Its trainable parameters are then the readout.
+        noise_var: variance of the Gaussian noise on the output. It is on the fields where the
+            units, or the head, answer ±1.
         spherical: rescale each row after every example to the length that it started with,
             which is 1 unless you change the weights.
 
@@ -71,8 +82,9 @@ class Student(Perceptron):
         in_features: int,
         units: int = 1,
         *,
-        activation: Activation = "sign",
+        activation: Activation | None = None,
         readout: Any = None,
+        head: HeadFunction | None = None,
         noise_var: float = 0.0,
         spherical: bool = False,
         generator: torch.Generator | None = None,
@@ -80,7 +92,9 @@ class Student(Perceptron):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        weight = self._set_up(in_features, units, activation, readout, noise_var, device, dtype)
+        weight = self._set_up(
+            in_features, units, activation, readout, head, noise_var, device, dtype
+        )
         self.spherical = arguments.flag("spherical", spherical)
         rows = standard_normal(tuple(weight.shape), generator)
         rows /= rows.norm(dim=1, keepdim=True) if spherical else weight.shape[1] ** 0.5

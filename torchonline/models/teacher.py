@@ -6,9 +6,9 @@ import torch
 
 from .._support import arguments
 from .._support.reproducibility import one_torch_thread
-from .activations import Activation, in_float64
-from .curves import Curve, is_classifier
-from .perceptron import Perceptron, orthonormal_rows, standard_normal
+from .activations import Activation
+from .heads import HeadFunction
+from .perceptron import Perceptron, frozen_head, orthonormal_rows, standard_normal
 
 
 def check_flip_prob(name: str, value: Any, network: Perceptron, may_flip: bool = False) -> float:
@@ -16,8 +16,7 @@ def check_flip_prob(name: str, value: Any, network: Perceptron, may_flip: bool =
     probability = arguments.number(name, value, 0, 1)
     if not probability or may_flip:
         return probability
-    curve = Curve(in_float64(network.activation), network.weight.device)
-    if not is_classifier(curve, network.readout):
+    if not frozen_head("teacher", network).is_classifier(network.readout):
         raise ValueError(
             f"{name}={value!r} flips sign labels, but this teacher's output is real-valued, as far "
             "as its torch operations show; use noise_var instead."
@@ -52,10 +51,13 @@ class Teacher(Perceptron):
     """A perceptron, with `weight` a `[units, in_features]` buffer drawn from N(0, 1/N).
 
     Args:
-        activation: "sign", "linear", "erf" (erf(u/√2)), "relu" or a pure elementwise function.
+        activation: "sign" (the default), "linear", "erf" (erf(u/√2)), "relu" or a pure
+            elementwise function.
         readout: None makes each unit an output. "sum", "mean" or a vector make a committee.
-        noise_var: variance of the Gaussian noise on the label, or on the field of a unit that
-            answers ±1 and has no readout.
+        head: in place of those two, a module or a pure function from the fields `[batch, units]`
+            to the outputs `[batch, outputs]`.
+        noise_var: variance of the Gaussian noise on the label. It is on the fields where the
+            units, or the head, answer ±1.
         flip_prob: the chance that a label of ±1 is flipped.
         drift: δ. After each example the rows turn a little in random directions, so that their
             cosine with their start is exp(−δt). A fit leaves replica 0's rows in `weight`.
@@ -72,8 +74,9 @@ class Teacher(Perceptron):
         in_features: int,
         units: int = 1,
         *,
-        activation: Activation = "sign",
+        activation: Activation | None = None,
         readout: Any = None,
+        head: HeadFunction | None = None,
         noise_var: float = 0.0,
         flip_prob: float = 0.0,
         drift: float = 0.0,
@@ -83,7 +86,9 @@ class Teacher(Perceptron):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        weight = self._set_up(in_features, units, activation, readout, noise_var, device, dtype)
+        weight = self._set_up(
+            in_features, units, activation, readout, head, noise_var, device, dtype
+        )
         units, n = weight.shape
         if not arguments.flag("orthonormal", orthonormal):
             rows = standard_normal((units, n), generator) / n**0.5

@@ -1,5 +1,6 @@
-"""Descent on the squared error E = ½ |target − output|²."""
+"""Descent on a loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,33 +11,67 @@ from .._support import arguments
 from . import optimizers
 from .base import ADDED_LATER, WeightRule, check_parameter
 from .sign_rules import RuleWithRate
-from .signals import Signals
+from .signals import RuleError, Signals
 
 
 @dataclass(frozen=True)
 class GradientRule(RuleWithRate):
-    """f = η (target − output) · slope: on-line gradient descent with the step η/N.
+    """On-line gradient descent on a loss E, with the step η/N: f = −η ∂E/∂field.
 
-    `readout_eta` trains the student's readout too, by g = `readout_eta` (target − output) · hidden.
+    Args:
+        readout_eta: trains the student's readout too, by g = −`readout_eta` ∂E/∂readout.
+        loss: `loss(output, target)`, with one number for each example. None is
+            ½ |target − output|², for which f = η (target − output) · slope.
     """
 
     readout_eta: float = field(default=0.0, kw_only=True, metadata=ADDED_LATER)
+    loss: Callable[[Tensor, Tensor], Tensor] | None = field(
+        default=None, kw_only=True, metadata=ADDED_LATER
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_parameter(self, "readout_eta", arguments.number)
+        if isinstance(self.loss, type) or not (self.loss is None or callable(self.loss)):
+            raise TypeError(
+                f"loss must be a function, loss(output, target), or None; got {self.loss!r}."
+            )
 
     def modulation(self, s: Signals) -> Tensor:
-        return self.eta * (s.target - s.output) * s.slope
+        return s.backward(self.eta * self._descent(s))[0]
 
     def readout_change(self, s: Signals) -> Tensor | float:
-        return self.readout_eta * (s.target - s.output) * s.hidden if self.readout_eta else 0.0
+        return s.backward(self.readout_eta * self._descent(s))[1] if self.readout_eta else 0.0
+
+    def _descent(self, s: Signals) -> Tensor:
+        """−∂E/∂output."""
+        if self.loss is None:
+            return s.target - s.output
+        # Torch's losses take the axes [batch, outputs], so an episode's axis joins the batch.
+        target, output = s.target.flatten(0, -2), s.output.flatten(0, -2)
+        with torch.enable_grad():
+            leaf = output.detach().requires_grad_()
+            losses = self.loss(leaf.clone(), target.clone())
+        if not isinstance(losses, Tensor) or losses.shape != output.shape[:-1]:
+            found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise RuleError(
+                f"loss must return one number for each example, of the shape "
+                f"{list(output.shape[:-1])}; got {found}. Sum over the outputs with .sum(-1), and "
+                "give torch's losses reduction='none'."
+            )
+        if not losses.requires_grad:
+            raise RuleError(
+                "loss has no gradient by its first argument, the output. To record an error that "
+                "counts mistakes, pass it in errors=."
+            )
+        return torch.autograd.grad(losses, leaf, -torch.ones_like(losses))[0].view_as(s.output)
 
 
 @dataclass(frozen=True, init=False)
 class TorchOptimizer(WeightRule):
-    """An elementwise `torch.optim` optimiser on E, as in `TorchOptimizer(Adam, lr=1e-3)`.
+    """An elementwise `torch.optim` optimiser on ½ |target − output|², for the student's weight.
 
+    An example is `TorchOptimizer(Adam, lr=1e-3)`.
     `lr` is torch's own, so SGD with `lr = eta / N` is `GradientRule(eta)`. What the optimiser
     keeps from step to step, wherever it does, is the rule's state.
     """
@@ -60,6 +95,6 @@ class TorchOptimizer(WeightRule):
         object.__setattr__(self, "options", options)
 
     def update(self, weight: Tensor, x: Tensor, s: Signals, state: Any) -> tuple[Tensor, Any]:
-        gradient = ((s.output - s.target) * s.slope).unsqueeze(-1) * x.unsqueeze(-2)
+        gradient = s.backward(s.output - s.target)[0].unsqueeze(-1) * x.unsqueeze(-2)
         moved, state = optimizers.step(self.optimizer, self.options, weight, gradient, state)
         return moved - weight, state

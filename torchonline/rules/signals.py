@@ -18,11 +18,14 @@ class Signals:
 
     Attributes:
         field: w·x for each student unit, without noise.
-        hidden: each student unit's activation, without noise.
-        readout: the student's readout v as it is now.
+        hidden: each student unit's activation, without noise. A student with a head has none.
+        readout: the student's readout v, or its head's trainable parameters, as they are now.
         output: the student's answer, with its noise.
         target: the label shown, with its noise.
-        slope: the derivative of the output by each field; 0 for sign units.
+        slope: the derivative of the output by each field; 0 for sign units. A head with several
+            outputs has none.
+        backward: a function. For an `error` with the shape of `output`, `s.backward(error)` is the
+            pair (errorᵀ ∂output/∂field, errorᵀ ∂output/∂readout).
         t: the time, with a last axis of 1.
         Q: each unit's squared length.
         Q_matrix: the overlaps of all pairs of the student's units, `[..., units, units]`.
@@ -39,6 +42,7 @@ class Signals:
     output: Tensor
     target: Tensor
     slope: Tensor
+    backward: Callable[[Tensor], tuple[Tensor, Tensor]]
     t: Tensor
     Q: Tensor
     Q_matrix: Tensor

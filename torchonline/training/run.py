@@ -27,6 +27,7 @@ from ..engines.base import Engine, EngineStart
 from ..engines.population import Key, Population, random_starts
 from ..models import Student
 from ..models.perceptron import out_of_range
+from ..models.student import readout_tensors
 from ..results.datasets import History
 from . import counted_errors
 from .config import FitTimes, TrainerConfig
@@ -297,7 +298,7 @@ class Run:
                 self.rescaled_dtype = student.weight.dtype
             _write(student.examples_seen, torch.tensor(engine.example))
             if model.learners[index].trains_readout:  # NaN rows make it NaN too
-                _write_readout(student, scalars[model.readout_of(index)] + 0 * rows[own, 0])
+                _write_readout(student, scalars[model.readout_of(index)] + 0 * rows[own, 0].sum())
         if model.teacher_factor is not None:
             _write(config.drifting_weight, model.teacher_factor @ rows[model.teacher_rows])
         self.written = tree_map_only(Tensor, torch.clone, self.module_values(config))
@@ -309,7 +310,7 @@ class Run:
         return {
             "weights": [x.weight for x in students],
             "examples": [int(x.examples_seen) for x in students],
-            "readouts": [x.readout for x in students],
+            "readouts": [[*readout_tensors(x).values()] for x in students],
             "teacher": getattr(config.teacher, "weight", None) if drifts else None,
         }
 
@@ -410,10 +411,12 @@ def _write_weight(student: Student, rows: Tensor, exponents: Tensor) -> bool:
 
 
 def _write_readout(student: Student, values: Tensor) -> None:
-    if isinstance(student.readout, torch.nn.Parameter):
-        _write(student.readout, values)
-    else:  # not in place, since the user may have given the teacher the same tensor
-        student.readout = values.to(student.weight.dtype)
+    tensors = readout_tensors(student).values()
+    for tensor, part in zip(tensors, values.split([x.numel() for x in tensors]), strict=True):
+        if isinstance(tensor, torch.nn.Parameter):
+            _write(tensor, part.view_as(tensor))
+        else:  # not in place, since the user may have given the teacher the same tensor
+            student.readout = part.to(student.weight.dtype)
 
 
 def _write(tensor: Tensor, values: Tensor) -> None:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import math
+import re
 import zlib
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -33,13 +34,14 @@ from ..dynamics.scoring import error_recordings
 from ..dynamics.task import Task
 from ..dynamics.variables import student_key
 from ..models.activations import activate
+from ..models.heads import ModuleHead
 from ..rules.base import ADDED_LATER
 from .config import Starts
 
 _TIMES_TRIED = 4096
 # These settings are rounded measurements. The teachers' fingerprint covers them, with a tolerance.
 _MEASURED = ("teacher.cosine", "teacher.mutual_cosine")
-_MODULE_SETTINGS = ("noise_var", "flip_prob", "drift", "spherical", "order", "activation")
+_MODULE_SETTINGS = ("noise_var", "flip_prob", "drift", "spherical", "order", "activation", "head")
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,14 +284,23 @@ def _model_settings(model: Model, readouts: Tensor, starts: Starts) -> dict[str,
 
 
 def _network_settings(name: str, network: Network) -> dict[str, Any]:
-    activation = network.activation
-    words = activation if isinstance(activation, str) else without_folders(in_words(activation))
+    if isinstance(network.head, ModuleHead):
+        own = {f"{name}.head": _head_in_words(network.head.function)}
+    else:
+        activation = network.activation
+        words = activation if isinstance(activation, str) else without_folders(in_words(activation))
+        own = {f"{name}.activation": words}
     return {
         f"{name}.units": network.units,
-        f"{name}.activation": words,
+        **own,
         f"{name}.readout": None if network.readout is None else network.readout.tolist(),
         f"{name}.noise_var": network.noise_var,
     }
+
+
+def _head_in_words(head: Any) -> str:
+    words = " ".join(repr(head).split()) if isinstance(head, nn.Module) else in_words(head)
+    return _storable(without_folders(re.sub(" at 0x[0-9a-fA-F]+", "", words)))
 
 
 def _task_settings(task: Task) -> dict[str, Any]:
@@ -336,6 +347,8 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
     fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=task.device)
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
         found["the activations"] = torch.cat(custom)
+    if heads := [n.head for n in networks if isinstance(n.head, ModuleHead)]:
+        found["the heads' answers"] = torch.cat([x.sample_answers.flatten() for x in heads])
     if task.why_not_gaussian:
         white = dataclasses.replace(task.inputs, spectrum=None)  # its axes differ by build
         sample = white.sample(4, torch.Generator(task.device).manual_seed(0))

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from ...models import Student
-from ...models.activations import activation_slope
 from ...models.student import expects_trained_readout
 from ...rules import (
     DNP,
@@ -13,6 +14,7 @@ from ...rules import (
     Rule,
     Scheduled,
     StatefulRule,
+    TorchOptimizer,
     WeightPerturbation,
     WeightRule,
 )
@@ -58,14 +60,21 @@ def _trains_readout(rule: Any) -> bool:
 
 
 def _missing_slope(lesson: Lesson) -> Iterator[str]:
-    if activation_slope(lesson.student.activation, lesson.sample.field).any():
+    rule, field = innermost(lesson.rule), lesson.sample.field
+    is_perturbing = isinstance(rule, SNP | DNP | WeightPerturbation)
+    if not is_perturbing and lesson.reads.isdisjoint({"slope", "backward"}):
         return
-    rule = innermost(lesson.rule)
+    student = lesson.student.with_scalars(lesson.sample.scalars)
+    errors = field[..., :1] + torch.arange(student.outputs).to(
+        field
+    )  # a softmax ignores equal ones
+    if student.linearised(field)(errors)[0].any():
+        return
     fix = "Give the student and the teacher activation='linear' or 'erf'."
-    if isinstance(rule, SNP | DNP | WeightPerturbation):
+    if is_perturbing:
         yield (
             f"{type(rule).__name__} runs on sign units or steps, which a small perturbation rarely "
             f"changes; the papers' results do not hold there. {fix}"
         )
-    elif "slope" in lesson.reads:
+    elif "slope" in lesson.reads or isinstance(rule, GradientRule | TorchOptimizer):
         yield f"{type(rule).__name__} reads s.slope, which is 0 for sign units and steps. {fix}"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._support import arguments
+from ..._support.matching import MatchTensors
 from ..._support.torch_internals import tree_map, tree_map_only
 from ...rules import EpisodeRule, Rule, StatefulRule, WeightRule
 from ...rules.base import AnyRule
@@ -31,7 +32,7 @@ from ..example import (
     ask,
     build_signals,
 )
-from ..lesson import Lesson, MatchSignals, initial_memory
+from ..lesson import Lesson, initial_memory
 from ..network import Network
 from ..recording import Recorder, Recording
 from ..task import Task
@@ -56,6 +57,7 @@ _STALE = (
 _INSTEAD_OF_STALE = {
     ".weight": "Read s.field, s.Q or s.R, or write a WeightRule.",
     ".readout": "Read s.readout or s.respond.",
+    ".head": "Read s.readout, s.respond or s.backward.",
     ".examples_seen": "Read s.t.",
 }
 
@@ -224,8 +226,8 @@ class _RuleCheck:
         state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
         recording, update, recorder, answer = self.record(example, state)
         sources = _record_sources(self.task)
-        fixed = None if trains_readout or readouts_differ else f"{self.student.label}.readout"
-        stale = {name: tensor for name, tensor in moving_tensors.items() if name != fixed}
+        fixed = () if trains_readout or readouts_differ else (".readout", ".head")
+        stale = {key: x for key, x in moving_tensors.items() if self.own_part(key) not in fixed}
         self.refuse_stale_reads(stale, recorder, sources)
         if (
             earlier is not None
@@ -252,6 +254,10 @@ class _RuleCheck:
             length=self.length,
         )
 
+    def own_part(self, name: str) -> str:
+        """The part of the student that has the tensor of this name, such as ".head"."""
+        return name.removeprefix(self.student.label).partition(".head.")[0] or ".head"
+
     def sample(self, spread: float = 1.0) -> Example:
         return samples.sample_example(
             self.student, self.task, self.rule, self.slow, self.length, self.generator, spread
@@ -268,7 +274,7 @@ class _RuleCheck:
         return recorder.finish(answer, names), update, recorder, answer
 
     def matching(self, example: Example) -> AbstractContextManager:
-        return MatchSignals(example.field) if self.needs_matching else nullcontext()
+        return MatchTensors(example.field) if self.needs_matching else nullcontext()
 
     def call(self, example: Example, state: Any, dealer: Dealer | None = None) -> Answer:
         signals = build_signals(self.student, self.task, example, dealer or Dealer(example))
@@ -328,7 +334,7 @@ class _RuleCheck:
                 f"has none. {GIVE_A_READOUT}"
             )
         shapes = {
-            "readout_change": [field],
+            "readout_change": [[*field[:-1], self.student.readout_size]],
             "state_change": [[*field[:-1], len(self.slow)]],
             "mixing": [[*field, field[-1]], [field[-1]] * 2],
         }
@@ -357,7 +363,8 @@ class _RuleCheck:
 
     def check_pure(self, example: Example, state: Any, answer: Answer) -> None:
         signals = build_signals(self.student, self.task, example, Dealer(example))
-        read = {f"s.{name}": getattr(signals, name) for name in self.reads if name != "N"}
+        tensors = (name for name in self.reads if name not in ("N", "backward"))
+        read = {f"s.{name}": getattr(signals, name) for name in tensors}
         if example.weight is not None and example.x is not None:
             read |= {"weight": example.weight, "x": example.x}
         with self.purity.refusing_writes(read):
@@ -376,7 +383,7 @@ class _RuleCheck:
         self, stale: Mapping[str, Tensor], of_rule: Recorder, sources: Mapping[str, Recorder]
     ) -> None:
         if name := first_read(of_rule, self.rule, stale):
-            fix = _INSTEAD_OF_STALE.get(name.removeprefix(self.student.label), "")
+            fix = _INSTEAD_OF_STALE.get(self.own_part(name), "")
             raise RuleError(f"The rule, or an activation, reads {name}, {_STALE} {fix}".rstrip())
         for who, recorder in sources.items():
             if name := first_read(recorder, self.task.inputs.sampler, stale):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...models.heads import ModuleHead
 from ...rules import WeightRule
 from ...rules.base import AnyRule
 from ..example import Example
@@ -34,12 +35,20 @@ def sample_example(
     `state` has the rule's slow variables at the start, and `length` is that of an episode.
     """
     units, teacher = student.units, task.teacher
-    batch = batch_size(units, teacher.units, task.size, len(state), length or 0)
+    heads = [x.head for x in (student, teacher) if isinstance(x.head, ModuleHead)]
+    widths = [x for head in heads for x in (head.outputs, *head.widths)] + [student.readout_size]
+    batch = batch_size(units, teacher.units, task.size, len(state), length or 0, *widths)
     leading = (batch,) if length is None else (batch, length)
 
     def draw(distribution: Any, *shape: int) -> Tensor:
         like: dict[str, Any] = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
         return distribution(*leading, *shape, **like).to(task.device)
+
+    def readout(network: Network) -> Tensor:
+        normals = draw(torch.randn, network.readout_size)
+        if network.activation is not None:
+            return spread * normals
+        return spread * 0.3 * normals  # so that a deep head does not saturate
 
     Q = spread * (0.5 + draw(torch.rand, units))
     parts = {
@@ -55,11 +64,11 @@ def sample_example(
         parts["weight"] = draw(torch.randn, units, task.size) / task.size**0.5
         parts["x"] = draw(torch.randn, task.size)
     if student.readout is not None:
-        parts["scalars"] = spread * draw(torch.randn, units)
+        parts["scalars"] = readout(student)
     if task.has_tutor and teacher.readout is not None:
-        parts["fixed_scalars"] = spread * draw(torch.randn, teacher.units)
-    if teacher.outputs != (teacher.units if teacher.readout is None else 1):
-        # The teacher's own code gives other outputs than its activation and readout would.
+        parts["fixed_scalars"] = readout(teacher)
+    if teacher.outputs != teacher.head.outputs:
+        # The teacher's own code gives other outputs than its head would.
         parts["label"] = draw(torch.randn, teacher.outputs).sign()
     if len(state):  # with the signs of its start, since a rule may take a root of it
         varied = torch.where(state == 0, 0.5, state) * (0.5 + draw(torch.rand, len(state)))
@@ -84,8 +93,8 @@ def with_own_scalars(example: Example, student: Network) -> Example:
     """The example with the student's own readout."""
     if student.readout is None:
         return example
-    parts = student.readout.expand_as(example.field), example.scalars[..., student.units :]
-    return replace(example, scalars=torch.cat(parts, -1))
+    own = student.readout.expand(*example.field.shape[:-1], -1)
+    return replace(example, scalars=torch.cat([own, example.scalars[..., own.shape[-1] :]], -1))
 
 
 def at_start(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..._support.matching import MatchTensors
 from ...dynamics.errors import output_matrix
-from ...dynamics.lesson import Lesson, MatchSignals
+from ...dynamics.lesson import Lesson
 from ...dynamics.state import State, gram, squares
 from ...rules import (
     DNP,
@@ -307,6 +308,11 @@ def unwrapped(lesson: Lesson) -> tuple[Any, list[Callable], float]:
     return rule, factors, decay
 
 
+def has_own_loss(lesson: Lesson) -> bool:
+    """Whether it is a `GradientRule` on another loss than the squared one."""
+    return type(rule := unwrapped(lesson)[0]) is GradientRule and rule.loss is not None
+
+
 def entry_for(lesson: Lesson, method: str) -> ClosedForm | None:
     """The closed form that the user's choice of method takes, if any."""
     entry = None if method == "numeric" else find_entry(lesson)
@@ -316,7 +322,7 @@ def entry_for(lesson: Lesson, method: str) -> ClosedForm | None:
 
 def find_entry(lesson: Lesson) -> ClosedForm | None:
     """The closed form that holds for this lesson, if any."""
-    entries = _table(lesson).get(type(unwrapped(lesson)[0]), [])
+    entries = [] if has_own_loss(lesson) else _table(lesson).get(type(unwrapped(lesson)[0]), [])
     return next((entry for entry in entries if entry.applies(lesson)), None)
 
 
@@ -341,13 +347,15 @@ def averages(entry: ClosedForm, probe: RuleProbe) -> Averages:
 def value_at(t: float, factor: Callable, lesson: Lesson) -> np.ndarray:
     """A schedule's factor, as a column with one number or one for each row."""
     time = torch.full((1, 1), t, dtype=torch.float64, device=lesson.device)
-    with MatchSignals(time) if lesson.needs_matching else nullcontext():
+    with MatchTensors(time) if lesson.needs_matching else nullcontext():
         value = factor(time)
     return torch.as_tensor(value, dtype=time.dtype, device="cpu").numpy().reshape(-1, 1)
 
 
 def why_no_entry(lesson: Lesson) -> str:
     kind, table = type(unwrapped(lesson)[0]), _table(lesson)
+    if has_own_loss(lesson):
+        return "the analytic averages of GradientRule hold only for the squared loss, loss=None"
     if kind in table:
         domains = ", or ".join(entry.domain for entry in table[kind])
         return f"the analytic averages of {kind.__name__} hold only for {domains}"

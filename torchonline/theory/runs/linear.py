@@ -3,7 +3,7 @@
 from ...dynamics.model import Model
 from ...dynamics.variables import Values
 from ...rules import GradientRule
-from ..averages.analytic import find_entry, unwrapped
+from ..averages.analytic import find_entry, has_own_loss, unwrapped
 
 _QUADRATIC = {"eps_g", "eps_average", "eps_mean", "R", "Q", "R_matrix", "Q_matrix", "readout"}
 
@@ -27,9 +27,9 @@ def is_linear_descent(model: Model) -> bool:
 
 
 def is_descent_on(model: Model, *activations: str) -> bool:
-    """Whether every learner does gradient descent on units with one of these activations."""
+    """Whether every learner descends the squared loss on units with one of these activations."""
     return all(
-        lesson.student.activation in activations and type(unwrapped(lesson)[0]) is GradientRule
+        lesson.student.activation in activations and type(unwrapped(lesson)[0]) is GradientRule and not has_own_loss(lesson)
         for lesson in model.lessons
     )
 
