@@ -29,7 +29,9 @@ def is_linear_descent(model: Model) -> bool:
 def is_descent_on(model: Model, *activations: str) -> bool:
     """Whether every learner descends the squared loss on units with one of these activations."""
     return all(
-        lesson.student.activation in activations and type(unwrapped(lesson)[0]) is GradientRule and not has_own_loss(lesson)
+        lesson.student.activation in activations
+        and type(unwrapped(lesson)[0]) is GradientRule
+        and not has_own_loss(lesson)
         for lesson in model.lessons
     )
 
