@@ -226,7 +226,7 @@ class Changing(to.Rule):
     [
         (None, BOTH, "the student has none.*readout='sum'"),
         (None, Changing(lambda s: s.readout), "reads s.readout, but the student has none"),
-        ("sum", Changing(lambda s: s.target), r"shape of s.field, here \[\d+, 2\]; got \[\d+, 1\]"),
+        ("sum", Changing(lambda s: s.target), r"of s.readout, here \[\d+, 2\]; got \[\d+, 1\]"),
         ("sum", Changing(lambda s: None), "must return a tensor.*got None"),
         ("sum", Changing(lambda s: 0.1), "must return a tensor.*got 0.1"),
         ("sum", Changing(lambda s: s.hidden / s.t), r"NaN or infinity \(in its readout_change\)"),
