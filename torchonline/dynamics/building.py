@@ -34,7 +34,7 @@ from .scoring import check_errors
 from .span import factorised
 from .starting import Carry
 from .task import Task
-from .variables import check_label, student_key
+from .variables import HEAD_DIMENSION, check_label, student_key
 
 _LARGEST_BATCH = 10**15  # examples are counted in float64
 
@@ -103,6 +103,11 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
     if config.errors is not None:
         errors = check_errors(config.errors, model.observables, networks, task, moving)
         model = replace(model, errors=errors)
+    if model.has_head and HEAD_DIMENSION in (*model.observables, *model.errors):
+        raise ValueError(
+            f"{HEAD_DIMENSION!r} is the dimension of a head's readout, so no observable or error "
+            "can have that name. Choose another."
+        )
     return model
 
 

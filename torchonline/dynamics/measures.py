@@ -42,7 +42,10 @@ def _observables_of_survivors(model: Model, state: State, is_gone: np.ndarray) -
     known = _overlaps(model, *in_teachers_basis(model, state))
     units = torch.from_numpy(is_gone[..., model.row_owners[model.student_rows]])
     readout, slow = vars(known)["readout"], vars(known)["state"]
-    of_slow = torch.from_numpy(is_gone[..., model.scalar_owners[model.state_entries]])
+    of_readout, of_slow = (
+        torch.from_numpy(is_gone[..., model.scalar_owners[entries]])
+        for entries in (model.readout_entries, model.state_entries)
+    )
     trials = [
         observables.observed(
             model.observables,
@@ -50,7 +53,7 @@ def _observables_of_survivors(model: Model, state: State, is_gone: np.ndarray) -
                 known.R.masked_fill(units[..., None], value),
                 known.Q.masked_fill(units[..., None] | units[..., None, :], value),
                 known.T,
-                readout.masked_fill(units[..., : readout.shape[-1]], value),
+                readout.masked_fill(of_readout[..., : readout.shape[-1]], value),
                 slow.masked_fill(of_slow, value),
             ),
         )

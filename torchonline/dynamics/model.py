@@ -78,6 +78,11 @@ class Model:
     def scalars_of(self, index: int, role: Role = Role.READOUT) -> slice:
         return as_slice(self.scalar_places.get((role, index), range(0)))
 
+    @property
+    def has_head(self) -> bool:
+        """Whether a student has a head of the user's own."""
+        return any(learner.student.activation is None for learner in self.learners)
+
     def readout_of(self, index: int) -> slice:
         """The readout's part of a learner's own scalars."""
         first = self.scalars_of(index).start

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,7 @@ _OF_EACH_LEARNER = _error_variables([BUILT_IN_ERROR], _ERRORS_OF_EACH_LEARNER) |
     "readout": ("unit",),
     "rule_state": (),  # and one for each axis of the state
 }
+HEAD_DIMENSION = "parameter"
 LEARNER_DIMENSIONS = ("learner", "other_learner")
 _OF_THE_GROUP = _error_variables([BUILT_IN_ERROR], _ERRORS_OF_THE_GROUP)
 VARIABLES = _OF_EACH_LEARNER | _OF_THE_GROUP | {"cosine_between": LEARNER_DIMENSIONS}
@@ -91,13 +93,20 @@ def is_built_in(name: str) -> bool:
     return is_variable or name in _DIMENSIONS or bool(re.fullmatch(r"rule_state_\d+", name))
 
 
-def extra_dimensions(name: str, count: int, has_learners: bool = False) -> tuple[str, ...]:
-    """The dimensions of a variable after `replica` and `t`, of which it has at most `count`."""
+def extra_dimensions(
+    name: str, count: int, has_learners: bool = False, has_head: bool = False
+) -> tuple[str, ...]:
+    """The dimensions of a variable after `replica` and `t`, of which it has at most `count`.
+
+    `has_head` says that a student has a head, whose readout does not run over its units.
+    """
     if not is_built_in(name):  # only an error function's variables have any
         return (*["learner"] * has_learners, *["watched"] * ("_watch" in name))[: max(count, 0)]
     first = ("learner",) if has_learners and is_per_learner(name) else ()
     if name.removesuffix(SPREAD_SUFFIX) == "rule_state":
         return (*first, *(f"rule_state_{axis}" for axis in range(count - len(first))))
+    if name.removesuffix(SPREAD_SUFFIX) == "readout" and has_head:
+        return (*first, HEAD_DIMENSION)
     return (*first, *VARIABLES.get(name.removesuffix(SPREAD_SUFFIX), ()))
 
 
@@ -115,6 +124,11 @@ def free_name(name: str, taken: Container[object]) -> str:
     while name in taken:
         name += "_"
     return name
+
+
+def any_student_has_head(settings: Mapping[str, Any]) -> bool:
+    """Whether one of the students of the fit with these settings has a head."""
+    return any(f"{student_key(name)}.head" in settings for name in settings.get("learners", [None]))
 
 
 def student_key(learner: str | None) -> str:

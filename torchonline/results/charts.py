@@ -102,7 +102,8 @@ def _entries(
     name: str, shape: tuple[int, ...], settings: Mapping[str, Any], learner: str | None
 ) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """The entries of a variable that have a chart, each with the end of its tag."""
-    is_committee = any(settings.get(f"{key}.readout") for key in (student_key(learner), "teacher"))
+    networks, parts = (student_key(learner), "teacher"), ("readout", "head")
+    is_committee = any(settings.get(f"{key}.{part}") for key in networks for part in parts)
     has_matrices = is_committee or settings.get("inputs") == "clusters"  # which have no R
     name = name.removesuffix(SPREAD_SUFFIX)
     if not shape:

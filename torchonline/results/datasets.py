@@ -93,14 +93,18 @@ def named_dimensions(watched: Sequence[str], learners: Sequence[str]) -> dict[st
 
 
 def to_dataset(
-    values: Values, times: np.ndarray, watched: Sequence[str] = (), learners: Sequence[str] = ()
+    values: Values,
+    times: np.ndarray,
+    watched: Sequence[str] = (),
+    learners: Sequence[str] = (),
+    has_head: bool = False,
 ) -> xr.Dataset:
     """Label `values`, which are `[t, ...]` in a theory and `[t, replica, ...]` otherwise."""
     variables: dict[str, Any] = {}
     # Q tells which it is, since a rule's state may have any number of axes.
     leading = values["Q"].ndim - bool(learners) if "Q" in values else 2
     for name, array in values.items():
-        extra = extra_dimensions(name, array.ndim - leading, bool(learners))
+        extra = extra_dimensions(name, array.ndim - leading, bool(learners), has_head)
         if array.ndim == len(extra) + 1:
             variables[name] = (("t", *extra), array.copy())
         else:

@@ -10,6 +10,7 @@ import xarray as xr
 from ..dynamics.padding import stack_padded
 from ..dynamics.variables import (
     Values,
+    any_student_has_head,
     extra_dimensions,
     free_name,
     is_built_in,
@@ -101,6 +102,7 @@ def _joined(
     `xr.concat` with an outer join does the same, but takes 4 ms for each point.
     """
     has_learners = any("learners" in result.settings for result in results.values())
+    has_head = any(any_student_has_head(result.settings) for result in results.values())
     has_readout = any("readout" in getattr(result, group) for result in results.values())
     leading = ("replica", "t") if group == "simulation" else ("t",)
     times = np.unique(np.concatenate([result.times for result in results.values()]))
@@ -111,7 +113,7 @@ def _joined(
     labels: dict[str, Any] = {"t": times} | {k: np.array(v, object) for k, v in named.items()}
 
     def dimensions_of(name: str, axes: int) -> tuple[str, ...]:
-        return (*leading, *extra_dimensions(name, axes - len(leading), has_learners))
+        return (*leading, *extra_dimensions(name, axes - len(leading), has_learners, has_head))
 
     def aligned(result: PointResult) -> Values:
         axis = len(leading) if has_learners else None

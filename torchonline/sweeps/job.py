@@ -18,6 +18,7 @@ from .._support.reproducibility import (
     plain_torch,
 )
 from ..dynamics.model import Model
+from ..models.heads import trainable_parameters
 from ..training.config import ResumedTimes, TrainerConfig
 from ..training.signature import Signature
 from ..training.store import RunStore
@@ -78,7 +79,7 @@ class PointJob(Job):
                 return PointResult(identity=identity | callbacks, error_factors=factors)
             # Callbacks affect the numbers only if they stop the fit.
             control.on_stop = lambda: identity.update(callbacks)
-            _refuse_trained_students(config)
+            _refuse_trained_students(config, model)
             if self.place is not None:
                 control.store = RunStore(*self.place, signature)
             if has_own_fit(trainer):
@@ -124,15 +125,17 @@ def _check_built(trainer: object) -> Trainer:
     return trainer
 
 
-def _refuse_trained_students(config: TrainerConfig) -> None:
-    for weight in (student.weight for student in config.students.values()):
-        if weight.data_ptr() in _trained:
-            raise SweepError(
-                "build returned a student that another point has trained, so one curve would start "
-                "where the other ends. Make the Student inside build, or pass "
-                "copy.deepcopy(student)."
-            )
-        _trained[weight.data_ptr()] = weight.untyped_storage()
+def _refuse_trained_students(config: TrainerConfig, model: Model) -> None:
+    for student, learner in zip(config.students.values(), model.learners, strict=True):
+        head = trainable_parameters(student.head if learner.trains_readout else None)
+        for what, tensor in [("student", student.weight), *(("head", x) for x in head.values())]:
+            if tensor.data_ptr() in _trained:
+                raise SweepError(
+                    f"build returned a {what} that another point has trained, so one curve would "
+                    f"start where the other ends. Make the {what} inside build, or pass "
+                    f"copy.deepcopy({what})."
+                )
+            _trained[tensor.data_ptr()] = tensor.untyped_storage()
 
 
 def _refuse_shared_variables(signature: Signature, model: Model) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from .._support.files import texts_without_folders, without_folders
-from ..dynamics.variables import Values, extra_dimensions
+from ..dynamics.variables import Values, any_student_has_head, extra_dimensions
 from ..results.datasets import History
 from ..results.result import Result
 from ..training.run import Run
@@ -61,13 +61,13 @@ class PointResult:
                 f"In a sweep, the trainer's fit must return its Result, got {result!r}."
             )
         simulation, theory = result.simulation, result.theory
-        has_learners = "learners" in result.settings[-1]
+        kinds = "learners" in result.settings[-1], any(map(any_student_has_head, result.settings))
         if theory is not None:
             theory = theory.reindex(t=simulation.t)
         return cls(
             times=simulation.t.values,
-            simulation=_values(simulation, ("replica", "t"), has_learners),
-            theory={} if theory is None else _values(theory, ("t",), has_learners),
+            simulation=_values(simulation, ("replica", "t"), *kinds),
+            theory={} if theory is None else _values(theory, ("t",), *kinds),
             theory_attributes={} if theory is None else dict(theory.attrs),
             theory_note=result.theory_note or "",
             settings=result.settings[-1],
@@ -118,10 +118,15 @@ _NO_DETAILS = ("times", *_GROUPS, "is_of_format_1", "error_factors")
 _DETAILS = [part.name for part in fields(PointResult) if part.name not in _NO_DETAILS]
 
 
-def _values(dataset: xr.Dataset, leading: tuple[str, ...], has_learners: bool) -> Values:
+def _values(
+    dataset: xr.Dataset, leading: tuple[str, ...], has_learners: bool, has_head: bool
+) -> Values:
     values = {}
     for name, array in dataset.data_vars.items():
-        usual = (*leading, *extra_dimensions(str(name), array.ndim - len(leading), has_learners))
+        usual = (
+            *leading,
+            *extra_dimensions(str(name), array.ndim - len(leading), has_learners, has_head),
+        )
         if set(array.dims) != set(usual):
             raise ValueError(
                 f"The trainer's fit returned {name} over {array.dims}, and a sweep can only join "

@@ -106,4 +106,4 @@ def solve(
             "A smaller learning rate may be stable.",
             DivergenceWarning,
         )
-    return to_dataset(values, times, learners=model.names).assign_attrs(attributes)
+    return to_dataset(values, times, (), model.names, model.has_head).assign_attrs(attributes)

@@ -22,6 +22,7 @@ from ..dynamics.model import Model
 from ..dynamics.observables import Observable
 from ..dynamics.scoring import ErrorFunction
 from ..dynamics.starting import Carry
+from ..dynamics.variables import any_student_has_head
 from ..engines.selection import BACKENDS, ENGINES
 from ..models import Teacher
 from ..results.datasets import History, to_dataset
@@ -237,7 +238,7 @@ class Trainer:
         run.write_back(config)
         history, used = run.shown(run.history), run.settings[-1]
         prediction, theory = run.prediction.first(len(history)), None
-        names = used["watch"], run.model.names
+        names = used["watch"], run.model.names, any(map(any_student_has_head, run.settings))
         if prediction.methods:
             theory = later(_dataset, run.shown(prediction.history), names, prediction.attributes)
         self.teacher, self.rule = config.teacher, config.rule
@@ -260,9 +261,7 @@ _ATTRIBUTES = ("student", "teacher", "rule")  # the arguments that can be set be
 _FIXED = inspect.signature(Trainer).parameters.keys() - _ATTRIBUTES
 
 
-def _dataset(
-    history: History, names: Sequence[Sequence[str]], attributes: dict[str, Any]
-) -> xr.Dataset:
+def _dataset(history: History, names: tuple[Any, ...], attributes: dict[str, Any]) -> xr.Dataset:
     dataset = to_dataset(history.values, history.times, *names)
     dataset.attrs = attributes
     return dataset

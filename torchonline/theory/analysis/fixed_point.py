@@ -105,7 +105,13 @@ def fixed_point(
     optional = {"stable": is_stable, "note": " ".join(notes) or None}
     power = found.limit.power if found.limit else 0
     return (
-        to_dataset({k: v[None] for k, v in values.items()}, np.zeros(1), (), equations.model.names)
+        to_dataset(
+            {k: v[None] for k, v in values.items()},
+            np.zeros(1),
+            (),
+            equations.model.names,
+            equations.model.has_head,
+        )
         .isel(t=0, drop=True)
         .assign(eigenvalues=("mode", eigenvalues))
         .assign_attrs(

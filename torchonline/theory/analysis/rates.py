@@ -94,7 +94,7 @@ def rates(
             f"These have no finite rate here, or too few digits to find it, and are NaN: "
             f"{', '.join(lost)}. That is so for the direction of a zero student, for example."
         )
-    dataset = to_dataset(values, np.zeros(1), (), equations.model.names)
+    dataset = to_dataset(values, np.zeros(1), (), equations.model.names, equations.model.has_head)
     return dataset.isel(t=0, drop=True).assign_attrs(attributes)
 
 
