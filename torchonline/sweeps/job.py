@@ -128,12 +128,12 @@ def _check_built(trainer: object) -> Trainer:
 def _refuse_trained_students(config: TrainerConfig, model: Model) -> None:
     for student, learner in zip(config.students.values(), model.learners, strict=True):
         head = trainable_parameters(student.head if learner.trains_readout else None)
-        for what, tensor in [("student", student.weight), *(("head", x) for x in head.values())]:
+        for what, tensor in [("Student", student.weight), *(("head", x) for x in head.values())]:
             if tensor.data_ptr() in _trained:
                 raise SweepError(
-                    f"build returned a {what} that another point has trained, so one curve would "
+                    f"build returned a {what.lower()} that another point has trained, so one curve would "
                     f"start where the other ends. Make the {what} inside build, or pass "
-                    f"copy.deepcopy({what})."
+                    f"copy.deepcopy({what.lower()})."
                 )
             _trained[tensor.data_ptr()] = tensor.untyped_storage()
 
