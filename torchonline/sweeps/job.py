@@ -131,9 +131,9 @@ def _refuse_trained_students(config: TrainerConfig, model: Model) -> None:
         for what, tensor in [("Student", student.weight), *(("head", x) for x in head.values())]:
             if tensor.data_ptr() in _trained:
                 raise SweepError(
-                    f"build returned a {what.lower()} that another point has trained, so one curve would "
-                    f"start where the other ends. Make the {what} inside build, or pass "
-                    f"copy.deepcopy({what.lower()})."
+                    f"build returned a {what.lower()} that another point has trained, so one "
+                    f"curve would start where the other ends. Make the {what} inside build, or "
+                    f"pass copy.deepcopy({what.lower()})."
                 )
             _trained[tensor.data_ptr()] = tensor.untyped_storage()
 
