@@ -9,6 +9,7 @@ import xarray as xr
 
 from ..dynamics.padding import stack_padded
 from ..dynamics.variables import (
+    HEAD_DIMENSION,
     Values,
     any_student_has_head,
     extra_dimensions,
@@ -160,7 +161,9 @@ def _new_names(
     An observable is also renamed if it clashes with such a new name.
     The simulation and the theory get the same names.
     """
-    new = {name: free_name(name, keys) for name in names if is_built_in(name)}
+    new = {
+        name: free_name(name, keys) for name in names if is_built_in(name) or name == HEAD_DIMENSION
+    }
     recorded = _in_order(result.simulation | result.theory for result in results.values())
     taken = {*keys, *(free_name(key, keys) for key in keys if is_built_in(key))}
     for name in sorted(recorded, key=taken.__contains__):
