@@ -86,7 +86,9 @@ class TestTable:
         result = fit(ensemble(), to.Hebbian(1.0), replicas=3, theory="auto", test_size=5)
         table = result.to_dataframe()
         both = [name + end for name in ("eps_g", "R_J", "R", "Q", "l") for end in ("", "_theory")]
-        assert sorted(table) == sorted(["replica", "t", "eps_test", *both]) and len(table) == 15
+        plain = [name for name in table if "[" not in name and "_error" not in name]
+        assert sorted(plain) == sorted(["replica", "t", "eps_test", *both]) and len(table) == 15
+        assert {"R_matrix[0,0]", "R_BJ[4]", "R_BJ[4]_theory"} <= set(table)
         row = table.set_index(["replica", "t"]).loc[2, 0.75]
         assert (row.Q, row.Q_theory) == (result.simulation.Q[2, 3], result.theory.Q[3])
         assert "Q_theory" not in replace(result, theory=None).to_dataframe()

@@ -14,7 +14,10 @@ from .._support.messages import warn
 from ..dynamics.variables import ERROR_SUFFIX, LEARNER_DIMENSIONS, is_built_in
 from . import own_files
 from .charts import COUNTED_ERRORS, MAIN_VARIABLES
-from .plotting import BESIDE_EPS_G, MOST_IN_LEGEND, chosen_variable, curves_of, plot
+from .legends import add_legend
+from .plot_curves import BESIDE_EPS_G, chosen_variable, curves_of
+from .plotting import chosen_curves, draw
+from .replica_means import ResultVariables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,14 +26,16 @@ if TYPE_CHECKING:
 _DPI = 110  # `own_files` knows the picture by it
 _QUICKLY = {"compress_level": 3}
 _ALSO_IN_OVERVIEW = (*COUNTED_ERRORS, "eps_watch", "readout", "cosine_between")
-_MOST_PAIRED_IN_OVERVIEW = 5  # learners, whose pairs take all the colours
+# The most entries along each dimension of these variables. Five learners make ten pairs.
+_MOST_IN_OVERVIEW = {"cosine_between": 5, "readout": 30}
+_MOST_IN_LEGEND = 12  # entries; more would not fit a panel
 _kept = threading.local()  # making axes and ticks is slow, so each thread keeps its last figure
 
 
 def write_picture(
-    folder: Path, draw: Callable[[], "Figure"], show: Callable[[bytes], None], **options: Any
+    folder: Path, make: Callable[[], "Figure"], show: Callable[[bytes], None], **options: Any
 ) -> None:
-    """Save `draw()` as a PNG, and pass its bytes to `show`. `options` are those of `savefig`.
+    """Save `make()` as a PNG, and pass its bytes to `show`. `options` are those of `savefig`.
 
     The training is done by now, so a failure here is only a warning.
     """
@@ -39,7 +44,7 @@ def write_picture(
         import matplotlib
 
         with matplotlib.rc_context({"text.usetex": False}):  # LaTeX may not be installed
-            draw().savefig(png, format="png", dpi=_DPI, pil_kwargs=_QUICKLY, **options)
+            make().savefig(png, format="png", dpi=_DPI, pil_kwargs=_QUICKLY, **options)
         show(png.getvalue())
         if own_files.may_write(path, own_files.PICTURE):
             write_atomically(path, png.getbuffer())
@@ -58,33 +63,26 @@ def overview(simulation: xr.Dataset, theory: xr.Dataset | None) -> "Figure":
     names = [name for name in (*MAIN_VARIABLES, *_ALSO_IN_OVERVIEW) if name in simulation]
     names += [name for name in map(str, simulation.data_vars) if not is_built_in(name)]
     names = [name for name in names if name not in (x + ERROR_SUFFIX for x in names)]
-    learners = simulation.sizes.get("learner", 0)
-    if "cosine_between" in names and not any(curves_of(simulation, None, "cosine_between", None)):
+    whole = ResultVariables(simulation, theory)
+    if "cosine_between" in names and not any(curves_of(whole, "cosine_between")):
         names.remove("cosine_between")
     figure = _empty_panels(len(names))
     for ax, name in zip(figure.axes, names, strict=True):
-        measured, predicted = simulation, theory
-        if name == "cosine_between" and learners > _MOST_PAIRED_IN_OVERVIEW:
-            first = dict.fromkeys(LEARNER_DIMENSIONS, slice(_MOST_PAIRED_IN_OVERVIEW))
-            measured = simulation.isel(first)
+        shown, last = whole, simulation.variables[name].dims[-1]
+        if (count := simulation.sizes[last]) > (most := _MOST_IN_OVERVIEW.get(name, count)):
+            first = dict.fromkeys(
+                LEARNER_DIMENSIONS if name == "cosine_between" else [last], slice(most)
+            )
             predicted = None if theory is None else theory.isel(first, missing_dims="ignore")
-            ax.set_title(f"the first {_MOST_PAIRED_IN_OVERVIEW} of {learners}", size="small", pad=2)
-        is_default = name == "eps_g" and chosen_variable(None, simulation) == name
-        plot(measured, predicted, None if is_default else name, ax, False, False)
-        if learners:
-            _shorten_legend(ax)
+            shown = ResultVariables(simulation.isel(first), predicted)
+            ax.set_title(f"the first {most} of {count}", size="small", pad=2)
+        is_default = name == "eps_g" and chosen_variable(None, whole) == name
+        draw(ax, curves := chosen_curves(shown, None if is_default else name), None, {})
+        of_group = [words for words, colour in BESIDE_EPS_G.values() if colour]
+        # A legend of only "theory" and "simulation" is not repeated, since each takes time.
+        if ax is figure.axes[0] or len(curves) > 1 or "learner" in simulation.dims:
+            add_legend(ax, only=of_group if len(curves) > _MOST_IN_LEGEND else None)
     return figure
-
-
-def _shorten_legend(ax: "Axes") -> None:
-    """Name only the curves of the whole group, if the full legend would not fit a panel."""
-    handles, labels = ax.get_legend_handles_labels()
-    if len(labels) <= MOST_IN_LEGEND:
-        return
-    of_group = [words for words, colour in BESIDE_EPS_G.values() if colour]
-    kept = [handle for handle, label in zip(handles, labels, strict=True) if label in of_group]
-    legend = ax.legend(handles=kept, frameon=False)
-    legend.set_visible(bool(kept))
 
 
 def _empty_panels(count: int) -> "Figure":

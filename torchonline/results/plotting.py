@@ -1,14 +1,14 @@
-"""Curves from datasets. Matplotlib is imported only when something is drawn."""
+"""Draws a result's curves. Matplotlib is imported only when something is drawn."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 
-from .._support import arguments
-from ..dynamics.variables import LEARNER_DIMENSIONS, SPREAD_SUFFIX, free_name
-from .charts import COUNTED_ERRORS, OTHER_ERRORS
+from ..dynamics.variables import ERROR_SUFFIX, SPREAD_SUFFIX
+from .legends import DrawnCurve, add_legend, name_curves
+from .plot_curves import PlotCurve, chosen_variable, curves_of, default_curves, worded
+from .replica_means import ResultVariables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 _MOST_MARKERS = 40
 _COLOURS = 10  # in Matplotlib's cycle
 _MARKERS = "os^Dv<>ph*"
-_LEGEND_ROWS = 20
-_LONGEST_LABEL = 60
-MOST_IN_LEGEND = 12  # entries; more would cover the curves
-# Beside eps_g: the words in the legend, and a colour that no learner has.
-BESIDE_EPS_G = {
-    "eps_vote": ("vote", "black"),
-    "eps_mean": ("mean weights", "darkgoldenrod"),
-    "eps_average": ("averaged", None),
+_USUAL_MARKERS: dict[str, Any] = {
+    "linestyle": "none",
+    "markersize": 4,
+    "markerfacecolor": "none",
+    "elinewidth": 1,
 }
+_OF_ERROR_BARS = ("ecolor", "elinewidth", "capsize", "capthick", "barsabove", "errorevery")
+_OF_MARKERS = ("mark", "fillstyle")  # how the names of such properties begin
+_OF_THE_LINE = ("linestyle", "linewidth", "dash", "drawstyle", "solid_", "gapcolor")
 _SYMBOLS = {
     "eps_g": r"$\epsilon_g$",
     "eps_test": r"$\epsilon_\mathrm{test}$",
@@ -43,215 +43,137 @@ _SYMBOLS = {
     "Q_matrix": "$Q_{ik}$",
     "readout": "$v$",
 }
-
-
-class SweepPoints(NamedTuple):
-    """Each sweep point's count of replicas and its failure.
-
-    A NaN may be a replica that the point lacks or one that diverged, and these tell which.
-    """
-
-    replicas: xr.DataArray
-    failure: xr.DataArray
+_DERIVED = {SPREAD_SUFFIX: "standard deviation", ERROR_SUFFIX: "numerical error"}
 
 
 def plot(
-    simulation: xr.Dataset,
-    theory: xr.Dataset | None,
+    result: ResultVariables,
     variable: str | None,
     ax: "Axes | None",
+    x: str,
     logx: bool,
     logy: bool,
-    points: SweepPoints | None = None,
-    label: str | None = None,
+    label: str | None,
+    style: Mapping[str, Any],
 ) -> "Axes":
-    """One curve for each combination of the dimensions other than `replica` and `t`."""
-    is_default = variable is None
-    variable = chosen_variable(variable, simulation)
-    curves = list(curves_of(simulation, theory, variable, points))
-    if is_default and variable == "eps_g" and (more := _other_errors(simulation, theory, points)):
-        curves = [curve._replace(label=curve.label or "student") for curve in curves] + more
-    is_ours = ax is None
+    """`Result.plot`. Bad arguments raise before a figure is made."""
+    if not isinstance(x, str) or x not in ("t", *result.keys):
+        keys = ", ".join(map(repr, result.keys))
+        choices = f"or a key of the sweep ({keys})" if keys else "since this result is no sweep"
+        raise ValueError(f"x must be 't', {choices}; got {x!r}.")
+    curves, style = chosen_curves(result, variable, x), _checked_style(style)
+    owns_figure = ax is None
     if ax is None:
         import matplotlib.pyplot as plt
 
         ax = plt.subplots(layout="constrained")[1]
-    colour = None  # the next of the axes' cycle
-    for number, curve in enumerate(curves):
-        name = _as_text(curve.label)
-        if label is None:
-            _draw(ax, curve, name, number // _COLOURS, curve.colour, logx)
-        else:
-            name = f"{label}, {name}" if name else str(label)
-            colour = _draw(ax, curve, name, number, colour, logx)
-    ax.set(xlabel="$t$ = examples / $N$", ylabel=_SYMBOLS.get(variable, _as_text(variable)))
     if logx:
         ax.set_xscale("log")
+    draw(ax, curves, label, style)
     if logy:
         ax.set_yscale("log")
-    entries = len(ax.get_legend_handles_labels()[1])
-    is_crowded = "learner" in simulation.dims and entries > MOST_IN_LEGEND
-    if is_crowded or (points is not None and entries > 6):
-        _legend_beside(ax, entries, widen=is_ours)
-    elif entries:
-        ax.legend(frameon=False, ncols=1 + entries // 13, fontsize="small" if entries > 6 else None)
+    if x != "t":
+        (last,) = worded(result.labels("t")[-1:])
+        ax.set(xlabel=_as_text(x), ylabel=f"{ax.get_ylabel()} at $t$ = {last}")
+    add_legend(ax, owns_figure)
     return ax
+
+
+def chosen_curves(result: ResultVariables, variable: str | None, x: str = "t") -> list[PlotCurve]:
+    if variable is None:
+        return default_curves(result, x)
+    return list(curves_of(result, chosen_variable(variable, result), x))
+
+
+def draw(ax: "Axes", curves: list[PlotCurve], label: str | None, style: Mapping[str, Any]) -> None:
+    """Draw and name the curves, and label the axes for curves against time."""
+    colour = style.get("color")  # None is the next of the axes' cycle
+    has_one_colour = label is not None or colour is not None
+    for number, curve in enumerate(curves):
+        marker = _MARKERS[(number if has_one_colour else number // _COLOURS) % len(_MARKERS)]
+        own = {"marker": marker, **style, "color": colour if has_one_colour else curve.colour}
+        colour, *artists = _draw_curve(ax, curve, own)
+        words = ", ".join(
+            filter(None, ["" if label is None else str(label), _as_text(curve.label)])
+        )
+        DrawnCurve(_symbol(curve.variable), words, label is not None, *artists)
+    ax.set(xlabel="$t$ = examples / $N$", ylabel=", ".join(name_curves(ax)))
+
+
+def _checked_style(style: Mapping[str, Any]) -> dict[str, Any]:
+    """The style under Matplotlib's full names, such as `linewidth` for `lw`."""
+    from matplotlib.cbook import normalize_kwargs
+    from matplotlib.lines import Line2D
+
+    style = normalize_kwargs(dict(style), Line2D)
+    of_lines = {name: value for name, value in style.items() if name not in _OF_ERROR_BARS}
+    if unknown := [name for name in of_lines if not hasattr(Line2D, f"set_{name}")]:
+        raise TypeError(
+            f"plot has no argument {unknown[0]!r}. Besides its own it takes the style of a "
+            "Matplotlib line or error bar, such as color, linestyle, marker or capsize."
+        )
+    Line2D([], [], **of_lines)  # which refuses a bad value
+    return style
+
+
+def _symbol(variable: str) -> str:
+    for suffix, words in _DERIVED.items():
+        if variable.endswith(suffix) and (stem := variable.removesuffix(suffix)) in _SYMBOLS:
+            return f"{words} of {_SYMBOLS[stem]}"
+    return _SYMBOLS.get(variable, _as_text(variable))
 
 
 def _as_text(words: str) -> str:
     return words.replace("$", r"\$")
 
 
-def chosen_variable(variable: str | None, simulation: xr.Dataset) -> str:
-    present = [str(name) for name in simulation.data_vars]
-    counted = [name for name in COUNTED_ERRORS if name in present]
-    if variable is None:
-        has_eps_g = "eps_g" in present and simulation["eps_g"].notnull().any()
-        variable = counted[0] if counted and not has_eps_g else "eps_g"
-    if variable in ("eps_g", *COUNTED_ERRORS) and variable not in present:
-        fix = f"plot {counted[0]!r}" if counted else "set the Trainer's test_size"
-        raise ValueError(
-            f"This result has no {variable}; for an error that is counted on inputs, {fix}. "
-            f"Its variables are {', '.join(present)}."
-        )
-    return arguments.choice("variable", variable, present)
+def _draw_curve(ax: "Axes", curve: PlotCurve, style: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """Returns the curve's colour, and its markers, line and band. Those that it lacks are None."""
 
+    def style_without(*beginnings: str) -> dict[str, Any]:
+        return {name: value for name, value in style.items() if not name.startswith(beginnings)}
 
-class PlotCurve(NamedTuple):
-    """One entry of a legend: the replicas' values, and their theory."""
-
-    label: str
-    t: np.ndarray
-    values: np.ndarray  # [replica, t]
-    theory: np.ndarray | None
-    colour: str | None = None
-    spread: np.ndarray | None = None  # one run's standard deviation around the theory
-
-
-def _other_errors(
-    simulation: xr.Dataset, theory: xr.Dataset | None, points: SweepPoints | None
-) -> list[PlotCurve]:
-    keys, found = () if points is None else points.failure.dims, []
-    for name in OTHER_ERRORS:
-        words, colour = BESIDE_EPS_G[name]
-        if (variable := free_name(name, keys)) in simulation.data_vars:
-            found += [
-                curve._replace(
-                    label=f"{curve.label}, {words}" if curve.label else words,
-                    colour=None if keys else colour,
-                )
-                for curve in curves_of(simulation, theory, variable, points)
-                if curve.t.size
-            ]
-    return found
-
-
-def curves_of(
-    simulation: xr.Dataset, theory: xr.Dataset | None, variable: str, points: SweepPoints | None
-) -> Iterator[PlotCurve]:
-    measured = simulation[variable]
-    in_theory = "eps_g" if variable == "eps_test" else variable
-    others = [name for name in measured.dims if name not in ("replica", "t")]
-    keys = others[: 0 if points is None else points.failure.ndim]
-    learner, other_learner = (free_name(name, keys) for name in LEARNER_DIMENSIONS)
-    labels = {name: [_worded(value) for value in measured[name].values] for name in others}
-    t, simulated = measured["t"].values, measured.transpose(*others, "replica", "t").values
-
-    def predicted(name: str) -> np.ndarray | None:
-        if theory is None or name not in theory:
-            return None
-        values = theory[name]
-        if points is not None:  # the theory is narrower if the points with most units have none
-            values = values.reindex({name: measured[name] for name in others[len(keys) :]})
-        return values.transpose(*others, "t").values
-
-    lines, spread = predicted(in_theory), free_name(variable + SPREAD_SUFFIX, keys)
-    bands = None if spread in simulation else predicted(spread)
-
-    def label(place: tuple[int, ...]) -> str:
-        parts = {k: labels[k][i] for k, i in zip(others, place, strict=False)}
-        if other_learner in parts:
-            parts[learner] += f" and {parts.pop(other_learner)}"
-        return ", ".join(words if k == learner else f"{k}={words}" for k, words in parts.items())
-
-    for point in np.ndindex(simulated.shape[: len(keys)]):
-        count, note = simulated.shape[-2], ""
-        if points is not None:
-            count = int(points.replicas.values[point])
-            note = (" (diverged)" if count else " (failed)") if points.failure.values[point] else ""
-        is_blank = True
-        for rest in np.ndindex(simulated.shape[len(keys) : -2]):
-            if other_learner in others and rest[0] >= rest[1]:
-                continue  # each pair once
-            values = simulated[point + rest][:count]
-            line = None if lines is None else lines[point + rest]
-            band = None if bands is None else bands[point + rest]
-            if points is None and learner not in others:
-                yield PlotCurve(label(rest), t, values, line, spread=band)
-                continue
-            line = None if line is None or np.isnan(line).all() else line
-            is_own = ~np.isnan(values).all(0) | (False if line is None else ~np.isnan(line))
-            if is_own.any():  # other points or learners may have more times, units or members
-                line, band = (None if part is None else part[is_own] for part in (line, band))
-                name, is_blank = label(point + rest) + note, False
-                yield PlotCurve(name, t[is_own], values[:, is_own], line, spread=band)
-        if points is not None and is_blank:
-            yield PlotCurve(
-                label(point) + (note or " (not defined)"), t[:0], np.empty((1, 0)), None
-            )
-
-
-def _worded(value: Any) -> str:
-    words = f"{value:.12g}" if isinstance(value, float) else str(value)
-    return words if len(words) <= _LONGEST_LABEL else f"{words[:35]}…{words[-24:]}"
-
-
-def _draw(ax: "Axes", curve: PlotCurve, label: str, marker: int, colour: Any, logx: bool) -> Any:
-    """Draw one curve, and return its colour."""
-    shown = _spread_out(curve.t, logx)
-    values = curve.values[:, shown]
-    error = values.std(0, ddof=1) / len(values) ** 0.5 if len(values) > 1 else None
-    # Matplotlib hides a label that starts with an underscore.
-    name = f" {label}" if label.startswith("_") else label or "simulation"
-    style: dict[str, Any] = {
-        "fmt": _MARKERS[marker % len(_MARKERS)],
-        "color": colour,
-        "markersize": 4,
-        "markerfacecolor": "none",
-        "elinewidth": 1,
-    }
-    colour = ax.errorbar(curve.t[shown], values.mean(0), error, label=name, **style)[0].get_color()
+    curve, are_names = _in_order(curve, ax.get_xscale() == "log")
+    if are_names and len(curve.x) > 1:
+        ax.set_xmargin(0.5 / (len(curve.x) - 1))
+    markers = line = band = None
+    if curve.mean is not None:
+        shown = slice(None) if are_names else _spread_out(curve.x, ax.get_xscale() == "log")
+        sem = None if curve.sem is None or np.isnan(curve.sem).all() else curve.sem[shown]
+        own = _USUAL_MARKERS | (style if curve.theory is None else style_without(*_OF_THE_LINE))
+        markers = ax.errorbar(curve.x[shown], curve.mean[shown], sem, **own)
+        style = style | {"color": markers[0].get_color()}
     if curve.theory is not None:
-        line = np.where(curve.t > 0, curve.theory, np.nan) if logx else curve.theory
-        ax.plot(curve.t, line, color=colour, label=None if label else "theory")
+        # A value without a neighbour would not show as part of a line, so it gets a dash.
+        is_known = np.pad(np.isfinite(curve.theory), 1)
+        is_alone = is_known[1:-1] & (are_names | ~(is_known[:-2] | is_known[2:]))
+        own = style_without(*_OF_MARKERS, *_OF_ERROR_BARS)
+        if is_alone.any():
+            own |= {"marker": "_", "markersize": 14, "markevery": is_alone}
+        if are_names:
+            own["linestyle"] = "none"
+        (line,) = ax.plot(curve.x, curve.theory, **own)
+        style = style | {"color": line.get_color()}
         if curve.spread is not None and np.isfinite(curve.spread).any():
-            words = None if label else "one run's standard deviation"
-            edges = line - curve.spread, line + curve.spread
-            ax.fill_between(curve.t, *edges, color=colour, alpha=0.2, linewidth=0, label=words)
-    return colour
+            edges = curve.x, curve.theory - curve.spread, curve.theory + curve.spread
+            fill, width = (ax.vlines, 14) if are_names else (ax.fill_between, 0)
+            band = fill(*edges, color=style["color"], alpha=0.2, linewidth=width)
+    return style["color"], markers, line, band
 
 
-def _legend_beside(ax: "Axes", entries: int, widen: bool) -> None:
-    """Put a long legend beside the axes. `widen` makes room for it on the figure."""
-    legend = ax.legend(
-        frameon=False,
-        ncols=-(-entries // _LEGEND_ROWS),
-        fontsize="small",
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-    )
-    if widen:
-        figure: Any = ax.figure
-        figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
+def _in_order(curve: PlotCurve, is_log: bool) -> tuple[PlotCurve, bool]:
+    """The curve along a rising x that the axis can show, and whether its x are names."""
+    if curve.x.dtype.kind not in "iuf":
+        return curve._replace(x=np.array([*map(_as_text, worded(curve.x))], str)), True
+    order = np.argsort(curve.x, kind="stable")
+    order = order[np.isfinite(curve.x[order]) & ((curve.x[order] > 0) | (not is_log))]
+    return curve.at(order), False
 
 
-def _spread_out(t: np.ndarray, logx: bool) -> np.ndarray:
+def _spread_out(x: np.ndarray, is_log: bool) -> np.ndarray | slice:
     """The indices of few enough points that their markers do not hide the theory."""
-    candidates = np.flatnonzero(t > 0) if logx else np.arange(len(t))
-    if len(candidates) <= 1.5 * _MOST_MARKERS:
-        return candidates
-    position = np.log(t[candidates]) if logx else t
+    if len(x) <= 1.5 * _MOST_MARKERS:
+        return slice(None)
+    position = np.log(x) if is_log else x
     wanted = np.linspace(position[0], position[-1], _MOST_MARKERS + 1)
-    return candidates[
-        np.unique(np.interp(wanted, position, np.arange(len(position))).round().astype(int))
-    ]
+    return np.unique(np.interp(wanted, position, np.arange(len(x))).round().astype(int))

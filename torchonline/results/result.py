@@ -14,8 +14,8 @@ import xarray as xr
 
 from .._support.files import texts_without_folders, without_folders, write_atomically
 from .._support.version import __version__
-from ..dynamics.variables import SPREAD_SUFFIX, THEORY_SUFFIX, free_name
-from . import netcdf, own_files, plotting
+from . import netcdf, own_files, plotting, tables
+from .replica_means import ResultVariables, SweepPoints
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,10 +95,12 @@ class Result:
         self,
         variable: str | None = None,
         *,
+        x: str = "t",
         ax: "Axes | None" = None,
         logx: bool = False,
         logy: bool = False,
         label: str | None = None,
+        **style: Any,
     ) -> "Axes":
         """Theory as lines; the replica mean as markers, with its standard error as bars.
 
@@ -106,39 +108,35 @@ class Result:
         A sweep has a curve and a legend entry for each of its points.
 
         Args:
-            variable: by default `eps_g`, with `eps_vote`, `eps_mean` and `eps_average` where they
-                exist; or `eps_test` or `eps_train` where there is no `eps_g`.
+            variable: one of the simulation or of the theory. By default it is `eps_g`, or else
+                `eps_test`, with `eps_vote`, `eps_mean`, `eps_average` and `eps_train` where they
+                exist. For `eps_g_std` the markers are the replicas' standard deviation.
+            x: a key of a sweep draws the value at the last time against that key.
             label: names this result in the legend and gives it one colour, to compare it with
                 others on the same `ax`.
+            style: Matplotlib's, such as `color`, `linestyle` for the theory, and `marker` or
+                `capsize` for the simulation.
         """
-        return plotting.plot(
-            self.simulation, self.theory, variable, ax, logx, logy, self._points(), label
-        )
+        return plotting.plot(self._variables(), variable, ax, x, logx, logy, label, style)
+
+    def summary(self) -> "pd.DataFrame":
+        """The mean over replicas, with a row for each grid point, time and learner.
+
+        After those labels, each variable has the columns `eps_g`, `eps_g_sem` for its standard
+        error, and `eps_g_theory`, where it has a theory. Entries of matrices are `R_matrix[0,1]`.
+        A mean is NaN once a replica has diverged.
+        """
+        errors = {name for settings in self.settings for name in settings.get("errors", ())}
+        return tables.summary_table(self._variables(), errors)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row for each grid point, replica, time and learner.
 
-        The columns are the grid's keys, `replica`, `t`, `learner` if there are learners, each
-        variable that is a single number there, and its theory, such as `eps_g_theory`. A variable
-        of the whole group, such as `eps_vote`, is repeated in each learner's row.
+        After those labels, the columns are each variable and its theory, such as `eps_g` and
+        `eps_g_theory`. Entries of matrices are `R_matrix[0,1]`. A variable of the whole group, such
+        as `eps_vote`, is repeated in each learner's row.
         """
-        points = self._points()
-        keys = () if points is None else points.failure.dims
-        rows = [*keys, "replica", "t"]
-        if (learner := free_name("learner", keys)) in self.simulation.dims:
-            rows.append(learner)
-        columns: dict[Any, xr.DataArray] = {}
-        for name, values in self.simulation.data_vars.items():
-            if {*keys, "replica", "t"} <= set(values.dims) <= set(rows):
-                columns[name] = values
-                if self.theory is not None and name in self.theory:
-                    column = free_name(f"{name}{THEORY_SUFFIX}", self.simulation.variables)
-                    columns[column] = self.theory[name]
-                    spread = f"{name}{SPREAD_SUFFIX}"
-                    if spread in self.theory.data_vars and spread not in self.simulation.variables:
-                        column = free_name(spread + THEORY_SUFFIX, self.simulation.variables)
-                        columns[column] = self.theory[spread]
-        return xr.Dataset(columns).to_dataframe(rows).reset_index()
+        return tables.replica_table(self._variables())
 
     def save(self, path: str | os.PathLike) -> None:
         """Write netCDF, with the groups "simulation" and "theory". `load` reads it back.
@@ -166,8 +164,8 @@ class Result:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, netcdf.to_bytes(header, groups))
 
-    def _points(self) -> plotting.SweepPoints | None:
-        return None
+    def _variables(self) -> ResultVariables:
+        return ResultVariables(self.simulation, self.theory)
 
     def _details(self) -> dict[str, Any]:
         names = ("theory_note", "engine", "backend", "seed")
@@ -204,17 +202,15 @@ class SweepResult(Result):
     backend: xr.DataArray  # type: ignore[assignment]
     failure: xr.DataArray
 
-    def _points(self) -> plotting.SweepPoints:
+    def _variables(self) -> ResultVariables:
         counts = [settings.get("replicas", 0) for settings in self.settings]
         replicas = self.failure.copy(data=np.reshape(counts, self.failure.shape))
-        return plotting.SweepPoints(replicas, self.failure)
+        return ResultVariables(self.simulation, self.theory, SweepPoints(replicas, self.failure))
 
     def _details(self) -> dict[str, Any]:
         each = np.frompyfunc(without_folders, 1, 1)
-        tables = {
-            name: np.asarray(each(getattr(self, name).values)).tolist() for name in _PER_POINT
-        }
-        return super()._details() | tables | {"grid": self.failure.dims}
+        texts = {name: np.asarray(each(getattr(self, name).values)).tolist() for name in _PER_POINT}
+        return super()._details() | texts | {"grid": self.failure.dims}
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}: {size}" for name, size in self.simulation.sizes.items())
@@ -233,13 +229,21 @@ def load(path: str | os.PathLike) -> Result:
     content = source.read_bytes()
     try:
         tree = netcdf.from_bytes(content)
-        version = int(tree.attrs["format_version"])
-        if version <= FORMAT_VERSION:
+        is_plain_dataset = bool(tree.data_vars) and "format_version" not in tree.attrs
+        if (
+            not is_plain_dataset
+            and (version := int(tree.attrs["format_version"])) <= FORMAT_VERSION
+        ):
             return _from_tree(tree, source.parent.resolve())
     except Exception as error:  # a damaged file fails in many ways
         raise ValueError(
             f"{source} is damaged, or is not a torchonline result: {error!r}"
         ) from error
+    if is_plain_dataset:
+        raise ValueError(
+            f"{source} is not a torchonline result, but a plain dataset, such as that of a scan. "
+            "Read it with xarray.load_dataset."
+        )
     raise ValueError(
         f"{source} has the format version {version}, which is newer than this torchonline "
         f"({__version__}, format {FORMAT_VERSION}) reads. Upgrade torchonline."
