@@ -10,8 +10,11 @@ from problems import assert_mean, fit, single
 from scipy import special
 
 import torchonline as to
+from torchonline.dynamics.building import build_model
+from torchonline.dynamics.config import Config
 from torchonline.dynamics.description import describe_student, describe_task
-from torchonline.dynamics.measures import against_truth
+from torchonline.dynamics.errors import generalisation_error
+from torchonline.dynamics.measures import measure
 from torchonline.dynamics.state import State
 from torchonline.models.activations import activate
 
@@ -59,9 +62,9 @@ def test_closed_forms_equal_quadrature(g, h, Q, cosine):
         student = to.Student(3, activation=spelt(g), dtype=torch.float64)
         task = describe_task({"student": student.initialize(teacher, cosine, Q)}, teacher)
         state = State(*task.span.split(student.weight.detach()[None]), np.empty((1, 0)))
-        return against_truth(describe_student(student), task, state, task.teacher_coordinates)[
-            "eps_g"
-        ]
+        return generalisation_error(
+            describe_student(student), state, task.teacher, task.teacher_coordinates
+        )
 
     seed = torch.get_rng_state()
     expected = error(str)
@@ -105,13 +108,11 @@ def test_a_student_equal_to_its_teacher_has_no_error(activation, readout):
 def test_a_value_does_not_depend_on_its_batch(activation, units):
     teachers = to.EnsembleTeachers(to.Teacher(90, units, activation=activation), 3, 0.7)
     student = to.Student(90, units, activation=activation)
-    network, task = describe_student(student), describe_task({"student": student}, teachers)
-    state = State(*task.span.split(torch.randn(11, 1, units, 90) / 9), np.empty((11, 1, 0)))
-    together = against_truth(network, task, state, task.teacher_coordinates)
+    model = build_model(Config(student, teachers, to.Hebbian(0)))
+    state = State(*model.span.split(torch.randn(11, 1, units, 90) / 9), np.empty((11, 1, 0)))
+    together = measure(model, state)
     for part in (slice(0, 1), slice(10, 11), slice(3, 10)):
-        for name, value in against_truth(
-            network, task, state[part], task.teacher_coordinates
-        ).items():
+        for name, value in measure(model, state[part]).items():
             assert np.array_equal(value, together[name][part]), name
 
 

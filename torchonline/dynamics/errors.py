@@ -1,4 +1,4 @@
-"""The generalisation error of a student, from its overlaps.
+"""The generalisation error of a student without a head of the user's, from its overlaps.
 
 Named activations have closed forms, and any other is integrated. This is NumPy without BLAS, in
 which a value does not depend on the batch that it is computed in. So the chunks that a run happens
@@ -17,13 +17,6 @@ from .._support.gaussian.responses import CurveMoments
 from ..models.clusters import Mixture
 from .network import Network
 from .state import State, dot, gram, squares
-from .task import Task
-
-
-def error_on_task(student: Network, task: Task, state: State, truth: np.ndarray) -> np.ndarray:
-    if (mixture := task.inputs.mixture) is not None:
-        return cluster_error(student, state, mixture, truth, task.is_classified_by(student))
-    return generalisation_error(student, state, task.teacher, truth)
 
 
 def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Computes every variable of a result from a `State`, for simulation and theory alike."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,30 +9,33 @@ import torch
 
 from . import observables
 from .divergence import largest_squares
-from .errors import error_on_task, generalisation_error
 from .groups import by_learner, with_learners_at, without_learners
+from .integrals.means import ADAPTIVE, Sampling
 from .layout import Role
+from .mean_errors import mean_errors
 from .model import Model
 from .network import Network
+from .padding import with_axes
 from .state import State, dot, gram, scaled, squares
 from .task import Task
-from .variables import Values
+from .variables import Values, error_variables, is_built_in
 from .vote import voters_errors
 
 _OF_DIRECTIONS = ("R_J", "R_BJ", "cosine_between")
 _OF_LENGTHS = ("Q", "R", "R_matrix", "Q_matrix")
 
 
-def measure(model: Model, state: State) -> Values:
+def measure(model: Model, state: State, sampling: Sampling = ADAPTIVE) -> Values:
     """All variables, over the leading axes of `state`, whose coordinates are in `model.span`.
 
     A learner that is not finite is NaN, and so is every variable that includes it.
     """
+    measured = partial(_measured, sampling=sampling)
     if model.names and (is_gone := ~np.isfinite(largest_squares(model, state))).any():
         state = with_learners_at(model, state, is_gone, 0.0)
-        values = without_learners(model, at_any_scale(model, state, _measured), is_gone)
+        values = without_learners(model, at_any_scale(model, state, measured), is_gone)
         return values | _observables_of_survivors(model, state, is_gone)
-    return at_any_scale(model, state, _measured)
+    return at_any_scale(model, state, measured)
 
 
 def _observables_of_survivors(model: Model, state: State, is_gone: np.ndarray) -> Values:
@@ -65,24 +69,22 @@ def _observables_of_survivors(model: Model, state: State, is_gone: np.ndarray) -
     }
 
 
-def _measured(model: Model, state: State) -> Values:
+def _measured(model: Model, state: State, sampling: Sampling) -> Values:
     aligned, teachers = in_teachers_basis(model, state)
     truth, each = teachers[..., model.task.truth_rows, :], []
     for index, (learner, memory) in enumerate(
         zip(model.learners, model.split_memory(state.memory), strict=True)
     ):
         student, task, own = learner.student, model.task, learner_state(model, aligned, index)
-        values = against_truth(student, task, own, teachers)
+        values = {}
+        if task.why_not_gaussian is None:
+            values = mean_errors(model, "", [student], own, truth, sampling)
+        values |= _against_truth(student, task, own, teachers)
         if task.watched:
-            # Where the truth moves, it is not among the fixed rows.
-            fixed = model.span.coordinates.cpu().numpy()
-            fixed = np.pad(fixed, ((len(model.row_layout.drifting), 0), (0, 0)))
-            values["eps_watch"] = watched_errors(
-                student, task, learner_state(model, state, index), fixed
-            )
+            values |= _watched_errors(model, student, learner_state(model, state, index), sampling)
         if learner.averaging_rate is not None and "eps_g" in values:
             average = learner_state(model, aligned, index, Role.AVERAGE)
-            values["eps_average"] = error_on_task(student, task, average, truth)
+            values |= mean_errors(model, "_average", [student], average, truth, sampling)
         if student.readout is not None:
             values["readout"] = student.readout_in(own.scalars).copy()
         if len(learner.lesson.initial_state):
@@ -95,22 +97,20 @@ def _measured(model: Model, state: State) -> Values:
     if model.names:
         values["cosine_between"] = _cosines(model, state)
     if model.voters:
-        values |= voters_errors(model, aligned, truth)
+        values |= voters_errors(model, aligned, truth, sampling)
     if model.observables:
         values |= observables.observed(model.observables, _overlaps(model, aligned, teachers))
     return values
 
 
-def against_truth(student: Network, task: Task, state: State, teachers: np.ndarray) -> Values:
-    """The errors and overlaps of one student, over the leading axes of `state`.
+def _against_truth(student: Network, task: Task, state: State, teachers: np.ndarray) -> Values:
+    """The overlaps of one student, over the leading axes of `state`.
 
     `teachers` has the coordinates of the task's teachers, in the basis that `state` uses. It
     may have the same leading axes.
     """
     truth, inside, Q = teachers[..., task.truth_rows, :], state.coordinates, state.Q
     values = {}
-    if task.why_not_gaussian is None:
-        values["eps_g"] = error_on_task(student, task, state, truth)
     if task.pairs_with(student):
         R = dot(inside, truth)
         values["R_J"] = _cosine(R, Q, truth).mean(-1)
@@ -125,12 +125,15 @@ def against_truth(student: Network, task: Task, state: State, teachers: np.ndarr
     return values
 
 
-def watched_errors(student: Network, task: Task, state: State, teachers: np.ndarray) -> np.ndarray:
-    errors = [
-        generalisation_error(student, state, network, teachers[rows])
-        for network, rows in task.watched.values()
+def _watched_errors(model: Model, student: Network, state: State, sampling: Sampling) -> Values:
+    # Where the truth moves, it is not among the fixed rows.
+    fixed = model.span.coordinates.cpu().numpy()
+    fixed = np.pad(fixed, ((len(model.row_layout.drifting), 0), (0, 0)))
+    each = [
+        mean_errors(model, "_watch", [student], state, fixed[rows], sampling, name)
+        for name, (_, rows) in model.task.watched.items()
     ]
-    return np.stack(errors, -1)
+    return {name: np.stack([x[name] for x in each], -1) for name in each[0]}
 
 
 def _cosine(overlap: np.ndarray, Q: np.ndarray, teacher: np.ndarray) -> np.ndarray:
@@ -227,17 +230,17 @@ def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], V
     real = measure(model, scaled(state, scales))
     values = measure(model, without_exponents(model, state))
     values |= {name: real[name] for name in _OF_LENGTHS if name in real}
-    if model.observables:
+    if own_names := [*model.observables, *_of_user_errors(model, real)]:
         shorter = np.where(exponents == 0, 1, np.geomspace(1e-3, 1e-9, exponents.shape[-1]))
         others = measure(model, scaled(state, shorter))
         underflows = ((scales**2 * state.Q < 1e-290) & (exponents != 0)).any(-1)
         has_no_direction = np.isneginf(exponents).any(-1)
-        for name in model.observables:
-            values[name] = np.where(
-                underflows,
-                _past_underflow(real[name], held[name], others[name], has_no_direction),
-                real[name],
+        for name in own_names:
+            is_past, is_lost = (
+                with_axes(np.array(x), real[name].ndim) for x in (underflows, has_no_direction)
             )
+            past = _past_underflow(real[name], held[name], others[name], is_lost)
+            values[name] = np.where(is_past, past, real[name])
     own = [model.rows_of(index) for index in range(len(model.learners))]
     lengths = scales * np.sqrt(state.Q)  # float64 holds them long after their squares
     each = [{"l": lengths[..., rows].mean(-1)} for rows in own]
@@ -250,10 +253,14 @@ def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], V
     return values | without_learners(model, directions, with_exponent(model, state, -np.inf))
 
 
+def _of_user_errors(model: Model, values: Values) -> list[str]:
+    return [x for x in error_variables(model.errors) if x in values and not is_built_in(x)]
+
+
 def _past_underflow(
     real: np.ndarray, held: np.ndarray, shorter: np.ndarray, has_no_direction: Any
 ) -> np.ndarray:
-    """An observable's values where Q underflows.
+    """An observable's or an error function's values where Q underflows.
 
     If the lengths do not change it, it is taken from the rows as they are held.
     """

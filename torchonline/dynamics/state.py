@@ -72,6 +72,24 @@ def split_coordinates(coordinates: np.ndarray, kept: int) -> tuple[np.ndarray, n
     return coordinates[..., :kept].copy(), gram(rest, rest)
 
 
+def safe_divide(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
+    """top / bottom, and 0 where bottom is 0."""
+    return top / np.where(bottom == 0, np.inf, bottom)
+
+
+def square_root(covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A factor F with F Fᵀ = `covariance`, whose rows have `lengths`, and its pseudo-inverse.
+
+    It is the symmetric root of the cosines, which changes continuously even where it loses rank.
+    """
+    inverse = safe_divide(1.0, lengths)
+    cosines = covariance * inverse[..., None] * inverse[..., None, :]
+    values, vectors = np.linalg.eigh(np.nan_to_num(cosines).clip(-1, 1))
+    roots = np.sqrt(np.where(values > 1e-14, values, 0))[..., None, :]
+    factor = lengths[..., None] * gram(vectors * roots, vectors)
+    return factor, gram(safe_divide(vectors, roots), vectors) * inverse[..., None, :]
+
+
 # These avoid BLAS, whose rounding depends on the batch and on its thread count.
 
 

@@ -5,28 +5,35 @@ from dataclasses import replace
 import numpy as np
 
 from .errors import generalisation_error, mean_output_error, with_teacher
+from .integrals.means import Sampling
 from .majority import MOST_EXACT, majority_error, step_majority_error
+from .mean_errors import mean_errors
 from .model import Model
 from .network import Network, takes_majority
 from .state import State
 from .variables import Values
 
 
-def voters_errors(model: Model, state: State, truth: np.ndarray) -> Values:
+def voters_errors(model: Model, state: State, truth: np.ndarray, sampling: Sampling) -> Values:
     networks = [model.learners[index].student for index in model.voters]
     rows = [np.r_[model.rows_of(index)] for index in model.voters]
     readouts = [state.scalars[..., model.readout_of(index)] for index in model.voters]
-    teacher, first = model.task.teacher, networks[0]
-    if takes_majority(networks, teacher):
-        values = _of_majority(networks, rows, state, teacher, truth)
-    else:
+    teacher, first, own = model.task.teacher, networks[0], np.concatenate(rows)
+
+    def by_formula() -> Values:
+        if takes_majority(networks, teacher):
+            return _of_majority(networks, rows, state, teacher, truth)
         voters = list(zip(networks, rows, readouts, strict=True))
-        values = {"eps_vote": mean_output_error(voters, state, teacher, truth)}
+        return {"eps_vote": mean_output_error(voters, state, teacher, truth)}
+
+    scatter, scalars = state.scatter[..., own[:, None], own], np.concatenate(readouts, -1)
+    together = State(state.coordinates[..., own, :], scatter, scalars)
+    values = mean_errors(model, "_vote", networks, together, truth, sampling, formula=by_formula)
     if all(network.is_like(first) for network in networks):
         mixing = np.zeros((first.units, model.rows))
         mixing[np.arange(first.units), np.array(rows)] = 1 / len(rows)
         mean = state.mixed(mixing, sum(readouts[1:], readouts[0]) / len(rows))
-        values["eps_mean"] = generalisation_error(first, mean, teacher, truth)
+        values |= mean_errors(model, "_mean", [first], mean, truth, sampling)
     return values
 
 

@@ -9,16 +9,11 @@ from ..dynamics.errors import output_matrix
 from ..dynamics.measures import learner_state
 from ..dynamics.model import Model
 from ..dynamics.network import Network
-from ..dynamics.state import State, dot, gram, squares
+from ..dynamics.state import State, dot, safe_divide, squares
 from ..dynamics.task import Task
 
 _FLOAT64_ANGLE = 1e-13
 _ROUNDING = 1e-14  # of a difference of squares
-
-
-def safe_divide(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
-    """top / bottom, and 0 where bottom is 0."""
-    return top / np.where(bottom == 0, np.inf, bottom)
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
@@ -46,19 +41,6 @@ def angles_between(state: State) -> np.ndarray:
     chords = np.sqrt(squares(directions - directions[:, None]) + outside)
     is_zero = inverse == 0
     return np.where(is_zero != is_zero[:, None], np.pi / 2, 2 * np.arcsin(np.fmin(chords / 2, 1)))
-
-
-def square_root(covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A factor F with F Fᵀ = `covariance`, whose rows have `lengths`, and its pseudo-inverse.
-
-    It is the symmetric root of the cosines, which changes continuously even where it loses rank.
-    """
-    inverse = safe_divide(1.0, lengths)
-    cosines = covariance * inverse[..., None] * inverse[..., None, :]
-    values, vectors = np.linalg.eigh(np.nan_to_num(cosines).clip(-1, 1))
-    roots = np.sqrt(np.where(values > _ROUNDING, values, 0))[..., None, :]
-    factor = lengths[..., None] * gram(vectors * roots, vectors)
-    return factor, gram(safe_divide(vectors, roots), vectors) * inverse[..., None, :]
 
 
 class Distance:

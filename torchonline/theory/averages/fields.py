@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...dynamics.state import State, gram, squares
+from ...dynamics.state import State, gram, square_root, squares
 from ..budget import NoTheory
-from ..distance import square_root, unit_rows
+from ..distance import unit_rows
 from .base import ClusterTable
 
 _FLATTEST = 0.01  # the least singular value of the fields' correlations, over the largest

@@ -15,9 +15,9 @@ from ...compiler.margins import BEND, FACTOR, MarginAnalysis, MarginStage, Trace
 from ...dynamics.example import Example, Update
 from ...dynamics.learner import Turn
 from ...dynamics.model import Model
-from ...dynamics.state import State, dot, gram, squares
+from ...dynamics.state import State, dot, gram, square_root, squares
 from ..budget import Budget, NoTheory
-from ..distance import Distance, safe_divide, square_root
+from ..distance import Distance, safe_divide
 from .base import Averages, ClusterTable, Moments, Visits
 
 RANDOM = ("field", "fixed_field", "normals", "uniforms")  # what the averages run over

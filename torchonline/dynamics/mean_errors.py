@@ -1,0 +1,72 @@
+"""The mean of each error function over the inputs: `eps_g`, and those of the user's `errors`.
+
+The built-in function has formulas, in `errors.py`, where no network has a head of the user's.
+Every other mean is integrated, by `integrals/`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from .._support.reproducibility import plain_torch
+from .errors import cluster_error, generalisation_error
+from .integrals.means import ErrorIntegral, Sampling
+from .model import Model
+from .network import Network, takes_majority
+from .scoring import error_functions
+from .state import State, gram
+from .task import Task
+from .variables import BUILT_IN_ERROR, ERROR_SUFFIX, Values, error_name
+
+_integrals: WeakKeyDictionary[Task, dict[Any, ErrorIntegral]] = WeakKeyDictionary()
+
+
+def has_heads(model: Model) -> bool:
+    """Whether a head of the user's leaves the built-in error without a formula."""
+    watched = (network for network, _ in model.task.watched.values())
+    networks = (model.task.teacher, *watched, *(x.student for x in model.learners))
+    return any(network.activation is None for network in networks)
+
+
+def mean_errors(
+    model: Model,
+    ending: str,
+    students: Sequence[Network],
+    state: State,
+    rows: np.ndarray,
+    sampling: Sampling,
+    watched: str | None = None,
+    formula: Callable[[], Values] | None = None,
+) -> Values:
+    """The variables with this `ending`, and the numerical errors of those that are integrated.
+
+    Args:
+        students: one student, or the voters. `state` has their rows and their readouts.
+        rows: the coordinates of the truth, of the `watched` teacher, or of the clusters' means.
+        formula: gives the built-in error of voters.
+    """
+    task, mixture, values = model.task, model.inputs.mixture, {}
+    teacher, own = (task.teacher, task.truth_rows) if watched is None else task.watched[watched]
+    classifies = takes_majority(students, teacher)
+    functions, name = error_functions(model.errors, classifies), error_name(BUILT_IN_ERROR, ending)
+    if all(network.activation is not None for network in (teacher, *students)):
+        del functions[BUILT_IN_ERROR]
+        if formula is not None:
+            values = formula()
+        elif mixture is not None:
+            values[name] = cluster_error(students[0], state, mixture, rows, classifies)
+        else:
+            values[name] = generalisation_error(students[0], state, teacher, rows)
+        if has_heads(model):  # then the other learners or teachers have a numerical error
+            values.setdefault(name + ERROR_SUFFIX, 0 * values[name])
+    for stem, function in functions.items():
+        known, key = _integrals.setdefault(task, {}), (id(function), teacher, *students)
+        with plain_torch():
+            if key not in known:
+                overlaps = gram(task.teacher_coordinates[own], task.teacher_coordinates[own])
+                known[key] = ErrorIntegral(function, students, teacher, overlaps, mixture)
+            name = error_name(stem, ending)
+            values[name], values[name + ERROR_SUFFIX] = known[key](name, state, rows, sampling)
+    return values
