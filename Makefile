@@ -32,13 +32,13 @@ extras: .venv/installed-experiments
 bench: .venv/installed
 	$(BIN)/python -m experiments.benchmarks
 
-# Compiles the fused kernel for a GPU, which takes NVIDIA's assembler but no device.
+# Runs the fused kernel's PTX on the CPU. That takes a C compiler and NVIDIA's assembler, but no GPU.
 cuda-check: .venv/installed-dev .venv/installed-cuda-check
-	$(BIN)/python -m pytest tests/compiler/test_ptx.py
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest tests/gpu --emulated --numprocesses 2 --dist worksteal
 
+# Fails without a GPU. Its last lines are a report.
 gpu-check: .venv/installed-dev .venv/installed-cuda
-	$(BIN)/python -m pytest -m cuda -rs
-	$(BIN)/python experiments/benchmarks/gpu_speed.py
+	$(BIN)/python -m pytest tests/gpu
 
 # A .venv is made afresh if its Python is too old, or if make began it and the install failed.
 # One that you made yourself is kept.

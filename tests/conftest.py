@@ -11,17 +11,14 @@ os.environ["MPLBACKEND"] = "Agg"  # in the environment, so that subprocesses sha
 # A background job inherits an ignored Ctrl-C, and would pass that on to its subprocesses.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+collect_ignore = ["gpu"]  # `make cuda-check` and `make gpu-check` name that folder
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all of torch and every test
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from rule_cases import AllAtOnce, Decorrelating
+from structured_cases import few_levels, three_clusters
 
 import torchonline as to
 from torchonline.dynamics.building import build_model
@@ -76,6 +77,11 @@ def _zeroed(student):
     return student
 
 
+def _with_options(student, **options):
+    student.options = options
+    return student
+
+
 CASES = {
     "perceptron": lambda: (*_ensemble(2000, "cyclic"), to.PerceptronRule(0.2)),
     "random order": lambda: (
@@ -95,8 +101,22 @@ CASES = {
         _committee(30)[1],
         Decorrelating(0.3, deflation=0.0),
     ),
+    "covariance": lambda: (
+        _with_options(to.Student(30, activation="erf"), inputs=to.GaussianInputs(few_levels(30))),
+        to.Teacher(30, activation="erf"),
+        to.GradientRule(0.8),
+    ),
+    "clusters": lambda: (
+        to.Student(30, activation="erf"),
+        three_clusters(30),
+        to.GradientRule(0.8),
+    ),
     "drifting group": lambda: (
-        torch.nn.ModuleDict({"a": _committee(30)[0], "b": _committee(30)[0]}),
+        _with_options(
+            torch.nn.ModuleDict({"a": _committee(30)[0], "b": _committee(30)[0]}),
+            batch_size=3,
+            learns_from={"b": "a"},
+        ),
         to.Teacher(30, 2, activation="erf", readout="sum", drift=0.5),
         {
             "a": to.Averaged(to.Momentum(to.GradientRule(0.3, readout_eta=0.2), 0.8), 1.0),
@@ -108,8 +128,7 @@ CASES = {
 
 def arranged(student):
     """The trainer's further arguments."""
-    is_group = isinstance(student, torch.nn.ModuleDict)
-    return {"batch_size": 3, "learns_from": {"b": "a"}} if is_group else {}
+    return getattr(student, "options", {})
 
 
 BUILT_IN_RULES = {

@@ -17,9 +17,11 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from torchonline._support.torch_internals import DispatchMode
+from torchonline.engines import selection
 from torchonline.engines.eager import graphs
 
 GPU = torch.device("cuda", 0)
+STREAM = 0x5700
 _Generator = torch.Generator
 
 
@@ -143,13 +145,23 @@ def record(work, device):
 
 @contextmanager
 def pretended_gpu():
+    """With the torch back end only. `gpu/emulation.py` adds a driver for the fused kernel."""
+    on_torch = tuple(x for x in selection._FASTEST_FIRST["cuda"] if x.backend == "torch")
+    with pretended_device(), mock.patch.dict(selection._FASTEST_FIRST, cuda=on_torch):
+        yield
+
+
+@contextmanager
+def pretended_device():
+    stream = SimpleNamespace(synchronize=lambda: None, cuda_stream=STREAM)
     replaced = {
         "torch.Generator": _MarkedGenerator,
         "torch.cuda.is_available": lambda: True,
         "torch.cuda.mem_get_info": lambda device: (2**33, 2**33),
         "torch.cuda.memory_reserved": lambda device: 0,
         "torch.cuda.memory_allocated": lambda device: 0,
-        "torch.cuda.current_stream": lambda device: SimpleNamespace(synchronize=lambda: None),
+        "torch.cuda.current_stream": lambda device: stream,
+        "torch.cuda.device_count": lambda: 1,
         f"{graphs.__name__}.HostTraffic": _HostTraffic,
         f"{graphs.__name__}.capture": record,
     }

@@ -1,6 +1,7 @@
 """Examples a second on a GPU, over all replicas: a warm `fit` as a user calls it, theory off."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,14 +48,12 @@ def examples_a_second(job: tuple, engine: str, backend: str, replicas: int) -> f
     return examples * replicas / seconds
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        print("No CUDA device: the GPU benchmark did not run.")
-        return
+def table() -> Iterator[str]:
+    """The lines of a table in Markdown, each as soon as it has been measured."""
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: examples a second\n")
-    print("| engine | back end | replicas | perceptron, N = 2000, K = 10 | DNP, N = 1000, M = 8 |")
-    print("|---|---|---|---|---|")
+    yield "examples a second, over all replicas"
+    yield "| engine | back end | replicas | perceptron, N = 2000, K = 10 | DNP, N = 1000, M = 8 |"
+    yield "|---|---|---|---|---|"
     for engine, backend, replicas in SETUPS:
         if backend == "compiled" and why_not_installed():
             rates = ["needs the cuda extra"] * 2
@@ -63,7 +62,16 @@ def main() -> None:
                 f"{examples_a_second(job(), engine, backend, replicas):.2g}"
                 for job in (perceptron, dnp)
             ]
-        print(f"| {engine} | {backend} | {replicas:,} | {' | '.join(rates)} |", flush=True)
+        yield f"| {engine} | {backend} | {replicas:,} | {' | '.join(rates)} |"
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        print("No CUDA device: the GPU benchmark did not run.")
+        return
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for line in table():
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -176,14 +176,6 @@ def test_bad_arguments(times, method, message):
         solve(*pair(), to.Hebbian(1), times, method=method)
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_modules_on_cuda():
-    on_cpu = solve(*pair(), margin_rule(1, 0.3), TIMES)
-    on_gpu = solve(*(module.cuda() for module in pair()), margin_rule(1, 0.3), TIMES)
-    np.testing.assert_allclose(on_gpu.eps_g, on_cpu.eps_g, atol=1e-7)
-
-
 @pytest.mark.parametrize("activation", ["erf", "relu"])
 def test_a_trainer_soon_gives_up_on_a_wide_committee(activation, monkeypatch):
     monkeypatch.setattr(

@@ -11,10 +11,6 @@ from problems import StopAt, assert_mean, every_pair, read_scalars, single
 from structured_cases import few_levels, rotation, three_clusters, turned, weights_of
 
 import torchonline as to
-from torchonline.compiler import cpu, cuda
-from torchonline.compiler.code import I64, constant
-from torchonline.engines import selection
-from torchonline.engines.compiled import cuda as fused
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 COVARIANCE = turned(np.r_[6.0, few_levels(29)])
@@ -161,25 +157,3 @@ def test_a_fit_keeps_to_a_gpu(kind, engine):
             trainer.fit(0.2, times=2)
             runs.append(trainer.fit(0.4, times=2).simulation.eps_g.values)
     assert runs[1][:, 0] == pytest.approx(runs[0][:, 0]) and np.isfinite(runs[1]).all()
-
-
-@both
-@pytest.mark.parametrize("unrolls", [True, False])
-def test_the_fused_kernel_follows_the_cpu_kernel(kind, unrolls, monkeypatch):
-    """Its one thread runs on the host."""
-
-    def on_host(source, _, device):
-        kernel = cpu.CpuKernel(source, unrolls)
-        return lambda threads, *values: kernel(
-            *(getattr(x, "numpy", lambda x=x: x)() for x in values)
-        )
-
-    expected = trainer_for(kind, replicas=1).fit(2, times=3).simulation.eps_g
-    monkeypatch.setattr(cuda, "thread_number", lambda code: constant(code, 0, I64))
-    monkeypatch.setattr(cuda, "CudaKernel", on_host)
-    monkeypatch.setattr(cuda, "why_not_installed", lambda: None)
-    monkeypatch.setitem(selection._FASTEST_FIRST, "cpu", (fused.FusedOverlap,))
-    for name in ("_fused_kernel", "_sample_kernel"):  # keep these kernels out of the caches
-        monkeypatch.setattr(fused, name, getattr(fused, name).__wrapped__)
-    result = trainer_for(kind, replicas=1, backend="compiled").fit(2, times=3)
-    assert result.simulation.eps_g.values == pytest.approx(expected.values, 1e-5)

@@ -166,11 +166,16 @@ def device(value: Any) -> torch.device:
     except RuntimeError:
         raise ValueError(f"device must be like 'cpu', 'cuda' or 'cuda:1', got {value!r}.") from None
     if result.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is {str(value)!r}, but CUDA is not available: {_why_no_cuda()}")
+        raise ValueError(f"device is {str(value)!r}, but CUDA is not available: {why_no_cuda()}")
     return result
 
 
-def _why_no_cuda() -> str:
+def least_driver() -> int:
+    """The oldest version of NVIDIA's driver that this CUDA build of torch runs on."""
+    return 525 if str(torch.version.cuda).startswith("12.") else 580
+
+
+def why_no_cuda() -> str:
     installed = f"torch {torch.__version__}"
     if torch.version.hip is not None:
         return f"{installed} is built for ROCm, and finds no AMD GPU or driver. Use 'cpu'."
@@ -180,8 +185,9 @@ def _why_no_cuda() -> str:
             "install a CUDA build of torch: https://pytorch.org/get-started/locally/"
         )
     return (
-        f"{installed} is built for CUDA {torch.version.cuda}, but finds no GPU or no driver for "
-        "that version. Use 'cpu', or check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        f"{installed} is built for CUDA {torch.version.cuda}, but finds no GPU, or no driver of "
+        f"version {least_driver()} or later. Use 'cpu', or check nvidia-smi and "
+        "CUDA_VISIBLE_DEVICES."
     )
 
 

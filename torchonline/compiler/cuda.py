@@ -1,7 +1,6 @@
 """Compiles a kernel to PTX, and runs it on a GPU. No other code talks to CUDA's driver."""
 
 import ctypes
-import importlib.metadata
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -13,19 +12,27 @@ from torch import Tensor
 
 from .code import ENTRY, I32, I64, Code, Lanes
 from .cpu import LLVM_LOCK
+from .program import CannotCompile
 
 _OLDEST_CARD = "sm_70"  # the driver translates PTX for any newer one
 _THREADS = 64
-_PACKAGES = ("cuda-bindings", "nvidia-nvvm")
+
+
+class CannotUseDevice(CannotCompile):
+    """The GPU cannot run compiled code, through no fault of the rule. The message says why."""
 
 
 def why_not_installed() -> str | None:
+    """What the compiled back end lacks on a GPU, with the command that installs it; or None."""
+    if torch.version.hip is not None:
+        return "the compiled back end runs only on NVIDIA's GPUs, and this torch is built for AMD's"
     try:
-        for name in _PACKAGES:
-            importlib.metadata.distribution(name)
-    except importlib.metadata.PackageNotFoundError:
+        import cuda.bindings.driver  # noqa: F401
+
+        _maths_library()
+    except (ImportError, RuntimeError):
         return (
-            f"the compiled back end needs {' and '.join(_PACKAGES)} on a GPU; "
+            "the compiled back end needs cuda-bindings and NVIDIA's libdevice on a GPU; "
             'run pip install ".[cuda]" in your clone of torchonline'
         )
     return None
@@ -42,10 +49,10 @@ def thread_number(code: Code) -> Lanes:
 
 @cache
 def _maths_library() -> bytes:
-    """NVIDIA's libdevice, as LLVM bitcode."""
-    files = importlib.metadata.files("nvidia-nvvm") or []
-    (found,) = (file for file in files if file.match("libdevice*.bc"))
-    return Path(found.locate()).read_bytes()
+    """NVIDIA's libdevice as LLVM bitcode, from a wheel, from conda or from a CUDA toolkit."""
+    from cuda.pathfinder import find_bitcode_lib
+
+    return Path(find_bitcode_lib("device")).read_bytes()
 
 
 def to_ptx(source: Callable[..., None], unrolls: bool) -> str:

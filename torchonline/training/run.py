@@ -81,7 +81,7 @@ class Run:
             and previous.settings[-1]["rule"] == self.signature.settings["rule"]
         )
         self.engine: Engine = selection.start_engine(
-            model, config.engine, config.backend, start, has_warned
+            model, config.engine, config.backend, start, has_warned, previous is None
         )
 
         self.earlier: History = previous.history if previous else History()

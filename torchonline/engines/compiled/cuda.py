@@ -18,6 +18,7 @@ from ..base import EngineStart
 from ..reduced import reduced_form, why_not_reducible
 from .engine import KERNELS_KEPT, CompiledEngine, answer_samples, check_answers
 from .inputs import freedom, overlap_table
+from .overlap import after_one_example
 from .overlap_step import OverlapStep, extra_example, extra_freedom
 from .random_numbers import (
     ChiSquare,
@@ -28,7 +29,11 @@ from .random_numbers import (
     word,
     words_of,
 )
-from .spec import KernelSpec, make_spec
+from .spec import KernelSpec
+
+_WARP = 32  # threads that run in step
+_MOST_IN_REGISTERS = 80  # numbers of a replica's state; a thread has registers for 127
+_TRIAL_WARPS, _TRIAL_EXAMPLES = 3, 16
 
 
 class FusedOverlap(CompiledEngine):
@@ -39,25 +44,61 @@ class FusedOverlap(CompiledEngine):
 
     @classmethod
     def unsupported(cls, model: Model) -> str | None:
-        return why_not_reducible(model) or cuda.why_not_installed()
+        return why_not_reducible(model)
 
     @classmethod
     def bytes_per_replica(cls, model: Model) -> int:
-        return super().bytes_per_replica(model) + 8 * _most_draws(make_spec(model, True))
+        spec = cls._spec_for(model)
+        return 8 * (_state_length(spec) + 4 * spec.layout.exponents.stop)
 
     def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
         spec, device = self._spec, model.device
         check_answers(model, spec.program, self._answer_samples)
         self._kernel = _fused_kernel(spec, device)
-        streams = replica_streams(start.seed, self.name, start.replicas).view(np.int64)
-        self._streams = torch.from_numpy(streams).to(device)
+        self._streams = self._on_device(replica_streams(start.seed, self.name, start.replicas))
         self._constants = torch.from_numpy(spec.program.constants).to(device)
         self._table = overlap_table(model, self.form)
-        # [number, replica], so that neighbouring threads read neighbouring addresses.
-        length = self._layout[-1].stop + _most_draws(spec)
-        self._states = self._constants.new_zeros(length, start.replicas)
+        # [warp, number, thread]: neighbouring threads read neighbouring addresses, and a number's
+        # offset is a constant, which takes no register.
+        warps = -(-start.replicas // _WARP)
+        self._states = self._constants.new_zeros(warps, _state_length(spec), _WARP)
         self._begin()
+        self._try_against_cpu()
+
+    def _on_device(self, streams: np.ndarray) -> Tensor:
+        return torch.from_numpy(streams.view(np.int64)).to(self.model.device)
+
+    def _try_against_cpu(self) -> None:
+        """Raise unless the kernel follows the CPU's on a short run, with copies of some replicas.
+
+        The CPU takes each example from the GPU's state, so that chaos cannot magnify rounding. One
+        launch for all the examples must then give the bits of a launch for each.
+        """
+        model, start, length = self.model, self.start, self._layout.exponents.stop
+        streams = replica_streams(start.seed, "trial", _TRIAL_WARPS * _WARP)
+        own, table = self._on_device(streams), self._table.cpu().numpy()
+        stepped, whole = (self._states[:1].repeat(_TRIAL_WARPS, 1, 1) for _ in range(2))
+        examples = range(start.example, start.example + _TRIAL_EXAMPLES)
+
+        def on_host(states: Tensor) -> np.ndarray:
+            return states.mT.flatten(0, 1).cpu().numpy().copy()
+
+        path, expected = [on_host(stepped)], []
+        for example in examples:
+            where = table, model.size, start.origin, example
+            expected.append(after_one_example(self._spec, path[-1], streams, *where))
+            self._launch(stepped, own, example, example + 1)
+            path.append(on_host(stepped))
+        self._launch(whole, own, examples.start, examples.stop)
+        got = np.array(path)[..., :length]
+        is_whole = np.array_equal(on_host(whole)[:, :length], got[-1], equal_nan=True)
+        # Rounding may tip a rule with a jump to its other side, but hardly twice.
+        if not is_whole or _steps_apart(self._spec, got[:-1], got[1:], np.array(expected)) > 1:
+            raise cuda.CannotUseDevice(
+                f"the fused kernel did not follow the CPU kernel in a short trial on {model.device}"
+                "; please report that, with the last lines of make gpu-check"
+            )
 
     def _answer_samples(self, samples: np.ndarray, count: int) -> None:
         on_device = torch.from_numpy(samples).to(self.model.device)
@@ -65,24 +106,66 @@ class FusedOverlap(CompiledEngine):
         samples[...] = on_device.cpu().numpy()
 
     def _write(self, place: range, values: Tensor) -> None:
-        self._states[place.start : place.stop] = values.to(self._states.device).T
+        own = self._states[:, place.start : place.stop].mT
+        replicas = torch.arange(len(own) * _WARP, device=own.device)  # spare threads repeat some
+        own.copy_(values.to(own.device)[replicas.reshape(-1, _WARP) % len(values)])
 
     def _read(self, place: range) -> Tensor:
-        return self._states[place.start : place.stop].T
+        return self._states[:, place.start : place.stop].mT.flatten(0, 1)[: self.start.replicas]
 
     def _queue(self, stop: int) -> None:
-        model, start = self.model, self.start
         if stop > self.example:
-            self._kernel(
-                start.replicas, self._states, self._streams, start.replicas,
-                self._table, self._constants, model.size, start.origin,
-                self.example, stop,
-            )  # fmt: skip
+            self._launch(self._states, self._streams, self.example, stop)
             self.example = stop
 
+    def _launch(self, states: Tensor, streams: Tensor, first: int, stop: int) -> None:
+        self._kernel(
+            len(streams), states, streams, len(streams), self._table, self._constants,
+            self.model.size, self.start.origin, first, stop,
+        )  # fmt: skip
 
-def _most_draws(spec: KernelSpec) -> int:
-    return DrawCounts.of(spec).total + DrawCounts.extra(spec).total
+
+def _steps_apart(
+    spec: KernelSpec, before: np.ndarray, got: np.ndarray, expected: np.ndarray
+) -> int:
+    """How many steps differ by more than rounding. Each array is `[example, replica, number]`."""
+
+    def parts(numbers: np.ndarray) -> list[np.ndarray]:
+        rows, *others = (numbers[..., at.start : at.stop] for at in spec.layout[:4])
+        rows = rows.reshape(*rows.shape[:2], spec.rows, -1)
+        # Where P is singular, rounding chooses among the factors of one Gram matrix.
+        P = rows[..., spec.basis :]
+        return [rows[..., : spec.basis], P @ P.mT, *others]
+
+    def largest(values: np.ndarray) -> float:
+        return np.abs(values[np.isfinite(values)]).max(initial=0)
+
+    is_apart = np.zeros(before.shape[:2], bool)
+    with np.errstate(all="ignore"):
+        for old, new, right in zip(parts(before), parts(got), parts(expected), strict=True):
+            # The normals are float32, and a CPU without fused multiply-add rounds them otherwise.
+            tolerance = 1e-5 * largest(right - old) + 1e-12 * largest(right)
+            is_close = np.isclose(new, right, 0, tolerance, equal_nan=True)
+            is_apart |= ~is_close.all(tuple(range(2, new.ndim)))
+    return int(is_apart.sum())
+
+
+def _state_length(spec: KernelSpec) -> int:
+    """How many numbers a replica has: those of its layout, and room for its random numbers."""
+    return spec.layout[-1].stop + DrawCounts.of(spec).total + DrawCounts.extra(spec).total
+
+
+class _StepInMemory(OverlapStep):
+    """The step for a state that is too large for registers."""
+
+    def _learn(
+        self, slots: Slots, z: Slots, extra_draw: Callable[[int], Slots], example: Lanes
+    ) -> None:
+        # The compilers cannot know that this offset is 0, so they read the rows again. Otherwise
+        # they would keep what they had read for the fields, and spill it.
+        state, self.state = self.state, self.state + (example >> 63)
+        super()._learn(slots, z, extra_draw, example)
+        self.state = state
 
 
 def _draw(code: Code, room: Array, draws: DrawCounts, chi_square: ChiSquare, key: Lanes) -> Slots:
@@ -118,14 +201,16 @@ def fused_source(spec: KernelSpec) -> Callable[..., None]:
     ) -> None:
         replica = cuda.thread_number(code)
         with code.when(replica < replicas):
-            column, stream = (states + replica).of(F64, 1, replicas), streams.of(I64)[replica]
-            # A small state is copied to registers. For a large one the driver would reserve
-            # private memory for every thread that the card could hold.
-            state = code.private(kept) if code.unrolls else column
-            copied = range(kept * code.unrolls)
+            place = replica // _WARP * (_WARP * _state_length(spec)) + replica % _WARP
+            column, stream = (states + place).of(F64, 1, _WARP), streams.of(I64)[replica]
+            # A small state is copied to registers.
+            copied = range(kept if code.unrolls and kept <= _MOST_IN_REGISTERS else 0)
+            state = code.private(kept) if copied else column
             for j in copied:
                 state[j] = column[j]
-            step = OverlapStep(code, spec, state, table, constants, size)
+            step = (OverlapStep if copied else _StepInMemory)(
+                code, spec, state, table, constants, size
+            )
             chi_square = ChiSquare(freedom(spec, table, size))
 
             def extra_draw(example: Lanes, k: int) -> Slots:

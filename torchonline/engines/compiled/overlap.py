@@ -101,6 +101,25 @@ class CompiledOverlap(CpuEngine):
         return records
 
 
+def after_one_example(
+    spec: KernelSpec,
+    states: np.ndarray,
+    streams: np.ndarray,
+    table: np.ndarray,
+    size: int,
+    origin: int,
+    example: int,
+) -> np.ndarray:
+    """The `EngineState` part of `states`, `[replica, number]`, after the CPU kernel's `example`."""
+    records = np.empty((len(states), spec.layout.exponents.stop))
+    _overlap_kernel(spec, 1)(
+        states[:, : spec.layout[-1].stop].copy(), block_streams(streams[:, None]), len(states),
+        cpu.aligned_zeros(_extra_place(spec, extra_draw_count(spec))), draw_kernel(), table,
+        spec.program.constants, size, origin, example, np.array([example + 1]), 1, records,
+    )  # fmt: skip
+    return records
+
+
 def _widest(spec: KernelSpec) -> int:
     """The most lanes to use. With blocks, more would overflow the cache or the registers."""
     if spec.appended > 4:

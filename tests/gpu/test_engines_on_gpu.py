@@ -1,4 +1,4 @@
-"""What only a real GPU can establish. `make gpu-check` runs these."""
+"""Every engine on a GPU. `make cuda-check` runs the fused kernel's tests without one."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import xarray as xr
 from cuda_cases import (
     BUILT_IN_RULES,
     CASES,
+    arranged,
     assert_fused_follows_cpu,
     checked,
     fit,
@@ -17,22 +18,13 @@ from cuda_cases import (
 
 import torchonline as to
 from torchonline import cli
-from torchonline.compiler.cuda import why_not_installed
 from torchonline.engines.compiled.cuda import FusedOverlap
 from torchonline.engines.eager.overlap import TorchOverlap
 from torchonline.engines.eager.weights import TorchWeights
 
-pytestmark = pytest.mark.cuda
 TORCH_ENGINES = [TorchOverlap, TorchWeights]
 every_engine = pytest.mark.parametrize("kind", [*TORCH_ENGINES, FusedOverlap])
 MANY = 8192
-
-
-@pytest.fixture(autouse=True)
-def skip_the_fused_kernel_without_the_cuda_extra(request):
-    kind = getattr(request.node, "callspec", None) and request.node.callspec.params.get("kind")
-    if kind is FusedOverlap and (reason := why_not_installed()):
-        pytest.skip(reason)
 
 
 def choice(kind):
@@ -70,9 +62,8 @@ def test_the_error_is_distributed_as_on_the_cpu(kind, case):
         assert scipy.stats.ks_2samp(*samples).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("kind", [FusedOverlap])
 @pytest.mark.parametrize("name", CASES)
-def test_the_fused_kernel_follows_the_cpu_kernel(kind, name):
+def test_the_fused_kernel_follows_the_cpu_kernel(name):
     assert_fused_follows_cpu(name, "cuda", replicas=67, examples=40)
 
 
@@ -89,6 +80,7 @@ def test_a_graph_gives_what_plain_steps_give(kind, name):
     torch.testing.assert_close(graphed.snapshot(), plain.snapshot(), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.hardware
 @every_engine
 @pytest.mark.parametrize("name", ["perceptron", "random order", "stateful committee"])
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
@@ -105,7 +97,14 @@ def test_training_never_waits_for_the_gpu(kind, name):
 
 
 @every_engine
-def test_neither_tf32_nor_the_stream_nor_the_sampled_times_change_a_run(kind):
+def test_the_sampled_times_do_not_change_a_run(kind):
+    few, many = (fit("dnp", "cuda", 0.2, n, replicas=33, **choice(kind)) for n in (2, 8))
+    xr.testing.assert_equal(few.simulation.isel(t=-1), many.simulation.isel(t=-1))
+
+
+@pytest.mark.hardware
+@every_engine
+def test_neither_tf32_nor_the_stream_nor_the_sampled_times_change_counted_errors(kind):
     def run(times):
         result = fit("dnp", "cuda", 0.2, times, replicas=33, test_size=50, **choice(kind))
         return result.simulation.isel(t=-1)
@@ -148,6 +147,57 @@ def test_the_student_is_written_back_and_a_later_fit_goes_on_from_it(kind):
         )
 
 
+@pytest.mark.parametrize("name", ["covariance", "clusters"])
+def test_auto_takes_the_fused_kernel_and_gives_the_numbers_of_the_cpu(name):
+    """With one unit the CPU has no blocks, so each replica sees the same examples on both."""
+
+    def run(device):
+        student, teacher, rule = modules(name, device)
+        options = {"replicas": 70, "seed": 1, "starts": "random"} | arranged(student)
+        trainer = to.Trainer(student, teacher, rule, theory=None, **options)
+        trainer.fit(1, times=2)
+        return trainer.fit(2, times=2)
+
+    ours, theirs = run("cuda"), run("cpu")
+    assert (ours.engine, ours.backend) == ("overlap", "compiled")
+    np.testing.assert_allclose(ours.simulation.eps_g, theirs.simulation.eps_g, rtol=1e-4)
+
+
+def test_auto_says_once_that_few_replicas_are_faster_on_the_cpu():
+    def fit_twice(**options):
+        trainer = to.Trainer(*modules("perceptron", "cuda"), theory=None, **options)
+        assert [trainer.fit(t, times=2).backend for t in (0.01, 0.02)] == ["compiled"] * 2
+
+    with pytest.warns(UserWarning, match="faster on the CPU: with fewer than 64 replicas") as said:
+        fit_twice(replicas=16)
+        fit_twice(replicas=16, backend="compiled")
+        fit_twice(replicas=64)
+    assert len(said) == 1
+
+
+def test_the_theory_is_that_of_the_cpu():
+    def solved(device):
+        student, teachers, _ = modules("perceptron", device)
+        return to.theory.solve(student, teachers, to.AdaTron(0.5), [0, 1], method="numeric").eps_g
+
+    np.testing.assert_allclose(solved("cuda"), solved("cpu"), atol=1e-7)
+
+
+@pytest.mark.hardware
+def test_a_sweep_on_threads_gives_the_numbers_of_single_fits():
+    def build(eta):
+        student, teacher = (kind(200, device="cuda") for kind in (to.Student, to.Teacher))
+        return to.Trainer(student, teacher, to.Hebbian(eta), replicas=4, **choice(TorchOverlap))
+
+    etas = [0.2, 0.4, 0.6, 0.8]
+    result = to.sweep(build, {"eta": etas}, t_max=5, times=3)
+    for eta in etas:
+        torch.manual_seed(0)
+        alone = build(eta).fit(5, times=3).simulation.eps_g
+        np.testing.assert_array_equal(result.simulation.eps_g.sel(eta=eta), alone)
+
+
+@pytest.mark.hardware
 def test_the_demo_agrees_with_its_theory(tmp_path):
     assert cli.main(["demo", "--device", "cuda", "--log-dir", str(tmp_path)]) == 0
     results = [to.load(path) for path in tmp_path.glob("*/result.nc")]
