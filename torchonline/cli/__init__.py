@@ -11,6 +11,7 @@ from .._support import arguments
 from .._support.version import __version__
 from .board import serve
 from .demo import run_demo
+from .run import run_function
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,8 +24,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     board = commands.add_parser("board", help="serve TensorBoard on this machine only")
     board.add_argument("dir", nargs="?", default="runs", type=Path, help="default: runs")
     board.add_argument("--port", type=int, help="default: the first free one from 6006")
-    given = parser.parse_args(argv)
+    _add_run_arguments(commands.add_parser("run", help="fit or sweep a function's trainer"))
+    given, rest = parser.parse_known_args(argv)  # keys may follow the options, too
+    if unknown := [word for word in rest if given.command != "run" or word.startswith("-")]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
+        if given.command == "run":
+            options = given.t_max, given.times, given.seed, given.log_dir, given.resume
+            return run_function(given.target, given.keys + rest, *options)
         if given.command == "demo":
             device = arguments.device(given.device)
             arguments.choice("--device", device.type, ["cpu", "cuda"])
@@ -40,6 +47,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _add_run_arguments(run: argparse.ArgumentParser) -> None:
+    add = run.add_argument
+    add("target", metavar="FILE:FUNCTION", help="a function that returns a Trainer")
+    add(
+        "keys",
+        nargs="*",
+        default=[],
+        metavar="key=value",
+        help="its arguments; key=a,b makes a sweep",
+    )
+    add("--t-max", required=True, type=float, metavar="T", help="the time to train until")
+    add("--times", default="201", help="how many to record (default: 201), or a list like 1,2,5")
+    add("--seed", default=0, type=int, help="seeds the global generators (default: 0)")
+    add("--log-dir", help="where to write (default: runs/FILE-FUNCTION)")
+    add("--resume", action="store_true", help="go on from what that folder holds")
 
 
 def _quoted(word: str) -> str:
