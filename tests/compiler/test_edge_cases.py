@@ -25,9 +25,10 @@ OF_ONE = "sqrt exp exp2 expm1 log log1p log2 log10 floor ceil trunc round erf er
 OF_ONE += " acos atan sinh cosh tanh atanh neg abs reciprocal rsqrt sign sigmoid relu isnan square"
 OF_ONE += " isinf isfinite signbit frac"
 OF_TWO = "add sub mul div atan2 hypot floor_divide copysign maximum minimum pow"
-OF_TWO += " logaddexp heaviside lt le eq ne logical_and logical_or logical_xor fmax fmin"
+OF_TWO += " logaddexp heaviside lt le eq ne logical_and logical_or logical_xor fmax fmin xlogy"
 ACTIVATIONS = [F.leaky_relu, F.hardtanh, F.elu, F.softplus, F.logsigmoid, special.erfcx]
 ACTIVATIONS += [special.ndtr, special.log_ndtr, F.celu, F.hardshrink, F.softshrink, F.hardswish]
+ACTIVATIONS += [F.mish]
 STEPS = torch.tensor([-1, 0, 0.5, 3], dtype=torch.float64)
 CASES = {
     **{name: of_one(getattr(torch, name)) for name in OF_ONE.split()},
@@ -59,6 +60,11 @@ CASES = {
     "truth": lambda u, v: u.bool() + v.bool(),
     "huber": lambda u, v: F.huber_loss(u, v, reduction="none", delta=0.7),
     "smooth_l1": lambda u, v: F.smooth_l1_loss(u, v, reduction="none", beta=0.7),
+    "mse": lambda u, v: F.mse_loss(u, v, reduction="none"),
+    "logits": lambda u, v: F.binary_cross_entropy_with_logits(u, v, reduction="none"),
+    "probabilities": lambda u, v: F.binary_cross_entropy(
+        *(x.nan_to_num(0).clamp(0, 1) for x in (u, v)), reduction="none"
+    ),
     "clamp": lambda u, v: u.clamp(v, v + 1),
     "nan_to_num": lambda u, v: u.nan_to_num(2.0),
     "where": lambda u, v: torch.where(u > 0, u, v),

@@ -39,17 +39,18 @@ _BENDS |= dict.fromkeys(("sqrt", "log", "log2", "log10", "hypot"), (0.0,))
 _BENDS |= dict.fromkeys(("pow", None), (-1.0, 0.0, 1.0))
 _POSITIVE = ("exp", "exp2", "erfc", "erfcx")
 _USUAL_BENDS = (-1.0, 1.0)
-# Operations without machine code that are known to have no jump or kink.
+# Operations that are known to have no jump or kink. If their formulas compare values, as softmax
+# does to avoid overflow, those places are only bends.
 _SMOOTH_NAMES = """
-    acosh asinh digamma erfinv gelu gelu_backward i0 lgamma logit mish mish_backward polygamma sinc
-    special_i0e special_i1 special_i1e special_ndtri xlogy deg2rad rad2deg igamma igammac logaddexp2
-    logit_backward mvlgamma special_xlog1py special_bessel_j0 special_bessel_j1 special_entr
-    special_zeta ldexp special_hermite_polynomial_h special_hermite_polynomial_he _linalg_det
-    _linalg_solve_ex _softmax_backward_data addmv baddbmm convolution dot linalg_cholesky_ex
-    linalg_cross linalg_inv_ex linalg_matrix_exp linalg_solve_triangular logcumsumexp mse_loss
-    native_layer_norm nansum std_mean var_mean binary_cross_entropy_with_logits
+    acosh asinh digamma erfinv i0 lgamma logit polygamma sinc special_i0e special_i1 special_i1e
+    special_ndtri xlogy deg2rad rad2deg igamma igammac logaddexp2 logit_backward mvlgamma
+    special_xlog1py special_bessel_j0 special_bessel_j1 special_entr special_zeta ldexp
+    special_hermite_polynomial_h special_hermite_polynomial_he _linalg_det _linalg_solve_ex
+    convolution convolution_backward _trilinear linalg_cholesky_ex linalg_cross linalg_inv_ex
+    linalg_matrix_exp linalg_solve_triangular logcumsumexp mse_loss nansum std_mean var_mean
+    binary_cross_entropy_with_logits _softmax _log_softmax logsumexp logaddexp log_sigmoid_forward
 """
-_SMOOTH = _SMOOTH_NAMES.split()
+_SMOOTH = {f"aten.{name}" for name in _SMOOTH_NAMES.split()}
 
 
 class TracedMargin(NamedTuple):
@@ -170,12 +171,13 @@ class MarginAnalysis:
         if name is None and step.replay is None:
             unknown = step.source
         known = partial(_SlotFacts, inputs, inputs if is_step else gates, unknown=unknown)
-        if name is None and piece_degree and step.source.removeprefix("aten.") not in _SMOOTH:
+        if name is None and piece_degree and step.source not in _SMOOTH:
             self.unread = self.unread or step.source
         if not degree:
             return known()
         if piece_degree:
             for kind, slot, level, period in self._margins(name, operands, feeds):
+                kind = BEND if kind == SWITCH and step.source in _SMOOTH else kind
                 if (facts := self._of(slot)).piece_degree:
                     if facts.unknown and kind != FACTOR:
                         self.unread = self.unread or facts.unknown

@@ -14,9 +14,10 @@ import torch
 from .symbols import Symbol, copysign, fmod, primitive, rint, single, trunc, where
 
 exp, expm1, log, log1p, sqrt = map(primitive, ("exp", "expm1", "log", "log1p", "sqrt"))
-erfc, power, maximum, minimum = map(primitive, ("erfc", "pow", "maximum", "minimum"))
+erfc, tanh, power, maximum, minimum = map(primitive, ("erfc", "tanh", "pow", "maximum", "minimum"))
 
 _INF = float("inf")
+_GELU_SLOPE, _GELU_CUBIC = 0.7978845608028654, 0.044715  # of its approximation by tanh
 _SAME_NAME = "sqrt exp exp2 expm1 log log1p log2 log10 floor ceil trunc erf erfc"
 _SAME_NAME += " sin cos tan asin acos atan sinh cosh tanh atanh"
 _SAME_NAME_OF_TWO = "atan2 hypot fmod copysign maximum minimum"
@@ -99,10 +100,48 @@ def _lerp(self: Symbol, end: Symbol, weight: Symbol) -> Symbol:
     return where(abs(weight) < 0.5, self + weight * gap, end - gap * (1.0 - weight))
 
 
-def _huber(self: Symbol, target: Symbol, reduction: Symbol, delta: Symbol) -> Any:
+def _huber(self: Symbol, target: Symbol, delta: Symbol) -> Symbol:
     gap = abs(self - target)
-    loss = where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
-    return None if reduction.literal else loss
+    return where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+
+
+def _smooth_l1_backward(grad_output: Symbol, self: Symbol, target: Symbol, beta: Symbol) -> Symbol:
+    gap = self - target
+    return grad_output * where(gap <= -beta, -1.0, where(gap >= beta, 1.0, gap / beta))
+
+
+def _weighted(loss: Symbol, weight: Symbol | None) -> Symbol:
+    return loss if weight is None else loss * weight
+
+
+def _if_probability(p: Symbol, value: Symbol) -> Symbol:
+    """`value`, or NaN where torch would raise because `p` is not between 0 and 1."""
+    return value + 0.0 * sqrt(p * (1.0 - p))  # a comparison would look like a jump to the theory
+
+
+def _cross_entropy(self: Symbol, target: Symbol, weight: Symbol | None) -> Symbol:
+    loss = (target - 1.0) * maximum(log1p(-self), -100.0) - target * maximum(log(self), -100.0)
+    return _if_probability(target, _weighted(loss, weight))
+
+
+def _cross_entropy_backward(
+    grad_output: Symbol, self: Symbol, target: Symbol, weight: Symbol | None
+) -> Symbol:
+    least = float(np.float32(1e-12))  # as torch rounds it
+    grad = _weighted(grad_output * (self - target) / maximum((1.0 - self) * self, least), weight)
+    return _if_probability(self, _if_probability(target, grad))
+
+
+def _cross_entropy_of_logits(
+    self: Symbol, target: Symbol, weight: Symbol | None, pos_weight: Symbol | None
+) -> Symbol:
+    factor = None if pos_weight is None else (pos_weight - 1.0) * target + 1.0
+    return _weighted((1.0 - target) * self - _weighted(_log_sigmoid(self), factor), weight)
+
+
+def _soft_margin_backward(grad_output: Symbol, self: Symbol, target: Symbol) -> Symbol:
+    odds = exp(-target * self)
+    return -target * odds / (odds + 1.0) * grad_output
 
 
 def _logaddexp(self: Symbol, other: Symbol) -> Symbol:
@@ -138,7 +177,7 @@ def _on_truth(logic: Callable[..., Symbol]) -> Callable[..., Symbol | None]:
     return lambda self, other, dtype: logic(self, other) if dtype == torch.bool else None
 
 
-def _sigmoid(self: Symbol) -> Symbol:
+def sigmoid(self: Symbol) -> Symbol:
     return 1.0 / (1.0 + exp(-self))
 
 
@@ -146,9 +185,29 @@ def _normal_cdf(self: Symbol) -> Symbol:
     return 0.5 * erfc(-0.7071067811865476 * self)
 
 
-def _gelu_backward(grad_output: Symbol, self: Symbol, approximate: str) -> Symbol | None:
-    density = 0.3989422804014327 * exp(-0.5 * self * self)
-    return grad_output * (_normal_cdf(self) + self * density) if approximate == "none" else None
+def _log_sigmoid(self: Symbol) -> Symbol:
+    return minimum(self, 0.0) - log1p(exp(-abs(self)))
+
+
+def _gelu_tanh(x: Symbol) -> Symbol:
+    return tanh(_GELU_SLOPE * (x + _GELU_CUBIC * x * x * x))
+
+
+def _gelu(self: Symbol, approximate: str) -> Symbol:
+    return self * (_normal_cdf(self) if approximate == "none" else 0.5 * (1.0 + _gelu_tanh(self)))
+
+
+def _gelu_backward(grad_output: Symbol, self: Symbol, approximate: str) -> Symbol:
+    if approximate == "none":
+        density = 0.3989422804014327 * exp(-0.5 * self * self)
+        return grad_output * (_normal_cdf(self) + self * density)
+    gate, inner = _gelu_tanh(self), _GELU_SLOPE * (1.0 + 3 * _GELU_CUBIC * self * self)
+    return grad_output * 0.5 * (1.0 + gate + self * (1.0 - gate * gate) * inner)
+
+
+def _mish_backward(grad_output: Symbol, self: Symbol) -> Symbol:
+    gate = tanh(log1p(exp(self)))
+    return grad_output * (gate + self * sigmoid(self) * (1.0 - gate * gate))
 
 
 def _elu_backward(
@@ -185,12 +244,7 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "addcmul": lambda self, tensor1, tensor2, value: self + value * tensor1 * tensor2,
     "addcdiv": lambda self, tensor1, tensor2, value: self + value * tensor1 / tensor2,
     "lerp": _lerp,
-    "huber_loss": _huber,
-    "smooth_l1_loss": lambda self, target, reduction, beta: (
-        None
-        if reduction.literal or not beta.literal
-        else _huber(self, target, reduction, beta) / beta
-    ),
+    "xlogy": lambda self, other: where((self == 0.0) * (other == other), 0.0, self * log(other)),
     "logaddexp": _logaddexp,
     "special_erfcx": _of_self("erfcx"),
     "special_ndtr": _normal_cdf,
@@ -237,13 +291,14 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "softshrink": lambda self, lambd: where(abs(self) <= lambd, 0.0, self - copysign(lambd, self)),
     "hardsigmoid": lambda self: minimum(maximum(self + 3.0, 0.0), 6.0) / 6.0,
     "hardswish": lambda self: self * minimum(maximum(self + 3.0, 0.0), 6.0) / 6.0,
-    "sigmoid": _sigmoid,
-    "silu": lambda self: self * _sigmoid(self),
-    "gelu": lambda self, approximate: self * _normal_cdf(self) if approximate == "none" else None,
+    "sigmoid": sigmoid,
+    "silu": lambda self: self * sigmoid(self),
+    "gelu": _gelu,
+    "mish": lambda self: self * tanh(log1p(exp(self))),
     "softplus": lambda self, beta, threshold: where(
         beta * self > threshold, self, log1p(exp(beta * self)) / beta
     ),
-    "log_sigmoid_forward": lambda self: minimum(self, 0.0) - log1p(exp(-abs(self))),
+    "log_sigmoid_forward": _log_sigmoid,
     # Their slopes, which autograd computes
     "tanh_backward": lambda grad_output, output: grad_output * (1.0 - output * output),
     "sigmoid_backward": lambda grad_output, output: grad_output * output * (1.0 - output),
@@ -263,19 +318,33 @@ OPERATIONS: dict[str, Callable[..., Symbol | None]] = {
     "hardsigmoid_backward": lambda grad_output, self: where(  # torch rounds 1/6 to float32
         abs(self) < 3.0, grad_output * 0.1666666716337204, 0.0
     ),
-    "_prelu_kernel_backward": lambda grad_output, self, weight: where(
-        self > 0.0, grad_output, weight * grad_output
-    ),
+    "mish_backward": _mish_backward,
     "hardswish_backward": lambda grad_output, self: where(
         self <= -3.0, 0.0, where(self < 3.0, grad_output * (self / 3.0 + 0.5), grad_output)
     ),
     "elu_backward": _elu_backward,
     "silu_backward": lambda grad_output, self: (
-        grad_output * (1.0 + self / (1.0 + exp(self))) * _sigmoid(self)
+        grad_output * (1.0 + self / (1.0 + exp(self))) * sigmoid(self)
     ),
     "gelu_backward": _gelu_backward,
     "softplus_backward": lambda grad_output, self, beta, threshold: (
         grad_output / where(beta * self > threshold, 1.0, 1.0 + exp(-beta * self))
     ),
     "log_sigmoid_backward": lambda grad_output, self: grad_output / (1.0 + exp(self)),
+    # Losses without a reduction, and their slopes
+    "mse_loss": lambda self, target: (gap := self - target) * gap,
+    "mse_loss_backward": lambda grad_output, self, target: 2.0 * (self - target) * grad_output,
+    "huber_loss": _huber,
+    "huber_loss_backward": lambda grad_output, self, target, delta: (
+        grad_output * _clamp(self - target, -delta, delta)
+    ),
+    "smooth_l1_loss": lambda self, target, beta: (
+        _huber(self, target, beta) / beta if beta.literal else None
+    ),
+    "smooth_l1_loss_backward": _smooth_l1_backward,
+    "binary_cross_entropy": _cross_entropy,
+    "binary_cross_entropy_backward": _cross_entropy_backward,
+    "binary_cross_entropy_with_logits": _cross_entropy_of_logits,
+    "soft_margin_loss": lambda self, target: log1p(exp(-target * self)),
+    "soft_margin_loss_backward": _soft_margin_backward,
 }

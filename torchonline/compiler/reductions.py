@@ -18,20 +18,14 @@ _FOLDS = {"sum": "add", "prod": "mul"} | {
 _COUNTS = {"count_nonzero": "add", "any": "maximum", "all": "minimum"}
 _ALONG_AXIS = ("_softmax", "_log_softmax", "cumsum", "cumprod")
 _OTHERS = ("mean", "var", "std", "logsumexp", "linalg_vector_norm", "argmax", "argmin")
-_PRODUCTS = {"mm": "mat2", "bmm": "mat2", "mv": "vec"}
+_PRODUCTS = {"mm": "mat2", "bmm": "mat2", "mv": "vec", "dot": "tensor"}
 _MOST_COMPARISONS = 4096  # for one example
 
 
 def reduce(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
     """The results of the operation `name`, up to axes of length 1, or [] if it is not covered."""
     if name in _PRODUCTS:
-        return [_product(symbol(given["self"]), symbol(given[_PRODUCTS[name]]))]
-    if name == "addmm":
-        beta, bias, alpha, left, right = map(
-            symbol, (given[key] for key in ("beta", "self", "alpha", "mat1", "mat2"))
-        )
-        product = alpha * _product(left, right)
-        return [product if beta.literal == 0 else beta * bias + product]
+        return [product(symbol(given["self"]), symbol(given[_PRODUCTS[name]]))]
     if name in _ALONG_AXIS:
         x = symbol(given["self"]).moved(given["dim"], -1)
         return [_along_last_axis(name, x).moved(-1, given["dim"])]
@@ -52,11 +46,11 @@ def look_up(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
     table, axis = symbol(given["self"]), given.get("dim", -1)
     if name in ("index", "take", "index_select"):
         index = given["indices"][0] if name == "index" else given["index"]
-        return [_entry_at(table, symbol(index))] if table.slots.ndim == 1 else []
+        return [entry_at(table, symbol(index))] if table.slots.ndim == 1 else []
     table, index = table.moved(axis, -1), symbol(given["index"]).moved(axis, -1)
     used = tuple(map(slice, index.slots.shape[:-1]))  # an index may be shorter along other axes
     if name == "gather":
-        return [_entry_at(table[used][..., None, :], index).moved(-1, axis)]
+        return [entry_at(table[used][..., None, :], index).moved(-1, axis)]
     if given.get("reduce"):
         return []
     part, positions = table[used], table.build.constant(np.arange(table.slots.shape[-1]))
@@ -72,7 +66,25 @@ def look_up(name: str, given: dict[str, Any], symbol: Symbols) -> list[Symbol]:
     return [Symbol(part.build, slots).moved(-1, axis)]
 
 
-def _entry_at(options: Symbol, index: Symbol) -> Symbol:
+def add_at(given: dict[str, Any], symbol: Symbols) -> Symbol:
+    """`index_add` or an accumulating `index_put`, at constant indices, which may repeat."""
+    table = symbol(given["self"])
+    positions = torch.arange(table.slots.size, device="cpu").reshape(table.slots.shape)
+    if "indices" in given:
+        index = tuple(slice(None) if x is None else x.cpu() for x in given["indices"])
+        chosen, added = positions[index], symbol(given["values"])
+    else:
+        chosen = positions.index_select(given["dim"], given["index"].cpu())
+        added = symbol(given["alpha"]) * symbol(given["source"])
+    order = np.argsort(places := chosen.numpy().ravel(), kind="stable")
+    places, terms = places[order], np.broadcast_to(added.slots, chosen.shape).ravel()[order]
+    turns = np.arange(len(places)) - np.searchsorted(places, places)  # earlier terms at that place
+    sums = np.full((table.slots.size, 2 + turns.max(initial=0)), table.build.constant(-0.0).slots)
+    sums[:, 0], sums[places, 1 + turns] = table.slots.ravel(), terms
+    return Symbol(table.build, sums).fold("add")
+
+
+def entry_at(options: Symbol, index: Symbol) -> Symbol:
     """The entry of the last axis of `options` at each `index`."""
     count = options.slots.shape[-1]
     positions = options.build.constant(np.arange(count))
@@ -88,7 +100,8 @@ def _position_of(x: Symbol, extreme: Symbol) -> Symbol:
     return where(is_there, x.build.constant(np.arange(x.slots.shape[-1])), 1e9).fold("minimum")
 
 
-def _product(left: Symbol, right: Symbol) -> Symbol:
+def product(left: Symbol, right: Symbol) -> Symbol:
+    """The matrix product."""
     if right.slots.ndim == 1:
         return (left * right).fold("add")
     return (left[..., None, :] * right.moved(-1, -2)[..., None, :, :]).fold("add")

@@ -48,6 +48,9 @@ class Symbol:
     def moved(self, source: Any, destination: Any) -> "Symbol":
         return Symbol(self.build, np.moveaxis(self.slots, source, destination))
 
+    def reshaped(self, *shape: int) -> "Symbol":
+        return Symbol(self.build, self.slots.reshape(shape))
+
     def fold(self, name: str) -> "Symbol":
         """Combine the last axis by a primitive of two arguments."""
         return self.build.fold(name, self)

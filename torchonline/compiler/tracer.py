@@ -21,16 +21,18 @@ from .._support.torch_internals import (
     tree_map_only,
     writes_in_place,
 )
+from .layers import LAYERS
 from .operations import OPERATIONS
 from .program import INPUT_PARTS, CannotCompile, Program, ProgramFrame, consecutive
-from .reductions import look_up, reduce
+from .reductions import add_at, look_up, reduce
 from .symbols import IntegerBuilder, ProgramBuilder, Symbol, is_integer, where
 
 _MOVES = {"cat", "stack", "flip", "roll", "repeat", "index", "index_select", "gather", "index_put"}
-_MOVES |= {"diagonal_scatter"}
-_FILLING_MOVES = ("tril", "triu", "diag_embed", "constant_pad_nd")  # a constant fills the rest
+_MOVES |= {"diagonal_scatter", "select_scatter", "slice_scatter"}
+_FILLING_MOVES = {"tril", "triu", "diag_embed", "constant_pad_nd"}  # a constant fills the rest
+_FILLING_MOVES |= {"select_backward", "slice_backward", "diagonal_backward"}
 _LOOK_UPS = ("index", "gather", "index_select", "take")
-_MOVED_ARGUMENTS = ("self", "tensors", "values", "src")
+_MOVED_ARGUMENTS = ("self", "tensors", "values", "src", "grad_output")
 _COPIES = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
 _SHAPE_ONLY = {"zero", "new_empty_strided"} | {
     pattern.format(fill)
@@ -232,6 +234,8 @@ class _ProgramTracer(DispatchMode):
         is_computed = any(map(self.is_traced, given.get("indices") or [given.get("index")]))
         if name in ("scatter", "scatter_add") or (name in _LOOK_UPS and is_computed):
             return look_up(name, given, symbol)
+        if (given.get("accumulate") or name == "index_add") and not is_computed:
+            return [self._held_in(dtype, add_at(given, symbol))]
         if name in _MOVES:
             return self._move(func, given)
         if name in _FILLING_MOVES:
@@ -244,10 +248,16 @@ class _ProgramTracer(DispatchMode):
             return [result]
         if torch.Tag.pointwise in func.tags and not writes_in_place(func):
             return [self._replayed(func, given, dtype)]
-        results = reduce(name, given, symbol)
+        if name in LAYERS:
+            named = {key: given[key] for key in _parameters(LAYERS[name])}
+            results = LAYERS[name](**tree_map_only(Tensor, symbol, named))
+        else:
+            results = reduce(name, given, symbol)
         return [self._held_in(dtype, result) for result in results[:1]] + results[1:]
 
     def _elementwise(self, name: str, given: dict[str, Any], dtype: torch.dtype) -> Symbol | None:
+        if given.get("reduction"):
+            return None
         working = dtype
         if name in _COMPARISONS or (is_integer(dtype) and "other" in given):
             working = torch.result_type(given["self"], given["other"])
@@ -261,9 +271,8 @@ class _ProgramTracer(DispatchMode):
                 return self.symbol(value)
             return self.symbol_in(working, value)
 
-        operation = OPERATIONS[name]
-        names = operation.__code__.co_varnames[: operation.__code__.co_argcount]
-        available = given | {"dtype": dtype}
+        operation, available = OPERATIONS[name], given | {"dtype": dtype}
+        names = _parameters(operation)
         result = operation(**{key: operand(available[key]) for key in names if key in available})
         return None if result is None else self._held_in(dtype, result)
 
@@ -303,7 +312,7 @@ class _ProgramTracer(DispatchMode):
             {key: value for key, value in given.items() if key in _MOVED_ARGUMENTS},
         )
         arguments = given | tree_map_only(Tensor, Tensor.cpu, others) | shadows
-        return [Symbol(self.build, func(*arguments.values()).numpy() + filler)]
+        return [Symbol(self.build, func(**arguments).numpy() + filler)]
 
     def _with_mask(
         self, func: Any, name: str, given: dict[str, Any], traced: list[Tensor]
@@ -325,6 +334,10 @@ class _ProgramTracer(DispatchMode):
             new = where(mask[(..., *[None] * after)], new, old)
         self.assign(result := func(*widened.values()), new.slots)
         return result
+
+
+def _parameters(formula: Callable) -> tuple[str, ...]:
+    return formula.__code__.co_varnames[: formula.__code__.co_argcount]
 
 
 def _replay(func: Any, others: dict[str, Any], dtypes: dict[str, torch.dtype]) -> Callable:
