@@ -54,7 +54,12 @@ def translate(ptx):
     ptx = re.sub(r"^\.func[^;{]*;", "", re.sub(r"//.*", "", ptx), flags=re.M)
     lines, tables = [PRELUDE], DATA.findall(ptx)
     for align, kind, name, count, values in tables:
-        lines.append(f"static _Alignas({align}) {C_TYPES[kind]} {name}[{count}] = {values};")
+        # A table gets the alignment that it asks for, and no more.
+        members = f"char before[{align}]; {C_TYPES[kind]} values[{count}];"
+        lines.append(
+            f"static _Alignas(64) struct {{ {members} }} {name}_ = {{.values = {values}}};"
+        )
+        lines.append(f"#define {name} {name}_.values")
     allowed = "".join(f"allow({name}, sizeof {name});" for _, _, name, _, _ in tables)
     lines.append(f"void allow_data(void) {{ {allowed} }}")
     bodies = []

@@ -13,7 +13,7 @@ from emulation import assembled
 
 import torchonline as to
 from torchonline.compiler import cpu, cuda, primitives
-from torchonline.compiler.code import Array, Code, Lanes
+from torchonline.compiler.code import F64, Array, Code, Lanes
 from torchonline.engines.compiled import cuda as fused
 from torchonline.engines.compiled.spec import make_spec
 
@@ -49,6 +49,20 @@ def test_every_primitive_gives_the_answers_of_the_cpu():
             np.testing.assert_array_equal(ours.view(np.int64), theirs.view(np.int64), name)
         else:
             np.testing.assert_allclose(ours, theirs, rtol=1e-14, atol=1e-322, err_msg=name)
+
+
+def test_a_table_is_aligned_for_loads_of_two_entries():
+    order = np.random.default_rng(0).permutation(600)
+
+    def kernel(code: Code, numbers: Array):
+        with code.when(cuda.thread_number(code) == 0):
+            table = code.table(order)
+            for j in code.rolled(0, 600, 2):
+                numbers[table[j]], numbers[table[j + 1]] = j.to(F64), -1.0
+
+    got = torch.zeros(600, dtype=torch.float64, device=GPU)
+    cuda.CudaKernel(kernel, False, GPU)(1, got)
+    assert got.cpu()[order[::2]].tolist() == list(range(0, 600, 2))
 
 
 @pytest.mark.parametrize("card", ["sm_75", "sm_120"])

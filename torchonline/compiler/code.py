@@ -347,7 +347,10 @@ class Code:
         """An array of integers that are compiled into the code."""
         name = f"@table{next(self._numbers)}"
         listed = ", ".join(f"i64 {value}" for value in values.ravel().tolist())
-        self._globals[name] = f"{name} = private constant [{values.size} x i64] [{listed}]"
+        # On a GPU, LLVM loads two entries at once, and may not raise the alignment that this needs.
+        self._globals[name] = (
+            f"{name} = private constant [{values.size} x i64] [{listed}], align 16"
+        )
         return Array(self, name, I64)
 
     def loop(self, first: Index, stop: Index | None = None) -> Iterator[Any]:
