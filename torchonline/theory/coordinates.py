@@ -63,6 +63,9 @@ class Coordinates(ABC):
         # A rule may be singular where a slow variable is 0, but not if it starts there.
         self._least_slow_sizes = units * np.where(torch.cat(firsts).numpy(), _NEAR_ZERO, 1)
         self._slow_floors = units * np.where(keeps_sign(model), _TINY_SLOW, 1)
+        # A readout that vanishes is measured against its start, as a row is against its teacher.
+        readout = np.abs(self.start.scalars[model.readout_entries]).max(initial=0)
+        self._least_readout_size = _NEAR_ZERO * min(readout or 1, 1)
         self._describe_rows()
         self._lay_out_vector()
 
@@ -250,7 +253,7 @@ class Coordinates(ABC):
         """A size for each entry, from sizes of each seen row along and across the teachers."""
         sizes, slow = np.abs(state.scalars), self.model.state_entries
         largest = sizes[..., self.model.readout_entries].max(-1, initial=0, keepdims=True)
-        scalars = np.where(largest == 0, 1.0, largest) * np.ones_like(sizes)
+        scalars = np.fmax(largest, self._least_readout_size) * np.ones_like(sizes)
         scalars[..., slow] = sizes[..., slow] + self._least_slow_sizes
         return self.pack(replace(self._spread_sizes(along, across, state), scalars=scalars))
 

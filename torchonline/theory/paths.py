@@ -73,7 +73,7 @@ def follow(
         return follower.by_ode(start, times, is_dense, has_waypoints)
     with np.errstate(all="ignore"):
         if is_slow:
-            return follower.through_batches(start, times, follower.stop, 2)
+            return follower.through_batches(start, times, follower.stop, 2, is_dense)
         waypoints = _some_batch_ends(equations.period, times) if has_waypoints else times
         return follower.by_map(start, np.union1d(times, waypoints))
 
@@ -111,7 +111,9 @@ class _Follower:
         )
         return self._path(vector, steps, times, has_waypoints)
 
-    def through_batches(self, start: State, times: np.ndarray, stop: Stop, order: int) -> StatePath:
+    def through_batches(
+        self, start: State, times: np.ndarray, stop: Stop, order: int, is_dense: bool = False
+    ) -> StatePath:
         """Follows the ODE that passes through the ends of the batches, up to period^order.
 
         A batch's own length limits how stiff that ODE can be, so modes need no special steps. With
@@ -134,7 +136,7 @@ class _Follower:
         rounding = max(accuracy.rounding, 1e-15 / period)
         vector = self._vector(start, rates, accuracy._replace(rounding=rounding))
         steps = take_steps(
-            vector, times, lambda t, y: stop(t, vector.unpack(y)), equations.events, []
+            vector, times, lambda t, y: stop(t, vector.unpack(y)), equations.events, [], is_dense
         )
         return self._path(vector, steps, times, False)
 

@@ -242,7 +242,7 @@ class Stepper:
             longest, 1 / self._growth_rate if self._stiff and self._growth_rate else np.inf
         )
         # The tolerances are set for each step, so that a vanishing error keeps its digits.
-        tolerance = self._accuracy.tolerance
+        tolerance = max(self._accuracy.tolerance, self._accuracy.of_steps)
         if self._stiff:  # Radau's error estimate is two orders lower than its result
             tolerance = max(tolerance, 0.1 * tolerance ** (2 / 3))
         tolerances = self._tolerances(solver.y, tolerance)

@@ -29,6 +29,13 @@ _SINGULAR = 100  # times the rule's own rate
 _FEWEST_JACOBIANS = 6
 
 
+class _Flag(int):
+    """True or False as an attribute that netCDF can store. It has no booleans."""
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
 def fixed_point(
     student: Students,
     teacher: Teachers,
@@ -59,7 +66,8 @@ def fixed_point(
         do not decide it, and overlaps that never settle are NaN; `attrs["note"]` then says so.
 
     Raises:
-        NoTheory: a `ValueError` with the reason, if there is no such state or it is not found.
+        NoTheory: a `ValueError` with the reason, if there is no such state or it is not found. The
+            reason says so where the state oscillates or grows for ever.
     """
     after = math.inf if after == math.inf else arguments.number("after", after, 0)
     method = arguments.choice("method", method, METHODS)
@@ -75,7 +83,8 @@ def fixed_point(
         gaps = np.max([np.abs(values["eps_g"] - x.values()["eps_g"]) for x in checks], 0)
         if (gaps > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
             raise NoTheory(f"the numeric averages leave its eps_g uncertain by {gaps.max():.2g}")
-        error = max(float(gaps.max()), found.unsettled, 2 * found.unsolved, 1e-12)
+        error = max(float(gaps.max()), found.unsettled, 2 * found.unsolved)
+        error = max(error, 1e-12 * float(np.max(values["eps_g"], initial=1)))
         if found.point.equations.accuracy.is_rough and equations.coordinates.is_angle.any():
             # Points that hold hardly a mistake cannot tell such an error from 0.
             is_unresolved = values["eps_g"] < LEAST_POINTS / POINTS
@@ -102,7 +111,10 @@ def fixed_point(
         warn(note)
     if cause := uneven_inputs(equations.model):
         notes.append(f"Runs need not stay near this state, because {cause}.")
-    optional = {"stable": is_stable, "note": " ".join(notes) or None}
+    optional = {
+        "stable": None if is_stable is None else _Flag(is_stable),
+        "note": " ".join(notes) or None,
+    }
     power = found.limit.power if found.limit else 0
     return (
         to_dataset(
@@ -114,6 +126,7 @@ def fixed_point(
         )
         .isel(t=0, drop=True)
         .assign(eigenvalues=("mode", eigenvalues))
+        .assign_coords(mode=np.arange(len(eigenvalues)))
         .assign_attrs(
             {name: value for name, value in optional.items() if value is not None},
             time={0.0: "t", 1.0: "t/l"}.get(power, f"t/l^{power:g}"),

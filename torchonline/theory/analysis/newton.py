@@ -142,6 +142,7 @@ def newton(equations: Equations, state: State, reach: float) -> FixedPoint | Non
             A = linearised(1)
         if not (np.isfinite(A).all() and np.isfinite(velocity).all()):
             return None
+        rate = rate or float(np.abs(A).max())  # where only scalars move
         # A very long implicit step. Unlike Newton's own, it does not slide along a neutral line.
         shift = (0.1 * NEUTRAL * rate or 1.0) * np.eye(len(A))
         step = tangents @ np.linalg.solve(shift - A, tangents.T @ velocity)
@@ -208,7 +209,9 @@ def _tidied(coordinates: Coordinates, state: State) -> State:
     # Otherwise rounding would give a vanished unit a direction.
     seen = coordinates.seen(state)
     along[1e-20 * coordinates.row_sizes(seen) ** 2 > seen.Q] = 0
-    return coordinates.rescaled(State(along, scatter, state.scalars))
+    scalars, readouts = state.scalars.copy(), coordinates.model.readout_entries
+    scalars[readouts] *= np.abs(scalars[readouts]) > 1e-10 * np.abs(sizes.scalars[readouts])
+    return coordinates.rescaled(State(along, scatter, scalars))
 
 
 def _tangents(coordinates: Coordinates, state: State, scales: np.ndarray) -> np.ndarray:

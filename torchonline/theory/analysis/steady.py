@@ -19,12 +19,14 @@ from ..budget import EndsEarly, NoTheory
 from ..equations import Equations
 from ..fast_states import refuse_fast_states
 from ..jacobian import refuse_large_jacobian
-from ..paths import StatePath, fewest_batches_for_ode, follow
+from ..paths import fewest_batches_for_ode
+from .growth import ENDLESS, GROWN, Growth, lengths_of
+from .legs import Legs, Trail
 from .newton import COST_OF_EIGENVALUES, FixedPoint, distance, newton, own_rates
+from .oscillation import refuse_oscillation
 
 _LEGS, _LONGER = 15, 4  # each leg of the search ends that many times later than the one before
-_ESCAPED = 1e12  # times the starting length
-_ENDLESS = 1e30  # a length that stands for infinity, and its inverse for 0
+_FIRST_LOOK, _BETWEEN_LOOKS = 2, 5  # in legs; see `Growth.look_ahead`
 _STILL = 3e-6  # a distance over one leg
 # Sample points cannot place a state that is this far away, along a mode this slow.
 _NEARBY, _FLAT = 0.1, 1e-2
@@ -45,7 +47,7 @@ class LengthLimit(NamedTuple):
         """The equations of the directions, with those lengths held as in `state`, per t/l^power."""
         coordinates = equations.coordinates.holding(self.trends != 0, state)
         trend = self.trends[self.trends != 0][0]
-        return equations.on(coordinates, float(_ENDLESS ** (trend * self.power)))
+        return equations.on(coordinates, float(ENDLESS ** (trend * self.power)))
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ class SteadySearch:
         refuse_time(equations)
         refuse_large_jacobian(equations)
         self._equations, self._averaging = equations, equations.averaging()
+        self._reached = 0.0  # the time at which the present leg began
 
     def _rates(self, equations: Equations, state: State) -> np.ndarray:
         averaging = self._averaging
@@ -177,7 +180,7 @@ class SteadySearch:
         else:
             time = after
         if time > 0:
-            path = self._followed(equations, state, [0.0, time])
+            path = Legs(equations, self._averaging).follow(state, [0.0, time], Trail())
             if path.stopped_at is not None:
                 raise NoTheory(f"the student's length runs away by t = {path.stopped_at:.4g}")
             state = path.end
@@ -199,7 +202,13 @@ class SteadySearch:
     def in_the_end(self) -> FinalState:
         words = "Following the ODE: t = {n:.3g} [{elapsed}]"
         with ProgressBar(None, math.inf, bar_format=words) as bar:
-            return self._settled(self._equations, self._equations.coordinates.start, bar, None)
+            try:
+                return self._settled(self._equations, self._equations.coordinates.start, bar, None)
+            except EndsEarly:
+                raise NoTheory(
+                    f"the state still moves at t = {self._reached:.4g}, and following it further "
+                    "would pass the cap on work"
+                ) from None
 
     def checks_of(self, found: FinalState) -> list[FinalState]:
         """The same state from cruder averages. One set of sample points may agree by chance."""
@@ -210,34 +219,6 @@ class SteadySearch:
         if checks[0] is None:
             raise NoTheory("the search does not converge with the rule's numeric averages")
         return list(filter(None, checks))
-
-    def _followed(
-        self, equations: Equations, state: State, times: list[float], is_slow: bool = False
-    ) -> StatePath:
-        """The path until a learner diverges. A sign unit's length may go decades further."""
-        coordinates, model = equations.coordinates, equations.model
-        is_sign = coordinates.is_sign[model.student_rows]
-        is_other = np.isin(range(len(model.learners)), coordinates.owners[~coordinates.is_sign])
-        first = coordinates.leading_Q(state)[model.student_rows][is_sign]
-        first[first == 0] = 1
-        least, most = np.fmin(first, 1) / _ESCAPED**2, np.fmax(first, 1) * _ESCAPED**2
-
-        def has_left(t: float, state: State) -> bool:
-            if is_other.any() and equations.diverged(t, state)[is_other].any():
-                return True
-            Q = coordinates.leading_Q(state)[model.student_rows][is_sign]
-            return bool(((Q > 0) & (least > Q)).any() or not (most > Q).all())
-
-        def job() -> StatePath:
-            averages = self._averaging.build()
-            accuracy = averages.accuracy._replace(tolerance=max(averages.accuracy.tolerance, 1e-8))
-            averaged = equations.using(averages, accuracy)
-            path = follow(averaged, state, times, has_left, joins_twins=True, is_slow=is_slow)
-            if times[0] == 0:
-                averages.refuse_unseen(path.visits, times[-1] * equations.time_unit)
-            return path
-
-        return self._averaging.run(job)
 
     def _is_slow(
         self, equations: Equations, earlier: State, state: State, t: float, end: float
@@ -269,17 +250,14 @@ class SteadySearch:
         t, end = 0.0, 4 / min(self._rates(equations, state).max() or 1, 1)
         if (period := equations.period) and equations.time_unit == 1:
             end = 4 * period * math.ceil(end / period / 4)  # so that every leg has whole batches
-        earlier = state
-        for _ in range(_LEGS):
+        earlier, next_look, last_end = state, _FIRST_LOOK, end * _LONGER ** (_LEGS - 1)
+        for leg in range(_LEGS):
             bar.update(t)
-            is_slow = self._is_slow(equations, earlier, state, t, end)
-            try:
-                path = self._followed(equations, state, [t, end / 2, end], is_slow)
-            except EndsEarly:
-                raise NoTheory(
-                    f"the state still moves at t = {t:.4g}, and following it further would pass "
-                    "the cap on work"
-                ) from None
+            self._reached, trail = t, Trail()
+            legs = Legs(
+                equations, self._averaging, self._is_slow(equations, earlier, state, t, end)
+            )
+            path = legs.follow(state, [t, end / 2, end], trail)
             earlier, state = state, path.end
             if path.stopped_at is not None:
                 break
@@ -294,22 +272,26 @@ class SteadySearch:
                     return replace(found, unsettled=0.0 if is_attracting else moved)
             if self._has_no_error(state) and (found := self._with_spare_units(state, end)):
                 return found
+            refuse_oscillation(legs, trail)
+            growth = None
+            if leg >= next_look and (legs.is_slow or not period):
+                growth = Growth.between(equations, earlier, state)
+            if growth and growth.trend_far_out() >= 0:
+                growth.look_ahead(legs, end, last_end)
+                next_look = leg + _BETWEEN_LOOKS
             t, end = end, _LONGER * end
 
         trends = self._trends(earlier, state)
         is_moving = trends != 0
         if limit is None and is_moving.any() and coordinates.is_sign[is_moving].all():
             return self._without_length(state, trends, bar)
+        if growth := Growth.between(equations, earlier, state):
+            raise growth.refusal(path.stopped_at or t, path.stopped_at is not None)
         if path.stopped_at is not None or (trends > 0).any():
-            raise NoTheory(
-                f"{self._lengths_of(trends > 0)} is still growing at t = "
-                f"{path.stopped_at or t:.4g}; a smaller learning rate or weight decay may give one"
-            )
+            lengths = lengths_of(equations, trends > 0)
+            raise NoTheory(f"{lengths} is still growing at t = {path.stopped_at or t:.4g}")
         hint = "; a covariance's weakest directions may need longer, unless the weights decay"
         has_modes = equations.model.inputs.spectrum is not None
-        slow = equations.model.state_entries
-        if (np.abs(state.scalars[slow]) > 1.1 * np.abs(earlier.scalars[slow]) + 1).any():
-            raise NoTheory(f"the rule's state is still growing at t = {t:.4g}, as a sum does")
         raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}{hint * has_modes}")
 
     def _trends(self, earlier: State, state: State) -> np.ndarray:
@@ -319,16 +301,8 @@ class SteadySearch:
         ratios = np.sqrt(coordinates.leading_Q(state) / np.where(before > 0, before, 1))
         for index in range(len(self._equations.model.learners)):
             own = coordinates.owners == index
-            trends[own] = int((ratios[own] > 1.1).all()) - int((ratios[own] < 1 / 1.1).all())
+            trends[own] = int((ratios[own] > GROWN).all()) - int((ratios[own] < 1 / GROWN).all())
         return trends
-
-    def _lengths_of(self, rows: np.ndarray) -> str:
-        """Words for the length of the learners that have these rows."""
-        model = self._equations.model
-        if not model.names or not rows.any():
-            return "the student's length"
-        owners = np.isin(range(len(model.learners)), self._equations.coordinates.owners[rows])
-        return "the length of " + " and ".join(x.label for x in compress(model.learners, owners))
 
     def _has_no_error(self, state: State) -> bool:
         coordinates = self._equations.coordinates
@@ -358,11 +332,11 @@ class SteadySearch:
         is_coupled = [x.units > 1 and (x.mixes or x.reads("Q_matrix")) for x in model.learners]
         if model.moving_scalars[model.state_entries].any() or any(is_coupled):
             raise NoTheory(
-                f"{self._lengths_of(trends != 0)} changes for ever, and that limit is not taken "
-                "with slow variables or coupled units; keep it finite with spherical=True or "
-                "WeightDecay"
+                f"{lengths_of(equations, trends != 0)} changes for ever, and that limit is not "
+                "taken with slow variables or coupled units; keep it finite with spherical=True "
+                "or WeightDecay"
             )
-        state = scaled(state, np.where(trends != 0, _ENDLESS**trends / lengths, 1))
+        state = scaled(state, np.where(trends != 0, ENDLESS**trends / lengths, 1))
         limit = LengthLimit(trends, self._common_power(state, trends))
         found = self._settled(limit.held(equations, state), state, bar, limit)
         if not found.point.is_stable:
@@ -380,7 +354,7 @@ class SteadySearch:
         if not powers.any():
             return 0.0
         own_trends = trends[[model.rows_of(index).start for index in range(len(rates))]]
-        lengths = self._lengths_of(trends != 0)
+        lengths = lengths_of(equations, trends != 0)
         if np.ptp(powers[moves]) or np.ptp(own_trends[moves]):
             raise NoTheory(
                 f"{lengths} changes for ever, so that the learners settle on different scales of "

@@ -44,6 +44,7 @@ class Accuracy(NamedTuple):
     between: float = 0.0  # a further tolerance for the overlaps of different learners
     least_error: float = 0.0  # of eps_g, which the averages cannot resolve
     first_step: float = 0.05  # the length of the step that is tried first
+    of_steps: float = 0.0  # a looser tolerance for the steps alone, and not for differences
 
 
 @dataclass(frozen=True)
