@@ -5,7 +5,17 @@ import sys as _sys
 from . import theory
 from ._support.version import __version__
 from .dynamics.divergence import DivergenceWarning
-from .models import Bias, Clusters, EnsembleTeachers, GaussianInputs, Student, Teacher, sgn
+from .models import (
+    Bias,
+    Clusters,
+    Data,
+    EnsembleTeachers,
+    GaussianInputs,
+    Student,
+    Teacher,
+    TrainingSet,
+    sgn,
+)
 from .results.result import Result, load
 from .rules import (
     DNP,
@@ -45,6 +55,7 @@ __all__ = [
     "Bias",
     "Callback",
     "Clusters",
+    "Data",
     "DivergenceWarning",
     "EnsembleTeachers",
     "EpisodeRule",
@@ -63,6 +74,7 @@ __all__ = [
     "Teacher",
     "TorchOptimizer",
     "Trainer",
+    "TrainingSet",
     "WeightDecay",
     "WeightPerturbation",
     "WeightRule",

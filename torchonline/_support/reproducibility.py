@@ -112,10 +112,14 @@ def next_seed(generator: torch.Generator) -> int:
 
 def fingerprint(value: Tensor) -> Tensor:
     """A tensor's norm, four projections and size. Unlike a hash, these tolerate rounding."""
-    flat = value.detach().flatten().double().nan_to_num(0, 0, 0)
-    phases = torch.arange(len(flat), dtype=torch.float64, device=flat.device)
-    waves = [flat @ torch.cos(step * phases + 1) for step in (0.0, 0.7, 1.9, 2.9)]
-    return torch.stack([flat.norm(), *waves, flat.new_tensor(len(flat))]).cpu()
+    each, at_once = [], 2**18  # in parts, so that a large data set is not copied
+    for index, part in enumerate(value.detach().flatten().split(at_once)):
+        flat = part.double().nan_to_num(0, 0, 0)
+        phases = torch.arange(len(flat), dtype=torch.float64, device=flat.device) + index * at_once
+        waves = [flat @ torch.cos(step * phases + 1) for step in (0.0, 0.7, 1.9, 2.9)]
+        each.append(torch.stack([flat.norm(), *waves, flat.new_tensor(len(flat))]))
+    marks = torch.stack(each).cpu()
+    return torch.cat([marks[:, :1].norm(dim=0), marks[:, 1:].sum(0)])
 
 
 def same_fingerprint(a: Tensor, b: Tensor) -> bool:

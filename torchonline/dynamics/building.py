@@ -88,6 +88,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
             _refuse_shared_parameters(network.label, modules, config)
         learners.append(Learner(name, rules[index], network, turns, beta or 0.0, rate))
 
+    slips = map(likely_slips, learners, students.values())
     model = Model(
         task=task,
         learners=tuple(learners),
@@ -95,7 +96,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
         teacher_factor=factor,
         voters=_voters(config.vote, learners, task),
         observables={},
-        advice=tuple(dict.fromkeys(chain(*map(likely_slips, learners, students.values())))),
+        advice=tuple(dict.fromkeys(filter(None, chain([task.inputs.advice], *slips)))),
     )
     _refuse_unsupported(model)
     if config.observe is not None:
@@ -294,6 +295,11 @@ def _refuse_unsupported(model: Model) -> None:
         raise ValueError(
             f"{name} is a WeightRule, which can train neither a dict of students nor in batches. "
             "Write it as a Rule or a StatefulRule."
+        )
+    if model.teacher_factor is not None and model.inputs.kind == "training set":
+        raise ValueError(
+            "A TrainingSet labels each example once, so its teacher cannot drift, nor go on from "
+            "a drift in which each replica has had its own. Give it a teacher without drift."
         )
     is_turning = model.teacher_factor is not None and model.inputs.spectrum is not None
     if is_turning and "R_J" in model.reads:

@@ -10,20 +10,21 @@ from torch import Tensor, nn
 from .._support import arguments
 from .._support.reproducibility import seeded_globals
 from .._support.torch_internals import has_forward_hooks
-from ..models import Clusters, EnsembleTeachers, Student, Teacher
+from ..models import Clusters, Data, EnsembleTeachers, Student, Teacher
 from ..models.curves import are_signs
 from ..models.ensemble import ORDERS
-from ..models.heads import ModuleHead, UnitHead
-from ..models.inputs import InputModel, describe_clusters, describe_inputs
+from ..models.heads import ModuleHead
+from ..models.inputs import InputModel, describe_clusters, describe_inputs, describe_labelled_data
 from ..models.perceptron import Perceptron, check_weight_shape, frozen_head
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from ..models.value_sets import SIGNS, trace_values
 from .checks.head_check import check_pure_head
+from .labels import check_labels, labeller, refuse_own_noise
 from .network import Network
 from .task import Task
 from .variables import check_label
 
-Teachers = Teacher | EnsembleTeachers | Clusters  # what gives the labels
+Teachers = Teacher | EnsembleTeachers | Clusters | Data  # what gives the labels
 _LARGEST_WEIGHT = 1e140
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
@@ -52,11 +53,11 @@ def describe_task(
     """
     if not isinstance(teacher, Teachers):
         raise TypeError(
-            "teacher must be a Teacher or EnsembleTeachers, or Clusters; got "
+            "teacher must be a Teacher or EnsembleTeachers, or Clusters, or Data(x, y); got "
             f"{type(teacher).__name__}."
         )
-    if isinstance(teacher, Clusters):
-        return _on_clusters(students, teacher, inputs, watch)
+    if isinstance(teacher, Clusters | Data):
+        return _on_labelled_inputs(students, teacher, inputs, watch)
     truth, others = _truth(teacher), _watched_teachers(watch)
     modules = {"teacher": teacher, "teacher.truth": truth}
     for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
@@ -80,6 +81,8 @@ def describe_task(
         members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
     if custom is not None:
         shown = _as_it_answers(shown, custom, input_model)
+    if custom is not None and input_model.kind == "training set":
+        refuse_own_noise(custom, input_model)
     if custom is not None and shown.has_field_noise and shown.noise_var:
         raise ValueError(
             f"teacher.noise_var={shown.noise_var} is noise on a sign unit's field, which cannot be "
@@ -125,8 +128,8 @@ def describe_task(
 
 def check_pair(student: Network, task: Task) -> None:
     """Refuse a student whose outputs cannot be compared with the task's labels."""
-    if (mixture := task.inputs.mixture) is not None:
-        _check_labels(mixture.labels, student)
+    if task.inputs.labels is not None:
+        check_labels(task.inputs, student)
     if task.custom_teacher is None:
         _check_signs(task.teacher, student)
     _check_outputs(task.teacher, student)
@@ -156,75 +159,38 @@ def _as_it_answers(network: Network, teacher: Teacher, input_model: InputModel) 
     return replace(network, outputs=labels.shape[1], is_classifier=is_proved or is_declared)
 
 
-def _on_clusters(
-    students: Mapping[str, Student], clusters: Clusters, inputs: Any, watch: Any
+def _on_labelled_inputs(
+    students: Mapping[str, Student], source: Clusters | Data, inputs: Any, watch: Any
 ) -> Task:
-    _check_memory(students, clusters.means.numel())
     first_label, first = next(iter(students.items()))
-    input_model = describe_clusters(clusters, inputs, first.weight.dtype, first.weight.device)
-    means, labels = input_model.mixture.means, input_model.mixture.labels
     for label, student in students.items():
-        if input_model.size != student.in_features:
-            raise ValueError(
-                f"The clusters' means have in_features={input_model.size}, but the {label} has "
-                f"in_features={student.in_features}; give both the same."
-            )
         _check_same_space(label, student, first_label, first)
-    if type(clusters).sample is not Clusters.sample:
-        raise TypeError(
-            f"teacher, a {type(clusters).__name__}, overrides sample, and training would not call "
-            "that. Pass a function as inputs, with a Teacher that labels them."
-        )
+    like = first.weight
+    input_model: InputModel
+    if isinstance(source, Clusters):
+        _check_memory(students, source.means.numel())
+        input_model = describe_clusters(source, inputs, first_label, like)
+        _check_values("The clusters' means", rows := input_model.mixture.means)
+    else:
+        _check_memory(students, 0)
+        input_model = describe_labelled_data(source, inputs, like)
+        rows = like.new_empty(0, input_model.size, dtype=torch.float64)
     if _watched_teachers(watch):
         raise ValueError(
-            "watch records a teacher's eps_g, which is not known for the inputs of Clusters. Leave "
-            "watch out."
+            "watch records a teacher's eps_g, which is not known for the inputs of "
+            f"{type(source).__name__}. Leave watch out."
         )
-    _check_values("The clusters' means", means)
     return Task(
-        teacher=_labeller(labels),
-        teacher_rows=means,
+        teacher=labeller(input_model),
+        teacher_rows=rows,
         members=0,
         random_order=False,
         watched={},
         custom_teacher=None,
         inputs=input_model,
-        truth_units=len(means),
+        truth_units=len(rows),
         drift=0.0,
     )
-
-
-def _labeller(labels: Tensor) -> Network:
-    """A network whose outputs are of the same kind as the clusters' `labels`."""
-    outputs, has_signs = labels.shape[1], bool((labels.abs() == 1).all())
-    activation = "sign" if has_signs else "linear"
-    return Network(
-        label="The clusters",
-        units=outputs,
-        head=UnitHead(activation, outputs, labels.device),
-        readout=None,
-        noise_var=0.0,
-        flip_prob=0.0,
-        device=labels.device,
-        outputs=outputs,
-        is_classifier=has_signs,
-    )
-
-
-def _check_labels(labels: Tensor, student: Network) -> None:
-    label, outputs = student.label, labels.shape[1]
-    if outputs != student.outputs:
-        raise ValueError(
-            f"The clusters' labels have {outputs} outputs, but the {label} has {student.outputs} "
-            f"(units={student.units}). Labels are targets, never class numbers: give them the "
-            f"shape [clusters, {student.outputs}], or give the {label} other units or a readout."
-        )
-    if student.sign_outputs and not (labels.abs() == 1).all():
-        raise ValueError(
-            f"The {label} has sign outputs, so the clusters' labels must be +1 or −1; got "
-            f"{labels[labels.abs() != 1][0]:g}. Labels are targets, never class numbers: for 0 "
-            "and 1, pass 2 * labels - 1."
-        )
 
 
 def _check_memory(students: Mapping[str, Student], teacher_weights: int) -> None:

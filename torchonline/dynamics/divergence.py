@@ -39,7 +39,9 @@ def divergence_test(model: Model, starts: np.ndarray) -> Callable[[Any, State], 
     diverges with its tutor.
     """
     task, depends_on = model.task, model.depends_on
-    scale = max(task.inputs.largest_normal_Q, float(squares(task.teacher_coordinates).max()))
+    scale = max(
+        task.inputs.largest_normal_Q, float(squares(task.teacher_coordinates).max(initial=0))
+    )
     scales = np.fmax.reduce(np.where(depends_on, starts, scale), -1, initial=scale)
 
     def test(t: Any, state: State) -> np.ndarray:

@@ -22,7 +22,7 @@ GIVE_A_READOUT = (
 )
 GIVE_A_STATE = "Give a Rule an initial_state(self, units) that returns them as a 1-D tensor."
 SHAPE_OF = {"readout_change": "s.readout", "state_change": "s.state", "mixing": "s.Q_matrix"}
-_NO_TEACHER = "but Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
+_NO_TEACHER = "but labelled Data and Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
 
 
 class MissingOverlaps(RuleError):
@@ -37,7 +37,7 @@ class Example:
     """
 
     field: Tensor  # of the moving rows
-    fixed_field: Tensor  # of the fixed rows that the example shows, or its cluster's labels
+    fixed_field: Tensor  # of the fixed rows that the example shows, or the labels that it brings
     scalars: Tensor  # θ: a readout, and then the rule's slow variables
     t: Tensor | None = None
     Q: Tensor | None = None  # each moving row's squared length
@@ -122,17 +122,17 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
         return answer
 
     def target(_: Signals) -> Tensor:
-        if task.is_labelled_by_clusters:
+        if task.has_given_labels:
             return example.fixed_field
         return noisy(teacher, example.fixed_field, "target", example.label)
 
     def teacher_field(_: Signals) -> Tensor:
-        if task.is_labelled_by_clusters:
+        if task.has_given_labels:
             raise RuleError(f"The rule reads s.teacher_field, {_NO_TEACHER}")
         return example.fixed_field
 
     def overlap(_: Signals) -> Any:
-        if task.inputs.mixture is not None:
+        if task.inputs.labels is not None:
             raise RuleError(f"The rule reads s.R or s.R_J, {_NO_TEACHER}")
         if not task.pairs_with(student):
             raise RuleError(

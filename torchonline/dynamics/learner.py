@@ -136,6 +136,13 @@ class Noise:
         """The columns of the example's normals or uniforms that this turn takes, in its order."""
         return [self._columns[key] for key in _keys(index, turn) if key[0] == kind]
 
+    def of_labels(self, kind: str) -> range:
+        """The columns of normals or uniforms with the teacher's noise, if a rule reads that."""
+        found = (
+            at for (own, _, owner), at in self._columns.items() if (own, owner) == (kind, None)
+        )
+        return next((range(at.start, at.stop) for at in found), range(0))
+
     def for_turn(self, index: int, turn: Turn, example: Example) -> dict[str, Any]:
         taken = {}
         for kind, pool in _POOLS.items():

@@ -39,6 +39,8 @@ class Views:
     def shown_in(task: Task) -> "Views":
         if task.is_labelled_by_clusters:
             return Views(0, task.truth_units, 0, True)
+        if task.has_given_labels:
+            return Views(0, 1, 0, False)
         first, count = task.shown_rows.start, task.shown_count
         return Views(first, count, task.teacher.units, task.random_order)
 
@@ -160,7 +162,7 @@ class Lesson:
                 f"the shrinkage or mixing of {self.name} is so large beside N that single examples "
                 "matter, which the ODE leaves out"
             )
-        return self.task.why_not_gaussian
+        return self.task.why_no_theory
 
 
 def initial_memory(rule: AnyRule, weight: Tensor) -> Any:

@@ -313,7 +313,7 @@ class Model:
         if self.inputs.spectrum is not None and self.task.drift:
             return "it does not follow a teacher that drifts under a covariance"
         reasons = (lesson.why_no_theory for lesson in self.lessons)
-        return next(filter(None, reasons), self.task.why_not_gaussian)
+        return next(filter(None, reasons), self.task.why_no_theory)
 
     def read_inputs(self, x: Tensor, seed: int) -> dict[str, Tensor]:
         """The parts of an `Example` that users' modules make of the inputs `x`, `[batch, N]`."""

@@ -54,6 +54,12 @@ class Network:
         """Whether `noise_var` is added to the fields, and not to the outputs."""
         return self.is_classifier and (self.readout is None or self.activation is None)
 
+    def noise_width(self, kind: str) -> int:
+        """How many "normal" or "uniform" numbers the noise on one answer takes."""
+        if kind == "uniform":
+            return self.outputs * bool(self.flip_prob)
+        return (self.units if self.has_field_noise else self.outputs) * bool(self.noise_var)
+
     @property
     def answering_units(self) -> np.ndarray:
         """The unit behind each output of a classifier."""

@@ -115,8 +115,8 @@ def _made_up(student: Network, task: Task, seed: int) -> dict[str, Tensor]:
         fields = torch.from_numpy(random.standard_normal((_BATCH, network.units)))
         return network.respond(fields.to(task.device)).detach().double()
 
-    if (mixture := task.inputs.mixture) is not None:
-        target = mixture.labels[random.randint(len(mixture.labels), size=_BATCH).tolist()]
+    if (labels := task.inputs.labels) is not None:
+        target = labels[random.randint(len(labels), size=_BATCH).tolist()]
     else:
         target = answers(student if task.custom_teacher is not None else task.teacher)
     return {"output": answers(student), "target": target.double()}

@@ -21,7 +21,8 @@ class Task:
 
     teacher: Network  # the true teacher's activation and readout, with the shown teachers' noise
     # Float64 [rows, N]: the truth's units, then each member's, then each watched teacher's.
-    # For clusters they are the means, and `teacher` only tells what kind their labels are.
+    # For clusters they are the means, and labelled data has none. For both, `teacher` only tells
+    # what kind the labels are.
     teacher_rows: Tensor
     members: int  # 0 for a lone teacher
     random_order: bool
@@ -64,12 +65,16 @@ class Task:
 
     def pairs_with(self, student: Network) -> bool:
         """Whether student unit i has a teacher unit i, so that R and R_J are defined."""
-        return student.units == self.truth_units and self.inputs.mixture is None
+        return student.units == self.truth_units and self.inputs.labels is None
+
+    @property
+    def has_given_labels(self) -> bool:
+        """Whether `Example.fixed_field` holds the inputs' own labels, and not a teacher's fields."""
+        return self.inputs.labels is not None and not self.has_tutor
 
     @property
     def is_labelled_by_clusters(self) -> bool:
-        """Whether `Example.fixed_field` holds a cluster's labels, and not a teacher's fields."""
-        return self.inputs.mixture is not None and not self.has_tutor
+        return self.has_given_labels and self.inputs.mixture is not None
 
     @property
     def truth_rows(self) -> slice:
@@ -130,3 +135,7 @@ class Task:
                 f"the teacher, a {type(self.custom_teacher).__name__}, has hooks or its own methods"
             )
         return self.inputs.why_not_gaussian
+
+    @property
+    def why_no_theory(self) -> str | None:
+        return self.inputs.why_no_theory or self.why_not_gaussian

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._support.reproducibility import plain_torch
 from .._support.torch_internals import tree_map_only
+from ..dynamics.example import Example
 from ..dynamics.layout import Role, of_role
 from ..dynamics.model import Model
 from ..dynamics.state import State
@@ -35,6 +36,7 @@ class EngineStart:
     origin: int  # the number of the example at t = 0
     threads: int = 1
     exponents: Tensor | None = None  # [replicas, rows], from an earlier fit; see `rescaling.py`
+    epoch_origin: int = 0  # the number of the example with which a finite set's epochs began
 
     @property
     def key(self) -> Key:
@@ -212,6 +214,10 @@ class Engine(ABC):
         )
         with np.errstate(all="ignore"):
             return rescaling.with_exponents(self.rescaling, state, snapshot.exponents)
+
+    def set_examples(self, weight: Tensor, numbers: range) -> Example:
+        """Some examples of the replicas' training sets; see `TorchSet.examples`."""
+        raise NotImplementedError
 
     def snapshot(self) -> EngineState:
         """A copy of the state now."""

@@ -61,7 +61,10 @@ def basis_size(model: Model) -> int:
 def why_not_reducible(model: Model) -> str | None:
     """Why the overlap engine cannot run the model, or None."""
     if model.inputs.kind not in _KINDS_OF_INPUT:
-        return f"overlaps are exact for Gaussian inputs only, not for {model.inputs.kind} inputs"
+        return (
+            "overlaps are exact for Gaussian inputs only, each used once, not for "
+            f"{model.inputs.kind} inputs"
+        )
     needed = _white_length(model) + max(0, len(model.row_layout.drifting) - 1)
     if model.why_needs_inputs is None and model.size <= needed:
         return f"these teachers and units need in_features above {needed}, got {model.size}"

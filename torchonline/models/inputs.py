@@ -1,11 +1,11 @@
 """The input model: one class for each kind of input, and the check of what users pass for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from .._support import arguments
 from .._support.reproducibility import next_seed, seeded_globals
 from .clusters import Clusters, Mixture, mixture_of
 from .covariance import GaussianInputs, Spectrum, spectrum_of
+from .sets import SET_ORDERS, Data, TrainingSet, as_numbers, checked_examples, rounded
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +32,15 @@ class InputModel(ABC):
     mixture: Mixture | None = None
     data: Tensor | None = None
     sampler: Callable[[int, torch.Generator], Any] | None = None
+    set_size: int = 0  # how many examples are used again and again; 0 if every one is fresh
+    order: str = "random"  # in which those are shown
+    advice: str | None = None  # a warning of a likely slip
 
     kind: ClassVar[str]  # its name in a result's settings, by which the engines know it too
     is_gaussian: ClassVar[bool] = False  # whether x itself is, at least within each cluster
     # Why the fields need not be Gaussian at large N, as the theory and eps_g assume; or None.
     why_not_gaussian: ClassVar[str | None] = "these inputs need not give Gaussian fields"
+    why_no_theory: ClassVar[str | None] = None  # although they are
 
     @abstractmethod
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
@@ -49,6 +54,23 @@ class InputModel(ABC):
     def largest_normal_Q(self) -> float:
         """A squared length that these inputs may give a student that is not diverging."""
         return 1.0
+
+    @property
+    def labels(self) -> Tensor | None:
+        """The float64 labels that come with the inputs, `[count, outputs]`, if any do."""
+        return None if self.mixture is None else self.mixture.labels
+
+    @property
+    def held_out(self) -> int:
+        """How many examples its test set has."""
+        return 0
+
+    def has_epochs_of(self, other: "InputModel") -> bool:
+        """Whether both show the same finite set in the same order."""
+        is_alike = (self.set_size, self.order) == (other.set_size, other.order)
+        if self.data is None or other.data is None:
+            return is_alike and self.data is other.data
+        return is_alike and torch.equal(self.data, other.data.to(self.data))
 
 
 class WhiteInputs(InputModel):
@@ -101,16 +123,44 @@ class BinaryInputs(InputModel):
         return torch.randint(2, (count, self.size), generator=generator, **like).mul_(2).sub_(1)
 
 
+class ReusedInputs(WhiteInputs):
+    """A `TrainingSet`. `sample` gives fresh inputs, on which `eps_g` and `eps_test` are defined."""
+
+    kind = "training set"
+    why_no_theory = "examples that are used again depend on the student, which the ODE leaves out"
+
+
+@dataclass(frozen=True, eq=False)
 class DataInputs(InputModel):
-    """The rows of a data set, sampled with replacement."""
+    """The rows of `Data`. They are in float32 wherever that holds them, to save memory."""
+
+    data_labels: Tensor | None = None  # float64 [P, outputs]
+    test_data: Tensor | None = None
+    test_labels: Tensor | None = None
 
     kind = "data"
     why_not_gaussian = "inputs from a data set need not give Gaussian fields"
-    data: Tensor
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        rows = torch.randint(len(self.data), (count,), generator=generator, device=self.device)
-        return self.data[rows]
+        assert self.data is not None
+        rows = torch.randint(self.set_size, (count,), generator=generator, device=self.device)
+        return self.data[rows].to(self.dtype)
+
+    @property
+    def labels(self) -> Tensor | None:
+        return self.data_labels
+
+    @property
+    def held_out(self) -> int:
+        return 0 if self.test_data is None else len(self.test_data)
+
+    @cached_property
+    def largest_normal_Q(self) -> float:
+        """A weight may grow with the rows, as in Hebbian learning, or as labels over rows."""
+        assert self.data is not None
+        square = float(torch.linalg.vector_norm(self.data, dim=1).double().square().mean())
+        label = 1.0 if self.labels is None else float(self.labels.square().max())
+        return max(1.0, label) * max(1.0, square, 1 / (square or 1))
 
 
 class SampledInputs(InputModel):
@@ -130,7 +180,7 @@ class SampledInputs(InputModel):
                 f"{(count, self.size)}, got {shape}."
             )
         name = f"What inputs({count}, generator) returned"
-        return _as_rows(name, drawn, self.dtype, self.device)
+        return rounded(name, as_numbers(name, drawn), self.dtype, self.device).to(self.dtype)
 
 
 def _is_table(value: Any) -> bool:
@@ -138,32 +188,84 @@ def _is_table(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "__array__")
 
 
-def _as_rows(name: str, table: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if not isinstance(table, Tensor):
-        arguments.unmasked(name, table)
-        table = np.asarray(table)
-    if "complex" in str(table.dtype) or str(table.dtype).startswith(("datetime", "timedelta")):
-        raise TypeError(f"{name} must hold real numbers, got the dtype {table.dtype}.")
-    if not isinstance(table, Tensor):
-        try:
-            table = torch.from_numpy(np.array(table, dtype=np.float64, order="C"))
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must hold numbers only, with none missing: {error}") from None
-    rows = table.detach().to(device, dtype).contiguous()
-    arguments.finite_tensor(name, rows)
-    return rows
-
-
-def describe_clusters(
-    clusters: Clusters, inputs: Any, dtype: torch.dtype, device: torch.device
-) -> ClusteredInputs:
+def _refuse_other_inputs(inputs: Any, source: str) -> None:
+    """Refuse `inputs` beside a `source` of labels that brings its own."""
     if not (isinstance(inputs, str) and inputs == "gaussian"):
         shown = repr(inputs) if isinstance(inputs, str) else f"a {type(inputs).__name__}"
         raise ValueError(
-            f"Clusters make their own inputs, so inputs= cannot be given with them; got {shown}."
+            f"{source} make their own inputs, so inputs= cannot be given with them; got {shown}. "
+            "To drop a trainer's earlier inputs, pass inputs='gaussian' to fit."
         )
-    mixture = mixture_of(clusters, device)
-    return ClusteredInputs(mixture.means.shape[1], dtype, device, mixture=mixture)
+
+
+def _describe_data(
+    name: str, parts: Sequence[Any], order: str, size: int, dtype: torch.dtype, device: torch.device
+) -> DataInputs:
+    """The `parts` x, y, test x and test y, checked as they are now. `name` is for messages."""
+    names = name, "y", "test's x", "test's y"
+    x, y, test_x, test_y = (
+        part if part is None else rounded(own, part, dtype, device)
+        for own, part in zip(names, checked_examples(*parts, name), strict=True)
+    )
+    assert x is not None
+    if x.shape[1] != size:
+        raise ValueError(
+            f"{name} must have the shape [P, N], one row of in_features={size} numbers for "
+            f"each example; got {tuple(x.shape)}."
+        )
+    y, test_y = (part if part is None else part.double() for part in (y, test_y))
+    order = arguments.choice("order", order, SET_ORDERS)
+    sets: dict[str, Any] = {"data_labels": y, "test_data": test_x, "test_labels": test_y}
+    return DataInputs(size, dtype, device, data=x, set_size=len(x), order=order, **sets)
+
+
+def _bare_data(table: Any, size: int, dtype: torch.dtype, device: torch.device) -> DataInputs:
+    """The inputs for a table that was not wrapped in `Data`, and may be meant as a covariance."""
+    if arguments.shape(table) == (size,):
+        raise ValueError(
+            f"inputs must have the shape [P, N], with an example in each row; got ({size},). For "
+            "variances, pass inputs=GaussianInputs(variances)."
+        )
+    found = _describe_data("inputs", (table, None, None, None), "random", size, dtype, device)
+    rows = found.data
+    assert rows is not None
+    if len(rows) == size > 1 and (rows - rows.T).abs().max() <= 1e-5 * rows.abs().max():
+        advice = (
+            f"inputs is a square symmetric array, and is taken as {size} examples. If it is a "
+            "covariance, pass inputs=GaussianInputs(array); if it is data, inputs=Data(array)."
+        )
+        return replace(found, advice=advice)
+    return found
+
+
+def describe_labelled_data(data: Data, inputs: Any, weight: Tensor) -> DataInputs:
+    """The inputs and labels of `data`, for a student with this `weight`."""
+    if data.y is None:
+        raise TypeError(
+            "Data without y has no labels, so it cannot take the teacher's place. Pass Data(x, y); "
+            "or pass it as inputs=, with a Teacher that labels it."
+        )
+    _refuse_other_inputs(inputs, "Labelled Data")
+    return _describe_data("x", data.parts, data.order, weight.shape[1], weight.dtype, weight.device)
+
+
+def describe_clusters(
+    clusters: Clusters, inputs: Any, label: str, weight: Tensor
+) -> ClusteredInputs:
+    """The checked clusters, for the student that has this `label` and `weight`."""
+    _refuse_other_inputs(inputs, "Clusters")
+    mixture, size = mixture_of(clusters, weight.device), weight.shape[1]
+    if mixture.means.shape[1] != size:
+        raise ValueError(
+            f"The clusters' means have in_features={mixture.means.shape[1]}, but the {label} has "
+            f"in_features={size}; give both the same."
+        )
+    if type(clusters).sample is not Clusters.sample:
+        raise TypeError(
+            f"teacher, a {type(clusters).__name__}, overrides sample, and training would not call "
+            "that. Pass a function as inputs, with a Teacher that labels them."
+        )
+    return ClusteredInputs(size, weight.dtype, weight.device, mixture=mixture)
 
 
 def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.device) -> InputModel:
@@ -174,22 +276,21 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
         if spectrum is None:
             return WhiteInputs(size, dtype, device)
         return CorrelatedInputs(size, dtype, device, spectrum=spectrum)
-    if _is_table(inputs):
-        if len(inputs.shape) != 2 or inputs.shape[1] != size:
-            raise ValueError(
-                f"inputs must have the shape [P, N], one row of in_features={size} numbers for "
-                f"each example; got {tuple(inputs.shape)}."
-            )
-        if not len(inputs):
-            raise ValueError(f"inputs is empty, with shape {tuple(inputs.shape)}; it needs a row.")
-        return DataInputs(size, dtype, device, data=_as_rows("inputs", inputs, dtype, device))
+    if isinstance(inputs, TrainingSet):
+        return ReusedInputs(size, dtype, device, set_size=inputs.size, order=inputs.order)
+    if isinstance(inputs, Data):
+        if inputs.y is not None:
+            raise TypeError("Data with y has its own labels; pass it as teacher, not as inputs.")
+        return _describe_data("x", inputs.parts, inputs.order, size, dtype, device)
+    if hasattr(inputs, "shape") or isinstance(inputs, list | tuple):
+        return _bare_data(inputs, size, dtype, device)
     if callable(inputs):
         sampled = SampledInputs(size, dtype, device, sampler=inputs)
         sampled.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
         return sampled
     others = (
-        "GaussianInputs(covariance), a [P, N] tensor, array or table, or a function "
-        "(count, generator) -> [count, N]"
+        "GaussianInputs(covariance), TrainingSet(size), Data(x), a [P, N] tensor, array or table, "
+        "or a function (count, generator) -> [count, N]"
     )
     shown = inputs if isinstance(inputs, str) else type(inputs)
     kind = arguments.choice("inputs", shown, ["gaussian", "binary"], others)

@@ -20,6 +20,7 @@ from .perceptron import (
     out_of_range,
     standard_normal,
 )
+from .sets import Data
 from .teacher import Teacher
 
 
@@ -35,6 +36,8 @@ def _weights_of(teacher: Any) -> list[Tensor]:
     """The truth's or the clusters' rows, and then any members'."""
     if isinstance(teacher, Clusters):
         return [mixture_of(teacher, teacher.means.device).means]
+    if isinstance(teacher, Data):
+        return [torch.empty(0, teacher.in_features, device="cpu")]
     if isinstance(teacher, EnsembleTeachers):
         return [teacher.truth.weight, teacher.weight]
     if isinstance(teacher, Teacher):
@@ -106,7 +109,7 @@ class Student(Perceptron):
     @one_torch_thread()
     def initialize(
         self,
-        teacher: Teacher | EnsembleTeachers | Clusters,
+        teacher: Teacher | EnsembleTeachers | Clusters | Data,
         R_J: Any = 0.0,
         Q: Any = 1.0,
         *,
@@ -129,7 +132,12 @@ class Student(Perceptron):
             raise ValueError(f"R and R_J={R_J} both set the overlaps with the teacher; give one.")
         truth, *members = _weights_of(teacher)
         check_weight_shape("student", self.weight)
-        check_weight_shape("teacher", truth)
+        if isinstance(teacher, Data) and (cosines.any() or R is not None):
+            raise ValueError(
+                "Data has no teacher to overlap with; leave R_J and R out, and give Q."
+            )
+        if not isinstance(teacher, Data):
+            check_weight_shape("teacher", truth)
         if truth.shape[1] != self.in_features:
             raise ValueError(
                 f"teacher has in_features={truth.shape[1]}, but the student has "

@@ -216,8 +216,12 @@ class Run:
         if self.engine.name == "overlap" and model.inputs.spectrum is not None:
             each += self.engine.form.starting_rows[0].numel()  # it records every eigenspace
         numbers = self.engine.start.replicas * each
-        one_by_one = point_by_point or counted_errors.reads_weights(model.task, self._test_size)
-        return ChunkSize(1 if one_by_one else max(1, _NUMBERS_IN_CHUNK // numbers))
+        points = max(1, _NUMBERS_IN_CHUNK // numbers)
+        if counted_errors.reads_weights(model.task, self._test_size):
+            points = min(points, counted_errors.points_at_once(self.engine))
+        # Each chunk makes a whole training set anew, which longer chunks do less often.
+        seconds = _SECONDS_FOR_CHUNK * (4 if model.inputs.kind == "training set" else 1)
+        return ChunkSize(1 if point_by_point else points, seconds)
 
     def advance(self, chunk: "ChunkSize") -> History:
         """Do one chunk of work, and resize the next. Returns the points that it recorded."""
@@ -226,7 +230,7 @@ class Run:
         last = min(first + chunk.points, int(np.searchsorted(self._stops, limit, "right")))
         if last > first:
             stops, times = self._stops[first:last].tolist(), self.planned_points[first:last]
-            self._record(self._measure(self.engine.advance(stops), times, stops), len(stops))
+            self._record(self._measure(times, stops), len(stops))
             self.t = float(times[-1])
         elif limit == self.last_example:
             self.t = self.times.end
@@ -242,7 +246,7 @@ class Run:
         if self._count and self.planned_points[self._count - 1] == self.t:
             return {name: value[self._count - 1] for name, value in self._values.items()}
         stops, kept = [self.engine.example], self.diverged_at.copy()
-        values = self._measure(self.engine.advance(stops), np.array([self.t]), stops)
+        values = self._measure(np.array([self.t]), stops)
         self.diverged_at = kept
         return {name: value[0] for name, value in values.items()}
 
@@ -255,7 +259,9 @@ class Run:
         self.diverged_at = np.fmin(self.diverged_at, first)
         return times[:, None, None] >= self.diverged_at
 
-    def _measure(self, state: State, times: np.ndarray, stops: list[int]) -> Values:
+    def _measure(self, times: np.ndarray, stops: list[int]) -> Values:
+        """Train up to each of the `stops` in turn, and measure there."""
+        state, weights = counted_errors.advance(self.engine, stops, self._test_size)
         model, dead = self.model, self._note_divergence(state, times)
         if (is_too_short := with_exponent(model, state, np.inf)).any():
             self.has_missed_a_point, dead = True, dead | is_too_short @ model.depends_on.T
@@ -265,10 +271,14 @@ class Run:
             values, state = measure(model, state), without_exponents(model, state)
         if not self.records_memory:
             values.pop("rule_state", None)
+        if not model.task.truth_units:  # labelled data has no rows to overlap with
+            del values["R_matrix"]
         if is_any_dead:
             state = with_learners_at(model, state, dead, 0.0)
         engine, test_size = self.engine, self._test_size
-        values = counted_errors.with_counted_errors(engine, state, stops, test_size, values)
+        values = counted_errors.with_counted_errors(
+            engine, state, weights, stops, test_size, values
+        )
         return without_learners(model, values, dead) if is_any_dead else values
 
     def _record(self, values: Values, count: int) -> None:
@@ -328,12 +338,13 @@ class Run:
 class ChunkSize:
     """How many examples and points the next chunk of work may take, for its time to be right."""
 
-    def __init__(self, most_points: int) -> None:
+    def __init__(self, most_points: int, seconds: float) -> None:
+        self._seconds = seconds
         self.examples, self.points, self._most_points = 1, 1, most_points
 
     def resize(self, examples: int, points: int, seconds: float) -> None:
         """Adapt to a chunk that did this much work in this time."""
-        room = min(8.0, _SECONDS_FOR_CHUNK / max(seconds, 1e-9))
+        room = min(8.0, self._seconds / max(seconds, 1e-9))
 
         def resized(limit: int, done: int) -> int:
             return max(1, int(done * room), limit if room >= 1 else int(limit * room / 2))
@@ -369,8 +380,11 @@ def _engine_start(
     origin = example - round(times.start * model.size)
     rows, scalars = students.handed_over(carry, key), carry.scalars(scalars)
     start = EngineStart(
-        rows, scalars, None, config.replicas, seed, example, origin, threads, exponents
+        rows, scalars, None, config.replicas, seed, example, origin, threads, exponents, example
     )
+    if kept is not None and model.inputs.has_epochs_of(kept.model.inputs):
+        goes_on = model.inputs.order == "cyclic" or seed == kept.engine.start.seed
+        start = replace(start, epoch_origin=kept.engine.start.epoch_origin if goes_on else example)
     return replace(start, memory=_first_memory(model, carry, start, kept))
 
 

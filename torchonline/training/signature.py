@@ -33,8 +33,10 @@ from ..dynamics.recording import Recording, numbers_of
 from ..dynamics.scoring import error_recordings
 from ..dynamics.task import Task
 from ..dynamics.variables import student_key
+from ..models import Data
 from ..models.activations import activate
 from ..models.heads import ModuleHead
+from ..models.inputs import DataInputs
 from ..rules.base import ADDED_LATER
 from .config import Starts
 
@@ -186,9 +188,12 @@ def live_signature(model: Model, config: Config) -> Signature:
         if module is not model.task.custom_teacher:  # that one is really called, so it may change
             exact[f"{owner}'s hooks"] = has_forward_hooks(module)
             exact |= {f"{owner}'s {name}": x for name, x in module.state_dict().items()}
-    if isinstance(data := config.inputs, Tensor | np.ndarray):
-        for axis in (0, 1):  # sums, since a copy may be too large to keep
-            exact[f"the inputs (along axis {axis})"] = torch.as_tensor(data.sum(axis))
+    tables = [config.inputs]
+    for data in (x for x in (config.inputs, config.teacher) if isinstance(x, Data)):
+        tables, exact["the order of the data"] = data.parts, data.order
+    for axis in (0, 1):  # sums, since a copy may be too large to keep
+        sums = [torch.as_tensor(x.sum(axis)) for x in tables if isinstance(x, Tensor | np.ndarray)]
+        exact[f"the inputs (along axis {axis})"] = sums
     if model.observables:
         answers, recordings = _call_observables(model)
         numbers = repr([x.own_numbers for x in recordings])
@@ -263,6 +268,9 @@ def _model_settings(model: Model, readouts: Tensor, starts: Starts) -> dict[str,
         "observe": list(model.observables),
         "errors": list(model.errors),
         "batch_size": model.batch_size > 1 and model.batch_size,
+        "inputs.size": task.inputs.data is None and task.inputs.set_size,
+        "inputs.test_size": task.inputs.held_out,
+        "inputs.order": task.inputs.order != "random" and task.inputs.order,
         "starts": "given" if isinstance(starts, Tensor) else starts != "shared" and starts,
     }
     return {
@@ -307,6 +315,8 @@ def _task_settings(task: Task) -> dict[str, Any]:
     if (mixture := task.inputs.mixture) is not None:
         names = ("labels", "priors", "variances")
         return {f"clusters.{name}": getattr(mixture, name).squeeze(-1).tolist() for name in names}
+    if task.inputs.labels is not None:
+        return {"data.size": task.inputs.set_size, "data.outputs": task.teacher.outputs}
     return {
         **_network_settings("teacher", task.teacher),
         "teacher.flip_prob": task.teacher.flip_prob,
@@ -355,6 +365,13 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
         found["the inputs"] = sample if task.inputs.data is None else task.inputs.data
         if task.custom_teacher is not None:
             found["the teacher's answers"] = task.custom_labels(sample)
+    if isinstance(data := task.inputs, DataInputs):
+        parts = {
+            "labels": data.labels,
+            "test inputs": data.test_data,
+            "test labels": data.test_labels,
+        }
+        found |= {f"the {name}": part for name, part in parts.items() if part is not None}
     marks = {name: fingerprint(value) for name, value in found.items()}
     if (spectrum := task.inputs.spectrum) is not None:
         names = ("the entries of the covariance", "the eigenvalues of the covariance")

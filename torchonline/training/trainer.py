@@ -52,7 +52,7 @@ class Trainer:
 
     Args:
         student, rule: or dicts of them by name, for learners that see the same examples.
-        teacher: or `Clusters`, which give the inputs too.
+        teacher: or `Clusters` or `Data(x, y)`, which give the inputs too.
         seed: fixes the run for one version, engine, back end and device. None draws one from
             torch's global generator.
         engine: "weights" keeps N-dimensional vectors; "overlap" samples the same finite-N process
@@ -60,10 +60,10 @@ class Trainer:
         backend: "torch", "compiled" or "auto".
         theory: "auto" gives the mean of these runs where that can be had, and never blocks
             training. "analytic" and "numeric" give the ODE's solution. None gives none.
-        inputs: "gaussian", `GaussianInputs`, "binary" (±1), a `[P, N]` tensor or array that is
-            sampled with replacement, or a function `(count, generator) -> [count, N]`.
-        test_size: measure `eps_test` on this many fresh inputs at each point; on data,
-            `eps_train` on at most this many of its rows.
+        inputs: "gaussian", `GaussianInputs`, "binary" (±1), a `TrainingSet`, `Data(x)` or just its
+            `[P, N]` array, or a function `(count, generator) -> [count, N]`.
+        test_size: measure `eps_test` on this many fresh inputs at each point. On data it limits
+            `eps_train` to this many sampled rows.
         watch: other teachers, by name, against which to record `eps_watch`.
         starts: for the first fit. "shared" starts every replica from the student, "random" turns it
             by a random rotation for each, and a `[replicas, units, N]` tensor gives the weights.
@@ -161,7 +161,7 @@ class Trainer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED:
-            place = "to fit" if name == "learns_from" else "to a new Trainer"
+            place = "to fit" if name in ("learns_from", "inputs") else "to a new Trainer"
             raise AttributeError(f"trainer.{name} is fixed, and cannot be set; pass it {place}.")
         super().__setattr__(name, value)
 
@@ -183,6 +183,7 @@ class Trainer:
         teacher: Teachers | None = None,
         rule: Rules | None = None,
         learns_from: Tutors | None = None,
+        inputs: Any = None,
     ) -> Result:
         """Train until the clock reads `t_max`, and leave replica 0 in the student.
 
@@ -195,12 +196,14 @@ class Trainer:
             teacher, rule: replace the trainer's from now on. Each replica keeps its student.
                 A dict of rules need name only the learners whose rule changes.
             learns_from: replaces the trainer's from now on. With {} all learn from the teacher.
+            inputs: replaces the trainer's from now on. The same set goes on within its epoch.
         """
         config = config_of(self)
         if isinstance(rule, Mapping) and None not in (names := config.students):
             old = self.rule if isinstance(self.rule, Mapping) else dict.fromkeys(names, self.rule)
             rule = {**old, **rule}  # type: ignore[dict-item]
         changes: dict[str, Any] = {"teacher": teacher, "rule": rule, "learns_from": learns_from}
+        changes["inputs"] = inputs
         config = replace(config, **{k: v for k, v in changes.items() if v is not None})
 
         with plain_torch() as threads, ExitStack() as held:

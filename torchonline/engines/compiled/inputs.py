@@ -17,7 +17,6 @@ from torch import Tensor
 
 from ...compiler.code import (
     F32,
-    F64,
     I32,
     I64,
     Array,
@@ -28,18 +27,18 @@ from ...compiler.code import (
     constant,
     fma,
     side_by_side,
+    smaller,
     where,
 )
 from ...compiler.primitives import Slots
 from ...dynamics.model import Model
 from ..base import WeightForm
+from ..hashing import advanced, sfc64, word
 from ..reduced import factor_freedoms
+from ..sets import GENERATORS, PAIRS_AT_ONCE, SEGMENT
 from .passes import fill
-from .random_numbers import GOLDEN, around_circle, radius, sfc64, uniform, word
+from .random_numbers import around_circle, radius
 from .spec import KernelSpec
-
-_GENERATORS = 8  # few enough to keep their state in registers
-_PAIRS_AT_ONCE = 32
 
 
 def input_table(model: Model, form: WeightForm) -> Tensor:
@@ -50,7 +49,7 @@ def input_table(model: Model, form: WeightForm) -> Tensor:
     is its own table.
     """
     if (data := model.inputs.data) is not None:
-        return data.double()
+        return data
     if (mixture := model.inputs.mixture) is not None:
         return torch.column_stack([mixture.bounds, mixture.deviations, mixture.labels]).flatten()
     return form.fixed.new_empty(0) if form.deviations is None else form.deviations
@@ -108,12 +107,11 @@ class InputMemory(NamedTuple):
     size: Lanes  # N
     scratch: Array  # three inputs in float32, two in float64, and then the rows of a drift
     data: Array  # the `input_table`
-    data_count: Lanes  # the number of a data set's rows
 
 
 def input_offset(size: Index, place: Index) -> Index:
     """Where the scratch space keeps float32 input number `place`. Each has some padding."""
-    return place * _PAIRS_AT_ONCE * ((size - 1) // (2 * _PAIRS_AT_ONCE) + 1)
+    return place * PAIRS_AT_ONCE * ((size - 1) // (2 * PAIRS_AT_ONCE) + 1)
 
 
 def wide_input_offset(size: Index, place: Index) -> Index:
@@ -122,29 +120,42 @@ def wide_input_offset(size: Index, place: Index) -> Index:
 
 
 def gaussian_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
-    """A white input, from SFC64 generators that the key seeds. They are faster than hashing."""
     x = (memory.scratch + input_offset(memory.size, place)).of(F32)
-    keys = key + code.table(np.arange(_GENERATORS)).of(I64, _GENERATORS)[0] * GOLDEN
-    a, b, c = (LoopVariable(word(keys, k * _GENERATORS)) for k in range(3))
-    step = LoopVariable(constant(code, 1, I64, _GENERATORS))
+    _write_normals(code, x, memory.size, key)
+    return x
+
+
+def set_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
+    """A training set's white input, which torch can make too."""
+    x = (memory.scratch + input_offset(memory.size, place)).of(F32)
+    for first in code.rolled(0, memory.size, SEGMENT):
+        own = advanced(key, first // SEGMENT * (3 * GENERATORS))
+        _write_normals(code, x + first, smaller(memory.size - first, SEGMENT), own)
+    return x
+
+
+def _write_normals(code: Code, x: Array, count: Lanes, key: Lanes) -> None:
+    """Fill x from SFC64 generators that the key seeds. They are faster than hashing."""
+    keys = advanced(key, code.table(np.arange(GENERATORS)).of(I64, GENERATORS)[0])
+    a, b, c = (LoopVariable(word(keys, k * GENERATORS)) for k in range(3))
+    step = LoopVariable(constant(code, 1, I64, GENERATORS))
 
     def halves() -> Lanes:
         """Random int32s. Any two of them make a pair, so they need no particular order."""
         words = []
-        for _ in range(_PAIRS_AT_ONCE // 2 // _GENERATORS):
+        for _ in range(PAIRS_AT_ONCE // 2 // GENERATORS):
             bits, a.value, b.value, c.value = sfc64(a.value, b.value, c.value, step.value)
             step.value += 1
             words.append(bits)
-        return side_by_side(words, _GENERATORS).bits_as(I32)
+        return side_by_side(words, GENERATORS).bits_as(I32)
 
     # Each round uses the radii from the round before, so it need not wait for its square roots.
     radii, angles = LoopVariable(radius(halves())), LoopVariable(halves())
-    for first in code.rolled(0, memory.size, 2 * _PAIRS_AT_ONCE):
-        normals = (x + first).of(F32, _PAIRS_AT_ONCE)
+    for first in code.rolled(0, count, 2 * PAIRS_AT_ONCE):
+        normals = (x + first).of(F32, PAIRS_AT_ONCE)
         normals[0], normals[1] = around_circle(radii.value, angles.value)
         radii.value = radius(halves())
         angles.value = halves()
-    return x
 
 
 def shaped_input(
@@ -183,15 +194,17 @@ def binary_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> A
     return x
 
 
-def data_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
-    return memory.data + memory.size * (uniform(word(key, 0)) * memory.data_count).to(I64)
+def data_input(code: Code, memory: InputMemory, number: Lanes, place: Index) -> Array:
+    """A row of data, whose number takes the place of a key."""
+    return memory.data + memory.size * number
 
 
-# For each kind of input: the function that draws it, and the kind of number that it gives.
-INPUTS: dict[str, tuple[Callable[..., Array], str]] = {
-    "gaussian": (gaussian_input, F32),
-    "covariance": (covariance_input, F64),
-    "clusters": (cluster_input, F64),
-    "binary": (binary_input, F32),
-    "data": (data_input, F64),
+# The function that draws each kind of input.
+INPUTS: dict[str, Callable[..., Array]] = {
+    "gaussian": gaussian_input,
+    "covariance": covariance_input,
+    "clusters": cluster_input,
+    "binary": binary_input,
+    "training set": set_input,
+    "data": data_input,
 }

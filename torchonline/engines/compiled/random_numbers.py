@@ -1,7 +1,7 @@
 """The kernels' random numbers. Each is a pure function of seed, replica, example and position.
 
-A *word* is 64 random bits. An example's *key* starts a SplitMix64 sequence of words, which become
-normals and uniforms. On a CPU, the overlap engine draws them for several examples at once.
+An example's key starts a sequence of words, as in `hashing.py`, which become normals and uniforms.
+On a CPU, the overlap engine draws them for several examples at once.
 """
 
 import math
@@ -30,9 +30,9 @@ from ...compiler.code import (
     where,
 )
 from ...compiler.primitives import polynomial
+from ..hashing import GOLDEN, sfc64, word
 from .spec import KernelSpec
 
-GOLDEN = 0x9E3779B97F4A7C15
 _MANY_WORDS = 10
 _ROOT_HALF = 0x3F3504F3  # the bits of √½ as a float32
 BLOCK = 64  # the most examples × replicas whose random numbers are drawn together
@@ -64,24 +64,6 @@ def _series() -> tuple[tuple[float, ...], ...]:
         fit(lambda x: np.sinc(np.sqrt(x) / np.pi), (math.pi / 2) ** 2, 4),
         fit(lambda x: np.cos(np.sqrt(x)), (math.pi / 2) ** 2, 4),
     )
-
-
-def mix(z: Lanes) -> Lanes:
-    """SplitMix64's hash of 64 bits."""
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    return z ^ (z >> 31)
-
-
-def word(key: Lanes, position: Index) -> Lanes:
-    """Word `position` of the stream `key`. It serves as the key of another stream too."""
-    return mix(key + (position + 1) * GOLDEN)
-
-
-def sfc64(a: Lanes, b: Lanes, c: Lanes, step: Index) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """Doty-Humphrey's small fast counting generator: a word, and the next state."""
-    bits = a + b + step
-    return bits, b ^ (b >> 11), c + (c << 3), ((c << 24) | (c >> 40)) + bits
 
 
 def words_of(code: Code, key: Lanes, count: Index) -> Iterator[tuple[Index, Lanes]]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
+
 from ...compiler import CannotCompile, Program, primitives, trace
 from ...compiler.cpu import vector_lanes
 from ...compiler.program import consecutive
@@ -35,6 +37,25 @@ class StateLayout(NamedTuple):
     work: range  # the rows in the form that they have during a block
 
 
+class SetSpec(NamedTuple):
+    """What a kernel must know of a finite set. Its size is passed at run time."""
+
+    order: str
+    is_float32: bool  # whether the rows of data are
+    has_labels: bool
+    # The columns of `Example.normals` and `Example.uniforms` that a training set keeps fixed.
+    normals: range
+    uniforms: range
+
+    @staticmethod
+    def of(model: Model) -> "SetSpec | None":
+        if not (inputs := model.inputs).set_size:
+            return None
+        is_float32 = inputs.data is not None and inputs.data.dtype == torch.float32
+        noise = map(model.noise.of_labels, ("normal", "uniform"))
+        return SetSpec(inputs.order, is_float32, inputs.labels is not None, *noise)
+
+
 @dataclass(frozen=True)
 class KernelSpec:
     """All that a kernel's code depends on. Fits with equal specs share one kernel.
@@ -52,6 +73,7 @@ class KernelSpec:
     span: int  # the number of a fixed row's coordinates
     basis: int  # D
     factors: int  # how many P a row has
+    finite_set: SetSpec | None = None
     appended: int = 0  # how many columns P gains before they are folded back; see `appending.py`
     members: int = 0  # how many of a large ensemble a block shows; see `members.py`
     ties: tuple[tuple[int, int], ...] = ()  # the rows that the kernel rejoins; see `ties.py`
@@ -162,7 +184,9 @@ def make_spec(model: Model, reduced: bool) -> KernelSpec:
         sizes = span, basis, len(factor_freedoms(model))
     reads = model.reads & {"t", "counts", "Q"}
     program, rescaling = compilable_program(model), rescaling_for(model)
-    return KernelSpec(program, model.views, model.row_layout, rescaling, reads, kind, *sizes)
+    return KernelSpec(
+        program, model.views, model.row_layout, rescaling, reads, kind, *sizes, SetSpec.of(model)
+    )
 
 
 def in_blocks(spec: KernelSpec, size: int) -> KernelSpec:

@@ -10,14 +10,18 @@ from itertools import groupby
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...compiler import cpu
-from ...compiler.code import F64, I64, Array, Code, Index, Lanes, LoopVariable, constant, sqrt
+from ...compiler.code import F32, F64, I64, Array, Code, Index, Lanes, LoopVariable, constant, sqrt
 from ...compiler.primitives import Registers
+from ...dynamics.example import Example
 from ...dynamics.layout import RowBlock
 from ...dynamics.model import Model
 from ..base import EngineStart, EngineState
+from ..hashing import mix, noise_stream, word
 from ..rescaling import rescale_in_kernel
+from ..sets import Epochs, set_streams
 from ..ties import REJOIN_PERIOD, rejoin_in_kernel
 from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, call_model, write_overlaps_of_units
 from .inputs import (
@@ -29,7 +33,8 @@ from .inputs import (
     wide_input_offset,
 )
 from .passes import combine, dot, fill, mix_rows, products, weighted_dot
-from .random_numbers import mix, normal_pair, replica_streams, uniform, word
+from .random_numbers import normal_pair, replica_streams, uniform
+from .sets import number_in_set, set_examples, shown_rows, write_label_noise
 from .spec import KernelSpec
 
 _PAIRS_AT_ONCE = 8
@@ -56,6 +61,9 @@ class CompiledWeights(CpuEngine):
         self._fixed[...] = self.form.fixed.numpy()
         self._data = input_table(model, self.form).numpy()
         self._streams = replica_streams(start.seed, self.name, start.replicas)
+        self._set_streams, self._epochs = set_streams(start), np.array(Epochs.of(model, start))
+        labels = model.inputs.labels
+        self._labels = np.empty(0) if labels is None else labels.numpy()
         self._begin()
 
     def _queue(self, stop: int) -> None:
@@ -63,11 +71,14 @@ class CompiledWeights(CpuEngine):
             first = part.replicas.start
             self._kernel(
                 part.states, self._weight[first:], self._streams[first:], part.groups,
-                part.scratch, self._fixed, self._data, len(self._data), self.model.size,
-                self.start.origin, self.example, stop,
+                part.scratch, self._fixed, self._data, self._labels, self._set_streams[first:],
+                self._epochs, self.model.size, self.start.origin, self.example, stop,
             )  # fmt: skip
 
         self._run(train, stop)
+
+    def set_examples(self, weight: Tensor, numbers: range) -> Example:
+        return set_examples(self.model, self.start, weight, numbers)
 
     def _view(self) -> EngineState:
         return super()._view()._replace(rows=torch.from_numpy(self._weight))
@@ -75,11 +86,6 @@ class CompiledWeights(CpuEngine):
     def restore(self, example: int, snapshot: EngineState) -> None:
         super().restore(example, snapshot)
         self._weight[...] = snapshot.rows.numpy()
-
-
-def _noise_stream(key: Lanes) -> Lanes:
-    """The key for all of an example's random numbers except its input."""
-    return mix(key ^ -1)
 
 
 def _groups(rows: int, fixed: int) -> list[tuple[range, int, int]]:
@@ -253,20 +259,26 @@ class _WeightsStep:
         (field,) = products([self.weight + i * self.size], x, self.size, [(factor, 0.0)])
         self.slots[self.frame.field.start + i] = field
 
-    def shown_rows(self, key: Lanes, example: Lanes) -> Array:
-        views = self.spec.views
-        view = views.pick(example, uniform(_noise_stream(key))).to(I64)
-        return self.fixed + (views.first + view * views.width) * self.size
-
     def draw(self, memory: InputMemory, key: Lanes, place: Lanes) -> Array:
         """Draw the example's input. For clusters this also writes the labels to their slots."""
-        draw_input, _ = INPUTS[self.spec.inputs]
+        draw_input = INPUTS[self.spec.inputs]
         if not self.spec.has_clusters:
             return draw_input(self.code, memory, key, place)
-        cluster = PickedCluster(self.code, self.spec, memory.data, uniform(_noise_stream(key)))
+        cluster = PickedCluster(self.code, self.spec, memory.data, uniform(noise_stream(key)))
         cluster.write_labels(self.slots)
         mean = self.fixed + cluster.number * self.size
         return draw_input(self.code, memory, key, place, mean, cluster.deviation)
+
+    def write_stored_label(self, labels: Array, key: Lanes, number: Lanes) -> None:
+        """Write what a set keeps of this example's label: the label of data, or else its noise."""
+        frame, stored = self.frame, self.spec.finite_set
+        assert stored is not None
+        for j in self.code.loop(len(frame.fixed_field) * stored.has_labels):
+            self.slots[frame.fixed_field.start + j] = labels[number * len(frame.fixed_field) + j]
+        if self.spec.inputs == "training set":
+            pools = (frame.normals, stored.normals), (frame.uniforms, stored.uniforms)
+            for kind, (pool, own) in zip(("normal", "uniform"), pools, strict=True):
+                write_label_noise(key, kind, self.slots + (pool.start + own.start), len(own))
 
     def _covariance(self, memory: InputMemory, row: Array, other: Array) -> Lanes:
         """The covariance of two rows' fields."""
@@ -298,7 +310,7 @@ class _WeightsStep:
     def write_signals(self, memory: InputMemory, key: Lanes) -> None:
         """Fill the slots with all that the model reads, except the fields."""
         code, spec, frame, slots, size = self.code, self.spec, self.frame, self.slots, self.size
-        noise = _noise_stream(key)
+        noise = noise_stream(key)
         if frame.normals:
             self._draw_normals(noise)
         for j in code.rolled(0, len(frame.uniforms)):
@@ -326,7 +338,7 @@ def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
 
     `size` is N, and `origin` is the number of the example at t = 0.
     """
-    _, kind = INPUTS[spec.inputs]
+    stored = spec.finite_set
 
     def train(
         code: Code,
@@ -337,33 +349,44 @@ def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
         scratch: Array,
         fixed: Array,
         data: Array,
-        data_count: Lanes,
+        labels: Array,
+        set_streams: Array,
+        set_numbers: Array,
         size: Lanes,
         origin: Lanes,
         first: Lanes,
         stop: Lanes,
     ) -> None:
-        memory = InputMemory(size, scratch, data, data_count)
+        memory = InputMemory(size, scratch, data.of(F32) if stored and stored.is_float32 else data)
+        epochs = Epochs(*(set_numbers.of(I64)[k] for k in range(len(Epochs._fields))))
         for index in code.loop(replicas):
             state = states + index * spec.layout[-1].stop
             step = _WeightsStep(code, spec, state, weights + index * spec.rows * size, fixed, size)
             last = LoopVariable(scratch.place)  # the address of the previous input
             for example in code.loop(first, stop):
                 key = word(streams.of(I64)[index], example)
-                x = step.draw(memory, key, example & 1)
-                shown = step.shown_rows(key, example)
-                step.update_and_take_fields(example > first, Array.at(last.value, kind), x, shown)
+                number, own_key = example, key  # these decide the input and who labels it
+                if stored:
+                    stream = set_streams.of(I64)[index]
+                    number = number_in_set(stored.order, epochs, stream, example, key)
+                    own_key = number if spec.inputs == "data" else word(stream, number)
+                x = step.draw(memory, own_key, example & 1)
+                source = (key, example) if spec.inputs == "data" else (own_key, number)
+                shown = shown_rows(spec.views, fixed, size, *source)
+                step.update_and_take_fields(example > first, Array.at(last.value, x.kind), x, shown)
                 with code.when(example % spec.rescaling.period == 0):
                     step.rescale_rows(memory, x)
                 for _ in code.once_if(bool(spec.ties) and example % REJOIN_PERIOD == 0):
                     step.rejoin_ties(x)
                 step.write_signals(memory, key)
+                if stored:
+                    step.write_stored_label(labels, own_key, number)
                 step.call_model(example, origin)
                 if spec.row_layout.drifting:
                     step.drift(memory, key)
                 last.value = x.place
             with code.when(stop > first):
-                final = Array.at(last.value, kind)
+                final = Array.at(last.value, x.kind)
                 step.update_and_take_fields(stop > first, final, final, fixed)
 
     return cpu.CpuKernel(train, spec.unrolls(1))

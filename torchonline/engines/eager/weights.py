@@ -4,8 +4,11 @@ import torch
 from torch import Tensor
 
 from ..._support.reproducibility import next_seed
+from ...dynamics.example import Example
+from ...dynamics.layout import as_slice
 from ...dynamics.model import Model
 from ..base import EngineStart
+from ..sets import TorchSet
 from .engine import TorchEngine, drifted
 from .graphs import Feed
 
@@ -27,12 +30,15 @@ class TorchWeights(TorchEngine):
         super().__init__(model, start)
         self._weight = self._radii.new_empty(start.replicas, model.rows, model.size)
         self._fixed = self.form.fixed
+        self._set = TorchSet(model, start)
         self._begin()
 
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
         inputs, shape = self.model.inputs, (length, self.start.replicas)
         if inputs.mixture is not None:
             x = inputs.mixture.around(view, generator)
+        elif inputs.set_size:  # only the examples' numbers, which `_draw_block` looks up
+            x = torch.randint(inputs.set_size, shape, generator=generator, device=view.device)
         elif self.form.deviations is not None:
             normals = self._weight.new_empty(*shape, inputs.size, dtype=inputs.dtype)
             x = normals.normal_(generator=generator) * self.form.deviations
@@ -45,6 +51,27 @@ class TorchWeights(TorchEngine):
             normals = self._weight.new_empty(*feed["x"].shape[:2], count, self.model.size)
             feed["drift_normals"] = normals.normal_(generator=generator)
         return feed
+
+    def _draw_block(self, index: int) -> Feed:
+        feed, model, inputs = super()._draw_block(index), self.model, self.model.inputs
+        if not inputs.set_size:
+            return feed
+        numbers, length = feed["x"], self._block_length
+        if inputs.order != "random":
+            examples = torch.arange(length, device=model.device) + self.start.example
+            numbers = self._set.in_epochs(examples[:, None] + index * length)
+        feed["x"] = self._set.inputs(numbers)
+        if inputs.labels is not None:
+            feed["fixed_field"] = inputs.labels[numbers]
+        if inputs.data is None:
+            feed["view"] = self._set.views(numbers)
+            for kind in ("normal", "uniform"):
+                if columns := model.noise.of_labels(kind):
+                    feed[f"{kind}s"][..., as_slice(columns)] = self._set.label_noise(numbers, kind)
+        return feed
+
+    def set_examples(self, weight: Tensor, numbers: range) -> Example:
+        return self._set.examples(weight, numbers)
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:
         model, weight, x = self.model, self._weight, feed["x"]
