@@ -22,7 +22,9 @@ GIVE_A_READOUT = (
 )
 GIVE_A_STATE = "Give a Rule an initial_state(self, units) that returns them as a 1-D tensor."
 SHAPE_OF = {"readout_change": "s.readout", "state_change": "s.state", "mixing": "s.Q_matrix"}
-_NO_TEACHER = "but labelled Data and Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
+_NO_TEACHER = (
+    "but Data and Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
+)
 
 
 class MissingOverlaps(RuleError):

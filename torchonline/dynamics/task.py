@@ -69,7 +69,7 @@ class Task:
 
     @property
     def has_given_labels(self) -> bool:
-        """Whether `Example.fixed_field` holds the inputs' own labels, and not a teacher's fields."""
+        """Whether `Example.fixed_field` holds the inputs' own labels, not a teacher's fields."""
         return self.inputs.labels is not None and not self.has_tutor
 
     @property

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._support import arguments
-from .._support.reproducibility import fingerprint, plain_torch
+from .._support.reproducibility import fingerprint, plain_torch, same_values
 
 LARGEST_MATRIX = 4096
 _LARGEST_VARIANCE = 1e60  # and its inverse is the least that the largest may be
@@ -67,6 +67,13 @@ class Spectrum:
 
     def from_axes(self, rows: Tensor) -> Tensor:
         return rows if self.axes is None else rows @ self.axes.T
+
+
+def is_same_covariance(a: Spectrum | None, b: Spectrum | None) -> bool:
+    """Whether two spectra are equal. None is that of white inputs."""
+    if a is None or b is None or a is b:
+        return a is b
+    return same_values(a.variances, b.variances) and same_values(a.axes, b.axes)
 
 
 class GaussianInputs:

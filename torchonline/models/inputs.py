@@ -205,7 +205,7 @@ def _describe_data(
     names = name, "y", "test's x", "test's y"
     x, y, test_x, test_y = (
         part if part is None else rounded(own, part, dtype, device)
-        for own, part in zip(names, checked_examples(*parts, name), strict=True)
+        for own, part in zip(names, checked_examples(parts, name), strict=True)
     )
     assert x is not None
     if x.shape[1] != size:

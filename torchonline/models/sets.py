@@ -1,5 +1,6 @@
 """Finite sets of examples, which a run uses again and again: `TrainingSet` and `Data`."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -62,7 +63,7 @@ class Data(nn.Module):
         self.order = arguments.choice("order", order, SET_ORDERS)
         self.x, self.y, self.test_x, self.test_y = (
             None if part is None else part.clone()
-            for part in checked_examples(x, y, *_test_parts(test, y is not None))
+            for part in checked_examples([x, y, *_test_parts(test, y is not None)])
         )
 
     @property
@@ -95,10 +96,9 @@ def _test_parts(test: Any, has_labels: bool) -> tuple[Any, Any]:
     return (test[0], test[1]) if is_pair else (test, None)
 
 
-def checked_examples(
-    x: Any, y: Any, test_x: Any, test_y: Any, name: str = "x"
-) -> list[Tensor | None]:
+def checked_examples(parts: Sequence[Any], name: str = "x") -> list[Tensor | None]:
     """The four parts of `Data` as matrices, or None. They may share memory with what was given."""
+    x, y, test_x, test_y = parts
     rows = _as_examples(name, x)
     labels = None if y is None else _as_labels("y", y, "x", len(rows))
     if test_x is None:
@@ -184,7 +184,7 @@ def as_numbers(name: str, table: Any, hint: str = "") -> Tensor:
     else:
         dtype = np.float32 if np.can_cast(table.dtype, np.float32) else np.float64
         try:
-            numbers = torch.from_numpy(np.require(table, dtype, "CAWE"))
+            numbers = torch.from_numpy(np.require(table, dtype, ["C", "A", "W", "E"]))
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"{name} must hold numbers only, with none missing: {error}.{hint}"
@@ -194,7 +194,7 @@ def as_numbers(name: str, table: Any, hint: str = "") -> Tensor:
 
 
 def rounded(name: str, numbers: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The numbers on `device`, rounded to `dtype`. Float32 stays so, since a wider copy is waste."""
+    """The numbers on `device`, rounded to `dtype`. They are never widened, to save memory."""
     if numbers.element_size() > dtype.itemsize:
         _check_finite(f"{name}, in the student's dtype {dtype},", numbers := numbers.to(dtype))
     return numbers.to(device)

@@ -163,6 +163,8 @@ class Student(Perceptron):
         rows = torch.zeros_like(self.weight, device="cpu", dtype=torch.float64)
         if cosines.any():
             rows += _column(cosines.tolist()) * nn.functional.normalize(true_rows, dim=1)
+        if not len(truth):  # data has no rows, and a zero row constrains nothing
+            truth = true_rows = rows.new_zeros(1, self.in_features)
         if R is None and matrix is None:
             rests = _column([(1 - cosine**2) ** 0.5 for cosine in cosines.tolist()])
             if (rests * lengths).any():

@@ -1,6 +1,6 @@
 """What a solution of the equations starts from, and what it gives."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -46,6 +46,24 @@ class TheoryState:
             None if self.exponents is None else np.pad(self.exponents, room[-1])[index],
             tuple(check.handed_over(carry) for check in self.checks),
         )
+
+    def under(self, old: Spectrum | None, new: Spectrum | None) -> "TheoryState":
+        """The state for inputs with the `new` covariance in place of the `old`. None is white.
+
+        The scatter is taken to be even within each of the old eigenspaces.
+        """
+        scatter = self.scatter
+        if scatter.ndim == 3 and (old is None or new is None):
+            scatter = scatter.sum(0)
+        elif scatter.ndim == 3 and old is not None and new is not None:
+            by_axis = (scatter / old.levels.counts[:, None, None])[old.levels.of_axis]
+            if old.axes is not None or new.axes is not None:
+                unit = torch.eye(len(by_axis)).to(new.variances)
+                shares = new.to_axes(old.to(unit.device).from_axes(unit)).square().cpu()
+                by_axis = torch.tensordot(shares.T, torch.from_numpy(by_axis), 1).numpy()
+            scatter = np.zeros((len(new.levels.counts), *scatter.shape[1:]))
+            np.add.at(scatter, new.levels.of_axis, by_axis)
+        return replace(self, scatter=scatter, checks=tuple(x.under(old, new) for x in self.checks))
 
     def taken(self, rows: np.ndarray, scalars: np.ndarray) -> "TheoryState":
         """The state of these rows and scalars. The index −1 gives NaN."""

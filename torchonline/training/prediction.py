@@ -14,6 +14,7 @@ from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..engines.base import EngineStart
 from ..engines.rescaling import HELD_Q
+from ..models.covariance import is_same_covariance
 from ..results.datasets import History
 from ..theory.analysis.fluctuations import Fluctuations, Origin, why_no_fluctuations
 from ..theory.averages.sequential import why_misaligned
@@ -53,6 +54,7 @@ class Prediction:
     _latest: _LastFit | None = None
     _known_rows: Tensor | None = None  # fixed before the examples that the theory has followed
     _runs_differ: bool = False  # whether replica 0 cannot stand for the others
+    _is_uneven: bool = False  # whether the scatter may be uneven within an eigenspace
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -82,13 +84,14 @@ class Prediction:
                 raise NoTheory(reason)
             if reason := why_misaligned(model, replicas.example, replicas.memory):
                 raise NoTheory(reason)
-            classes, known_rows = self._classes(model, method, replicas, carry, students)
+            classes, known_rows, is_uneven = self._classes(model, method, replicas, carry, students)
             runs_differ |= method == "auto" and (len(classes) > 1 or bool(uneven_inputs(model)))
             times = np.unique([planned.start, *planned.points, planned.end])
             mean = mean_of(model, classes, times, method)
         except Exception as error:
             if method not in (None, "auto"):
                 raise
+            runs_differ |= isinstance(error, NoConcentration) or bool(model.inputs.why_not_gaussian)
             keeps_note = self.note is not None and self._latest is None
             return replace(
                 self,
@@ -97,7 +100,7 @@ class Prediction:
                 warnings=(),
                 diverged_at=None,
                 _latest=None,
-                _runs_differ=runs_differ or isinstance(error, NoConcentration),
+                _runs_differ=runs_differ,
             )
         trajectory, values = mean.whole.trajectory, mean.whole.values
         times = times[: len(trajectory.states.scalars)]
@@ -137,6 +140,7 @@ class Prediction:
             _latest=None if trajectory.note else latest,
             _known_rows=known_rows,
             _runs_differ=runs_differ or mean.whole.is_scattered,
+            _is_uneven=is_uneven,
         )
 
     def _origins(
@@ -178,16 +182,21 @@ class Prediction:
         replicas: EngineStart,
         carry: Carry,
         students: TheoryState | None,
-    ) -> tuple[list[ReplicaClass], Tensor]:
-        """The classes of replicas to follow, and the rows that were fixed before the examples."""
+    ) -> tuple[list[ReplicaClass], Tensor, bool]:
+        """The classes of replicas to follow, and the new `_known_rows` and `_is_uneven`."""
         weight, everyone = replicas.rows.weight, np.arange(replicas.replicas)
         if students is not None:
             classes = [ReplicaClass(everyone, students.handed_over(carry))]
             if method == "auto" and len(weight) > 1:
                 classes = classes_of(model, weight, classes[0])
             means = (_nonzero(x.start.mean) for x in classes if x.weight)
-            return classes, torch.cat([model.fixed_rows, *means])
-        if self._latest is not None and self._known_rows is not None:
+            return classes, torch.cat([model.fixed_rows, *means]), len(weight) > 1
+        assert carry.earlier is not None
+        before, spectrum = carry.earlier.inputs, model.inputs.spectrum
+        is_same = is_same_covariance(before.spectrum, spectrum)
+        # Another covariance weighs the scatter by its axes, so it must be known along each.
+        is_known = is_same or spectrum is None or not self._is_uneven
+        if self._latest is not None and self._known_rows is not None and is_known:
             classes, known = self._latest.mean.at_end(), self._known_rows.to(weight)
             ends = [x.start for x in classes if x.weight]
             new = unknown_rows(torch.cat([model.fixed_rows, carry.added[1:]]), known)
@@ -195,9 +204,11 @@ class Prediction:
             # Replica 0 is the one that a teacher can be made from, and is in the first class.
             tried = weight if len(classes) == 1 else weight[:1]
             if not follows_examples(
-                *whitened(model.inputs, ends[0], new, foreseen, tried, model.student_rows)
+                *whitened(before, ends[0], new, foreseen, tried, model.student_rows)
             ):
-                return [x.handed_over(carry) for x in classes], torch.cat([known, new])
+                classes = [x if is_same else x.under(before.spectrum, spectrum) for x in classes]
+                is_uneven = self._is_uneven or (not is_same and before.spectrum is not None)
+                return [x.handed_over(carry) for x in classes], torch.cat([known, new]), is_uneven
             if replicas.replicas > 1:
                 raise NoTheory(
                     "a teacher was made from the trained student, and so is nearer to one replica "
@@ -208,10 +219,14 @@ class Prediction:
                 "the replicas differ, and the theory has not followed them so far. Use replicas=1, "
                 "or start a new Trainer from the student"
             )
-        measured = _state_of_replica_0(replicas)
-        return [ReplicaClass(everyone, measured)], torch.cat(
-            [model.fixed_rows, _nonzero(weight[0])]
-        )
+        has_exponents = replicas.exponents is not None and bool(replicas.exponents.any())
+        if (is_same and before.kind == model.inputs.kind) or has_exponents:
+            measured = _state_of_replica_0(replicas)
+        else:
+            measured = TheoryState.of(replicas.rows.weights(replicas.key), spectrum)
+            measured = replace(measured, scalars=replicas.scalars.mean(0).cpu().numpy())
+        known = torch.cat([model.fixed_rows, _nonzero(measured.mean)])
+        return [ReplicaClass(everyone, measured)], known, bool(measured.scatter.any())
 
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])

@@ -117,7 +117,7 @@ def _examples_kernel(views: Views, normals: int, uniforms: int) -> cpu.CpuKernel
                     write_label_noise(key, "uniform", labels + (views.width + normals), uniforms)
                 for i in code.rolled(0, rows):
                     row = weights + (replica * rows + i) * size
-                    for k, field in enumerate(products(inputs, row, size)):
-                        own[k * length + i] = field
+                    for j, field in enumerate(products(inputs, row, size)):
+                        own[j * length + i] = field
 
     return cpu.CpuKernel(write, unrolls=False)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...dynamics.model import Model
 from ...dynamics.starting import Carry
 from ...dynamics.variables import SPREAD_SUFFIX, Values
+from ...models.covariance import Spectrum
 from ..analysis.fluctuations import Fluctuations, Origin, fluctuations_around
 from ..trajectory import TheoryState
 from .forecast import FiniteSizeState, Forecast, ForecastState, forecast, relative_gaps
@@ -42,6 +43,13 @@ class ReplicaClass(NamedTuple):
         if isinstance(carry, FiniteSizeState):
             carry = carry._replace(ends=tuple(x.handed_over(handover) for x in carry.ends))
         return self._replace(start=self.start.handed_over(handover), carry=carry)
+
+    def under(self, old: Spectrum | None, new: Spectrum | None) -> "ReplicaClass":
+        """The class for inputs with another covariance; see `TheoryState.under`."""
+        carry = self.carry
+        if isinstance(carry, FiniteSizeState):
+            carry = carry._replace(ends=tuple(x.under(old, new) for x in carry.ends))
+        return self._replace(start=self.start.under(old, new), carry=carry)
 
 
 class MeanForecast(NamedTuple):
