@@ -46,7 +46,7 @@ def check_labels(inputs: InputModel, student: Network) -> None:
         fix = f"give them the shape [{rows}, {student.outputs}]"
         if labels.shape[1] == 1 and is_whole and len(values) <= student.outputs:
             first = int(values[0]) if values[0] < 0 or values[-1] >= student.outputs else 0
-            classes = f"torch.as_tensor({y}).long(){f' - {first}' * bool(first)}"
+            classes = f"torch.tensor(numpy.ravel({y})).long(){f' - {first}' * bool(first)}"
             one_hot = f"torch.nn.functional.one_hot({classes}, {student.outputs})"
             if values[-1] - first < student.outputs and first >= 0:
                 fix = f"pass {f'2 * {one_hot} - 1' if needs_signs else one_hot}"
@@ -58,7 +58,7 @@ def check_labels(inputs: InputModel, student: Network) -> None:
     if needs_signs and len(wrong := values[values.abs() != 1]):
         fix = f"for 0 and 1, pass 2 * {y} - 1"
         if not set(values.tolist()) <= {0, 1}:
-            fix += f"; for one class against the rest, 2 * ({y} == {values[-1]:g}) - 1"
+            fix += f"; for one class against the rest, pass 2 * ({y} == {values[-1]:g}) - 1"
         raise ValueError(
             f"The {label} has sign outputs, so the {whose} labels must be +1 or −1; got "
             f"{wrong[0]:g}. {_TARGETS}: {fix}."

@@ -168,7 +168,8 @@ def _made_up(sample: Overlaps, seed: int = 0) -> Overlaps:
     teacher = random.standard_normal((_BATCH, teachers, size)) / size**0.5
     noise = random.standard_normal((_BATCH, units, size)) / size**0.5
     learnt = np.linspace(-0.6, 0.99, _BATCH)[:, None, None]
-    student = learnt * teacher[:, np.arange(units) % teachers] + np.sqrt(1 - learnt**2) * noise
+    own = teacher[:, np.arange(units) % teachers] if teachers else 0.0  # labelled data has none
+    student = learnt * own + np.sqrt(1 - learnt**2) * noise
     student *= np.exp(random.uniform(-1.5, 1, (_BATCH, 1, 1)))
     readout = 0.5 + random.standard_normal((_BATCH, count))
     state = 0.5 + random.uniform(size=(_BATCH, vars(sample)["state"].shape[-1]))

@@ -1,6 +1,7 @@
 """Which curves TensorBoard shows, and under which tags."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
@@ -8,8 +9,10 @@ from urllib.parse import quote
 import numpy as np
 
 from ..dynamics.variables import (
+    BUILT_IN_ERROR,
     SPREAD_SUFFIX,
     Values,
+    error_name,
     is_built_in,
     is_numerical_error,
     is_per_learner,
@@ -63,6 +66,16 @@ def final_values(values: Values, settings: Mapping[str, Any]) -> dict[str, float
         if (name in ("eps_g", *COUNTED_ERRORS, *OTHER_ERRORS) or not is_built_in(name))
         and np.ma.count(curve)
     }
+
+
+def joint_charts(settings: Mapping[str, Any]) -> dict[str, str]:
+    """For each error function on a finite set, a pattern for its training and test errors' tags."""
+    charts = {}
+    if settings.get("inputs") in ("data", "training set"):
+        for name in (BUILT_IN_ERROR, *settings.get("errors", ())):
+            tags = (re.escape(error_name(name, ending)) for ending in ("_train", "_test", ""))
+            charts[name] = f"^({'|'.join(tags)})(/|$)"
+    return charts
 
 
 def _charts(

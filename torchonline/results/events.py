@@ -6,7 +6,7 @@ import math
 import struct
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from .._support.files import append_bytes, texts_without_folders
-from .charts import Curves
+from .charts import Curves, joint_charts
 from .own_files import event_files
 
 STEPS_PER_TIME = 1000
@@ -98,7 +98,22 @@ class EventFile:
                 dtype=types_pb2.DT_STRING, string_val=["\n".join(lines).encode()]
             ),
         )
-        self.write([{"step": round(STEPS_PER_TIME * t), "summary": {"value": [text]}}])
+        values = [text, *_layout(joint_charts(settings))]
+        self.write([{"step": round(STEPS_PER_TIME * t), "summary": {"value": values}}])
+
+
+def _layout(charts: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    """The value that shows these charts in the Custom Scalars tab, if there are any."""
+    from tensorboard.plugins.custom_scalar import layout_pb2, metadata
+
+    if charts:
+        listed = [{"title": title, "multiline": {"tag": [tags]}} for title, tags in charts.items()]
+        layout = layout_pb2.Layout(category=[{"title": "training and test", "chart": listed}])
+        yield {
+            "tag": metadata.CONFIG_SUMMARY_TAG,
+            "metadata": metadata.create_summary_metadata(),
+            "tensor": {"dtype": types_pb2.DT_STRING, "string_val": [layout.SerializeToString()]},
+        }
 
 
 def write_hparams(
