@@ -18,21 +18,23 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from experiments.figure import TIME, Figure, main
 
 RULE, TIMES = to.PerceptronRule(eta=1.0), np.geomspace(0.125, 4096, 46)
+TRAINING_IMAGES = 1200  # of 1,797
 
 
-def load_images() -> np.ndarray:
-    """1,797 images of 64 pixels."""
+def load() -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Training and held-out images of 64 pixels, and the classes of both.
+
+    The training images get the mean and the total variance of white inputs.
+    """
     try:
         from sklearn.datasets import load_digits
     except ModuleNotFoundError:
         raise SystemExit('This script needs scikit-learn: pip install ".[experiments]"') from None
-    return load_digits().data
-
-
-def centred(images: np.ndarray) -> np.ndarray:
-    """With the mean and the total variance of white inputs."""
-    images = images - images.mean(0)
-    return images / images.std()
+    images, classes = load_digits(return_X_y=True)
+    parts = np.split(np.random.default_rng(0).permutation(len(images)), [TRAINING_IMAGES])
+    images = images - images[parts[0]].mean(0)
+    images /= images[parts[0]].std()
+    return [images[part] for part in parts], [classes[part] for part in parts]
 
 
 def trainer(inputs: Any, teacher: to.Teacher, **options: Any) -> to.Trainer:
@@ -45,12 +47,12 @@ def trainer(inputs: Any, teacher: to.Teacher, **options: Any) -> to.Trainer:
 
 
 def draw(figure: Figure) -> None:
-    digits = centred(load_images())
+    (digits, held_out), _ = load()
     teacher = to.Teacher(digits.shape[1], device=figure.device)
     kinds = {
         "white": "gaussian",
         "Gaussian, the digits' covariance": to.GaussianInputs(np.cov(digits.T, bias=True)),
-        "digits": digits,
+        "digits, held out": to.Data(digits, test=held_out),
     }
     errors, ratios = figure.panels(
         (TIME, "error on the same kind of input"), (TIME, "error / theory"), xscale="log"
@@ -63,11 +65,12 @@ def draw(figure: Figure) -> None:
             "log_dir": figure.folder / f"inputs{number}",
         }
         result = trainer(inputs, teacher, **options).fit(TIMES[-1], times=TIMES)
-        counted = "eps_train" if name == "digits" else "eps_test"
-        errors.curve(name, result, counted)
         if result.theory is not None:  # the digits are compared with that of their covariance
             theory = result.theory.eps_g
-        ratios.simulation(name, TIMES[::2], (result.simulation[counted] / theory).T[::2])
+        for counted, label in (("eps_test", name), ("eps_train", "digits, trained on")):
+            if counted in result.simulation:
+                errors.curve(label, result, counted)
+                ratios.simulation(label, TIMES[::2], (result.simulation[counted] / theory).T[::2])
     ratios.guide("theory", TIMES, 1.0)
 
 

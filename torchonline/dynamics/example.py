@@ -22,9 +22,6 @@ GIVE_A_READOUT = (
 )
 GIVE_A_STATE = "Give a Rule an initial_state(self, units) that returns them as a 1-D tensor."
 SHAPE_OF = {"readout_change": "s.readout", "state_change": "s.state", "mixing": "s.Q_matrix"}
-_NO_TEACHER = (
-    "but Data and Clusters have no teacher for that oracle. Read s.target, s.field and s.Q."
-)
 
 
 class MissingOverlaps(RuleError):
@@ -130,12 +127,12 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
 
     def teacher_field(_: Signals) -> Tensor:
         if task.has_given_labels:
-            raise RuleError(f"The rule reads s.teacher_field, {_NO_TEACHER}")
+            raise RuleError(f"The rule reads s.teacher_field, {_no_teacher(task)}")
         return example.fixed_field
 
     def overlap(_: Signals) -> Any:
         if task.inputs.labels is not None:
-            raise RuleError(f"The rule reads s.R or s.R_J, {_NO_TEACHER}")
+            raise RuleError(f"The rule reads s.R or s.R_J, {_no_teacher(task)}")
         if not task.pairs_with(student):
             raise RuleError(
                 f"The rule reads s.R or s.R_J, but the student's {student.units} units "
@@ -215,6 +212,11 @@ def build_signals(student: Network, task: Task, example: Example, dealer: Dealer
         "teacher_field": teacher_field,
     }
     return Signals(sources, dealer.deal, student.respond)
+
+
+def _no_teacher(task: Task) -> str:
+    source = "labelled Data has" if task.inputs.mixture is None else "Clusters have"
+    return f"but {source} no teacher for that oracle. Read s.target, s.field and s.Q."
 
 
 class Answer(NamedTuple):

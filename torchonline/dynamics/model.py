@@ -197,6 +197,10 @@ class Model:
     def noise(self) -> Noise:
         return Noise(self.learners)
 
+    def label_noise(self, kind: str) -> int:
+        """How many "normal" or "uniform" numbers the noise on a label takes."""
+        return self.task.teacher.noise_width(kind)
+
     @property
     def names(self) -> list[str]:
         """The learners' names. There are none if the student was not given in a dict."""

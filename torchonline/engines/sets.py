@@ -105,7 +105,7 @@ class TorchSet:
     def label_noise(self, numbers: Tensor, kind: str) -> Tensor:
         """The "normal" or "uniform" numbers behind a training set's labels."""
         keys = label_stream(word(self._streams, numbers), kind)[..., None]
-        count = self._model.task.teacher.noise_width(kind)
+        count = self._model.label_noise(kind)
         words = word(keys, torch.arange(count, device=keys.device))
         if kind == "uniform":
             return _uniform(words)
@@ -132,8 +132,7 @@ class TorchSet:
                 "normals": self.label_noise(own, "normal").transpose(0, 1),
                 "uniforms": self.label_noise(own, "uniform").transpose(0, 1),
             }
-            if model.task.custom_teacher is not None:
-                labels = model.task.custom_labels(x.flatten(0, 1))
+            if (labels := model.read_inputs(x.flatten(0, 1), 0).get("label")) is not None:
                 part["label"] = labels.unflatten(0, own.shape).transpose(0, 1)
             parts.append(part)
         joined = {name: torch.cat([part[name] for part in parts], -2) for name in parts[0]}

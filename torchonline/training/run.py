@@ -219,9 +219,7 @@ class Run:
         points = max(1, _NUMBERS_IN_CHUNK // numbers)
         if counted_errors.reads_weights(model.task, self._test_size):
             points = min(points, counted_errors.points_at_once(self.engine))
-        # Each chunk makes a whole training set anew, which longer chunks do less often.
-        seconds = _SECONDS_FOR_CHUNK * (4 if model.inputs.kind == "training set" else 1)
-        return ChunkSize(1 if point_by_point else points, seconds)
+        return ChunkSize(1 if point_by_point else points)
 
     def advance(self, chunk: "ChunkSize") -> History:
         """Do one chunk of work, and resize the next. Returns the points that it recorded."""
@@ -230,7 +228,12 @@ class Run:
         last = min(first + chunk.points, int(np.searchsorted(self._stops, limit, "right")))
         if last > first:
             stops, times = self._stops[first:last].tolist(), self.planned_points[first:last]
-            self._record(self._measure(times, stops), len(stops))
+            reached = counted_errors.advance(self.engine, stops, self._test_size)
+            trained = time.perf_counter()
+            self._record(self._measure(*reached, times, stops), len(stops))
+            if self.model.inputs.kind == "training set":
+                # The set is made once for each chunk, so shorter chunks would only add work.
+                began += time.perf_counter() - trained
             self.t = float(times[-1])
         elif limit == self.last_example:
             self.t = self.times.end
@@ -246,7 +249,8 @@ class Run:
         if self._count and self.planned_points[self._count - 1] == self.t:
             return {name: value[self._count - 1] for name, value in self._values.items()}
         stops, kept = [self.engine.example], self.diverged_at.copy()
-        values = self._measure(np.array([self.t]), stops)
+        reached = counted_errors.advance(self.engine, stops, self._test_size)
+        values = self._measure(*reached, np.array([self.t]), stops)
         self.diverged_at = kept
         return {name: value[0] for name, value in values.items()}
 
@@ -259,9 +263,9 @@ class Run:
         self.diverged_at = np.fmin(self.diverged_at, first)
         return times[:, None, None] >= self.diverged_at
 
-    def _measure(self, times: np.ndarray, stops: list[int]) -> Values:
-        """Train up to each of the `stops` in turn, and measure there."""
-        state, weights = counted_errors.advance(self.engine, stops, self._test_size)
+    def _measure(
+        self, state: State, weights: list[Tensor], times: np.ndarray, stops: list[int]
+    ) -> Values:
         model, dead = self.model, self._note_divergence(state, times)
         if (is_too_short := with_exponent(model, state, np.inf)).any():
             self.has_missed_a_point, dead = True, dead | is_too_short @ model.depends_on.T
@@ -338,13 +342,12 @@ class Run:
 class ChunkSize:
     """How many examples and points the next chunk of work may take, for its time to be right."""
 
-    def __init__(self, most_points: int, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, most_points: int) -> None:
         self.examples, self.points, self._most_points = 1, 1, most_points
 
     def resize(self, examples: int, points: int, seconds: float) -> None:
         """Adapt to a chunk that did this much work in this time."""
-        room = min(8.0, self._seconds / max(seconds, 1e-9))
+        room = min(8.0, _SECONDS_FOR_CHUNK / max(seconds, 1e-9))
 
         def resized(limit: int, done: int) -> int:
             return max(1, int(done * room), limit if room >= 1 else int(limit * room / 2))

@@ -58,8 +58,8 @@ def shown_rows(views: Views, fixed: Array, size: Lanes, key: Lanes, number: Lane
 def set_examples(model: Model, start: EngineStart, weight: Tensor, numbers: range) -> Example:
     """`TorchSet.examples`, compiled. Each field is summed in one order, whatever comes with it."""
     points, replicas, rows, size = weight.shape
-    teacher, streams = model.task.teacher, set_streams(start)
-    widths = model.views.width, teacher.noise_width("normal"), teacher.noise_width("uniform")
+    streams = set_streams(start)
+    widths = model.views.width, model.label_noise("normal"), model.label_noise("uniform")
     kernel, fixed = _examples_kernel(model.views, *widths[1:]), model.fixed_rows.contiguous()
     own = weight.transpose(0, 1).contiguous().numpy()
     count = len(numbers) + -len(numbers) % _EXAMPLES_AT_ONCE
