@@ -21,6 +21,8 @@ EXTRAS = (
     "beyond.perturbation",
     "beyond.power_law",
     "beyond.digits",
+    "beyond.digit_classes",
+    "beyond.overfitting",
     "beyond.spike",
     "beyond.xor",
     "beyond.moving_teacher",

@@ -108,6 +108,8 @@ MODELS = {
     "a drifting teacher under a covariance": lambda: plain(teacher=drifting(), inputs=FEW),
     "binary inputs, with dense weights": lambda: plain(inputs="binary"),
     "data as inputs": lambda: plain(inputs=torch.randn(2000, N)),
+    "a `TrainingSet`": lambda: plain(inputs=to.TrainingSet(N)),
+    "labelled `Data`": lambda: plain(teacher=to.Data(torch.randn(20, N), torch.randn(20))),
     "a function as inputs": lambda: plain(inputs=lambda n, g: torch.randn(n, N, generator=g)),
     "a teacher with its own `forward`": lambda: plain(teacher=OwnTeacher(N, activation="linear")),
     "slow variables and named draws": lambda: plain(WithGain),

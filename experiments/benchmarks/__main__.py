@@ -15,6 +15,7 @@ PARTS = (
     "theory_speed",
     "analysis",
     "structured",
+    "sets",
     "sweep_scaling",
     "two_cores",
 )

@@ -200,6 +200,10 @@ def make_inputs(c, rng):
     if c.inputs == "data":
         data = rng.uniform(-1, 1.5, (11, size))
         return data, plain.Inputs(lambda rng, shape: rng.choice(data, shape), white, False)
+    if c.inputs.endswith(" set"):
+        order = c.inputs.split()[0]
+        twin = plain.Inputs(lambda rng, shape: rng.standard_normal((*shape, size)), white)
+        return to.TrainingSet(7, order=order), replace(twin, set_size=7, order=order)
     root = {
         "gaussian": white,
         "two levels": np.diag(np.where(np.arange(size) % 3, 0.4, 2.0) ** 0.5),

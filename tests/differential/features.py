@@ -151,10 +151,14 @@ _MIXING = {"task": "teacher", "activation": "erf", "units": 2, "mixes": True, "s
 _MIXING |= {"reads_overlaps": True, "watches": False, "beta": 0.0, "batch_size": 1}
 _MIXING |= {"later_fit": "same"}  # which needs no second kernel
 _LEVELS = _MIXING | {"inputs": "two levels", "other_width": True, "learners": 1}
+# Training sets, whose labels must keep their noise and their member.
+_SETS = {"teacher_noise": 0.3, "later_fit": "same"}
 CHOSEN = [
     _LEVELS | {"path": ("overlap", "compiled"), "episode": 0, "average_rate": 2.5},
     _LEVELS | {"path": ("overlap", "torch"), "episode": 3, "average_rate": 0.0},
     _MIXING | {"path": ("overlap", "compiled"), "inputs": "gaussian", "learners": 2, "episode": 4},
+    _SETS | {"path": ("weights", "compiled"), "task": "shuffled", "inputs": "shuffled set"},
+    _SETS | {"path": ("weights", "torch"), "task": "ensemble", "inputs": "random set"},
 ]
 
 

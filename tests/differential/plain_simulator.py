@@ -71,6 +71,8 @@ class Inputs:
     draw: Callable  # (rng, shape) -> x
     root: np.ndarray  # A in Σ = A Aᵀ; R and Q are those of the rows W A
     is_gaussian: bool = True
+    set_size: int = 0  # of a training set
+    order: str = "random"
 
 
 @dataclass
@@ -227,6 +229,8 @@ class Simulator:
     replicas: int
     rng: np.random.Generator
     seen: int = 0
+    stored: list | None = None  # a training set's inputs and labels, `[replicas, size, ...]`
+    shuffle: np.ndarray | None = None
 
     def examples(self, count):
         """Inputs `[replicas, count, N]`, and their labels without noise."""
@@ -236,20 +240,35 @@ class Simulator:
         c = self.rng.choice(len(task.means), x.shape[:2], p=task.priors / task.priors.sum())
         return task.means[c] + np.sqrt(task.variances[c])[..., None] * x, task.labels[c]
 
-    def shown_teacher(self):
+    def shown_teacher(self, number):
         members = self.task.members
         if members is None:
             return self.task.truth
-        turn = [self.seen % len(members.weight)]
+        turn = [number % len(members.weight)]
         if self.task.in_random_order:
             turn = self.rng.integers(len(members.weight), size=self.replicas)
         return replace(members, weight=members.weight[turn])
 
-    def step(self):
-        (x, label), rng = self.examples(1), self.rng
+    def labelled(self, number):
+        x, label = self.examples(1)
         if isinstance(self.task, Teachers):
-            teacher = self.shown_teacher()
-            label = teacher.noisy(teacher.fields(x), rng)
+            teacher = self.shown_teacher(number)
+            label = teacher.noisy(teacher.fields(x), self.rng)
+        return x, label
+
+    def from_set(self):
+        size = self.inputs.set_size
+        if self.stored is None:
+            parts = zip(*map(self.labelled, range(size)), strict=True)
+            self.stored = [np.concatenate(part, 1) for part in parts]
+        if self.seen % size == 0 or self.inputs.order == "random":
+            self.shuffle = self.rng.random((self.replicas, size)).argsort(1)
+        number = self.shuffle[:, self.seen % size, None, None]
+        return [np.take_along_axis(part, number, 1) for part in self.stored]
+
+    def step(self):
+        x, label = self.from_set() if self.inputs.set_size else self.labelled(self.seen)
+        rng = self.rng
         students = {name: learner.student for name, learner in self.learners.items()}
         fields = {name: net.fields(x) for name, net in students.items()}
         outputs = {name: net.noisy(fields[name], rng) for name, net in students.items()}
@@ -291,6 +310,10 @@ class Simulator:
                 "Q_matrix": w @ w.mT,
                 "counted": error(net, answer(net)),
             }
+            if self.stored is not None:
+                own["eps_train"] = error(
+                    net, net.respond(net.fields(self.stored[0])), self.stored[1]
+                )
             if learner.rule.readout_eta:
                 own["readout"] = net.readout
             if learner.rule.name == "cautious":
