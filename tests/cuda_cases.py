@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from rule_cases import AllAtOnce, Decorrelating
 from structured_cases import few_levels, three_clusters
+from torch import nn
 
 import torchonline as to
 from torchonline.dynamics.building import build_model
@@ -77,6 +78,10 @@ def _zeroed(student):
     return student
 
 
+def _cross_entropy(output, target):
+    return nn.functional.cross_entropy(output, target, reduction="none")
+
+
 def _with_options(student, **options):
     student.options = options
     return student
@@ -111,9 +116,14 @@ CASES = {
         three_clusters(30),
         to.GradientRule(0.8),
     ),
+    "head and loss": lambda: (
+        to.Student(30, 2, head=nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2))),
+        to.Teacher(30, 2, head=nn.Sequential(to.Bias([0.3, -0.2]), nn.Softmax(-1))),
+        to.GradientRule(0.5, readout_eta=0.3, loss=_cross_entropy),
+    ),
     "drifting group": lambda: (
         _with_options(
-            torch.nn.ModuleDict({"a": _committee(30)[0], "b": _committee(30)[0]}),
+            nn.ModuleDict({"a": _committee(30)[0], "b": _committee(30)[0]}),
             batch_size=3,
             learns_from={"b": "a"},
         ),

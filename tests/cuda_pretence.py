@@ -43,15 +43,19 @@ def _tensors(value):
     return [part for part in tree_leaves(value) if isinstance(part, Tensor)]
 
 
-def _on_gpu(tensor):
+def _storage(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "on_gpu", False)
+        return torch.func.debug_unwrap(tensor).untyped_storage()  # vmap's tensors have none
+
+
+def _on_gpu(tensor):
+    return getattr(_storage(tensor), "on_gpu", False)
 
 
 def _placed(result, on_gpu):
     if on_gpu:
         for tensor in _tensors(result):
-            tensor.untyped_storage().on_gpu = True
+            _storage(tensor).on_gpu = True
     return result
 
 

@@ -207,7 +207,8 @@ def test_a_fit_on_a_pretended_gpu_gives_the_numbers_of_the_cpu(engine, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("name", "theory"), [("stateful committee", "auto"), ("tied coupled units", None)]
+    ("name", "theory"),
+    [("stateful committee", "auto"), ("tied coupled units", None), ("head and loss", None)],
 )
 def test_a_run_resumes_on_a_pretended_gpu(name, theory, tmp_path, without_pictures):
     with pretended_gpu():

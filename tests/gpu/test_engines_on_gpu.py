@@ -68,7 +68,7 @@ def test_the_fused_kernel_follows_the_cpu_kernel(name):
 
 
 @pytest.mark.parametrize("kind", TORCH_ENGINES)
-@pytest.mark.parametrize("name", [*BUILT_IN_RULES, "stateful committee"])
+@pytest.mark.parametrize("name", [*BUILT_IN_RULES, "stateful committee", "head and loss"])
 def test_a_graph_gives_what_plain_steps_give(kind, name):
     build = with_built_in_rule if name in BUILT_IN_RULES else modules
     arguments = checked(*build(name, "cuda"), replicas=5)
