@@ -29,6 +29,7 @@ EXTRAS = (
     "beyond.vote",
     "beyond.mutual",
     "beyond.tracking",
+    "beyond.phase_diagram",
     "beyond.batch_size",
     "beyond.escape",
     "beyond.best_learning",
