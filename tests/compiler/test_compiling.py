@@ -166,3 +166,45 @@ def test_a_kernel_that_dies_in_a_cycle_frees_its_code_before_its_context(monkeyp
     del kernel
     gc.collect(), gc.collect()
     assert freed == [llvm.ExecutionEngine, llvm.ContextRef]
+
+
+def chain(length):
+    """A rule of twice as many operations, which comes to f = target."""
+
+    def formula(s):
+        f = s.target
+        for _ in range(length):
+            f = (f + s.target) / 2
+        return f
+
+    return Formula(formula)
+
+
+@pytest.fixture
+def module_lengths(monkeypatch):
+    """The number of lines in each module that LLVM is given. Ctrl-C waits for one at most."""
+    import llvmlite.binding as llvm
+
+    lengths, parse = [], llvm.parse_assembly
+    monkeypatch.setattr(
+        llvm, "parse_assembly", lambda ir, *x: (lengths.append(ir.count("\n")), parse(ir, *x))[1]
+    )
+    return lengths
+
+
+@pytest.mark.parametrize("engine", ["overlap", "weights"])
+def test_a_long_rule_is_compiled_in_short_parts(engine, module_lengths):
+    torch.manual_seed(0)
+    long = fit(single(), chain(760), engine=engine, backend="compiled")
+    assert max(module_lengths) < 4000 < sum(module_lengths) / 2
+    torch.manual_seed(0)
+    np.testing.assert_array_equal(
+        long.simulation.R, fit(single(), chain(0), engine=engine).simulation.R
+    )
+
+
+def test_past_a_size_only_an_explicit_choice_compiles(monkeypatch):
+    monkeypatch.setattr("torchonline.engines.selection._MOST_OPERATIONS", 20)
+    with pytest.warns(UserWarning, match=r"it has \d+ operations.*backend='compiled'"):
+        assert fit(single(), chain(20), 0.1).backend == "torch"
+    assert fit(single(), chain(20), 0.1, backend="compiled").backend == "compiled"

@@ -9,18 +9,22 @@ bits do not depend on the width.
 """
 
 import inspect
+import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 F64, F32, I64, I32, BOOL = "double", "float", "i64", "i32", "i1"
 SUFFIXES = {F64: "f64", F32: "f32", I64: "i64", I32: "i32"}
 ENTRY = "torchonline_kernel"  # the name of a kernel's function in the machine code
+_LONGEST_PART = 1000  # lines of IR; see `Code.in_parts`
+
+Item = TypeVar("Item")
 
 
 def type_of(kind: str, width: int) -> str:
@@ -55,6 +59,7 @@ class Lanes:
     def __init__(self, code: "Code", name: str, kind: str, width: int = 1) -> None:
         self.code, self.name, self.kind, self.width = code, name, kind, width
         self.type, self.is_float = type_of(kind, width), kind in (F64, F32)
+        code.types[name] = self.type
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -316,17 +321,30 @@ class Code:
         unrolls: whether `loop` repeats its body in Python. That is faster to run, since indices
             are constants, but the time to compile grows with the sizes.
         maths_prefix: what the maths library puts before the names of its functions.
+        types: the type of each `Lanes`, by its name.
     """
 
     def __init__(self, unrolls: bool, maths_prefix: str = "") -> None:
         self.unrolls, self.maths_prefix = unrolls, maths_prefix
+        self.types: dict[str, str] = {}
         self._numbers = count()
+        self._parts: dict[str, str] = {}  # the declaration of each function of `in_parts`
         self._globals: dict[str, str] = {}
         self._lines: list[str] = []
         self._private: list[str] = []
 
     def __str__(self) -> str:
         return "\n".join(self._globals.values())
+
+    def modules(self) -> Iterator[str]:
+        """The IR in modules that are each quick to compile. None calls a later one."""
+        for name in (*self._parts, ENTRY):
+            text = self._globals[name]
+            used = dict.fromkeys(re.findall(r"@([\w.]+)", text))
+            for shared in [x for x in used if x not in self._parts]:
+                used |= dict.fromkeys(re.findall(r"@([\w.]+)", self._globals[shared]))
+            others = (self._parts.get(x, self._globals[x]) for x in used if x != name)
+            yield "\n".join([*others, text])
 
     def write(self, line: str) -> None:
         self._lines.append(line)
@@ -345,13 +363,13 @@ class Code:
 
     def table(self, values: np.ndarray) -> Array:
         """An array of integers that are compiled into the code."""
-        name = f"@table{next(self._numbers)}"
+        name = f"table{next(self._numbers)}"
         listed = ", ".join(f"i64 {value}" for value in values.ravel().tolist())
         # On a GPU, LLVM loads two entries at once, and may not raise the alignment that this needs.
         self._globals[name] = (
-            f"{name} = private constant [{values.size} x i64] [{listed}], align 16"
+            f"@{name} = private constant [{values.size} x i64] [{listed}], align 16"
         )
-        return Array(self, name, I64)
+        return Array(self, f"@{name}", I64)
 
     def loop(self, first: Index, stop: Index | None = None) -> Iterator[Any]:
         """A kernel's `range`. Python repeats the body if it `unrolls` and the ends are known."""
@@ -359,6 +377,27 @@ class Code:
         if isinstance(first, int) and isinstance(stop, int) and (self.unrolls or stop - first < 2):
             return iter(range(first, stop))
         return self.rolled(first, stop)
+
+    def in_parts(self, items: Iterable[Item]) -> Iterator[Item]:
+        """A Python loop that may write long code. Its rounds pass values on only through memory.
+
+        LLVM's time grows as the square of a function's length, and Ctrl-C has to wait for it. So
+        past a certain length the rounds are written to functions of their own.
+        """
+        left, longest = list(items)[::-1], len(self._lines) + _LONGEST_PART
+        while left and (self.unrolls or len(self._lines) < longest):
+            yield left.pop()
+        while left:
+            first = next(self._numbers)
+            with self._function(f"void @part{first}") as parameters:
+                while left and len(self._lines) < _LONGEST_PART:
+                    yield left.pop()
+                used = dict.fromkeys(re.findall(r"%v\d+", "\n".join(self._lines)))
+                outer = (name for name in used if int(name[2:]) < first)
+                parameters += (f"{self.types.get(name, 'ptr')} {name}" for name in outer)
+            call = f"void @part{first}({', '.join(parameters)})"
+            self._parts[f"part{first}"] = f"declare {call}"
+            self.write(f"call {call}")
 
     @contextmanager
     def unrolling(self, unrolls: bool) -> Iterator[None]:
@@ -432,18 +471,23 @@ class Code:
     def _define(
         self, head: str, body: Callable[..., None], templates: Sequence[Array | Lanes]
     ) -> None:
+        with self._function(head) as parameters:
+            names = [f"%v{next(self._numbers)}" for _ in templates]
+            given = [
+                replace(x, address=name) if isinstance(x, Array) else Lanes(self, name, x.kind)
+                for name, x in zip(names, templates, strict=True)
+            ]
+            parameters += map(str, given)
+            body(*given)
+
+    @contextmanager
+    def _function(self, head: str) -> Iterator[list[str]]:
+        """Write to a new function. The caller adds its parameters to the list that it is given."""
         outer, self._lines, self._private = (self._lines, self._private), [], []
-        parameters = [
-            replace(template, address=f"%a{place}")
-            if isinstance(template, Array)
-            else Lanes(self, f"%a{place}", template.kind)
-            for place, template in enumerate(templates)
-        ]
-        body(*parameters)
+        parameters: list[str] = []
+        yield parameters
         # Without the attribute, LLVM would split vectors for AVX-512 in halves.
-        signature = (
-            f'{head}({", ".join(map(str, parameters))}) nounwind "min-legal-vector-width"="512"'
-        )
+        signature = f'{head}({", ".join(parameters)}) nounwind "min-legal-vector-width"="512"'
         lines = [*self._private, *self._lines, "ret void"]
         self._globals[head.partition("@")[2]] = "\n".join([f"define {signature} {{", *lines, "}"])
         self._lines, self._private = outer

@@ -28,22 +28,33 @@ class CpuKernel:
         code = Code(unrolls)
         code.define_entry(source)
         with LLVM_LOCK:
-            machine = _machine()
-            module = _closed_with(self, llvm.parse_assembly(str(code), llvm.create_context()))
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            # Kernels are written as they should run, so only variables need turning into registers.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-            owner = _closed_with(self, llvm.create_mcjit_compiler(module, machine))
-            owner.finalize_object()
+            machine, context, owner = _machine(), llvm.create_context(), None
+            for text in code.modules():  # Ctrl-C is answered between them
+                module = _closed_with(self, llvm.parse_assembly(text, context))
+                module.triple, module.data_layout = machine.triple, str(machine.target_data)
+                _promote_variables(module, machine)
+                if owner is None:
+                    owner = _closed_with(self, llvm.create_mcjit_compiler(module, machine))
+                else:
+                    owner.add_module(module)
+                owner.finalize_object()
+            assert owner is not None
             self.address = owner.get_function_address(ENTRY)
         count = len(inspect.signature(source).parameters) - 1
         self._call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(self.address)
 
     def __call__(self, *arguments: "np.ndarray | CpuKernel | int") -> None:
         self._call(*map(_as_integer, arguments))
+
+
+def _promote_variables(module: Any, machine: Any) -> None:
+    """Turn variables into registers. Kernels are written as they should run, so that is enough."""
+    import llvmlite.binding as llvm
+
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
 
 
 def _closed_with(kernel: CpuKernel, part: Any) -> Any:

@@ -210,7 +210,7 @@ def run(code: Code, program: Program, slots: Slots, together: int = 1) -> None:
 
     In `Registers`, up to `together` results of an operation are computed as one wide value.
     """
-    for step in program.instructions:
+    for step in code.in_parts(program.instructions):
         assert step.primitive is not None
         function = PRIMITIVES[step.primitive]
         if together > 1 and isinstance(slots, Registers) and not step.is_fold:

@@ -6,17 +6,20 @@ of every homogeneous operation. So `c * x <= 0` is the same atom as `x <= 0` for
 Different atoms prove nothing, since their values may still be equal.
 """
 
+import heapq
 import math
-from collections import Counter
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .program import STEPS, Instruction, Program, evaluate
+from .program import INPUT_PARTS, STEPS, Instruction, Program, evaluate
 
 _ROUNDING = 1e-14  # the relative error in a product of a few of the rule's numbers
+_LONGEST_EXPANDED = 256  # terms; expanding longer sums would take the square of their length
 _ODD = ("erf", "tanh", "sin", "tan", "sinh", "asin", "atan", "atanh")
 
 Term = tuple[tuple[int, int], ...]  # atoms with their powers; empty for a constant
@@ -75,22 +78,26 @@ class ProportionProver:
         now = {} if t is None else dict.fromkeys(program.frame.t, t)  # slots that depend on t alone
         for place, step in enumerate(program.instructions):
             for j, result in enumerate(step.results):
-                slots = step.operands_of(j)
-                operands = [Monomial(x) if isinstance(x, float) else values[x] for x in slots]
-                numbers = [
-                    x.factor if not x.term else now.get(slot)
-                    for slot, x in zip(slots, operands, strict=True)
-                ]
-                if None not in numbers and (step.primitive or step.replay):
-                    now[result] = _computed(step, numbers)
-                    if step.primitive in STEPS or not any(x.term for x in operands):
-                        values[result] = Monomial(now[result])
-                        continue
-                if step.primitive is None:
-                    values[result] = self.atom((source, place), operands)
-                else:
-                    values[result] = self.applied(step.primitive, operands)
+                values[result] = self.result(step, j, values, now, (source, place))
         return values
+
+    def result(
+        self, step: Instruction, j: int, values: Any, now: dict[int, float], label: Hashable
+    ) -> Monomial:
+        """The monomial of result j of `step`. `label` names the step, if it is no primitive."""
+        slots = step.operands_of(j)
+        operands = [Monomial(x) if isinstance(x, float) else values[x] for x in slots]
+        numbers = [
+            x.factor if not x.term else now.get(slot)
+            for slot, x in zip(slots, operands, strict=True)
+        ]
+        if None not in numbers and (step.primitive or step.replay):
+            now[step.results[j]] = number = _computed(step, numbers)
+            if step.primitive in STEPS or not any(x.term for x in operands):
+                return Monomial(number)
+        if step.primitive is None:
+            return self.atom(label, operands)
+        return self.applied(step.primitive, operands)
 
     def applied(self, name: str, operands: list[Monomial]) -> Monomial:
         """The monomial of the primitive operation `name` on the operands."""
@@ -145,8 +152,49 @@ class ProportionProver:
             return parts[0] if parts else Monomial(0.0)
         unit = _leading(parts)
         total = self.atom("add", parts, unit)
-        self._sums.setdefault(total.term, [part.times(1 / unit) for part in parts])
+        if len(parts) <= _LONGEST_EXPANDED:
+            self._sums.setdefault(total.term, [part.times(1 / unit) for part in parts])
         return total.times(unit)
+
+
+class ScalingProver:
+    """Proves how the outputs of a program follow a scaling of some of its inputs.
+
+    Each proof visits only the values that its scaling changes.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._prover = program, (prover := ProportionProver())
+        parts = zip(INPUT_PARTS, program.frame, strict=False)
+        inputs = {name: [prover.atom(slot) for slot in slots] for name, slots in parts}
+        self._values = dict(enumerate(prover.run(program, inputs, None, None)))
+        self._readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for place, step in enumerate(program.instructions):
+            for j in range(len(step.results)):
+                for slot in (x for x in step.operands_of(j) if not isinstance(x, float)):
+                    self._readers[slot].append((place, j))
+
+    def follows(self, inputs: Mapping[int, float], outputs: Mapping[int, float]) -> bool:
+        """Whether these factors on input slots give these on output slots, and 1 on all others."""
+        before, frame = self._values, self._program.frame
+        changed = {slot: before[slot].times(factor) for slot, factor in inputs.items()}
+        values, due = ChainMap(changed, before), {x for slot in inputs for x in self._readers[slot]}
+        queue = sorted(due)
+        while queue:
+            place, j = heapq.heappop(queue)
+            step = self._program.instructions[place]
+            value = self._prover.result(step, j, values, {}, (None, place))
+            if value != before[slot := step.results[j]]:
+                changed[slot] = value
+                for reader in set(self._readers[slot]) - due:
+                    due.add(reader)
+                    heapq.heappush(queue, reader)
+        same = partial(self._prover.atom, "output")
+        return all(
+            same([values[slot]], outputs.get(slot, 1.0)) == same([before[slot]])
+            for slot in (*outputs, *changed)
+            if frame.change.start <= slot < frame[-1].stop
+        )
 
 
 def _leading(values: Sequence[Monomial]) -> float:

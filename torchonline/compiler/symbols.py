@@ -91,6 +91,7 @@ class ProgramBuilder:
         self.source = ""  # the ATen operation that is being traced
         self._constants = [0.0] * frame[-1].stop
         self._instructions: list[Instruction] = []
+        self._known: dict[tuple, range] = {}  # the results of each instruction
 
     def constant(self, values: Any) -> Symbol:
         numbers = np.asarray(values, dtype=float)
@@ -106,15 +107,20 @@ class ProgramBuilder:
         rows, places = _distinct_rows(np.stack(slots, -1))
         columns = iter(rows.T)
         given = tuple(next(columns) if isinstance(x, Symbol) else float(x) for x in operands)
-        results = self._new_slots(len(rows))
-        self._instructions.append(Instruction(name, results, given, self.source, replay=replay))
-        return Symbol(self, results.start + places)
+        return Symbol(self, self._first_result(name, given, len(rows), replay=replay) + places)
 
     def fold(self, name: str, terms: Symbol) -> Symbol:
         rows, places = _distinct_rows(terms.slots)
-        results = self._new_slots(len(rows))
-        self._instructions.append(Instruction(name, results, (rows,), self.source, is_fold=True))
-        return Symbol(self, results.start + places)
+        return Symbol(self, self._first_result(name, (rows,), len(rows), is_fold=True) + places)
+
+    def _first_result(self, name: str | None, operands: tuple, count: int, **options: Any) -> int:
+        """Add an instruction, unless it is there already, as a head's forward pass often is."""
+        content = (np.asarray(x).tobytes() + bytes([np.ndim(x)]) for x in operands)
+        key = (name, self.source, count, options.get("replay"), *content)
+        if key not in self._known:
+            self._known[key] = results = self._new_slots(count)
+            self._instructions.append(Instruction(name, results, operands, self.source, **options))
+        return self._known[key].start
 
     def unknown(self, *operands: Symbol) -> Symbol:
         """A value that cannot be computed. That matters only if the update needs it."""

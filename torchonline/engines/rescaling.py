@@ -17,11 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler import CannotCompile, Program, trace
+from ..compiler import CannotCompile, trace
 from ..compiler.code import Array, Index, Lanes, library, where
-from ..compiler.program import INPUT_PARTS
-from ..compiler.proportions import Monomial, ProportionProver
-from ..dynamics.layout import Role, as_slice
+from ..compiler.proportions import ScalingProver
+from ..dynamics.layout import Role, RowBlock, as_slice
 from ..dynamics.model import Model
 from ..dynamics.state import State
 
@@ -76,7 +75,15 @@ _known: WeakKeyDictionary[Model, Rescaling] = WeakKeyDictionary()
 
 def rescaling_for(model: Model) -> Rescaling:
     if model not in _known:
-        learners = tuple(_learner_rescaling(model, index) for index in range(len(model.learners)))
+        try:
+            prover = ScalingProver(trace(model))
+        except CannotCompile:
+            prover = None
+        blocks = {block.rows: block for block in model.row_layout.blocks}
+        learners = tuple(
+            _learner_rescaling(model, index, blocks[model.row_places[Role.STUDENT, index]], prover)
+            for index in range(len(model.learners))
+        )
         kept = (
             1 - torch.as_tensor(learner.lesson.sample_update.shrinkage) / model.size
             for learner, own in zip(model.learners, learners, strict=True)
@@ -87,48 +94,34 @@ def rescaling_for(model: Model) -> Rescaling:
     return _known[model]
 
 
-def _learner_rescaling(model: Model, index: int) -> LearnerRescaling:
-    firsts = {role: at.start for (role, i), at in model.row_places.items() if i == index}
+def _learner_rescaling(
+    model: Model, index: int, block: RowBlock, prover: ScalingProver | None
+) -> LearnerRescaling:
+    places, rows = model.row_places, block.rows
+    firsts = {role: places[role, index].start for role in Role if (role, index) in places}
     roles = Role.STUDENT, Role.VELOCITY, Role.BATCH
-    rows = model.row_places[Role.STUDENT, index]
     together = tuple(firsts[role] for role in roles if role in firsts)
-    block = next(block for block in model.row_layout.blocks if block.rows == rows)
     is_scaled = not (block.is_spherical or block.dense_sources or block.shows_overlaps)
-    try:
-        is_scaled = is_scaled and _is_scale_free(model, trace(model), together, len(rows))
-    except CannotCompile:
-        is_scaled = False
+    is_scaled = is_scaled and prover is not None and _is_scale_free(model, prover, together, rows)
     needs_direction = model.learners[index].needs_direction
     return LearnerRescaling(rows, together, firsts.get(Role.AVERAGE), is_scaled, needs_direction)
 
 
-def _is_scale_free(model: Model, program: Program, firsts: tuple[int, ...], units: int) -> bool:
+def _is_scale_free(
+    model: Model, prover: ScalingProver, firsts: tuple[int, ...], units: range
+) -> bool:
     """Whether scaling any unit's rows scales their f alike, and changes nothing else.
 
     Unit k has the rows `firsts` + k. Every unit gets a scale of its own, unrelated to the others',
     so that one proof serves them all.
     """
-    frame, prover = program.frame, ProportionProver()
+    frame, scales = trace(model).frame, np.random.default_rng(0).uniform(2, 4, len(units)).tolist()
     with_overlap = [run.first + i for run in model.row_layout.overlaps for i in range(run.length)]
-
-    def update(unit_scales: list[float]) -> list[Monomial]:
-        """The update for units at these scales, with each row's f divided by its scale."""
-        rows = {first + k: scale for first in firsts for k, scale in enumerate(unit_scales)}
-        scales = {frame.field[i]: scale for i, scale in rows.items()}
-        scales |= {frame.Q[i]: scale**2 for i, scale in rows.items()}
-        scales |= {frame.R[column]: rows[i] for column, i in enumerate(with_overlap) if i in rows}
-        scales |= {frame.change[i]: scale for i, scale in rows.items()}
-        inputs = {
-            name: [prover.atom(slot).times(scales.get(slot, 1.0)) for slot in slots]
-            for name, slots in zip(INPUT_PARTS, frame, strict=False)
-        }
-        values = prover.run(program, inputs, None, None)
-        return [
-            prover.atom("update", [values[slot]], scales.get(slot, 1.0))
-            for slot in range(frame.change.start, frame[-1].stop)
-        ]
-
-    return update([1.0] * units) == update(np.random.default_rng(0).uniform(2, 4, units).tolist())
+    rows = {first + k: scale for first in firsts for k, scale in enumerate(scales)}
+    inputs = {frame.field[i]: scale for i, scale in rows.items()}
+    inputs |= {frame.Q[i]: scale**2 for i, scale in rows.items()}
+    inputs |= {frame.R[column]: rows[i] for column, i in enumerate(with_overlap) if i in rows}
+    return prover.follows(inputs, {frame.change[i]: scale for i, scale in rows.items()})
 
 
 def _marked(maths: _MathFunctions, exponent: Any, Q: Any) -> Any:
@@ -200,7 +193,7 @@ def rescale_in_kernel(
     covariance. `scale(i, factor)` multiplies the row.
     """
     code = exponents.code
-    for learner in rescaling.learners:
+    for learner in code.in_parts(_joined(rescaling.learners)):
         for k in code.loop(len(learner.rows)):
             i = learner.rows.start + k
             exponents[i] = _marked(_LANES, exponents[i], overlap := Q(i))
@@ -216,6 +209,19 @@ def rescale_in_kernel(
                     factor, exponents[j] = answer
                     for first in firsts:
                         scale(first + k, factor)
+
+
+def _joined(learners: tuple[LearnerRescaling, ...]) -> list[LearnerRescaling]:
+    """The learners, with each run of alike ones as one of all their units, to share a loop."""
+    runs = [learners[0]]
+    for new in learners[1:]:
+        rows, groups = runs[-1].rows, runs[-1].groups
+        follows = new.groups == [tuple(first + len(rows) for first in x) for x in groups]
+        if follows and new.is_scaled == runs[-1].is_scaled:
+            runs[-1] = runs[-1]._replace(rows=range(rows.start, new.rows.stop))
+        else:
+            runs.append(new)
+    return runs
 
 
 def at_start(

@@ -20,6 +20,7 @@ _FASTEST_FIRST: dict[str, tuple[type[Engine], ...]] = {
     "cuda": (FusedOverlap, TorchOverlap, TorchWeights),
 }
 _ELSEWHERE = (TorchOverlap, TorchWeights)
+_MOST_OPERATIONS = 10_000  # of a program, each on whole tensors; so many take 5 to 20 s to compile
 # Below these sizes, one CPU core with compiled code is estimated to be several times as fast as a
 # GPU. They count replicas for the overlap engine, and weights over all replicas otherwise.
 _TOO_FEW_FOR_A_GPU: dict[type[Engine], int] = {
@@ -47,7 +48,7 @@ def choose(model: Model, engine: str, backend: str) -> type[Engine]:
     """The fastest engine that the choices allow. Raises, with the reason, where none can run."""
     chosen = _fastest(model, engine, backend)
     try:
-        _check_compilable(chosen, model)
+        _check_compilable(chosen, model, backend)
     except CannotCompile as error:
         return _without_compiling(model, engine, backend, str(error))
     return chosen
@@ -63,7 +64,7 @@ def start_engine(
     """
     chosen, started, notes = _fastest(model, engine, backend), None, []
     try:
-        _check_compilable(chosen, model)
+        _check_compilable(chosen, model, backend)
         started = chosen(model, start)
     except Exception as error:  # whatever stops the compiler, torch can still run the model
         if chosen.backend != "compiled" or isinstance(error, MemoryError):
@@ -94,10 +95,14 @@ def start_engine(
     return started or chosen(model, start)
 
 
-def _check_compilable(chosen: type[Engine], model: Model) -> None:
+def _check_compilable(chosen: type[Engine], model: Model, backend: str) -> None:
     """Raise `CannotCompile` for whatever can be known before a compiled engine is started."""
-    if chosen.backend == "compiled":
-        compilable_program(model)
+    size = len(compilable_program(model).instructions) if chosen.backend == "compiled" else 0
+    if size > _MOST_OPERATIONS and backend == "auto":
+        raise CannotCompile(
+            f"it has {size:,} operations, and more than {_MOST_OPERATIONS:,} take so long to "
+            "compile that only backend='compiled' does it"
+        )
     if chosen is FusedOverlap and (reason := cuda.why_not_installed()):
         raise cuda.CannotUseDevice(reason)
 

@@ -192,7 +192,7 @@ def write_overlaps_of_units(
     code: Code, spec: KernelSpec, slots: Slots, covariance: Callable[[Index, Index], Lanes]
 ) -> None:
     """Fill the slots of `Example.Q_matrix`, from the `covariance` of rows i and j for j ≤ i."""
-    for rows, column in spec.row_layout.overlap_matrices():
+    for rows, column in code.in_parts(spec.row_layout.overlap_matrices()):
         first, count = spec.program.frame.Q_matrix.start + column, len(rows)
         for i in code.loop(count):
             for j in code.loop(i + 1):

@@ -230,7 +230,7 @@ class OverlapStep:
             slots[frame.Q.start + i] = self._Q(i)
         write_overlaps_of_units(code, spec, slots, self._covariance_of_rows)
         column = frame.R.start
-        for moving, other, length in spec.row_layout.overlaps:
+        for moving, other, length in code.in_parts(spec.row_layout.overlaps):
             for i in code.loop(length):
                 if spec.row_layout.drifting:
                     where_is = self._row(other + i)[0], 0, self._row(moving + i)[1]
@@ -259,7 +259,7 @@ class OverlapStep:
     ) -> None:
         """W ← (1 − λ/N) W + A W + f xᵀ/N."""
         code, spec, frame = self.code, self.spec, self.spec.program.frame
-        for block, sources in spec.row_layout.with_columns():
+        for block, sources in code.in_parts(spec.row_layout.with_columns()):
             dense = dict(spec.row_layout.dense_columns(block))
             if block.mixes:
                 self._mix(slots, block.rows, dense.pop(block.rows))
@@ -277,7 +277,7 @@ class OverlapStep:
             if block.mixes:
                 self._restore_triangle(block, z)
         self._add(slots, z, extra_draw, example)
-        for block in (block for block in spec.row_layout.blocks if block.is_spherical):
+        for block in code.in_parts(x for x in spec.row_layout.blocks if x.is_spherical):
             for i in code.loop(block.rows.start, block.rows.stop):
                 self._scale(i, self.state[spec.layout.radii.start + i] / sqrt(self._square(i)))
 
