@@ -63,14 +63,15 @@ class ResultVariables:
         """The theory's values, with the simulation's labels."""
         if self.theory is None or name not in self.theory.data_vars:
             return None
-        values, own, wanted = self.theory.variables[name], self.theory, self.simulation
+        values, own, wanted = (
+            self.theory.variables[name],
+            self.theory.indexes,
+            self.simulation.indexes,
+        )
         # A sweep's theory is narrower if the points with the most units have none.
-        if other := {
-            dimension: wanted[dimension]
-            for dimension in values.dims
-            if dimension in wanted.dims and wanted.sizes[dimension] != own.sizes[dimension]
-        }:
-            return own[name].reindex(other).variable
+        shared = (x for x in values.dims if x in own and x in wanted)
+        if other := {x: wanted[x] for x in shared if not wanted[x].equals(own[x])}:
+            return self.theory[name].reindex(other).variable
         return values
 
     def measured(self, name: str) -> ReplicaMean | None:
