@@ -127,7 +127,7 @@ def test_it_meets_the_simulation_across_a_change_of_task(name):
     trainer.fit(1, times=2)
     result = trainer.fit(2, times=2, teacher=second)
     assert result.theory_note is None
-    for variable in result.theory:
+    for variable in result.simulation:
         floor = 1 / N + result.theory.error_estimate
         assert_mean(result.simulation[variable], result.theory[variable], floor)
 

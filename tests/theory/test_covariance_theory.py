@@ -128,7 +128,7 @@ def test_it_meets_the_simulation(name):
     options = options | {"inputs": to.GaussianInputs(LEVELS), "replicas": 32, "seed": 1}
     result = to.Trainer(*modules, rule, **options).fit(2, times=3)
     assert result.theory_note is None
-    for variable in result.theory:
+    for variable in result.simulation:
         assert_mean(result.simulation[variable], result.theory[variable], 1 / N)
 
 

@@ -148,7 +148,7 @@ def test_the_steady_state_is_that_of_a_long_solve(name):
     point = fixed_point(*modules(), rule, **options)
     late = solve(*modules(), rule, [300 if rule is PERCEPTRON else 100], **options).isel(t=0)
     assert point.stable and point.error_estimate < 1e-6
-    for variable in late.data_vars:
+    for variable in (x for x in late.data_vars if not x.endswith("_error")):
         np.testing.assert_allclose(point[variable], late[variable], rtol=1e-5, atol=1e-8)
 
 

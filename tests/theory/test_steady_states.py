@@ -125,7 +125,7 @@ def test_momentum_an_average_and_a_sphere():
     ):
         point, late = fixed_point(*modules, own), solve(*modules, own, [400]).isel(t=0)
         assert point.stable and (point.eigenvalues.real < -0.05).all()
-        for name in late.data_vars:
+        for name in (x for x in late.data_vars if not x.endswith("_error")):
             np.testing.assert_allclose(point[name], late[name], rtol=1e-6)
 
 

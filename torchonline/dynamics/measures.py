@@ -1,6 +1,7 @@
 """Computes every variable of a result from a `State`, for simulation and theory alike."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from . import observables
 from .divergence import largest_squares
 from .groups import by_learner, with_learners_at, without_learners
-from .integrals.means import ADAPTIVE, Sampling
+from .integrals.means import ADAPTIVE, COMPARING, Sampling
 from .layout import Role
 from .mean_errors import mean_errors
 from .model import Model
@@ -36,6 +37,11 @@ def measure(model: Model, state: State, sampling: Sampling = ADAPTIVE) -> Values
         values = without_learners(model, at_any_scale(model, state, measured), is_gone)
         return values | _observables_of_survivors(model, state, is_gone)
     return at_any_scale(model, state, measured)
+
+
+def for_comparing(model: Model, state: State) -> Values:
+    """The built-in variables, at little cost. Differences between close states are still right."""
+    return measure(replace(model, errors={}, observables={}), state, COMPARING)
 
 
 def _observables_of_survivors(model: Model, state: State, is_gone: np.ndarray) -> Values:

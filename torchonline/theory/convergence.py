@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..dynamics.integrals.means import COMPARING
 from ..dynamics.measures import measure
 from ..dynamics.state import State
+from ..dynamics.variables import Values
 from .averages.base import Visits
 from .averages.method import FIRST_POINTS, ModelAverages
 from .budget import Doubt, EndsEarly
@@ -20,6 +22,7 @@ from .coordinates import Coordinates
 from .equations import Equations
 from .fast_states import fast_state_doubts
 from .paths import follow
+from .point_errors import point_errors
 from .proofs import held_row_doubts
 from .rounding import Nudge, Route
 from .trajectory import TheoryState, Trajectory
@@ -70,6 +73,7 @@ class _Solution(NamedTuple):
     route: Route  # at the times that were asked for, and between them
     curves: np.ndarray  # [t, count]: the variables in `JUDGED`
     names: tuple[str, ...]  # of the curves
+    values: Values
     lengths: np.ndarray  # [t, learners]
     seen: State  # at the times that were asked for, as the averages take it
     visits: Visits
@@ -128,9 +132,11 @@ class _CurveSolver:
             if is_done or 4 * count * max(widths) > _LARGEST_CLOUD:
                 own = found.trajectory
                 end = replace(own.end, checks=tuple(x.trajectory.end for x in checks))
-                error = own.error + averages.accuracy.least_error
+                error, others = averages.accuracy.least_error, [x.values for x in checks]
+                least_share = averages.accuracy.tolerance + unseen.max()
+                each = point_errors(self._equations.model, found.values, others, least_share, error)
                 states = replace(own.states, memory=averages.mean_memories(times, found.seen))
-                own = replace(own, states=states, end=end, points=count, error=error)
+                own = replace(own, states=states, end=end, points=count, error=error, errors=each)
                 return found._replace(trajectory=own), errors
             count *= 4
 
@@ -165,13 +171,12 @@ class _CurveSolver:
         states, end = coordinates.read(asked)
         exponents = _resized(asked.exponents, model.rows)
         states, end = replace(states, exponents=exponents), replace(end, exponents=exponents[-1])
-        values = measure(model, states)
+        values = measure(model, states, COMPARING)
         trajectory = Trajectory(
             states,
             path.stopped_at,
             end,
             None if path.stopped_at is None else diverged[-1],
-            error=float(np.nan_to_num(values.get("eps_vote_error", 0.0)).max()),
             chance=coordinates.chance(asked),
         )
         doubts: list[Doubt] = []
@@ -186,6 +191,7 @@ class _CurveSolver:
             Route.through(model, path.times, coordinates.seen(path.states)),
             np.hstack([*curves.values()]),
             tuple(name for name, part in curves.items() for _ in part.T),
+            values,
             values["l"].reshape(len(self._times), -1),
             coordinates.seen(asked),
             path.visits,

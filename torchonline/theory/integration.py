@@ -18,6 +18,7 @@ from .trajectory import TheoryState, Trajectory
 
 METHODS = ("auto", "analytic", "numeric")
 _MANY_ROWS, _SHARE_FOR_MANY_ROWS = 32, 0.05
+_MANY_PARAMETERS = 200  # of a head
 _FEWEST_AVERAGES = 24  # one step of each of the two solutions
 
 
@@ -112,11 +113,16 @@ def _integrate(
 
 
 def _budget(model: Model, method: str, is_optional: bool, share: float) -> Budget:
-    if not is_optional or max(lesson.rows for lesson in model.lessons) <= _MANY_ROWS:
+    is_wide = any(
+        x.rows > _MANY_ROWS or x.trains_readout * x.student.readout_size > _MANY_PARAMETERS
+        for x in model.lessons
+    )
+    if not (is_optional and is_wide):
         return Budget(share * WORK)
     advice = (
-        f". For more than {_MANY_ROWS} units theory='auto' has {_SHARE_FOR_MANY_ROWS:.0%} of the "
-        f"usual cap, and theory={method!r} has all of it"
+        f". For more than {_MANY_ROWS} units or {_MANY_PARAMETERS} trained parameters "
+        f"theory='auto' has {_SHARE_FOR_MANY_ROWS:.0%} of the usual cap, and theory={method!r} "
+        "has all of it"
     )
     return Budget(_SHARE_FOR_MANY_ROWS * share * WORK, advice)
 

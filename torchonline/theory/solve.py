@@ -60,7 +60,8 @@ def solve(
             modules' N. Where that approximation ends they are NaN, with a warning.
 
     Returns:
-        The variables of `Result.theory`, over `t`. `attrs["method"]` is the method used, and
+        The variables of `Result.theory`, over `t`. `eps_g_error` estimates the absolute error of
+        `eps_g` at each point, and likewise for other errors. `attrs["method"]` is the method used.
         `attrs["error_estimate"]` estimates the largest absolute error of `eps_g`, of the other
         errors and of `cosine_between`. A learner that diverges is NaN from then on, with one
         `DivergenceWarning`. `attrs["note"]` is there where runs need not follow the curve.
@@ -82,8 +83,10 @@ def solve(
             if fluctuations:
                 refuse_fluctuations(model, start)
             trajectory = integrate(model, start, from_zero, method)
-            values = measure(model, trajectory.states[-len(times) :])
-            attributes = {"method": trajectory.method, "error_estimate": trajectory.error}
+            values = trajectory.with_errors(model, measure(model, trajectory.states))
+            values = {name: x[-len(times) :] for name, x in values.items()}
+            error_estimate = trajectory.largest_error(values)
+            attributes = {"method": trajectory.method, "error_estimate": error_estimate}
             if note := caveat(model, from_zero, trajectory):
                 attributes["note"] = note
             if fluctuations:

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..dynamics.model import Model
 from ..dynamics.state import State
+from ..dynamics.variables import is_per_learner
 from .trajectory import TheoryState, Trajectory, taken
 
 
@@ -30,6 +32,7 @@ class Subgroup:
         )
         voters = tuple(map(kept.index, whole.voters)) if are_kept[list(whole.voters)].all() else ()
         self.model = replace(whole, learners=learners, voters=voters, observables={})
+        self._learners = np.where(are_kept, are_kept.cumsum() - 1, -1)
         stays = np.r_[are_kept, True]  # the last is a drifting teacher
         self._rows, self._scalars = stays[whole.row_owners], stays[whole.scalar_owners]
         sizes = [math.prod(x.memory_shape or [0]) for x in whole.learners]
@@ -54,13 +57,18 @@ class Subgroup:
             None if own.exponents is None else taken(own.exponents, rows, fill=0.0),
         )
         chance = None if found.chance is None else taken(found.chance, rows, fill=0.0)
-        return replace(found, states=states, end=found.end.taken(rows, scalars), chance=chance)
+        errors = {
+            name: taken(x, self._learners, 1) if is_per_learner(name, self.model.errors) else x
+            for name, x in found.errors.items()
+        }
+        end = found.end.taken(rows, scalars)
+        return replace(found, states=states, end=end, chance=chance, errors=errors)
 
 
 def spliced(first: Trajectory, rest: Trajectory, count: int) -> Trajectory:
     """The `first` trajectory for `count` times, and then the `rest`, which may end sooner."""
 
-    def joined(early: np.ndarray | None, late: np.ndarray | None) -> np.ndarray | None:
+    def joined(early: np.ndarray | None, late: np.ndarray | None) -> Any:
         return (
             late if early is None or late is None else np.concatenate([early[:count], late[count:]])
         )
@@ -68,9 +76,10 @@ def spliced(first: Trajectory, rest: Trajectory, count: int) -> Trajectory:
     parts = map(joined, vars(first.states).values(), vars(rest.states).values())
     return replace(
         first,
-        states=State(*parts),  # type: ignore[arg-type]
+        states=State(*parts),
         end=rest.end,
         error=max(first.error, rest.error),
         note=rest.note,
         chance=joined(first.chance, rest.chance),
+        errors={k: joined(x, rest.errors.get(k, x)) for k, x in first.errors.items()},
     )

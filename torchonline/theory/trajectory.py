@@ -6,9 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..dynamics.model import Model
 from ..dynamics.starting import Carry
 from ..dynamics.state import State
+from ..dynamics.variables import ERROR_SUFFIX, Values, error_variables
 from ..models.covariance import Levels, Spectrum
+
+_ROUNDING = 1e-14  # the share of a variable that measuring it may change
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,22 @@ class Trajectory:
     points: int = 0  # the number of Sobol points, where any are used
     note: str | None = None  # why it has states for the first times only; then `end` is not theirs
     chance: np.ndarray | None = None  # [t, rows]: see `Coordinates.chance`
+    # What the solution's own error adds to each error variable, `[t, ...]`. It may have more times.
+    errors: Values = field(default_factory=dict)
+
+    def with_errors(self, model: Model, values: Values) -> Values:
+        """The `values` of its states, with `eps_g_error` and its like for each point."""
+        values = dict(values)
+        for name in filter(values.__contains__, error_variables(model.errors)):
+            mean = values[name]
+            own = values.get(name + ERROR_SUFFIX, 0) + _ROUNDING * np.abs(mean)
+            values[name + ERROR_SUFFIX] = own + self.errors.get(name, 0 * mean)[: len(mean)]
+        return values
+
+    def largest_error(self, values: Values) -> float:
+        """`attrs["error_estimate"]`, from the `values` that `with_errors` has returned."""
+        parts = (values.get(name + ERROR_SUFFIX, 0.0) for name in error_variables())
+        return max(self.error, *(float(np.nan_to_num(part).max(initial=0)) for part in parts))
 
 
 def scatter_by_level(rows: Tensor, levels: Levels) -> np.ndarray:

@@ -132,7 +132,7 @@ class Prediction:
         return Prediction(
             history=self.history + added + History(planned.points[len(reached) :]),
             methods=tuple(dict.fromkeys((*self.methods, trajectory.method))),
-            error=max(self.error, trajectory.error),
+            error=max(self.error, trajectory.largest_error(values)),
             spread_error=max(errors, default=None),
             note=" ".join(filter(None, [self.note, *notes])) or None,
             warnings=tuple(warnings),

@@ -34,6 +34,7 @@ class Sampling(NamedTuple):
 
 
 ADAPTIVE = Sampling()
+COMPARING = Sampling(lines=2**10)  # enough for the difference between two states that are close
 
 
 class ErrorIntegral:

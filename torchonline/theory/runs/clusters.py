@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ...dynamics.divergence import diverged_since
 from ...dynamics.errors import output_matrix
-from ...dynamics.measures import measure, teacher_coordinates
+from ...dynamics.mean_errors import has_heads
+from ...dynamics.measures import for_comparing, measure, teacher_coordinates
 from ...dynamics.model import Model
 from ...dynamics.span import Span
 from ...dynamics.state import State, gram
@@ -29,6 +30,7 @@ from ..trajectory import TheoryState, Trajectory
 from .linear import is_linear_descent
 
 _POINTS, _DRAWS = 2**12, 32
+_DRAWS_WITH_HEADS = 2  # whose eps_g is integrated anew for each
 _LEAST_VARIANCE = 1e-12  # a share of the means' squared length
 _MOST_ENTRIES = 40  # of the matrix C in `_MomentMap`, whose size is about half their square
 _ROUNDING = 1e-15  # the relative error that each example adds
@@ -83,15 +85,17 @@ def errors_with_scatter(
         found.append(turn @ (kept + np.expm1(rates * duration) / rates * added) @ turn.T)
 
     values, turns = np.linalg.eigh(np.nan_to_num(np.stack(found)))
-    draws = np.random.default_rng(0).standard_normal((_DRAWS, *values.shape[1:]))
+    count = _DRAWS_WITH_HEADS if has_heads(model) else _DRAWS
+    draws = np.random.default_rng(0).standard_normal((count, *values.shape[1:]))
     draws /= np.sqrt(np.square(draws).mean(0))
     shifts = np.einsum("taij,taj,kaj,da->ktid", turns, np.sqrt(values.clip(0)), draws, axes)
     coordinates, scatter, scalars = (
-        np.stack([part] * 2 * _DRAWS)
+        np.stack([part] * 2 * count)
         for part in (states.coordinates, states.scatter, states.scalars)
     )
     coordinates[..., own, :] += np.concatenate([shifts, -shifts])
-    return measure(model, State(coordinates, scatter, scalars))["eps_g"].mean(0), found[-1]
+    errors = for_comparing(model, State(coordinates, scatter, scalars))["eps_g"]
+    return errors.mean(0), found[-1]
 
 
 def _rates(
@@ -170,13 +174,13 @@ def exact_moments(
 
     mean = torch.from_numpy(C[-1]).to(basis) @ basis
     end = TheoryState(mean, G[-1] + inside_scatter[-1], start.scalars)
-    error = _ROUNDING * (1e3 + counts[-1] - counts[0]) * np.nanmax(values["eps_g"], initial=0)
+    error = _ROUNDING * (1e3 + counts - counts[0]) * np.fmax.accumulate(values["eps_g"].ravel())
     trajectory = Trajectory(
         states,
         float(times[has_diverged][0]) if has_diverged.any() else None,
         end,
         method="analytic",
-        error=float(error),
+        errors={"eps_g": error.reshape(values["eps_g"].shape)},
         chance=np.sqrt(einsum("tiaib,tiaib->ti", V, V)),
     )
     return trajectory, values, KnownScatter(basis, V[-1])

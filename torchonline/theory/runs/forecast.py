@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...dynamics.measures import measure, teacher_coordinates
+from ...dynamics.mean_errors import has_heads
+from ...dynamics.measures import for_comparing, measure, teacher_coordinates
 from ...dynamics.model import Model
 from ...dynamics.state import State
-from ...dynamics.variables import Values
+from ...dynamics.variables import Values, is_built_in
 from ..budget import NoTheory
 from ..caveats import caveat, fluctuates, length_fluctuates, unaligned_spikes, uneven_inputs
 from ..distance import distances_of, row_gaps
@@ -112,7 +113,9 @@ def forecast(
         if is_uneven and model.inputs.mixture and has_exact_moments(model, start, known):
             return _exact(model, *exact_moments(model, start, known, times))
         trajectory = integrate_early_part(model, start, times, method, share)
-        found = Forecast(trajectory, measure(model, trajectory.states))
+        found = Forecast(
+            trajectory, trajectory.with_errors(model, measure(model, trajectory.states))
+        )
         times = times[: len(trajectory.states.scalars)]
         if method != "auto":
             return replace(found, remark=caveat(model, times, trajectory))
@@ -142,14 +145,14 @@ def _exact(
 ) -> Forecast:
     """A forecast from exact second moments. Other variables are NaN where runs scatter widely."""
     is_wide = fluctuates(model, found, found.states.Q, _MOST_SCATTER_IN_ROOTS)
-    # An observable may be any function of the error.
+    # An observable or an error function's mean may be any function of the error.
     is_error_wide = is_wide | fluctuates(
         model, found, _gaps(model, found.states) ** 2, _MOST_SCATTER_IN_ROOTS
     )
     for name in not_quadratic(model, values):
         values[name] = values[name].copy()
-        values[name][is_error_wide if name in model.observables else is_wide] = np.nan
-    return Forecast(found, values, _EXACT, carry)
+        values[name][is_wide if is_built_in(name) else is_error_wide] = np.nan
+    return Forecast(found, found.with_errors(model, values), _EXACT, carry)
 
 
 def _gaps(model: Model, states: State) -> np.ndarray:
@@ -170,7 +173,7 @@ def _checked_on_modes(
         for kind, start in zip(kinds, [*estimate.ends, estimate.ends[0]], strict=False):
             if (count := _leading_count(~is_off)) > 1:
                 other = integrate_early_part(model, start, times[:count], "auto", share, kind)
-                is_off |= _differ(model, found.values, measure(model, other.states))
+                is_off |= _differ(model, found, for_comparing(model, other.states))
                 ends.append(other.end)
         found = replace(found, carry=FiniteSizeState(tuple(ends) or estimate.ends))
     cause = "runs differ by chance along a few eigenvectors of the covariance"
@@ -198,7 +201,7 @@ def _checked_on_clusters(
     )
     checked = checked[: _leading_count(np.isfinite(other.states.Q).all(1))]
     states, means = other.states[: len(checked)], model.fixed_rows
-    values, last = measure(model, states), None
+    values, last = for_comparing(model, states), None
     is_same = estimate.means is not None and torch.equal(estimate.means.to(means), means)
     if len(checked):
         # The noisier ODE has this scatter too, but outside the means, where it forms more slowly.
@@ -207,17 +210,18 @@ def _checked_on_clusters(
         chance = estimate.along_means if is_same and estimate.along_means is not None else along_any
         values["eps_g"], last = errors_with_scatter(model, checked, states, chance)
     at = np.flatnonzero(np.isin(checked, times))
-    is_off = _differ(model, found.values, {name: x[at] for name, x in values.items()})
+    is_off = _differ(model, found, {name: x[at] for name, x in values.items()})
     cause = uneven_inputs(model) or "runs differ by chance along the clusters' means"
     return _ended_where(
         is_off, replace(found, carry=FiniteSizeState((other.end,), means, last)), cause
     )
 
 
-def _differ(model: Model, values: Values, others: Values) -> np.ndarray:
+def _differ(model: Model, found: Forecast, others: Values) -> np.ndarray:
     """Whether two curves differ too much, at each time. The `others` may have fewer times."""
-    is_sign = any(learner.student.sign_outputs for learner in model.learners)
-    rare = _RARE if is_sign and model.inputs.mixture is not None else 1e-12
+    values = for_comparing(model, found.trajectory.states) if has_heads(model) else found.values
+    classifies = any(learner.student.is_classifier for learner in model.learners)
+    rare = _RARE if classifies and model.inputs.mixture is not None else 1e-12
     return relative_gaps(values, others, rare) > _MOST_GAP
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...dynamics.model import Model
 from ...dynamics.starting import Carry
-from ...dynamics.variables import SPREAD_SUFFIX, Values
+from ...dynamics.variables import ERROR_SUFFIX, SPREAD_SUFFIX, Values, error_variables
 from ...models.covariance import Spectrum
 from ..analysis.fluctuations import Fluctuations, Origin, fluctuations_around
 from ..trajectory import TheoryState
@@ -89,10 +89,11 @@ def mean_of(
     ]
     with np.errstate(all="ignore"):
         count = int(np.logical_and.accumulate(relative_gaps(values, cruder) <= _MOST_GAP).sum())
-    error = np.nanmax(np.abs(values["eps_g"] - cruder["eps_g"])[:count], initial=0)
+    for name in filter(values.__contains__, error_variables(model.errors)):
+        values[name + ERROR_SUFFIX] += np.abs(values[name] - cruder[name])
     trajectory = replace(
         shortest.trajectory,
-        error=float(error) + max(x.error for x in found),
+        error=max(x.error for x in found),
         diverged_at=min(ends, default=None),
     )
     whole = replace(shortest, trajectory=trajectory, values=values)

@@ -9,9 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...dynamics.measures import measure
+from ...dynamics.integrals.means import COMPARING
+from ...dynamics.measures import for_comparing, measure
 from ...dynamics.model import Model
+from ...dynamics.padding import with_axes
 from ...dynamics.state import State, scaled
+from ...dynamics.variables import error_variables
 from ..averages.base import Averages, Moments
 from ..budget import WORK, Budget
 from ..caveats import unaligned_spikes
@@ -120,8 +123,13 @@ def exact_mean(model: Model, start: TheoryState, times: np.ndarray, share: float
         found = first
     else:
         found = spliced(first, of_survivors(first.are_gone), int((counts < count).sum()))
-    blur = _SLOW * np.nanmax(measure(model, found.states)["eps_g"][1:], initial=0)
-    return replace(found, error=found.error + float(blur))
+    values, shares = measure(model, found.states, COMPARING), _SLOW * (counts > counts[0])
+    errors = {
+        name: found.errors.get(name, 0) + with_axes(shares[: len(x)], x.ndim) * np.abs(x)
+        for name in error_variables(model.errors)
+        if (x := values.get(name)) is not None
+    }
+    return replace(found, errors=errors)
 
 
 def _first_examples(model: Model, start: TheoryState, counts: np.ndarray) -> tuple[Trajectory, int]:
@@ -135,7 +143,7 @@ def _first_examples(model: Model, start: TheoryState, counts: np.ndarray) -> tup
     equations, modes = equations.using(equations.averaging().build()), equations.coordinates
     assert isinstance(modes, FiniteModes)
     state, count, seen = modes.start, int(counts[0]), modes.seen(modes.start)
-    found, error, are_gone = {count: state}, measure(model, seen)["eps_g"], None
+    found, error, are_gone = {count: state}, for_comparing(model, seen)["eps_g"], None
     wanted = set(counts.tolist())
     for done in range(1, min(_BLOCK * _MOST_BLOCKS, counts[-1] - count) + 1):
         rates, count = equations.rates(count / size, state), count + 1
@@ -149,7 +157,7 @@ def _first_examples(model: Model, start: TheoryState, counts: np.ndarray) -> tup
         if count in wanted:
             found[count] = state
         if not done % _BLOCK:
-            before, error = error, measure(model, modes.seen(state))["eps_g"]
+            before, error = error, for_comparing(model, modes.seen(state))["eps_g"]
             if not (np.abs(np.log(error / before)) > _SLOW * _BLOCK).any():
                 break
     path = State.stack([*(found[n] for n in counts if n in found), state])
@@ -169,4 +177,5 @@ def _continued(model: Model, first: Trajectory, counts: np.ndarray, share: float
         early = replace(early, exponents=np.zeros_like(early.Q))
     states = [*(early[i] for i in range(len(early.Q))), *(rest.states[i] for i in places)]
     chance = None if rest.chance is None else np.concatenate([first.chance, rest.chance[places]])
-    return replace(rest, states=State.stack(states), chance=chance)
+    errors = {k: x[np.r_[[0] * len(early.Q), places].astype(int)] for k, x in rest.errors.items()}
+    return replace(rest, states=State.stack(states), chance=chance, errors=errors)

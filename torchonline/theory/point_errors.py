@@ -1,0 +1,46 @@
+"""The error of each point of a theory's curves, from their distance to the checks' curves."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..dynamics.model import Model
+from ..dynamics.variables import Values, error_variables, is_built_in
+
+_ROUNDING = 1e-13  # of a formula whose terms are about 1, or of a field
+_LOST = 0.1  # a point that differs from a check by this share has lost its digits
+
+
+def point_errors(
+    model: Model, values: Values, checks: list[Values], least_share: float, least_error: float
+) -> Values:
+    """The absolute error of each error variable, `[t, ...]`.
+
+    Two solutions that take the same steps agree far better than either is known to be right. So
+    after the start, an error is at least `least_share` of its value plus `least_error`.
+    """
+    networks = (model.task.teacher, *(x.student for x in model.learners))
+    is_linear = all(network.activation == "linear" for network in networks)
+    found = {}
+    for name in filter(values.__contains__, error_variables(model.errors)):
+        with np.errstate(all="ignore"):
+            sizes = np.nan_to_num(np.abs(values[name]), posinf=0)
+            gaps = np.max([np.nan_to_num(np.abs(values[name] - x[name])) for x in checks], 0)
+            shares = np.nan_to_num(gaps / sizes).clip(max=1)
+        # A check may cross the curve, or round as it does. So the points nearby count too, and
+        # twice, up to the largest distance on the whole curve.
+        errors = np.minimum(sizes * _nearby(shares), _nearby(gaps))
+        errors = np.maximum(errors, _nearby(gaps * (shares > _LOST)))
+        errors = np.minimum(2 * errors, gaps.max(0))
+        errors[0] = gaps[0]
+        errors[1:] += least_share * sizes[1:] + least_error
+        # Between linear networks the formula squares a difference, and so keeps its digits.
+        keeps_digits = is_linear and is_built_in(name) and name not in ("eps_vote", "eps_watch")
+        found[name] = errors + _ROUNDING * (np.sqrt(sizes) + _ROUNDING if keeps_digits else 1)
+    return found
+
+
+def _nearby(values: np.ndarray) -> np.ndarray:
+    """The largest of the values within a tenth of the times on either side."""
+    reach = min(1 + len(values) // 10, 50)
+    padded = np.pad(values, [(reach, reach)] + [(0, 0)] * (values.ndim - 1))
+    return sliding_window_view(padded, 2 * reach + 1, 0).max(-1)
