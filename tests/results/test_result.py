@@ -151,4 +151,4 @@ class TestPlot:
         drawn = tested.plot().containers[0][0].get_ydata().astype(float)
         assert np.array_equal(drawn, tested.simulation.eps_train[0])
         with pytest.raises(ValueError, match="set the Trainer's test_size"):
-            fit(single(), to.Hebbian(1.0), inputs=data).plot()
+            fit(single(), to.Hebbian(1.0), inputs=lambda count, _: torch.ones(count, 100)).plot()

@@ -252,3 +252,18 @@ def test_a_sweep_over_sizes_and_orders_logs_both_errors_on_one_chart(tmp_path):
     layouts = [str(x) for x in read_events(logged.log_dir / "simulation") if "custom_" in str(x)]
     assert len(layouts) == 1 and "eps_train" in layouts[0] and "eps_test" in layouts[0]
     assert to.load(logged.log_dir).simulation.identical(logged.simulation)
+
+
+def test_a_replica_has_the_same_set_with_any_threads_points_and_other_replicas():
+    problem, threads = single(20, flip_prob=0.1), torch.get_num_threads()
+
+    def run(count, replicas, times):
+        torch.set_num_threads(count)
+        options = {"inputs": to.TrainingSet(33, order="shuffled"), "replicas": replicas}
+        found = fit(copy.deepcopy(problem), to.PerceptronRule(1.0), 2, times, **options).simulation
+        return found.isel(replica=slice(3), t=-1)
+
+    try:
+        assert run(2, 3, 41).identical(run(1, 5, 1))
+    finally:
+        torch.set_num_threads(threads)

@@ -180,7 +180,8 @@ class SampledInputs(InputModel):
                 f"{(count, self.size)}, got {shape}."
             )
         name = f"What inputs({count}, generator) returned"
-        return rounded(name, as_numbers(name, drawn), self.dtype, self.device).to(self.dtype)
+        rows = rounded(name, as_numbers(name, drawn), self.dtype, self.device)
+        return rows.to(self.dtype, copy=not isinstance(drawn, Tensor))  # it may refill its array
 
 
 def _is_table(value: Any) -> bool:
