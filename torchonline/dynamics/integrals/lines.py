@@ -33,12 +33,42 @@ class Lines(NamedTuple):
     shared: np.ndarray  # [owners, numbers]: the slope, and then the scorer's other numbers
 
 
+class Gaussians(NamedTuple):
+    """One part of a mixture, at several states. Its fields are `centres` + `axes` × normals."""
+
+    weight: float
+    centres: np.ndarray  # [states, fields]
+    axes: np.ndarray  # [states, fields, fields]; the lines follow the first
+    numbers: np.ndarray  # [states, count]: for the scorer
+
+    def lines(self, states: np.ndarray, points: np.ndarray) -> Lines:
+        """Lines for each of the `states`, through the same `points` or through its own.
+
+        The points are `[..., fields, lines]`: the other normals, and then their squared distance.
+        """
+        origins = np.empty((len(self.centres.T) + 1, len(states), points.shape[-1]))
+        across = self.axes[states, :, 1:] @ points[..., :-1, :]
+        np.add(across, self.centres[states, :, None], out=origins[:-1].swapaxes(0, 1))
+        origins[-1] = points[..., -1, :]
+        shared = np.concatenate([self.axes[states, :, 0], self.numbers[states]], 1)
+        owners = np.arange(len(states)).repeat(points.shape[-1])
+        return Lines(origins.reshape(len(origins), -1), owners, shared)
+
+
 class Pieces(NamedTuple):
     """Intervals of places, sorted by their lines."""
 
     lines: np.ndarray
     lows: np.ndarray
     widths: np.ndarray
+
+
+def turned(factor: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    """Other axes for the same covariance, of which the first is `factor` @ ±`direction`."""
+    mirror = direction / np.sqrt((direction**2).sum(-1, keepdims=True))
+    mirror[..., 0] += np.where(mirror[..., 0] < 0, -1, 1)
+    images = np.einsum("...ij,...j->...i", factor, mirror) / abs(mirror[..., :1])
+    return factor - images[..., None] * mirror[..., None, :]
 
 
 def normal_at(places: Any) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """The mean of an error function over the inputs, from a `State`."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -15,13 +16,14 @@ from ..network import Network, takes_majority
 from ..scoring import ErrorFunction
 from ..state import State, dot, gram, square_root, squares
 from .jumps import generic_numbers
-from .lines import LineIntegrand
+from .lines import Gaussians, LineIntegrand, turned
 from .quadrature import by_quadrature
-from .sampling import Component, best_direction, by_sampling, turned
+from .sampling import LineRule, Sampler, best_lines
 
 _MOST_FOR_QUADRATURE = 2  # fields
 # A mean is unknown where its error is more than this share of it, unless that error is negligible.
 _UNKNOWN, _NEGLIGIBLE = 0.1, 2e-4
+_NEIGHBOURS = 32
 _ASIDE = 0.3  # how far the lines lean towards a direction that moves every field
 
 
@@ -98,7 +100,7 @@ class ErrorIntegral:
         state = State(state.coordinates, state.scatter, state.scalars[..., : self._readout_size])
         with np.errstate(all="ignore"):
             gaussians = self._gaussians(state[is_finite], rows[is_finite])
-            mean, size, error = self._integrated(gaussians, sampling)
+            mean, size, error = self._integrated(gaussians, _blocks(shape)[is_finite], sampling)
             is_unsure = error > np.maximum(_UNKNOWN * size, _NEGLIGIBLE)
         is_unknown = ~np.isfinite(mean + error) | (is_unsure & (not sampling.lines))
         if is_unknown.any():
@@ -110,21 +112,25 @@ class ErrorIntegral:
         found[:, is_finite] = np.where(is_unknown, np.nan, [mean, error])
         return found[0], found[1]
 
-    def _integrated(self, gaussians: list[Component], sampling: Sampling) -> np.ndarray:
-        """The mean, the mean size and the error. Each of the `gaussians` has an axis of states."""
+    def _integrated(
+        self, mixture: list[Gaussians], blocks: np.ndarray, sampling: Sampling
+    ) -> np.ndarray:
+        """The mean, the mean size and the error. States in one of the `blocks` may be close."""
         if not self._is_sampled:
-            each = (
-                x.weight * by_quadrature(self._integrand, *x[1:], sampling.tolerance)
-                for x in gaussians
+            return np.sum(
+                [by_quadrature(self._integrand, x, sampling.tolerance) for x in mixture], 0
             )
-            return np.sum([*each], 0)
-        cells, found = None if self._mixture else self._across_teacher[1], []
-        for k in range(len(gaussians[0].centre)):
-            own = [Component(x.weight, x.centre[k], x.axes[k], x.numbers[k]) for x in gaussians]
-            found.append(by_sampling(self._integrand, own, cells, *sampling[:2]))
-        return np.array(found).T
+        rule = self._across_teacher[1] if self._mixture is None else LineRule()
+        sampler, states = (
+            Sampler(self._integrand, mixture, rule, sampling.seed),
+            np.arange(len(blocks)),
+        )
+        if sampling.lines:
+            return sampler.on_lines(states, sampling.lines)
+        each = np.split(states, np.flatnonzero(np.diff(blocks)) + 1)
+        return np.hstack([sampler.to_one_percent(block) for block in each])
 
-    def _gaussians(self, state: State, rows: np.ndarray) -> list[Component]:
+    def _gaussians(self, state: State, rows: np.ndarray) -> list[Gaussians]:
         """The law of the fields at each state, with the teacher's first."""
         count, generic = len(rows), generic_numbers(sum(self._widths)).numpy() - 1.4
         generic /= np.linalg.norm(generic)
@@ -132,7 +138,7 @@ class ErrorIntegral:
             factor = _factor(state, rows)
             direction = self._across_teacher[0] + _ASIDE * generic if self._is_sampled else None
             axes = turned(factor, _between(factor) if direction is None else direction)
-            return [Component(1.0, np.zeros((count, len(generic))), axes, state.scalars)]
+            return [Gaussians(1.0, np.zeros((count, len(generic))), axes, state.scalars)]
         (labels, priors, variances), found = self._mixture.on_host(), []
         factor, inverse = square_root(state.gram, np.sqrt(state.Q))
         for c in np.flatnonzero(priors):
@@ -141,15 +147,24 @@ class ErrorIntegral:
             direction = _unit(dot(inverse, centre[:, None])) + _ASIDE * generic
             axes = turned(factor, direction if self._is_sampled else _between(factor))
             numbers = np.c_[np.tile(labels[c], (count, 1)), state.scalars]
-            found.append(Component(priors[c], centre, np.sqrt(variances[c]) * axes, numbers))
+            found.append(Gaussians(priors[c], centre, np.sqrt(variances[c]) * axes, numbers))
         return found
 
     @cached_property
-    def _across_teacher(self) -> tuple[np.ndarray, int]:
-        """The lines' direction and cells. Rare mistakes lie along the teacher's jumps."""
+    def _across_teacher(self) -> tuple[np.ndarray, LineRule]:
+        """The lines' direction and rule. Rare mistakes lie along the teacher's jumps."""
         factor = square_root(self._overlaps, np.sqrt(self._overlaps.diagonal()))[0]
         padded = np.pad(factor, (0, sum(self._widths[1:])))
-        return best_direction(self._integrand, padded, len(factor), self._numbers.cpu().numpy())
+        return best_lines(self._integrand, padded, len(factor), self._numbers.cpu().numpy())
+
+
+def _blocks(shape: tuple[int, ...]) -> np.ndarray:
+    """A number for each state, which neighbours along the last axis share.
+
+    In a simulation those are replicas, so no value depends on where the chunks of times end.
+    """
+    places = np.arange(math.prod(shape)).reshape(shape)
+    return places - places % (shape or (1,))[-1] % _NEIGHBOURS
 
 
 def _factor(state: State, rows: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.polynomial import legendre
 
-from .lines import MOST_HALVINGS, LineIntegrand, Lines, Pieces, normal_at
+from .lines import MOST_HALVINGS, Gaussians, LineIntegrand, Lines, Pieces, normal_at
 
 _ORDER, _CELLS = 15, 6
 _STATES_AT_ONCE, _LINES_AT_ONCE = 64, 1024
@@ -36,46 +36,33 @@ def _rule() -> tuple[np.ndarray, np.ndarray]:
 _NODES, _ROWS = _rule()
 
 
-def by_quadrature(
-    integrand: LineIntegrand,
-    centres: np.ndarray,
-    axes: np.ndarray,
-    numbers: np.ndarray,
-    tolerance: float,
-) -> np.ndarray:
-    """For each state: the mean of the score, the mean of its size, and the error. `[3, states]`.
+def by_quadrature(integrand: LineIntegrand, gaussians: Gaussians, tolerance: float) -> np.ndarray:
+    """For each state: the mean of the score, the mean of its size, and the error. `[3, states]`."""
 
-    The fields are `centres` plus `axes` times standard normals, and the lines follow axis 0.
-    """
-    shared = np.c_[axes[..., 0], numbers]
+    def along(states: np.ndarray, points: np.ndarray) -> np.ndarray:
+        together = _LINES_AT_ONCE // points.shape[-1]
+        parts = (slice(k, k + together) for k in range(0, len(states), together))
+        each = (gaussians.lines(states[at], points[at]) for at in parts)
+        return np.hstack([_along_lines(integrand, lines, tolerance / 10) for lines in each])
 
-    def along(owners: np.ndarray, z: np.ndarray) -> np.ndarray:
-        found = []
-        for first in range(0, len(owners), _LINES_AT_ONCE):
-            own, across = (x[first : first + _LINES_AT_ONCE] for x in (owners, z))
-            origins = np.r_[centres[own].T + axes[own, :, -1].T * across, [across**2]]
-            lines = Lines(origins, own - own[0], shared[own[0] : own[-1] + 1])
-            found.append(_along_lines(integrand, lines, tolerance / 10))
-        return np.concatenate(found, 1)
-
-    def across(first: int, count: int) -> np.ndarray:
+    def across(states: np.ndarray) -> np.ndarray:
         def values(panels: Pieces) -> np.ndarray:
             z, density = normal_at(panels.lows[:, None] + panels.widths[:, None] * _NODES)
-            found = along(first + panels.lines.repeat(len(_NODES)), z.ravel())
+            found = along(states[panels.lines], np.stack([z, z * z], 1))
             return (found.reshape(-1, *z.shape) * density).mT
 
-        edges = np.arange(count * _CELLS)
+        edges = np.arange(len(states) * _CELLS)
         lows, widths = edges % _CELLS * (2 / _CELLS) - 1, np.full(len(edges), 2 / _CELLS)
-        found = _refined(values, Pieces(edges // _CELLS, lows, widths), count, tolerance)
+        found = _refined(values, Pieces(edges // _CELLS, lows, widths), len(states), tolerance)
         return np.stack([found[0], found[4], found[3] + found[5]])
 
+    states = np.arange(count := len(gaussians.centres))
     if integrand.fields == 1:
-        found = along(np.arange(len(centres)), np.zeros(len(centres)))[[0, 2, 3]]
+        found = along(states, np.zeros((count, 1, 1)))[[0, 2, 3]]
     else:
-        firsts = range(0, len(centres), _STATES_AT_ONCE)
-        found = np.hstack([across(k, min(_STATES_AT_ONCE, len(centres) - k)) for k in firsts])
+        found = np.hstack([across(x) for x in np.split(states, states[::_STATES_AT_ONCE][1:])])
     found[2] += _NEGLIGIBLE + 100 * _CLEARANCE * (found[1] + integrand.has_jumps)
-    return found
+    return gaussians.weight * found
 
 
 def _along_lines(integrand: LineIntegrand, lines: Lines, tolerance: float) -> np.ndarray:

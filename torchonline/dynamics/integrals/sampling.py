@@ -11,139 +11,156 @@ import numpy as np
 import scipy  # which loads scipy.special only when that is used
 import torch
 
-from .lines import MOST_HALVINGS, LineIntegrand, Lines
+from .lines import MOST_HALVINGS, Gaussians, LineIntegrand, turned
 
-AIM = 0.01  # the error, as a share of the mean size of the score
+# Errors, as shares of the mean size of the score. The second leaves room for a state's neighbours.
+_AIM, _AIM_OF_FIRST = 0.01, 0.009
 _SCRAMBLES, _STANDARD_ERRORS = 16, 4
-# These count lines. The second is for a score that has been 0 on all of them.
-_FIRST_LINES, _LINES_FOR_ZERO, _FEWEST_LINES, _MOST_LINES = 2**8, 2**13, 2**11, 2**19
-_LINES_AT_ONCE, _MOST_NUMBERS = 2**12, 2**23
-_CELLS, _CELLS_FOR_CURVES = 6, 96
-_FEWEST_NODES, _FIXED_NODES, _MOST_NODES = 8, 24, 256
-_DIRECTIONS = 32
+# These count lines. The last is for a score that has been 0 on all of them.
+_FEWEST_LINES, _FEWEST_ALONE, _MOST_LINES, _MOST_FOR_ZERO = 2**9, 2**11, 2**19, 2**12
+_TRIAL_LINES, _LINES_AT_ONCE, _MOST_NUMBERS = 2**8, 2**13, 2**23
+_CELLS, _CELLS_FOR_CURVES = 4, 96
+_FEWEST_NODES, _FIXED_NODES, _MOST_NODES = 8, 16, 256
 _MOST_NOISE = 0.01  # the variance that a line's nodes may add, over its mean square
-_WIDER = 0.0
+_MOST_RATIO = 3.0  # between the means of states that are taken as neighbours
+_DIRECTIONS = 32
+_WIDER = 0.7  # what the variances of a line's normals exceed 1 by, in all
 
 
 class LineRule(NamedTuple):
     """How finely each line is integrated."""
 
-    cells: int  # in which jumps are looked for
+    cells: int = _CELLS  # in which jumps are looked for
     halvings: int = MOST_HALVINGS
     nodes: int = _FIXED_NODES  # in each piece
 
 
-class Component(NamedTuple):
-    """One Gaussian of a mixture. Its fields are `centre` plus `axes` times standard normals."""
-
-    weight: float
-    centre: np.ndarray
-    axes: np.ndarray  # the lines follow axis 0
-    numbers: np.ndarray
-
-    def lines(self, points: np.ndarray) -> Lines:
-        """The lines through standard normal points, whose last row is their squared distance."""
-        origins = np.empty((len(self.centre) + 1, points.shape[1]))
-        origins[:-1], origins[-1] = self.axes[:, 1:] @ points[:-1], points[-1]
-        origins[:-1] += self.centre[:, None]
-        shared = np.concatenate([self.axes[:, 0], self.numbers])[None]
-        return Lines(origins, np.zeros(points.shape[1], int), shared)
-
-
-def turned(factor: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    """Other axes for the same covariance, of which the first is `factor` @ ±`direction`."""
-    mirror = direction / np.sqrt((direction**2).sum(-1, keepdims=True))
-    mirror[..., 0] += np.where(mirror[..., 0] < 0, -1, 1)
-    images = np.einsum("...ij,...j->...i", factor, mirror) / abs(mirror[..., :1])
-    return factor - images[..., None] * mirror[..., None, :]
-
-
-def best_direction(
+def best_lines(
     integrand: LineIntegrand, factor: np.ndarray, count: int, numbers: np.ndarray
-) -> tuple[np.ndarray, int]:
-    """A direction among the first `count` normals, and the cells that lines along it need.
+) -> tuple[np.ndarray, LineRule]:
+    """A direction among the first `count` normals of `factor`, and the rule for lines along it.
 
     It crosses every kind of jump as steeply as may be. A line that runs beside a jump would miss
     the mistakes there, or else lie wholly among them.
     """
     directions = np.random.default_rng(0).standard_normal((_DIRECTIONS, len(factor)))
     directions[:, count:] = 0
-    points = _points(len(factor), 0, _FIRST_LINES, 0)[:-2]
-    each = [
-        Component(1, np.zeros(len(factor)), turned(factor, x), numbers).lines(points)
-        for x in directions
-    ]
-    changes = []
-    for lines in each:
-        _, places, change = integrand.jumps(lines, _CELLS_FOR_CURVES, 20)
-        changes.append(abs(change[abs(places) < 0.5]).round(9))
-    kinds = np.unique(np.concatenate(changes))
-    crossings = np.array([np.bincount(kinds.searchsorted(x), None, len(kinds)) for x in changes])
-    best = (crossings.mean(0) ** 2 / (crossings + 0.1)).sum(1).argmin()
-    few, many = (
-        sum((abs(integrand.jumps(x, cells, 20)[1]) < 0.9).sum() for x in each[:8])
-        for cells in (_CELLS, _CELLS_FOR_CURVES)
-    )
-    return directions[best] / np.linalg.norm(directions[best]), (
-        _CELLS if few == many else _CELLS_FOR_CURVES
-    )
+    axes, numbers = turned(factor, directions), np.tile(numbers, (_DIRECTIONS, 1))
+    points = _points(len(factor), 0, _TRIAL_LINES, 0)[:-2]
+    lines = Gaussians(1.0, 0 * directions, axes, numbers).lines(np.arange(_DIRECTIONS), points)
+    cell, places, changes = integrand.jumps(lines, _CELLS_FOR_CURVES, 20)
+    is_near = abs(places) < 0.5
+    kinds, kind = np.unique(abs(changes[is_near]).round(9), return_inverse=True)
+    crossings = np.zeros((_DIRECTIONS, len(kinds)))
+    np.add.at(crossings, (lines.owners[cell[is_near] // _CELLS_FOR_CURVES], kind), 1)
+    best = directions[(crossings.mean(0) ** 2 / (crossings + 0.1)).sum(1).argmin()]
+    # A line may graze a curved jump, and then crosses it twice within one wide cell.
+    found = integrand.jumps(lines, _CELLS, 20)[1]
+    is_curved = (abs(found) < 0.9).sum() < 0.999 * (abs(places) < 0.9).sum()
+    return best / np.linalg.norm(best), LineRule(_CELLS_FOR_CURVES if is_curved else _CELLS)
 
 
-def by_sampling(
-    integrand: LineIntegrand, mixture: list[Component], cells: int | None, lines: int, seed: int
-) -> tuple[float, float, float]:
-    """The mean of the score, the mean of its size, and the error.
+class Sampler(NamedTuple):
+    """Takes means over a `mixture`. Each result is `[3, states]`: the mean, the size, the error.
 
-    It takes so many `lines`, or with 0 as many as the `AIM` needs.
+    The size is the mean of the lines' absolute values.
     """
-    rule, most = LineRule(cells or _CELLS), lines
-    if not lines:
-        rule, lines = _fitted_rule(integrand, mixture, rule), _FEWEST_LINES
-        most = min(_MOST_LINES, max(lines, _MOST_NUMBERS // integrand.fields))
-    sums, size, largest, done = np.zeros(_SCRAMBLES), 0.0, 0.0, 0
-    while True:
-        for first in range(done, lines, count := min(lines - done, _LINES_AT_ONCE)):
-            points = _points(integrand.fields, first, count, seed)
-            values = sum(_along_lines(integrand, x, points, rule).sum(0) for x in mixture)
-            sums += np.reshape(values, (-1, _SCRAMBLES)).sum(0)
-            size, largest = size + np.abs(values).sum(), max(largest, np.abs(values).max())
-        scatter = _STANDARD_ERRORS * sums.std(ddof=1) * _SCRAMBLES**0.5
-        # A region that few lines have met, or none, does not show in the scatter.
-        error = np.hypot(scatter, 3 * largest if size else 1 / rule.nodes)
-        if not error > AIM * size or 2 * lines > (most if size else min(most, _LINES_FOR_ZERO)):
-            return sums.sum() / lines, size / lines, error / lines
-        done, lines = lines, 2 * lines
 
+    integrand: LineIntegrand
+    mixture: list[Gaussians]
+    rule: LineRule
+    seed: int
 
-def _fitted_rule(integrand: LineIntegrand, mixture: list[Component], rule: LineRule) -> LineRule:
-    """A rule whose own noise is small beside the scatter between the lines."""
-    points = _points(integrand.fields, 0, _FIRST_LINES, 0)
-    if integrand.has_jumps:
-        widths = np.concatenate(
-            [integrand.pieces(x.lines(points[:-2]), *rule[:2]).widths for x in mixture]
+    def on_lines(self, states: np.ndarray, lines: int) -> np.ndarray:
+        """The means over so many lines."""
+        sums, sizes = self._sums(states, 0, lines)
+        return self._stated(sums / lines, sizes / lines, lines)
+
+    def to_one_percent(self, states: np.ndarray) -> np.ndarray:
+        """The means, each over as many lines as it needs.
+
+        Few lines give the difference between two neighbouring states, since they err alike for
+        both. So the first state takes many, and then corrects the others.
+        """
+        sampler, others = self._replace(rule=self._fitted_rule(states[:1])), states[1:]
+        first, stages = sampler._refined(states[:1], _AIM_OF_FIRST, _FEWEST_ALONE, {})
+        corrections = {lines: stages[max(stages)] - means for lines, means in stages.items()}
+        ratios = (sampler._sums(states, 0, _TRIAL_LINES // 4)[1] + 1e-300) ** [[1], [-1]]
+        is_near = (ratios[:, 1:] < _MOST_RATIO * ratios[:, :1]).all(0)
+        found = np.empty((3, len(others)))
+        found[:, is_near] = sampler._refined(others[is_near], _AIM, _FEWEST_LINES, corrections)[0]
+        if not is_near.all():
+            found[:, ~is_near] = self.to_one_percent(others[~is_near])
+        return np.hstack([first, found])
+
+    def _refined(
+        self, states: np.ndarray, aim: float, fewest: int, corrections: dict[int, np.ndarray]
+    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """Double the lines until the errors are small. It also returns each count's means."""
+        most = min(_MOST_LINES, _MOST_NUMBERS // self.integrand.fields)
+        sums, sizes = np.zeros((len(states), _SCRAMBLES)), np.zeros(len(states))
+        found, stages, at = np.empty((3, len(states))), {}, np.arange(len(states))
+        done, lines = 0, _FEWEST_LINES
+        while len(at):
+            for total, part in zip((sums, sizes), self._sums(states[at], done, lines), strict=True):
+                total[at] += part
+            stages[lines] = means = sums[at] / lines + corrections.get(lines, 0)
+            found[:, at] = _, size, error = self._stated(means, sizes[at] / lines, lines)
+            may_go_on = 2 * lines <= np.where(size > 0, most, _MOST_FOR_ZERO)
+            at = at[((error > aim * size) & may_go_on) | (lines < fewest)]
+            done, lines = lines, 2 * lines
+        return found, stages
+
+    def _stated(self, means: np.ndarray, sizes: np.ndarray, lines: int) -> np.ndarray:
+        """The result, from each scramble's share of the mean."""
+        errors = _STANDARD_ERRORS * means.std(1, ddof=1) * _SCRAMBLES**0.5
+        # A region that no line has met does not show in the scatter.
+        return np.array([means.sum(1), sizes, errors + (sizes == 0) / (lines * self.rule.nodes)])
+
+    def _sums(self, states: np.ndarray, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The sums over these lines: of each scramble's values, and of all absolute values."""
+        sums, sizes = np.zeros((len(states), _SCRAMBLES)), np.zeros(len(states))
+        count = min(stop - first, _LINES_AT_ONCE)
+        for start in range(first, stop, count):
+            points = _points(self.integrand.fields, start, count, self.seed)
+            for k in range(0, len(states), together := _LINES_AT_ONCE // count):
+                at = slice(k, k + together)
+                values = self._along_lines(states[at], points).sum(0)
+                sums[at] += values.reshape(len(values), -1, _SCRAMBLES).sum(1)
+                sizes[at] += np.abs(values).sum(1)
+        return sums, sizes
+
+    def _along_lines(self, states: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Each line's value, from its even and from its odd nodes: `[2, states, lines]`."""
+        (cells, halvings, nodes), (shifts, weights) = self.rule, points[-2:]
+        shifts, found = (
+            np.tile(shifts / nodes, len(states)),
+            np.zeros((2, len(states), len(shifts))),
         )
-        thin = np.partition(widths, len(widths) // 10)[len(widths) // 10]
-        rule = rule._replace(halvings=int(np.clip(2 - np.log2(thin + 1e-20), 10, MOST_HALVINGS)))
-    rule = rule._replace(nodes=_FEWEST_NODES)
-    while rule.nodes < _MOST_NODES:
-        # Every other node makes a rule of its own, so twice the nodes show the noise of this one.
-        twice = rule._replace(nodes=2 * rule.nodes)
-        even, odd = sum(_along_lines(integrand, x, points, twice) for x in mixture)  # type: ignore[misc]
-        if not np.square(even - odd).sum() > _MOST_NOISE * np.square(even + odd).sum():
-            break
-        rule = twice
-    return rule
+        for gaussians in self.mixture:
+            lines = gaussians.lines(states, points[:-2])
+            pieces, steps = self.integrand.pieces(lines, cells, halvings), np.arange(nodes) / nodes
+            (values,) = self.integrand.values(lines, pieces, steps, shifts[pieces.lines])
+            for k, half in enumerate(found):
+                sums = np.bincount(pieces.lines, values[k::2].sum(0) * pieces.widths)
+                half += gaussians.weight * sums.reshape(half.shape)
+        return found * (weights / nodes)
 
-
-def _along_lines(
-    integrand: LineIntegrand, component: Component, points: np.ndarray, rule: LineRule
-) -> np.ndarray:
-    """Each line's share in the mean, from its even and from its odd nodes: `[2, lines]`."""
-    lines, (shifts, weights) = component.lines(points[:-2]), points[-2:]
-    pieces, steps = integrand.pieces(lines, *rule[:2]), np.arange(rule.nodes) / rule.nodes
-    (values,) = integrand.values(lines, pieces, steps, shifts[pieces.lines] / rule.nodes)
-    halves = [np.bincount(pieces.lines, values[k::2].sum(0) * pieces.widths) for k in (0, 1)]
-    return np.array(halves) * (weights * (component.weight / rule.nodes))
+    def _fitted_rule(self, state: np.ndarray) -> LineRule:
+        """A rule whose own noise is small beside the scatter between the lines of this state."""
+        points, rule = _points(self.integrand.fields, 0, _TRIAL_LINES, self.seed), self.rule
+        each = (self.integrand.pieces(x.lines(state, points[:-2]), *rule[:2]) for x in self.mixture)
+        widths = np.sort(np.concatenate([pieces.widths for pieces in each]))
+        halvings = np.clip(3 - np.log2(widths[len(widths) // 10] + 1e-20), 10, MOST_HALVINGS)
+        rule = LineRule(rule.cells, int(halvings), _FEWEST_NODES)
+        while rule.nodes < _MOST_NODES:
+            # Every other node makes a rule of its own, so twice the nodes show this one's noise.
+            twice = rule._replace(nodes=2 * rule.nodes)
+            even, odd = self._replace(rule=twice)._along_lines(state, points)
+            if not np.square(even - odd).sum() > _MOST_NOISE * np.square(even + odd).sum():
+                break
+            rule = twice
+        return rule
 
 
 @lru_cache(2 * _MOST_LINES // _LINES_AT_ONCE)
