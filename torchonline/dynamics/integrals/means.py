@@ -18,11 +18,9 @@ from ..state import State, dot, gram, square_root, squares
 from .jumps import generic_numbers
 from .lines import Gaussians, LineIntegrand, turned
 from .quadrature import by_quadrature
-from .sampling import LineRule, Sampler, best_lines
+from .sampling import NEGLIGIBLE, UNSURE, LineRule, Sampler, best_lines
 
 _MOST_FOR_QUADRATURE = 2  # fields
-# A mean is unknown where its error is more than this share of it, unless that error is negligible.
-_UNKNOWN, _NEGLIGIBLE = 0.1, 2e-4
 _NEIGHBOURS = 32
 _ASIDE = 0.3  # how far the lines lean towards a direction that moves every field
 
@@ -101,13 +99,13 @@ class ErrorIntegral:
         with np.errstate(all="ignore"):
             gaussians = self._gaussians(state[is_finite], rows[is_finite])
             mean, size, error = self._integrated(gaussians, _blocks(shape)[is_finite], sampling)
-            is_unsure = error > np.maximum(_UNKNOWN * size, _NEGLIGIBLE)
+            is_unsure = error > np.maximum(UNSURE * size, NEGLIGIBLE)
         is_unknown = ~np.isfinite(mean + error) | (is_unsure & (not sampling.lines))
         if is_unknown.any():
             warn(
                 f"{name} is NaN where its mean over the inputs cannot be found: the function is "
-                "not finite there, or its mean comes from very rare inputs. A chance under a "
-                "logarithm may need clamp(min=1e-300)."
+                "not finite there, changes too often, or has its mean from very rare inputs. A "
+                "chance under a logarithm may need clamp(min=1e-300)."
             )
         found[:, is_finite] = np.where(is_unknown, np.nan, [mean, error])
         return found[0], found[1]

@@ -15,16 +15,18 @@ from .lines import MOST_HALVINGS, Gaussians, LineIntegrand, turned
 
 # Errors, as shares of the mean size of the score. The second leaves room for a state's neighbours.
 _AIM, _AIM_OF_FIRST = 0.01, 0.009
+UNSURE, NEGLIGIBLE = 0.1, 2e-4  # an error is large if it is past this share and this number
 _SCRAMBLES, _STANDARD_ERRORS = 16, 4
-# These count lines. The last is for a score that has been 0 on all of them.
-_FEWEST_LINES, _FEWEST_ALONE, _MOST_LINES, _MOST_FOR_ZERO = 2**9, 2**11, 2**19, 2**12
+_FEWEST_LINES, _FEWEST_ALONE, _MOST_LINES = 2**9, 2**11, 2**18
 _TRIAL_LINES, _LINES_AT_ONCE, _MOST_NUMBERS = 2**8, 2**13, 2**23
-_CELLS, _CELLS_FOR_CURVES = 4, 96
+_CELLS, _CELLS_FOR_CURVES = 5, 95
 _FEWEST_NODES, _FIXED_NODES, _MOST_NODES = 8, 16, 256
 _MOST_NOISE = 0.01  # the variance that a line's nodes may add, over its mean square
 _MOST_RATIO = 3.0  # between the means of states that are taken as neighbours
 _DIRECTIONS = 32
-_WIDER = 0.7  # what the variances of a line's normals exceed 1 by, in all
+_WIDER = 0.7  # is shared out among the variances of a line's normals, to meet the tails more often
+_FEWEST_THAT_COUNT = 64  # of 1,024 lines. With fewer, wider normals are tried.
+_GRAZED = 0.01  # the share of a thin region along a curved jump that cells and nodes may miss
 
 
 class LineRule(NamedTuple):
@@ -33,6 +35,7 @@ class LineRule(NamedTuple):
     cells: int = _CELLS  # in which jumps are looked for
     halvings: int = MOST_HALVINGS
     nodes: int = _FIXED_NODES  # in each piece
+    variance: float = 1.0  # of the normals that are drawn for it, apart from `_WIDER`
 
 
 def best_lines(
@@ -46,7 +49,7 @@ def best_lines(
     directions = np.random.default_rng(0).standard_normal((_DIRECTIONS, len(factor)))
     directions[:, count:] = 0
     axes, numbers = turned(factor, directions), np.tile(numbers, (_DIRECTIONS, 1))
-    points = _points(len(factor), 0, _TRIAL_LINES, 0)[:-2]
+    points = _points(len(factor), 0, _TRIAL_LINES, 0)[:-1]
     lines = Gaussians(1.0, 0 * directions, axes, numbers).lines(np.arange(_DIRECTIONS), points)
     cell, places, changes = integrand.jumps(lines, _CELLS_FOR_CURVES, 20)
     is_near = abs(places) < 0.5
@@ -56,7 +59,7 @@ def best_lines(
     best = directions[(crossings.mean(0) ** 2 / (crossings + 0.1)).sum(1).argmin()]
     # A line may graze a curved jump, and then crosses it twice within one wide cell.
     found = integrand.jumps(lines, _CELLS, 20)[1]
-    is_curved = (abs(found) < 0.9).sum() < 0.999 * (abs(places) < 0.9).sum()
+    is_curved = (abs(found) < 0.9).sum() < (abs(places) < 0.9).sum() - 2
     return best / np.linalg.norm(best), LineRule(_CELLS_FOR_CURVES if is_curved else _CELLS)
 
 
@@ -87,8 +90,11 @@ class Sampler(NamedTuple):
         corrections = {lines: stages[max(stages)] - means for lines, means in stages.items()}
         ratios = (sampler._sums(states, 0, _TRIAL_LINES // 4)[1] + 1e-300) ** [[1], [-1]]
         is_near = (ratios[:, 1:] < _MOST_RATIO * ratios[:, :1]).all(0)
-        found = np.empty((3, len(others)))
+        found = np.zeros((3, len(others)))
         found[:, is_near] = sampler._refined(others[is_near], _AIM, _FEWEST_LINES, corrections)[0]
+        if sampler.rule.cells == _CELLS_FOR_CURVES:
+            for part in (first, found):
+                part[2] += _GRAZED * part[1]
         if not is_near.all():
             found[:, ~is_near] = self.to_one_percent(others[~is_near])
         return np.hstack([first, found])
@@ -106,16 +112,20 @@ class Sampler(NamedTuple):
                 total[at] += part
             stages[lines] = means = sums[at] / lines + corrections.get(lines, 0)
             found[:, at] = _, size, error = self._stated(means, sizes[at] / lines, lines)
-            may_go_on = 2 * lines <= np.where(size > 0, most, _MOST_FOR_ZERO)
-            at = at[((error > aim * size) & may_go_on) | (lines < fewest)]
+            # A tiny mean that the most lines would not resolve either is left with its error.
+            is_futile = (error * lines / most > aim * size) & (error < NEGLIGIBLE / 3)
+            is_done = ~(error > aim * size) | is_futile | (2 * lines > most)
+            at = at[~is_done | (lines < fewest)]
             done, lines = lines, 2 * lines
         return found, stages
 
     def _stated(self, means: np.ndarray, sizes: np.ndarray, lines: int) -> np.ndarray:
         """The result, from each scramble's share of the mean."""
         errors = _STANDARD_ERRORS * means.std(1, ddof=1) * _SCRAMBLES**0.5
-        # A region that no line has met does not show in the scatter.
-        return np.array([means.sum(1), sizes, errors + (sizes == 0) / (lines * self.rule.nodes)])
+        # A region that no line has met does not show in the scatter. It may be like those that few
+        # have met.
+        errors += (errors >= 3 * UNSURE * sizes) / (lines * self.rule.nodes)
+        return np.array([means.sum(1), sizes, errors])
 
     def _sums(self, states: np.ndarray, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The sums over these lines: of each scramble's values, and of all absolute values."""
@@ -132,27 +142,35 @@ class Sampler(NamedTuple):
 
     def _along_lines(self, states: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Each line's value, from its even and from its odd nodes: `[2, states, lines]`."""
-        (cells, halvings, nodes), (shifts, weights) = self.rule, points[-2:]
+        (cells, halvings, nodes, variance), count = self.rule, len(points) - 2
+        variance += _WIDER / count
+        weights = variance ** (count / 2) * np.exp(points[-2] * (1 - variance) / 2) / nodes
         shifts, found = (
-            np.tile(shifts / nodes, len(states)),
-            np.zeros((2, len(states), len(shifts))),
+            np.tile(points[-1] / nodes, len(states)),
+            np.zeros((2, len(states), len(weights))),
         )
+        points = points[:-1] * np.r_[[variance**0.5] * count, variance][:, None]
         for gaussians in self.mixture:
-            lines = gaussians.lines(states, points[:-2])
+            lines = gaussians.lines(states, points)
             pieces, steps = self.integrand.pieces(lines, cells, halvings), np.arange(nodes) / nodes
             (values,) = self.integrand.values(lines, pieces, steps, shifts[pieces.lines])
             for k, half in enumerate(found):
                 sums = np.bincount(pieces.lines, values[k::2].sum(0) * pieces.widths)
                 half += gaussians.weight * sums.reshape(half.shape)
-        return found * (weights / nodes)
+        return found * weights
 
     def _fitted_rule(self, state: np.ndarray) -> LineRule:
         """A rule whose own noise is small beside the scatter between the lines of this state."""
         points, rule = _points(self.integrand.fields, 0, _TRIAL_LINES, self.seed), self.rule
-        each = (self.integrand.pieces(x.lines(state, points[:-2]), *rule[:2]) for x in self.mixture)
+        each = (self.integrand.pieces(x.lines(state, points[:-1]), *rule[:2]) for x in self.mixture)
         widths = np.sort(np.concatenate([pieces.widths for pieces in each]))
-        halvings = np.clip(3 - np.log2(widths[len(widths) // 10] + 1e-20), 10, MOST_HALVINGS)
-        rule = LineRule(rule.cells, int(halvings), _FEWEST_NODES)
+        bits = int(np.clip(3 - np.log2(widths[len(widths) // 10] + 1e-20), 10, MOST_HALVINGS))
+        # The nodes meet a wide region that the cells have missed, so only a thin one needs many.
+        rule = LineRule(min(rule.cells, _CELLS * 2 ** (bits - 10)), bits, _FEWEST_NODES)
+        if (counting := self._replace(rule=rule)._lines_that_count(state)) < _FEWEST_THAT_COUNT:
+            for wider in (rule._replace(variance=x) for x in (2.0, 4.0, 8.0)):
+                if (more := self._replace(rule=wider)._lines_that_count(state)) > 1.5 * counting:
+                    rule, counting = wider, more
         while rule.nodes < _MOST_NODES:
             # Every other node makes a rule of its own, so twice the nodes show this one's noise.
             twice = rule._replace(nodes=2 * rule.nodes)
@@ -162,12 +180,19 @@ class Sampler(NamedTuple):
             rule = twice
         return rule
 
+    def _lines_that_count(self, state: np.ndarray) -> float:
+        """How many lines of equal values would give as sure a mean as 1,024 lines do."""
+        values = self._along_lines(state, _points(self.integrand.fields, 0, 2**10, self.seed)).sum(
+            0
+        )
+        return np.abs(values).sum() ** 2 / (np.square(values).sum() + 1e-300)
+
 
 @lru_cache(2 * _MOST_LINES // _LINES_AT_ONCE)
 def _points(fields: int, first: int, count: int, seed: int) -> np.ndarray:
-    """For each line: its normals, their squared distance, the shift of its nodes, and its weight.
+    """For each line: its normals, their squared distance, and the shift of its nodes.
 
-    The scrambles take turns. The normals are drawn too wide, so that more lines meet the tails.
+    The scrambles take turns.
     """
     parts = []
     for scramble in range(_SCRAMBLES):
@@ -175,8 +200,5 @@ def _points(fields: int, first: int, count: int, seed: int) -> np.ndarray:
         engine.fast_forward(first // _SCRAMBLES)
         parts.append(engine.draw(count // _SCRAMBLES, dtype=torch.float64).cpu().numpy())
     uniforms = np.stack(parts, 1).reshape(count, fields).T.clip(2.0**-31, 1 - 2.0**-31)
-    variance = 1 + _WIDER / (fields - 1)
-    normals = np.sqrt(variance) * scipy.special.ndtri(uniforms[:-1])
-    distances = np.square(normals).sum(0)
-    weights = variance ** (len(normals) / 2) * np.exp(distances * (1 / variance - 1) / 2)
-    return np.ascontiguousarray(np.vstack([normals, distances, uniforms[-1], weights]))
+    normals = scipy.special.ndtri(uniforms[:-1])
+    return np.ascontiguousarray(np.vstack([normals, np.square(normals).sum(0), uniforms[-1]]))
