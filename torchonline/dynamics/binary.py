@@ -6,10 +6,12 @@ weighs the tails. Weights of few different sizes also put the field on a lattice
 """
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._support.gaussian.adaptive import Unresolved
@@ -18,6 +20,7 @@ from .layout import Role
 from .model import Model
 from .network import Network
 from .task import Task
+from .variables import BUILT_IN_ERROR, ERROR_SUFFIX, error_name
 
 _MOST_BIAS = 0.025  # as a share of the error
 _GAUSSIAN = "give Gaussian fields"
@@ -64,32 +67,41 @@ def unknown_errors(model: Model, rows: Tensor) -> Iterator[tuple[str, tuple[int,
     for index, learner in enumerate(model.learners):
         student = rows_of(model, rows, index)
         place: tuple[int, ...] = (index,) if model.names else ()
-        pairs = [("eps_g", place, student, truth)]
-        pairs += [("eps_watch", (*place, k), student, other) for k, other in enumerate(watched)]
+        pairs = [("", place, student, truth)]
+        pairs += [("_watch", (*place, k), student, other) for k, other in enumerate(watched)]
         if learner.averaging_rate is not None:
-            pairs.append(("eps_average", place, rows_of(model, rows, index, Role.AVERAGE), truth))
-        for name, entry, ours, theirs in pairs:
-            # The error between linear networks needs only the fields' covariances.
-            is_exact = is_affine(ours.network) and is_affine(theirs.network)
-            if not is_exact and (cause := why_not_normal(ours, theirs)):
-                yield name, entry, cause
-                if name == "eps_g" and index in model.voters:
-                    yield from ((x, (), cause) for x in ("eps_vote", "eps_vote_error", "eps_mean"))
+            pairs.append(("_average", place, rows_of(model, rows, index, Role.AVERAGE), truth))
+        for function, (ending, entry, ours, theirs) in product(
+            [BUILT_IN_ERROR, *model.errors], pairs
+        ):
+            # The built-in error between linear networks needs only the fields' covariances.
+            is_own = function != BUILT_IN_ERROR
+            is_exact = not is_own and is_affine(ours.network) and is_affine(theirs.network)
+            if not is_exact and (cause := why_not_normal(ours, theirs, for_any_error=is_own)):
+                found = [(ending, entry)]
+                found += [("_vote", ()), ("_mean", ())] * (not ending and index in model.voters)
+                for (end, at), suffix in product(found, ("", ERROR_SUFFIX)):
+                    yield error_name(function, end) + suffix, at, cause
 
 
 def why_not_normal(
-    ours: WeightedNetwork, theirs: WeightedNetwork, least_angle: float = 1.0
+    ours: WeightedNetwork,
+    theirs: WeightedNetwork,
+    least_angle: float = 1.0,
+    for_any_error: bool = False,
 ) -> str | None:
     """Why the two networks' fields are not jointly Gaussian, or None if they nearly are.
 
-    A lattice must be fine beside the angle between them, and beside `least_angle`.
+    A lattice must be fine beside the angle between them, and beside `least_angle`. A head, and
+    with `for_any_error` the error function, may combine any fields and jump anywhere.
     """
+    is_any = for_any_error or None in (ours.network.activation, theirs.network.activation)
     (own, our_lengths), (aims, their_lengths) = (directions(x.weights) for x in (ours, theirs))
     sides = (theirs, aims, their_lengths), (ours, own, our_lengths)
     for side, unit_rows, lengths in sides:
         if _is_sparse(unit_rows, _weight_of_tails(side.network, lengths)):
             return f"too few weights of {side.name} matter for binary inputs to {_GAUSSIAN}"
-    are_paired = ours.network.readout is None and theirs.network.readout is None
+    are_paired = not is_any and ours.network.readout is None and theirs.network.readout is None
     for unit, grain in enumerate(theirs.grains):
         aim, paired = aims[..., [unit], :], [unit] if are_paired else slice(None)
         rest, sines = directions(own[..., paired, :] - (own[..., paired, :] @ aim.mT) * aim)
@@ -101,9 +113,9 @@ def why_not_normal(
         if grain:
             angle = float(sines.where(our_lengths[..., paired] > 0, 1).nan_to_num(1).min())
             # At a lattice point the mistakes of two signs cancel, but not those of other jumps.
-            if not all(side.network.curve.height_of_step for side in (ours, theirs)):
+            if is_any or not all(side.network.curve.height_of_step for side in (ours, theirs)):
                 angle = min(angle, 0.2)
-            finest = min(_finest(side.network, lengths) for side, _, lengths in sides)
+            finest = 0.0 if is_any else min(_finest(x.network, lengths) for x, _, lengths in sides)
             if grain > _MOST_BIAS * max(min(angle, least_angle), finest) ** 2:
                 return (
                     f"binary inputs put the fields of {theirs.name} on a lattice, whose steps of "
@@ -126,7 +138,7 @@ def _is_sparse(unit_rows: Tensor, weight_of_tails: float = 3.0) -> bool:
 
 
 def is_affine(network: Network) -> bool:
-    if isinstance(network.activation, str):
+    if not callable(network.activation):
         return network.activation == "linear"
     try:
         meshes = (network.curve.mesh(reach) for reach in (16.0, 2.0**16))
@@ -141,11 +153,23 @@ def _weight_of_tails(network: Network, lengths: Tensor) -> float:
         return 3.0
     known, density = lengths.nan_to_num(1).cpu().numpy(), np.exp(-(_Z**2) / 2)
     with np.errstate(all="ignore"):
-        values = network.curve(np.outer([known.min(), known.max()], _Z))
+        values = _answers(network, np.outer([known.min(), known.max()], _Z))
         values -= values[:, [len(_Z) // 2]]
         masses = (values - (values @ density)[:, None] / density.sum()) ** 2 * density
         weights = abs(masses @ (_Z**4 - 6 * _Z**2 + 3)) / masses.sum(1)
     return float(np.nan_to_num(weights).max(initial=3))
+
+
+def _answers(network: Network, fields: np.ndarray) -> np.ndarray:
+    """A row for each row of `fields`, and for a head also for each output and direction.
+
+    A head is tried along each field alone, and along all of them together.
+    """
+    if network.activation is not None:
+        return network.curve(fields)
+    ways = np.r_[np.eye(network.units), np.ones((1, network.units))]
+    given = torch.from_numpy(fields[..., None] * ways[:, None, None]).to(network.device)
+    return network.respond(given).mT.flatten(0, -2).cpu().numpy()
 
 
 def _finest(network: Network, lengths: Tensor) -> float:

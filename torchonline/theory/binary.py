@@ -27,7 +27,9 @@ def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str 
     task = model.task
     students = [binary.rows_of(model, rows, i) for i in range(len(model.learners))]
     teachers = [binary.truth_of(model, rows), *binary.watched_of(task)]
-    is_linear = all(binary.is_affine(x.network) for x in (*students, *teachers))
+    is_linear = not model.errors and all(
+        binary.is_affine(x.network) for x in (*students, *teachers)
+    )
     if is_linear and not fluctuations and all(map(_needs_only_covariances, model.lessons)):
         return None
     shown, grains = task.teacher_rows[task.shown_rows], binary.grains(task)
@@ -50,7 +52,8 @@ def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str 
     ]
     for ours, theirs in pairs:
         coarse = np.where(theirs.grains * model.size > _DENSE_GRAIN, theirs.grains, 0)
-        if cause := binary.why_not_normal(ours, theirs._replace(grains=coarse), _LEAST_ANGLE):
+        coarser = theirs._replace(grains=coarse)
+        if cause := binary.why_not_normal(ours, coarser, _LEAST_ANGLE, bool(model.errors)):
             return cause
     return None
 
