@@ -1,5 +1,6 @@
 """How often a rule is traced and compiled, and what happens when it cannot be."""
 
+import copy
 import gc
 import os
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from compiled_cases import checked
-from problems import Formula, Margin, fit, linear, run_python, single
+from problems import Formula, Margin, assert_mean, fit, linear, run_python, single
 
 import torchonline as to
 from torchonline.compiler import cpu, operations, trace, tracer
@@ -192,15 +193,12 @@ def module_lengths(monkeypatch):
     return lengths
 
 
-@pytest.mark.parametrize("engine", ["overlap", "weights"])
-def test_a_long_rule_is_compiled_in_short_parts(engine, module_lengths):
+def test_a_long_rule_is_compiled_in_short_parts(module_lengths):
     torch.manual_seed(0)
-    long = fit(single(), chain(760), engine=engine, backend="compiled")
+    long = fit(single(), chain(760), backend="compiled")
     assert max(module_lengths) < 4000 < sum(module_lengths) / 2
     torch.manual_seed(0)
-    np.testing.assert_array_equal(
-        long.simulation.R, fit(single(), chain(0), engine=engine).simulation.R
-    )
+    np.testing.assert_array_equal(long.simulation.R, fit(single(), chain(0)).simulation.R)
 
 
 def test_past_a_size_only_an_explicit_choice_compiles(monkeypatch):
@@ -208,3 +206,27 @@ def test_past_a_size_only_an_explicit_choice_compiles(monkeypatch):
     with pytest.warns(UserWarning, match=r"it has \d+ operations.*backend='compiled'"):
         assert fit(single(), chain(20), 0.1).backend == "torch"
     assert fit(single(), chain(20), 0.1, backend="compiled").backend == "compiled"
+
+
+@pytest.mark.parametrize("engine", ["overlap", "weights"])
+def test_many_learners_are_compiled_in_short_parts(engine, module_lengths):
+    """They start alike and see the same examples, so each must end as the first does."""
+    student, teacher = single(130)
+    students = {str(k): copy.deepcopy(student) for k in range(30)}
+    rule = to.Momentum(to.AdaTron(0.5), 0.5)
+    R = fit((students, teacher), rule, 0.5, [0.5], engine=engine, backend="compiled").simulation.R
+    assert max(module_lengths) < 6000 < sum(module_lengths)
+    assert R.min() > 0 and np.ptp(R.values) < 1e-12
+
+
+@pytest.mark.parametrize("engine", ["overlap", "weights"])
+def test_one_of_many_clusters_is_picked_by_its_prior(engine, module_lengths):
+    """Hebbian learning adds the mean of each cluster as often as that is picked."""
+    priors = np.arange(70.0) % 3 + 3 * (np.arange(70) == 69)
+    clusters = to.Clusters(np.eye(70, 80), labels=np.ones(70), priors=priors, variances=1e-12)
+    student = to.Student(80)
+    student.weight.data.zero_()
+    result = fit((student, clusters), to.Hebbian(1.0), 50, [50], engine=engine, replicas=40)
+    shares = result.simulation.R_matrix.values[:, 0, 0] / 50
+    assert_mean(shares, priors / priors.sum())
+    assert max(module_lengths) < 4000

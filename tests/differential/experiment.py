@@ -6,6 +6,7 @@ import numpy as np
 import plain_simulator as plain
 import torch
 from features import MEMBERS, episode_length
+from torch import nn
 
 import torchonline as to
 
@@ -122,6 +123,10 @@ def extended(rule, twin):
     return kinds[twin.length > 0](rule, twin)
 
 
+def log_cosh(output, target):
+    return (output - target).cosh().log().sum(-1)
+
+
 RULES = {  # the library's for a plain one, and a rate that is stable at these sizes
     "hebbian": (lambda r: to.Hebbian(r.eta), 0.8),
     "perceptron": (lambda r: to.PerceptronRule(r.eta), 1.0),
@@ -130,6 +135,7 @@ RULES = {  # the library's for a plain one, and a rate that is stable at these s
     "mistake": (lambda r: Mistake(r.eta), 1.0),
     "cautious": (lambda r: Cautious(r.eta), 1.0),
     "gradient": (lambda r: to.GradientRule(r.eta, readout_eta=r.readout_eta), 0.3),
+    "log cosh": (lambda r: to.GradientRule(r.eta, readout_eta=r.readout_eta, loss=log_cosh), 0.6),
     "snp": (lambda r: to.SNP(r.eta, 0.1), 0.1),
     "dnp": (lambda r: to.DNP(r.eta, 0.1, gamma=2.0), 0.08),
 }
@@ -161,10 +167,12 @@ def make_network(kind, c, rng, units, towards=0.0, **options):
     weight += towards
     weight *= rng.uniform(0.6, 1.3, (units, 1)) / np.linalg.norm(weight, axis=1, keepdims=True)
     readout = rng.uniform(0.4, 1, units) if c.readout else None
-    activation = torch.tanh if c.activation == "tanh" else c.activation
-    module = kind(
-        c.size, units, activation=activation, readout=readout, dtype=torch.float64, **options
-    )
+    top = {"activation": torch.tanh if c.activation == "tanh" else c.activation, "readout": readout}
+    if c.activation == "head":
+        layers = nn.Linear(units, 2), nn.Tanh(), nn.Linear(2, 1, bias=False)
+        top, readout = {"head": nn.Sequential(*layers)}, rng.uniform(-0.5, 1.2, 2 * units + 4)
+        nn.utils.vector_to_parameters(torch.tensor(readout), top["head"].parameters())
+    module = kind(c.size, units, dtype=torch.float64, **top, **options)
     module.weight.data.copy_(torch.from_numpy(weight))
     readout = None if readout is None else readout[None]
     return module, plain.Network(weight[None], c.activation, readout, **options)

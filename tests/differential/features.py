@@ -143,7 +143,8 @@ OPTIONS = [
 def replicas(c):
     """As many as take about the same time."""
     work = (c.size**2 + 100) * c.learners * c.units
-    return 1000 if c.activation == "tanh" else min(max(1_600_000 // work, 1500), 10_000)
+    by_integration = {"tanh": 1000, "head": 400}  # for which `eps_g` takes most of the time
+    return by_integration.get(c.activation, min(max(1_600_000 // work, 1500), 10_000))
 
 
 # Chance seldom makes these, in which several mixing units need rotations of each triangular P.
@@ -153,12 +154,18 @@ _MIXING |= {"later_fit": "same"}  # which needs no second kernel
 _LEVELS = _MIXING | {"inputs": "two levels", "other_width": True, "learners": 1}
 # Training sets, whose labels must keep their noise and their member.
 _SETS = {"teacher_noise": 0.3, "later_fit": "same"}
+# Heads of two layers. Each error is an integral for every replica, so few are asked for.
+_HEAD = {"activation": "head", "units": 2, "watches": False, "votes": False, "average_rate": 0.0}
+_TRAINED_HEAD = _HEAD | {"readout": "trained", "rule": "log cosh", "learners": 2, "tutors": "one"}
+_FIXED_HEAD = _HEAD | {"readout": "fixed", "rule": "dnp", "learners": 1, "task": "ensemble"}
 CHOSEN = [
     _LEVELS | {"path": ("overlap", "compiled"), "episode": 0, "average_rate": 2.5},
     _LEVELS | {"path": ("overlap", "torch"), "episode": 3, "average_rate": 0.0},
     _MIXING | {"path": ("overlap", "compiled"), "inputs": "gaussian", "learners": 2, "episode": 4},
     _SETS | {"path": ("weights", "compiled"), "task": "shuffled", "inputs": "shuffled set"},
     _SETS | {"path": ("weights", "torch"), "task": "ensemble", "inputs": "random set"},
+    _TRAINED_HEAD | {"path": ("overlap", "compiled"), "task": "drifting", "later_fit": None},
+    _FIXED_HEAD | {"path": ("weights", "compiled"), "later_fit": "teacher"},
 ]
 
 

@@ -21,8 +21,8 @@ ACTIVATIONS = {  # each with its slope
 @dataclass
 class Network:
     weight: np.ndarray  # [replicas or 1, units, N]
-    activation: str
-    readout: np.ndarray | None = None  # [replicas or 1, units]
+    activation: str  # or "head", for the output v · tanh(A u + b) with two hidden units
+    readout: np.ndarray | None = None  # [replicas or 1, units], or A, b and v of a head
     noise_var: float = 0.0
     flip_prob: float = 0.0
     spherical: bool = False
@@ -36,7 +36,26 @@ class Network:
         """`[replicas, inputs, units]`, for x of the shape `[replicas, inputs, N]`."""
         return x @ self.weight.mT
 
+    def layers(self, fields):
+        """A head's A, v and hidden values."""
+        A, b, v = np.split(self.readout[:, None], [-4, -2], -1)
+        A = A.reshape(len(A), 2, -1)
+        return A, v, np.tanh(fields @ A.mT + b)
+
+    def slopes(self, fields):
+        """Of the output, by the fields and by the readout."""
+        if self.activation != "head":
+            hidden, slope = (function(fields) for function in ACTIVATIONS[self.activation])
+            return slope * (1 if self.readout is None else self.readout[:, None]), hidden
+        A, v, hidden = self.layers(fields)
+        by_b = v * (1 - hidden**2)
+        by_A = (by_b[..., None] * fields[..., None, :]).reshape(*fields.shape[:2], -1)
+        return by_b @ A, np.concatenate([by_A, by_b, hidden], -1)
+
     def respond(self, fields):
+        if self.activation == "head":
+            _, v, hidden = self.layers(fields)
+            return hidden @ v.mT
         hidden = ACTIVATIONS[self.activation][0](fields)
         return hidden if self.readout is None else hidden @ self.readout[..., None]
 
@@ -88,10 +107,11 @@ class Signals:
     rng: np.random.Generator
 
 
-def gradient(s):
-    slope = ACTIVATIONS[s.student.activation][1](s.field)
-    readout = 1 if s.student.readout is None else s.student.readout[:, None]
-    return (s.target - s.output) * slope * readout
+DESCENTS = {"gradient": lambda gap: gap, "log cosh": np.tanh}  # −∂loss/∂output, by target − output
+
+
+def gradients(s, name):
+    return [DESCENTS[name](s.target - s.output) * x for x in s.student.slopes(s.field)]
 
 
 def node_perturbation(s, variance, gamma):
@@ -118,7 +138,7 @@ MODULATIONS = {  # f for η = 1
     ),
     "mistake": lambda s: (s.target - s.output) / 2,
     "cautious": cautious,
-    "gradient": gradient,
+    **{name: lambda s, name=name: gradients(s, name)[0] for name in DESCENTS},
     "snp": lambda s: node_perturbation(s, 0.1, 0.0),
     "dnp": lambda s: node_perturbation(s, 0.1, 2.0),
 }
@@ -185,8 +205,7 @@ class Learner:
         self.agreements.append((s.target * s.output > 0).mean(-1, keepdims=True))
         self.shrinkage += (rule.decay + 0.6 * (1 - mask[..., None])) / size
         if rule.readout_eta:
-            g = (s.target - s.output) * ACTIVATIONS[self.student.activation][0](s.field)
-            self.readout_change += scale * rule.readout_eta * g[:, 0]
+            self.readout_change += scale * rule.readout_eta * gradients(s, rule.name)[1][:, 0]
 
     def end_batch(self, examples):
         student, rule, changes = self.student, self.rule, self.changes

@@ -136,7 +136,12 @@ class Engine(ABC):
         self.rescaling = rescaling.rescaling_for(model)
         roles = Role.STUDENT, Role.BATCH, Role.VELOCITY, Role.AVERAGE
         kinds = [of_role(model.row_places, role) for role in roles]
-        self.ties = RowTies(start.rows.weight, model.fixed_rows, kinds)
+        heads = [
+            start.scalars[:, model.readout_of(index)]
+            for index, learner in enumerate(model.learners)
+            if learner.student.activation is None and learner.trains_readout
+        ]
+        self.ties = RowTies(start.rows.weight, model.fixed_rows, kinds, heads)
         self.ties.restore(self.form.starting_rows, self.form.fixed)
 
     def __reduce__(self) -> tuple[Any, ...]:

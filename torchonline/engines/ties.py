@@ -3,7 +3,8 @@
 Such rows are *tied*. That state may be unstable, as on a committee's plateau, and then one rounding
 error would end it. Torch's matrix products and vector loops round equal rows differently, so its
 engines restore the ties at intervals. The kernels treat equal rows alike to the bit, and need to do
-that only for a rule with `mixing` or `s.Q_matrix`, where each unit sums its terms in another order.
+that only for a head, or a rule with `mixing` or `s.Q_matrix`, where each unit may sum or multiply
+its terms in another order.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,21 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.code import F64, Array, Code, Index, Lanes, constant, fma, where
+from ..compiler.code import F64, Array, Index, Lanes, constant, fma, where
 
 REJOIN_PERIOD = 4  # examples; in so few, no instability takes a rounding error past _ROUNDING
 _ROUNDING = 1e-13  # as a share of a row's length
+_FEW_SCALARS = 32
 
 
 class RowTies:
     """Which of `rows`, `[replicas, rows, N]`, equal an earlier one or one of the `fixed` rows.
 
     Each of `kinds` is a slice of rows, and only rows of one kind are compared with each other. The
-    first kind, the students', is also compared with the fixed rows. The object is false if that
-    kind has no ties.
+    first kind, the students', is also compared with the fixed rows. `heads` has the parameters
+    of each trained head, `[replicas, count]`, whose hidden units may be tied where no rows are. The
+    object is false if neither the students' rows nor those have ties.
     """
 
-    def __init__(self, rows: Tensor, fixed: Tensor, kinds: list[slice]) -> None:
+    def __init__(
+        self, rows: Tensor, fixed: Tensor, kinds: list[slice], heads: Sequence[Tensor] = ()
+    ) -> None:
+        self._in_heads = any(bool((x.abs().sort(-1).values.diff() == 0).any()) for x in heads)
         count = len(fixed)
         allowed = torch.zeros(rows.shape[1], count + rows.shape[1], dtype=torch.bool, device="cpu")
         allowed[kinds[0], :count] = True
@@ -42,7 +48,7 @@ class RowTies:
         self._allowed = allowed
 
     def __bool__(self) -> bool:
-        return self._exist
+        return self._exist or self._in_heads
 
     def pairs(self) -> tuple[tuple[int, int], ...]:
         """Each tied moving row with each earlier moving row that it is tied to, in order."""
@@ -63,7 +69,7 @@ class RowTies:
 
         There may be thousands, so they are sorted by size, and only neighbours are compared.
         """
-        if self._exist and scalars.shape[1]:
+        if self and scalars.shape[1]:
             sizes, order = scalars.abs().sort(-1)
             is_near = sizes[:, 1:] - sizes[:, :-1] <= _ROUNDING * sizes[:, :-1]
             group = torch.nn.functional.pad((~is_near).cumsum(-1), (1, 0))
@@ -73,7 +79,7 @@ class RowTies:
 
 
 def rejoin_in_kernel(
-    code: Code,
+    example: Lanes,
     pairs: Sequence[tuple[int, int]],
     row: Callable[[Index], tuple[Array, Index]],
     scalars: Array,
@@ -83,13 +89,15 @@ def rejoin_in_kernel(
 
     `row(i)` gives row i and how many of its entries can differ from 0.
     """
-    with code.unrolling(False):
+    with (code := example.code).unrolling(False):
         table = code.table(np.array(pairs))
         for pair in code.rolled(0, len(pairs)):
             _rejoin(row(table[2 * pair + 1])[0], *row(table[2 * pair]))
-        for i in code.rolled(1, count):
-            for j in code.rolled(0, i):
-                _rejoin(scalars + j, scalars + i, 1)
+        # All pairs are compared, so many scalars are rejoined less often.
+        with code.when(example % (REJOIN_PERIOD * (1 + count // _FEW_SCALARS)) == 0):
+            for i in code.rolled(1, count):
+                for j in code.rolled(0, i):
+                    _rejoin(scalars + j, scalars + i, 1)
 
 
 def _rejoin(earlier: Array, row: Array, length: Index) -> None:

@@ -40,6 +40,8 @@ from .passes import fill
 from .random_numbers import around_circle, radius
 from .spec import KernelSpec
 
+_MOST_COMPARED = 64  # clusters; among more, halving finds the picked one sooner
+
 
 def input_table(model: Model, form: WeightForm) -> Tensor:
     """The numbers that describe the inputs to a kernel.
@@ -84,11 +86,17 @@ class PickedCluster:
 
     def __init__(self, code: Code, spec: KernelSpec, table: Array, pick: Lanes) -> None:
         self._code, self._spec, self._table, length = code, spec, table, _cluster_length(spec)
-        (self.number,) = code.accumulate(
-            [constant(code, 0, I64, pick.width)],
-            spec.views.count - 1,
-            lambda c, number: [number + (pick >= table[c * length]).to(I64)],
-        )
+        bounds, self.number = spec.views.count - 1, constant(code, 0, I64, pick.width)
+        if bounds <= _MOST_COMPARED:
+            (self.number,) = code.accumulate(
+                [self.number],
+                bounds,
+                lambda c, number: [number + (pick >= table[c * length]).to(I64)],
+            )
+        else:  # a binary search
+            for digit in reversed(range(bounds.bit_length())):
+                tried = smaller(self.number + (1 << digit), bounds)
+                self.number = where(pick >= table[(tried - 1) * length], tried, self.number)
         self._first = self.number * length
 
     @property

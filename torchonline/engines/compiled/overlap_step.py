@@ -122,7 +122,7 @@ class OverlapStep:
         self._rescale_rows(example)
         for _ in code.once_if(bool(spec.ties) and example % REJOIN_PERIOD == 0):
             scalars = self.state + spec.layout.scalars.start, len(spec.layout.scalars)
-            rejoin_in_kernel(code, spec.ties, self._row, *scalars)
+            rejoin_in_kernel(example, spec.ties, self._row, *scalars)
         slots = self._scratch(spec.layout.slots, self._constants)
         self._shape_input(slots, z)
         self._write_signals(slots, z, example)
@@ -131,7 +131,7 @@ class OverlapStep:
         if spec.row_layout.drifting:
             work = self._scratch(spec.layout.drift)
             drift = OverlapDrift(code, spec, self.state, work, self._dot)
-            for a in range(drift.count):
+            for a in code.in_parts(range(drift.count)):
                 drift.draw(a, own := extra_draw(a), own[2 * DrawCounts.extra(spec).pairs])
             drift.turn(slots[spec.program.frame.shares[-1]])
 

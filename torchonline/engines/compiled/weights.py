@@ -5,6 +5,7 @@ until the next input is drawn, and then one pass over a few rows both updates th
 fields.
 """
 
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import groupby
 
@@ -13,7 +14,19 @@ import torch
 from torch import Tensor
 
 from ...compiler import cpu
-from ...compiler.code import F32, F64, I64, Array, Code, Index, Lanes, LoopVariable, constant, sqrt
+from ...compiler.code import (
+    F32,
+    F64,
+    I64,
+    Array,
+    Code,
+    Index,
+    Item,
+    Lanes,
+    LoopVariable,
+    constant,
+    sqrt,
+)
 from ...compiler.primitives import Registers
 from ...dynamics.example import Example
 from ...dynamics.layout import RowBlock
@@ -122,7 +135,7 @@ class _WeightsStep:
         """
         code, size, width = self.code, self.size, self.spec.views.width
         fields, paired = self.slots + self.frame.fixed_field.start, 0
-        for block, sources in self.spec.row_layout.with_columns():
+        for block, sources in self._in_parts(self.spec.row_layout.with_columns()):
             if block.rows.stop <= self.spec.row_layout.kept_inputs:
                 self._keep_input(block, is_pending, last)
                 continue
@@ -136,6 +149,11 @@ class _WeightsStep:
             paired = min(width, paired + len(block.rows))
         for i in code.rolled(paired, width):
             fields[i] = dot(shown + i * size, x, size)
+
+    def _in_parts(self, items: Iterable[Item]) -> Iterator[Item]:
+        """`Code.in_parts`, also in unrolled code, since only the model's own is in registers."""
+        with self.code.unrolling(False):
+            yield from self.code.in_parts(items)
 
     def _keep_input(self, block: RowBlock, is_pending: Lanes, last: Array) -> None:
         """Update the rows that keep an episode's inputs. They need no fields."""
@@ -219,11 +237,11 @@ class _WeightsStep:
                 take(share, self.weight + (rows.start + n) * size)
         return (kept.value, step), moves.value
 
-    def rejoin_ties(self, x: Array) -> None:
+    def rejoin_ties(self, x: Array, example: Lanes) -> None:
         """Make tied rows and their scalars equal again, and take the rows' fields anew."""
         spec, size = self.spec, self.size
         scalars = self.state + spec.layout.scalars.start, len(spec.layout.scalars)
-        rejoin_in_kernel(self.code, spec.ties, lambda i: (self.weight + i * size, size), *scalars)
+        rejoin_in_kernel(example, spec.ties, lambda i: (self.weight + i * size, size), *scalars)
         for i in self.code.rolled(spec.row_layout.kept_inputs, spec.rows):
             self.slots[self.frame.field.start + i] = dot(self.weight + i * size, x, size)
 
@@ -325,7 +343,7 @@ class _WeightsStep:
         with code.unrolling(False):
             write_overlaps_of_units(code, spec, slots, covariance)
         column, others = frame.R.start, self.weight if spec.row_layout.drifting else self.fixed
-        for moving, other, length in spec.row_layout.overlaps:
+        for moving, other, length in self._in_parts(spec.row_layout.overlaps):
             for i in code.rolled(0, length):
                 rows = self.weight + (moving + i) * size, others + (other + i) * size
                 slots[column + i] = self._covariance(memory, *rows)
@@ -377,7 +395,7 @@ def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
                 with code.when(example % spec.rescaling.period == 0):
                     step.rescale_rows(memory, x)
                 for _ in code.once_if(bool(spec.ties) and example % REJOIN_PERIOD == 0):
-                    step.rejoin_ties(x)
+                    step.rejoin_ties(x, example)
                 step.write_signals(memory, key)
                 if stored:
                     step.write_stored_label(labels, own_key, number)

@@ -36,7 +36,10 @@ class TorchEngine(Engine):
         # and its time, and a graph has a copy of some examples.
         each = 2 * numbers + replicas * (model.views.width + 4)
         in_graph = GRAPH_LENGTH * (model.device.type == "cuda" and length >= GRAPH_LENGTH)
-        return super().bytes_needed(model, replicas) + 8 * (length * each + in_graph * numbers)
+        scalars = 8 * replicas * model.scalars  # with their changes, and autograd's copies
+        return super().bytes_needed(model, replicas) + 8 * (
+            length * each + in_graph * numbers + scalars
+        )
 
     @classmethod
     def _block_size(cls, model: Model, replicas: int) -> tuple[int, int]:
