@@ -284,8 +284,8 @@ def test_a_compiled_replica_is_the_same_among_any_number(engine, problem, rule):
         torch.manual_seed(0)
         return fit(problem(), rule, replicas=replicas, engine=engine).simulation.eps_g.values
 
-    most = run(45)
-    for replicas in (1, 3, 17):
+    most = run(1003)
+    for replicas in (1, 3, 17, 45):
         np.testing.assert_allclose(run(replicas), most[:replicas], rtol=1e-13)
 
 

@@ -30,6 +30,7 @@ from .random_numbers import (
 from .spec import KernelSpec, in_blocks
 
 _WIDE, _NARROW = 16, 4
+_MANY_GROUPS = 30
 
 
 class CompiledOverlap(CpuEngine):
@@ -129,6 +130,8 @@ def _widest(spec: KernelSpec) -> int:
 
 def _widths(wide: int, replicas: range) -> list[tuple[range, int]]:
     """The replicas in slices, each with its lanes: wide first, then narrower for what is left."""
+    if len(replicas) > _MANY_GROUPS * wide:  # a few idle lanes cost less than a second kernel
+        return [(replicas, wide)]
     parts = []
     for width, worth_a_group in ((wide, max(2, wide - _NARROW + 1)), (_NARROW, 2), (1, 1)):
         rest = len(replicas) % width
