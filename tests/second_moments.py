@@ -78,12 +78,17 @@ def errors(case, times):
     end[[SUM, TUTOR_SUM]] = 0
     fading = np.where(eye[TRUTH] + eye[TRUTH, :, None] == 1, 1 - case.drift / n, 1)
 
-    G, found = starting_rows() @ starting_rows().T, []
-    for example in range(round(times[-1] * n) + 1):
-        found.append([(G[i, i] - 2 * G[i, TRUTH] + 1) / 2 for i in (TUTOR, STUDENT, AVERAGE)])
-        G = G + (A @ G + G @ A.T + noise) / n + (n + 2) / n**2 * A @ G @ A.T
-        G = fading * (end @ G @ end.T if (example + 1) % case.batch == 0 else G)
-    return np.array(found)[np.rint(np.multiply(times, n)).astype(int)]
+    # An example maps G to G + (A G + G Aᵀ + noise)/N + (N + 2) A G Aᵀ/N². Here G is flattened.
+    step = np.eye(49) + (np.kron(A, eye) + np.kron(eye, A)) / n + (n + 2) / n**2 * np.kron(A, A)
+    fading, noise, end = fading.ravel(), noise.ravel() / n, np.kron(end, end)
+
+    examples = np.rint(np.multiply(times, n)).astype(int)
+    grams = [(starting_rows() @ starting_rows().T).ravel()]
+    for example in range(examples[-1]):
+        G = step @ grams[-1] + noise
+        grams.append(fading * (end @ G if (example + 1) % case.batch == 0 else G))
+    G, rows = np.reshape([grams[k] for k in examples], (-1, 7, 7)), [TUTOR, STUDENT, AVERAGE]
+    return (G[:, rows, rows] - 2 * G[:, rows, TRUTH] + 1) / 2
 
 
 def limit(case, times):

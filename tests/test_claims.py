@@ -26,6 +26,7 @@ ONE_TEACHERS_ERROR = np.arccos(R_B) / np.pi
 TIMES = np.append(0, np.geomspace(0.1, 2000, 400))
 FOREVER = 1e7
 OUTPUT_COUNTS = (1, 3, 5, 8)
+pytestmark = pytest.mark.usefixtures("without_error_estimate")
 
 
 def ensemble(count: int = 10, q: float = 0.49) -> Setting:

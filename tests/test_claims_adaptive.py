@@ -31,6 +31,7 @@ def test_a_slow_baseline_leaves_less_error_than_a_fast_one_and_than_snp_and_dnp(
     assert steady(0.1) < dnp < snp and dnp == pytest.approx(steady(1.0), 0.02)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_an_adaptive_rate_reaches_one_over_t():
     rule = adaptive_rate.AdaptiveRate()
     result = adaptive_rate.train(rule, points=3, **RUNS)
@@ -40,6 +41,7 @@ def test_an_adaptive_rate_reaches_one_over_t():
     assert (late.t * late.rule_state).item() == pytest.approx(c, 0.02)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_sangers_rule_finds_the_stronger_spike_first_and_with_its_first_unit():
     result = two_spikes.trainer(**RUNS).fit(two_spikes.T_MAX, times=[0, 6, 40])
     for name in two_spikes.OVERLAPS:
@@ -53,10 +55,15 @@ def test_sangers_rule_finds_the_stronger_spike_first_and_with_its_first_unit():
 
 def test_longer_episodes_learn_more_slowly_and_queries_need_fewer_labels():
     def final_errors(rule, t):
-        result = episodes.trainer(rule, **RUNS).fit(t, times=2)
-        assert_mean(result.simulation.eps_g, result.theory.eps_g)
-        return result.simulation.eps_g[:, -1]
+        return episodes.trainer(rule, theory=None, **RUNS).fit(t, times=2).simulation.eps_g[:, -1]
 
     short, long = (final_errors(episodes.Rewarded(length), 20) for length in (1, 3))
     random, chosen = (final_errors(episodes.Query(count), 5 * count) for count in (1, 2))
     assert in_standard_errors(long - short) > 4 and in_standard_errors(random - chosen) > 4
+
+
+@pytest.mark.parametrize("rule", [episodes.Rewarded(3), episodes.Query(3)], ids=repr)
+def test_runs_of_episodes_follow_the_theory(rule):
+    result = episodes.trainer(rule, **RUNS).fit(2, times=2)
+    for name in ("eps_g", "Q"):
+        assert_mean(result.simulation[name], result.theory[name])

@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from experiments.beyond import best_learning, best_perturbation, spread
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_under_an_ensemble_the_best_rule_beats_hebbian_learning_and_that_every_schedule():
     finals = []
     for student, teachers, rule in best_learning.contenders().values():
@@ -25,6 +26,7 @@ def test_under_an_ensemble_the_best_rule_beats_hebbian_learning_and_that_every_s
     assert finals == sorted(finals, reverse=True)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_with_their_best_schedules_snp_leads_at_first_and_dnp_in_the_end():
     curves = {}
     for name, c, beta in (("SNP", 5, 3 * 35 * 0.01 / 8), ("DNP", 8, 3 * 20 * 0.01 / 8)):

@@ -22,6 +22,7 @@ def students_lead(curves):
 
 class TestMovingTeacher:
     @pytest.mark.parametrize(("eta", "sign"), [(0.3, 1), (1.2, -1)])
+    @pytest.mark.usefixtures("without_error_estimate")
     def test_a_slow_linear_student_beats_it_and_a_fast_one_does_not(self, eta, sign):
         result = moving_teacher.linear(eta, **RUNS).fit(40, times=2)
         end, theory = result.simulation.isel(t=-1), result.theory.isel(t=-1)
@@ -36,9 +37,12 @@ class TestMovingTeacher:
         np.testing.assert_allclose(theory.eps_g, [bb / 2, jj / 2], rtol=1e-6)
 
     def test_under_a_non_monotonic_truth_a_slow_student_beats_it_for_a_while(self):
-        result = moving_teacher.non_monotonic(0.05, 150, **RUNS)
+        late = moving_teacher.non_monotonic(0.05, theory=None, **RUNS).fit(150, times=2)
+        assert in_standard_errors(students_lead(late.simulation.isel(t=-1))) > 4
+
+    def test_under_a_non_monotonic_truth_the_runs_follow_the_theory(self):
+        result = moving_teacher.non_monotonic(0.05, **RUNS).fit(30, times=2)
         end, theory = result.simulation.isel(t=-1), result.theory.isel(t=-1)
-        assert in_standard_errors(students_lead(end)) > 4
         assert_mean(end.eps_g, theory.eps_g, 2 / moving_teacher.N + result.theory.error_estimate)
 
         # The chance of disagreeing, counted on plain Gaussian fields.
@@ -52,6 +56,7 @@ class TestMovingTeacher:
         assert chance == pytest.approx(wrong.mean(), abs=4 * wrong.std() / 1000)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_the_vote_gains_most_with_adatron_and_least_with_hebbian_learning():
     results = [vote.voters(rule, **RUNS).fit(10, times=2) for rule in vote.RULES.values()]
     predicted = [vote.share_left(result.theory)[-1] for result in results]
@@ -63,6 +68,7 @@ def test_the_vote_gains_most_with_adatron_and_least_with_hebbian_learning():
         assert_mean(found, expected, 2 / vote.N)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 class TestMutualLearning:
     @pytest.mark.parametrize("eta", [0.1, 0.5])
     def test_linear_students_end_at_their_mean_weights(self, eta):
@@ -85,6 +91,7 @@ class TestMutualLearning:
         assert in_standard_errors(gains[0] - gains[1]) > 4
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 class TestTracking:
     @staticmethod
     def steady_error(eta, decay):
@@ -108,6 +115,7 @@ class TestTracking:
         assert in_standard_errors(best[0] - best[1]) > 4
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 class TestBatchSize:
     @staticmethod
     def updates(size, factor=1.0, **options):
@@ -124,6 +132,7 @@ class TestBatchSize:
         assert all(self.updates(size, factor)[1] > predicted for factor in (0.9, 1.1))
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_the_escape_from_a_random_start_takes_a_time_that_grows_as_ln_n():
     sizes, growth = (300, 10_000), 4 * escape.ETA - 24 * escape.ETA**2
     small, large = (

@@ -28,6 +28,7 @@ def test_a_power_law_spectrum_gives_the_exponent_one_minus_one_over_alpha(alpha)
     assert "do not concentrate" in result.theory_note
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_digits_are_easier_than_gaussians_with_their_covariance_and_ever_more_so():
     images = digits.centred(digits.load_images())
     teacher, times = to.Teacher(64), [1, 2, 4, 8, 2560, 3072, 3584, 4096]
@@ -49,6 +50,7 @@ def test_digits_are_easier_than_gaussians_with_their_covariance_and_ever_more_so
 
 
 @pytest.mark.parametrize("eta", [0.5, 1.3, 3.0])
+@pytest.mark.usefixtures("without_error_estimate")
 def test_ojas_rule_finds_the_spike_below_its_critical_rate(eta):
     result = spike.trainer(eta, **RUNS).fit(20, times=5)
     assert_mean(result.simulation.m, result.theory.m)
@@ -56,10 +58,16 @@ def test_ojas_rule_finds_the_spike_below_its_critical_rate(eta):
 
 
 def test_one_unit_cannot_learn_the_xor_and_two_layers_can():
-    results = {name: xor.trainer(name, **RUNS).fit(20, times=3) for name in xor.STUDENTS}
-    for result in results.values():
-        floor = 1 / xor.N + result.theory.error_estimate
-        assert_mean(result.simulation.eps_g, result.theory.eps_g, floor)
-    linear, one, eight = (x.simulation.eps_g[:, -1] for x in results.values())
+    linear, one, eight = (
+        xor.trainer(name, theory=None, **RUNS).fit(20, times=2).simulation.eps_g[:, -1]
+        for name in xor.STUDENTS
+    )
     # A linear unit's errors on opposite clusters add up, and a ReLU is 0 on one of each pair.
     assert linear.min() >= 0.5 and one.min() > 0.375 and eight.max() < 0.1
+
+
+@pytest.mark.parametrize("name", xor.STUDENTS)
+def test_runs_on_the_xor_follow_the_theory(name):
+    result = xor.trainer(name, **RUNS).fit(5, times=3)
+    floor = 1 / xor.N + result.theory.error_estimate
+    assert_mean(result.simulation.eps_g, result.theory.eps_g, floor)

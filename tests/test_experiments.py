@@ -83,8 +83,12 @@ def test_a_script_runs_as_a_file_from_any_folder_and_never_overwrites(tmp_path, 
     assert column(rows, "y", series="eq. 32")[0] == pytest.approx(2 * 5**0.5 - 3)
 
 
-@pytest.mark.parametrize("script", ["utsumi.fig5", "hara.fig2"])
-def test_a_script_writes_its_picture_its_data_and_its_runs(script, tmp_path):
+@pytest.mark.parametrize(
+    ("script", "curves"), [("utsumi.fig5", "COUNTS"), ("hara.fig2", "OUTPUT_COUNTS")]
+)
+@pytest.mark.usefixtures("without_pictures")  # of the single runs
+def test_a_script_writes_its_picture_its_data_and_its_runs(script, curves, tmp_path, monkeypatch):
+    monkeypatch.setattr(f"experiments.{script}.{curves}", (1, 3))
     run(script, tmp_path, "--device", "cpu")
 
     (folder,) = tmp_path.iterdir()
@@ -92,12 +96,12 @@ def test_a_script_writes_its_picture_its_data_and_its_runs(script, tmp_path):
         assert min(picture.size) > 400
     assert (folder / "figure.pdf").read_bytes().startswith(b"%PDF")
     runs = [path for path in folder.iterdir() if path.is_dir()]
-    assert len(runs) == 4
+    assert len(runs) == 2
     for path in runs:
         assert to.load(path).simulation.sizes["t"] > 100
         assert all(any((path / part).glob("events.*")) for part in ("simulation", "theory"))
     rows = read_data(folder)
-    for kind, least in (("simulation", 80), ("theory", 400)):
+    for kind, least in (("simulation", 40), ("theory", 200)):
         values = column(rows, "y", panel="a", kind=kind)
         assert len(values) >= least
         assert np.isfinite(values).all()

@@ -35,11 +35,11 @@ def reversed_wedge(y: torch.Tensor) -> torch.Tensor:
     return to.sgn(y * (y * y - THRESHOLD**2))
 
 
-def non_monotonic(eta: float, t_max: float, device: Any = None, **options: Any) -> to.Result:
+def non_monotonic(eta: float, device: Any = None, **options: Any) -> to.Trainer:
     truth = to.Teacher(N, activation=reversed_wedge, orthonormal=True, device=device)
     rules = {"moving teacher": to.PerceptronRule(SIGN_ETA), "student": to.PerceptronRule(eta)}
     learners = {name: to.Student(N, device=device).initialize(truth) for name in rules}
-    return to.Trainer(learners, truth, rules, learns_from=TUTORS, **options).fit(t_max)
+    return to.Trainer(learners, truth, rules, learns_from=TUTORS, **options)
 
 
 def draw(figure: Figure) -> None:
@@ -51,8 +51,8 @@ def draw(figure: Figure) -> None:
     ):
         options = {"device": figure.device, "replicas": 16}
         linears = linear(linear_eta, log_dir=figure.folder / f"linear-{linear_eta}", **options)
-        signs = non_monotonic(sign_eta, 200, log_dir=figure.folder / f"sign-{sign_eta}", **options)
-        runs = (left, linears.fit(20), linear_eta), (right, signs, sign_eta)
+        signs = non_monotonic(sign_eta, log_dir=figure.folder / f"sign-{sign_eta}", **options)
+        runs = (left, linears.fit(20), linear_eta), (right, signs.fit(200), sign_eta)
         for panel, result, eta in runs:
             if place == 0:
                 panel.curve("moving teacher", result, learner="moving teacher")

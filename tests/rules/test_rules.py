@@ -19,6 +19,8 @@ from problems import (
     linear,
     single,
 )
+from scipy.integrate import solve_ivp
+from scipy.special import ndtr
 
 import torchonline as to
 
@@ -78,7 +80,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+# tests/differential compares the other rules with plain weights, on every engine.
+@pytest.mark.parametrize(
+    "name",
+    ["optimal", "annealed", "decaying", "reinforce", "running baseline", "relu under erf",
+     "snp committee", "own committee rule"],
+)  # fmt: skip
 def test_the_engines_agree(name):
     build, rule = CASES[name]
 
@@ -133,9 +140,9 @@ def test_each_replica_keeps_its_own_state_across_fits(engine, backend):
         (to.Hebbian(1.0), 1 / 2, (2 * np.pi) ** -0.5, 1000),
         (to.PerceptronRule(1.0), 1 / 3, 0.278, 1000),
         (to.AdaTron(1.0), 1, 1.5, 1000),
-        (to.OptimalRule(), 1, 0.883, 1000),
     ],
 )
+@pytest.mark.usefixtures("without_error_estimate")
 def test_the_long_time_laws(rule, power, constant, t):
     result = fit(informed(1000), rule, t, [t], replicas=16, theory="auto")
     simulated, predicted = (
@@ -143,6 +150,19 @@ def test_the_long_time_laws(rule, power, constant, t):
     )
     assert_mean(simulated, predicted)
     assert predicted == pytest.approx(constant, rel=0.02)  # the next order in 1/t is this large
+
+
+def test_the_optimal_rule_follows_kinouchi_and_catichas_equation_to_its_long_time_law():
+    def rate(t, cosine):
+        x = np.linspace(-30, 30, 601)
+        terms = np.exp(-(1 + cosine**2) * x**2 / 2) / ndtr(cosine * x)
+        return (1 - cosine**2) ** 1.5 / cosine * np.trapezoid(terms, x) / (2 * np.pi) ** 1.5
+
+    cosine = solve_ivp(rate, (0, 1000), [0.3], rtol=1e-12, atol=0, first_step=1e-3).y[0, -1]
+    expected = np.arccos(cosine) / np.pi
+    result = fit(informed(1000), to.OptimalRule(), 1000, [1000], replicas=16)
+    assert_mean(1000 * result.simulation.eps_g, 1000 * expected)
+    assert 1000 * expected == pytest.approx(0.883, rel=0.02)
 
 
 @pytest.mark.parametrize(("cosine", "Q"), [(0, 1), (-0.8, 1), (0, 0), (1, 1)])

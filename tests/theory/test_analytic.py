@@ -79,6 +79,7 @@ def test_perceptron_dips_and_then_ends_at_its_teachers_cosine():
         (to.AdaTron(1.5), 1, 1 / (1.5 - 1.5**2 / 3)),
     ],
 )
+@pytest.mark.usefixtures("without_error_estimate")
 def test_long_time_laws(rule, power, constant):
     assert solve(*pair(), rule, [1e6]).eps_g.item() * 1e6**power == pytest.approx(constant, 1e-3)
 
@@ -99,6 +100,7 @@ def test_adatron_keeps_its_direction_while_its_length_vanishes():
 
 
 @pytest.mark.parametrize("K", [2, 3])
+@pytest.mark.usefixtures("without_error_estimate")
 def test_committee_plateau(K):
     modules = committee(0.1 + 0.2 * np.eye(K), np.full((K, K), 0.1), noise_var=0)
     plateau = K / 6 - K**2 / np.pi * np.arcsin(1 / (2 * K))
@@ -108,6 +110,7 @@ def test_committee_plateau(K):
 
 
 @pytest.mark.parametrize(("K", "critical"), [(1, 4.056), (2, 2.307), (3, 1.621)])
+@pytest.mark.usefixtures("without_error_estimate")
 def test_committee_critical_learning_rate(K, critical):
     modules = committee((1 + 1e-7) * np.eye(K), np.eye(K), noise_var=0)
     below, above = (

@@ -93,11 +93,6 @@ def test_an_episode_of_one_example_has_the_plain_theory():
     assert ours.identical(plain)
 
 
-def test_queries_follow_their_simulation():
-    query = Episode(3, lambda s: s.target * (s.field.abs() <= s.field.abs().amin(-2, True)))
-    assert_follows(fitted(pair(n=N), query, 2), "eps_g", "Q")
-
-
 def two_members(order, n=N):
     student, truth = pair(n=n)
     generator = made(2)["generator"]

@@ -128,6 +128,7 @@ def test_sign_error_rule_with_kept_and_with_fresh_values(rate):
         (ensemble("linear", 3, noise_var=0.1), lambda s: (s.target - s.output).clamp(-0.5, 0.5)),
     ],
 )
+@pytest.mark.usefixtures("without_error_estimate")
 def test_kept_values_give_the_curve_of_fresh_ones(modules, f):
     kept, fresh = (
         solve(*modules, Formula(f, rate), [1]) for rate in (lambda s: 0.1, lambda s: 0.1 + 0 * s.t)
@@ -234,6 +235,7 @@ def test_callable_activation_in_a_committee_of_another_width():
     assert_close_and_honest(solve(*modules, to.GradientRule(1), [2]), exact.eps_g.values, 1e-3)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_committee_plateau_and_critical_learning_rate():
     modules = committee(0.1 + 0.2 * np.eye(2), np.full((2, 2), 0.1), noise_var=0)
     curve = solve(*modules, to.GradientRule(1e-3), [1e5], method="numeric")

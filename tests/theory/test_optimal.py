@@ -19,6 +19,7 @@ def final_error(modules, rule, t):
     return solve(*modules, rule, [t]).eps_g.item()
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_a_linear_units_schedule_has_its_closed_form_and_compiles_and_pickles():
     modules, beta = pair(1, "linear", noise_var=0.1, n=500), 0.05
     best = pickle.loads(
@@ -44,6 +45,7 @@ def test_a_linear_units_schedule_has_its_closed_form_and_compiles_and_pickles():
     ],
     ids=["linear", "erf", "dnp"],
 )
+@pytest.mark.usefixtures("without_error_estimate")
 def test_one_knot_gives_the_best_constant(modules, rule, t_max, rate, error):
     best = optimal_schedule(*modules(), rule, t_max, max_factor=6, knots=1)
     np.testing.assert_allclose(best.factor([0, 3, 10]), rate, rtol=1e-3)
@@ -60,6 +62,7 @@ def test_the_best_constant_is_found_far_below_the_cap():
     assert best.factor(0) == pytest.approx(0.3555, rel=1e-3)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_for_an_erf_unit_the_best_schedule_is_not_the_greedy_one():
     modules = pair(1, "erf", noise_var=0.1)
     best = optimal_schedule(*modules, to.GradientRule(1), 10, max_factor=6, knots=16)
@@ -121,6 +124,7 @@ def test_what_has_no_best_schedule(monkeypatch):
 @pytest.mark.parametrize(
     ("noise_var", "expected"), [(0, [0.271147, 0.119605]), (0.25, [0.294009, 0.152069])]
 )
+@pytest.mark.usefixtures("without_error_estimate")
 def test_the_best_rule_from_a_zero_student(noise_var, expected):
     student, teacher = pair(Q=0, noise_var=noise_var)
     teacher.weight *= 2  # only the noise's share of the field counts

@@ -23,8 +23,11 @@ def assert_is_the_limit(case, theory, times=TIMES):
         np.testing.assert_allclose(found, expected, rtol=0, atol=3e-8 + theory.error_estimate)
 
 
-@pytest.mark.parametrize("method", ["analytic", "numeric"])
-@pytest.mark.parametrize("name", CASES)
+# The methods differ only in their averages, of which the last two cases have every kind.
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [*((name, "analytic") for name in CASES), ("all but batches", "numeric"), ("all", "numeric")],
+)
 def test_the_theory_is_the_limit_of_the_exact_recursion(name, method):
     modules, options = CASES[name].modules()
     assert_is_the_limit(CASES[name], solve(*modules, TIMES, method=method, **options))

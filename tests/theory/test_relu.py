@@ -65,6 +65,7 @@ def test_one_unit_matches_the_rule_integrated_numerically():
 
 
 @pytest.mark.parametrize("start", ["apart", "zero", "zero in batches"])
+@pytest.mark.usefixtures("without_error_estimate")
 def test_two_layers_with_noise_meet_the_simulation(start):
     student, teacher = committee(kind="relu", noise_var=0.1, n=1000)
     student.weight.data *= start == "apart"

@@ -161,6 +161,7 @@ def test_given_starts_are_each_replicas_own_and_the_theorys_mean(engine, backend
         np.testing.assert_allclose(result.theory[name].isel(t=0), expected.mean(0), atol=1e-5)
 
 
+@pytest.mark.usefixtures("without_error_estimate")
 def test_a_later_fit_keeps_changes_or_clears_who_learns_from_whom():
     trainer = trainer_for(pair(2000, activation="linear"), to.GradientRule(0.5), replicas=32)
     trainer.fit(1, times=1)
@@ -178,6 +179,7 @@ def test_an_interrupted_run_resumes_to_the_bit(engine, backend, tmp_path, monkey
     # Torch is slow, so its short run gets short blocks of random numbers.
     monkeypatch.setattr("torchonline.engines.eager.engine._LONGEST_BLOCK", 32)
     times = [*np.linspace(1, 3, 43), 20 if backend == "compiled" else 4]
+    theory = "auto" if (engine, backend) == ("overlap", "compiled") else None  # the same for all
 
     def run(folder, *callbacks):
         torch.manual_seed(3)
@@ -189,7 +191,7 @@ def test_an_interrupted_run_resumes_to_the_bit(engine, backend, tmp_path, monkey
         trainer = to.Trainer(
             students, teacher, rules, replicas=3, starts="random", batch_size=7, vote=["a", "b"],
             observe={"m": lambda o: o.R[..., 1, 0]}, engine=engine, backend=backend,
-            log_dir=tmp_path / folder, resume=True, callbacks=callbacks,
+            log_dir=tmp_path / folder, resume=True, callbacks=callbacks, theory=theory,
         )  # fmt: skip
         trainer.fit(1, times=5)
         return trainer.fit(times[-1], times=times, learns_from={"b": "a"}), teacher.weight

@@ -8,8 +8,9 @@ from problems import StopAt, assert_mean, assert_same_mean, ensemble, every_pair
 import torchonline as to
 
 
-@pytest.mark.parametrize("engine", ["overlap", "weights"])
-@pytest.mark.parametrize("members", [0, 40])
+# Only the overlap engine has a kernel of its own for a large ensemble.
+@pytest.mark.parametrize(("engine", "members"), [("overlap", 0), ("overlap", 40), ("weights", 0)])
+@pytest.mark.usefixtures("without_error_estimate")
 def test_a_shrinking_student_keeps_its_steady_error_and_its_rate(engine, members):
     """AdaTron does not depend on the length, so it goes on for ever as it does at t = 100."""
     modules = ensemble(50, members) if members else single(50, flip_prob=0.2)
