@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._support import arguments
 from .._support.reproducibility import seeded_globals
 from .._support.torch_internals import has_forward_hooks
-from ..models import Clusters, Data, EnsembleTeachers, Student, Teacher
+from ..models import Clusters, Data, EnsembleTeachers, GaussianInputs, Student, Teacher, TrainingSet
 from ..models.curves import are_signs
 from ..models.ensemble import ORDERS
 from ..models.heads import ModuleHead
@@ -18,6 +18,7 @@ from ..models.inputs import InputModel, describe_clusters, describe_inputs, desc
 from ..models.perceptron import Perceptron, check_weight_shape, frozen_head
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from ..models.value_sets import SIGNS, trace_values
+from ..rules.base import AnyRule
 from .checks.head_check import check_pure_head
 from .labels import check_labels, labeller, refuse_own_noise
 from .network import Network
@@ -29,10 +30,22 @@ _LARGEST_WEIGHT = 1e140
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
 
+def _with_hint(given: Any) -> str:
+    """Name what was given in a network's place, and say what was probably meant."""
+    name = type(given).__name__
+    if isinstance(given, type):
+        return f"the class {given.__name__}. Did you mean {given.__name__}(...)?"
+    if isinstance(given, TrainingSet | GaussianInputs):
+        return f"{name}. Pass that as inputs=, with a Teacher that labels them."
+    if isinstance(given, Perceptron | EnsembleTeachers | AnyRule):
+        return f"{name}. Are the student, the teacher and the rule in the right order?"
+    return f"{name}."
+
+
 def describe_student(student: Student, label: str = "student") -> Network:
     """The student without its weights, which may hold NaN."""
     if not isinstance(student, Student):
-        raise TypeError(f"{label} must be a Student, got {type(student).__name__}.")
+        raise TypeError(f"{label} must be a Student, got {_with_hint(student)}")
     _refuse_own_behaviour(label, student, Student, "Pass head=, or write a WeightRule.")
     _check_weight(label, student)
     dtype = arguments.weight_dtype(f"{label}.weight.dtype", student.weight.dtype)
@@ -54,7 +67,7 @@ def describe_task(
     if not isinstance(teacher, Teachers):
         raise TypeError(
             "teacher must be a Teacher or EnsembleTeachers, or Clusters, or Data(x, y); got "
-            f"{type(teacher).__name__}."
+            f"{_with_hint(teacher)}"
         )
     if isinstance(teacher, Clusters | Data):
         return _on_labelled_inputs(students, teacher, inputs, watch)

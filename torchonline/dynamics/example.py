@@ -292,6 +292,6 @@ def _pair(method: str, answer: Any) -> tuple[Any, Any]:
     if not isinstance(answer, tuple) or len(answer) != 2:
         raise RuleError(
             f"The rule's {method} must return its answer and the next state as a pair, "
-            f"got {type(answer).__name__}."
+            f"got {type(answer).__name__}.{' Is a `return` missing?' * (answer is None)}"
         )
     return answer

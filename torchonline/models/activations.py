@@ -59,7 +59,8 @@ def in_float64(activation: Activation) -> Activation:
 
 def check_activation(name: str, activation: Any, device: torch.device) -> Activation:
     if not callable(activation):
-        return arguments.choice(name, activation, list(_FUNCTIONS), "an elementwise function")
+        others = "an elementwise function such as torch.tanh"
+        return arguments.choice(name, activation, list(_FUNCTIONS), others)
     if activation is sgn:
         return "sign"
     if isinstance(activation, type):
@@ -78,6 +79,6 @@ def check_activation(name: str, activation: Any, device: torch.device) -> Activa
     if not torch.allclose(together[2:4, 1:4], apart):
         raise ValueError(
             f"{name} must be pure and elementwise, but what {activation} gives for one field "
-            "depends on the other fields or on chance."
+            "depends on the other fields or on chance. Pass a softmax or a layer as head=."
         )
     return activation

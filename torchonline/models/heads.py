@@ -133,7 +133,7 @@ def check_head(name: str, head: Any) -> HeadFunction:
     if isinstance(head, type):
         raise TypeError(f"{name} is the class {head.__name__}; pass {head.__name__}(...).")
     if not callable(head):
-        hint = " Pass that as activation=." if isinstance(head, str) else ""
+        hint = " Join layers with nn.Sequential(...)." * isinstance(head, list | tuple)
         raise TypeError(f"{name} must be an nn.Module or a function, got {head!r}.{hint}")
     if isinstance(head, nn.Module) and any(map(nn.parameter.is_lazy, head.parameters())):
         raise ValueError(f"{name} has a lazy layer without parameters yet; call it once first.")
@@ -216,10 +216,12 @@ class ModuleHead(Head):
             ) from error
         if not isinstance(answer, Tensor) or answer.shape[:-1] != fields.shape[:-1]:
             found = list(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
+            fix = "Work on the last axis alone, and after a sum over it pass keepdim=True."
+            if getattr(answer, "dtype", None) == torch.int64:
+                fix = "Outputs are never class numbers; convert those with F.one_hot."
             raise ValueError(
                 f"{self.name} must return a tensor of the shape [batch, outputs], got {found} for "
-                f"fields of the shape {list(fields.shape)}. Work on the last axis alone, and after "
-                "a sum or a product over it pass keepdim=True."
+                f"fields of the shape {list(fields.shape)}. {fix}"
             )
         if answer.is_complex() or not answer.shape[-1]:
             raise ValueError(f"{self.name} must return at least one real output for each example.")

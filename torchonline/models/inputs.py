@@ -270,6 +270,10 @@ def describe_clusters(
 
 
 def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.device) -> InputModel:
+    if inputs is TrainingSet or inputs is Data or inputs is GaussianInputs:
+        raise TypeError(f"inputs is the class {inputs.__name__}; pass {inputs.__name__}(...).")
+    if isinstance(inputs, tuple) and len(inputs) == 2 and getattr(inputs[0], "ndim", 0) == 2:
+        raise TypeError("inputs is a pair. For labelled data, pass Data(x, y) as teacher.")
     if isinstance(inputs, Clusters):
         raise TypeError("Clusters have their own labels; pass them as teacher, not as inputs.")
     if isinstance(inputs, GaussianInputs):

@@ -54,6 +54,8 @@ def _readout_vector(readout: Any, units: int) -> Tensor | None:
     if isinstance(readout, str):
         arguments.choice("readout", readout, ["sum", "mean"], "None, or one number for each unit")
         return torch.full((units,), 1 if readout == "sum" else 1 / units, dtype=torch.float64)
+    if isinstance(readout, nn.Module):
+        raise TypeError(f"readout is a vector. Pass a layer such as {readout} as head=.")
     vector = arguments.array("readout", readout)
     if vector.shape != (units,):
         raise ValueError(

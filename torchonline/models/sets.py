@@ -84,6 +84,11 @@ class Data(nn.Module):
 def _test_parts(test: Any, has_labels: bool) -> tuple[Any, Any]:
     if test is None:
         return None, None
+    if isinstance(test, int | float):
+        raise TypeError(
+            f"test is the held-out set itself, not its size; got {test!r}. Split the data first, "
+            "as in Data(x[:800], y[:800], test=(x[800:], y[800:]))."
+        )
     is_pair = isinstance(test, tuple | list) and len(test) == 2
     is_pair = is_pair and len(arguments.shape(test[0])) > 1
     if has_labels and not (is_pair and test[1] is not None):

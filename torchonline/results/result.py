@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 import xarray as xr
 
 from .._support.files import texts_without_folders, without_folders, write_atomically
 from .._support.version import __version__
-from . import netcdf, own_files, plotting, tables
+from . import netcdf, overview, own_files, plotting, tables
 from .replica_means import ResultVariables, SweepPoints
 
 if TYPE_CHECKING:
@@ -174,15 +174,37 @@ class Result:
             "log_dir": None,  # format 1 has this key
         }
 
+    def _overview(self) -> tuple[str, overview.Lines]:
+        method = None if self.theory is None else self.theory.attrs.get("method")
+        return "Result of a fit", {
+            **overview.of_settings(self.settings[-1:]),
+            **overview.final_errors(self._variables()),
+            "theory": "; ".join(filter(None, (method, self.theory_note))),
+            "engine": f"{self.engine}, {self.backend}",
+        }
+
+    def _shown(self) -> tuple[str, overview.Lines]:
+        (title, lines), times = self._overview(), self.simulation.t.values
+        return title, lines | {
+            "t": f"{len(times)} points up to {times.max(initial=0):g}",
+            "variables": ", ".join(map(str, self.simulation)),
+            "seed": str(self.seed),
+            "folder": str(self.log_dir or ""),
+        }
+
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{name}: {size}" for name, size in self.simulation.sizes.items())
-        theory = (
-            self.theory_note if self.theory is None else f"Theory: {self.theory.attrs['method']}."
-        )
-        return (
-            f"<Result ({sizes}) from the {self.engine} engine, {self.backend} back end, "
-            f"seed {self.seed}\n Variables: {', '.join(map(str, self.simulation))}.\n {theory}>"
-        )
+        return overview.as_text(*self._shown())
+
+    def _repr_html_(self) -> str:
+        return overview.as_html(*self._shown())
+
+    if not TYPE_CHECKING:  # or mypy would accept every attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            is_public = not name.startswith("_") and "simulation" in vars(self)
+            is_known = is_public and hasattr(self.simulation, name)
+            hint = f" Write result.simulation.{name}, or result.theory.{name}." * is_known
+            raise AttributeError(f"A result has no attribute {name!r}.{hint}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -212,14 +234,13 @@ class SweepResult(Result):
         texts = {name: np.asarray(each(getattr(self, name).values)).tolist() for name in _PER_POINT}
         return super()._details() | texts | {"grid": self.failure.dims}
 
-    def __repr__(self) -> str:
-        sizes = ", ".join(f"{name}: {size}" for name, size in self.simulation.sizes.items())
+    def _overview(self) -> tuple[str, overview.Lines]:
         failed, noted = (int((table != "").sum()) for table in (self.failure, self.theory_note))
-        return (
-            f"<Result of a sweep ({sizes}), seed {self.seed}\n"
-            f" Variables: {', '.join(map(str, self.simulation))}.\n"
-            f" Of {self.failure.size} points, {failed} have a failure and {noted} a theory_note.>"
-        )
+        return "Result of a sweep", {
+            "grid": " × ".join(f"{size} of {key}" for key, size in self.failure.sizes.items()),
+            "points": f"of {self.failure.size}, {failed} have a failure and {noted} a theory_note",
+            **overview.of_settings(self.settings),
+        }
 
 
 def load(path: str | os.PathLike) -> Result:

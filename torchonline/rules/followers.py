@@ -8,7 +8,7 @@ from torch import Tensor
 from .._support import arguments
 from .base import Rule, StatefulRule, check_parameter
 from .signals import RuleError, Signals
-from .wrappers import Scheduled, WeightDecay, WrappedStatefulRule
+from .wrappers import Scheduled, WeightDecay, WrappedStatefulRule, check_wrapped
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,7 @@ class _WithVector(Rule):
     rule: Rule | StatefulRule
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rule, Rule | StatefulRule):
-            raise TypeError(
-                f"{type(self).__name__} wraps an instance of Rule or StatefulRule, got "
-                f"rule={self.rule!r}. A WeightRule can keep such a vector in its own state."
-            )
+        check_wrapped(self, (Rule, StatefulRule))
 
     def modulation(self, s: Signals) -> Tensor:
         name = "Momentum" if isinstance(self, Momentum) else "Averaged"

@@ -51,7 +51,12 @@ class GradientRule(RuleWithRate):
         target, output = s.target.flatten(0, -2), s.output.flatten(0, -2)
         with torch.enable_grad():
             leaf = output.detach().requires_grad_()
-            losses = self.loss(leaf.clone(), target.clone())
+            try:
+                losses = self.loss(leaf.clone(), target.clone())
+            except TypeError as error:
+                raise RuleError(
+                    f"loss cannot be called as loss(output, target): {error}"
+                ) from error
         if not isinstance(losses, Tensor) or losses.shape != output.shape[:-1]:
             found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise RuleError(

@@ -7,8 +7,23 @@ from typing import Any
 from torch import Tensor
 
 from .._support import arguments
-from .base import Rule, StatefulRule, check_parameter
+from .base import Rule, StatefulRule, WeightRule, check_parameter
 from .signals import Signals
+
+
+def check_wrapped(wrapper: Any, kinds: tuple[type, ...]) -> None:
+    """Refuse a wrapper whose `rule` is of none of these kinds."""
+    name, rule = type(wrapper).__name__, wrapper.rule
+    if isinstance(rule, kinds):
+        return
+    if isinstance(rule, StatefulRule | WeightRule):
+        fix = "Write what it does into that rule itself."
+    elif isinstance(rule, type):
+        fix = f"Did you mean {rule.__name__}(...)?"
+    else:
+        fix = f"The rule comes first: {name}(rule, ...)."
+    allowed = " or ".join(kind.__name__ for kind in kinds)
+    raise TypeError(f"{name} wraps an instance of {allowed}, got rule={rule!r}. {fix}")
 
 
 @dataclass(frozen=True)
@@ -19,11 +34,7 @@ class Wrapper(Rule):
 
     def __post_init__(self) -> None:
         takes_memory = type(self) in (WeightDecay, Scheduled)
-        if not isinstance(self.rule, Rule | StatefulRule if takes_memory else Rule):
-            raise TypeError(
-                f"{type(self).__name__} wraps an instance of Rule, got rule={self.rule!r}. In a "
-                "WeightRule, write the decay or the schedule into the rule itself."
-            )
+        check_wrapped(self, (Rule, StatefulRule) if takes_memory else (Rule,))
 
     def modulation(self, s: Signals) -> Tensor:
         return self.rule.modulation(s)

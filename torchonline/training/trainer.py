@@ -37,7 +37,7 @@ from .config import TrainerConfig, check_callbacks, check_starts, check_test_siz
 from .loop import FitControl, TrainingLoop
 from .preparation import check_feasible, prepare
 from .run import Run
-from .signature import Signature, live_signature
+from .signature import Signature, in_words, live_signature
 from .store import RunStore
 
 Rules = AnyRule | Mapping[str, AnyRule]
@@ -164,6 +164,17 @@ class Trainer:
             place = "to fit" if name in ("learns_from", "inputs") else "to a new Trainer"
             raise AttributeError(f"trainer.{name} is fixed, and cannot be set; pass it {place}.")
         super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        if "_result" not in vars(self):  # a traceback may show one that was refused
+            return super().__repr__()
+        model, store = self._last_model, self._run_store
+        folder = "" if store is None else f", log_dir={str(store.path)!r}"
+        learners = f", learners={list(model.names)}" if model.names else ""
+        return (
+            f"{type(self).__name__}(N={model.size}{learners}, rule={in_words(self.rule)}, "
+            f"replicas={self._given.replicas}, t={self.t:g}{folder})"
+        )
 
     @property
     def t(self) -> float:

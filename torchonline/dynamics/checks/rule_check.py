@@ -1,5 +1,6 @@
 """Tries a rule on a batch of made-up examples, and makes a `Lesson` of it if it passes."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Mapping
@@ -80,6 +81,8 @@ def check_lesson(
     """
     if not isinstance(rule, Rule | StatefulRule | WeightRule):
         hint = f" Did you mean {rule.__name__}(...)?" if isinstance(rule, type) else ""
+        if inspect.isfunction(rule):
+            hint = " Make that function the modulation method of a subclass of Rule."
         raise TypeError(
             f"rule must be an instance of Rule, StatefulRule or WeightRule, got {rule!r}.{hint}"
         )
@@ -299,6 +302,8 @@ class _RuleCheck:
                 self.needs_matching = True
                 return self.first_call(example, state)
             hint = _KEEPDIM if "size" in str(error) and "index" not in str(error) else ""
+            if "target tensor" in str(error):  # one of torch's losses for class numbers
+                hint = "Targets are vectors. For class numbers, write target.argmax(-1)."
             raise RuleError(
                 f"The rule fails on a batch of {len(example.field)} made-up examples, with times "
                 "from 0.05 to 150, where s.field has "
@@ -314,6 +319,8 @@ class _RuleCheck:
         field = list(example.field.shape)
         shape = field if example.weight is None else list(example.weight.shape)
         hint = _KEEPDIM if self.length is None else _KEEP_THE_EPISODE
+        if answer.change is None:
+            raise RuleError(f"The rule returned None in place of {what}. Is a `return` missing?")
         if _shape(answer.change) != shape:
             raise RuleError(
                 f"The rule must return {what} as a tensor with the shape of {like}, here {shape}; "
