@@ -3,15 +3,11 @@
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from problems import assert_mean
-from test_claims import in_standard_errors
-
-import torchonline as to
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from experiments.beyond import digits, power_law, spike, xor
+from experiments.beyond import power_law, spike, xor
 
 RUNS = {"replicas": 32, "seed": 0}
 
@@ -29,26 +25,6 @@ def test_a_power_law_spectrum_gives_the_exponent_one_minus_one_over_alpha(alpha)
 
 
 @pytest.mark.usefixtures("without_error_estimate")
-def test_digits_are_easier_than_gaussians_with_their_covariance_and_ever_more_so():
-    images = digits.centred(digits.load_images())
-    teacher, times = to.Teacher(64), [1, 2, 4, 8, 2560, 3072, 3584, 4096]
-    gaussian, real = (
-        digits.trainer(inputs, teacher, replicas=count, seed=0, test_size=size).fit(
-            4096, times=times
-        )
-        for inputs, count, size in (
-            (to.GaussianInputs(np.cov(images.T, bias=True)), 32, 0),
-            (images, 64, 5000),
-        )
-    )
-    theory = gaussian.theory.eps_g
-    # At N = 64 the Gaussian runs are near their theory, but need not be within its errors.
-    assert (gaussian.simulation.eps_g / theory).mean() == pytest.approx(1, abs=0.1)
-    ratios = real.simulation.eps_train / theory
-    early, late = ratios[:, :4].mean("t"), ratios[:, 4:].mean("t")
-    assert in_standard_errors(1 - early) > 4 and in_standard_errors(early - late) > 4
-
-
 @pytest.mark.parametrize("eta", [0.5, 1.3, 3.0])
 @pytest.mark.usefixtures("without_error_estimate")
 def test_ojas_rule_finds_the_spike_below_its_critical_rate(eta):

@@ -37,15 +37,6 @@ def load() -> tuple[list[np.ndarray], list[np.ndarray]]:
     return [images[part] for part in parts], [classes[part] for part in parts]
 
 
-def load_images() -> np.ndarray:
-    return np.concatenate(load()[0])
-
-
-def centred(images: np.ndarray) -> np.ndarray:
-    images = images - images.mean(0)
-    return images / images.std()
-
-
 def trainer(inputs: Any, teacher: to.Teacher, **options: Any) -> to.Trainer:
     """From zero. A random start would already agree or disagree with the teacher on the digits,
     which vary in few directions."""
