@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import brentq
+from scipy.special import erf
 from theory_cases import Formula, committee, ensemble, margin_rule, own_adatron, own_gradient, pair
 
 import torchonline as to
@@ -106,6 +108,14 @@ def test_the_error_estimate_covers_the_distance_from_the_closed_form(gradient):
     assert abs(point.eigenvalues - [-0.5, -0.75]).max() <= point.eigenvalue_error_estimate < 1e-9
 
 
+def test_a_steady_state_is_saved_and_read_back(tmp_path):
+    rule = to.Momentum(to.GradientRule(0.5), 1 - 1 / 60)
+    point = fixed_point(*pair(1, "linear", noise_var=0.1), rule)
+    assert point.eigenvalues.imag.any() and f"{point.attrs['stable']}" == "True"
+    point.to_netcdf(tmp_path / "point.nc")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "point.nc"), point)
+
+
 def test_long_searches_show_their_progress(capsys, monkeypatch):
     monkeypatch.setattr("torchonline._support.messages._PATIENCE", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
@@ -127,6 +137,22 @@ def test_momentum_an_average_and_a_sphere():
         assert point.stable and (point.eigenvalues.real < -0.05).all()
         for name in (x for x in late.data_vars if not x.endswith("_error")):
             np.testing.assert_allclose(point[name], late[name], rtol=1e-6)
+
+
+def test_a_refusal_names_a_tolerance_that_gives_the_limit():
+    with pytest.raises(NoTheory, match=r"near 3, to within 0\.0001%; tolerance=2e-05 would accept"):
+        stability_limit(*pair(), to.AdaTron, 2.8, 20, tolerance=1e-6)
+    assert stability_limit(*pair(), to.AdaTron, 2.8, 20, tolerance=2e-5) == close(3)
+
+
+def test_the_limit_of_node_perturbation_on_an_erf_unit_from_sample_points():
+    """A very long student learns only from small fields, where the teacher's output is 0."""
+    u, (z, weights) = np.linspace(-12, 12, 601)[:, None], np.polynomial.hermite_e.hermegauss(20)
+    f = (erf(u / 2**0.5) ** 2 - erf((u + 0.1 * z) / 2**0.5) ** 2) / 2 * z / 0.1
+    expected = -2 * (f * u @ weights).sum() / (f**2 @ weights).sum()
+    modules = pair(1, "erf", R_J=0.9, Q=3.0)
+    limit = stability_limit(*modules, lambda eta: to.SNP(eta, 0.01), 1.8, 9, tolerance=0.2)
+    assert limit == pytest.approx(expected, rel=0.2)
 
 
 def test_a_steady_state_that_runs_off_to_infinity():
@@ -202,6 +228,8 @@ def test_what_has_no_answer():
         fixed_point(*modules, rule, after=-1)
     with pytest.raises(TypeError, match="rule_at must be a function"):
         stability_limit(*modules, rule, 1, 2)
+    with pytest.raises(ValueError, match="tolerance must be between"):
+        stability_limit(*modules, to.GradientRule, 1, 3, tolerance=0)
     with pytest.raises(ValueError, match="must differ"):
         stability_limit(*modules, to.GradientRule, 1, 1)
 

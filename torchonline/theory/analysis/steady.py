@@ -108,6 +108,7 @@ def polished(
     reach: float,
     limit: LengthLimit | None = None,
     check: int = 0,
+    points: int = POINTS,
 ) -> FinalState | None:
     """The steady state within `reach` of `state`. A check has cruder averages and coordinates."""
     coordinates, model = equations.coordinates, equations.model
@@ -119,7 +120,7 @@ def polished(
     averaging = equations.averaging(is_fine=True)
 
     def job() -> FinalState | None:
-        averaged = equations.using(averaging.build(POINTS, check))
+        averaged = equations.using(averaging.build(points, check))
         if (point := newton(averaged, state, reach)) is None:
             return None
         if not check:
