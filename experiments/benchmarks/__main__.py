@@ -16,6 +16,7 @@ PARTS = (
     "analysis",
     "structured",
     "sets",
+    "heads",
     "sweep_scaling",
     "two_cores",
 )
