@@ -20,7 +20,7 @@ _FASTEST_FIRST: dict[str, tuple[type[Engine], ...]] = {
     "cuda": (FusedOverlap, TorchOverlap, TorchWeights),
 }
 _ELSEWHERE = (TorchOverlap, TorchWeights)
-_MOST_OPERATIONS = 10_000  # of a program, each on whole tensors; so many take 5 to 20 s to compile
+_MOST_OPERATIONS = 10_000  # of a program, each on whole tensors; so many take 5 to 30 s to compile
 # Below these sizes, one CPU core with compiled code is estimated to be several times as fast as a
 # GPU. They count replicas for the overlap engine, and weights over all replicas otherwise.
 _TOO_FEW_FOR_A_GPU: dict[type[Engine], int] = {
