@@ -8,8 +8,10 @@ from urllib.parse import quote
 
 import numpy as np
 
+from ..dynamics.integrals.sampling import STANDARD_ERRORS
 from ..dynamics.variables import (
     BUILT_IN_ERROR,
+    ERROR_SUFFIX,
     SPREAD_SUFFIX,
     Values,
     error_name,
@@ -43,7 +45,7 @@ def simulation_curves(values: Values, theory: Values, settings: Mapping[str, Any
     `values` are `[t, replica, ...]`.
     A mean is NaN once any replica has diverged, since one over the survivors would mislead.
     """
-    curves, gaps = {}, {}
+    curves, gaps, errors = {}, {}, settings.get("errors", ())
     summaries = {name: value.mean(1) for name, value in values.items()}
     for name, value in values.items():
         if name + SPREAD_SUFFIX in theory.keys() - values.keys() and value.shape[1] > 1:
@@ -53,7 +55,13 @@ def simulation_curves(values: Values, theory: Values, settings: Mapping[str, Any
         curves[tag] = curve
         has_gap = name in MAIN_VARIABLES + OTHER_ERRORS or not is_built_in(name)
         if has_gap and name in theory.keys() & values.keys() and values[name].shape[1] > 1:
-            gaps[f"{GAP}/{tag}"] = _gap(values[name][:, :, *index], theory[name][:, *index])
+            shared = (
+                0.0  # the replicas share their sample points, so this error shows in no scatter
+            )
+            if is_numerical_error(error := name + ERROR_SUFFIX, errors) and error in summaries:
+                shared = summaries[error][:, *index] / STANDARD_ERRORS
+            replicas, line = values[name][:, :, *index], theory[name][:, *index]
+            gaps[f"{GAP}/{tag}"] = _gap(replicas, line, shared)
     return curves | gaps
 
 
@@ -141,8 +149,8 @@ def _escaped(learner: str) -> str:
     )
 
 
-def _gap(replicas: np.ndarray, theory: np.ndarray) -> np.ndarray:
+def _gap(replicas: np.ndarray, theory: np.ndarray, shared: Any) -> np.ndarray:
     with np.errstate(all="ignore"):
         mean, scatter = replicas.mean(1), replicas.std(1, ddof=1)
-        gap = (mean - theory) / scatter * replicas.shape[1] ** 0.5
+        gap = (mean - theory) / np.hypot(scatter / replicas.shape[1] ** 0.5, shared)
     return np.ma.masked_where(~np.isfinite(gap) | (scatter <= _ROUNDING * abs(mean)), gap)

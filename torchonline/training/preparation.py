@@ -177,6 +177,7 @@ def check_feasible(
     state += working_bytes(rows * model.size, model.fixed_rows.numel())
     units = max(learner.units for learner in model.learners)
     each_learner = 6 + units * (units + task.truth_units) + task.members + len(task.watched)
+    each_learner += 2 * len(model.errors) * (1 + len(task.watched))
     each_point = learners * (each_learner + learners - 1) + model.scalars + len(model.observables)
     each_point += recorded_memory(model, replicas, points)
     # Measuring a point takes several arrays with a number for each pair of rows.

@@ -16,7 +16,7 @@ from .lines import MOST_HALVINGS, Gaussians, LineIntegrand, turned
 # Errors, as shares of the mean size of the score. The second leaves room for a state's neighbours.
 _AIM, _AIM_OF_FIRST = 0.01, 0.009
 UNSURE, NEGLIGIBLE = 0.1, 2e-4  # an error is large if it is past this share and this number
-_SCRAMBLES, _STANDARD_ERRORS = 16, 4
+_SCRAMBLES, STANDARD_ERRORS = 16, 4
 _FEWEST_LINES, _FEWEST_ALONE, _MOST_LINES = 2**9, 2**11, 2**18
 _TRIAL_LINES, _LINES_AT_ONCE, _MOST_NUMBERS = 2**8, 2**13, 2**23
 _CELLS, _CELLS_FOR_CURVES = 5, 95
@@ -121,7 +121,7 @@ class Sampler(NamedTuple):
 
     def _stated(self, means: np.ndarray, sizes: np.ndarray, lines: int) -> np.ndarray:
         """The result, from each scramble's share of the mean."""
-        errors = _STANDARD_ERRORS * means.std(1, ddof=1) * _SCRAMBLES**0.5
+        errors = STANDARD_ERRORS * means.std(1, ddof=1) * _SCRAMBLES**0.5
         # A region that no line has met does not show in the scatter. It may be like those that few
         # have met.
         errors += (errors >= 3 * UNSURE * sizes) / (lines * self.rule.nodes)
