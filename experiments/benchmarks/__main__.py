@@ -17,6 +17,7 @@ PARTS = (
     "structured",
     "sets",
     "heads",
+    "measuring",
     "sweep_scaling",
     "two_cores",
 )

@@ -269,6 +269,7 @@ def run(c, seed):
         theory=None,
         inputs=inputs,
         test_size=8,
+        errors={"eps_abs": lambda o, t: (o - t).abs().sum(-1)} if c.has_errors else None,
         watch={"other": watched} if c.watches else None,
         starts=each(starts) if c.starts == "given" else c.starts,
         batch_size=c.batch_size,
@@ -281,7 +282,7 @@ def run(c, seed):
         for t in times:
             while simulator.seen < round(t * c.size):
                 simulator.step()
-            measured.append(simulator.measure(c.votes, plain_watched))
+            measured.append(simulator.measure(c.votes, plain_watched, c.has_errors))
         return trainer.fit(times[-1], times=times, **changes)
 
     result, changes = fit(0.55, 1.63), {}

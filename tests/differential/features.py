@@ -140,6 +140,11 @@ OPTIONS = [
 ]
 
 
+def has_errors(c):
+    """Whether the absolute error is recorded too: where that takes no long integral."""
+    return c.inputs == "data" or (c.task == "clusters" and c.units + c.other_width == 1)
+
+
 def replicas(c):
     """As many as take about the same time."""
     work = (c.size**2 + 100) * c.learners * c.units
@@ -190,5 +195,5 @@ def combinations(count):
             setattr(c, feature, option := chosen.get(feature, min(due, key=due.get, default=None)))
             used[option] += 1
         c.size = size(c)
-        c.replicas = replicas(c)
+        c.replicas, c.has_errors = replicas(c), has_errors(c)
         yield c

@@ -307,7 +307,7 @@ class Simulator:
             turn = random_rows(rng, (self.replicas, *B.shape[1:]), B)
             truth.weight = c * B + np.sqrt(1 - c * c) * np.linalg.cholesky(B @ B.mT) @ turn
 
-    def measure(self, votes, watched, count=8):
+    def measure(self, votes, watched, has_errors, count=8):
         """{(variable, learner): [replicas, ...]}. Errors are counted on `count` new inputs."""
         (x, label), task, root = self.examples(count), self.task, self.inputs.root
         has_teacher = isinstance(task, Teachers)
@@ -329,6 +329,9 @@ class Simulator:
                 "Q_matrix": w @ w.mT,
                 "counted": error(net, answer(net)),
             }
+            if has_errors:
+                for ending in ("", "_test") if self.inputs.is_gaussian else ("_train",):
+                    own["eps_abs" + ending] = abs(answer(net) - label).sum(2).mean(1)
             if self.stored is not None:
                 own["eps_train"] = error(
                     net, net.respond(net.fields(self.stored[0])), self.stored[1]
