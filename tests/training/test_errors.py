@@ -95,6 +95,16 @@ def test_a_learner_that_diverges_takes_only_its_own_errors_along():
     assert (abs(curve.eps_g - exact) < curve.eps_g_error).sel(learner="tame").all()
 
 
+@pytest.mark.filterwarnings("ignore:The student's length")
+def test_a_student_too_short_for_float64_keeps_the_errors_that_need_no_direction():
+    errors = {"own": half_square, "opposite": lambda o, t: (o * t < 0)[:, 0]}
+    rule = to.WeightDecay(to.GradientRule(0), 5.0)
+    found = to.Trainer(*linear(20, 1), rule, errors=errors, theory=None).fit(100, times=[20, 100])
+    assert_equals_built_in(found.simulation, "own", [""])
+    for name in ("opposite", "opposite_error"):
+        assert found.simulation[name].notnull().values.tolist() == [[True, False]]
+
+
 def test_binary_inputs_leave_a_sparse_teacher_only_the_error_that_needs_no_gaussian():
     student, teacher = linear(100, 1)
     teacher.weight.copy_(torch.eye(100)[:1])

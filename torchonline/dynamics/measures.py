@@ -19,7 +19,7 @@ from .network import Network
 from .padding import with_axes
 from .state import State, dot, gram, scaled, squares
 from .task import Task
-from .variables import Values, error_variables, is_built_in
+from .variables import ERROR_SUFFIX, Values, error_variables, is_built_in
 from .vote import voters_errors
 
 _OF_DIRECTIONS = ("R_J", "R_BJ", "cosine_between")
@@ -247,6 +247,8 @@ def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], V
             )
             past = _past_underflow(real[name], held[name], others[name], is_lost)
             values[name] = np.where(is_past, past, real[name])
+            if name not in model.observables:
+                values[name + ERROR_SUFFIX] = real[name + ERROR_SUFFIX] + 0 * values[name]
     own = [model.rows_of(index) for index in range(len(model.learners))]
     lengths = scales * np.sqrt(state.Q)  # float64 holds them long after their squares
     each = [{"l": lengths[..., rows].mean(-1)} for rows in own]

@@ -23,9 +23,9 @@ def point_errors(
     found = {}
     for name in filter(values.__contains__, error_variables(model.errors)):
         with np.errstate(all="ignore"):
-            sizes = np.nan_to_num(np.abs(values[name]), posinf=0)
-            gaps = np.max([np.nan_to_num(np.abs(values[name] - x[name])) for x in checks], 0)
-            shares = np.nan_to_num(gaps / sizes).clip(max=1)
+            sizes = np.fmax(np.abs(values[name]), 0)
+            gaps = np.fmax.reduce([np.abs(values[name] - x[name]) for x in checks], initial=0)
+            shares = np.fmin(gaps / (sizes + 1e-300), 1)
         # A check may cross the curve, or round as it does. So the points nearby count too, and
         # twice, up to the largest distance on the whole curve.
         errors = np.minimum(sizes * _nearby(shares), _nearby(gaps))

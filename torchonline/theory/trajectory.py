@@ -109,8 +109,8 @@ class Trajectory:
 
     def largest_error(self, values: Values) -> float:
         """`attrs["error_estimate"]`, from the `values` that `with_errors` has returned."""
-        parts = (values.get(name + ERROR_SUFFIX, 0.0) for name in error_variables())
-        return max(self.error, *(float(np.nan_to_num(part).max(initial=0)) for part in parts))
+        parts = (values[name + ERROR_SUFFIX] for name in error_variables() if name in values)
+        return max(self.error, *(float(np.fmax.reduce(x, None, initial=0)) for x in parts))
 
 
 def scatter_by_level(rows: Tensor, levels: Levels) -> np.ndarray:
