@@ -87,7 +87,9 @@ class Sampler(NamedTuple):
         """
         sampler, others = self._replace(rule=self._fitted_rule(states[:1])), states[1:]
         first, stages = sampler._refined(states[:1], _AIM_OF_FIRST, _FEWEST_ALONE, {})
-        corrections = {lines: stages[max(stages)] - means for lines, means in stages.items()}
+        corrections = {
+            k: np.nan_to_num(stages[max(stages)] - x, posinf=0, neginf=0) for k, x in stages.items()
+        }
         ratios = (sampler._sums(states, 0, _TRIAL_LINES // 4)[1] + 1e-300) ** [[1], [-1]]
         is_near = (ratios[:, 1:] < _MOST_RATIO * ratios[:, :1]).all(0)
         found = np.zeros((3, len(others)))
@@ -145,10 +147,8 @@ class Sampler(NamedTuple):
         (cells, halvings, nodes, variance), count = self.rule, len(points) - 2
         variance += _WIDER / count
         weights = variance ** (count / 2) * np.exp(points[-2] * (1 - variance) / 2) / nodes
-        shifts, found = (
-            np.tile(points[-1] / nodes, len(states)),
-            np.zeros((2, len(states), len(weights))),
-        )
+        shifts = np.tile(points[-1] / nodes, len(states))
+        found = np.zeros((2, len(states), len(weights)))
         points = points[:-1] * np.r_[[variance**0.5] * count, variance][:, None]
         for gaussians in self.mixture:
             lines = gaussians.lines(states, points)
