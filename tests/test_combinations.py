@@ -91,12 +91,23 @@ def two_layers():
     return student, teacher, lambda eta: to.GradientRule(eta, readout_eta=0.5), {}
 
 
+def with_head():
+    def loss(output, target):
+        return 0.5 * (output - target).square().sum(-1)
+
+    teacher = to.Teacher(N, head=to.Bias(0.5), orthonormal=True)
+    student = to.Student(N, head=to.Bias(0.0)).initialize(teacher)
+    return student, teacher, lambda eta: to.GradientRule(eta, readout_eta=0.5, loss=loss), {}
+
+
 FEW = to.GaussianInputs(np.repeat([0.5, 1.5], N // 2))
+COSTLY = ("batches", "a trained `head`, and a `loss`")
 MODELS = {
     "one student and one teacher": plain,
     "an ensemble of teachers": lambda: plain(teacher=to.EnsembleTeachers(linear(N, 1)[1], 3, 0.8)),
     "a drifting teacher": lambda: plain(teacher=drifting()),
     "a trained readout": two_layers,
+    "a trained `head`, and a `loss`": with_head,
     "`Momentum` and `Averaged`": lambda: plain(
         lambda eta: to.Averaged(to.Momentum(to.GradientRule(eta), 1 - 4 / N), 1.0)
     ),
@@ -125,7 +136,7 @@ class Case:
 
     def __init__(self, name):
         self.student, self.teacher, self.rule_at, self.options = MODELS[name]()
-        self.late = 80 if "batch_size" in self.options else 600  # by when the curve has settled
+        self.late = 80 if name in COSTLY else 600  # by when the curve has settled
         self.rule, self.is_group = self.rule_at(0.5), isinstance(self.student, dict)
 
     def fit(self, replicas, times, **options):

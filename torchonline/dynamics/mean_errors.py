@@ -30,6 +30,11 @@ def has_heads(model: Model) -> bool:
     return any(network.activation is None for network in networks)
 
 
+def integrates_errors(model: Model) -> bool:
+    """Whether some mean is integrated, and so depends on the `Sampling`."""
+    return bool(model.errors) or has_heads(model)
+
+
 def mean_errors(
     model: Model,
     ending: str,

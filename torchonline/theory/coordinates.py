@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ..dynamics import layout
+from ..dynamics.integrals.means import ADAPTIVE, Sampling
 from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state, measure, teacher_coordinates
 from ..dynamics.model import Model
@@ -65,7 +66,8 @@ class Coordinates(ABC):
         self._slow_floors = units * np.where(keeps_sign(model), _TINY_SLOW, 1)
         # A readout that vanishes is measured against its start, as a row is against its teacher.
         readout = np.abs(self.start.scalars[model.readout_entries]).max(initial=0)
-        self._least_readout_size = _NEAR_ZERO * min(readout or 1, 1)
+        # A head's bias is measured against a field, whatever it starts at.
+        self._least_readout_size = 1.0 if model.has_head else _NEAR_ZERO * min(readout or 1, 1)
         self._describe_rows()
         self._lay_out_vector()
 
@@ -110,9 +112,10 @@ class Coordinates(ABC):
     def for_check(self, start: TheoryState) -> Self:
         return type(self)(self.model, start, self.budget, self.is_minimal, is_check=True)
 
-    def measure(self, states: State) -> Values:
+    def measure(self, states: State, sampling: Sampling = ADAPTIVE) -> Values:
         """The variables of the states `[t, ...]`, without a readout that is not trained."""
-        values = measure(self.model, replace(self._measurable(states), memory=states.memory))
+        measurable = replace(self._measurable(states), memory=states.memory)
+        values = measure(self.model, measurable, sampling)
         if not self.model.trains_readout:
             values.pop("readout", None)
         return values
@@ -281,7 +284,10 @@ class Coordinates(ABC):
         # A unit that vanishes still meets the rounding of its committee's whole output.
         lengths = (self.share_output * lengths).max(1)
         errors = relative * gaps + roundoff * lengths
-        scatter = np.outer(errors, gaps) + relative * np.abs(state.scatter)
+        own = relative * np.abs(state.scatter)
+        if self.model.has_head:  # a part that a head ignores, as softmax does the mean, may stay
+            own = np.fmin(own, relative * np.outer(gaps, gaps) + roundoff * np.abs(state.scatter))
+        scatter = np.outer(errors, gaps) + own
         scatter += accuracy.noise_rounding * np.outer(lengths, lengths)
         if accuracy.between:
             owners, widths = self.owners[:, None], gaps + np.sqrt(state.spread)
@@ -362,8 +368,8 @@ class WhiteCoordinates(Coordinates):
     def _measurable(self, states: State) -> State:
         return self._in_span(self._to_fixed_frame(states))
 
-    def measure(self, states: State) -> Values:
-        values = super().measure(states)
+    def measure(self, states: State, sampling: Sampling = ADAPTIVE) -> Values:
+        values = super().measure(states, sampling)
         if self._drifting and self.is_minimal:  # watched teachers are not tracked in that frame
             values.pop("eps_watch", None)
         return values

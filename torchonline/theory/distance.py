@@ -1,6 +1,7 @@
 """How far a student is from making no error, which sets how precisely the ODE must be solved."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,11 +10,13 @@ from ..dynamics.errors import output_matrix
 from ..dynamics.measures import learner_state
 from ..dynamics.model import Model
 from ..dynamics.network import Network
-from ..dynamics.state import State, dot, safe_divide, squares
+from ..dynamics.state import State, dot, safe_divide, square_root, squares
 from ..dynamics.task import Task
 
 _FLOAT64_ANGLE = 1e-13
 _ROUNDING = 1e-14  # of a difference of squares
+_INPUTS, _NUDGE = 256, 1e-4  # on which a head is compared with its teacher, and a step of a field
+_LEAST_ANGLE = 1e-3  # stands for the error of a threshold, which the rows do not show
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
@@ -58,7 +61,8 @@ class Distance:
         readout: np.ndarray | None = None,
     ) -> None:
         teacher = task.teacher
-        self._student = student
+        self._student, self._teacher, self._readout = student, teacher, readout
+        self._has_head = None in (student.activation, teacher.activation)
         self._truth = fixed[task.shown_rows if task.has_tutor else task.truth_rows]
         self._directions = unit_rows(self._truth)
         # Clusters have no weights that make no error, so there a row's length sets the scale.
@@ -91,11 +95,40 @@ class Distance:
             gap = np.sqrt(self._linear_error(state) / np.maximum(size, 1e-150))
             return np.full(state.scatter.shape[:-1], gap[..., None])
         nearest = squares(state.coordinates[..., None, :] - self._truth).min(-1)
-        return np.sqrt(nearest + state.spread)
+        gaps = np.sqrt(nearest + state.spread)
+        return np.fmin(gaps, self._by_outputs(state)) if self._has_head else gaps
+
+    def _by_outputs(self, state: State) -> np.ndarray:
+        """The distance for heads, whose rows can be far from the teacher's and make no error.
+
+        It is the error of the outputs over their slope. Where they have no slope, it is each row's
+        distance from the teacher's span.
+        """
+        student, teacher, lengths = self._student, self._teacher, np.sqrt(state.Q)
+        normals = _normals(self._truth.shape[1] + 2 * student.units)
+        nudges, across, along = np.split(normals, [student.units, 2 * student.units], 1)
+        factor = square_root(state.scatter, np.sqrt(state.spread))[0]
+        fields = along @ state.coordinates.mT + across @ factor.mT
+
+        def outputs(network: Network, fields: np.ndarray, scalars: np.ndarray | None) -> np.ndarray:
+            if scalars is not None:
+                scalars = scalars if scalars.ndim == 1 else scalars[..., None, :]
+                network = network.with_scalars(torch.tensor(scalars, device=network.device))
+            return network.respond(torch.tensor(fields, device=network.device)).cpu().numpy()
+
+        own, nudged = (outputs(student, fields + x * nudges, state.scalars) for x in (0, _NUDGE))
+        errors = squares(own - outputs(teacher, along @ self._truth.T, self._readout)).sum(-1)
+        slopes = squares(nudged - own).sum(-1)[..., None] / _NUDGE**2
+        aside = state.coordinates - state.coordinates @ np.linalg.pinv(self._truth) @ self._truth
+        outside = np.sqrt(squares(aside) + state.spread) + _LEAST_ANGLE * lengths
+        is_flat = student.is_classifier | (slopes == 0)
+        return np.where(is_flat, outside, np.sqrt(safe_divide(errors[..., None], slopes)))
 
     def of_readout(self, state: State) -> float:
         """How far the readout would have to move, if that is known, and at most its own size."""
         size = np.abs(self._student.readout_in(state.scalars)).max()
+        if self._student.activation is None:  # a bias passes through 0, so its size is no scale
+            return min(max(size, 1), self.of_rows(state).max() or 1)
         if not self._is_linear:
             return size
         return min(size, np.sqrt(self._linear_error(state) / max(state.Q.sum(), 1e-150)))
@@ -104,6 +137,11 @@ class Distance:
         readout = output_matrix(self._student, state.scalars)
         inside = squares(self._aim - readout @ state.coordinates).sum(-1)
         return inside + np.maximum((readout @ state.scatter @ readout.mT).trace(0, -2, -1), 0)
+
+
+@cache
+def _normals(width: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((_INPUTS, width))
 
 
 def distances_of(model: Model, fixed: np.ndarray, start: State) -> list[Distance]:

@@ -21,6 +21,7 @@ from .averages.probe import RANDOM, Lines, Points, RuleProbe, as_uniform
 from .budget import NoTheory
 
 _PROBES = 6  # the number of fixed examples on which switches are looked for
+_MANY_MARGINS = 12
 _NUDGE = 1e-11  # a switch that this relative change of the state removes is only rounding
 
 # Gives t and the state at shares of one step, from 0 at its start to 1 at its end.
@@ -64,10 +65,6 @@ class _LessonEvents:
         self._own, start = probe.own, probe.start
         half = np.random.default_rng(0).standard_normal((_PROBES // 2, probe.width))
         self._examples = np.stack([half, -half], 1).reshape(_PROBES, -1)
-        self._sliding = [name for name in RANDOM if probe.changing and self._has_sliding_cuts(name)]
-        self.breaks = (
-            self._breaks(start, begin, end) if "t" in probe.changing and end > begin else []
-        )
         of_state = set(probe.changing) - {"t"}
         margins = probe.margins(probe.changing) if of_state else []
         self.depend_on_state = any(margin.inputs & of_state for margin in margins)
@@ -77,6 +74,16 @@ class _LessonEvents:
             for index, m in enumerate(margins)
             if m.kind == SWITCH and m.inputs & of_state and m.inputs.isdisjoint(RANDOM)
         ]
+        # Each unit inside a trained head passes some example in almost every step. The mean over
+        # the examples is smooth there, so only a margin that passes most of them is an event.
+        is_head = probe.lesson.student.activation is None and not len(probe.lesson.initial_state)
+        is_large = probe.lesson.rows > 1 or len(margins) > _MANY_MARGINS
+        self._needs_majority = is_head and is_large and of_state == {"scalars"}
+        slides = probe.changing and not self._needs_majority
+        self._sliding = [name for name in RANDOM if slides and self._has_sliding_cuts(name)]
+        self.breaks = (
+            self._breaks(start, begin, end) if "t" in probe.changing and end > begin else []
+        )
 
     def _has_sliding_cuts(self, name: str) -> bool:
         """Whether the ODE can move one cut along this variable past another."""
@@ -107,12 +114,31 @@ class _LessonEvents:
         return joined(found)
 
     def first_on(self, path: StepPath, least: float) -> tuple[float, bool] | None:
+        if self._needs_majority and not self._passes_most_examples(path):
+            return None
         cuts = self._cuts_on(path, least, _NUDGE)
         inside = np.flatnonzero((cuts.places > least) & (cuts.places < 1 - least))
         if not len(inside):
             return None
         first = inside[cuts.places[inside].argmin()]
         return float(cuts.places[first]), cuts.functions[first] in self._sharp
+
+    def _passes_most_examples(self, path: StepPath) -> bool:
+        """Whether a margin has a root on the path for most of the examples in which it changes."""
+        probe, shares = self._probe, even_grid(0, 1, 12)
+        t, state = path(np.tile(shares, _PROBES))
+        lines = np.arange(_PROBES).repeat(len(shares))
+        points = probe.held(t, self._own(state)) | probe.random(self._examples[lines], views=lines)
+        analysis = probe.analysis(probe.changing)
+        assert analysis is not None
+        for stage in analysis.stages:
+            values = stage(points).reshape(len(stage.margins), _PROBES, -1)
+            is_periodic = np.array([margin.period > 0 for margin in stage.margins])[:, None, None]
+            sides = np.where(is_periodic, np.floor(values), np.sign(values))
+            crossed, changed = ((np.ptp(x, axis=2) > 0).sum(1) for x in (sides, values))
+            if (2 * crossed > changed).any():
+                return True
+        return False
 
     def first_sharp_on(self, path: StepPath) -> float | None:
         cuts = self._cuts_on(path, 1e-12, 0.0)

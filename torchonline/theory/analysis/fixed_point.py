@@ -13,6 +13,7 @@ from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
 from ...dynamics.observables import Observable
 from ...dynamics.scoring import ErrorFunction
+from ...dynamics.variables import ERROR_SUFFIX, Values, error_variables
 from ...results.datasets import to_dataset
 from ...rules import Rule
 from ..averages.unseen import LEAST_POINTS
@@ -21,7 +22,7 @@ from ..caveats import uneven_inputs
 from ..integration import METHODS
 from ..posing import answering, equations_for
 from .newton import FixedPoint, mismatch
-from .steady import POINTS, SteadySearch
+from .steady import POINTS, FinalState, SteadySearch
 
 _MOST_UNSURE = 0.05  # a share of eps_g
 _ROUNDING = 1e-11  # of a Jacobian from differences, relative to its largest eigenvalue
@@ -80,15 +81,7 @@ def fixed_point(
         search.refuse_if_costly(_FEWEST_JACOBIANS)
         found = search.in_the_end() if after == math.inf else search.near(after)
         checks, values = search.checks_of(found), found.values()
-        gaps = np.max([np.abs(values["eps_g"] - x.values()["eps_g"]) for x in checks], 0)
-        if (gaps > _MOST_UNSURE * values["eps_g"] + 1e-6).any():
-            raise NoTheory(f"the numeric averages leave its eps_g uncertain by {gaps.max():.2g}")
-        error = max(float(gaps.max()), found.unsettled, 2 * found.unsolved)
-        error = max(error, 1e-12 * float(np.max(values["eps_g"], initial=1)))
-        if found.point.equations.accuracy.is_rough and equations.coordinates.is_angle.any():
-            # Points that hold hardly a mistake cannot tell such an error from 0.
-            is_unresolved = values["eps_g"] < LEAST_POINTS / POINTS
-            error = max(error, float(np.max(values["eps_g"] * is_unresolved)))
+        values |= _numerical_errors(found, values, [x.values() for x in checks])
         eigenvalues, eigenvalue_error, is_stable = _eigenvalues(found.point, checks[0].point)
 
     notes = []
@@ -130,10 +123,27 @@ def fixed_point(
         .assign_attrs(
             {name: value for name, value in optional.items() if value is not None},
             time={0.0: "t", 1.0: "t/l"}.get(power, f"t/l^{power:g}"),
-            error_estimate=error,
+            error_estimate=float(np.max(values["eps_g" + ERROR_SUFFIX])),
             eigenvalue_error_estimate=eigenvalue_error,
         )
     )
+
+
+def _numerical_errors(found: FinalState, values: Values, checks: list[Values]) -> Values:
+    """`eps_g_error` and its like: each mean's own error, and that of the state."""
+    equations, errors = found.point.equations, {}
+    has_mistakes = any(x.lesson.task.is_classified_by(x.student) for x in equations.model.learners)
+    least = max(found.unsettled, 2 * found.unsolved)
+    for name in filter(values.__contains__, error_variables(equations.model.errors)):
+        sizes, gaps = np.abs(values[name]), np.max([abs(values[name] - x[name]) for x in checks], 0)
+        if name == "eps_g" and (gaps > _MOST_UNSURE * sizes + 1e-6).any():
+            raise NoTheory(f"the numeric averages leave its eps_g uncertain by {gaps.max():.2g}")
+        error = np.maximum(gaps, np.maximum(least, 1e-12 * np.maximum(sizes, 1)))
+        if equations.accuracy.is_rough and has_mistakes:
+            # Points that hold hardly a mistake cannot tell such an error from 0.
+            error = np.maximum(error, sizes * (sizes < LEAST_POINTS / POINTS))
+        errors[name + ERROR_SUFFIX] = error + values.get(name + ERROR_SUFFIX, 0.0)
+    return errors
 
 
 def _eigenvalues(point: FixedPoint, check: FixedPoint) -> tuple[np.ndarray, float, bool | None]:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ...dynamics.integrals.means import Sampling
+from ...dynamics.mean_errors import integrates_errors
 from ...dynamics.measures import in_teachers_basis
 from ...dynamics.model import Model
 from ...dynamics.state import State
@@ -31,7 +33,7 @@ from .increments import Increments, random_start_covariance
 # How the runs start: alike, turned at random, at these states, or with this covariance C.
 Origin = Literal["alike", "random"] | State | np.ndarray
 
-_FIRST_POINTS = 2**14
+_FIRST_POINTS, _FIRST_LINES = 2**14, 2**11
 _CHEAP_CLOUD, _LARGEST_CLOUD = 2**20, 2**22  # numbers
 _AIM, _LIMIT = 2.5e-3, 5e-2  # relative errors of a standard deviation
 _STAIRCASE = 1e-6  # averages as rough as this need a long step for a second difference
@@ -218,25 +220,29 @@ class _MeanPath:
 
     def refined(self, first: np.ndarray) -> Fluctuations:
         """The fluctuations from the covariance `first`. Points are added while that is cheap."""
-        budget, points = self._equations.budget, _FIRST_POINTS
+        budget, points, lines = self._equations.budget, _FIRST_POINTS, _FIRST_LINES
+        # Integrated errors are measured along every axis of C, which is never cheap.
+        aim = _LIMIT if integrates_errors(self._equations.model) else _AIM
         while True:
             before = budget.left
             increments = [Increments(self._equations, points, points + k) for k in (0, 1)]
-            found, error = self._integrated(first, increments)
-            points *= 4
+            found, error = self._integrated(first, increments, lines)
+            points, lines = 4 * points, 4 * lines
             if budget.left < before - budget.left:  # another pass would not reach as far
                 return found
             most = _LARGEST_CLOUD if error > _LIMIT else _CHEAP_CLOUD
-            if error <= _AIM or points * increments[0].width > most:
+            if error <= aim or points * increments[0].width > most:
                 return found
 
     def _integrated(
-        self, first: np.ndarray, increments: list[Increments]
+        self, first: np.ndarray, increments: list[Increments], lines: int
     ) -> tuple[Fluctuations, float]:
         """The fluctuations, and their largest error, including any for which they have ended."""
         coordinates, times = self._coordinates, self._times
         self._missed, worst, error, last, note = 0.0, 0.0, 0.0, first, None
-        found = [deviations(coordinates, State.stack([coordinates.start]), first[None]).values]
+        samplings = [Sampling(lines, seed, 1e-9) for seed in (0, 1)]
+        start = State.stack([coordinates.start])
+        found = [deviations(coordinates, start, first[None], samplings[0]).values]
         reached, until = self._begin, np.union1d(times[times < self._end], [self._end])
         try:
             is_group = len(self._equations.model.learners) > 1
@@ -245,10 +251,12 @@ class _MeanPath:
                 if not (np.isfinite(both).all() and np.isfinite(shifts).all()):
                     raise NoTheory("the rule's averages have no finite derivative")
                 states = State.stack([self._state(t) for t in at])
-                own, checked = (deviations(coordinates, states, both[:, k]) for k in (0, 1))
+                own, checked = (
+                    deviations(coordinates, states, both[:, k], samplings[k]) for k in (0, 1)
+                )
                 errors = np.fmax(own.distance_to(checked), self._missed) * (self._examples(at) >= 1)
                 worst = max(worst, errors.max())
-                is_wide = is_too_wide(coordinates, states, both[:, 0], shifts, own)
+                is_wide = is_too_wide(coordinates, states, both[:, 0], shifts, own, samplings[0])
                 for index, t in enumerate(at):
                     if is_wide[index] and self._examples(t) >= _FEWEST_EXAMPLES:
                         raise NoTheory(

@@ -9,10 +9,12 @@ import xarray as xr
 from ..._support import arguments
 from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
+from ...dynamics.integrals.means import Sampling
+from ...dynamics.mean_errors import has_heads, integrates_errors
 from ...dynamics.observables import Observable
 from ...dynamics.scoring import ErrorFunction
 from ...dynamics.state import State
-from ...dynamics.variables import Values, is_numerical_error
+from ...dynamics.variables import ERROR_SUFFIX, Values, error_variables, is_numerical_error
 from ...results.datasets import to_dataset
 from ...rules import Rule
 from ..averages.method import FIRST_POINTS
@@ -22,10 +24,11 @@ from ..fast_states import refuse_fast_states
 from ..integration import METHODS
 from ..posing import answering, equations_for
 
-_POINTS = 4 * FIRST_POINTS
+_POINTS, _LINES = 4 * FIRST_POINTS, 2**13
 # The steps for differences, as shares of the state's size. A small error needs the short ones.
 _SHRINK = 3.0
 _STEPS = 0.03 / _SHRINK ** np.arange(36)
+_STEPS_FOR_HEADS = 22  # shorter ones would be costly, and below the digits of their errors
 _ORDER = 4  # of the extrapolation to a step of 0
 _TOLERANCE, _NEGLIGIBLE, _ROUNDING = 1e-4, 1e-8, 1e-15
 
@@ -55,7 +58,8 @@ def rates(
 
     Returns:
         The variables of `solve`, without `t`. `attrs["method"]` is the method used, and
-        `attrs["error_estimate"]` estimates the absolute error of the rate of `eps_g`. A variable
+        `attrs["error_estimate"]` estimates the absolute error of the rate of `eps_g`. So do
+        `eps_g_error` and its like, for each learner and each of the `errors`. A variable
         without a finite rate is NaN, as `l` is for a zero student, and `attrs["note"]` names it.
 
     Raises:
@@ -72,23 +76,30 @@ def rates(
 
         def job() -> list[tuple[Values, Values]]:
             # One check with other sample points may agree by chance.
-            each = [
-                averaging.build(_POINTS, n) for n in range(4 if averaging.sampled_widths else 2)
-            ]
+            is_sampled = averaging.sampled_widths or integrates_errors(equations.model)
+            each = [averaging.build(_POINTS, n) for n in range(4 if is_sampled else 2)]
             each[0].refuse_unseen([(t, coordinates.seen(coordinates.start))], 1.0)
-            return [_rates_of_variables(equations.using(averages), t) for averages in each]
+            return [
+                _rates_of_variables(
+                    equations.using(averages), t, Sampling(_LINES, n, 1e-11 * 10**n)
+                )
+                for n, averages in enumerate(each)
+            ]
 
         (values, own), *checks = averaging.run(job)
         at_start = coordinates.measure(State.stack([coordinates.start]))
-    values = {k: x for k, x in values.items() if not is_numerical_error(k, equations.model.errors)}
-    # Two estimates with errors of one size may well be closer to each other than to the truth.
-    error = own["eps_g"] + 2 * np.max([abs(values["eps_g"] - x["eps_g"]) for x, _ in checks], 0)
+    rated = [name for name in values if not is_numerical_error(name, equations.model.errors)]
+    for name in filter(values.__contains__, error_variables(equations.model.errors)):
+        # Two estimates with errors of one size may well be closer to each other than to the truth.
+        gaps = [abs(values[name] - x[name]) for x, _ in checks]
+        values[name + ERROR_SUFFIX] = error = own[name] + 2 * np.max(gaps, 0)
+        values[name] = np.where(np.isnan(error), np.nan, values[name])
     attributes: dict[str, Any] = {
         "method": "analytic" if averaging.is_analytic else "numeric",
-        "error_estimate": float(np.fmax.reduce(error, None)),
+        "error_estimate": float(np.fmax.reduce(values["eps_g" + ERROR_SUFFIX], None)),
     }
     if lost := [
-        name for name, x in values.items() if (np.isnan(x) & ~np.isnan(at_start[name])).any()
+        name for name in rated if (np.isnan(values[name]) & ~np.isnan(at_start[name])).any()
     ]:
         attributes["note"] = (
             f"These have no finite rate here, or too few digits to find it, and are NaN: "
@@ -98,19 +109,26 @@ def rates(
     return dataset.isel(t=0, drop=True).assign_attrs(attributes)
 
 
-def _rates_of_variables(equations: Equations, t: float) -> tuple[Values, Values]:
+def _rates_of_variables(
+    equations: Equations, t: float, sampling: Sampling
+) -> tuple[Values, Values]:
     """Each variable's rate `[1, ...]`, and the error that the differences add to it."""
     coordinates = equations.coordinates
     y = coordinates.pack(start := coordinates.start)
     if not np.isfinite(velocity := equations.rhs(t, y)).all():
         raise NoTheory("the rule's averages are singular or not finite at these overlaps")
     if period := equations.period:
-        both = coordinates.measure(coordinates.unpack(np.stack([y, y + period * velocity])))
+        both = coordinates.measure(
+            coordinates.unpack(np.stack([y, y + period * velocity])), sampling
+        )
         changes = {name: np.diff(x, axis=0) / period for name, x in both.items()}
         return changes, {name: _ROUNDING * (1 + np.abs(x[:1])) / period for name, x in both.items()}
     # Only steps forward are sure to keep the scatter positive.
-    steps = _STEPS / (np.abs(velocity / coordinates.sizes(start)).max() or 1)
-    along = coordinates.measure(coordinates.unpack(y + np.outer(np.r_[0, steps], velocity)))
+    steps = _STEPS[: _STEPS_FOR_HEADS if has_heads(equations.model) else None]
+    steps = steps / (np.abs(velocity / coordinates.sizes(start)).max() or 1)
+    along = coordinates.measure(
+        coordinates.unpack(y + np.outer(np.r_[0, steps], velocity)), sampling
+    )
     found = {name: _first_slope(values, steps) for name, values in along.items()}
     return {k: x[0] for k, x in found.items()}, {k: x[1] for k, x in found.items()}
 

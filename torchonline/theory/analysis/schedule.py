@@ -12,12 +12,14 @@ from ..._support import arguments
 from ..._support.messages import ProgressBar
 from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
+from ...dynamics.integrals.means import Sampling
+from ...dynamics.mean_errors import has_heads
 from ...dynamics.measures import measure
 from ...dynamics.model import Model
 from ...dynamics.observables import Observable
 from ...dynamics.scoring import ErrorFunction
 from ...dynamics.state import State
-from ...dynamics.variables import Values, is_per_learner
+from ...dynamics.variables import ERROR_SUFFIX, Values, is_built_in, is_per_learner
 from ...rules import Rule, Scheduled
 from ...rules.knots import Knots
 from ..budget import WORK, Budget, EndsEarly, NoTheory
@@ -41,6 +43,7 @@ _NO_FACTOR = -150.0  # the logarithm of a factor that has no effect
 _NO_EFFECT = 3e-3  # a change of the objective's logarithm that counts as none
 _DIVERGED = 1e3  # stands for the objective's logarithm where a learner diverges
 _MOST_BLUR = 1e-5
+_SAMPLING = Sampling(lines=2**12, tolerance=1e-9)  # of an objective that is integrated
 _TILT = 0.2  # the change of the first and last knots' logarithms in the final test
 _PARTS = 8  # of a schedule, that are tested one by one where a rule switches
 
@@ -199,7 +202,8 @@ class _Goal(NamedTuple):
         return float(value[self.are_scheduled(model).argmax()] if value.ndim else value)
 
     def value_at(self, equations: Equations, state: State) -> float:
-        return self.value_in(equations.model, equations.coordinates.measure(State.stack([state])))
+        values = equations.coordinates.measure(State.stack([state]), _SAMPLING)
+        return self.value_in(equations.model, values)
 
 
 def _refuse_large(equations: Equations, t_max: float, knots: int) -> None:
@@ -236,13 +240,18 @@ def _verify(
         raise NoTheory(
             "its steps make the student so long that it counts as diverged; lower max_factor"
         )
-    reached = goal.value_in(model, values := measure(model, final.states[-1:]))
+    reached = goal.value_in(model, values := measure(model, final.states[-1:], _SAMPLING))
     error = final.error
-    if len(model.learners) > 1 or goal.objective != "eps_g":
+    is_integrated = has_heads(model) or not is_built_in(goal.objective)
+    if len(model.learners) > 1 or goal.objective != "eps_g" or is_integrated:
         # That estimate is for other variables, so the objective is compared with the checks'.
         ends = (Equations(model, x, (t_max, t_max), Budget(WORK)) for x in final.end.checks)
         error = max(abs(goal.value_at(x, x.coordinates.start) - reached) for x in ends)
-        error += np.sum(values.get(f"{goal.objective}_error", 0.0))
+        if (name := goal.objective + ERROR_SUFFIX) in values:
+            # All schedules are measured on the same lines, so the lines' error hardly moves the
+            # optimum. What that loses is of the second order.
+            own = goal._replace(objective=name).value_in(model, values)
+            error += own * (own / reached if is_integrated else 1)
     if not (error := max(error, abs(reached - expected))) <= tolerance * reached:
         raise NoTheory(
             f"the search does not converge: the numeric averages leave the final {goal.objective} "

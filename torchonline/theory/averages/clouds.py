@@ -137,7 +137,10 @@ class SobolAverages(FixedCloud):
     def near(self, t: float, state: State) -> tuple[Averages, float]:
         """Fields that moved would cross the rule's jumps. So they stay, and the weights change."""
         probe, here = self.probe, self.field_map(state)
-        if probe.is_smooth:
+        # Only the student's fields move, unless the labels are a tutor's.
+        if probe.is_smooth or not (
+            probe.has_tutor or probe.jumps_with_field or probe.has_moving_jumps
+        ):
             return super().near(t, state)
         here.refuse_dependent_fields()
         answers = self.answers(t, state, here, self._points)

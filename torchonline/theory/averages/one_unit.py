@@ -13,6 +13,7 @@ from ..._support.gaussian.adaptive import (
 )
 from ..._support.gaussian.roots import even_grid
 from ...dynamics.state import State, squares
+from ..budget import NoTheory
 from ..distance import along_and_across, safe_divide, unit_rows
 from .base import Moments, QuadratureSpec
 from .nesting import TableCache, inner_cuts, outer_cuts, reweighted
@@ -23,6 +24,7 @@ _INNER_SHARE = 0.003  # of the tolerance. The outer integral would take larger e
 _INNER_EDGES = np.array([-1, -0.38, 0, 0.38, 1])
 _REUSED_EDGES = np.array([-1, -0.56, -0.33, -0.15, 0, 0.15, 0.33, 0.56, 1])
 _FIELD, _NOISE, _BOTH_FIELDS = ("field",), ("normals", "uniforms"), ("field", "fixed_field")
+_ROUNDING = 1e-6  # more than that of float32 weights
 _NEAR = 0.15  # how far a field's mean or width may change under one table, over its width
 
 
@@ -36,6 +38,7 @@ class _OneUnitQuadrature:
         self.outer_panel = _WIDER_IN_A_PLANE * spec.panel / (2 if spec.reuses_values else 1)
         self.inner_edges = spec.reach * (_REUSED_EDGES if spec.reuses_values else _INNER_EDGES)
         self.flips, self._hidden_variance = probe.lesson.task.teacher.flip_prob, hidden_variance
+        self.flips_labels = False  # whether the examples of `points` have the wrong label
         self._aim()
 
     def _aim(self) -> None:
@@ -64,7 +67,7 @@ class _OneUnitQuadrature:
         """
         lesson = self.probe.lesson
         normals = np.zeros((u.size, lesson.normals))
-        uniforms = np.ones((u.size, lesson.uniforms))  # a draw of 1 flips no label
+        uniforms = np.full((u.size, lesson.uniforms), 1.0 - self.flips_labels)
         for draw in lesson.draws:
             if draw.purpose != "target" and z is not None:
                 is_normal = draw.kind == "normal"
@@ -258,19 +261,45 @@ class PlaneAverages(_OneUnitQuadrature):
     @staticmethod
     def suits(probe: RuleProbe) -> bool:
         lesson, teacher = probe.lesson, probe.lesson.task.teacher
-        # Noise on a linear teacher's label only makes its field wider.
+        # Noise on a linear teacher's label, or before a head's ±1, only makes its field wider.
         absorbs_noise = teacher.activation == "linear" and teacher.readout is None
-        absorbs_noise &= "teacher_field" not in lesson.reads
+        absorbs_noise |= teacher.activation is None and teacher.is_classifier
+        absorbs_noise &= "teacher_field" not in lesson.reads and teacher.outputs == 1
         return (
             _is_one_unit(probe) and not noise_width(probe) and (absorbs_noise or not lesson.draws)
         )
 
-    def __init__(self, probe: RuleProbe, spec: QuadratureSpec) -> None:
+    def __init__(self, probe: RuleProbe, spec: QuadratureSpec, flips_labels: bool = False) -> None:
         noisy = any(draw.purpose == "target" for draw in probe.lesson.draws)
         super().__init__(probe, spec, noisy * probe.lesson.task.teacher.noise_var)
-        self._tables = TableCache[_PlaneTable](spec.reuses_values)
+        self._tables, self.flips_labels = TableCache[_PlaneTable](spec.reuses_values), flips_labels
+        may_flip = probe.lesson.uniforms and not flips_labels
+        self._flipped = PlaneAverages(probe, spec, True) if may_flip else None
+        self._is_at_start = True
 
     def __call__(self, t: float, state: State) -> Moments:
+        moments = self._of_these_labels(t, state)
+        if self._flipped is not None:
+            pairs = zip(moments, self._flipped._of_these_labels(t, state), strict=True)
+            moments = Moments._make(a if a is None else a + self.flips * (b - a) for a, b in pairs)
+        if self._is_at_start:
+            self._refuse_start_on_teacher(state, moments)
+        self._is_at_start = False
+        return moments
+
+    def _refuse_start_on_teacher(self, state: State, moments: Moments) -> None:
+        """A run meets no mistake there, but the ODE would take the rounding for a first one."""
+        probe = self.probe
+        classifies = probe.lesson.task.is_classified_by(probe.lesson.student)
+        if not classifies or probe.distance.least_angle or moments.mixing is not None:
+            return
+        if self.angles(state)[2].max() < _ROUNDING and 0 < moments.noise[0, 0] < _ROUNDING:
+            raise NoTheory(
+                "the student is within rounding of making no mistake, and rounding would decide "
+                "whether it stays so; start it a little further from the teacher"
+            )
+
+    def _of_these_labels(self, t: float, state: State) -> Moments:
         length, cosines, sines = self.angles(state)
         if not self.probe.distance.least_angle:  # as in `FieldAxes.map`
             sines = np.hypot(sines, self.probe.distance.resolution)

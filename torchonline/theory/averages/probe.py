@@ -10,21 +10,25 @@ from torch import Tensor
 
 from ..._support.gaussian.adaptive import Unresolved
 from ..._support.gaussian.roots import Cuts, LineFunctions, find_cuts, joined
-from ...compiler import CannotCompile, trace
+from ...compiler import CannotCompile, primitives, trace
 from ...compiler.margins import BEND, FACTOR, MarginAnalysis, MarginStage, TracedMargin
 from ...dynamics.example import Example, Update
 from ...dynamics.learner import Turn
+from ...dynamics.lesson import Lesson
 from ...dynamics.model import Model
 from ...dynamics.state import State, dot, gram, square_root, squares
+from ...rules.wrappers import innermost
 from ..budget import Budget, NoTheory
 from ..distance import Distance, safe_divide
 from .base import Averages, ClusterTable, Moments, Visits
+from .runner import LONGEST, RuleRunner
 
 RANDOM = ("field", "fixed_field", "normals", "uniforms")  # what the averages run over
 _NUMBERS_AT_ONCE = 2**17  # more would leave the cache
 _SLOTS_AT_ONCE, _MOST_CUTS = 2**21, 2e6
 _SMALL_MARGIN = 1e-6  # a larger one is not taken for rounding
 _COST_OF_MOMENTS, _COST_OF_A_CALL, _COST_OF_A_STAGE = 3e4, 6e4, 1e4
+_COST_IN_TORCH = 0.08  # of one instruction of a head that is too long to compile, at one point
 # The methods for centred inputs need the tutor's direction. A zero tutor gets this length along a
 # new direction, so that its labels stay unrelated to the input.
 _TINY = 1e-130
@@ -71,6 +75,12 @@ class RuleProbe:
         self.changing = tuple(read + ["scalars"] * lesson.moves_scalars)
         self._cost_of_extras = lesson.rows * max(0, self.extras - 2) / 4
         self._points_at_once = max(256, _NUMBERS_AT_ONCE // self.width)
+        self._runner: RuleRunner | None = None
+        if _takes_autograd(lesson) and not lesson.is_sequential and not self._why_no_program:
+            self._runner = RuleRunner(lesson, Budget(np.inf))  # `pay_for` has the price
+            if (length := primitives.length(trace(lesson))) > LONGEST:
+                self._cost_of_extras += _COST_IN_TORCH * length
+            self._points_at_once = max(1024, _NUMBERS_AT_ONCE // (self.width + lesson.scalars))
         self._analyses: dict[tuple[str, ...], MarginAnalysis] = {}
         self._tutor_trains_readout = False
 
@@ -180,17 +190,26 @@ class RuleProbe:
     def answers(self, points: Points) -> Tensor:
         """The rule's f, and then its `extras`: `[1 + extras, points, units]`."""
         count, lesson = max(map(len, points.values())), self.lesson
-        given = {name: torch.from_numpy(part).expand(count, -1) for name, part in points.items()}
-        answers = given["field"].new_empty(1 + self.extras, count, lesson.rows)
+        answers = torch.from_numpy(np.empty((1 + self.extras, count, lesson.rows)))
         self.pay_for(count)
         for start in range(0, count, self._points_at_once):
             some = slice(start, start + self._points_at_once)
-            at = (some, None) if lesson.length else some  # an episode of one example
-            update = lesson(
-                Example(**{k: v[at].contiguous().to(lesson.device) for k, v in given.items()})
-            )
-            self.write_answer(update, answers[:, some])
+            own = {name: part if len(part) < count else part[some] for name, part in points.items()}
+            self.write_answer(self._update(own), answers[:, some])
         return answers
+
+    def _update(self, points: Points) -> Update:
+        lesson, runner, count = self.lesson, self._runner, max(map(len, points.values()))
+        if runner is None or not runner.is_compiled:
+            at = (slice(None), None) if lesson.length else ...  # an episode of one example
+            given = {k: torch.from_numpy(v).expand(count, -1)[at] for k, v in points.items()}
+            return lesson(
+                Example(**{k: v.contiguous().to(lesson.device) for k, v in given.items()})
+            )
+        inputs = runner.inputs({name: part.T[:, None] for name, part in points.items()})
+        found = runner(inputs, np.empty((0, count))).values()
+        parts: list[Any] = [torch.from_numpy(x[:, 0].T) if len(x) else None for x in found]
+        return Update(*parts)
 
     def write_answer(self, update: Update, answers: Tensor) -> None:
         """Fill `answers`, `[1 + extras, points, units]`, with the lesson's `update`."""
@@ -325,6 +344,12 @@ class RuleProbe:
         return joined(found)
 
 
+def _takes_autograd(lesson: Lesson) -> bool:
+    """Whether it has a head or a loss, for which each call of torch costs milliseconds."""
+    has_head = None in (lesson.student.activation, lesson.task.teacher.activation)
+    return has_head or getattr(innermost(lesson.rule), "loss", None) is not None
+
+
 def as_uniform(z: np.ndarray) -> np.ndarray:
     """Φ(z), kept inside the open interval."""
     if not z.size:
@@ -335,12 +360,13 @@ def as_uniform(z: np.ndarray) -> np.ndarray:
 
 
 def _refuse_silent_tutor(model: Model, index: int, start: State) -> None:
-    """A zero sign tutor answers +1 for a whole batch, which `_TINY` does not describe."""
+    """A zero tutor that jumps at 0 gives one label for a whole batch, unlike one of `_TINY`."""
     if model.batch_size == 1 or model.inputs.mixture is not None:
         return
     tutor, is_zero = model.learners[index], not start.Q[model.rows_of(index)].all()
-    if is_zero and tutor.student.sign_outputs and not tutor.student.noise_var:
+    is_blurred = tutor.student.has_field_noise and tutor.student.noise_var
+    if is_zero and tutor.needs_direction and not is_blurred:
         raise NoTheory(
             f"the tutor {tutor.label} starts at zero, so that all labels of the first batch are "
-            "+1; start it from weights that are not zero"
+            "the same; start it from weights that are not zero"
         )

@@ -14,7 +14,7 @@ from ...dynamics.lesson import Lesson
 from ..budget import Budget
 
 OUTPUT_PARTS = ProgramFrame._fields[len(INPUT_PARTS) :]  # in the order of an `Update`
-_LONGEST = 4000  # instructions. More take long to compile.
+LONGEST = 4000  # instructions. More take long to compile.
 _KERNELS_KEPT = 64
 _COST_OF_A_RUN, _COST_OF_A_TORCH_CALL = 3e3, 2e4
 _COST_OF_A_COMPILED_NUMBER = 0.15
@@ -35,6 +35,10 @@ class RuleRunner:
         self._numbers = sum(map(len, (frame.field, frame.fixed_field, frame.normals)))
         self._numbers += len(frame.uniforms) + len(frame.memory) + len(frame.change)
         self._kernel = self._checked_kernel()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._kernel is not None
 
     def inputs(self, parts: Parts) -> np.ndarray:
         """The parts in one array, `[slots, steps, chains]`. They may have axes of length 1."""
@@ -100,7 +104,7 @@ class RuleRunner:
     def _checked_kernel(self) -> cpu.CpuKernel | None:
         """The kernel, if there is one and it gives torch's answers to the sample examples."""
         program = self._program
-        if program.why_not_compiled or primitives.length(program) > _LONGEST:
+        if program.why_not_compiled or primitives.length(program) > LONGEST:
             return None
         parts = [part.flatten(1) for part in given_parts(self._lesson).values()]
         inputs, memory = np.split(torch.cat(parts, 1).cpu().numpy().T, [self.frame.memory.start])

@@ -23,13 +23,14 @@ from ...dynamics.state import State, dot, squares
 from ..distance import safe_divide, unit_rows
 from .base import Visits
 from .clouds import Cloud, SobolAverages
-from .probe import RANDOM, Lines, Points
+from .probe import RANDOM, Lines, Points, RuleProbe
 
 _REACH = 8.0  # standard deviations
 _MOVES = 4
 _WINDOW, _STEP = 0.5, 1e-7  # standard deviations: of the widest window; for a slope
 _FEW_WALKERS = 0.1
 _WALKERS_FOR_A_VARIABLE, _MOST_WALKERS, _LINES_FOR_A_STATE = 96, 4096, 24
+_FEW_MARGINS, _MOST_THINNING = 16, 4
 LEAST_POINTS = 20  # that must carry the weight of an average
 UNSEEN = 2.0  # an answer this many times the largest on the cloud counts as unseen
 _SPACING = 0.2  # Gauss–Hermite rules of high order see all that a grid of this spacing sees
@@ -171,16 +172,24 @@ def _into_windows(crowd: _Walkers) -> Iterator[_Move]:
             yield _Move(lines, edges, lines(walkers, x), weights)
 
 
-def _sizes(answers: np.ndarray) -> np.ndarray:
-    """What each point adds to ⟨f²⟩, and to the size of ⟨λ⟩ and ⟨g⟩: `[kinds, points]`."""
-    return np.concatenate([squares(answers[:1]), np.abs(answers[1:]).sum(-1)])
+def _sizes(probe: RuleProbe, answers: np.ndarray) -> np.ndarray:
+    """What each point adds to ⟨f²⟩, and to the size of ⟨λ⟩ and ⟨g⟩: `[kinds, points]`.
+
+    A readout counts as a whole, as the units do. So a unit of a head may be almost dead.
+    """
+    lesson, extras = probe.lesson, np.abs(answers[1:]).sum(-1)
+    first, count = lesson.shrinks + lesson.rows * lesson.mixes, lesson.student.readout_size
+    # A row that also has slow variables is left apart.
+    rows = count // lesson.rows if len(lesson.initial_state) else probe.extras
+    extras[first : first + rows] = extras[first : first + rows].sum(0)
+    return np.concatenate([squares(answers[:1]), extras])
 
 
 def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.ndarray:
     """The share of each visit's averages that comes from examples too rare for the cloud."""
     probe, summaries = cloud.probe, []
     for t, state in visits:
-        sizes = _sizes(cloud.on_points(t, state).flatten(1, 2).numpy())
+        sizes = _sizes(probe, cloud.on_points(t, state).flatten(1, 2).numpy())
         # Below this rate, nothing moves the student noticeably in all of the time.
         gap = np.minimum(probe.distance.of_rows(state), np.sqrt(state.Q))
         negligible = 1e-6 * np.r_[squares(gap), np.ones(probe.extras)] / duration
@@ -192,9 +201,11 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
     largest *= UNSEEN ** np.r_[2, np.ones(probe.extras)][:, None]
 
     count = min(_WALKERS_FOR_A_VARIABLE * max(probe.width, 8), _MOST_WALKERS)
+    if probe.lesson.student.activation is None:  # a walker's work grows as a head's size squared
+        count //= min(1 + len(probe.margins(RANDOM)) // _FEW_MARGINS, _MOST_THINNING)
     unseen = np.zeros_like(scale)
     for move in moves(cloud, visits, count // len(visits)):
-        sizes = _sizes(probe.answers(move.points).numpy()).reshape(*scale.shape, -1)
+        sizes = _sizes(probe, probe.answers(move.points).numpy()).reshape(*scale.shape, -1)
         added = np.where(sizes > largest[..., None], sizes, 0) * move.weights.reshape(
             len(visits), -1
         )
