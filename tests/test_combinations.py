@@ -108,6 +108,8 @@ MODELS = {
     "a drifting teacher": lambda: plain(teacher=drifting()),
     "a trained readout": two_layers,
     "a trained `head`, and a `loss`": with_head,
+    # On clusters there is one field, whose integral is quick.
+    "`errors`": lambda: plain(teacher=clusters(), errors={"far": lambda o, t: (o - t)[:, 0] > 1}),
     "`Momentum` and `Averaged`": lambda: plain(
         lambda eta: to.Averaged(to.Momentum(to.GradientRule(eta), 1 - 4 / N), 1.0)
     ),

@@ -43,6 +43,24 @@ def test_the_absolute_error_of_a_linear_unit_in_simulation_and_theory():
     assert_mean(result.simulation.absolute_test - result.simulation.absolute, 0)
 
 
+def test_every_analysis_has_the_absolute_error_of_a_linear_unit():
+    """It is √(4 eps_g/π), so it changes by half the share that eps_g does."""
+    modules = linear(10_000, 1, noise_var=0.1)
+    options = {"errors": {"absolute": lambda o, t: (o - t).abs()[..., 0]}}
+    point = theory.fixed_point(*modules, RULE, **options)
+    assert abs(point.absolute - np.sqrt(4 / 60 / np.pi)) < point.absolute_error < 1e-5
+    rates = theory.rates(*modules, RULE, **options)
+    assert rates.absolute == pytest.approx(rates.eps_g.item() / np.pi**0.5, rel=1e-4)
+    curve = theory.solve(*modules, RULE, [0.2], fluctuations=True, **options).isel(t=0)
+    shares = curve.absolute_std / curve.absolute, curve.eps_g_std / curve.eps_g
+    assert shares[0] == pytest.approx(shares[1].item() / 2, rel=1e-3)
+    own, built_in = (
+        theory.optimal_schedule(*modules, RULE, 2, max_factor=4, knots=1, objective=x, **options)
+        for x in ("absolute", "eps_g")
+    )
+    assert own.factor(torch.ones(1)) == pytest.approx(built_in.factor(torch.ones(1)), rel=0.05)
+
+
 def test_groups_tied_votes_averages_and_watched_teachers():
     teacher = to.Teacher(60)
     students = {name: to.Student(60).initialize(teacher, 0.5) for name in "ab"}
