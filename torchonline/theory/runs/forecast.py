@@ -29,6 +29,7 @@ from .clusters import (
     exact_moments,
     has_exact_moments,
 )
+from .large_steps import large_steps
 from .linear import is_descent_on, is_linear_descent, not_quadratic
 from .modes import AcrossModes, FiniteModes, exact_mean, shares_in_teacher
 
@@ -119,6 +120,9 @@ def forecast(
         times = times[: len(trajectory.states.scalars)]
         if method != "auto":
             return replace(found, remark=caveat(model, times, trajectory))
+        if doubt := large_steps(model, times, trajectory.states):
+            times = times[times <= doubt.t]
+            found = found.until(len(times), doubt.cause)
         estimate = carry if isinstance(carry, FiniteSizeState) else FiniteSizeState((start,))
         if model.inputs.spectrum is not None and is_alive:
             is_uneven |= carry is not None or bool(unaligned_spikes(model, start).any())
