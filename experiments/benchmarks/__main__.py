@@ -14,6 +14,7 @@ PARTS = (
     "latency",
     "theory_speed",
     "analysis",
+    "steady_states",
     "structured",
     "sets",
     "heads",
