@@ -6,7 +6,7 @@ IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 DESCRIBE := -c 'import platform as p; print("Python %s on %s" % (p.python_version(), p.platform()))'
 OTHER_PYTHON := name another Python, as in: make $(MAKECMDGOALS) PYTHON=python3.12
 
-.PHONY: demo board test lint figures extras bench cuda-check gpu-check
+.PHONY: demo board test lint docs figures extras bench cuda-check gpu-check
 
 demo: .venv/installed
 	$(BIN)/torchonline demo
@@ -22,6 +22,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# A broken link or anchor, or a page that the README does not list, is an error.
+docs: .venv/installed-docs
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
+	@echo "The manual is in build/site/index.html"
 
 figures: .venv/installed
 	$(BIN)/python -m experiments.all_figures

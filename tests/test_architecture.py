@@ -94,4 +94,6 @@ def test_engines_know_nothing_of_teachers_readouts_or_kinds_of_rule():
 
 def test_every_public_name_is_in_the_reference():
     reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    assert not [name for name in to.__all__ if name not in reference]
+    listed = set(re.findall(r"^\.\. auto\w+:: torchonline\.([\w.]+)", reference, re.MULTILINE))
+    public = {*to.__all__, *(f"theory.{name}" for name in to.theory.__all__)}
+    assert public - {name.replace(".papers", "") for name in listed} == {"__version__", "theory"}

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its named models can be stated. `make docs` checks its links."""
 
 import re
 import sys
@@ -9,9 +9,11 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
+import torchonline as to
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+MODELS = ROOT / "docs" / "models.md"
 
 
 def examples(page):
@@ -58,7 +60,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     plt.close("all")
 
 
-@every_page
-def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#\s]+)(?:#[^)]*)?\)", page.read_text(encoding="utf-8"))
-    assert not [t for t in targets if "://" not in t and not (page.parent / t).exists()]
+def test_each_named_model_can_be_stated():
+    text = MODELS.read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (.*?) \| (`.*`) \| (?:yes|no) \|$", text, re.MULTILINE)
+    assert len(rows) == text.count("| yes |") + text.count("| no |") > 0
+    setting = [code for code, _ in examples(MODELS) if ".fit(" not in code]
+    for model, lines in rows:
+        names = {}
+        exec(compile("\n".join(setting + re.findall("`(.*?)`", lines)), model, "exec"), names)
+        to.Trainer(names["student"], names["teacher"], names["rule"], **names["options"])

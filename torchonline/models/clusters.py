@@ -62,9 +62,9 @@ class Clusters(nn.Module):
     Args:
         means: `[clusters, N]`, each with a length of about 1. The noise z has the length √N.
         labels: `[clusters]` or `[clusters, outputs]`. They are targets, never class numbers: for
-            sign outputs they are ±1.
+            sign outputs they are ±1, and for several classes a row such as `[0, 1, 0]`.
         priors: a weight for each cluster, such as a count. None makes them equal.
-        variances: one number, or one for each cluster.
+        variances: the noise's variance in each direction: one number, or one for each cluster.
     """
 
     means: Tensor

@@ -107,7 +107,7 @@ class GaussianInputs:
 
     @property
     def variances(self) -> Tensor:
-        """The eigenvalues of Σ: as they were given, or for a full matrix in rising order."""
+        """The eigenvalues of Σ, as they were given, or for a full matrix in rising order."""
         return self._spectrum.variances.clone()
 
     def __repr__(self) -> str:

@@ -23,13 +23,14 @@ class EnsembleTeachers(nn.Module):
     Ensemble Teachers".
 
     Args:
-        count: K.
+        count: K, the number of members.
         cosine: R_B, the cosine between a member and the truth: a number, or one for each member.
         mutual_cosine: q, the cosine between members: a number or a K × K matrix. None makes
             them independent, q = R_B².
-        construction: "exact" realises these cosines exactly. "sign_flip" is the paper's: it
-            flips random components of A, and realises them on average.
+        construction: "exact" realises any cosines that vectors can have. "sign_flip" is the
+            paper's: it flips random components of A, needs q ≥ R_B², and is right on average.
         order: "cyclic" shows the members in turn, "random" draws one for each example.
+        noise_var, flip_prob: each member's noise, as for a `Teacher`.
     """
 
     weight: Tensor

@@ -68,12 +68,13 @@ class Student(Perceptron):
         head: in place of those two, a module or a pure function from the fields `[batch, units]`
             to the outputs `[batch, outputs]`. Its trainable parameters are then the readout.
         noise_var: variance of the Gaussian noise on the output. It is on the fields where the
-            units, or the head, answer ±1.
+            units, or the head, answer ±1 and there is no `readout` vector.
         spherical: rescale each row after every example to the length that it started with,
             which is 1 unless you change the weights.
 
-    The buffer `examples_seen` counts its examples and keys the random streams, so that no later
-    trainer shows it the same ones again.
+    You may write into `weight`. Calling the student gives `respond(field(x))`, without noise.
+    The buffer `examples_seen` counts its examples. The random numbers depend on that count, so a
+    later trainer shows it new examples even with the same seed.
     """
 
     examples_seen: Tensor
@@ -123,8 +124,8 @@ class Student(Perceptron):
             R: in place of `R_J`, the whole `[units, teacher units]` matrix of overlaps. For
                 `Clusters` it has those with the means.
 
-        The rest of each row points in a random direction, orthogonal to every teacher (ensemble
-        members too). Unless `Q` is a matrix, it is also orthogonal to the other units' rests.
+        The remaining part of each row points in a random direction, orthogonal to every teacher
+        and ensemble member. Unless `Q` is a matrix, those parts are orthogonal to one another too.
         """
         cosines = placement.cosines_of_units(R_J, self.units)
         squares, matrix = placement.squares_of_units(Q, self.units)

@@ -57,13 +57,14 @@ class Teacher(Perceptron):
         head: in place of those two, a module or a pure function from the fields `[batch, units]`
             to the outputs `[batch, outputs]`.
         noise_var: variance of the Gaussian noise on the label. It is on the fields where the
-            units, or the head, answer ±1.
+            units, or the head, answer ±1 and there is no `readout` vector.
         flip_prob: the chance that a label of ±1 is flipped.
         drift: δ. After each example the rows turn a little in random directions, so that their
             cosine with their start is exp(−δt). A fit leaves replica 0's rows in `weight`.
         orthonormal: make the rows exactly orthonormal.
 
-    Noise belongs to the examples that a trainer shows; calling the teacher is free of it.
+    You may write into `weight`. Calling the teacher gives `respond(field(x))`, without noise: only
+    a trainer's examples have that.
     """
 
     drift = 0.0  # for teachers that version 0.1 has pickled

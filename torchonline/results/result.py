@@ -77,8 +77,10 @@ class Result:
         simulation: the order parameters over `replica` and `t`.
         theory: the same over `t`, or None.
         theory_note: why there is no theory, for all of the run or a part; otherwise None.
-        engine, backend, seed, log_dir: what was used; after several fits, by the last. The
-            `log_dir` of a loaded result is the folder where its file was found.
+        engine: the engine that the last fit used.
+        backend: the back end that it used.
+        seed: its seed.
+        log_dir: its folder. For a loaded result, that is where the file was found.
         settings: one dict for each fit.
     """
 
@@ -141,7 +143,9 @@ class Result:
     def save(self, path: str | os.PathLike) -> None:
         """Write netCDF, with the groups "simulation" and "theory". `load` reads it back.
 
-        It replaces an earlier result, but no other file.
+        The file has checksums, and names no folder of your machine. It replaces an earlier result,
+        but no other file. A name that suggests another format, such as `.csv`, is refused. A link
+        stays a link, and a file keeps its permissions.
         """
         target = Path(path).expanduser()
         if _OTHER_FORMATS.fullmatch(target.suffix.lower()):
@@ -244,7 +248,10 @@ class SweepResult(Result):
 
 
 def load(path: str | os.PathLike) -> Result:
-    """Read a saved result: its file, or the folder of a run or a sweep."""
+    """Read a saved result: its file, or the folder of a run or a sweep.
+
+    A file whose checksums do not match is refused.
+    """
     source = Path(path).expanduser()
     source = source / "result.nc" if source.is_dir() else source
     content = source.read_bytes()

@@ -11,7 +11,7 @@ from .signals import Signals
 
 class _TrainsReadout:
     def readout_change(self, s: Signals) -> Tensor | float:
-        """g in v ← v + g/N, for the student's readout v, in the shape of `s.field`.
+        """g in v ← v + g/N, for the student's readout v, in the shape of `s.readout`.
 
         The plain number 0 leaves the readout alone.
         """
@@ -20,7 +20,7 @@ class _TrainsReadout:
 
 class _Shrinks(_TrainsReadout):
     def shrinkage(self, s: Signals) -> Tensor | float:
-        """λ: a number, or a tensor whose last axis is 1 or the student's units."""
+        """λ in W ← (1 − λ/N) W: a number, or a tensor whose last axis is 1 or the units."""
         return 0.0
 
     def mixing(self, s: Signals) -> Tensor | float:
@@ -32,7 +32,7 @@ class _Shrinks(_TrainsReadout):
 
 
 class Rule(_Shrinks, ABC):
-    """A rule of the form W ← (1 − λ/N) W + f xᵀ/N. It runs everywhere, and has a theory."""
+    """A rule of the form W ← (1 − λ/N) W + f xᵀ/N. It runs on every engine, and has a theory."""
 
     @abstractmethod
     def modulation(self, s: Signals) -> Tensor:
@@ -48,7 +48,7 @@ class Rule(_Shrinks, ABC):
 
 
 class EpisodeRule(Rule):
-    """A `Rule` that sees `length` examples at once, all of which meet the same weights.
+    """A `Rule` that sees `length` examples at once, during which the weights stay fixed.
 
     Its signals and its answers have an axis of `length` before the axes of a single example, so
     `s.field` is `[..., length, units]`. The answers are added up, and t counts every example.
@@ -58,7 +58,11 @@ class EpisodeRule(Rule):
 
 
 class StatefulRule(_Shrinks, ABC):
-    """A rule with a memory that each example may change wholly. A short one has a theory."""
+    """A rule with a state that a single example may change by much, such as a running average.
+
+    It has a theory if the state forgets within N/20 examples. Like a `Rule`, it may define
+    `shrinkage`, `mixing` and `readout_change`.
+    """
 
     @abstractmethod
     def initial_state(self, units: int) -> Tensor:
@@ -70,7 +74,10 @@ class StatefulRule(_Shrinks, ABC):
 
 
 class WeightRule(_TrainsReadout, ABC):
-    """Any change of the weights. It runs on the weights engine with torch, without theory."""
+    """A rule that makes any change of the weights, and may define a `readout_change`.
+
+    It runs on the weights engine with torch, without theory.
+    """
 
     def initial_state(self, weight: Tensor) -> Any:
         """The state for `weight`, `[..., units, N]`: None, a tensor, or containers of tensors.

@@ -19,7 +19,7 @@ class GradientRule(RuleWithRate):
     """On-line gradient descent on a loss E, with the step η/N: f = −η ∂E/∂field.
 
     Args:
-        readout_eta: trains the student's readout too, by g = −`readout_eta` ∂E/∂readout.
+        readout_eta: trains the student's readout too, by g = −readout_eta · ∂E/∂readout.
         loss: `loss(output, target)`, with one number for each example. None is
             ½ |target − output|², for which f = η (target − output) · slope.
     """
@@ -77,8 +77,8 @@ class TorchOptimizer(WeightRule):
     """An elementwise `torch.optim` optimiser on ½ |target − output|², for the student's weight.
 
     An example is `TorchOptimizer(Adam, lr=1e-3)`.
-    `lr` is torch's own, so SGD with `lr = eta / N` is `GradientRule(eta)`. What the optimiser
-    keeps from step to step, wherever it does, is the rule's state.
+    `lr` is torch's own, so SGD with `lr = eta / N` is `GradientRule(eta)`. Whatever the optimiser
+    keeps from step to step is the rule's state.
     """
 
     optimizer: type[torch.optim.Optimizer]

@@ -67,8 +67,8 @@ class OptimalRule(Rule):
     For one clean sign teacher, f = σ w φ(a)/Φ(a), with w = l √(1 − ρ²)/ρ and a = σu/w.
 
     The formula is infinite at R_J = 0, runs the wrong way below that, and leaves a zero student
-    at rest. So below R_J = 0.05 the window narrows again, to that of R_J = 0.5 at and below 0.005,
-    which also keeps l from exploding there; and l counts as at least 0.001.
+    at rest. So below R_J = 0.05 the rule takes a smaller w than the formula's, and from 0.005 down
+    the w of R_J = 0.5. That also keeps l from exploding. l counts as at least 0.001.
 
     With `teacher`, it is the best rule for that teacher's flips p, field noise s and equal members:
 

@@ -63,10 +63,10 @@ class DNP(RuleWithRate):
 
 @dataclass(frozen=True)
 class WeightPerturbation(WeightRule):
-    """ΔW = −η (E_Ξ − E) Ξ/(N σ²), where Ξ is noise of variance σ² on every weight.
+    """Weight perturbation, ΔW = −η (E_Ξ − E) Ξ/(N σ²), where Ξ is noise on every weight.
 
-    Its mean is the step of `GradientRule(eta)`. `perturbation_var` is σ², so each field is
-    perturbed with the variance N σ².
+    Its mean is the step of `GradientRule(eta)`. `perturbation_var` is σ², the variance of Ξ, so
+    each field is perturbed with the variance N σ².
     """
 
     eta: float

@@ -21,7 +21,7 @@ class RuleWithRate(Rule):
 
 @dataclass(frozen=True)
 class Hebbian(RuleWithRate):
-    """f = η σ: eq. 19 of Utsumi, Miyoshi and Okada."""
+    """Hebbian learning, f = η σ: eq. 19 of Utsumi, Miyoshi and Okada."""
 
     def modulation(self, s: Signals) -> Tensor:
         return (self.eta * s.target).expand_as(s.field)
@@ -29,7 +29,7 @@ class Hebbian(RuleWithRate):
 
 @dataclass(frozen=True)
 class PerceptronRule(RuleWithRate):
-    """f = η σ Θ(−uσ), with Θ(0) = 1: eq. 20 of Utsumi, Miyoshi and Okada.
+    """The perceptron rule, f = η σ Θ(−uσ), with Θ(0) = 1: eq. 20 of Utsumi, Miyoshi and Okada.
 
     It reads the field, so the student's `noise_var` does not reach it.
     """
@@ -40,7 +40,7 @@ class PerceptronRule(RuleWithRate):
 
 @dataclass(frozen=True)
 class AdaTron(RuleWithRate):
-    """f = −η u Θ(−uσ). It is proportional to the student, so a zero student stays zero."""
+    """AdaTron, f = −η u Θ(−uσ). f is proportional to the student, so a zero student stays zero."""
 
     def modulation(self, s: Signals) -> Tensor:
         return -self.eta * s.field * (s.target * s.field <= 0)

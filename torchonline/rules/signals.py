@@ -13,15 +13,19 @@ class RuleError(ValueError):
 class Signals:
     """The signals of one example. The library builds it; a rule only reads it.
 
-    Leading axes are a batch, so work on the last axis alone. Each signal is computed when it is
-    first read, and is then the same tensor for the rest of the example.
+    Signals are float64. Leading axes are a batch, so work on the last axis alone. That axis counts
+    the student's units, unless a signal says otherwise. Each signal is computed when it is first
+    read, and is then the same tensor for the rest of the example.
+
+    An oracle is a signal that a real learner could not know. Under a covariance Σ, `Q`, `Q_matrix`
+    and `R` are the fields' covariances, such as W Σ Wᵀ.
 
     Attributes:
         field: w·x for each student unit, without noise.
         hidden: each student unit's activation, without noise. A student with a head has none.
         readout: the student's readout v, or its head's trainable parameters, as they are now.
-        output: the student's answer, with its noise.
-        target: the label shown, with its noise.
+        output: the student's answer with its noise, `[..., outputs]`.
+        target: the label shown with its noise, `[..., outputs]`.
         slope: the derivative of the output by each field; 0 for sign units. A head with several
             outputs has none.
         backward: a function. For an `error` with the shape of `output`, `s.backward(error)` is the
@@ -29,11 +33,13 @@ class Signals:
         t: the time, with a last axis of 1.
         Q: each unit's squared length.
         Q_matrix: the overlaps of all pairs of the student's units, `[..., units, units]`.
-        state: the rule's slow variables, as they are now.
+        state: the rule's slow variables as they are now, `[..., variables]`.
         N: the number of inputs, as an int.
-        R: each unit's overlap with its *true* teacher unit (an oracle).
+        R: each unit's overlap with its unit of the true teacher, which must have as many units
+            (an oracle).
         R_J: the cosine of that, and 0 for a zero student (an oracle).
-        teacher_field: the *shown* teacher's fields, without noise (an oracle).
+        teacher_field: the fields of the teacher that labels this example, without noise,
+            `[..., teacher units]` (an oracle).
     """
 
     field: Tensor
@@ -72,7 +78,7 @@ class Signals:
         return self._draw("uniform", width, name)
 
     def respond(self, field: Tensor) -> Tensor:
-        """The student's noise-free answer to other fields."""
+        """The student's noise-free answer to other fields, `[..., outputs]`."""
         return self._respond(field)
 
     def __getattr__(self, name: str) -> Any:

@@ -29,11 +29,13 @@ class RuleReport:
     """What `check_rule` found. A report is true if `ok`, so a test can assert it.
 
     Attributes:
-        pure: whether it keeps the contract: no side effects, the right shape, no NaN.
+        pure: whether the rule keeps the contract: no side effects, the right shape, no NaN.
         compiles: whether it runs on the compiled back end.
         standard_errors: the largest gap between the replica mean and the theory, over eps_g, Q, R
             and a trained readout, at a few times; None without a theory, inf if the run diverged.
-        purity_note, compile_note, theory_note: the cause of a failure, or None.
+        purity_note: why the rule is not pure, or None.
+        compile_note: why it does not compile, or None.
+        theory_note: why it has no theory or does not meet it, or None.
     """
 
     rule: str
@@ -76,7 +78,8 @@ def check_rule(
     """Check a rule's purity, compile it, and compare a short simulation with its theory.
 
     The modules are left as they are. The theory is that of large N, so use a student with
-    `in_features` in the hundreds or more.
+    `in_features` in the hundreds or more. A standard error counts as at least (1 + |value|)/2N,
+    the size of the terms that the theory leaves out.
     """
     t_max, replicas = arguments.positive("t_max", t_max), arguments.integer("replicas", replicas, 2)
     name = type(rule).__name__

@@ -51,15 +51,17 @@ class Trainer:
     and noise.
 
     Args:
-        student, rule: or dicts of them by name, for learners that see the same examples.
-        teacher: or `Clusters` or `Data(x, y)`, which give the inputs too.
+        student, rule: one of each, or dicts by name for learners that see the same examples.
+        teacher: a `Teacher` or `EnsembleTeachers`; or `Clusters` or `Data(x, y)`, which give the
+            inputs too.
+        replicas: how many independent runs to make.
         seed: fixes the run for one version, engine, back end and device. None draws one from
             torch's global generator.
         engine: "weights" keeps N-dimensional vectors; "overlap" samples the same finite-N process
             at a cost that does not depend on N. "auto" takes the fastest that is valid.
         backend: "torch", "compiled" or "auto".
-        theory: "auto" gives the mean of these runs where that can be had, and never blocks
-            training. "analytic" and "numeric" give the ODE's solution. None gives none.
+        theory: "auto" predicts the mean of these runs, and trains without a theory if it cannot.
+            "analytic" and "numeric" give the ODE's solution. None skips the theory.
         inputs: "gaussian", `GaussianInputs`, "binary" (±1), a `TrainingSet`, `Data(x)` or just its
             `[P, N]` array, or a function `(count, generator) -> [count, N]`.
         test_size: measure `eps_test` on this many fresh inputs at each point. On data it limits
@@ -69,7 +71,7 @@ class Trainer:
             by a random rotation for each, and a `[replicas, units, N]` tensor gives the weights.
         observe: functions of the overlaps to record, such as `{"m": lambda o: o.R[..., 0, 0]}`.
         errors: `{"name": f}` records the mean of `f(output, target)` over the inputs, like `eps_g`.
-        batch_size: this many examples meet the same weights, and their updates are then added up.
+        batch_size: the weights stay fixed for this many examples, whose updates are then added up.
         learns_from: `{"pupil": "tutor"}` takes a learner's labels from another, or from a list of
             others in turn. The rest learn from `teacher`.
         vote: the learners whose joint errors, `eps_vote` and `eps_mean`, are recorded.
@@ -78,6 +80,7 @@ class Trainer:
         log_dir: the folder for TensorBoard, `result.nc`, `curves.png` and checkpoints. If it is
             taken, a warning names the folder that is used instead.
         resume: go on from the checkpoints in `log_dir`, if there are any.
+        callbacks: instances of `Callback`, which can watch a fit and stop it.
         progress: show a progress bar; None shows it on long runs in a terminal or a notebook.
     """
 
@@ -178,7 +181,7 @@ class Trainer:
 
     @property
     def t(self) -> float:
-        """The trainer's clock: the examples that it has shown, over N."""
+        """The trainer's clock, which is the number of examples that it has shown, over N."""
         return 0.0 if self._last_run is None else self._last_run.t
 
     @property

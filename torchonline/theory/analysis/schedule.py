@@ -83,8 +83,8 @@ def optimal_schedule(
         method, inputs, observe, errors, batch_size, learns_from, vote: as for `solve`.
 
     Returns:
-        A rule to train or solve with: in a group, that of the `learner`. `.factor(t)` gives its
-        factor.
+        A `Scheduled` rule to train or solve with, whose `.factor(t)` is the schedule. In a group
+        it is the rule of the `learner`.
 
     Raises:
         NoTheory: a `ValueError` with the reason, if there is no theory or no convergence.
