@@ -39,6 +39,10 @@ EXTRAS = (
     "beyond.adaptive_rate",
     "beyond.two_spikes",
     "beyond.episodes",
+    "beyond.threshold",
+    "beyond.softmax",
+    "beyond.perturbed_layers",
+    "beyond.staircase",
 )
 
 
