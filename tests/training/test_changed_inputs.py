@@ -1,5 +1,7 @@
 """`fit(inputs=)`: other inputs in a later fit."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,9 @@ def test_a_curriculum_has_a_theory_and_eps_train_where_they_exist():
     assert result.theory.eps_g.isnull().values.tolist() == [False, True, False]
     assert result.simulation.eps_train[0].notnull().values.tolist() == [False, True, False]
     assert_mean(result.simulation.Q[:, -1], result.theory.Q[-1])
+    result = trainer.fit(4, times=1, inputs=torch.randn(5, N))
+    causes = "from t = 1: examples that are used again.* again at t = 2.* from t = 3: .* data set"
+    assert re.search(causes, result.theory_note)
     with pytest.raises(AttributeError, match="pass it to fit"):
         trainer.inputs = "binary"
 
@@ -77,3 +82,18 @@ def test_new_data_starts_an_epoch_and_the_same_data_goes_on():
     trainer.fit(0.4, teacher=rows(0, 1, 2))
     trainer.fit(0.6, teacher=rows(3, 4, 2))
     assert student.weight.tolist() == [[1, 1, 0, 1, 0]]
+    trainer.teacher.x.neg_()
+    trainer.fit(0.8)
+    assert student.weight.tolist() == [[1, 1, 0, 0, 0]]
+
+
+def test_after_a_training_set_the_theory_follows_units_that_specialised_in_any_order():
+    shape = {"activation": "erf", "readout": "sum"}
+    pair = to.Student(100, 2, **shape), to.Teacher(100, 2, orthonormal=True, **shape)
+    options = {"replicas": 8, "starts": "random", "inputs": to.TrainingSet(2000)}
+    trainer = trainer_for(pair, to.GradientRule(1.5), **options)
+    orders = trainer.fit(150, times=1).simulation.R_matrix[:, 0, 0].argmax("teacher_unit")
+    assert len(np.unique(orders)) == 2
+    result = trainer.fit(152, times=1, inputs="gaussian")
+    # The curve from the mean overlaps of all replicas is near 0.03.
+    assert_mean(result.simulation.eps_g[:, 1], result.theory.eps_g[1], floor=1e-4)

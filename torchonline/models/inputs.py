@@ -65,13 +65,6 @@ class InputModel(ABC):
         """How many examples its test set has."""
         return 0
 
-    def has_epochs_of(self, other: "InputModel") -> bool:
-        """Whether both show the same finite set in the same order."""
-        is_alike = (self.set_size, self.order) == (other.set_size, other.order)
-        if self.data is None or other.data is None:
-            return is_alike and self.data is other.data
-        return is_alike and torch.equal(self.data, other.data.to(self.data))
-
 
 class WhiteInputs(InputModel):
     kind = "gaussian"

@@ -92,11 +92,13 @@ class Prediction:
             if method not in (None, "auto"):
                 raise
             runs_differ |= isinstance(error, NoConcentration) or bool(model.inputs.why_not_gaussian)
-            keeps_note = self.note is not None and self._latest is None
+            is_same_kind = carry.earlier is None or carry.earlier.inputs.kind == model.inputs.kind
+            keeps_note = self.note is not None and self._latest is None and is_same_kind
+            note = None if keeps_note else f"No theory{since}: {_cause(error)}."
             return replace(
                 self,
                 history=self.history + History(planned.points),
-                note=self.note if keeps_note else f"No theory{since}: {_cause(error)}.",
+                note=" ".join(filter(None, [self.note, note])),
                 warnings=(),
                 diverged_at=None,
                 _latest=None,
@@ -108,6 +110,8 @@ class Prediction:
         if trajectory.note is not None:
             notes.append(f"No theory after t = {times[-1]:g}: {trajectory.note}.")
         warnings = [] if method == "auto" else notes.copy()
+        if self.note is not None and self._latest is None:
+            notes.insert(0, f"The theory starts again at t = {planned.start:g}.")
         if (remark := mean.whole.remark) and remark not in (self.note or ""):
             notes.append(remark)
         latest, spread = _LastFit(model, method, planned, mean), Fluctuations()
@@ -221,12 +225,12 @@ class Prediction:
             )
         has_exponents = replicas.exponents is not None and bool(replicas.exponents.any())
         if (is_same and before.kind == model.inputs.kind) or has_exponents:
-            measured = _state_of_replica_0(replicas)
+            classes = [ReplicaClass(everyone, _state_of_replica_0(replicas))]
         else:
-            measured = TheoryState.of(replicas.rows.weights(replicas.key), spectrum)
-            measured = replace(measured, scalars=replicas.scalars.mean(0).cpu().numpy())
-        known = torch.cat([model.fixed_rows, _nonzero(measured.mean)])
-        return [ReplicaClass(everyone, measured)], known, bool(measured.scatter.any())
+            classes = _measured_classes(model, replicas, sorts=method == "auto")
+        starts = [x.start for x in classes if x.weight]
+        known = torch.cat([model.fixed_rows, *(_nonzero(x.mean) for x in starts)])
+        return classes, known, any(x.scatter.any() for x in starts)
 
     def first(self, points: int) -> "Prediction":
         return replace(self, history=self.history[:points])
@@ -258,6 +262,20 @@ def first_state(model: Model, weight: Tensor, starts: Starts) -> TheoryState:
     each = weight.split([learner.units for learner in model.learners])
     scatter = torch.block_diag(*(rows @ rows.T for rows in each)).cpu().numpy()
     return TheoryState(torch.zeros_like(weight), scatter)
+
+
+def _measured_classes(model: Model, replicas: EngineStart, sorts: bool) -> list[ReplicaClass]:
+    """The replicas as they are now: in one class, or if `sorts` in classes with similar overlaps.
+
+    One class can mislead: where the replicas' units have specialised in different orders, their
+    mean overlaps lie on a plateau that all of them have left.
+    """
+    weight = replicas.rows.weights(replicas.key)
+    scalars = replicas.scalars.expand(replicas.replicas, -1).cpu().numpy()
+    classes = [ReplicaClass(np.arange(len(scalars)), TheoryState.of(weight, model.inputs.spectrum))]
+    if sorts and len(weight) > 1:
+        classes = classes_of(model, weight, classes[0])
+    return [x._replace(start=replace(x.start, scalars=scalars[x.members].mean(0))) for x in classes]
 
 
 def _state_of_replica_0(replicas: EngineStart) -> TheoryState:

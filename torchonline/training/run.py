@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._support.reproducibility import stream_key
+from .._support.reproducibility import same_fingerprint, stream_key
 from .._support.torch_internals import tree_map_only
 from ..dynamics.config import Config
 from ..dynamics.divergence import divergence_test
@@ -75,6 +75,8 @@ class Run:
         self.signature: Signature = model_signature(
             model, start.scalars[0, model.readout_entries], config.starts
         )
+        if kept is not None and self._goes_on_in_epoch(kept, start.seed):
+            start = replace(start, epoch_origin=kept.engine.start.epoch_origin)
         has_warned = (  # that this rule does not compile
             previous is not None
             and previous.engine.backend == "torch"
@@ -109,6 +111,17 @@ class Run:
         self.was_interrupted = False
         self.was_stopped = False  # by a callback
         self.is_replay = False  # restored from a checkpoint that a later fit's checkpoint follows
+
+    def _goes_on_in_epoch(self, kept: "Run", seed: int) -> bool:
+        """Whether this fit shows the same finite set as the run `kept`, in the same order."""
+        old, new = kept.model.inputs, self.model.inputs
+        if (old.kind, old.set_size, old.order) != (new.kind, new.set_size, new.order):
+            return False
+        if new.order != "cyclic" and seed != kept.engine.start.seed:
+            return False
+        # Data may have been changed in place, and then only its fingerprint tells what it was.
+        marks = (run.signature.fingerprints["the inputs"] for run in (kept, self))
+        return new.data is None or same_fingerprint(*marks)
 
     def _own_settings(self, config: TrainerConfig) -> dict[str, Any]:
         return self.signature.settings | {
@@ -385,9 +398,6 @@ def _engine_start(
     start = EngineStart(
         rows, scalars, None, config.replicas, seed, example, origin, threads, exponents, example
     )
-    if kept is not None and model.inputs.has_epochs_of(kept.model.inputs):
-        goes_on = model.inputs.order == "cyclic" or seed == kept.engine.start.seed
-        start = replace(start, epoch_origin=kept.engine.start.epoch_origin if goes_on else example)
     return replace(start, memory=_first_memory(model, carry, start, kept))
 
 

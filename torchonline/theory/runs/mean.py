@@ -156,7 +156,8 @@ def classes_of(model: Model, weight: Tensor, whole: ReplicaClass) -> list[Replic
     class that differs most is cut in two, again and again.
     """
     spectrum = model.inputs.spectrum
-    rows, fixed = weight[:, model.student_rows], model.task.teacher_rows
+    rows = torch.cat([weight[:, model.student_rows], weight[:, model.teacher_rows]], 1)
+    fixed = model.task.teacher_rows
     metrics = [rows.new_ones(model.size)]
     if spectrum is not None:
         rows, fixed = spectrum.to_axes(rows), spectrum.to_axes(fixed)
