@@ -182,3 +182,22 @@ def test_one_progress_bar_counts_the_points(monkeypatch):
     to.scan(steady, {"eta": [0.5, 1]})
     assert screen.getvalue().count("\n") == 1 and "2/2" in screen.getvalue()
     assert {line.count("point") for line in screen.getvalue().split("\r") if line} == {1}
+
+
+@pytest.mark.parametrize("shared", ["Student", "Teacher"])
+def test_points_cannot_train_one_student_or_move_one_teacher(shared):
+    def modules():
+        return {"Student": to.Student(20), "Teacher": to.Teacher(20, drift=0.1)}
+
+    def length(eta, outside):
+        pair = (modules() | outside).values()
+        trainer = to.Trainer(*pair, to.Hebbian(eta), backend="torch", theory=None)
+        trainer.fit(0.1, times=1)
+        return trainer.fit(0.2, times=1).simulation.Q[0, -1]
+
+    found = to.scan(lambda eta: length(eta, {}), {"eta": [1, 2]}).value
+    torch.manual_seed(0)
+    assert found.sel(eta=2) == length(2, {})
+    outside = {shared: modules()[shared]}
+    with pytest.raises(ValueError, match=f"Make the {shared} inside function"):
+        to.scan(lambda eta: length(eta, outside), {"eta": [1, 2]})

@@ -5,7 +5,6 @@ generators, and its trainer gets copies of what another `build` could alter.
 """
 
 import copy
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,7 +17,6 @@ from .._support.reproducibility import (
     plain_torch,
 )
 from ..dynamics.model import Model
-from ..models.heads import trainable_parameters
 from ..training.config import ResumedTimes, TrainerConfig
 from ..training.signature import Signature
 from ..training.store import RunStore
@@ -27,9 +25,6 @@ from . import old_points
 from .job_base import BUILD_OR_GPU_FIT, Job, JobSpec, seeded
 from .point_result import PointResult, SweepError
 from .point_signature import callback_signature, changed_answers, has_own_fit, point_signature
-
-# The memory of the students that points have trained, by its address.
-_trained: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,7 +74,7 @@ class PointJob(Job):
                 return PointResult(identity=identity | callbacks, error_factors=factors)
             # Callbacks affect the numbers only if they stop the fit.
             control.on_stop = lambda: identity.update(callbacks)
-            _refuse_trained_students(config, model)
+            self.claim_students(config, model)
             if self.place is not None:
                 control.store = RunStore(*self.place, signature)
             if has_own_fit(trainer):
@@ -123,19 +118,6 @@ def _check_built(trainer: object) -> Trainer:
             "sweep instead, which gives each point a folder in it."
         )
     return trainer
-
-
-def _refuse_trained_students(config: TrainerConfig, model: Model) -> None:
-    for student, learner in zip(config.students.values(), model.learners, strict=True):
-        head = trainable_parameters(student.head if learner.trains_readout else None)
-        for what, tensor in [("Student", student.weight), *(("head", x) for x in head.values())]:
-            if tensor.data_ptr() in _trained:
-                raise SweepError(
-                    f"build returned a {what.lower()} that another point has trained, so one "
-                    f"curve would start where the other ends. Make the {what} inside build, or "
-                    f"pass copy.deepcopy({what.lower()})."
-                )
-            _trained[tensor.data_ptr()] = tensor.untyped_storage()
 
 
 def _refuse_shared_variables(signature: Signature, model: Model) -> None:

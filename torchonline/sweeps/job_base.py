@@ -3,6 +3,7 @@
 import pickle
 import threading
 import uuid
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,7 +22,10 @@ from .._support.reproducibility import (
     stream_key,
 )
 from .._support.version import __version__
+from ..dynamics.config import Config
 from ..dynamics.divergence import DivergenceWarning
+from ..dynamics.model import Model
+from ..models.heads import trainable_parameters
 from ..results.folder import Folder
 from ..training.loop import FitControl
 from .point_result import PointResult, SweepError
@@ -29,6 +33,9 @@ from .point_result import PointResult, SweepError
 # Held during each `build`, and until the end of a fit on a GPU. Another thread that seeds a GPU's
 # generator or uses that GPU would spoil the capture of a CUDA graph, and compete for the memory.
 BUILD_OR_GPU_FIT = fork_safe_lock()
+
+# The memory of the tensors that points have trained, by its address.
+_trained: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,6 +70,7 @@ class Job(ABC):
         self.place: tuple[Folder, str] | None = None  # the sweep's folder, and the point's name
         self.thread: int | None = None  # while it runs in this process
         self.pickled: PickledJob | None = None
+        self._claimed: set[int] = set()  # the addresses in `_trained` that are this point's
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.pickled = self.pickled or PickledJob(self)
@@ -99,6 +107,26 @@ class Job(ABC):
             raise KeyboardInterrupt
         with self.spec.default_device():
             return self.spec.function(**self.arguments)
+
+    def claim_students(self, config: Config, model: Model) -> None:
+        """Refuse students, and their trained heads, that another point has trained."""
+        for student, learner in zip(config.students.values(), model.learners, strict=True):
+            self.claim("Student", student.weight)
+            head = trainable_parameters(student.head if learner.trains_readout else None)
+            for parameter in head.values():
+                self.claim("head", parameter)
+
+    def claim(self, what: str, tensor: torch.Tensor) -> None:
+        """Note that this point's fit will change the tensor, and refuse it if another's has."""
+        address, name = tensor.data_ptr(), self.function_name
+        if address in _trained and address not in self._claimed:
+            raise SweepError(
+                f"{name} uses a {what.lower()} that another point's fit has changed, so one curve "
+                f"would start where the other ends. Make the {what} inside {name}, or pass "
+                f"copy.deepcopy({what.lower()})."
+            )
+        self._claimed.add(address)
+        _trained[address] = tensor.untyped_storage()
 
 
 class PickledJob:

@@ -8,7 +8,10 @@ import xarray as xr
 
 from .._support import arguments
 from .._support.messages import warn
+from ..dynamics.config import Config
+from ..dynamics.model import Model
 from ..theory.budget import NoTheory
+from ..training.trainer import CHECK_BEFORE_FIT
 from .dispatch import Dispatcher, start_workers
 from .grid import Grid, GridPoint
 from .job_base import Job, JobSpec, seeded
@@ -75,8 +78,16 @@ class _ScanJob(Job):
     function_name = "function"
 
     def work(self) -> PointResult:
+        token = CHECK_BEFORE_FIT.set(self._claim_modules)
         try:
             with seeded(self.spec.seed):
                 return ScanPoint.of_answer(self.call_function())
         except NoTheory as refusal:  # an answer in a phase diagram, and no error of the user's
             return PointResult(failure=f"NoTheory: {refusal}")
+        finally:
+            CHECK_BEFORE_FIT.reset(token)
+
+    def _claim_modules(self, config: Config, model: Model) -> None:
+        self.claim_students(config, model)
+        if model.teacher_factor is not None:  # a fit leaves a drifting teacher where it ends
+            self.claim("Teacher", config.drifting_weight)

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -42,6 +43,9 @@ from .store import RunStore
 
 Rules = AnyRule | Mapping[str, AnyRule]
 Tutors = Mapping[str, str | Sequence[str]]
+
+# Called before a fit trains. A scan sets it, since it cannot see its function's trainers otherwise.
+CHECK_BEFORE_FIT = ContextVar[Callable[[TrainerConfig, Model], None] | None]("check", default=None)
 
 
 class Trainer:
@@ -225,6 +229,8 @@ class Trainer:
             store = control.store or self._run_store
             control = replace(control, store=store, threads=control.threads or threads)
             run = prepare(config, t_max, times, self._last_model, previous, control, held)
+            if (check := CHECK_BEFORE_FIT.get()) is not None:
+                check(config, run.model)
             self._warn_once(*run.model.advice, *run.prediction.warnings)
             commit = partial(self._commit, config, store)
             if run is previous:
