@@ -39,6 +39,10 @@ def with_shared_teacher(eta=1):
     return to.Trainer(to.Student(N), shared, Mine(eta), backend="torch", theory=None)
 
 
+def with_flag(noisy=False):
+    pass
+
+
 def forgetful():
     build(1)
 
@@ -104,6 +108,7 @@ def test_it_resumes_with_what_the_file_itself_draws(keys, capsys):
     ("words", "message"),
     [
         (["job.py:build"], "there is no file job.py"),
+        (["my code/job.py:with_flag", "noisy=True,false"], "write noisy=False"),
         (["my code/job.py"], "expected FILE:FUNCTION"),
         (["my code/torch.py.txt:f"], "invalid syntax (torch.py.txt, line 1)"),
         (["my code/job.py:biuld"], "has no function biuld; it defines Mine, build, "),

@@ -57,6 +57,9 @@ REFUSED = {
     "test's x has 3 columns, but x has 4": lambda: to.Data(X, test=X[:, 1:]),
     "test's y has 4 columns, but y has 1": lambda: to.Data(X, Y, test=(X, X)),
     "columns of x in another order": lambda: to.Data(FRAME, test=FRAME[list("badc")]),
+    "columns of x only in part": lambda: to.Data(FRAME, test=FRAME.set_axis(list("acde"), axis=1)),
+    "pass them apart": lambda: to.Data((X, Y)),
+    "activation='linear'": lambda: to.Trainer(to.Student(4), to.Data(X, Y / 2), RULE),
     r"pass test=\(x, y\)": lambda: to.Data(X, Y, test=X),
     "test has labels, but Data has no y": lambda: to.Data(X, test=(X, Y)),
     "y holds 12 NaN": lambda: to.Data(X, Y * np.nan),
@@ -105,6 +108,7 @@ def test_bad_input_is_refused_with_its_cause(message):
     [
         ((Y + 1) // 2, 1, "sign"),
         (Y > 0, 1, "sign"),
+        ((Y > 0).astype(np.uint8), 1, "sign"),
         (CLASSES, 1, "sign"),
         (CLASSES, 3, "sign"),
         (CLASSES + 1, 3, "linear"),

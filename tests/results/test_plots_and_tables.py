@@ -86,6 +86,13 @@ class TestTables:
 
 
 class TestPlots:
+    def test_against_a_key_a_curve_without_any_point_says_why(self, sweep):
+        assert legend(sweep.plot(x="units", ax=axes()))[2:] == ["eta=9 (diverged)", "eta=0.5"]
+
+    def test_an_array_of_axes_is_refused(self, sweep):
+        with pytest.raises(TypeError, match="one Matplotlib Axes"):
+            sweep.plot(ax=Figure().subplots(2))
+
     def test_against_a_key_it_draws_the_last_time_in_order(self, sweep):
         ax, order = sweep.plot(x="eta", ax=axes()), np.argsort(ETAS)
         assert legend(ax) == ["units=2", "units=1"]

@@ -27,7 +27,7 @@ from ..training.config import check_times
 from ..training.loop import FitControl
 from ..training.store import RunStore
 from ..training.trainer import Trainer, config_of, controlled, own_store
-from .values import keys_and_values, listed
+from .values import keys_and_values, listed, refuse_text_for_flags
 
 # The module name of the user's file. Its own might be a library's, and "__main__" would run it.
 _MODULE = "__script__"
@@ -59,6 +59,7 @@ def run_function(
         check_times(0.0, **options, size=1, recorded_now=False)
         function = _loaded(path, name, seed)
         check_function(name, function, [*fixed, *grid], "a Trainer", "the command's")
+        refuse_text_for_flags(function, {key: [value] for key, value in fixed.items()} | grid)
         build = partial(function, **fixed)
         result: Result
         if grid:

@@ -1,9 +1,10 @@
 """Values on the command line: Python literals, or else text. Nothing is evaluated as code."""
 
 import ast
+import inspect
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 # A string in quotes, or any one character. An apostrophe within a word opens no string.
@@ -26,6 +27,14 @@ def keys_and_values(words: Iterable[str]) -> tuple[dict[str, Any], dict[str, lis
         else:
             fixed[key] = values[0]
     return fixed, grid
+
+
+def refuse_text_for_flags(function: Callable[..., Any], values: Mapping[str, list[Any]]) -> None:
+    """Refuse `false` or `no` for an argument whose default is True or False, as text is true."""
+    for key, parameter in inspect.signature(function).parameters.items():
+        for value in values.get(key, ()) if isinstance(parameter.default, bool) else ():
+            if str(value).lower() in ("false", "no", "off") and value is not False:
+                raise ValueError(f"{key}={value} is text, which counts as true; write {key}=False.")
 
 
 def listed(name: str, text: str) -> tuple[list[Any], bool]:

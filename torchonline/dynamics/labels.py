@@ -56,8 +56,10 @@ def check_labels(inputs: InputModel, student: Network) -> None:
             "other units or a readout."
         )
     if needs_signs and len(wrong := values[values.abs() != 1]):
-        fix = f"for 0 and 1, pass 2 * {y} - 1"
-        if not set(values.tolist()) <= {0, 1}:
+        fix = f"for 0 and 1, pass 2.0 * {y} - 1"  # with 2, unsigned labels would wrap around
+        if not is_whole:
+            fix = f"for real-valued ones, give the {label} activation='linear' or 'erf'"
+        elif not set(values.tolist()) <= {0, 1}:
             fix += f"; for one class against the rest, pass 2 * ({y} == {values[-1]:g}) - 1"
         raise ValueError(
             f"The {label} has sign outputs, so the {whose} labels must be +1 or −1; got "

@@ -81,6 +81,12 @@ class Data(nn.Module):
         return ", ".join([*shapes, f"order={self.order!r}"])
 
 
+def _is_pair(given: Any) -> bool:
+    """Whether it is `(x, y)`, and not a table with two rows."""
+    has_two = isinstance(given, tuple | list) and len(given) == 2
+    return has_two and len(arguments.shape(given[0])) > 1
+
+
 def _test_parts(test: Any, has_labels: bool) -> tuple[Any, Any]:
     if test is None:
         return None, None
@@ -89,8 +95,7 @@ def _test_parts(test: Any, has_labels: bool) -> tuple[Any, Any]:
             f"test is the held-out set itself, not its size; got {test!r}. Split the data first, "
             "as in Data(x[:800], y[:800], test=(x[800:], y[800:]))."
         )
-    is_pair = isinstance(test, tuple | list) and len(test) == 2
-    is_pair = is_pair and len(arguments.shape(test[0])) > 1
+    is_pair = _is_pair(test)
     if has_labels and not (is_pair and test[1] is not None):
         raise ValueError("Data with y needs labels for its test set too; pass test=(x, y).")
     if is_pair and not has_labels and test[1] is not None:
@@ -126,15 +131,18 @@ def _check_same_columns(
             "test set must have the same width."
         )
     ours, theirs = (list(getattr(table, "columns", ())) for table in (given, test_given))
-    if ours != theirs and set(ours) == set(theirs):
+    if ours != theirs and set(ours) & set(theirs):
+        how = " in another order" if set(ours) == set(theirs) else " only in part"
         raise ValueError(
-            f"test's {name} has the columns of {name} in another order; pass "
+            f"test's {name} has the columns of {name}{how}; give it the same ones, as with "
             f"test_{name}[{name}.columns]."
         )
 
 
 def _as_examples(name: str, table: Any) -> Tensor:
     """A matrix with an example in each row."""
+    if _is_pair(table) and len(arguments.shape(table[1])) == 1:
+        raise TypeError(f"{name} is a pair of inputs and labels; pass them apart, as Data(x, y).")
     rows = as_numbers(name, table)
     if not rows.numel():
         raise ValueError(f"{name} is empty, with shape {tuple(rows.shape)}; it needs a row.")

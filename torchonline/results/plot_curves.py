@@ -109,9 +109,7 @@ def curves_of(result: ResultVariables, variable: str, x: str = "t") -> Iterator[
 
     arrays, recorded = [arranged(part) for part in (mean, sem, theory, band)], arranged(is_recorded)
     for point in np.ndindex(*shape[: len(keys)]):
-        note, is_blank = "", True
-        if x == "t" and result.points is not None and result.points.failure.values[point]:
-            note = " (diverged)" if result.points.replicas.values[point] else " (failed)"
+        note, is_blank = _failure_note(result, dict(zip(keys, point, strict=True))), True
         for rest in np.ndindex(*shape[len(keys) :]):
             if other_learner in others and rest[0] >= rest[1]:
                 continue  # each pair once
@@ -126,6 +124,16 @@ def curves_of(result: ResultVariables, variable: str, x: str = "t") -> Iterator[
         if result.points is not None and is_blank:
             name = (label(point) + (note or " (not defined)")).lstrip()
             yield PlotCurve(variable, name, along[:0], np.empty(0))
+
+
+def _failure_note(result: ResultVariables, place: dict[str, int]) -> str:
+    """The end of a curve's label, if all of the sweep's points at this `place` have a failure."""
+    if result.points is None:
+        return ""
+    replicas, failure = (table.variable.isel(place).values for table in result.points)
+    if not np.all(failure != ""):
+        return ""
+    return " (diverged)" if replicas.any() else " (failed)"
 
 
 def _without_padding(curve: PlotCurve, is_recorded: np.ndarray | bool, x: str) -> PlotCurve:

@@ -62,11 +62,7 @@ def plot(
         choices = f"or a key of the sweep ({keys})" if keys else "since this result is no sweep"
         raise ValueError(f"x must be 't', {choices}; got {x!r}.")
     curves, style = chosen_curves(result, variable, x), _checked_style(style)
-    owns_figure = ax is None
-    if ax is None:
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots(layout="constrained")[1]
+    owns_figure, ax = ax is None, _axes(ax)
     if logx:
         ax.set_xscale("log")
     draw(ax, curves, label, style)
@@ -77,6 +73,21 @@ def plot(
         ax.set(xlabel=_as_text(x), ylabel=f"{ax.get_ylabel()} at $t$ = {last}")
     add_legend(ax, owns_figure)
     return ax
+
+
+def _axes(given: Any) -> "Axes":
+    """The given axes, or for None those of a new figure."""
+    from matplotlib.axes import Axes
+
+    if given is None:
+        import matplotlib.pyplot as plt
+
+        return plt.subplots(layout="constrained")[1]
+    if not isinstance(given, Axes):
+        raise TypeError(
+            f"ax must be one Matplotlib Axes, such as axes[0]; got a {type(given).__name__}."
+        )
+    return given
 
 
 def chosen_curves(result: ResultVariables, variable: str | None, x: str = "t") -> list[PlotCurve]:
