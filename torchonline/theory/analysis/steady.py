@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._support.messages import ProgressBar
 from ...dynamics.state import State, scaled
-from ...dynamics.variables import Values
+from ...dynamics.variables import Values, is_numerical_error
 from ..averages.method import FIRST_POINTS
 from ..budget import EndsEarly, NoTheory
 from ..equations import Equations
@@ -67,7 +67,8 @@ class FinalState:
 
     def values(self) -> Values:
         state = self.point.state
-        values = self._measured(state)
+        values, errors = self._measured(state), self.point.equations.model.errors
+        own_errors = {name: x for name, x in values.items() if is_numerical_error(name, errors)}
         if self.limit:
             # Observables may depend on the length in any way, so they are taken at two lengths.
             further = self._measured(scaled(state, 1e3**self.limit.trends))
@@ -76,7 +77,7 @@ class FinalState:
             for name, before in self._measured(self.creeping).items():
                 is_settled = np.isclose(before, values[name], rtol=_SETTLED, atol=_SETTLED / 10)
                 values[name] = np.where(is_settled | (name == "eps_g"), values[name], np.nan)
-        return {name: value[0] for name, value in values.items()}
+        return {name: value[0] for name, value in (values | own_errors).items()}
 
     @property
     def unsolved(self) -> float:
@@ -258,7 +259,14 @@ class SteadySearch:
             legs = Legs(
                 equations, self._averaging, self._is_slow(equations, earlier, state, t, end)
             )
-            path = legs.follow(state, [t, end / 2, end], trail)
+            try:
+                path = legs.follow(state, [t, end / 2, end], trail)
+            except NoTheory as error:
+                growth = Growth.between(equations, earlier, state) if leg > _FIRST_LOOK else None
+                if growth is None:
+                    raise
+                # Cross-entropy on labels without noise ends here, for example.
+                raise NoTheory(f"{growth.refusal(t, False)}. Beyond that, {error}") from None
             earlier, state = state, path.end
             if path.stopped_at is not None:
                 break
@@ -319,7 +327,7 @@ class SteadySearch:
         """Spare units creep on among states without error, with too few digits left to follow."""
         if (found := polished(self._equations, state, 0.1)) is not None:
             return replace(found, creeping=state) if found.point.is_neutral.any() else found
-        if all(learner.student.readout is None for learner in self._equations.model.learners):
+        if all(learner.student.has_unit_outputs for learner in self._equations.model.learners):
             return None  # no unit can be spare
         raise NoTheory(
             f"the error is heading for 0, and below {_NO_ERROR:g} at t = {t:.4g}, but spare "
