@@ -49,6 +49,13 @@ def test_a_state_at_zero():
     assert point.eigenvalues.values == pytest.approx([-0.5 + coupling, -0.5 - coupling, -1])
 
 
+def test_a_readout_that_starts_near_zero_does_not_rest_there():
+    student, teacher = committee([[1.0]], [[0.3]], noise_var=0)
+    student.readout.data *= 1e-9
+    point = fixed_point(student, teacher, to.GradientRule(1, readout_eta=1))
+    assert [point.readout.item(), point.R.item()] == pytest.approx([1, 1])
+
+
 def test_a_limit_cycle_oscillates():
     with pytest.raises(NoTheory, match=r"oscillates with a period of 6\.283;"):
         end_of(lambda x, y: circling(x, y, 1), 0.5, 0)
@@ -80,6 +87,11 @@ def test_a_sum_grows_for_ever_unless_a_plateau_ends():
     assert point.rule_state.values == pytest.approx([1, math.log(1e4) / 0.02])
 
 
+class FallingRate(WithState):
+    def modulation(self, s):
+        return s.state * (s.target - s.output)
+
+
 @pytest.mark.parametrize(
     ("kind", "rule", "is_endless"),
     [
@@ -87,6 +99,7 @@ def test_a_sum_grows_for_ever_unless_a_plateau_ends():
         ("linear", Formula(lambda s: 3 * (s.target - s.output), lambda s: 1e-20 * s.Q), False),
         ("linear", Formula(lambda s: s.target), True),
         ("linear", Formula(lambda s: s.target, lambda s: 1e-14), False),
+        ("linear", FallingRate(lambda eta: (0.01 * (1 - eta),), 4), False),
         # An erf unit has a steady state up to η = π/asin(1/3) = 9.2444, where its Q is infinite.
         ("erf", to.GradientRule(9.25), True),
         ("erf", to.GradientRule(9.24), False),

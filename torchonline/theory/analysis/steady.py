@@ -249,7 +249,8 @@ class SteadySearch:
         self, equations: Equations, state: State, bar: ProgressBar, limit: LengthLimit | None
     ) -> FinalState:
         coordinates, polish = equations.coordinates, partial(polished, self._equations, limit=limit)
-        t, end = 0.0, 4 / min(self._rates(equations, state).max() or 1, 1)
+        rate = self._rates(equations, self._with_full_readout(state)).max()
+        t, end = 0.0, 4 / min(rate or 1, 1)
         if (period := equations.period) and equations.time_unit == 1:
             end = 4 * period * math.ceil(end / period / 4)  # so that every leg has whole batches
         earlier, next_look, last_end = state, _FIRST_LOOK, end * _LONGER ** (_LEGS - 1)
@@ -295,13 +296,23 @@ class SteadySearch:
         if limit is None and is_moving.any() and coordinates.is_sign[is_moving].all():
             return self._without_length(state, trends, bar)
         if growth := Growth.between(equations, earlier, state):
-            raise growth.refusal(path.stopped_at or t, path.stopped_at is not None)
+            # A scalar that is still on its way may yet end a divergence, as a falling rate does.
+            may_turn = (equations.model.moving_scalars & ~growth.scalars).any()
+            raise growth.refusal(path.stopped_at or t, path.stopped_at is not None and not may_turn)
         if path.stopped_at is not None or (trends > 0).any():
             lengths = lengths_of(equations, trends > 0)
             raise NoTheory(f"{lengths} is still growing at t = {path.stopped_at or t:.4g}")
         hint = "; a covariance's weakest directions may need longer, unless the weights decay"
         has_modes = equations.model.inputs.spectrum is not None
         raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}{hint * has_modes}")
+
+    def _with_full_readout(self, state: State) -> State:
+        """The state with a trained readout of at least 1. A small one slows only the start."""
+        model, scalars = self._equations.model, state.scalars.copy()
+        trained = model.readout_entries[model.moving_scalars[model.readout_entries]]
+        if 0 < np.abs(scalars[trained]).max(initial=0) < 1:
+            scalars[trained] /= np.abs(scalars[trained]).max()
+        return replace(state, scalars=scalars)
 
     def _trends(self, earlier: State, state: State) -> np.ndarray:
         """Each row's trend: 1 if all its learner's units have grown, −1 if all shrank, or 0."""
