@@ -413,7 +413,7 @@ class _Optimiser:
         if not gain <= self._tolerance:
             raise NoTheory(
                 f"the search does not converge: about {gain:.1%} of the objective may be left to "
-                "gain; try fewer knots, a smaller max_factor or a larger tolerance"
+                f"gain; try fewer knots or a smaller max_factor{_advice(gain)}"
             )
 
     def _gain(self) -> float:
