@@ -81,7 +81,8 @@ def test_one_module_has_all_of_torchs_private_names():
 
 def test_one_module_has_all_undocumented_attributes_of_scipys_solvers():
     names = "h_abs|max_step|newton_tol|jac|lu|solve_lu|I|J"
-    pattern = rf"\.({names})\b|solver\.(f|rtol|atol)\b|scipy[.\w]*\._"
+    # TensorBoard's series have a public max_step.
+    pattern = rf"(?<!series)\.({names})\b|solver\.(f|rtol|atol)\b|scipy[.\w]*\._"
     users = [x.name for x in PACKAGE.rglob("*.py") if re.search(pattern, x.read_text("utf-8"))]
     assert users == ["scipy_internals.py"]
 

@@ -68,13 +68,13 @@ def test_the_board_waits_in_a_sleep_which_windows_can_interrupt(tmp_path, monkey
 
 def test_a_tensorboard_that_cannot_start_names_the_fix(tmp_path, monkeypatch, capsys):
     program = importlib.import_module("tensorboard.program")  # not the package's lazy stand-in
-    monkeypatch.setattr(program, "TensorBoard", lambda: __import__("no_pkg_resources"))
+    monkeypatch.setattr(program, "TensorBoard", lambda _: __import__("no_pkg_resources"))
     monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it serves"))
     assert main(["board", str(tmp_path)]) == 1
     assert "pip install --upgrade tensorboard" in capsys.readouterr().err
 
 
-def test_the_board_opens_on_the_main_charts_and_follows_its_runs(
+def test_the_board_opens_on_its_own_tab_and_follows_its_runs(
     tmp_path, monkeypatch, without_pictures
 ):
     def train(folder, t_max, times):
@@ -86,8 +86,9 @@ def test_the_board_opens_on_the_main_charts_and_follows_its_runs(
         expected = [round(1000 * t) for t in result.simulation.t.values]
         for _ in range(600):  # it loads in the background
             time.sleep(0.1)
-            if len(get("tags")) == 2:
-                runs = [get(f"scalars?tag=eps_g&run=run/{run}") for run in ("theory", "simulation")]
+            if len(get("plugin/scalars/tags")) == 2:
+                route = "plugin/scalars/scalars?tag=eps_g&run=run/"
+                runs = [get(route + run) for run in ("theory", "simulation")]
                 if all([step for _, step, _ in points] == expected for points in runs):
                     return
         pytest.fail(f"the board never showed the run to t = {expected[-1] / 1000}")
@@ -95,7 +96,7 @@ def test_the_board_opens_on_the_main_charts_and_follows_its_runs(
     def get(route):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            return json.load(direct.open(f"{address}data/plugin/scalars/{route}"))
+            return json.load(direct.open(f"{address}data/{route}"))
         except urllib.error.HTTPError:  # between the old points and the new
             return []
 
@@ -105,13 +106,15 @@ def test_the_board_opens_on_the_main_charts_and_follows_its_runs(
     with forked(main, ["board", str(folder.parent), "--port", "0"]) as (server, lines):
         address, ending = lines.readline().split()[3].split("?")
         assert address.startswith("http://127.0.0.1:")
-        assert ending.endswith("&smoothing=0#timeseries")
+        assert ending == "smoothing=0"
         wait_for(first)
-        pinned = [c["tag"] for c in json.loads(urllib.parse.parse_qs(ending)["pinnedCards"][0])]
-        assert pinned[:4] == ["eps_g", "R_J", "Q", "R"]
-        assert set(pinned) <= set(get("tags")["run/simulation"])
+        assert next(iter(get("plugins_listing"))) == "torchonline"  # TensorBoard opens the first
+        before = get("plugin/torchonline/page")
 
         wait_for(train(folder, 3, 4))
+        after = get("plugin/torchonline/page")
+        assert "<b>run</b>: eps_g" in after["html"]
+        assert after["pictures"][0] not in before["pictures"]
         # Deleted and run again, with no reload in between that would see the folder gone.
         again = train(tmp_path / "again", 1, 3)
         for path in list(folder.rglob("events.*")):

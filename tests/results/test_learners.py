@@ -1,8 +1,6 @@
 """Several learners, their vote and users' observables, in plots, tables, files and charts."""
 
 import io
-import json
-import urllib.parse
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from matplotlib.figure import Figure
 from problems import read_scalars
 
 import torchonline as to
-from torchonline.cli.board import _first_page
 from torchonline.results import charts
 from torchonline.results.events import EventFile
 from torchonline.results.picture import overview
@@ -32,11 +29,6 @@ def log(folder, simulation, theory, settings):
     curves = charts.simulation_curves(simulation, theory, settings)
     EventFile(folder / "simulation").write_points(TIMES, curves)
     return read_scalars(folder / "simulation")
-
-
-def pinned(folder):
-    query = urllib.parse.urlsplit(_first_page("http://127.0.0.1:6006/", folder)).query
-    return [card["tag"] for card in json.loads(urllib.parse.parse_qs(query)["pinnedCards"][0])]
 
 
 def test_the_learner_comes_after_the_time():
@@ -156,20 +148,3 @@ def test_awkward_names_stay_plain_text_in_files_pictures_and_tags(tmp_path):
         assert len([tag for tag in logged if tag.split("/")[:-1] == [name]]) == count
     assert {"Q/a%2Fb", "Q/a%252Fb", "observed/curves"} <= set(logged)
     assert not {"curves", "settings"} & set(logged)
-    assert "eps_g/<b>&#" in pinned(tmp_path)
-    assert "<" not in _first_page("http://127.0.0.1:6006/", tmp_path)
-
-
-def test_the_board_pins_what_the_runs_have(tmp_path):
-    plain = ["eps_g", "R_J", "Q", "R", f"{charts.GAP}/eps_g"]
-    (tmp_path / "cut" / "simulation").mkdir(parents=True)
-    (tmp_path / "cut" / "simulation" / "events.out.tfevents.1").write_bytes(b"\xff" * 30)
-    assert pinned(tmp_path) == plain
-
-    log(tmp_path / "group", *made_up(["a", "b"]))
-    errors = ["eps_vote", "eps_mean", "eps_g/a", "eps_g/b", "eps_average/a"]
-    assert pinned(tmp_path) == [*errors, "m", "cosine_between/a,b", "R_J/a", "R_J/b", "Q/a"]
-
-    log(tmp_path / "single", *made_up([], vote=False))
-    assert pinned(tmp_path / "single") == [*plain, "eps_average", "m"]
-    assert pinned(tmp_path)[:5] == plain and "eps_g/a" in pinned(tmp_path)

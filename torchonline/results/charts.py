@@ -115,8 +115,9 @@ def _without_padding(curve: np.ndarray, Q: np.ndarray) -> np.ndarray:
     return np.ma.masked_where(np.isnan(curve) & np.isfinite(Q).all(1), curve)
 
 
-def is_observable_tag(tag: str) -> bool:
-    return tag.startswith(f"{_OBSERVED}/") or not ("/" in tag or is_built_in(tag))
+def variable_of(tag: str) -> str:
+    """The variable that a tag shows, whole or one entry of it."""
+    return tag.removeprefix(f"{_OBSERVED}/").partition("/")[0]
 
 
 def _entries(

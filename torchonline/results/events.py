@@ -7,12 +7,10 @@ import struct
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -23,16 +21,6 @@ from .own_files import event_files
 
 STEPS_PER_TIME = 1000
 _STATUS = "(status)"  # a column of the HParams tab; no argument can have this name
-
-
-def first_tags(path: Path) -> list[str]:
-    """The scalars' tags at the first point of an event file; none if it is empty or damaged."""
-    with suppress(OSError, struct.error, DecodeError), path.open("rb") as file:
-        while (size := struct.unpack("<Q4x", file.read(12))[0]) < path.stat().st_size:
-            values = event_pb2.Event.FromString(file.read(size + 4)[:size]).summary.value
-            if tags := [value.tag for value in values if value.HasField("simple_value")]:
-                return tags
-    return []
 
 
 class EventFile:
