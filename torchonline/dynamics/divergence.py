@@ -43,8 +43,11 @@ def divergence_test(model: Model, starts: np.ndarray) -> Callable[[Any, State], 
         task.inputs.largest_normal_Q, float(squares(task.teacher_coordinates).max(initial=0))
     )
     scales = np.fmax.reduce(np.where(depends_on, starts, scale), -1, initial=scale)
+    lowest_bound = scales.min() * _FACTOR**2
 
     def test(t: Any, state: State) -> np.ndarray:
+        if (Q := state.Q).sum() + np.square(state.scalars).sum() < lowest_bound:
+            return np.zeros((*Q.shape[:-1], len(scales)), bool)
         bounds = scales * (_FACTOR * (1 + np.asarray(t)[..., None])) ** 2
         return ~(largest_squares(model, state) <= bounds) @ depends_on.T
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, which would make each of the theory's many states slow to build
 class State:
     """All that matters about the moving rows under Gaussian inputs. Leading axes are a batch.
 
@@ -30,7 +30,7 @@ class State:
     @property
     def Q(self) -> np.ndarray:
         """Each row's squared length."""
-        return squares(self.coordinates) + self.spread
+        return dot(self.coordinates, self.coordinates) + self.spread
 
     @property
     def gram(self) -> np.ndarray:

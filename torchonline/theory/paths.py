@@ -88,7 +88,7 @@ def _some_batch_ends(period: float, times: np.ndarray) -> np.ndarray:
 class _Follower:
     def __init__(self, equations: Equations, stop: Stop, joins_twins: bool, is_check: bool) -> None:
         self._equations, self._coordinates, self.stop = equations, equations.coordinates, stop
-        self._twins = equations.twins if joins_twins else None
+        self._twins = equations.twins if joins_twins and equations.twins else None
         self._is_check = is_check
 
     def joined(self, t: float, state: State) -> State:

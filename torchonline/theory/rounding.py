@@ -13,7 +13,7 @@ import torch
 
 from ..dynamics.measures import teacher_coordinates
 from ..dynamics.model import Model
-from ..dynamics.state import State, squares
+from ..dynamics.state import State
 from .averages.base import Averages, Moments
 from .distance import slow_units
 from .trajectory import TheoryState
@@ -62,8 +62,8 @@ class Nudge:
         pattern = self._pattern(shape, 2)
 
         def nudged(t: float, state: State) -> Moments:
-            drift = (moments := averages(t, state)).drift
-            return moments._replace(drift=drift + np.sqrt(squares(drift))[:, None] * pattern)
+            drift, *others = averages(t, state)
+            return Moments(drift + np.sqrt(np.vecdot(drift, drift))[:, None] * pattern, *others)
 
         return nudged
 

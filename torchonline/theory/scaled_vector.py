@@ -44,6 +44,7 @@ class ScaledVector:
         logs = np.zeros(self._count) if start.exponents is None else start.exponents
         self._least_logs = np.where(logs < 0, 0, np.log(np.minimum(LEAST_Q / Q, 1)) / 2)
         self.start = self.pack(start, logs, None)
+        self._zeros = np.zeros(self._count)
 
     def pack(self, state: State, logs: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
         if scales is not None:
@@ -84,7 +85,7 @@ class ScaledVector:
 
     def settled(self, y: np.ndarray) -> np.ndarray | None:
         """The same state with new scales, if a row that has an exponent has grown long again."""
-        if not (exponents := self._exponents(logs := y[-self._count :])).any():
+        if not np.count_nonzero(exponents := self._exponents(logs := y[-self._count :])):
             return None
         Q = self.coordinates.longest_Q(state := self.unpack(y))
         if not (is_free := (exponents < 0) & (Q >= HELD_BELOW)).any():
@@ -93,12 +94,15 @@ class ScaledVector:
         return self.pack(state, logs, self.scales(logs))
 
     def __call__(self, t: float, y: np.ndarray) -> np.ndarray:
-        coordinates, state, leaders = self.coordinates, self.unpack(y), self.coordinates.leaders
+        coordinates, leaders = self.coordinates, self.coordinates.leaders
+        state, scales = coordinates.unpack_change(y), self._scales_if_any(y)
+        state = state if scales is None else scaled(state, scales)
         Q = coordinates.euclidean(state).Q
         if np.count_nonzero(np.inf > Q) < Q.size:
             return np.full_like(y, np.nan)
         rates = coordinates.along_spheres(self.free_rates(t, state), state)
-        logs, exponents = np.zeros(self._count), self._exponents(y[-self._count :])
+        logs = self._zeros
+        exponents = logs if scales is None else self._exponents(y[-self._count :])
         if np.count_nonzero(Q[leaders] < self._short_Q) or np.count_nonzero(exponents):
             longest, rate = coordinates.longest_Q(state), coordinates.growth(rates, state)[leaders]
             # The scale takes over with many derivatives, which a method of high order needs.
@@ -110,7 +114,7 @@ class ScaledVector:
             own = np.where((longest < HELD_BELOW) & (rate < _FASTEST_GROWTH), rate, 0)
             logs = np.where(exponents < 0, own, logs)
             rates = shrunk(rates, state, logs)
-        return self.pack(rates, logs, self._scales_if_any(y))
+        return self.pack(rates, logs, scales)
 
     def tolerances(self, y: np.ndarray, relative: float) -> np.ndarray:
         """The change of each entry of `y` that moves eps_g or Q by the share `relative`."""

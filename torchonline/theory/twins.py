@@ -71,6 +71,10 @@ class Twins:
             if self._ends[-1] == np.inf:
                 return
 
+    def __bool__(self) -> bool:
+        """Whether any units are joined at any time."""
+        return bool(self._ends)
+
     def joined(self, t: float, state: State) -> State:
         """The state or its rates, with each twin replaced by a multiple of its class's first."""
         stretch = bisect_left(self._ends, t)
@@ -78,8 +82,6 @@ class Twins:
 
     def along(self, times: np.ndarray, states: State) -> State:
         """The states `[t, ...]`, each `joined` at its time."""
-        if not self._ends:
-            return states
         return State.stack([self.joined(t, states[i]) for i, t in enumerate(times)])
 
     def doubts(

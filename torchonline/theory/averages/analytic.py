@@ -1,7 +1,9 @@
 """Closed-form averages, keyed on a rule's exact type: a subclass may have changed anything."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,8 @@ from . import clusters, relu
 from .base import Averages, Moments
 from .probe import RuleProbe
 
+_NEARLY_PARALLEL = 0.97  # from a larger cosine, the angle would lose digits
+
 
 class _SignLabels:
     """Sign labels σ = ±sgn(B·x + noise). The noise acts as a part of B that no student has."""
@@ -39,8 +43,13 @@ class _SignLabels:
         self._is_tilted = teacher.noise_var > 0
         self.pulls = self._clean[..., None] * self._directions  # √(π/2) ⟨σ x⟩ before flips
         self.mean_pull = self.pulls.mean(0)
-        self.products = self.fidelity**2 * _sign_product(gram(self.pulls, self.pulls)).mean(0)
-        np.fill_diagonal(self.products, 1)
+
+    @cached_property
+    def products(self) -> np.ndarray:
+        """⟨σ σᵀ⟩ of the units' labels."""
+        products = self.fidelity**2 * _sign_product(gram(self.pulls, self.pulls)).mean(0)
+        np.fill_diagonal(products, 1)
+        return products
 
     def angles(self, state: State) -> np.ndarray:
         """π times the chance that a unit disagrees with a member, before flips."""
@@ -54,6 +63,15 @@ class _SignLabels:
 
     def mean_angles(self, state: State) -> np.ndarray:
         return np.add.reduce(self.angles(state)) / len(self._directions)
+
+    def of_one_unit(self, state: State) -> tuple[float, float]:
+        """The length and the `mean_angles` of a single unit, as plain numbers, which are faster."""
+        row = state.coordinates[0]
+        length = math.sqrt(row.dot(row) + max(state.scatter.item(), 0))
+        along = np.vecdot(self.pulls, row).ravel().tolist()
+        if max(map(abs, along)) < _NEARLY_PARALLEL * length:
+            return length, sum([math.acos(x / length) for x in along]) / len(along)
+        return length, self.mean_angles(state).item()
 
 
 def _sign_product(cosine: np.ndarray) -> np.ndarray:
@@ -75,7 +93,15 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
     batch, during which it stays zero.
     """
     labels, gain = _SignLabels(probe), rule.eta / np.sqrt(2 * np.pi)
-    loss = -gain * np.eye(probe.lesson.rows)
+    pull = gain * labels.fidelity * labels.mean_pull
+
+    def of_one_unit(t: float, state: State) -> Moments:
+        length, angle = labels.of_one_unit(state)
+        if not length:
+            return averages(t, state)
+        response, mistakes = -gain / length, labels.flips + labels.fidelity * angle / math.pi
+        drift = pull + response * state.coordinates
+        return Moments(drift, np.array([[response]]), np.array([[rule.eta**2 * mistakes]]))
 
     def averages(t: float, state: State) -> Moments:
         inverse = safe_divide(1.0, np.sqrt(state.Q))
@@ -88,10 +114,10 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
             own = _sign_product(state.gram * np.outer(inverse, inverse))
             products = (np.outer(twice, twice) * labels.products - mixed - mixed.T + own) / 4
             np.fill_diagonal(products, twice * mistakes)
-        drift = gain * (labels.fidelity * twice[:, None] * labels.mean_pull - directions)
-        return Moments(drift, loss * inverse, rule.eta**2 * products)
+        drift = twice[:, None] * pull - gain * directions
+        return Moments(drift, np.diag(-gain * inverse), rule.eta**2 * products)
 
-    return averages
+    return of_one_unit if probe.lesson.rows == 1 else averages
 
 
 def _adatron(rule: AdaTron, probe: RuleProbe, scalars: np.ndarray) -> Averages:
@@ -341,7 +367,7 @@ def averages(entry: ClosedForm, probe: RuleProbe) -> Averages:
             moments = moments.scaled(value_at(t, factor, lesson))
         return moments._replace(mixing=mixing) if decay else moments
 
-    return wrapped
+    return frozen if frozen and not (work or factors or decay) else wrapped
 
 
 def value_at(t: float, factor: Callable, lesson: Lesson) -> np.ndarray:

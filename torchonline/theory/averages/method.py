@@ -167,10 +167,10 @@ class ModelAverages:
 
     def apart(self, t: float, state: State) -> Moments:
         """The moments without ⟨f fᵀ⟩ between different learners."""
-        model, (rows, directions) = self._model, state.coordinates.shape
-        if model.is_plain:
+        if (model := self._model).is_plain:
             return _for_probe(0, self._probes[0].moments, self._each[0][0], t, state)
-        first, units = model.student_rows.start, len(np.r_[model.student_rows])
+        rows, directions = state.coordinates.shape
+        first, units = model.student_rows.start, model.student_rows.stop - model.student_rows.start
         shapes = (units, directions), (units, rows), (units, units), model.readouts.stop
         drift, response, noise, g = map(np.zeros, shapes)
         mixing = None
