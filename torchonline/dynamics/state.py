@@ -84,6 +84,9 @@ def square_root(covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray
     """
     inverse = safe_divide(1.0, lengths)
     cosines = covariance * inverse[..., None] * inverse[..., None, :]
+    if cosines.shape[-1] == 1:  # one row needs no eigenvectors
+        root = np.sqrt(np.where(cosines > 1e-14, np.fmin(cosines, 1), 0))
+        return lengths[..., None] * root, safe_divide(inverse[..., None], root)
     values, vectors = np.linalg.eigh(np.nan_to_num(cosines).clip(-1, 1))
     roots = np.sqrt(np.where(values > 1e-14, values, 0))[..., None, :]
     factor = lengths[..., None] * gram(vectors * roots, vectors)

@@ -62,8 +62,9 @@ class Nudge:
         pattern = self._pattern(shape, 2)
 
         def nudged(t: float, state: State) -> Moments:
-            drift, *others = averages(t, state)
-            return Moments(drift + np.sqrt(np.vecdot(drift, drift))[:, None] * pattern, *others)
+            drift, response, noise, g, mixing = averages(t, state)
+            shift = np.sqrt(np.vecdot(drift, drift))[:, None] * pattern
+            return Moments(drift + shift, response, noise, g, mixing)
 
         return nudged
 

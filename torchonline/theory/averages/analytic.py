@@ -98,12 +98,12 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
     def of_one_unit(t: float, state: State) -> Moments:
         length, angle = labels.of_one_unit(state)
         if not length:
-            return averages(t, state)
+            return of_units(t, state)
         response, mistakes = -gain / length, labels.flips + labels.fidelity * angle / math.pi
         drift = pull + response * state.coordinates
         return Moments(drift, np.array([[response]]), np.array([[rule.eta**2 * mistakes]]))
 
-    def averages(t: float, state: State) -> Moments:
+    def of_units(t: float, state: State) -> Moments:
         inverse = safe_divide(1.0, np.sqrt(state.Q))
         directions = inverse[:, None] * state.coordinates
         mistakes = labels.flips + labels.fidelity * labels.mean_angles(state) / np.pi
@@ -117,7 +117,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
         drift = twice[:, None] * pull - gain * directions
         return Moments(drift, np.diag(-gain * inverse), rule.eta**2 * products)
 
-    return of_one_unit if probe.lesson.rows == 1 else averages
+    return of_one_unit if probe.lesson.rows == 1 else of_units
 
 
 def _adatron(rule: AdaTron, probe: RuleProbe, scalars: np.ndarray) -> Averages:

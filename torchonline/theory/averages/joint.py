@@ -103,20 +103,30 @@ class JointProbe:
         return self._axes.map(self.students(state), resolution, min(angles, default=0.0))
 
     @cached_property
-    def _columns(self) -> list[tuple[Any, ...]]:
-        """For each probe: its occasions, its fields, and its axes of noise."""
-        noise, found = self.model.noise, []
+    def _questions(self) -> dict[RuleProbe, list[np.ndarray]]:
+        """What one probe is asked on behalf of all that are `alike`.
+
+        For each time that one of those is due, it has the occasion, and a column each of the places
+        of the learner's units, of its fields and of its axes of noise.
+        """
+        noise, found = self.model.noise, dict[RuleProbe, list[tuple[Any, ...]]]()
         for probe in self.probes:
-            due = np.flatnonzero([probes[probe.index] is probe for probes in self.asked])
             draws = [
                 self.fields + first + column
                 for kind, first in (("normal", 0), ("uniform", noise.normals))
                 for run in noise.columns(probe.index, probe.turn, kind)
                 for column in range(run.start, run.stop)
             ]
-            fields = np.r_[self.units_of(probe.index), self.label_fields(probe)]
-            found.append(tuple(map(_as_index, (due, fields, draws))))
-        return found
+            units = self.units_of(probe.index)
+            found.setdefault(probe.alike[0], []).extend(
+                (occasion, units, [*units, *self.label_fields(probe)], draws)
+                for occasion, probes in enumerate(self.asked)
+                if probes[probe.index] is probe
+            )
+        return {
+            probe: [np.array(part, int).T for part in zip(*each, strict=True)]
+            for probe, each in found.items()
+        }
 
     def answers(self, t: float, state: State, field_map: FieldMap, points: Tensor) -> Tensor:
         """`RuleProbe.answers` for all units: `[1 + extras, occasions, count, units]`.
@@ -124,27 +134,20 @@ class JointProbe:
         A learner's units have 0 after its own extras.
         `points` is `[occasions, count, axes]`: y, z, the model's normals and its uniforms.
         """
-        fields, extras = field_map.fields(points), max(probe.extras for probe in self.probes)
-        answers = fields.new_zeros(1 + extras, *points.shape[:2], self.units)
-        count = points.shape[1]
-        for probe, (due, columns, draws) in zip(self.probes, self._columns, strict=True):
+        (occasions, count, _), extras = points.shape, max(probe.extras for probe in self.probes)
+        # With the points as the last axis, each learner's part is a few long runs of memory.
+        fields, axes = field_map.fields(points).mT.contiguous().numpy(), points.mT.numpy()
+        answers = np.zeros((1 + extras, occasions, self.units, count))
+        for probe, (due, units, columns, draws) in self._questions.items():
             own, noise = (
-                x.flatten(0, 1).numpy()
-                for x in (fields[due][..., columns], points[due][..., draws])
+                x.reshape(len(x), len(due) * count).T
+                for x in (fields[due, columns], axes[due, draws])
             )
             views = self.view_of[due].repeat(count) if probe.has_cluster_labels else None
             given = probe.random(own, noise, views) | probe.held(t, probe.facing(state))
             part = probe.answers(given).unflatten(1, (-1, count))
-            answers[: len(part), due, :, _as_index(self.units_of(probe.index))] = part
-        return answers
-
-
-def _as_index(places: Sequence[int] | np.ndarray) -> slice | list[int]:
-    """The places as a slice if they follow one another, which saves a copy."""
-    listed = [int(place) for place in places]
-    first = listed[0] if listed else 0
-    stop = first + len(listed)
-    return slice(first, stop) if listed == list(range(first, stop)) else listed
+            answers[: len(part), due, units] = part.permute(0, 3, 1, 2).numpy()
+        return torch.from_numpy(answers).mT
 
 
 class PlacedCloud(NamedTuple):

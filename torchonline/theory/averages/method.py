@@ -1,6 +1,6 @@
 """Chooses how each of a model's rules is averaged, and joins their averages into the model's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple, TypeVar
@@ -37,13 +37,19 @@ Answer = TypeVar("Answer")
 
 def probes_of(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> list[RuleProbe]:
     """A probe for each learner and source of labels. `fixed` has the teachers' coordinates."""
-    return [
+    probes = [
         (SequenceProbe if turn.lesson.is_sequential else RuleProbe)(
             model, index, turn, fixed, start, budget
         )
         for index, learner in enumerate(model.learners)
         for turn in dict.fromkeys(learner.turns)
     ]
+    groups: dict[Hashable, list[RuleProbe]] = {}
+    for probe in probes:
+        probe.alike = groups.setdefault(probe.answer_key, [])
+        probe.alike.append(probe)
+        probe.tables = probe.alike[0].tables
+    return probes
 
 
 class AveragingMethod:
@@ -297,14 +303,15 @@ def _candidates(probe: RuleProbe, choice: str, is_fine: bool) -> Iterator[_Candi
     if probe.lesson.is_sequential:
         yield _Candidate("sampled", partial(_left_to_sequences, probe))
         return
-    # Nested integrals are costly, so they first try to reuse the values of a rule that stays the
-    # same along the curve. New weights can magnify the errors of those, hence the tolerance.
+    # Integrals for one unit first try to reuse the values of a rule that stays the same along the
+    # curve. New weights can magnify the errors of those, hence the tolerance of nested ones.
     changes = probe.changing or probe.has_tutor
     nested = [(1e-6, False)] if changes else [(1e-7, True), (1e-6, False)]
+    single = [(5e-9, False)] if changes else [(5e-9, True), (5e-9, False)]
     if LineAverages.suits(probe):
         yield _quadrature(probe, LineAverages, 5e-9)
     if LabelAverages.suits(probe):
-        for tolerance, reuses_values in nested if noise_width(probe) else [(5e-9, False)]:
+        for tolerance, reuses_values in nested if noise_width(probe) else single:
             yield _quadrature(probe, LabelAverages, tolerance, reuses_values)
     if PolynomialAverages.suits(probe):
         yield _quadrature(probe, PolynomialAverages, 5e-9)

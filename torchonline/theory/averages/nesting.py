@@ -4,7 +4,7 @@ A *margin* is a value inside the rule that crosses 0 where the rule jumps, kinks
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -142,10 +142,13 @@ class _MarginCurves:
 
 
 class TableCache(Generic[Table]):
-    """The last few tables of a rule's values. Each serves the states near its own, reweighted."""
+    """The last few tables of a rule's values. Each serves the states near its own, reweighted.
 
-    def __init__(self, keep: bool) -> None:
-        self._kept: deque[tuple[np.ndarray, np.ndarray, Table]] = deque(maxlen=_KEPT * keep)
+    It has room for the tables of so many `learners`, which may be 0.
+    """
+
+    def __init__(self, learners: int) -> None:
+        self._kept: deque[tuple[np.ndarray, np.ndarray, Table]] = deque(maxlen=_KEPT * learners)
 
     def moments(
         self,
@@ -163,18 +166,19 @@ class TableCache(Generic[Table]):
             Unresolved: if a new table disagrees with its neighbour. One of them has then missed a
                 feature of the rule, and reusing its values would hide that error.
         """
-        neighbour = None
-        for centre, within, table in self._kept:
-            if centre.shape == place.shape:
-                distance = np.abs(place - centre)
-                if (distance <= within).all():
-                    return weigh(table)
-                if (distance <= _COMPARED_WITHIN * within).all():
-                    neighbour = table
+
+        def tables_within(radii: float) -> Iterator[Table]:
+            for centre, within, table in self._kept:
+                if centre.shape == place.shape and (abs(place - centre) <= radii * within).all():
+                    yield table
+
+        for table in tables_within(1):
+            return weigh(table)
+        neighbours = list(tables_within(_COMPARED_WITHIN))
         table = make()
         self._kept.appendleft((place, radius, table))
         moments = weigh(table)
-        if neighbour is not None:
+        for neighbour in neighbours[-1:]:
             sizes = np.abs(moments).max(1, keepdims=True)
             sizes[:2] = np.maximum(sizes[:2], np.sqrt(sizes[2]))
             if (np.abs(weigh(neighbour) - moments) > _SLACK * tolerance * sizes).any():

@@ -1,6 +1,6 @@
 """Adaptive averages for one unit, where the rule depends on at most two continuous variables."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,11 @@ class _OneUnitQuadrature:
         self.flips, self._hidden_variance = probe.lesson.task.teacher.flip_prob, hidden_variance
         self.flips_labels = False  # whether the examples of `points` have the wrong label
         self._aim()
+
+    def table_cache(self) -> TableCache:
+        """The cache of tables, which learners with the same rule share."""
+        new = TableCache[Any](len(self.probe.alike) * self.spec.reuses_values)
+        return self.probe.tables.setdefault((type(self).__name__, self.spec, self.flips_labels), new)
 
     def _aim(self) -> None:
         rows, hidden_variance = self.probe.shown[:, 0], self._hidden_variance
@@ -133,7 +138,7 @@ class LabelAverages(_OneUnitQuadrature):
 
     def __init__(self, probe: RuleProbe, spec: QuadratureSpec) -> None:
         super().__init__(probe, spec, probe.lesson.task.teacher.noise_var)
-        self._tables = TableCache[_LineTable](spec.reuses_values)
+        self._tables: TableCache[_LineTable] = self.table_cache()
         self._cuts, self._searched = np.empty(0), 0.0  # fields, and how far from 0 they were sought
         margins = probe.margins((*_FIELD, *_NOISE))
         self._cuts_move = any(margin.inputs & set(probe.changing) for margin in margins)
@@ -143,8 +148,8 @@ class LabelAverages(_OneUnitQuadrature):
         cosine, sine, shares = _representative_angles(cosines, sines)
         steepness = np.arcsinh(_slope(cosines, sines))
         moments = self._tables.moments(
-            np.r_[length, steepness],
-            _NEAR * np.r_[length, np.ones_like(steepness)],
+            np.array([length, *steepness.tolist()]),
+            _NEAR * np.array([length] + [1.0] * len(steepness)),
             lambda: self._tabulate(self.probe.held(t, state), length, cosine, sine),
             lambda table: self._weigh(table, length, cosine, sine),
             self.spec.tolerance,
@@ -177,7 +182,9 @@ class LabelAverages(_OneUnitQuadrature):
         from scipy.special import ndtr
 
         margins = _slope(cosine, sine)[:, None, None] * z
-        chances = self.flips + (1 - 2 * self.flips) * ndtr(np.stack([margins, -margins]))
+        # Only the smaller of the two chances needs the function, to keep its digits.
+        smaller = self.flips + (1 - 2 * self.flips) * ndtr(-np.abs(margins))
+        chances = np.where(np.stack([margins < 0, margins >= 0]), smaller, 1 - smaller)
         return chances, safe_divide(normal_density(margins), sine[:, None, None])
 
     def _tabulate(
@@ -272,7 +279,8 @@ class PlaneAverages(_OneUnitQuadrature):
     def __init__(self, probe: RuleProbe, spec: QuadratureSpec, flips_labels: bool = False) -> None:
         noisy = any(draw.purpose == "target" for draw in probe.lesson.draws)
         super().__init__(probe, spec, noisy * probe.lesson.task.teacher.noise_var)
-        self._tables, self.flips_labels = TableCache[_PlaneTable](spec.reuses_values), flips_labels
+        self.flips_labels = flips_labels
+        self._tables: TableCache[_PlaneTable] = self.table_cache()
         may_flip = probe.lesson.uniforms and not flips_labels
         self._flipped = PlaneAverages(probe, spec, True) if may_flip else None
         self._is_at_start = True
@@ -313,8 +321,8 @@ class PlaneAverages(_OneUnitQuadrature):
         rounding = min(1e-13 / sine.min(), 0.1) if sine.min() > 0 else 0.0
         tolerance = self.spec.tolerance + rounding
         moments = self._tables.moments(
-            np.r_[centre, width, teachers],
-            _NEAR * np.r_[width, width, 0 * teachers],
+            np.concatenate([centre, width, teachers]),
+            _NEAR * np.concatenate([width, width, 0 * teachers]),
             lambda: self._tabulate(
                 self.probe.held(t, state), centre, width, sine, teachers, tolerance
             ),

@@ -1,6 +1,6 @@
 """`RuleProbe`: the one object through which the theory asks a rule for its answers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -54,6 +54,8 @@ class RuleProbe:
             λ, then the rows of the mixing A, then g, as far as the rule has those. Zeros fill up
             the last row of g.
         distance: measures how far the learner is from its source of labels.
+        alike: the model's probes that have this one's `answer_key`.
+        tables: what the methods of averaging keep of the rule's values, for all of `alike`.
     """
 
     def __init__(
@@ -83,6 +85,9 @@ class RuleProbe:
             self._points_at_once = max(1024, _NUMBERS_AT_ONCE // (self.width + lesson.scalars))
         self._analyses: dict[tuple[str, ...], MarginAnalysis] = {}
         self._tutor_trains_readout = False
+        self._has_all_rows = model.is_plain
+        self.alike: list[RuleProbe] = [self]
+        self.tables: dict[Hashable, Any] = {}
 
         if turn.tutor is not None:
             _refuse_silent_tutor(model, turn.tutor, start)
@@ -102,6 +107,16 @@ class RuleProbe:
         """The learner's part of the model's state."""
         return state.part(self.rows, self.scalars)
 
+    @property
+    def answer_key(self) -> Hashable:
+        """Probes with equal keys give equal answers to equal fields, in any state of the model."""
+        lesson = self.lesson
+        has_scalars = lesson.scalars or self.fixed_scalars is not None
+        if self.read_state or has_scalars or lesson.is_sequential:
+            return self
+        f = lesson.sample_update.change.detach().cpu().numpy().tobytes()
+        return lesson.recording.calls, f, lesson.draws, lesson.rows, lesson.views, self.has_tutor
+
     def facing(self, state: State) -> State:
         """The learner's state as its averages take it. Also aims the probe at any tutor.
 
@@ -117,12 +132,11 @@ class RuleProbe:
         along *= np.sqrt(np.fmin(safe_divide(own.spread, squares(along)), 1))[:, None]
         rest = own.scatter - gram(along, along)
         is_left = rest.diagonal() > 1e-14 * own.spread
-        own = State(
-            np.hstack([own.coordinates, along]), rest * np.outer(is_left, is_left), own.scalars
-        )
+        coordinates = np.concatenate([own.coordinates, along], 1)
+        own = State(coordinates, rest * (is_left & is_left[:, None]), own.scalars)
         if self.clusters is None:
             factor = factor + _TINY * np.eye(len(factor))
-        fixed = np.vstack([self._truth, np.hstack([tutor.coordinates, factor])])
+        fixed = np.concatenate([self._truth, np.concatenate([tutor.coordinates, factor], 1)])
         self._aim(fixed, own, tutor.scalars if tutor.scalars.size else None)
         return own
 
@@ -135,7 +149,7 @@ class RuleProbe:
 
     def moments(self, averages: Averages, t: float, state: State) -> Moments:
         """The learner's moments at the model's `state`, with a `response` to each of its rows."""
-        own = self.facing(state)
+        own = state if self._has_all_rows else self.facing(state)
         self.budget.t = t
         self.budget.spend(_COST_OF_MOMENTS + self.shown.size)
         moments, (rows, known) = averages(t, own), state.coordinates.shape
