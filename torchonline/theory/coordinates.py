@@ -220,8 +220,8 @@ class Coordinates(ABC):
         slots.scatter[..., i, j] = slots.scatter[..., j, i] = entries
         slots.scalars[self._of_scalars] = np.arange(end, self.size)
 
-    def pack(self, state: State) -> np.ndarray:
-        """The vector of a state, or of a change. Leading axes are a batch."""
+    def pack(self, state: State, *more: np.ndarray) -> np.ndarray:
+        """The vector of a state or of a change, followed by `more`. Leading axes are a batch."""
         shape = (*state.coordinates.shape[:-2], -1)
         parts = [
             state.coordinates[..., self.packed_rows, :].reshape(shape),
@@ -229,7 +229,7 @@ class Coordinates(ABC):
         ]
         if len(self._of_scalars):
             parts.append(state.scalars.take(self._of_scalars, -1))
-        return np.concatenate(parts, -1)
+        return np.concatenate([*parts, *more], -1)
 
     def unpack_change(self, y: np.ndarray) -> State:
         """The inverse of `pack`. Any entries of `y` after the first `size` are ignored."""
@@ -287,15 +287,16 @@ class Coordinates(ABC):
         own = relative * np.abs(state.scatter)
         if self.model.has_head:  # a part that a head ignores, as softmax does the mean, may stay
             own = np.fmin(own, relative * np.outer(gaps, gaps) + roundoff * np.abs(state.scatter))
-        scatter = np.outer(errors, gaps) + own
-        scatter += accuracy.noise_rounding * np.outer(lengths, lengths)
+        scatter = errors[:, None] * gaps + own
+        if accuracy.noise_rounding:
+            scatter += accuracy.noise_rounding * np.outer(lengths, lengths)
         if accuracy.between:
             owners, widths = self.owners[:, None], gaps + np.sqrt(state.spread)
             is_between = (owners != owners.T) & (np.minimum(owners, owners.T) >= 0)
             scatter += accuracy.between * is_between * np.outer(widths, widths)
         # An angle does not depend on the row's length.
         of_angles = relative * self.is_angle[:, None] * np.abs(state.coordinates)
-        model, scalars = self.model, np.ones_like(state.scalars)
+        model, scalars = self.model, np.ones(state.scalars.shape)
         for index, distance in enumerate(self._distances if model.trains_readout else ()):
             size = np.abs(state.scalars[model.readout_of(index)]).max(initial=0)
             gap = (

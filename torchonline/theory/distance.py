@@ -1,7 +1,7 @@
 """How far a student is from making no error, which sets how precisely the ODE must be solved."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -29,8 +29,10 @@ def along_and_across(
     """The component of row i along `directions[..., i, :]`, and its distance from that line."""
     along = dot(state.coordinates, directions)
     aside = state.coordinates - along[..., None] * directions
-    across = np.sqrt(squares(aside) + state.spread)
-    return along, np.where(across <= least_angle * np.abs(along), 0.0, across)
+    across = np.sqrt(np.vecdot(aside, aside) + state.spread)
+    if least_angle:
+        across[across <= least_angle * np.abs(along)] = 0
+    return along, across
 
 
 def angles_between(state: State) -> np.ndarray:
@@ -64,7 +66,6 @@ class Distance:
         self._student, self._teacher, self._readout = student, teacher, readout
         self._has_head = None in (student.activation, teacher.activation)
         self._truth = fixed[task.shown_rows if task.has_tutor else task.truth_rows]
-        self._directions = unit_rows(self._truth)
         # Clusters have no weights that make no error, so there a row's length sets the scale.
         self._has_aim = has_aim = not task.is_labelled_by_clusters
         self._is_linear = has_aim and student.activation == teacher.activation == "linear"
@@ -74,15 +75,26 @@ class Distance:
         # The least distance, over the length, that numeric averages have to resolve. Only for sign
         # and linear units does eps_g keep digits below 10⁻¹⁶.
         self.resolution = 1e-14 if self._is_linear or teacher.sign_outputs else 2e-8
-        # A smaller angle to a sign teacher is rounding, and counts as 0. Otherwise the perceptron
-        # rule would leave its teacher at once, where a simulation never meets a mistake.
-        self.least_angle = 0.0
-        if has_aim and teacher.sign_outputs and student.units == teacher.units:
-            shown = fixed[task.shown_rows].reshape(-1, *self._truth.shape)
-            along, across = along_and_across(start, unit_rows(shown))
-            rounding = max(2 * torch.finfo(student.dtype).eps, _FLOAT64_ANGLE)
-            starts_there = (across < rounding * np.abs(along)).any()
-            self.least_angle = rounding if starts_there else _FLOAT64_ANGLE
+        self._shown, self._start = fixed[task.shown_rows], start
+
+    @cached_property
+    def _directions(self) -> np.ndarray:
+        return unit_rows(self._truth)
+
+    @cached_property
+    def least_angle(self) -> float:
+        """A smaller angle to a sign teacher is rounding, and counts as 0.
+
+        Otherwise the perceptron rule would leave its teacher at once, where a simulation never
+        meets a mistake.
+        """
+        student, teacher = self._student, self._teacher
+        if not (self._has_aim and teacher.sign_outputs and student.units == teacher.units):
+            return 0.0
+        shown = self._shown.reshape(-1, *self._truth.shape)
+        along, across = along_and_across(self._start, unit_rows(shown))
+        rounding = max(2 * torch.finfo(student.dtype).eps, _FLOAT64_ANGLE)
+        return rounding if (across < rounding * np.abs(along)).any() else _FLOAT64_ANGLE
 
     def of_rows(self, state: State) -> np.ndarray:
         """How far each row would have to move to make no error. Leading axes are a batch."""

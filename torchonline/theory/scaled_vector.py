@@ -51,7 +51,7 @@ class ScaledVector:
             column = scales[:, None]
             scatter = state.scatter / (column * scales)
             state = State(state.coordinates / column, scatter, state.scalars)
-        return np.concatenate([self.coordinates.pack(state), logs])
+        return self.coordinates.pack(state, logs)
 
     def unpack(self, y: np.ndarray) -> State:
         """The state, without its exponents. Leading axes of `y` are a batch."""

@@ -35,14 +35,17 @@ class _SignLabels:
     """Sign labels σ = ±sgn(B·x + noise). The noise acts as a part of B that no student has."""
 
     def __init__(self, probe: RuleProbe) -> None:
-        teacher, T = probe.lesson.task.teacher, squares(probe.shown)
+        teacher = probe.lesson.task.teacher
         self.flips, self.fidelity = teacher.flip_prob, 1 - 2 * teacher.flip_prob
-        self._directions, self._least_angle = unit_rows(probe.shown), probe.distance.least_angle
-        self._clean = np.sqrt(T / (T + teacher.noise_var))
-        self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
+        self._directions, self._distance = unit_rows(probe.shown), probe.distance
         self._is_tilted = teacher.noise_var > 0
-        self.pulls = self._clean[..., None] * self._directions  # √(π/2) ⟨σ x⟩ before flips
-        self.mean_pull = self.pulls.mean(0)
+        self.pulls = self._directions  # √(π/2) ⟨σ x⟩ before flips
+        if self._is_tilted:
+            T = squares(probe.shown)
+            self._clean = np.sqrt(T / (T + teacher.noise_var))
+            self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
+            self.pulls = self._clean[..., None] * self._directions
+        self.mean_pull = np.add.reduce(self.pulls) / len(self.pulls)
 
     @cached_property
     def products(self) -> np.ndarray:
@@ -53,7 +56,7 @@ class _SignLabels:
 
     def angles(self, state: State) -> np.ndarray:
         """π times the chance that a unit disagrees with a member, before flips."""
-        along, across = along_and_across(state, self._directions, self._least_angle)
+        along, across = along_and_across(state, self._directions, self._distance.least_angle)
         if self._is_tilted:
             across, along = np.hypot(across, self._tilt * along), self._clean * along
         angles = np.arctan2(across, along)

@@ -1,6 +1,6 @@
 """Chooses how each of a model's rules is averaged, and joins their averages into the model's."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple, TypeVar
@@ -44,11 +44,8 @@ def probes_of(model: Model, fixed: np.ndarray, start: State, budget: Budget) -> 
         for index, learner in enumerate(model.learners)
         for turn in dict.fromkeys(learner.turns)
     ]
-    groups: dict[Hashable, list[RuleProbe]] = {}
     for probe in probes:
-        probe.alike = groups.setdefault(probe.answer_key, [])
-        probe.alike.append(probe)
-        probe.tables = probe.alike[0].tables
+        probe.all_probes = probes
     return probes
 
 
@@ -135,9 +132,9 @@ class AveragingMethod:
         if self._samples_products:
             # Only where learners teach each other do their overlaps act on their errors.
             tolerance, has_tutors = 0.5 / count, any(probe.has_tutor for probe in self._probes)
-            accuracies.append(
-                Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance)
-            )
+            accuracy = Accuracy(0.01 * tolerance * has_tutors, is_rough=True, between=tolerance)
+            # Finer steps of a check would only resolve the noise of its few points.
+            accuracies.append(accuracy._replace(of_steps=20 * accuracy.tolerance * bool(check)))
         accuracy = Accuracy(*map(max, zip(*accuracies, strict=True)))
         sequential = None if self._source is None else SequenceAverages(self._source, count, seed)
         return ModelAverages(self._model, self._probes, built, products, accuracy, sequential)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
+import torch
 
 from ..._support.gaussian.adaptive import Unresolved
 from ..._support.gaussian.roots import Cuts, LineFunctions, even_grid, find_cuts, joined
@@ -191,4 +192,6 @@ def reweighted(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The points `stretch z + shift`, and the factors that carry normal weights over to them."""
     moved = stretch * z + shift
-    return moved, stretch * np.exp(0.5 * (z * z - moved * moved))
+    # Torch's exp uses vector instructions on every processor, and NumPy's only on some.
+    factors = torch.from_numpy((z - moved) * (z + moved)).mul_(0.5).exp_().numpy()
+    return moved, stretch * factors

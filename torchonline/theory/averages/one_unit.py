@@ -1,6 +1,6 @@
 """Adaptive averages for one unit, where the rule depends on at most two continuous variables."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,10 @@ class _OneUnitQuadrature:
 
     def table_cache(self) -> TableCache:
         """The cache of tables, which learners with the same rule share."""
-        new = TableCache[Any](len(self.probe.alike) * self.spec.reuses_values)
-        return self.probe.tables.setdefault((type(self).__name__, self.spec, self.flips_labels), new)
+        if not self.spec.reuses_values:
+            return TableCache(0)
+        alike, key = self.probe.alike, (type(self).__name__, self.spec, self.flips_labels)
+        return alike[0].tables.setdefault(key, TableCache(len(alike)))
 
     def _aim(self) -> None:
         rows, hidden_variance = self.probe.shown[:, 0], self._hidden_variance
@@ -311,14 +313,14 @@ class PlaneAverages(_OneUnitQuadrature):
         length, cosines, sines = self.angles(state)
         if not self.probe.distance.least_angle:  # as in `FieldAxes.map`
             sines = np.hypot(sines, self.probe.distance.resolution)
-        if np.ptp(self.lengths) < 1e-6 * self.lengths[0] and sines.min() > 1e-3:
+        if len(sines) > 1 and np.ptp(self.lengths) < 1e-6 * self.lengths[0] and sines.min() > 1e-3:
             cosine, sine, shares = _representative_angles(cosines, sines)
             teachers = np.full(len(sine), self.lengths.mean())
         else:
             cosine, sine, shares, teachers = cosines, sines, np.eye(len(sines)), self.lengths
         centre, width = length * cosine, length * sine
         # Near the teacher a rule may take the difference of the two fields, and lose digits.
-        rounding = min(1e-13 / sine.min(), 0.1) if sine.min() > 0 else 0.0
+        rounding = min(1e-13 / least, 0.1) if (least := sine.min()) > 0 else 0.0
         tolerance = self.spec.tolerance + rounding
         moments = self._tables.moments(
             np.concatenate([centre, width, teachers]),
@@ -329,12 +331,10 @@ class PlaneAverages(_OneUnitQuadrature):
             lambda table: self._weigh(table, centre, width),
             tolerance,
         )
-        across, along, power, *extras = np.einsum("ca,ka->ck", moments, shares)
-        responses = safe_divide(across, length * sines)
-        pulls = (along - responses * length * cosines) / len(shares)
-        drift = np.einsum("k,kd->d", pulls, self.pulls)
-        means = np.array([extra.mean() for extra in extras])
-        return self.moments(state, drift, responses.mean(), power.mean(), means)
+        each = np.einsum("ca,ka->ck", moments, shares) / len(shares)  # each member's part
+        responses, means = safe_divide(each[0], length * sines), each[2:].sum(1)
+        drift = np.einsum("k,kd->d", each[1] - responses * length * cosines, self.pulls)
+        return self.moments(state, drift, responses.sum(), means[0], means[1:])
 
     def _weigh(self, table: _PlaneTable, centre: np.ndarray, width: np.ndarray) -> np.ndarray:
         """⟨f z⟩, ⟨f y⟩, ⟨f²⟩ and any ⟨λ⟩ and ⟨g⟩, for each angle."""
@@ -347,7 +347,7 @@ class PlaneAverages(_OneUnitQuadrature):
             terms = terms * factors
         f, *rest = np.einsum("cpn->cp", terms)
         columns = np.einsum("pn,pn->p", terms[0], z), f * table.y, *rest
-        return np.stack([np.bincount(table.angle, column, len(width)) for column in columns])
+        return np.array([np.bincount(table.angle, column, len(width)) for column in columns])
 
     def _tabulate(
         self,

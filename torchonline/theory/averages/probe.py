@@ -26,6 +26,7 @@ from .runner import LONGEST, RuleRunner
 RANDOM = ("field", "fixed_field", "normals", "uniforms")  # what the averages run over
 _NUMBERS_AT_ONCE = 2**17  # more would leave the cache
 _SLOTS_AT_ONCE, _MOST_CUTS = 2**21, 2e6
+_WORTH_COMPILING = 4  # learners with one rule
 _SMALL_MARGIN = 1e-6  # a larger one is not taken for rounding
 _COST_OF_MOMENTS, _COST_OF_A_CALL, _COST_OF_A_STAGE = 3e4, 6e4, 1e4
 _COST_IN_TORCH = 0.08  # of one instruction of a head that is too long to compile, at one point
@@ -54,8 +55,7 @@ class RuleProbe:
             λ, then the rows of the mixing A, then g, as far as the rule has those. Zeros fill up
             the last row of g.
         distance: measures how far the learner is from its source of labels.
-        alike: the model's probes that have this one's `answer_key`.
-        tables: what the methods of averaging keep of the rule's values, for all of `alike`.
+        tables: what the methods of averaging keep of the rule's values, for all that are `alike`.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class RuleProbe:
         self._analyses: dict[tuple[str, ...], MarginAnalysis] = {}
         self._tutor_trains_readout = False
         self._has_all_rows = model.is_plain
-        self.alike: list[RuleProbe] = [self]
+        self.all_probes: list[RuleProbe] = [self]  # of the model
         self.tables: dict[Hashable, Any] = {}
 
         if turn.tutor is not None:
@@ -107,15 +107,20 @@ class RuleProbe:
         """The learner's part of the model's state."""
         return state.part(self.rows, self.scalars)
 
-    @property
-    def answer_key(self) -> Hashable:
-        """Probes with equal keys give equal answers to equal fields, in any state of the model."""
+    @cached_property
+    def alike(self) -> "list[RuleProbe]":
+        """The probes whose traces prove that they answer equal fields as this one does."""
+        return [x for x in self.all_probes if x is self or x._answer_key == self._answer_key]
+
+    @cached_property
+    def _answer_key(self) -> Hashable:
         lesson = self.lesson
         has_scalars = lesson.scalars or self.fixed_scalars is not None
-        if self.read_state or has_scalars or lesson.is_sequential:
+        if self.read_state or has_scalars or lesson.is_sequential or self._why_no_program:
             return self
-        f = lesson.sample_update.change.detach().cpu().numpy().tobytes()
-        return lesson.recording.calls, f, lesson.draws, lesson.rows, lesson.views, self.has_tutor
+        if (program := trace(lesson)).why_not_compiled:
+            return self
+        return program.constants.tobytes(), program, lesson.draws, self.has_tutor
 
     def facing(self, state: State) -> State:
         """The learner's state as its averages take it. Also aims the probe at any tutor.
@@ -213,7 +218,10 @@ class RuleProbe:
         return answers
 
     def _update(self, points: Points) -> Update:
-        lesson, runner, count = self.lesson, self._runner, max(map(len, points.values()))
+        lesson, count = self.lesson, max(map(len, points.values()))
+        if self._runner is None and len(self.alike) >= _WORTH_COMPILING:
+            self._runner = RuleRunner(lesson, Budget(np.inf))
+        runner = self._runner
         if runner is None or not runner.is_compiled:
             at = (slice(None), None) if lesson.length else ...  # an episode of one example
             given = {k: torch.from_numpy(v).expand(count, -1)[at] for k, v in points.items()}
