@@ -201,3 +201,24 @@ def test_points_cannot_train_one_student_or_move_one_teacher(shared):
     outside = {shared: modules()[shared]}
     with pytest.raises(ValueError, match=f"Make the {shared} inside function"):
         to.scan(lambda eta: length(eta, outside), {"eta": [1, 2]})
+
+
+@pytest.mark.parametrize("orthonormal", [False, True])
+def test_a_teacher_drawn_with_the_points_own_seed_gets_a_warning(orthonormal):
+    def cosine(eta, place=lambda student: student):
+        return to.theory.solve(place(to.Student(50)), teacher, to.Hebbian(eta), [0]).R_J[0]
+
+    def build(starts):
+        options = {"starts": starts, "backend": "torch", "theory": None}
+        return to.Trainer(to.Student(50), teacher, to.Hebbian(1.0), **options)
+
+    torch.manual_seed(0)
+    teacher = to.Teacher(50, orthonormal=orthonormal)
+    with pytest.warns(UserWarning, match="right after the same seed"):
+        assert to.scan(cosine, {"eta": [1]}).value.item() == pytest.approx(1)
+    with pytest.warns(UserWarning, match="right after the same seed"):
+        to.sweep(build, {"starts": ["shared"]}, t_max=0.1, times=1)
+    # There is none where the student is placed anew, or is put there on purpose.
+    to.sweep(build, {"starts": ["random"]}, t_max=0.1, times=1)
+    to.scan(cosine, {"eta": [1], "place": [lambda x: x.initialize(teacher)]})
+    to.scan(cosine, {"eta": [1], "place": [lambda x: x.initialize(teacher, R_J=1)]}, seed=1)

@@ -292,6 +292,7 @@ def test_a_student_that_points_share_is_refused(shared):
 
 
 def test_a_shared_teacher_is_taken_as_each_build_left_it(monkeypatch):
+    torch.manual_seed(1)  # not the sweep's seed
     teacher, controlled, fits = to.Teacher(N), job.controlled, []
 
     def make(flip_prob):

@@ -48,6 +48,7 @@ def test_a_subclass_gives_the_numbers_of_its_own_fit(tmp_path):
 
 
 def test_a_shared_teacher_does_not_drift_from_point_to_point():
+    torch.manual_seed(1)  # not the sweep's seed
     teacher = to.Teacher(N, drift=1.0)
     before = teacher.weight.clone()
     to.sweep(lambda eta: WarmedUp(eta, teacher=teacher, theory=None), GRID, **SHORT)

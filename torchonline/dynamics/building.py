@@ -15,7 +15,7 @@ from ..models.student import readout_tensors
 from ..rules.followers import split
 from . import observables
 from .checks import rule_check
-from .checks.advice import likely_slips
+from .checks.advice import likely_slips, repeated_seeds
 from .checks.head_check import refuse_stale_reads
 from .config import Config
 from .description import (
@@ -88,7 +88,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
             _refuse_shared_parameters(network.label, modules, config)
         learners.append(Learner(name, rules[index], network, turns, beta or 0.0, rate))
 
-    slips = map(likely_slips, learners, students.values())
+    slips = [*map(likely_slips, learners, students.values()), repeated_seeds(config)]
     model = Model(
         task=task,
         learners=tuple(learners),

@@ -37,6 +37,11 @@ class Config:
         return {None: self.student}
 
     @property
+    def starts_from_modules(self) -> bool:
+        """Whether the replicas start from the students' own weights."""
+        return True
+
+    @property
     def drifting_weight(self) -> Tensor:
         """Only a lone teacher can drift."""
         assert isinstance(self.teacher, Teacher)

@@ -1,5 +1,6 @@
 """What teachers and students share: units, and the head that follows their fields."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ def orthonormal_rows(count: int, avoid: Tensor, generator: torch.Generator | Non
     q, r = torch.linalg.qr(rows.T)
     # QR fixes the signs by its own convention, which would bias the directions.
     return (q * r.diagonal().sign()).T[len(avoid) :]
+
+
+def is_drawn_like(first: "Perceptron", second: "Perceptron") -> bool:
+    """Whether both got the same random numbers, and their first rows are still parallel."""
+    if first._drawn_from is None or first._drawn_from != second._drawn_from:
+        return False
+    row, other = (x.weight[0].detach().cpu().double() for x in (first, second))
+    return bool(torch.cosine_similarity(row, other, dim=0) > 1 - 1e-6)
 
 
 def independent_rows(rows: Tensor) -> Tensor:
@@ -71,6 +80,7 @@ class Perceptron(nn.Module):
     activation: Activation | None
     readout: Tensor | None
     head: HeadFunction | None
+    _drawn_from: int | None = None  # a hash of the generator's state before the weight was drawn
 
     def _set_up(
         self,
@@ -80,6 +90,7 @@ class Perceptron(nn.Module):
         readout: Any,
         head: Any,
         noise_var: Any,
+        generator: Any,
         device: Any,
         dtype: Any,
     ) -> Tensor:
@@ -101,6 +112,8 @@ class Perceptron(nn.Module):
         )
         vector = _readout_vector(readout, units)
         self.register_buffer("readout", None if vector is None else vector.to(device, dtype))
+        source = generator if isinstance(generator, torch.Generator) else torch.default_generator
+        self._drawn_from = zlib.crc32(source.get_state().numpy().tobytes())
         return torch.empty(units, n, device=device, dtype=dtype)
 
     @property

@@ -97,7 +97,7 @@ class Student(Perceptron):
     ) -> None:
         super().__init__()
         weight = self._set_up(
-            in_features, units, activation, readout, head, noise_var, device, dtype
+            in_features, units, activation, readout, head, noise_var, generator, device, dtype
         )
         self.spherical = arguments.flag("spherical", spherical)
         rows = standard_normal(tuple(weight.shape), generator)

@@ -88,7 +88,7 @@ class Teacher(Perceptron):
     ) -> None:
         super().__init__()
         weight = self._set_up(
-            in_features, units, activation, readout, head, noise_var, device, dtype
+            in_features, units, activation, readout, head, noise_var, generator, device, dtype
         )
         units, n = weight.shape
         if not arguments.flag("orthonormal", orthonormal):

@@ -41,6 +41,10 @@ class TrainerConfig(Config):
     callbacks: tuple[Callback, ...]
     progress: bool | None
 
+    @property
+    def starts_from_modules(self) -> bool:
+        return isinstance(self.starts, str) and self.starts == "shared"
+
 
 def check_callbacks(callbacks: Any) -> tuple[Callback, ...]:
     listed = tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,)

@@ -1,11 +1,12 @@
-"""Advice on combinations of a rule and a student that run, but are most likely a mistake."""
+"""Advice on combinations of a rule and modules that run, but are most likely a mistake."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ...models import Student
+from ...models import EnsembleTeachers, Student, Teacher
+from ...models.perceptron import is_drawn_like
 from ...models.student import expects_trained_readout
 from ...rules import (
     DNP,
@@ -19,8 +20,10 @@ from ...rules import (
     WeightRule,
 )
 from ...rules.wrappers import WrappedStatefulRule, Wrapper, innermost
+from ..config import Config
 from ..learner import Learner
 from ..lesson import Lesson
+from ..variables import student_key
 
 # The methods that only pass on the readout's change of the rule inside.
 _PASSING_ON = [kind.readout_change for kind in (Wrapper, Scheduled, WrappedStatefulRule)]
@@ -46,6 +49,20 @@ def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
             "alone. To train it, use GradientRule(eta, readout_eta=...), or give your rule a "
             "readout_change method. To keep it fixed, pass a plain tensor."
         )
+
+
+def repeated_seeds(config: Config) -> Iterator[str]:
+    """The text of a warning for each student that starts along the teacher by accident."""
+    truth = config.teacher.truth if isinstance(config.teacher, EnsembleTeachers) else config.teacher
+    if not (isinstance(truth, Teacher) and config.starts_from_modules):
+        return
+    for name, student in config.students.items():
+        if is_drawn_like(student, truth):
+            yield (
+                f"The {student_key(name)} starts along the teacher, since both were drawn right "
+                "after the same seed. A sweep or a scan sets its seed, 0 by default, before each "
+                "point. Make both inside its function, or draw the teacher with another seed."
+            )
 
 
 def _trains_readout(rule: Any) -> bool:
