@@ -110,7 +110,8 @@ class Prediction:
         if trajectory.note is not None:
             notes.append(f"No theory after t = {times[-1]:g}: {trajectory.note}.")
         warnings = [] if method == "auto" else notes.copy()
-        if self.note is not None and self._latest is None:
+        has_start = trajectory.diverged_at != planned.start
+        if self.note is not None and self._latest is None and has_start:
             notes.insert(0, f"The theory starts again at t = {planned.start:g}.")
         if (remark := mean.whole.remark) and remark not in (self.note or ""):
             notes.append(remark)
@@ -140,7 +141,7 @@ class Prediction:
             spread_error=max(errors, default=None),
             note=" ".join(filter(None, [self.note, *notes])) or None,
             warnings=tuple(warnings),
-            diverged_at=None if trajectory.diverged_at == planned.start else trajectory.diverged_at,
+            diverged_at=trajectory.diverged_at if has_start else None,
             _latest=None if trajectory.note else latest,
             _known_rows=known_rows,
             _runs_differ=runs_differ or mean.whole.is_scattered,
