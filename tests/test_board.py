@@ -91,6 +91,7 @@ def test_a_sweeps_points_share_charts_where_none_flattens_the_others(tmp_path):
     eps_g, Q, R = (page.axes(index)[0] for index in (0, 2, 4))
     assert [ax.get_yscale() for ax in (eps_g, Q, R)] == ["linear", "log", "symlog"]
     assert 0 < eps_g.get_ylim()[0] < 1 and 10 < eps_g.get_ylim()[1] < 11
+    assert "diverged" in eps_g.get_title("right") and Q.get_title("right") == "no theory"
 
 
 def test_users_names_stay_text(tmp_path):

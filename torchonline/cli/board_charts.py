@@ -49,6 +49,10 @@ class CurvePoints(NamedTuple):
     theory: np.ndarray
     gap: np.ndarray
 
+    @property
+    def has_diverged(self) -> bool:
+        return not np.isfinite(self.simulation[1, -1:]).all()
+
 
 def chart_rows(tags: Mapping[str, Iterable[str]]) -> list[list[Chart]]:
     """A row of charts for each variable, errors first. `tags` are by run folder, in their order."""
@@ -139,10 +143,10 @@ def _scale_to_show_all(ax: Axes, curves: Sequence[CurvePoints]) -> None:
     """Keep a high curve from flattening the others: cut it off if it diverged, or take logs."""
     sound: list[np.ndarray] = []
     diverged: list[np.ndarray] = []
-    for simulation, theory, _ in curves:
-        values = np.concatenate([simulation[1], theory[1]])
+    for curve in curves:
+        values = np.concatenate([curve.simulation[1], curve.theory[1]])
         if (finite := values[np.isfinite(values)]).any():
-            (sound if np.isfinite(simulation[1, -1:]).all() else diverged).append(finite)
+            (diverged if curve.has_diverged else sound).append(finite)
     if not sound:
         return
     heights, values = [abs(x).max() for x in sound], np.concatenate(sound)
@@ -158,6 +162,8 @@ def _scale_to_show_all(ax: Axes, curves: Sequence[CurvePoints]) -> None:
 
 def _note(curves: Sequence[CurvePoints]) -> str:
     """The words above a chart that say why markers or lines are missing."""
+    if any(curve.has_diverged for curve in curves):
+        return "a curve has diverged or is undefined"
     if not any(np.isfinite(curve.theory[1]).any() for curve in curves):
         return "no theory"
     for simulation, theory, _ in curves:
