@@ -224,3 +224,14 @@ def test_a_point_that_has_lost_its_digits_says_so():
     curve = theory.solve(*single(100, activation="erf"), to.GradientRule(1.0), [10, 300, 350, 400])
     assert (curve.eps_g <= curve.eps_g_error).values.tolist() == [False, True, True, True]
     assert curve.eps_g_error[1:].max() < 1e-10
+
+
+def test_beside_a_drifting_teacher_no_watched_error_has_a_standard_deviation():
+    """The fluctuations do not follow a watched teacher there, so one would be wrong."""
+    student, teacher = linear(400, 1)
+    teacher.drift = 0.1
+    options = {"errors": {"absolute": lambda o, t: (o - t).abs()[..., 0]}, "fluctuations": True}
+    watch = {"other": to.Teacher(400, activation="linear")}
+    curve = to.Trainer(student, teacher, RULE, watch=watch, **options).fit(0.1, times=2).theory
+    assert {"absolute_std", "absolute_watch"} <= set(curve)
+    assert not {"eps_watch_std", "absolute_watch_std"} & set(curve)

@@ -20,7 +20,7 @@ from ..dynamics.measures import learner_state, measure, teacher_coordinates
 from ..dynamics.model import Model
 from ..dynamics.span import Span
 from ..dynamics.state import State, dot, gram, scaled, split_coordinates, squares
-from ..dynamics.variables import Values
+from ..dynamics.variables import BUILT_IN_ERROR, ERROR_SUFFIX, Values, error_name
 from .averages.base import Accuracy, Averages, Moments
 from .budget import Budget
 from .distance import distances_of, keeps_sign, row_gaps, safe_divide, slow_units
@@ -372,7 +372,9 @@ class WhiteCoordinates(Coordinates):
     def measure(self, states: State, sampling: Sampling = ADAPTIVE) -> Values:
         values = super().measure(states, sampling)
         if self._drifting and self.is_minimal:  # watched teachers are not tracked in that frame
-            values.pop("eps_watch", None)
+            for function in (BUILT_IN_ERROR, *self.model.errors):
+                for suffix in ("", ERROR_SUFFIX):
+                    values.pop(error_name(function, "_watch") + suffix, None)
         return values
 
     def read(self, states: State) -> tuple[State, TheoryState]:
