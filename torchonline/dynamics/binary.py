@@ -95,7 +95,7 @@ def why_not_normal(
     A lattice must be fine beside the angle between them, and beside `least_angle`. A head, and
     with `for_any_error` the error function, may combine any fields and jump anywhere.
     """
-    is_any = for_any_error or None in (ours.network.activation, theirs.network.activation)
+    is_any = for_any_error or ours.network.has_head or theirs.network.has_head
     (own, our_lengths), (aims, their_lengths) = (directions(x.weights) for x in (ours, theirs))
     sides = (theirs, aims, their_lengths), (ours, own, our_lengths)
     for side, unit_rows, lengths in sides:
@@ -165,7 +165,7 @@ def _answers(network: Network, fields: np.ndarray) -> np.ndarray:
 
     A head is tried along each field alone, and along all of them together.
     """
-    if network.activation is not None:
+    if not network.has_head:
         return network.curve(fields)
     ways = np.r_[np.eye(network.units), np.ones((1, network.units))]
     given = torch.from_numpy(fields[..., None] * ways[:, None, None]).to(network.device)

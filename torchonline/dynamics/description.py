@@ -241,7 +241,7 @@ def starting_scalars(student: Network) -> Tensor:
     """The student's own θ, checked as an initial condition."""
     if (readout := student.readout) is None:
         return torch.empty(0, dtype=torch.float64, device=student.device)
-    part = "head" if student.activation is None else "readout"
+    part = "head" if student.has_head else "readout"
     arguments.finite_tensor(f"{student.label}.{part}", readout)
     return readout
 
@@ -318,7 +318,7 @@ def _check_values(name: str, rows: Tensor) -> None:
 def _check_outputs(teacher: Network, student: Network) -> None:
     name, label = teacher.label, student.label
     if teacher.outputs != student.outputs:
-        has_head = None in (teacher.activation, student.activation)
+        has_head = teacher.has_head or student.has_head
         fix = "heads of the same width" if has_head else "the same units, or a readout"
         raise ValueError(
             f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the {label} has "
@@ -331,7 +331,7 @@ def _check_signs(teacher: Network, student: Network) -> None:
     networks = {teacher.label: teacher, student.label: student}
     if all(x.is_classifier or x.head.may_give_signs(x.readout) for x in networks.values()):
         for whose in (whose for whose, x in networks.items() if not x.is_classifier):
-            part = "head" if networks[whose].activation is None else "activation"
+            part = "head" if networks[whose].has_head else "activation"
             raise ValueError(
                 f"{whose}.{part} seems to answer only ±1, but its torch operations do not "
                 "prove that, so its error could be off by a factor of 2. Write it with "

@@ -23,16 +23,16 @@ from .variables import BUILT_IN_ERROR, ERROR_SUFFIX, Values, error_name
 _integrals: WeakKeyDictionary[Task, dict[Any, ErrorIntegral]] = WeakKeyDictionary()
 
 
-def has_heads(model: Model) -> bool:
-    """Whether a head of the user's leaves the built-in error without a formula."""
+def integrates_eps_g(model: Model) -> bool:
+    """Whether a student or a teacher has a head, which leaves eps_g without a formula."""
     watched = (network for network, _ in model.task.watched.values())
     networks = (model.task.teacher, *watched, *(x.student for x in model.learners))
-    return any(network.activation is None for network in networks)
+    return any(network.has_head for network in networks)
 
 
 def integrates_errors(model: Model) -> bool:
     """Whether some mean is integrated, and so depends on the `Sampling`."""
-    return bool(model.errors) or has_heads(model)
+    return bool(model.errors) or integrates_eps_g(model)
 
 
 def mean_errors(
@@ -56,7 +56,7 @@ def mean_errors(
     teacher, own = (task.teacher, task.truth_rows) if watched is None else task.watched[watched]
     classifies = takes_majority(students, teacher)
     functions, name = error_functions(model.errors, classifies), error_name(BUILT_IN_ERROR, ending)
-    if all(network.activation is not None for network in (teacher, *students)):
+    if not any(network.has_head for network in (teacher, *students)):
         del functions[BUILT_IN_ERROR]
         if formula is not None:
             values = formula()
@@ -64,7 +64,7 @@ def mean_errors(
             values[name] = cluster_error(students[0], state, mixture, rows, classifies)
         else:
             values[name] = generalisation_error(students[0], state, teacher, rows)
-        if has_heads(model):  # then the other learners or teachers have a numerical error
+        if integrates_eps_g(model):  # then the other learners or teachers have a numerical error
             values.setdefault(name + ERROR_SUFFIX, 0 * values[name])
     for stem, function in functions.items():
         known, key = _integrals.setdefault(task, {}), (id(function), teacher, *students)

@@ -81,7 +81,7 @@ class Model:
     @property
     def has_head(self) -> bool:
         """Whether a student has a head of the user's own."""
-        return any(learner.student.activation is None for learner in self.learners)
+        return any(learner.student.has_head for learner in self.learners)
 
     def readout_of(self, index: int) -> slice:
         """The readout's part of a learner's own scalars."""

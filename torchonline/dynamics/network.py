@@ -35,6 +35,11 @@ class Network:
         return self.head.activation
 
     @property
+    def has_head(self) -> bool:
+        """Whether it has a head of the user's, and so no `activation` and no `curve`."""
+        return self.head.activation is None
+
+    @property
     def curve(self) -> Curve:
         assert isinstance(self.head, UnitHead)
         return self.head.curve
@@ -42,7 +47,7 @@ class Network:
     @property
     def has_unit_outputs(self) -> bool:
         """Whether each output is the activation of one unit."""
-        return self.activation is not None and self.readout is None
+        return not self.has_head and self.readout is None
 
     @property
     def sign_outputs(self) -> bool:
@@ -52,7 +57,7 @@ class Network:
     @property
     def has_field_noise(self) -> bool:
         """Whether `noise_var` is added to the fields, and not to the outputs."""
-        return self.is_classifier and (self.readout is None or self.activation is None)
+        return self.is_classifier and (self.readout is None or self.has_head)
 
     def noise_width(self, kind: str) -> int:
         """How many "normal" or "uniform" numbers the noise on one answer takes."""
@@ -74,7 +79,7 @@ class Network:
     @property
     def polarity(self) -> int:
         """±1 for a classifier that answers ± the sign of a field, and otherwise 0."""
-        if not self.is_classifier or self.activation is None:
+        if not self.is_classifier or self.has_head:
             return 0
         return round(self.gain * self.curve.height_of_step)
 
@@ -95,7 +100,7 @@ class Network:
         """Whether the two would answer alike, given the same weights and readout."""
         if self.units != other.units or (self.readout is None) != (other.readout is None):
             return False
-        if self.activation is None or other.activation is None:
+        if self.has_head or other.has_head:
             return self.head.is_same(other.head)
         # The mean of two classifiers with other readouts would be no classifier.
         ours, theirs = (

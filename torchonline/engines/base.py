@@ -139,7 +139,7 @@ class Engine(ABC):
         heads = [
             start.scalars[:, model.readout_of(index)]
             for index, learner in enumerate(model.learners)
-            if learner.student.activation is None and learner.trains_readout
+            if learner.student.has_head and learner.trains_readout
         ]
         self.ties = RowTies(start.rows.weight, model.fixed_rows, kinds, heads)
         self.ties.restore(self.form.starting_rows, self.form.fixed)

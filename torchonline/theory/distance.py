@@ -64,7 +64,7 @@ class Distance:
     ) -> None:
         teacher = task.teacher
         self._student, self._teacher, self._readout = student, teacher, readout
-        self._has_head = None in (student.activation, teacher.activation)
+        self._has_head = student.has_head or teacher.has_head
         self._truth = fixed[task.shown_rows if task.has_tutor else task.truth_rows]
         # Clusters have no weights that make no error, so there a row's length sets the scale.
         self._has_aim = has_aim = not task.is_labelled_by_clusters
@@ -139,7 +139,7 @@ class Distance:
     def of_readout(self, state: State) -> float:
         """How far the readout would have to move, if that is known, and at most its own size."""
         size = np.abs(self._student.readout_in(state.scalars)).max()
-        if self._student.activation is None:  # a bias passes through 0, so its size is no scale
+        if self._student.has_head:  # a bias passes through 0, so its size is no scale
             return min(max(size, 1), self.of_rows(state).max() or 1)
         if not self._is_linear:
             return size

@@ -76,9 +76,9 @@ class _LessonEvents:
         ]
         # Each unit inside a trained head passes some example in almost every step. The mean over
         # the examples is smooth there, so only a margin that passes most of them is an event.
-        is_head = probe.lesson.student.activation is None and not len(probe.lesson.initial_state)
+        has_head = probe.lesson.student.has_head and not len(probe.lesson.initial_state)
         is_large = probe.lesson.rows > 1 or len(margins) > _MANY_MARGINS
-        self._needs_majority = is_head and is_large and of_state == {"scalars"}
+        self._needs_majority = has_head and is_large and of_state == {"scalars"}
         slides = probe.changing and not self._needs_majority
         self._sliding = [name for name in RANDOM if slides and self._has_sliding_cuts(name)]
         self.breaks = (

@@ -125,7 +125,7 @@ class _Count:
 
     def _answers(self, fields: Tensor) -> Tensor:
         student = self._student
-        if student.activation is None and student.readout is not None:
+        if student.has_head and student.readout is not None:
             # Otherwise the head's parameters would be copied for each input.
             return torch.vmap(student.head.respond)(fields, self._readouts)
         return student.with_scalars(self._readouts[:, None]).respond(fields)

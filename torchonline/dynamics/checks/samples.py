@@ -46,7 +46,7 @@ def sample_example(
 
     def readout(network: Network) -> Tensor:
         normals = draw(torch.randn, network.readout_size)
-        if network.activation is not None:
+        if not network.has_head:
             return spread * normals
         return spread * 0.3 * normals  # so that a deep head does not saturate
 

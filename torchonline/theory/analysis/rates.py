@@ -10,7 +10,7 @@ from ..._support import arguments
 from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
 from ...dynamics.integrals.means import Sampling
-from ...dynamics.mean_errors import has_heads, integrates_errors
+from ...dynamics.mean_errors import integrates_eps_g, integrates_errors
 from ...dynamics.observables import Observable
 from ...dynamics.scoring import ErrorFunction
 from ...dynamics.state import State
@@ -124,7 +124,7 @@ def _rates_of_variables(
         changes = {name: np.diff(x, axis=0) / period for name, x in both.items()}
         return changes, {name: _ROUNDING * (1 + np.abs(x[:1])) / period for name, x in both.items()}
     # Only steps forward are sure to keep the scatter positive.
-    steps = _STEPS[: _STEPS_FOR_HEADS if has_heads(equations.model) else None]
+    steps = _STEPS[: _STEPS_FOR_HEADS if integrates_eps_g(equations.model) else None]
     steps = steps / (np.abs(velocity / coordinates.sizes(start)).max() or 1)
     along = coordinates.measure(
         coordinates.unpack(y + np.outer(np.r_[0, steps], velocity)), sampling

@@ -13,7 +13,7 @@ from ..._support.messages import ProgressBar
 from ...dynamics.config import Config, Students
 from ...dynamics.description import Teachers
 from ...dynamics.integrals.means import Sampling
-from ...dynamics.mean_errors import has_heads
+from ...dynamics.mean_errors import integrates_eps_g
 from ...dynamics.measures import measure
 from ...dynamics.model import Model
 from ...dynamics.observables import Observable
@@ -242,7 +242,7 @@ def _verify(
         )
     reached = goal.value_in(model, values := measure(model, final.states[-1:], _SAMPLING))
     error = final.error
-    is_integrated = has_heads(model) or not is_built_in(goal.objective)
+    is_integrated = integrates_eps_g(model) or not is_built_in(goal.objective)
     if len(model.learners) > 1 or goal.objective != "eps_g" or is_integrated:
         # That estimate is for other variables, so the objective is compared with the checks'.
         ends = (Equations(model, x, (t_max, t_max), Budget(WORK)) for x in final.end.checks)

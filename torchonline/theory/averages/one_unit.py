@@ -272,7 +272,7 @@ class PlaneAverages(_OneUnitQuadrature):
         lesson, teacher = probe.lesson, probe.lesson.task.teacher
         # Noise on a linear teacher's label, or before a head's ±1, only makes its field wider.
         absorbs_noise = teacher.activation == "linear" and teacher.readout is None
-        absorbs_noise |= teacher.activation is None and teacher.is_classifier
+        absorbs_noise |= teacher.has_head and teacher.is_classifier
         absorbs_noise &= "teacher_field" not in lesson.reads and teacher.outputs == 1
         return (
             _is_one_unit(probe) and not noise_width(probe) and (absorbs_noise or not lesson.draws)

@@ -368,7 +368,7 @@ class RuleProbe:
 
 def _takes_autograd(lesson: Lesson) -> bool:
     """Whether it has a head or a loss, for which each call of torch costs milliseconds."""
-    has_head = None in (lesson.student.activation, lesson.task.teacher.activation)
+    has_head = lesson.student.has_head or lesson.task.teacher.has_head
     return has_head or getattr(innermost(lesson.rule), "loss", None) is not None
 
 

@@ -201,7 +201,7 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
     largest *= UNSEEN ** np.r_[2, np.ones(probe.extras)][:, None]
 
     count = min(_WALKERS_FOR_A_VARIABLE * max(probe.width, 8), _MOST_WALKERS)
-    if probe.lesson.student.activation is None:  # a walker's work grows as a head's size squared
+    if probe.lesson.student.has_head:  # a walker's work grows as a head's size squared
         count //= min(1 + len(probe.margins(RANDOM)) // _FEW_MARGINS, _MOST_THINNING)
     unseen = np.zeros_like(scale)
     for move in moves(cloud, visits, count // len(visits)):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...dynamics.divergence import diverged_since
 from ...dynamics.errors import output_matrix
-from ...dynamics.mean_errors import has_heads
+from ...dynamics.mean_errors import integrates_eps_g
 from ...dynamics.measures import for_comparing, measure, teacher_coordinates
 from ...dynamics.model import Model
 from ...dynamics.span import Span
@@ -85,7 +85,7 @@ def errors_with_scatter(
         found.append(turn @ (kept + np.expm1(rates * duration) / rates * added) @ turn.T)
 
     values, turns = np.linalg.eigh(np.nan_to_num(np.stack(found)))
-    count = _DRAWS_WITH_HEADS if has_heads(model) else _DRAWS
+    count = _DRAWS_WITH_HEADS if integrates_eps_g(model) else _DRAWS
     draws = np.random.default_rng(0).standard_normal((count, *values.shape[1:]))
     draws /= np.sqrt(np.square(draws).mean(0))
     shifts = np.einsum("taij,taj,kaj,da->ktid", turns, np.sqrt(values.clip(0)), draws, axes)

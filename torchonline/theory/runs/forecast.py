@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...dynamics.mean_errors import has_heads
+from ...dynamics.mean_errors import integrates_eps_g
 from ...dynamics.measures import for_comparing, measure, teacher_coordinates
 from ...dynamics.model import Model
 from ...dynamics.state import State
@@ -223,7 +223,9 @@ def _checked_on_clusters(
 
 def _differ(model: Model, found: Forecast, others: Values) -> np.ndarray:
     """Whether two curves differ too much, at each time. The `others` may have fewer times."""
-    values = for_comparing(model, found.trajectory.states) if has_heads(model) else found.values
+    values = (
+        for_comparing(model, found.trajectory.states) if integrates_eps_g(model) else found.values
+    )
     classifies = any(learner.student.is_classifier for learner in model.learners)
     rare = _RARE if classifies and model.inputs.mixture is not None else 1e-12
     return relative_gaps(values, others, rare) > _MOST_GAP
