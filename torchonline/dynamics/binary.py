@@ -48,10 +48,8 @@ def rows_of(model: Model, rows: Tensor, index: int, role: Role = Role.STUDENT) -
 
 def truth_of(model: Model, rows: Tensor) -> WeightedNetwork:
     task = model.task
-    weights, grain = task.teacher_rows[task.truth_rows], grains(task)[task.truth_rows]
-    if model.teacher_factor is not None:
-        weights, grain = model.teacher_factor @ rows[:, model.teacher_rows], 0 * grain
-    return WeightedNetwork("the teacher", task.teacher, weights, grain)
+    grain = grains(task)[task.truth_rows] * (model.teacher_factor is None)
+    return WeightedNetwork("the teacher", task.teacher, model.true_weights(rows), grain)
 
 
 def watched_of(task: Task) -> list[WeightedNetwork]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
+from .._support.batches import unlike_length
 from .._support.reproducibility import seeded_globals
 from .._support.torch_internals import has_forward_hooks
 from ..models import Clusters, Data, EnsembleTeachers, GaussianInputs, Student, Teacher, TrainingSet
@@ -27,7 +28,6 @@ from .variables import check_label
 
 Teachers = Teacher | EnsembleTeachers | Clusters | Data  # what gives the labels
 _LARGEST_WEIGHT = 1e140
-_PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43)
 
 
 def _with_hint(given: Any) -> str:
@@ -153,7 +153,7 @@ def check_pair(student: Network, task: Task) -> None:
 
 def _as_it_answers(network: Network, teacher: Teacher, input_model: InputModel) -> Network:
     """The network, with the number and the kind of outputs that the teacher's own code gives."""
-    count = next(prime for prime in _PRIMES if teacher.weight.numel() % prime)
+    count = unlike_length(11, [teacher.weight.numel()])
     x = input_model.sample(count, torch.Generator(input_model.device).manual_seed(0)).to(
         teacher.weight.dtype
     )

@@ -16,7 +16,7 @@ from .._support.gaussian.closed_forms import GaussianField
 from .._support.gaussian.responses import CurveMoments
 from ..models.clusters import Mixture
 from .network import Network
-from .state import State, dot, gram, squares
+from .state import State, dot, gram, safe_divide, squares
 
 
 def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.ndarray:
@@ -175,8 +175,7 @@ def square_gaps(
 
 def angles_between(state: State, i: np.ndarray, j: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sign of each cosine, and 1 − |cosine| from the chord, to keep its digits."""
-    lengths = np.sqrt(state.Q)
-    inverse = 1 / np.where(lengths == 0, np.inf, lengths)
+    inverse = safe_divide(1.0, np.sqrt(state.Q))
     a, b = (
         np.ascontiguousarray(state.coordinates[..., k, :] * inverse[..., k, None]) for k in (i, j)
     )

@@ -17,7 +17,7 @@ from .mean_errors import mean_errors
 from .model import Model
 from .network import Network
 from .padding import with_axes
-from .state import State, dot, gram, scaled, squares
+from .state import State, dot, gram, safe_divide, scaled, squares
 from .task import Task
 from .variables import ERROR_SUFFIX, Values, error_variables, is_built_in
 from .vote import voters_errors
@@ -144,7 +144,7 @@ def _watched_errors(model: Model, student: Network, state: State, sampling: Samp
 
 def _cosine(overlap: np.ndarray, Q: np.ndarray, teacher: np.ndarray) -> np.ndarray:
     lengths = np.sqrt(Q) * np.sqrt(squares(teacher))
-    return np.clip(overlap / np.where(lengths == 0, np.inf, lengths), -1, 1)
+    return np.clip(safe_divide(overlap, lengths), -1, 1)
 
 
 def in_teachers_basis(model: Model, state: State) -> tuple[State, np.ndarray]:
@@ -157,7 +157,7 @@ def in_teachers_basis(model: Model, state: State) -> tuple[State, np.ndarray]:
     if model.inputs.spectrum is not None:  # then the inputs do not see orthonormal rows
         values, axes = np.linalg.eigh(np.nan_to_num(along[..., model.teacher_rows, :], posinf=0))
         lengths = np.sqrt(np.where(values > 1e-14 * values[..., -1:], values, 0))[..., None, :]
-        along = gram(along, (axes / np.where(lengths == 0, np.inf, lengths)).mT)
+        along = gram(along, safe_divide(axes, lengths).mT)
         teachers = gram(teachers, (axes * lengths).mT)
     return State(along, products - gram(along, along), state.scalars), teachers
 
@@ -176,7 +176,7 @@ def _cosines(model: Model, state: State) -> np.ndarray:
     """The cosines between learners: a mean over paired units, or NaN for different widths."""
     products, lengths, count = state.gram, np.sqrt(state.Q), len(model.learners)
     scales = lengths[..., None] * lengths[..., None, :]
-    cosines = np.clip(products / np.where(scales == 0, np.inf, scales), -1, 1)
+    cosines = np.clip(safe_divide(products, scales), -1, 1)
     between = np.full((*lengths.shape[:-1], count, count), np.nan)
     for a, b in np.ndindex(count, count):
         if model.learners[a].units == model.learners[b].units:

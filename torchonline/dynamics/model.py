@@ -239,6 +239,12 @@ class Model:
         """Float64 `[count, N]`: the task's teachers, unless they move."""
         return self.task.teacher_rows[len(self.row_layout.drifting) :]
 
+    def true_weights(self, rows: Tensor) -> Tensor:
+        """The true teacher's weights. If it drifts, they are made of the moving `rows`."""
+        if self.teacher_factor is None:
+            return self.task.teacher_rows[self.task.truth_rows]
+        return self.teacher_factor @ rows[..., self.teacher_rows, :]
+
     @cached_property
     def span(self) -> Span:
         """The span of the fixed rows, as the inputs see them."""

@@ -43,3 +43,8 @@ def stack_padded(parts: Sequence[Values]) -> Values:
 def with_axes(array: np.ndarray, count: int) -> np.ndarray:
     """Add axes of length 1 at the end, up to `count`. Two rules' states need not have as many."""
     return array.reshape(array.shape + (1,) * (count - array.ndim))
+
+
+def taken(array: np.ndarray, index: np.ndarray, axis: int = -1, fill: float = np.nan) -> np.ndarray:
+    """`array.take`, where the index −1 gives `fill`."""
+    return np.insert(array, array.shape[axis], fill, axis).take(index, axis)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
+from .._support.batches import unlike_length
 from .._support.matching import MatchTensors
 from .activations import Activation, activate, activation_slope, check_activation, in_float64
 from .curves import Curve, are_signs, lone_weight
@@ -25,7 +26,6 @@ MOST_PARAMETERS = 2_000
 HeadFunction = Callable[[Tensor], Tensor]
 # From an error at the outputs to errorᵀ ∂output/∂field and errorᵀ ∂output/∂readout.
 Backward = Callable[[Tensor], tuple[Tensor, Tensor]]
-_PRIMES = (211, 223, 227, 229, 233, 239, 241, 251)
 
 
 class Bias(nn.Module):
@@ -194,7 +194,7 @@ class ModuleHead(Head):
     @cached_property
     def sample_fields(self) -> Tensor:
         """Made-up fields of all sizes and signs."""
-        count = next(prime for prime in _PRIMES if all(x % prime for x in self.widths if x))
+        count = unlike_length(211, self.widths)
         normals = np.random.default_rng(0).standard_normal((count, self.units))
         sizes = np.r_[np.logspace(-9, -1, 40), np.linspace(0.2, 3, count - 40)]
         return torch.from_numpy(normals * sizes[:, None]).to(self._device)

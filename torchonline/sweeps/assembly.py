@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..dynamics.padding import stack_padded
+from ..dynamics.padding import stack_padded, taken
 from ..dynamics.variables import (
     HEAD_DIMENSION,
     Values,
@@ -126,7 +126,7 @@ def _joined(
                 places = [index.get(label, -1) for label in labels[dimension]]
                 for name, array in values.items():
                     if dimension in (dimensions := dimensions_of(name, array.ndim)):
-                        values[name] = _taken(array, places, dimensions.index(dimension))
+                        values[name] = taken(array, np.array(places), dimensions.index(dimension))
         return values
 
     arrays = stack_padded([*map(aligned, results.values())])
@@ -148,11 +148,6 @@ def _joined(
     )
 
 
-def _taken(array: np.ndarray, places: list[int], axis: int) -> np.ndarray:
-    """`array.take`, where the place −1 gives NaN."""
-    return np.insert(array, array.shape[axis], np.nan, axis).take(places, axis)
-
-
 def _new_names(
     keys: Mapping[str, Any], names: list[str], results: dict[GridPoint, PointResult]
 ) -> dict[str, str]:
@@ -165,9 +160,9 @@ def _new_names(
         name: free_name(name, keys) for name in names if is_built_in(name) or name == HEAD_DIMENSION
     }
     recorded = _in_order(result.simulation | result.theory for result in results.values())
-    taken = {*keys, *(free_name(key, keys) for key in keys if is_built_in(key))}
-    for name in sorted(recorded, key=taken.__contains__):
+    in_use = {*keys, *(free_name(key, keys) for key in keys if is_built_in(key))}
+    for name in sorted(recorded, key=in_use.__contains__):
         if not is_built_in(name):
-            new[name] = free_name(name, taken)
-            taken.add(new[name])
+            new[name] = free_name(name, in_use)
+            in_use.add(new[name])
     return new

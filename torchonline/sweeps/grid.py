@@ -169,7 +169,12 @@ def _in_words(value: Any) -> str:
             or dataclasses.is_dataclass(value)
         )
         words = in_words(value) if needs_care or " at 0x" in repr(value) else repr(value)
-    return words.replace("\0", r"\0").encode(errors="backslashreplace").decode()
+    return for_netcdf(words)
+
+
+def for_netcdf(text: str) -> str:
+    """The text with escapes for NULs and lone surrogates, which netCDF cannot store."""
+    return text.replace("\0", r"\0").encode(errors="backslashreplace").decode()
 
 
 def _folder_names(points: list[dict[str, Label]]) -> list[str]:

@@ -13,7 +13,7 @@ import xarray as xr
 
 from .._support import arguments
 from ..dynamics.variables import free_name
-from .grid import Grid, GridPoint
+from .grid import Grid, GridPoint, for_netcdf
 from .point_result import PointResult
 
 _VALUE, _FAILURE = "value", "failure"
@@ -104,9 +104,7 @@ class ScanTable:
                         f"{where.name}, but {form} at {point.name}."
                     )
             self._answers[point] = result
-        # netCDF cannot store a NUL or a lone surrogate.
-        cause = result.failure.replace("\0", r"\0").encode(errors="backslashreplace").decode()
-        self._failures[point.place] = cause
+        self._failures[point.place] = for_netcdf(result.failure)
 
     def to_dataset(self) -> xr.Dataset:
         grid, keys = self._grid, tuple(self._grid.labels)

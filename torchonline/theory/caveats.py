@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..dynamics.model import Model
-from .distance import safe_divide
+from ..dynamics.state import safe_divide
 from .modal.coordinates import noiseless_spikes
 from .trajectory import TheoryState, Trajectory
 

@@ -19,11 +19,11 @@ from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state, measure, teacher_coordinates
 from ..dynamics.model import Model
 from ..dynamics.span import Span
-from ..dynamics.state import State, dot, gram, scaled, split_coordinates, squares
+from ..dynamics.state import State, dot, gram, safe_divide, scaled, split_coordinates, squares
 from ..dynamics.variables import BUILT_IN_ERROR, ERROR_SUFFIX, Values, error_name
 from .averages.base import Accuracy, Averages, Moments
 from .budget import Budget
-from .distance import distances_of, keeps_sign, row_gaps, safe_divide, slow_units
+from .distance import distances_of, keeps_sign, row_gaps, slow_units
 from .trajectory import TheoryState
 
 # A row that shrinks without end is kept near this squared length, and its exponent has the rest.

@@ -14,12 +14,11 @@ import numpy as np
 
 from ..dynamics.divergence import diverged_since
 from ..dynamics.model import Model
-from ..dynamics.state import State
+from ..dynamics.state import State, safe_divide
 from .averages.base import Accuracy, Averages, Moments
 from .averages.method import AveragingMethod, ModelAverages, probes_of
 from .budget import Budget
 from .coordinates import Coordinates, WhiteCoordinates
-from .distance import safe_divide
 from .events import Events
 from .modal.coordinates import ModeCoordinates
 from .rounding import rounding_of

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 
 from .._support.gaussian import cubature
-from ..dynamics.state import State
+from ..dynamics.state import State, safe_divide
 from .averages.clouds import Cloud
 from .averages.probe import RuleProbe
 from .averages.sequences import EpisodeCloud, SequenceProbe
 from .budget import Doubt, NoTheory
-from .distance import safe_divide
 from .equations import Equations
 
 _POINTS, _TIMES = 2**12, 8

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..dynamics.model import Model
+from ..dynamics.padding import taken
 from ..dynamics.state import State
 from ..dynamics.variables import is_per_learner
-from .trajectory import TheoryState, Trajectory, taken
+from .trajectory import TheoryState, Trajectory
 
 
 def diverged_at_start(model: Model, start: TheoryState) -> np.ndarray:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..dynamics.model import Model
+from ..dynamics.padding import taken
 from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..dynamics.variables import ERROR_SUFFIX, Values, error_variables
@@ -119,8 +120,3 @@ def scatter_by_level(rows: Tensor, levels: Levels) -> np.ndarray:
     scatter = np.zeros((len(levels.counts), rows.shape[1], rows.shape[1]))
     np.add.at(scatter, levels.of_axis, (by_axis @ by_axis.mT).cpu().numpy() / len(rows))
     return scatter
-
-
-def taken(array: np.ndarray, index: np.ndarray, axis: int = -1, fill: float = np.nan) -> np.ndarray:
-    """`array.take`, where the index −1 gives `fill`."""
-    return np.insert(array, array.shape[axis], fill, axis).take(index, axis)

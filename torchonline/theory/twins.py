@@ -17,12 +17,11 @@ import numpy as np
 from ..compiler.proportions import ProportionProver
 from ..dynamics.layout import Role
 from ..dynamics.model import Model
-from ..dynamics.state import State, scaled, squares
+from ..dynamics.state import State, safe_divide, scaled, squares
 from .averages.base import Averages
 from .averages.probe import RuleProbe
 from .budget import Doubt
 from .coordinates import Coordinates
-from .distance import safe_divide
 from .proofs import Multiples, UpdateProver
 
 _ROUNDING_OF_SQUARES = 1e-14

@@ -199,7 +199,7 @@ def _on_data(
 
     If there are more than `most`, each replica samples that many. 0 stands for all.
     """
-    weight, truth = rows[:, model.rows_of(index)], _truth(model, rows)
+    weight, truth = rows[:, model.rows_of(index)], model.true_weights(rows)
     takes_all = not 0 < most < len(x)
     sets = 1 if takes_all and model.task.custom_teacher is None else len(rows)
     numbers_each, done = max(sets * model.size, weight.shape[:2].numel()), 0
@@ -220,7 +220,7 @@ def _on_inputs(
     Each replica has its own inputs, so that their scatter shows in the error bars.
     """
     task, inputs, replicas = model.task, model.inputs, len(rows)
-    weight, truth = rows[:, model.rows_of(index)], _truth(model, rows)
+    weight, truth = rows[:, model.rows_of(index)], model.true_weights(rows)
     sets = 1 if inputs.kind == "binary" and task.custom_teacher is None else replicas
     if sets < replicas:
         # Each replica flips the inputs' components by random signs of its own. Whatever the shared
@@ -230,13 +230,6 @@ def _on_inputs(
     for count in _batches(size, max(sets * task.size, weight.shape[:2].numel())):
         x = inputs.sample(sets * count, generator).double().unflatten(0, (sets, count))
         yield _labels(task, truth, x, generator), x.squeeze(0) @ weight.mT
-
-
-def _truth(model: Model, rows: Tensor) -> Tensor:
-    """The true teacher's weights. One that drifts has its own in each replica."""
-    if model.teacher_factor is None:
-        return model.task.teacher_rows[model.task.truth_rows]
-    return model.teacher_factor @ rows[:, model.teacher_rows]
 
 
 def _labels(task: Task, truth: Tensor, x: Tensor, generator: torch.Generator) -> Tensor:

@@ -327,7 +327,7 @@ class Run:
             if model.learners[index].trains_readout:  # NaN rows make it NaN too
                 _write_readout(student, scalars[model.readout_of(index)] + 0 * rows[own, 0].sum())
         if model.teacher_factor is not None:
-            _write(config.drifting_weight, model.teacher_factor @ rows[model.teacher_rows])
+            _write(config.drifting_weight, model.true_weights(rows))
         self.written = tree_map_only(Tensor, torch.clone, self.module_values(config))
 
     def module_values(self, config: Config) -> dict[str, Any]:

@@ -6,19 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._support.batches import unlike_length
 from ...models.heads import ModuleHead
 from ...rules import WeightRule
 from ...rules.base import AnyRule
 from ..example import Example
 from ..network import Network
 from ..task import Task
-
-_PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67)
-
-
-def batch_size(*widths: int) -> int:
-    """A length unlike all `widths`, so that a forgotten `keepdim` cannot broadcast by luck."""
-    return next(prime for prime in _PRIMES if all(width % prime for width in widths if width))
 
 
 def sample_example(
@@ -37,7 +31,7 @@ def sample_example(
     units, teacher = student.units, task.teacher
     heads = [x.head for x in (student, teacher) if isinstance(x.head, ModuleHead)]
     widths = [x for head in heads for x in (head.outputs, *head.widths)] + [student.readout_size]
-    batch = batch_size(units, teacher.units, task.size, len(state), length or 0, *widths)
+    batch = unlike_length(13, [units, teacher.units, task.size, len(state), length or 0, *widths])
     leading = (batch,) if length is None else (batch, length)
 
     def draw(distribution: Any, *shape: int) -> Tensor:

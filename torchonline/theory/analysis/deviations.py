@@ -6,11 +6,10 @@ import numpy as np
 
 from ...dynamics.integrals.means import Sampling
 from ...dynamics.mean_errors import integrates_errors
-from ...dynamics.state import State
+from ...dynamics.state import State, safe_divide
 from ...dynamics.variables import Values, error_variables, is_built_in, is_numerical_error
 from ..convergence import JUDGED
 from ..coordinates import Coordinates
-from ..distance import safe_divide
 
 # The steps of differences, in standard deviations. An integrated error needs the second, since its
 # nodes move abruptly where two jumps meet.

@@ -14,14 +14,13 @@ from ...dynamics.integrals.means import Sampling
 from ...dynamics.mean_errors import integrates_errors
 from ...dynamics.measures import in_teachers_basis
 from ...dynamics.model import Model
-from ...dynamics.state import State
+from ...dynamics.state import State, safe_divide
 from ...dynamics.variables import SPREAD_SUFFIX, Values
 from ..averages.base import Averages
 from ..averages.method import AveragingMethod
 from ..budget import WORK, Budget, NoTheory
 from ..caveats import uneven_inputs
 from ..coordinates import Coordinates
-from ..distance import safe_divide
 from ..equations import Equations
 from ..jacobian import jacobian, refuse_large_jacobian
 from ..paths import follow

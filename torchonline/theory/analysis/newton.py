@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 
 from ...dynamics.layout import Role
-from ...dynamics.state import State, squares
+from ...dynamics.state import State, safe_divide, squares
 from ..coordinates import Coordinates
-from ..distance import along_and_across, safe_divide, unit_rows
+from ..distance import along_and_across, unit_rows
 from ..equations import Equations
 from ..jacobian import LEAST_SCATTER, jacobian
 

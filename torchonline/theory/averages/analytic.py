@@ -12,7 +12,7 @@ import torch
 from ..._support.matching import MatchTensors
 from ...dynamics.errors import output_matrix
 from ...dynamics.lesson import Lesson
-from ...dynamics.state import State, gram, squares
+from ...dynamics.state import State, gram, safe_divide, squares
 from ...rules import (
     DNP,
     SNP,
@@ -23,7 +23,7 @@ from ...rules import (
     Scheduled,
     WeightDecay,
 )
-from ..distance import along_and_across, safe_divide, unit_rows
+from ..distance import along_and_across, unit_rows
 from . import clusters, relu
 from .base import Averages, Moments
 from .probe import RuleProbe

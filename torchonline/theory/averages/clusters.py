@@ -20,9 +20,9 @@ from ..._support.gaussian.adaptive import (
 )
 from ..._support.gaussian.closed_forms import GaussianField
 from ...dynamics.errors import output_matrix
-from ...dynamics.state import State, gram, squares
+from ...dynamics.state import State, gram, safe_divide, squares
 from ..budget import NoTheory
-from ..distance import along_and_across, safe_divide, unit_rows
+from ..distance import along_and_across, unit_rows
 from .base import Averages, ClusterTable, Moments, QuadratureSpec
 from .nesting import inner_cuts
 from .probe import Points, RuleProbe

@@ -12,10 +12,10 @@ from torch import Tensor
 from ..._support.gaussian import cubature
 from ...dynamics.lesson import Views
 from ...dynamics.model import Model
-from ...dynamics.state import State, dot, gram, squares
+from ...dynamics.state import State, dot, gram, safe_divide, squares
 from ...rules import AdaTron, Hebbian, PerceptronRule
 from ..budget import NoTheory
-from ..distance import angles_between, safe_divide, unit_rows
+from ..distance import angles_between, unit_rows
 from . import analytic
 from .base import ClusterTable
 from .clouds import ROUNDING, exact_level, roughness_on_points

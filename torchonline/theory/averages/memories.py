@@ -13,9 +13,8 @@ from ..._support.gaussian import cubature
 from ...compiler import trace
 from ...compiler.margins import MarginAnalysis
 from ...dynamics.lesson import initial_memory
-from ...dynamics.state import State
+from ...dynamics.state import State, safe_divide
 from ..budget import EndsEarly, NoTheory
-from ..distance import safe_divide
 from .fields import FieldMap
 from .sequences import LessonInputs, SequenceLearner, SequenceSource
 

@@ -12,9 +12,9 @@ from ..._support.gaussian.adaptive import (
     totals,
 )
 from ..._support.gaussian.roots import even_grid
-from ...dynamics.state import State, squares
+from ...dynamics.state import State, safe_divide, squares
 from ..budget import NoTheory
-from ..distance import along_and_across, safe_divide, unit_rows
+from ..distance import along_and_across, unit_rows
 from .base import Moments, QuadratureSpec
 from .nesting import TableCache, inner_cuts, outer_cuts, reweighted
 from .probe import Lines, Points, RuleProbe, as_uniform

@@ -16,10 +16,10 @@ from ...dynamics.example import Example, Update
 from ...dynamics.learner import Turn
 from ...dynamics.lesson import Lesson
 from ...dynamics.model import Model
-from ...dynamics.state import State, dot, gram, square_root, squares
+from ...dynamics.state import State, dot, gram, safe_divide, square_root, squares
 from ...rules.wrappers import innermost
 from ..budget import Budget, NoTheory
-from ..distance import Distance, safe_divide
+from ..distance import Distance
 from .base import Averages, ClusterTable, Moments, Visits
 from .runner import LONGEST, RuleRunner
 

@@ -11,8 +11,7 @@ import math
 
 import numpy as np
 
-from ...dynamics.state import State, squares
-from ..distance import safe_divide
+from ...dynamics.state import State, safe_divide, squares
 from .probe import RANDOM, RuleProbe
 from .runner import Parts
 from .sequences import EpisodeCloud, SequenceLearner, SequenceProbe, SequenceSource

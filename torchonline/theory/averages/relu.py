@@ -5,9 +5,8 @@ import numpy as np
 from ..._support.gaussian.orthants import Orthants
 from ...dynamics.errors import output_matrix
 from ...dynamics.lesson import Lesson
-from ...dynamics.state import State, square_root, squares
+from ...dynamics.state import State, safe_divide, square_root, squares
 from ...rules import GradientRule
-from ..distance import safe_divide
 from .base import Averages, Moments
 from .probe import RuleProbe
 

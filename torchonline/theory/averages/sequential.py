@@ -14,9 +14,8 @@ import numpy as np
 from ..._support.gaussian import cubature
 from ...dynamics.lesson import Views
 from ...dynamics.model import Model
-from ...dynamics.state import State, gram
+from ...dynamics.state import State, gram, safe_divide
 from ..budget import NoTheory
-from ..distance import safe_divide
 from .base import Moments, Visits
 from .clouds import roughness_on_points
 from .fields import FieldMap

@@ -19,8 +19,8 @@ from ..._support.gaussian.adaptive import (
     totals,
 )
 from ..._support.gaussian.roots import even_grid
-from ...dynamics.state import State, dot, squares
-from ..distance import safe_divide, unit_rows
+from ...dynamics.state import State, dot, safe_divide, squares
+from ..distance import unit_rows
 from .base import Visits
 from .clouds import Cloud, SobolAverages
 from .probe import RANDOM, Lines, Points, RuleProbe

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...dynamics.state import safe_divide
 from ...models.covariance import Levels
-from ..distance import safe_divide
 
 _RATIO = 4.0  # of the distances from an end of the spectrum to a bin's two edges
 _FINEST = 1e-7  # the narrowest bin, over its own variance; it matters only after as long a time

@@ -13,12 +13,11 @@ from ...dynamics.integrals.means import COMPARING
 from ...dynamics.measures import for_comparing, measure
 from ...dynamics.model import Model
 from ...dynamics.padding import with_axes
-from ...dynamics.state import State, scaled
+from ...dynamics.state import State, safe_divide, scaled
 from ...dynamics.variables import error_variables
 from ..averages.base import Averages, Moments
 from ..budget import WORK, Budget
 from ..caveats import unaligned_spikes
-from ..distance import safe_divide
 from ..equations import Equations
 from ..integration import integrate_early_part
 from ..modal.coordinates import ModeCoordinates, noiseless_spikes
