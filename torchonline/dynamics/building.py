@@ -34,7 +34,7 @@ from .scoring import check_errors
 from .span import factorised
 from .starting import Carry
 from .task import Task
-from .variables import HEAD_DIMENSION, check_label, student_key
+from .variables import HEAD_DIMENSION, check_storable_name, student_key
 
 _LARGEST_BATCH = 10**15  # examples are counted in float64
 
@@ -139,7 +139,7 @@ def _students(config: Config) -> dict[str | None, Student]:
             f"A dict of students needs at least one, and text as each name; got {list(students)}."
         )
     for name in filter(None, students):
-        check_label("A learner", name)
+        check_storable_name("A learner", name)
     return students
 
 

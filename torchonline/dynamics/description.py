@@ -24,7 +24,7 @@ from .checks.head_check import check_pure_head
 from .labels import check_labels, labeller, refuse_own_noise
 from .network import Network
 from .task import Task
-from .variables import check_label
+from .variables import check_storable_name
 
 Teachers = Teacher | EnsembleTeachers | Clusters | Data  # what gives the labels
 _LARGEST_WEIGHT = 1e140
@@ -353,7 +353,7 @@ def _watched_teachers(watch: Any) -> Mapping[str, Teacher]:
             raise TypeError(
                 f"watch must map names to teachers, got {name!r}: {type(other).__name__}."
             )
-        check_label("A teacher in watch", name)
+        check_storable_name("A teacher in watch", name)
     return {name: _truth(other) for name, other in watch.items()}
 
 

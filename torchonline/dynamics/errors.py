@@ -148,7 +148,7 @@ def square_of_sum(terms: Sequence[OutputTerm], state: State) -> np.ndarray:
         is_pair = (i == j if terms[a].network.outputs > 1 else i >= 0) & ((a < b) | (i < j))
         i, j = i[is_pair], j[is_pair]
         if len(i):
-            angles = angles_between(state, terms[a].rows[i], terms[b].rows[j])
+            angles = _cosine_gaps(state, terms[a].rows[i], terms[b].rows[j])
             gaps = square_gaps(responses[a], i, responses[b], j, *angles)
             total -= dot(np.ascontiguousarray(weights[a][..., i] * weights[b][..., j]), gaps)
     return np.maximum(total, 0)
@@ -173,8 +173,8 @@ def square_gaps(
     return g.square_gap(i, h, j, sides.ravel(), own.ravel()).reshape(own.shape)
 
 
-def angles_between(state: State, i: np.ndarray, j: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sign of each cosine, and 1 − |cosine| from the chord, to keep its digits."""
+def _cosine_gaps(state: State, i: np.ndarray, j: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the rows i and j: each cosine's sign, and 1 − |cosine|, from the chord for its digits."""
     inverse = safe_divide(1.0, np.sqrt(state.Q))
     a, b = (
         np.ascontiguousarray(state.coordinates[..., k, :] * inverse[..., k, None]) for k in (i, j)
@@ -265,5 +265,5 @@ def _numeric(
     mean, variance = (part.reshape(fields.mean.shape) for part in (g.mean, g.variance))
     between = variance[..., i] + variance[..., j] + (mean[..., i] - mean[..., j]) ** 2
     if len(i):
-        between -= square_gaps(g, i, g, j, *angles_between(state, i, j))
+        between -= square_gaps(g, i, g, j, *_cosine_gaps(state, i, j))
     return mean, variance, between / 2

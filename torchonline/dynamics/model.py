@@ -197,7 +197,7 @@ class Model:
     def noise(self) -> Noise:
         return Noise(self.learners)
 
-    def label_noise(self, kind: str) -> int:
+    def label_noise_width(self, kind: str) -> int:
         """How many "normal" or "uniform" numbers the noise on a label takes."""
         return self.task.teacher.noise_width(kind)
 

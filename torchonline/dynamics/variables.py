@@ -110,7 +110,7 @@ def extra_dimensions(
     return (*first, *VARIABLES.get(name.removesuffix(SPREAD_SUFFIX), ()))
 
 
-def check_label(what: str, name: str) -> None:
+def check_storable_name(what: str, name: str) -> None:
     """Refuse a name along a dimension that a result's file or TensorBoard would fail to store."""
     if re.search("[\0\ud800-\udfff]", name):
         raise ValueError(

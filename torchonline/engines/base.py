@@ -220,7 +220,7 @@ class Engine(ABC):
         with np.errstate(all="ignore"):
             return rescaling.with_exponents(self.rescaling, state, snapshot.exponents)
 
-    def set_examples(self, weight: Tensor, numbers: range) -> Example:
+    def examples_of_set(self, weight: Tensor, numbers: range) -> Example:
         """Some examples of the replicas' training sets; see `TorchSet.examples`."""
         raise NotImplementedError
 

@@ -60,7 +60,7 @@ class Epochs(NamedTuple):
         return ((high - (high >= self.highs) * self.highs) << self.low_bits) | low
 
 
-def set_streams(start: EngineStart) -> np.ndarray:
+def streams_of_sets(start: EngineStart) -> np.ndarray:
     """Each replica's key for its training set and its shuffles, on every back end."""
     return replica_streams(start.seed, "set", start.replicas).view(np.int64)
 
@@ -75,7 +75,7 @@ class TorchSet:
 
     def __init__(self, model: Model, start: EngineStart) -> None:
         self._model, self._epochs = model, Epochs.of(model, start)
-        self._streams = torch.from_numpy(set_streams(start)).to(model.device)
+        self._streams = torch.from_numpy(streams_of_sets(start)).to(model.device)
 
     def in_epochs(self, examples: Tensor) -> Tensor:
         """The number in the set of each of a run's `examples`, `[count, 1]`."""
@@ -105,7 +105,7 @@ class TorchSet:
     def label_noise(self, numbers: Tensor, kind: str) -> Tensor:
         """The "normal" or "uniform" numbers behind a training set's labels."""
         keys = label_stream(word(self._streams, numbers), kind)[..., None]
-        count = self._model.label_noise(kind)
+        count = self._model.label_noise_width(kind)
         words = word(keys, torch.arange(count, device=keys.device))
         if kind == "uniform":
             return _uniform(words)

@@ -61,7 +61,7 @@ class InputModel(ABC):
         return None if self.mixture is None else self.mixture.labels
 
     @property
-    def held_out(self) -> int:
+    def held_out_count(self) -> int:
         """How many examples its test set has."""
         return 0
 
@@ -144,7 +144,7 @@ class DataInputs(InputModel):
         return self.data_labels
 
     @property
-    def held_out(self) -> int:
+    def held_out_count(self) -> int:
         return 0 if self.test_data is None else len(self.test_data)
 
     @cached_property

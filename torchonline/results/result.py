@@ -14,7 +14,7 @@ import xarray as xr
 
 from .._support.files import texts_without_folders, without_folders, write_atomically
 from .._support.version import __version__
-from . import netcdf, overview, own_files, plotting, tables
+from . import netcdf, own_files, plotting, printing, tables
 from .replica_means import ResultVariables, SweepPoints
 
 if TYPE_CHECKING:
@@ -178,17 +178,17 @@ class Result:
             "log_dir": None,  # format 1 has this key
         }
 
-    def _overview(self) -> tuple[str, overview.Lines]:
+    def _own_lines(self) -> tuple[str, printing.Lines]:
         method = None if self.theory is None else self.theory.attrs.get("method")
         return "Result of a fit", {
-            **overview.of_settings(self.settings[-1:]),
-            **overview.final_errors(self._variables()),
+            **printing.of_settings(self.settings[-1:]),
+            **printing.final_errors(self._variables()),
             "theory": "; ".join(filter(None, (method, self.theory_note))),
             "engine": f"{self.engine}, {self.backend}",
         }
 
-    def _shown(self) -> tuple[str, overview.Lines]:
-        (title, lines), times = self._overview(), self.simulation.t.values
+    def _shown(self) -> tuple[str, printing.Lines]:
+        (title, lines), times = self._own_lines(), self.simulation.t.values
         return title, lines | {
             "t": f"{len(times)} points up to {times.max(initial=0):g}",
             "variables": ", ".join(map(str, self.simulation)),
@@ -197,10 +197,10 @@ class Result:
         }
 
     def __repr__(self) -> str:
-        return overview.as_text(*self._shown())
+        return printing.as_text(*self._shown())
 
     def _repr_html_(self) -> str:
-        return overview.as_html(*self._shown())
+        return printing.as_html(*self._shown())
 
     if not TYPE_CHECKING:  # or mypy would accept every attribute
 
@@ -238,12 +238,12 @@ class SweepResult(Result):
         texts = {name: np.asarray(each(getattr(self, name).values)).tolist() for name in _PER_POINT}
         return super()._details() | texts | {"grid": self.failure.dims}
 
-    def _overview(self) -> tuple[str, overview.Lines]:
+    def _own_lines(self) -> tuple[str, printing.Lines]:
         failed, noted = (int((table != "").sum()) for table in (self.failure, self.theory_note))
         return "Result of a sweep", {
             "grid": " × ".join(f"{size} of {key}" for key, size in self.failure.sizes.items()),
             "points": f"of {self.failure.size}, {failed} have a failure and {noted} a theory_note",
-            **overview.of_settings(self.settings),
+            **printing.of_settings(self.settings),
         }
 
 

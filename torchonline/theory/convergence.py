@@ -136,7 +136,9 @@ class _CurveSolver:
                 least_share = averages.accuracy.tolerance + unseen.max()
                 each = point_errors(self._equations.model, found.values, others, least_share, error)
                 states = replace(own.states, memory=averages.mean_memories(times, found.seen))
-                own = replace(own, states=states, end=end, points=count, error=error, errors=each)
+                own = replace(
+                    own, states=states, end=end, points=count, error=error, point_errors=each
+                )
                 return found._replace(trajectory=own), errors
             count *= 4
 

@@ -60,10 +60,10 @@ class Subgroup:
         chance = None if found.chance is None else taken(found.chance, rows, fill=0.0)
         errors = {
             name: taken(x, self._learners, 1) if is_per_learner(name, self.model.errors) else x
-            for name, x in found.errors.items()
+            for name, x in found.point_errors.items()
         }
         end = found.end.taken(rows, scalars)
-        return replace(found, states=states, end=end, chance=chance, errors=errors)
+        return replace(found, states=states, end=end, chance=chance, point_errors=errors)
 
 
 def spliced(first: Trajectory, rest: Trajectory, count: int) -> Trajectory:
@@ -82,5 +82,7 @@ def spliced(first: Trajectory, rest: Trajectory, count: int) -> Trajectory:
         error=max(first.error, rest.error),
         note=rest.note,
         chance=joined(first.chance, rest.chance),
-        errors={k: joined(x, rest.errors.get(k, x)) for k, x in first.errors.items()},
+        point_errors={
+            k: joined(x, rest.point_errors.get(k, x)) for k, x in first.point_errors.items()
+        },
     )

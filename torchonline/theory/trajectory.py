@@ -97,7 +97,7 @@ class Trajectory:
     note: str | None = None  # why it has states for the first times only; then `end` is not theirs
     chance: np.ndarray | None = None  # [t, rows]: see `Coordinates.chance`
     # What the solution's own error adds to each error variable, `[t, ...]`. It may have more times.
-    errors: Values = field(default_factory=dict)
+    point_errors: Values = field(default_factory=dict)
 
     def with_errors(self, model: Model, values: Values) -> Values:
         """The `values` of its states, with `eps_g_error` and its like for each point."""
@@ -105,7 +105,7 @@ class Trajectory:
         for name in filter(values.__contains__, error_variables(model.errors)):
             mean = values[name]
             own = values.get(name + ERROR_SUFFIX, 0) + _ROUNDING * np.abs(mean)
-            values[name + ERROR_SUFFIX] = own + self.errors.get(name, 0 * mean)[: len(mean)]
+            values[name + ERROR_SUFFIX] = own + self.point_errors.get(name, 0 * mean)[: len(mean)]
         return values
 
     def largest_error(self, values: Values) -> float:

@@ -110,13 +110,14 @@ class _Count:
             model.device
         )
         self._classifies = model.task.is_classified_by(self._student)
-        self._may_be_other = model.task.custom_teacher is not None and self._student.is_classifier
+        # A teacher's own code may turn out to answer otherwise than its trace has shown.
+        self._checks_signs = model.task.custom_teacher is not None and self._student.is_classifier
         self._totals: dict[str, Tensor] = {}
         self._count, self._has_signs, self._ties = 0, True, 0.0
 
     def add(self, labels: Tensor, fields: Tensor) -> None:
         """Count `[replicas, inputs, units]` fields. The replicas may share their `labels`."""
-        if self._may_be_other:
+        if self._checks_signs:
             self._has_signs &= are_signs(labels[labels != 0] if self._classifies else labels)
             self._ties += float((labels == 0).sum(1).double().mean())
         errors = scores(self._model.errors, self._classifies, self._answers(fields), labels)
@@ -135,7 +136,7 @@ class _Count:
         means = {name + ending: x.cpu().numpy() / self._count for name, x in self._totals.items()}
         # On continuous inputs only rounding makes a tie, so many zeros are a third answer.
         has_ties = self._model.inputs.is_gaussian and self._ties > 1e-3 * self._count
-        if self._may_be_other and (self._has_signs and not has_ties) != self._classifies:
+        if self._checks_signs and (self._has_signs and not has_ties) != self._classifies:
             warn(f"eps{ending} is NaN where it could be off by a factor of 2: {_UNPROVED}")
             means[f"eps{ending}"].fill(np.nan)
         return means
@@ -148,7 +149,7 @@ def _on_training_set(engine: Engine, state: State, weights: list[Tensor]) -> Val
     students = torch.stack([rows[:, model.student_rows] for rows in weights])
     units = [learner.units for learner in model.learners]
     for size in _batches(model.inputs.set_size, 4 * students.shape[1:3].numel()):
-        examples, done = engine.set_examples(students, range(done, done + size)), done + size
+        examples, done = engine.examples_of_set(students, range(done, done + size)), done + size
         # The labels come from the code that gives a rule its s.target, noise included.
         labels = build_signals(model.task.teacher, model.task, examples, Dealer(examples)).target
         for own, fields in zip(counts, examples.field, strict=True):

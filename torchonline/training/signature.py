@@ -269,7 +269,7 @@ def _model_settings(model: Model, readouts: Tensor, starts: Starts) -> dict[str,
         "errors": list(model.errors),
         "batch_size": model.batch_size > 1 and model.batch_size,
         "inputs.size": task.inputs.data is None and task.inputs.set_size,
-        "inputs.test_size": task.inputs.held_out,
+        "inputs.test_size": task.inputs.held_out_count,
         "inputs.order": task.inputs.order != "random" and task.inputs.order,
         "starts": "given" if isinstance(starts, Tensor) else starts != "shared" and starts,
     }

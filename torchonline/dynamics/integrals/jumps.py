@@ -1,4 +1,4 @@
-"""Labels each example by the branches that its computation takes, so that jumps can be found."""
+"""Tags each example by the branches that its computation takes, so that jumps can be found."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def generic_numbers(count: int, first: int = 0) -> Tensor:
 
 
 class JumpReader(DispatchMode):
-    """Gives a `label` for each row of `fields`. Two rows with a jump between them differ in it.
+    """Gives a `tag` for each row of `fields`. Two rows with a jump between them differ in it.
 
     A product can cross a level twice within a short distance, as output × target does at 0. So
     the signs of its factors count too. With `reads_kinks`, a kink counts as a jump.
@@ -44,8 +44,8 @@ class JumpReader(DispatchMode):
     def has_jumps(self) -> bool:
         return bool(self._marks)
 
-    def label(self) -> Tensor:
-        """The labels, `[batch]`. Call it once the mode has been left."""
+    def tag(self) -> Tensor:
+        """The tags, `[batch]`. Call it once the mode has been left."""
         batch, columns = len(self._fields), [self._fields[:, :0]]
         for mark in (x for x in self._marks.values() if batch in x.shape):
             columns.append(mark.movedim(mark.shape.index(batch), 0).reshape(batch, -1).double())

@@ -46,8 +46,8 @@ class LineKernel:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The answers at t = start + each step, `[columns, steps, items]`, and the last starts.
 
-        `items` is `[own + 2, items]`, and its last two rows are the start and a label. Whenever the
-        first column equals that label, the start moves up to t. So halving steps make a bisection.
+        `items` is `[own + 2, items]`, and its last two rows are the start and a tag. Whenever the
+        first column equals that tag, the start moves up to t. So halving steps make a bisection.
         `owners` must be sorted.
         """
         count = items.shape[1]

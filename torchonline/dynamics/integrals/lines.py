@@ -94,7 +94,7 @@ class LineIntegrand:
         samples = [torch.from_numpy(part).to(numbers) for part in parts]
         samples[1] = torch.cat([samples[1], numbers.expand(_SAMPLES, -1)], 1)
         self.has_jumps = self._read(*samples)[0].has_jumps
-        self._labels = LineKernel(self._label, samples) if self.has_jumps else None
+        self._tags = LineKernel(self._tag, samples) if self.has_jumps else None
         self._values = LineKernel(self._value, samples)
 
     def _read(self, own: Tensor, shared: Tensor, t: Tensor) -> tuple[JumpReader, Tensor, Tensor]:
@@ -107,11 +107,11 @@ class LineIntegrand:
         # Far out, rounding may turn a chance into 0 and its logarithm into inf.
         is_lost = (scores - scores != 0) & (distance + s * s > _FAR)
         gauge = (answers * generic_numbers(answers.shape[1], 100).to(answers)).sum(1)
-        gauge = (gauge + reader.label()).nan_to_num(0, 0, 0)
+        gauge = (gauge + reader.tag()).nan_to_num(0, 0, 0)
         return reader, torch.where(is_lost, 0.0, scores) * density, gauge * density
 
-    def _label(self, own: Tensor, shared: Tensor, t: Tensor) -> Tensor:
-        return self._read(own, shared, t)[0].label().nan_to_num(0, 0, 0)[:, None]
+    def _tag(self, own: Tensor, shared: Tensor, t: Tensor) -> Tensor:
+        return self._read(own, shared, t)[0].tag().nan_to_num(0, 0, 0)[:, None]
 
     def _value(self, own: Tensor, shared: Tensor, t: Tensor) -> Tensor:
         if self._for_quadrature:
@@ -129,25 +129,25 @@ class LineIntegrand:
         return _call(self._values, lines, pieces, steps, starts, np.nan)[0]
 
     def jumps(self, lines: Lines, cells: int, halvings: int) -> tuple[np.ndarray, ...]:
-        """Each jump's cell, counted through all lines, its place, and its change of the label.
+        """Each jump's cell, counted through all lines, its place, and its change of the tag.
 
         Those of one cell come in their order. Two jumps that undo each other there are missed.
         """
         found: list[tuple[np.ndarray, ...]] = [(np.empty(0, int), np.empty(0), np.empty(0))]
-        if self._labels is None:
+        if self._tags is None:
             return found[0]
         count, edges = len(lines.owners), np.linspace(0, 1, cells + 1)
         whole = Pieces(np.arange(count), np.full(count, -1.0), np.full(count, 2.0))
-        labels = _call(self._labels, lines, whole, edges, 0.0, np.nan)[0][0]
-        line, cell = np.nonzero((labels[1:] != labels[:-1]).T)
+        tags = _call(self._tags, lines, whole, edges, 0.0, np.nan)[0][0]
+        line, cell = np.nonzero((tags[1:] != tags[:-1]).T)
         low, high = 2 * edges[cell] - 1, 2 * edges[cell + 1] - 1
-        before, last, cell = labels[cell, line], labels[cell + 1, line], line * cells + cell
+        before, last, cell = tags[cell, line], tags[cell + 1, line], line * cells + cell
         steps = 0.5 ** np.r_[1 : halvings + 1, halvings]  # the last looks just past the jump
         for _ in range(_MOST_JUMPS_IN_A_CELL):
             if not len(cell):
                 break
             rest = Pieces(cell // cells, low, high - low)
-            answers, shares = _call(self._labels, lines, rest, steps, 0.0, before)
+            answers, shares = _call(self._tags, lines, rest, steps, 0.0, before)
             after, place = answers[0, -1], low + rest.widths * (shares + steps[-1] / 2)
             found.append((cell, place, after - before))
             more = np.flatnonzero(after != last)
@@ -170,9 +170,9 @@ class LineIntegrand:
 
 
 def _call(
-    kernel: LineKernel, lines: Lines, pieces: Pieces, steps: np.ndarray, starts: Any, labels: Any
+    kernel: LineKernel, lines: Lines, pieces: Pieces, steps: np.ndarray, starts: Any, tags: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     items = np.empty((len(lines.origins) + 4, len(pieces.lines)))
     lines.origins.take(pieces.lines, 1, items[:-4], "clip")
-    items[-4], items[-3], items[-2], items[-1] = pieces.lows, pieces.widths, starts, labels
+    items[-4], items[-3], items[-2], items[-1] = pieces.lows, pieces.widths, starts, tags
     return kernel(items, lines.shared, lines.owners[pieces.lines], steps)

@@ -18,11 +18,11 @@ from ..state import State, dot, gram, square_root, squares
 from .jumps import generic_numbers
 from .lines import Gaussians, LineIntegrand, turned
 from .quadrature import by_quadrature
-from .sampling import NEGLIGIBLE, UNSURE, LineRule, Sampler, best_lines
+from .sampling import NEGLIGIBLE, UNSURE, LineGrid, Sampler, best_lines
 
 _MOST_FOR_QUADRATURE = 2  # fields
 _NEIGHBOURS = 32
-_ASIDE = 0.3  # how far the lines lean towards a direction that moves every field
+_LEAN = 0.3  # how far the lines lean towards a direction that moves every field
 
 
 class Sampling(NamedTuple):
@@ -118,9 +118,9 @@ class ErrorIntegral:
             return np.sum(
                 [by_quadrature(self._integrand, x, sampling.tolerance) for x in mixture], 0
             )
-        rule = self._across_teacher[1] if self._mixture is None else LineRule()
+        grid = self._across_teacher[1] if self._mixture is None else LineGrid()
         sampler, states = (
-            Sampler(self._integrand, mixture, rule, sampling.seed),
+            Sampler(self._integrand, mixture, grid, sampling.seed),
             np.arange(len(blocks)),
         )
         if sampling.lines:
@@ -134,7 +134,7 @@ class ErrorIntegral:
         generic /= np.linalg.norm(generic)
         if self._mixture is None:
             factor = _factor(state, rows)
-            direction = self._across_teacher[0] + _ASIDE * generic if self._is_sampled else None
+            direction = self._across_teacher[0] + _LEAN * generic if self._is_sampled else None
             axes = turned(factor, _between(factor) if direction is None else direction)
             return [Gaussians(1.0, np.zeros((count, len(generic))), axes, state.scalars)]
         (labels, priors, variances), found = self._mixture.on_host(), []
@@ -142,15 +142,15 @@ class ErrorIntegral:
         for c in np.flatnonzero(priors):
             centre = dot(state.coordinates, rows[:, None, c])
             # The other clusters, and so the jumps, mostly lie towards the origin.
-            direction = _unit(dot(inverse, centre[:, None])) + _ASIDE * generic
+            direction = _unit(dot(inverse, centre[:, None])) + _LEAN * generic
             axes = turned(factor, direction if self._is_sampled else _between(factor))
             numbers = np.c_[np.tile(labels[c], (count, 1)), state.scalars]
             found.append(Gaussians(priors[c], centre, np.sqrt(variances[c]) * axes, numbers))
         return found
 
     @cached_property
-    def _across_teacher(self) -> tuple[np.ndarray, LineRule]:
-        """The lines' direction and rule. Rare mistakes lie along the teacher's jumps."""
+    def _across_teacher(self) -> tuple[np.ndarray, LineGrid]:
+        """The lines' direction and grid. Rare mistakes lie along the teacher's jumps."""
         factor = square_root(self._overlaps, np.sqrt(self._overlaps.diagonal()))[0]
         padded = np.pad(factor, (0, sum(self._widths[1:])))
         return best_lines(self._integrand, padded, len(factor), self._numbers.cpu().numpy())

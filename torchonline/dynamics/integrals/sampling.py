@@ -29,7 +29,7 @@ _FEWEST_THAT_COUNT = 64  # of 1,024 lines. With fewer, wider normals are tried.
 _GRAZED = 0.01  # the share of a thin region along a curved jump that cells and nodes may miss
 
 
-class LineRule(NamedTuple):
+class LineGrid(NamedTuple):
     """How finely each line is integrated."""
 
     cells: int = _CELLS  # in which jumps are looked for
@@ -40,8 +40,8 @@ class LineRule(NamedTuple):
 
 def best_lines(
     integrand: LineIntegrand, factor: np.ndarray, count: int, numbers: np.ndarray
-) -> tuple[np.ndarray, LineRule]:
-    """A direction among the first `count` normals of `factor`, and the rule for lines along it.
+) -> tuple[np.ndarray, LineGrid]:
+    """A direction among the first `count` normals of `factor`, and the grid for lines along it.
 
     It crosses every kind of jump as steeply as may be. A line that runs beside a jump would miss
     the mistakes there, or else lie wholly among them.
@@ -60,7 +60,7 @@ def best_lines(
     # A line may graze a curved jump, and then crosses it twice within one wide cell.
     found = integrand.jumps(lines, _CELLS, 20)[1]
     is_curved = (abs(found) < 0.9).sum() < (abs(places) < 0.9).sum() - 2
-    return best / np.linalg.norm(best), LineRule(_CELLS_FOR_CURVES if is_curved else _CELLS)
+    return best / np.linalg.norm(best), LineGrid(_CELLS_FOR_CURVES if is_curved else _CELLS)
 
 
 class Sampler(NamedTuple):
@@ -71,7 +71,7 @@ class Sampler(NamedTuple):
 
     integrand: LineIntegrand
     mixture: list[Gaussians]
-    rule: LineRule
+    grid: LineGrid
     seed: int
 
     def on_lines(self, states: np.ndarray, lines: int) -> np.ndarray:
@@ -85,7 +85,7 @@ class Sampler(NamedTuple):
         Few lines give the difference between two neighbouring states, since they err alike for
         both. So the first state takes many, and then corrects the others.
         """
-        sampler, others = self._replace(rule=self._fitted_rule(states[:1])), states[1:]
+        sampler, others = self._replace(grid=self._fitted_grid(states[:1])), states[1:]
         first, stages = sampler._refined(states[:1], _AIM_OF_FIRST, _FEWEST_ALONE, {})
         corrections = {
             k: np.nan_to_num(stages[max(stages)] - x, posinf=0, neginf=0) for k, x in stages.items()
@@ -94,7 +94,7 @@ class Sampler(NamedTuple):
         is_near = (ratios[:, 1:] < _MOST_RATIO * ratios[:, :1]).all(0)
         found = np.zeros((3, len(others)))
         found[:, is_near] = sampler._refined(others[is_near], _AIM, _FEWEST_LINES, corrections)[0]
-        if sampler.rule.cells == _CELLS_FOR_CURVES:
+        if sampler.grid.cells == _CELLS_FOR_CURVES:
             for part in (first, found):
                 part[2] += _GRAZED * part[1]
         if not is_near.all():
@@ -126,7 +126,7 @@ class Sampler(NamedTuple):
         errors = STANDARD_ERRORS * means.std(1, ddof=1) * _SCRAMBLES**0.5
         # A region that no line has met does not show in the scatter. It may be like those that few
         # have met.
-        errors += (errors >= 3 * UNSURE * sizes) / (lines * self.rule.nodes)
+        errors += (errors >= 3 * UNSURE * sizes) / (lines * self.grid.nodes)
         return np.array([means.sum(1), sizes, errors])
 
     def _sums(self, states: np.ndarray, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
@@ -144,7 +144,7 @@ class Sampler(NamedTuple):
 
     def _along_lines(self, states: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Each line's value, from its even and from its odd nodes: `[2, states, lines]`."""
-        (cells, halvings, nodes, variance), count = self.rule, len(points) - 2
+        (cells, halvings, nodes, variance), count = self.grid, len(points) - 2
         variance += _WIDER / count
         weights = variance ** (count / 2) * np.exp(points[-2] * (1 - variance) / 2) / nodes
         shifts = np.tile(points[-1] / nodes, len(states))
@@ -159,26 +159,26 @@ class Sampler(NamedTuple):
                 half += gaussians.weight * sums.reshape(half.shape)
         return found * weights
 
-    def _fitted_rule(self, state: np.ndarray) -> LineRule:
-        """A rule whose own noise is small beside the scatter between the lines of this state."""
-        points, rule = _points(self.integrand.fields, 0, _TRIAL_LINES, self.seed), self.rule
-        each = (self.integrand.pieces(x.lines(state, points[:-1]), *rule[:2]) for x in self.mixture)
+    def _fitted_grid(self, state: np.ndarray) -> LineGrid:
+        """A grid whose own noise is small beside the scatter between the lines of this state."""
+        points, grid = _points(self.integrand.fields, 0, _TRIAL_LINES, self.seed), self.grid
+        each = (self.integrand.pieces(x.lines(state, points[:-1]), *grid[:2]) for x in self.mixture)
         widths = np.sort(np.concatenate([pieces.widths for pieces in each]))
         bits = int(np.clip(3 - np.log2(widths[len(widths) // 10] + 1e-20), 10, MOST_HALVINGS))
         # The nodes meet a wide region that the cells have missed, so only a thin one needs many.
-        rule = LineRule(min(rule.cells, _CELLS * 2 ** (bits - 10)), bits, _FEWEST_NODES)
-        if (counting := self._replace(rule=rule)._lines_that_count(state)) < _FEWEST_THAT_COUNT:
-            for wider in (rule._replace(variance=x) for x in (2.0, 4.0, 8.0)):
-                if (more := self._replace(rule=wider)._lines_that_count(state)) > 1.5 * counting:
-                    rule, counting = wider, more
-        while rule.nodes < _MOST_NODES:
-            # Every other node makes a rule of its own, so twice the nodes show this one's noise.
-            twice = rule._replace(nodes=2 * rule.nodes)
-            even, odd = self._replace(rule=twice)._along_lines(state, points)
+        grid = LineGrid(min(grid.cells, _CELLS * 2 ** (bits - 10)), bits, _FEWEST_NODES)
+        if (counting := self._replace(grid=grid)._lines_that_count(state)) < _FEWEST_THAT_COUNT:
+            for wider in (grid._replace(variance=x) for x in (2.0, 4.0, 8.0)):
+                if (more := self._replace(grid=wider)._lines_that_count(state)) > 1.5 * counting:
+                    grid, counting = wider, more
+        while grid.nodes < _MOST_NODES:
+            # Every other node makes a grid of its own, so twice the nodes show this one's noise.
+            twice = grid._replace(nodes=2 * grid.nodes)
+            even, odd = self._replace(grid=twice)._along_lines(state, points)
             if not np.square(even - odd).sum() > _MOST_NOISE * np.square(even + odd).sum():
                 break
-            rule = twice
-        return rule
+            grid = twice
+        return grid
 
     def _lines_that_count(self, state: np.ndarray) -> float:
         """How many lines of equal values would give as sure a mean as 1,024 lines do."""

@@ -133,7 +133,7 @@ def gaussian_input(code: Code, memory: InputMemory, key: Lanes, place: Index) ->
     return x
 
 
-def set_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
+def training_set_input(code: Code, memory: InputMemory, key: Lanes, place: Index) -> Array:
     """A training set's white input, which torch can make too."""
     x = (memory.scratch + input_offset(memory.size, place)).of(F32)
     for first in code.rolled(0, memory.size, SEGMENT):
@@ -213,6 +213,6 @@ INPUTS: dict[str, Callable[..., Array]] = {
     "covariance": covariance_input,
     "clusters": cluster_input,
     "binary": binary_input,
-    "training set": set_input,
+    "training set": training_set_input,
     "data": data_input,
 }

@@ -17,9 +17,9 @@ from ...dynamics.lesson import Views
 from ...dynamics.model import Model
 from ..base import EngineStart
 from ..hashing import noise_stream, word
-from ..sets import Epochs, label_stream, set_streams
+from ..sets import Epochs, label_stream, streams_of_sets
 from .engine import KERNELS_KEPT
-from .inputs import InputMemory, input_offset, set_input
+from .inputs import InputMemory, input_offset, training_set_input
 from .passes import dot, products
 from .random_numbers import normal_pair, uniform
 
@@ -55,11 +55,15 @@ def shown_rows(views: Views, fixed: Array, size: Lanes, key: Lanes, number: Lane
     return fixed + (views.first + view * views.width) * size
 
 
-def set_examples(model: Model, start: EngineStart, weight: Tensor, numbers: range) -> Example:
+def examples_of_set(model: Model, start: EngineStart, weight: Tensor, numbers: range) -> Example:
     """`TorchSet.examples`, compiled. Each field is summed in one order, whatever comes with it."""
     points, replicas, rows, size = weight.shape
-    streams = set_streams(start)
-    widths = model.views.width, model.label_noise("normal"), model.label_noise("uniform")
+    streams = streams_of_sets(start)
+    widths = (
+        model.views.width,
+        model.label_noise_width("normal"),
+        model.label_noise_width("uniform"),
+    )
     kernel, fixed = _examples_kernel(model.views, *widths[1:]), model.fixed_rows.contiguous()
     own = weight.transpose(0, 1).contiguous().numpy()
     count = len(numbers) + -len(numbers) % _EXAMPLES_AT_ONCE
@@ -109,7 +113,9 @@ def _examples_kernel(views: Views, normals: int, uniforms: int) -> cpu.CpuKernel
                 own = found + (replica * count + done) * length
                 for k in code.rolled(0, _EXAMPLES_AT_ONCE):
                     number, labels = first + done + k, own + (k * length + rows)
-                    x = set_input(code, memory, key := word(streams.of(I64)[replica], number), k)
+                    x = training_set_input(
+                        code, memory, key := word(streams.of(I64)[replica], number), k
+                    )
                     shown = shown_rows(views, fixed, size, key, number)
                     for i in code.rolled(0, views.width):
                         labels[i] = dot(shown + i * size, x, size)

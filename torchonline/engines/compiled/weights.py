@@ -34,7 +34,7 @@ from ...dynamics.model import Model
 from ..base import EngineStart, EngineState
 from ..hashing import mix, noise_stream, word
 from ..rescaling import rescale_in_kernel
-from ..sets import Epochs, set_streams
+from ..sets import Epochs, streams_of_sets
 from ..ties import REJOIN_PERIOD, rejoin_in_kernel
 from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, call_model, write_overlaps_of_units
 from .inputs import (
@@ -47,7 +47,7 @@ from .inputs import (
 )
 from .passes import combine, dot, fill, mix_rows, products, weighted_dot
 from .random_numbers import normal_pair, replica_streams, uniform
-from .sets import number_in_set, set_examples, shown_rows, write_label_noise
+from .sets import examples_of_set, number_in_set, shown_rows, write_label_noise
 from .spec import KernelSpec
 
 _PAIRS_AT_ONCE = 8
@@ -74,7 +74,10 @@ class CompiledWeights(CpuEngine):
         self._fixed[...] = self.form.fixed.numpy()
         self._data = input_table(model, self.form).numpy()
         self._streams = replica_streams(start.seed, self.name, start.replicas)
-        self._set_streams, self._epochs = set_streams(start), np.array(Epochs.of(model, start))
+        self._streams_of_sets, self._epochs = (
+            streams_of_sets(start),
+            np.array(Epochs.of(model, start)),
+        )
         labels = model.inputs.labels
         self._labels = np.empty(0) if labels is None else labels.numpy()
         self._begin()
@@ -84,14 +87,14 @@ class CompiledWeights(CpuEngine):
             first = part.replicas.start
             self._kernel(
                 part.states, self._weight[first:], self._streams[first:], part.groups,
-                part.scratch, self._fixed, self._data, self._labels, self._set_streams[first:],
+                part.scratch, self._fixed, self._data, self._labels, self._streams_of_sets[first:],
                 self._epochs, self.model.size, self.start.origin, self.example, stop,
             )  # fmt: skip
 
         self._run(train, stop)
 
-    def set_examples(self, weight: Tensor, numbers: range) -> Example:
-        return set_examples(self.model, self.start, weight, numbers)
+    def examples_of_set(self, weight: Tensor, numbers: range) -> Example:
+        return examples_of_set(self.model, self.start, weight, numbers)
 
     def _view(self) -> EngineState:
         return super()._view()._replace(rows=torch.from_numpy(self._weight))
@@ -368,15 +371,15 @@ def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
         fixed: Array,
         data: Array,
         labels: Array,
-        set_streams: Array,
-        set_numbers: Array,
+        streams_of_sets: Array,
+        epoch_numbers: Array,
         size: Lanes,
         origin: Lanes,
         first: Lanes,
         stop: Lanes,
     ) -> None:
         memory = InputMemory(size, scratch, data.of(F32) if stored and stored.is_float32 else data)
-        epochs = Epochs(*(set_numbers.of(I64)[k] for k in range(len(Epochs._fields))))
+        epochs = Epochs(*(epoch_numbers.of(I64)[k] for k in range(len(Epochs._fields))))
         for index in code.loop(replicas):
             state = states + index * spec.layout[-1].stop
             step = _WeightsStep(code, spec, state, weights + index * spec.rows * size, fixed, size)
@@ -385,7 +388,7 @@ def _weights_kernel(spec: KernelSpec) -> cpu.CpuKernel:
                 key = word(streams.of(I64)[index], example)
                 number, own_key = example, key  # these decide the input and who labels it
                 if stored:
-                    stream = set_streams.of(I64)[index]
+                    stream = streams_of_sets.of(I64)[index]
                     number = number_in_set(stored.order, epochs, stream, example, key)
                     own_key = number if spec.inputs == "data" else word(stream, number)
                 x = step.draw(memory, own_key, example & 1)

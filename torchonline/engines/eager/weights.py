@@ -70,7 +70,7 @@ class TorchWeights(TorchEngine):
                     feed[f"{kind}s"][..., as_slice(columns)] = self._set.label_noise(numbers, kind)
         return feed
 
-    def set_examples(self, weight: Tensor, numbers: range) -> Example:
+    def examples_of_set(self, weight: Tensor, numbers: range) -> Example:
         return self._set.examples(weight, numbers)
 
     def _fields(self, feed: Feed) -> dict[str, Tensor | None]:

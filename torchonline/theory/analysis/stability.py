@@ -409,11 +409,11 @@ def _power_law_root(points: list[tuple[float, float]]) -> float:
         return math.nan
     (x0, y0), (x1, y1), (x2, y2) = points
 
-    def mismatch(gap: float) -> float:
+    def residual(gap: float) -> float:
         first, second = (math.log1p(abs(x - x0) / gap) for x in (x1, x2))
         return first * math.log(y2 / y0) - second * math.log(y1 / y0)
 
     ends = 1e-6 * abs(x1 - x0), 1e3 * abs(x1 - x0)
-    if mismatch(ends[0]) * mismatch(ends[1]) > 0:
+    if residual(ends[0]) * residual(ends[1]) > 0:
         return math.nan
-    return x0 + math.copysign(brentq(mismatch, *ends, xtol=1e-3 * ends[0]), x0 - x1)
+    return x0 + math.copysign(brentq(residual, *ends, xtol=1e-3 * ends[0]), x0 - x1)

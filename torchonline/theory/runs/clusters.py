@@ -180,7 +180,7 @@ def exact_moments(
         float(times[has_diverged][0]) if has_diverged.any() else None,
         end,
         method="analytic",
-        errors={"eps_g": error.reshape(values["eps_g"].shape)},
+        point_errors={"eps_g": error.reshape(values["eps_g"].shape)},
         chance=np.sqrt(einsum("tiaib,tiaib->ti", V, V)),
     )
     return trajectory, values, KnownScatter(basis, V[-1])

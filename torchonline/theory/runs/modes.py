@@ -124,11 +124,11 @@ def exact_mean(model: Model, start: TheoryState, times: np.ndarray, share: float
         found = spliced(first, of_survivors(first.are_gone), int((counts < count).sum()))
     values, shares = measure(model, found.states, COMPARING), _SLOW * (counts > counts[0])
     errors = {
-        name: found.errors.get(name, 0) + with_axes(shares[: len(x)], x.ndim) * np.abs(x)
+        name: found.point_errors.get(name, 0) + with_axes(shares[: len(x)], x.ndim) * np.abs(x)
         for name in error_variables(model.errors)
         if (x := values.get(name)) is not None
     }
-    return replace(found, errors=errors)
+    return replace(found, point_errors=errors)
 
 
 def _first_examples(model: Model, start: TheoryState, counts: np.ndarray) -> tuple[Trajectory, int]:
@@ -176,5 +176,7 @@ def _continued(model: Model, first: Trajectory, counts: np.ndarray, share: float
         early = replace(early, exponents=np.zeros_like(early.Q))
     states = [*(early[i] for i in range(len(early.Q))), *(rest.states[i] for i in places)]
     chance = None if rest.chance is None else np.concatenate([first.chance, rest.chance[places]])
-    errors = {k: x[np.r_[[0] * len(early.Q), places].astype(int)] for k, x in rest.errors.items()}
-    return replace(rest, states=State.stack(states), chance=chance, errors=errors)
+    errors = {
+        k: x[np.r_[[0] * len(early.Q), places].astype(int)] for k, x in rest.point_errors.items()
+    }
+    return replace(rest, states=State.stack(states), chance=chance, point_errors=errors)
