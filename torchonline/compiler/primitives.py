@@ -23,6 +23,7 @@ from .code import (
     library,
     matched,
     side_by_side,
+    smaller,
     where,
 )
 from .program import Instruction, Program
@@ -208,7 +209,7 @@ def length(program: Program) -> int:
 def run(code: Code, program: Program, slots: Slots, together: int = 1) -> None:
     """Write the code of `program`, which fills the update's slots from the example's.
 
-    In `Registers`, up to `together` results of an operation are computed as one wide value.
+    Up to `together` results of an operation are computed as one wide value.
     """
     for step in code.in_parts(program.instructions):
         assert step.primitive is not None
@@ -224,12 +225,36 @@ def run(code: Code, program: Program, slots: Slots, together: int = 1) -> None:
                 )
                 slots.spread(results.start, len(results), function(*operands))
             continue
+        if together > 1 and _is_consecutive(step):
+            _run_consecutive(code, function, step, slots, min(together, len(step.results)))
+            continue
         for j in code.loop(len(step.results)):
             if step.is_fold:
                 result = _fold(code, function, step, slots, j)
             else:
                 result = function(*(_operand(code, x, slots, j) for x in step.operands))
             slots[step.results.start + j] = result
+
+
+def _is_consecutive(step: Instruction) -> bool:
+    """Whether each operand of an elementwise operation is one slot, or consecutive slots."""
+    return not step.is_fold and all(set(np.diff(x)) in ({0}, {1}) for x in step.reads)
+
+
+def _run_consecutive(
+    code: Code, function: Callable, step: Instruction, slots: Array, together: int
+) -> None:
+    """Compute `together` results at once. The last round may repeat some, to fill its lanes."""
+    count, wide = len(step.results), slots.of(F64, together * slots.width, slots.width)
+    for part in code.loop(-(-count // together)):
+        j = smaller(part * together, count - together) if count > together else 0
+        operands = (
+            constant(code, x, F64)
+            if isinstance(x, float)
+            else (slots[int(x[0])] if x[0] == x[-1] else wide[int(x[0]) + j])
+            for x in step.operands
+        )
+        wide[step.results.start + j] = function(*operands)
 
 
 def _operand(code: Code, operand: np.ndarray | float, slots: Slots, j: Index) -> Lanes:
