@@ -37,6 +37,8 @@ _MANY_WORDS = 10
 _ROOT_HALF = 0x3F3504F3  # the bits of √½ as a float32
 BLOCK = 64  # the most examples × replicas whose random numbers are drawn together
 _LANES_DRAWN, _GENERATORS = 32, 16
+# The lanes of a block's words. AVX2 takes their halves apart in this order with one instruction.
+_SWAPPED = [first + k for first in range(0, _LANES_DRAWN, 8) for k in (0, 1, 4, 5, 2, 3, 6, 7)]
 _MANY_NUMBERS = 40  # with more for each example, a whole block would crowd the cache
 
 
@@ -90,13 +92,20 @@ def normal_pair(bits: Lanes) -> tuple[Lanes, Lanes]:
 
 def radius(high: Lanes) -> Lanes:
     """±√(−2 ln u), where a random int32 gives the sign, and u from its lower 31 bits."""
+    return _signed_like(sqrt(_square_radius(high)), high)
+
+
+def _signed_like(size: Lanes, bits: Lanes) -> Lanes:
+    return (size.bits_as(I32) ^ (bits & 2**31)).bits_as(F32)
+
+
+def _square_radius(high: Lanes) -> Lanes:
     u = fma((high & (2**31 - 1)).to(F32), 2.0**-31, 2.0**-32)
     # u = 2^exponent · m, with m within a factor √2 of 1.
     offset = u.bits_as(I32) - _ROOT_HALF
     exponent, m = offset >> 23, ((offset & (2**23 - 1)) + _ROOT_HALF).bits_as(F32)
     s = (m - 1) / (m + 1)
-    square = fma(exponent.to(F32), -2 * math.log(2), s * polynomial(s * s, _series()[0]))
-    return (sqrt(square).bits_as(I32) ^ (high & 2**31)).bits_as(F32)
+    return fma(exponent.to(F32), -2 * math.log(2), s * polynomial(s * s, _series()[0]))
 
 
 def around_circle(signed: Lanes, low: Lanes) -> tuple[Lanes, Lanes]:
@@ -192,20 +201,21 @@ def _draw_block(
         # Short loops keep their values in registers, and overlap better in the processor.
         for part in code.rolled(0, _LANES_DRAWN, _GENERATORS):
             own = (words.of(I64) + part).of(I64, _GENERATORS, block)
-            for pair, bits in words_of(code, own[0], pairs):
+            for pair, bits in words_of(code, own[0].shuffled(_SWAPPED[:_GENERATORS]), pairs):
                 own[1 + pair] = bits
         halves = (words + 1).of(I32, 2 * _LANES_DRAWN, 2 * block)
-        low, high = (range(k, 2 * _LANES_DRAWN, 2) for k in (0, 1))
-        radii = z.of(F32, _LANES_DRAWN, 2 * block)
+        low, high = ([2 * lane + k for lane in _SWAPPED] for k in (0, 1))
+        squares = z.of(F32, _LANES_DRAWN, 2 * block)
         for pair in code.loop(pairs):
-            radii[pair] = radius(halves[pair].shuffled(high))
+            squares[pair] = _square_radius(halves[pair].shuffled(high))
         for pair in code.loop(pairs):
-            z[pair], z[pairs + pair] = around_circle(radii[pair], halves[pair].shuffled(low))
+            signed = _signed_like(sqrt(squares[pair]), halves[pair].shuffled(high))
+            z[pair], z[pairs + pair] = around_circle(signed, halves[pair].shuffled(low))
         for j in code.loop(uniforms):
             z[2 * pairs + 1 + j] = uniform(word(words[0], pairs + j))
 
-        z[2 * pairs] = squares = chi_square.attempt(z[last_normal], words[0])
-        with code.when((squares < 0.0).any()):
+        z[2 * pairs] = proposal = chi_square.attempt(z[last_normal], words[0])
+        with code.when((proposal < 0.0).any()):
             for lane in code.rolled(0, _LANES_DRAWN):
                 own = (scratch + first + lane).of(F64, 1, block)
                 with code.when(own[2 * pairs] < 0.0):
@@ -242,8 +252,10 @@ class DrawBuffer:
         self._first = LoopVariable(constant(draw.code, -block, I64))
 
     def numbers(self, example: Lanes) -> Array:
-        with example.code.when(example - self._first.value >= self._block // self._width):
-            self._draw(example)
-            self._first.value = example
+        """The example's numbers. Its neighbours' are beside them, as far as the block goes."""
+        count = self._block // self._width  # a block begins at a multiple of this
+        with example.code.when(example - self._first.value >= count):
+            self._first.value = example - example % count
+            self._draw(self._first.value)
         used = example - self._first.value
         return (self._scratch + used * self._width).of(F64, self._width, self._block)
