@@ -14,6 +14,7 @@ from ...dynamics.state import State
 from ..base import EngineStart, EngineState, copied
 from ..reduced import reduced_form, why_not_reducible
 from .appending import AppendingStep
+from .delaying import DelayingStep
 from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice
 from .inputs import freedom, overlap_table
 from .members import MemberStep, member_table
@@ -156,7 +157,8 @@ def _overlap_kernel(spec: KernelSpec, width: int) -> cpu.CpuKernel:
     number of the example at t = 0.
     """
     inner, length, recorded = spec.within_block, spec.layout[-1].stop, spec.layout.exponents.stop
-    kind = MemberStep if spec.members else AppendingStep if spec.appended else OverlapStep
+    appending = DelayingStep if spec.delays else AppendingStep
+    kind = MemberStep if spec.members else appending if spec.appended else OverlapStep
 
     def train(
         code: Code,

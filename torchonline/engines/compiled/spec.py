@@ -19,6 +19,11 @@ _LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to co
 _LONGEST_UNROLLED_WIDE = 300  # with many lanes, longer code no longer fits the registers
 _MOST_APPENDING = 9  # rows; for more, folding takes longer than rotating at every example
 _MOST_APPENDED = 6
+_FEWEST_DELAYING = 8  # rows
+_MOST_APPENDED_WITH_DELAY = 64
+DELAY = 4  # examples whose updates `delaying.py` adds at once
+_MOST_UNITS_AT_ONCE = 16
+CACHE_LINE = 8  # numbers
 _MANY_MEMBERS, _MEMBERS_IN_BLOCK = 40, 10
 
 
@@ -75,6 +80,7 @@ class KernelSpec:
     factors: int  # how many P a row has
     finite_set: SetSpec | None = None
     appended: int = 0  # how many columns P gains before they are folded back; see `appending.py`
+    delays: bool = False  # whether several examples' updates are added at once; see `delaying.py`
     members: int = 0  # how many of a large ensemble a block shows; see `members.py`
     ties: tuple[tuple[int, int], ...] = ()  # the rows that the kernel rejoins; see `ties.py`
 
@@ -145,7 +151,8 @@ class KernelSpec:
 
     def units_at_once(self, lanes: int) -> int:
         """How many rows share each instruction, with this many replicas in its lanes."""
-        return min(self.rows, 8, max(1, 4 * vector_lanes() // lanes)) if self.appended else 1
+        most = min(power_of_two(self.rows), _MOST_UNITS_AT_ONCE)
+        return min(most, max(1, 4 * vector_lanes() // lanes)) if self.appended else 1
 
     @cached_property
     def layout(self) -> StateLayout:
@@ -155,9 +162,25 @@ class KernelSpec:
         drifting = len(self.row_layout.drifting) * bool(self.basis)
         sizes.append(drifting * (self.row_length + drifting))
         sizes.append(sum(sizes[:4]) * bool(self.appended or self.members))
-        work = self.rows * (self.input_length + self.rows) * bool(self.appended)
-        sizes.append(sum(self.member_work) if self.members else work)
+        if self.appended:  # the work space begins and ends on a cache line
+            work = self.padded_rows * self.work_columns
+            work += DELAY * (self.input_length + 1) * self.delays
+            sizes.append(
+                rounded_up(sum(sizes), CACHE_LINE) - sum(sizes) + rounded_up(work, CACHE_LINE)
+            )
+        else:
+            sizes.append(sum(self.member_work) if self.members else 0)
         return StateLayout(*consecutive(sizes))
+
+    @property
+    def padded_rows(self) -> int:
+        """How many rows an `AppendingStep` has room for, in groups of any width."""
+        return rounded_up(self.rows, self.units_at_once(1))
+
+    @property
+    def work_columns(self) -> int:
+        """An `AppendingStep`'s columns: a row's own, a new triangle's and those for the delay."""
+        return self.input_length + self.rows + (2 * DELAY + 2) * self.delays
 
     @property
     def member_work(self) -> list[int]:
@@ -165,6 +188,14 @@ class KernelSpec:
         frame, small = self.program.frame, self.members + 3
         others = len(frame.scalars) + len(frame.memory) + self.rows
         return [small, self.row_length + 1, 2 * self.members, small + others]
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def rounded_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
 
 
 def compilable_program(model: Lesson | Model) -> Program:
@@ -200,11 +231,16 @@ def in_blocks(spec: KernelSpec, size: int) -> KernelSpec:
         and size > spec.row_length + 1
     ):
         return replace(spec, members=_MEMBERS_IN_BLOCK)
-    if (
-        1 < spec.rows <= _MOST_APPENDING
-        and not spec.has_covariance
-        and not spec.row_layout.drifting
-    ):
-        appending = replace(spec, appended=min(spec.rows, _MOST_APPENDED))
-        return appending if size > appending.input_length else spec
-    return spec
+    if spec.has_covariance or spec.row_layout.drifting:
+        return spec
+    room, frame = size - spec.row_length - 1, spec.program.frame
+    needs_rows = frame.shares or frame.Q_matrix or spec.rescaling.period % DELAY
+    if is_white and not needs_rows and spec.rows >= _FEWEST_DELAYING and room >= 2 * DELAY:
+        count = min(max(2 * DELAY, spec.rows), _MOST_APPENDED_WITH_DELAY, room)
+        return replace(spec, appended=count - count % DELAY, delays=True)
+    count = min(spec.rows, _MOST_APPENDED)
+    return (
+        replace(spec, appended=count)
+        if 1 < spec.rows <= _MOST_APPENDING and room >= count
+        else spec
+    )
