@@ -1,8 +1,9 @@
 """The overlap engine's step for one row and a large cyclic ensemble, on a CPU.
 
-A block of examples shows only a few members. So it is learnt in few coordinates: an orthonormal
-basis U of those members and the true teacher, the direction of the student's rest r outside U, and
-a new P.
+A block of examples shows only a few members. So it is learnt in few coordinates: the true teacher's
+direction, an orthonormal basis U for the other parts of those members, the direction of the
+student's rest r, and a new P. The true teacher lies along the first axis, so U, r and the random
+vectors are written without that coordinate.
 
 The direction of that P is uniformly random among all others, and is drawn once, at the block's end.
 For a recorded time inside a block, the direction is rotated back from the block's end, example by
@@ -14,23 +15,25 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ...compiler.code import F64, Array, Code, Index, Lanes, constant, fma, smaller, sqrt, where
+from ...compiler.code import F64, Array, Code, Index, Lanes, LoopVariable, constant, fma, smaller, sqrt, where
 from ...compiler.program import consecutive
 from .overlap_step import TINY, OverlapStep, is_valid_pivot
 from .random_numbers import DrawCounts
 from .spec import KernelSpec
 
-_AT_ONCE = 6  # directions, so that their sums stay in registers
+_AT_ONCE = 5  # directions, so that their sums stay in registers
+_SMALL_REST = 1e-3  # as a share of the row's square; a difference of squares loses its digits
 
 
 def member_table(spec: KernelSpec, fixed: Tensor) -> Tensor:
-    """Each block's numbers: the triangle of its teachers' coordinates in U, then U by columns."""
+    """Each block's numbers: the triangle of its teachers' few coordinates, then U by columns."""
     views = spec.views
     members = torch.arange(-(-views.count // spec.members) * spec.members, device=fixed.device)
     rows = views.first + members.clamp(max=views.count - 1).reshape(-1, spec.members)
     shown = torch.nn.functional.pad(fixed[torch.nn.functional.pad(rows, (1, 0))], (0, 1))
-    directions, triangles = torch.linalg.qr(shown.mT)
-    return torch.cat([triangles.mT.flatten(1), directions.flatten(1)], 1).flatten()
+    directions, triangles = torch.linalg.qr(shown[:, 1:, 1:].mT)
+    own = torch.cat([shown[..., :1], torch.nn.functional.pad(triangles.mT, (0, 0, 1, 0))], -1)
+    return torch.cat([own.flatten(1), directions.flatten(1)], 1).flatten()
 
 
 class MemberStep(OverlapStep):
@@ -48,11 +51,14 @@ class MemberStep(OverlapStep):
         super().__init__(code, spec.within_block, state, table, constants, size)
         self._whole, self._span = spec, spec.within_block.span
         self._outside = 2 * DrawCounts.extra(spec).pairs  # the place of a random vector's χ²
-        small, rest, drift, saved = (
+        small, shares, drift, saved = (
             state + (spec.layout.work.start + part.start) for part in consecutive(spec.member_work)
         )
-        self._small = small  # [U's coordinates | along r | P]
-        self._rest = rest  # r, as [C | P], and then 1/|r|
+        self._small = small  # [along the truth | U's coordinates | along r | P]
+        # The row without its first coordinate is r + U `_inside`, and has P at `_last`.
+        self._rest, self._last, self._inside = state + 1, spec.basis - 1, shares
+        # Coordinates in U pass through memory. In registers they would push out a loop's own sums.
+        self._shares, self._inverse = shares + spec.members, shares + 2 * spec.members  # 1/|r|
         self._turns = drift  # for each example, P's parts along its old direction and across it
         self._saved = saved  # the state at a recorded time inside the block
 
@@ -65,9 +71,9 @@ class MemberStep(OverlapStep):
     def before(self, example: Lanes, begin: Lanes) -> None:
         whole = self._whole
         self._block = example % whole.views.count // whole.members
-        self.fixed = self._table + self._block * (self._span * (self._span + whole.basis))
+        self.fixed = self._table + self._block * (self._span**2 + whole.members * self._last)
         # The teachers' coordinates are a triangle, so U is 0 beyond these.
-        self._used = smaller(whole.views.first + (self._block + 1) * whole.members, whole.basis)
+        self._used = smaller((self._block + 1) * whole.members, self._last)
         self._turn = self._turns + 2 * self._view(example, None)
         with self.code.when((whole.block_start(example) == example) + (example == begin)):
             self._begin_block()
@@ -92,6 +98,7 @@ class MemberStep(OverlapStep):
             with code.when(example >= end), code.unrolling(False):
                 for place, saved in self._places_to_save():
                     place[0] = saved[0]
+                self._leave_rest(constant(code, 1, F64))
                 self._make_direction(z)
                 for back in code.rolled(0, example + 1 - end):
                     self._turn_back(z, extra_draw(block * whole.members + back, 1), back)
@@ -110,10 +117,10 @@ class MemberStep(OverlapStep):
         After the row's coordinates, `z` has two more for its part outside them: one along the
         outside part of `other`, and one across that.
         """
-        rest, last = self._rest, self._whole.basis
-        inside = self._in_span(z)
-        share = self._dot(rest, 0, z, 0, last + 1) * rest[last + 1] * rest[last + 1]
-        self._add_span(z, lambda j: fma(-share, rest[j], z[j]), [-x for x in inside])
+        rest, last = self._rest, self._last
+        self._in_span(z, self._shares)
+        share = self._dot(rest, 0, z, 0, last + 1) * self._inverse[0] * self._inverse[0]
+        self._add_span(z, lambda j: fma(-share, rest[j], z[j]), lambda k: -self._shares[k])
         z[last] = fma(-share, rest[last], z[last])
         z[last + 2], z[self._outside] = sqrt(z[self._outside]), 0.0
         if other is None:
@@ -128,7 +135,7 @@ class MemberStep(OverlapStep):
 
     def _join_outside(self, z: Array, across: Lanes) -> None:
         """Merge the two outside coordinates of `z` into one."""
-        last = self._whole.basis
+        last = self._last
         z[last + 1], z[last + 2] = sqrt(fma(z[last + 1], z[last + 1], across * across)), 0.0
 
     def _turn_back(self, direction: Array, z: Array, back: Lanes) -> None:
@@ -139,71 +146,90 @@ class MemberStep(OverlapStep):
         cosine = where(is_valid, along / sqrt(square), 1.0)
         sine = where(is_valid, sqrt(across_squared / square), 0.0)
         self._make_direction(z, direction)
-        for j in self.code.rolled(0, self._whole.basis + 2):
+        for j in self.code.rolled(0, self._last + 2):
             direction[j] = fma(cosine, direction[j], sine * z[j])
-        self._join_outside(direction, sine * z[self._whole.basis + 2])
+        self._join_outside(direction, sine * z[self._last + 2])
 
     def _direction(self, k: int, j: Lanes) -> Lanes:
         """Coordinate j of U's vector k."""
-        return (self.fixed + j * self._span)[self._span**2 + k]
+        return (self.fixed + j * self._whole.members)[self._span**2 + k]
 
     def _parts(self) -> Iterator[range]:
-        return (range(k, min(k + _AT_ONCE, self._span)) for k in range(0, self._span, _AT_ONCE))
+        count = self._whole.members
+        return (range(k, min(k + _AT_ONCE, count)) for k in range(0, count, _AT_ONCE))
 
-    def _in_span(self, vector: Array) -> list[Lanes]:
-        """The coordinates of `vector` in U."""
-        found, zero = [], constant(self.code, 0, F64, self.state.width)
+    def _in_span(self, vector: Array, target: Array) -> None:
+        """Write the coordinates of `vector` in U to `target`."""
+        zero = constant(self.code, 0, F64, self.state.width)
         for part in self._parts():
 
             def add(j: Lanes, *totals: Lanes, part: range = part) -> list[Lanes]:
                 x = vector[j]
                 return [fma(x, self._direction(k, j), totals[k - part.start]) for k in part]
 
-            found += self.code.accumulate([zero] * len(part), self._used, add)
-        return found
+            for k, total in enumerate(self.code.accumulate([zero] * len(part), self._used, add)):
+                target[part.start + k] = total
 
     def _add_span(
-        self, target: Array, first: Callable[[Lanes], Lanes], shares: list[Lanes]
+        self, target: Array, first: Callable[[Lanes], Lanes], share: Callable[[int], Lanes]
     ) -> None:
-        """Set `target[j]` to `first(j)` plus entry j of the vector with the `shares` in U."""
+        """Set `target[j]` to `first(j)` plus entry j of the vector whose k-th `share` is in U."""
+        for j in self.code.rolled(self._used, self._last):
+            target[j] = first(j)
         for part in self._parts():
+            shares = {k: share(k) for k in part}
             for j in self.code.rolled(0, self._used):
                 total = target[j] if part.start else first(j)
                 for k in part:
                     total = fma(shares[k], self._direction(k, j), total)
                 target[j] = total
-        for j in self.code.rolled(self._used, self._whole.basis):
-            target[j] = first(j)
+
+    def _leave_rest(self, is_wanted: Lanes) -> None:
+        """Subtract the row's part in U, in the lanes where that is wanted, so that r is left."""
+        rest, inside = self._rest, self._inside
+        self._add_span(rest, rest.__getitem__, lambda k: where(is_wanted, -inside[k], 0.0))
+        for k in self.code.rolled(0, self._whole.members):
+            inside[k] = where(is_wanted, 0.0, inside[k])
 
     def _begin_block(self) -> None:
-        """Split the row into its coordinates in U and its rest r."""
-        row, small, rest, last = self.state, self._small, self._rest, self._whole.basis
-        with self.code.unrolling(False):
-            inside = self._in_span(row)
-            self._add_span(rest, row.__getitem__, [-x for x in inside])
-            rest[last] = row[last]
-            square = self._dot(rest, 0, rest, 0, last + 1)
-        for k, x in enumerate([*inside, sqrt(square), 0.0]):
-            small[k] = x
+        """Find the row's few coordinates. r is written out only where it is small."""
+        code, small, rest, last = self.code, self._small, self._rest, self._last
+        count = self._whole.members
+        with code.unrolling(False):
+            self._in_span(rest, self._inside)
+            whole = self._dot(rest, 0, rest, 0, last + 1)
+        small[0] = self.state[0]
+        for k in range(count):
+            small[1 + k] = self._inside[k]
+        square = LoopVariable(whole - self._dot(self._inside, 0, self._inside, 0, count))
+        with code.when((is_small := square.value <= fma(_SMALL_REST, whole, TINY)).any()):
+            self._leave_rest(is_small)
+            with code.unrolling(False):
+                square.value = where(is_small, self._dot(rest, 0, rest, 0, last + 1), square.value)
+        small[1 + count], small[2 + count] = sqrt(square.value), 0.0
         # Without a rest, any direction outside will do.
-        rest[last] = where(square < TINY, 1.0, row[last])
-        rest[last + 1] = 1.0 / sqrt(where(square < TINY, 1.0, square))
+        is_missing = square.value < TINY
+        rest[last] = where(is_missing, 1.0, rest[last])
+        self._inverse[0] = 1.0 / sqrt(where(is_missing, 1.0, square.value))
 
     def _end_block(self, z: Array) -> None:
         """Put the row together again. P points along the random `z`'s part outside U and r."""
-        row, small, rest, last = self.state, self._small, self._rest, self._whole.basis
-        outside, inverse = fma(z[last + 1], z[last + 1], z[self._outside]), rest[last + 1]
+        small, rest, last, count = self._small, self._rest, self._last, self._whole.members
+        inside, shares = self._inside, self._shares
+        self._in_span(z, shares)
         with self.code.unrolling(False):
-            inside = self._in_span(z)
-            along = self._dot(rest, 0, z, 0, last + 1) * inverse
-            square = self._dot(z, 0, z, 0, last + 1) + outside - along * along
-            for x in inside:
-                square = fma(-x, x, square)
-            step = small[self._span + 1] / sqrt(square)
-            kept = fma(-step, along, small[self._span]) * inverse
+            along, square = (self._dot(x, 0, z, 0, last + 1) for x in (rest, z))
+        outside, inverse = fma(z[last + 1], z[last + 1], z[self._outside]), self._inverse[0]
+        along = (along - self._dot(inside, 0, shares, 0, count)) * inverse
+        square = square + outside - along * along - self._dot(shares, 0, shares, 0, count)
+        step = small[2 + count] / sqrt(square)
+        kept = fma(-step, along, small[1 + count]) * inverse
 
-            def moved(j: Index) -> Lanes:
-                return fma(kept, rest[j], step * z[j])
+        def moved(j: Index) -> Lanes:
+            return fma(kept, rest[j], step * z[j])
 
-            self._add_span(row, moved, [fma(-step, x, small[k]) for k, x in enumerate(inside)])
-        row[last] = sqrt(fma(moved(last), moved(last), step * step * outside))
+        for k in range(count):
+            shares[k] = fma(-kept, inside[k], fma(-step, shares[k], small[1 + k]))
+        self.state[0] = small[0]
+        rest[last] = sqrt(fma(moved(last), moved(last), step * step * outside))
+        self._add_span(rest, moved, shares.__getitem__)

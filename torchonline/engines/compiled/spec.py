@@ -187,7 +187,7 @@ class KernelSpec:
         """The lengths of the parts of a `MemberStep`'s work space."""
         frame, small = self.program.frame, self.members + 3
         others = len(frame.scalars) + len(frame.memory) + self.rows
-        return [small, self.row_length + 1, 2 * self.members, small + others]
+        return [small, 2 * self.members + 1, 2 * self.members, small + others]
 
 
 def power_of_two(least: int) -> int:
