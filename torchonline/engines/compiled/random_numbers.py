@@ -178,8 +178,8 @@ def block_streams(streams: np.ndarray) -> np.ndarray:
 
 
 def scratch_length(draws: DrawCounts) -> int:
-    """The room that a block needs for its random numbers, its keys and its words."""
-    return BLOCK * (draws.total + 1 + draws.pairs)
+    """The room that a block needs for its random numbers and its keys."""
+    return BLOCK * (draws.total + 1)
 
 
 def _draw_block(
@@ -196,14 +196,15 @@ def _draw_block(
     chi_square, last_normal, count = ChiSquare(freedom), 2 * pairs - 1, 2 * pairs + 1 + uniforms
     for first in code.rolled(0, block, _LANES_DRAWN):
         z = (scratch + first).of(F64, _LANES_DRAWN, block)
-        words = (z + count).of(I64, _LANES_DRAWN, block)
-        words[0] = word((streams + first).of(I64, _LANES_DRAWN)[0], example)
+        # Each pair of normals takes the place of its word, which leaves more of the cache free.
+        keys, words = ((z + at).of(I64, _LANES_DRAWN, block) for at in (count, pairs))
+        keys[0] = word((streams + first).of(I64, _LANES_DRAWN)[0], example)
         # Short loops keep their values in registers, and overlap better in the processor.
         for part in code.rolled(0, _LANES_DRAWN, _GENERATORS):
-            own = (words.of(I64) + part).of(I64, _GENERATORS, block)
-            for pair, bits in words_of(code, own[0].shuffled(_SWAPPED[:_GENERATORS]), pairs):
-                own[1 + pair] = bits
-        halves = (words + 1).of(I32, 2 * _LANES_DRAWN, 2 * block)
+            seeds, own = ((x.of(I64) + part).of(I64, _GENERATORS, block) for x in (keys, words))
+            for pair, bits in words_of(code, seeds[0].shuffled(_SWAPPED[:_GENERATORS]), pairs):
+                own[pair] = bits
+        halves = words.of(I32, 2 * _LANES_DRAWN, 2 * block)
         low, high = ([2 * lane + k for lane in _SWAPPED] for k in (0, 1))
         squares = z.of(F32, _LANES_DRAWN, 2 * block)
         for pair in code.loop(pairs):
@@ -212,9 +213,9 @@ def _draw_block(
             signed = _signed_like(sqrt(squares[pair]), halves[pair].shuffled(high))
             z[pair], z[pairs + pair] = around_circle(signed, halves[pair].shuffled(low))
         for j in code.loop(uniforms):
-            z[2 * pairs + 1 + j] = uniform(word(words[0], pairs + j))
+            z[2 * pairs + 1 + j] = uniform(word(keys[0], pairs + j))
 
-        z[2 * pairs] = proposal = chi_square.attempt(z[last_normal], words[0])
+        z[2 * pairs] = proposal = chi_square.attempt(z[last_normal], keys[0])
         with code.when((proposal < 0.0).any()):
             for lane in code.rolled(0, _LANES_DRAWN):
                 own = (scratch + first + lane).of(F64, 1, block)
