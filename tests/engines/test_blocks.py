@@ -1,6 +1,7 @@
 """The compiled overlap engine's blocks of examples: the same law, and no trace of the pauses."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,6 +34,39 @@ def test_appended_columns_give_the_law_of_plain_weights(units, n):
     for ours, theirs in ((end.Q_matrix, plain @ plain.mT), (end.R_matrix, plain @ truth.T)):
         for i, j in ((0, 0), (units - 1, units - 1), (1, units - 1)):
             assert_same_law(ours.values[:, i, j], theirs[:, i, j])
+
+
+def wide_rule():
+    """It reads each unit's Q and R, which must include the updates that are still delayed."""
+    return Formula(lambda s: (s.target - s.output) / (1 + s.Q) + 0.3 * s.R * s.field.tanh())
+
+
+@pytest.mark.parametrize(("units", "decay", "spherical"), [(8, 2.0, False), (21, 0.0, True)])
+def test_delayed_updates_change_only_the_rounding(units, decay, spherical, monkeypatch):
+    """Both steps draw the same numbers. The second fit begins between two delayed updates."""
+
+    def run():
+        torch.manual_seed(0)
+        problem = linear(100, units, spherical=spherical, dtype=torch.float64)
+        rule = to.WeightDecay(wide_rule(), decay) if decay else wide_rule()
+        trainer = to.Trainer(*problem, rule, replicas=1, seed=1, theory=None)
+        trainer.fit(0.07, times=2)
+        return trainer.fit(1.5, times=[0.09, 0.7, 1.5]).simulation, spec_of(trainer).delays
+
+    delayed, delays = run()
+    monkeypatch.setattr(overlap, "in_blocks", lambda *x: replace(spec.in_blocks(*x), delays=False))
+    at_once, still_delays = run()
+    assert delays and not still_delays
+    for name in ("Q_matrix", "R_matrix"):
+        np.testing.assert_allclose(delayed[name], at_once[name], rtol=0, atol=1e-12)
+
+
+def test_many_units_that_start_equal_stay_so():
+    like = {"activation": "erf", "readout": "sum", "dtype": torch.float64}
+    student, teacher = to.Student(100, 13, **like), to.Teacher(100, 3, **like)
+    student.weight.data[:] = student.weight.data[0].clone()
+    Q = fit((student, teacher), to.GradientRule(0.3), 5, 2).simulation.Q_matrix.values[0, -1]
+    assert (Q[0, 0] == Q).all()
 
 
 def own_rule():
@@ -88,6 +122,15 @@ def test_fits_that_share_a_block_of_members_move_independently():
     assert_mean(steps[:, 1:] * steps[:, :-1], mean**2)
 
 
+def test_a_student_reaches_equal_members_that_are_not_the_truth():
+    """Its rest outside their span is then far too small for a difference of squares."""
+    like = {"activation": "linear", "dtype": torch.float64}
+    student, teachers = to.Student(60, **like), to.EnsembleTeachers(to.Teacher(60, **like), 40, 0.6)
+    teachers.weight[:] = teachers.weight[0].clone()
+    fit((student, teachers), to.GradientRule(0.5), 100, 2, replicas=400)
+    np.testing.assert_allclose(rows(student), rows(teachers)[0], rtol=0, atol=1e-13)
+
+
 def test_tiny_errors_keep_their_digits_among_many_members():
     truth = to.Teacher(60, activation="linear", orthonormal=True, dtype=torch.float64)
     student = to.Student(60, activation="linear", dtype=torch.float64).initialize(truth)
@@ -102,6 +145,7 @@ BLOCKED = {
         lambda: linear(100, 3, readout="sum"),
         to.Averaged(to.GradientRule(0.1, readout_eta=0.1), 1.0),
     ),
+    "delayed updates": (lambda: linear(100, 13), to.WeightDecay(wide_rule(), 0.1)),
     "members": (lambda: ensemble(100, 43), own_rule()),
 }
 
@@ -126,7 +170,7 @@ def test_a_run_that_is_stopped_inside_a_block_resumes_to_the_bit(case, tmp_path,
     whole = trainer(case).fit(0.5, times=times).simulation
     stopped = trainer(case, log_dir=tmp_path, callbacks=[StopAt(0.2)])
     stopped.fit(0.5, times=times)
-    engine = pickle.loads(pickle.dumps(stopped._last_run.engine)) if case != "members" else None
+    engine = pickle.loads(pickle.dumps(stopped._last_run.engine)) if "columns" in case else None
     resumed = trainer(case, log_dir=tmp_path, resume=True).fit(0.5, times=times).simulation
     assert stopped.t == 0.29 and resumed.identical(whole)
     if engine is not None:

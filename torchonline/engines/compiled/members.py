@@ -10,18 +10,32 @@ For a recorded time inside a block, the direction is rotated back from the block
 example. So the records in one block have their exact joint distribution.
 """
 
+import operator
 from collections.abc import Callable, Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from ...compiler.code import F64, Array, Code, Index, Lanes, LoopVariable, constant, fma, smaller, sqrt, where
+from ...compiler.code import (
+    F64,
+    Array,
+    Code,
+    Index,
+    Lanes,
+    LoopVariable,
+    constant,
+    fma,
+    smaller,
+    sqrt,
+    where,
+)
 from ...compiler.program import consecutive
 from .overlap_step import TINY, OverlapStep, is_valid_pivot
 from .random_numbers import DrawCounts
 from .spec import KernelSpec
 
-_AT_ONCE = 5  # directions, so that their sums stay in registers
+_AT_ONCE = 5  # directions, so that their sums stay in registers; it divides a block's members
 _SMALL_REST = 1e-3  # as a share of the row's square; a difference of squares loses its digits
 
 
@@ -75,7 +89,10 @@ class MemberStep(OverlapStep):
         # The teachers' coordinates are a triangle, so U is 0 beyond these.
         self._used = smaller((self._block + 1) * whole.members, self._last)
         self._turn = self._turns + 2 * self._view(example, None)
-        with self.code.when((whole.block_start(example) == example) + (example == begin)):
+        with (
+            self.code.when((whole.block_start(example) == example) + (example == begin)),
+            self.code.unrolling(False),
+        ):
             self._begin_block()
 
     def _lengthen(self, P: Array, along: Lanes, across_squared: Lanes) -> None:
@@ -102,7 +119,8 @@ class MemberStep(OverlapStep):
                 self._make_direction(z)
                 for back in code.rolled(0, example + 1 - end):
                     self._turn_back(z, extra_draw(block * whole.members + back, 1), back)
-            self._end_block(z)
+            with code.unrolling(False):
+                self._end_block(z)
 
     def _places_to_save(self) -> Iterator[tuple[Array, Array]]:
         layout, length = self._whole.layout, self.spec.row_length
@@ -120,8 +138,11 @@ class MemberStep(OverlapStep):
         rest, last = self._rest, self._last
         self._in_span(z, self._shares)
         share = self._dot(rest, 0, z, 0, last + 1) * self._inverse[0] * self._inverse[0]
-        self._add_span(z, lambda j: fma(-share, rest[j], z[j]), lambda k: -self._shares[k])
-        z[last] = fma(-share, rest[last], z[last])
+        for j in self.code.rolled(0, last + 1):
+            z[j] = fma(-share, rest[j], z[j])
+        for k in self.code.rolled(0, self._whole.members):
+            self._shares[k] = -self._shares[k]
+        self._add_span(z)
         z[last + 2], z[self._outside] = sqrt(z[self._outside]), 0.0
         if other is None:
             self._join_outside(z, z[last + 2])
@@ -150,62 +171,72 @@ class MemberStep(OverlapStep):
             direction[j] = fma(cosine, direction[j], sine * z[j])
         self._join_outside(direction, sine * z[self._last + 2])
 
-    def _direction(self, k: int, j: Lanes) -> Lanes:
-        """Coordinate j of U's vector k."""
-        return (self.fixed + j * self._whole.members)[self._span**2 + k]
-
-    def _parts(self) -> Iterator[range]:
+    def _parts(self) -> Iterator[tuple[Lanes, list[Array]]]:
+        """U's vectors, a few at a time, with the number of the first."""
         count = self._whole.members
-        return (range(k, min(k + _AT_ONCE, count)) for k in range(0, count, _AT_ONCE))
+        for first in self.code.rolled(0, count, _AT_ONCE):
+            start = self.fixed + (first + self._span**2)
+            yield first, [(start + k).of(F64, 1, count) for k in range(_AT_ONCE)]
 
     def _in_span(self, vector: Array, target: Array) -> None:
         """Write the coordinates of `vector` in U to `target`."""
-        zero = constant(self.code, 0, F64, self.state.width)
-        for part in self._parts():
+        zeros = [constant(self.code, 0, F64, self.state.width)] * _AT_ONCE
+        for first, directions in self._parts():
 
-            def add(j: Lanes, *totals: Lanes, part: range = part) -> list[Lanes]:
+            def add(j: Lanes, *totals: Lanes, directions: list[Array] = directions) -> list[Lanes]:
                 x = vector[j]
-                return [fma(x, self._direction(k, j), totals[k - part.start]) for k in part]
+                return [fma(x, u[j], total) for u, total in zip(directions, totals, strict=True)]
 
-            for k, total in enumerate(self.code.accumulate([zero] * len(part), self._used, add)):
-                target[part.start + k] = total
+            for k, total in enumerate(self.code.accumulate(zeros, self._used, add)):
+                target[first + k] = total
 
-    def _add_span(
-        self, target: Array, first: Callable[[Lanes], Lanes], share: Callable[[int], Lanes]
-    ) -> None:
-        """Set `target[j]` to `first(j)` plus entry j of the vector whose k-th `share` is in U."""
-        for j in self.code.rolled(self._used, self._last):
-            target[j] = first(j)
-        for part in self._parts():
-            shares = {k: share(k) for k in part}
+    def _add_span(self, target: Array) -> None:
+        """Add to `target` the vector with the coordinates `_shares` in U."""
+        for first, directions in self._parts():
+            shares = [self._shares[first + k] for k in range(_AT_ONCE)]
             for j in self.code.rolled(0, self._used):
-                total = target[j] if part.start else first(j)
-                for k in part:
-                    total = fma(shares[k], self._direction(k, j), total)
+                total = target[j]
+                for share, u in zip(shares, directions, strict=True):
+                    total = fma(share, u[j], total)
                 target[j] = total
 
     def _leave_rest(self, is_wanted: Lanes) -> None:
         """Subtract the row's part in U, in the lanes where that is wanted, so that r is left."""
-        rest, inside = self._rest, self._inside
-        self._add_span(rest, rest.__getitem__, lambda k: where(is_wanted, -inside[k], 0.0))
         for k in self.code.rolled(0, self._whole.members):
-            inside[k] = where(is_wanted, 0.0, inside[k])
+            self._shares[k] = where(is_wanted, -self._inside[k], 0.0)
+            self._inside[k] += self._shares[k]
+        self._add_span(self._rest)
+
+    def _products(self, vector: Array, *others: Array) -> list[Lanes]:
+        """The products of `vector` with the `others`, in enough sums to keep a processor busy."""
+        ways, length = 4 // len(others), self._last + 1
+        pairs = [(other, k) for other in others for k in range(ways)]
+
+        def add(part: Lanes, *totals: Lanes) -> list[Lanes]:
+            own = [vector[part * ways + k] for k in range(ways)]
+            terms = zip(pairs, totals, strict=True)
+            return [fma(own[k], other[part * ways + k], total) for (other, k), total in terms]
+
+        zeros = [constant(self.code, 0, F64, self.state.width)] * 4
+        sums = self.code.accumulate(zeros, length // ways, add)
+        totals = [reduce(operator.add, sums[k : k + ways]) for k in range(0, 4, ways)]
+        for j in range(length - length % ways, length):
+            totals = [fma(vector[j], x[j], total) for x, total in zip(others, totals, strict=True)]
+        return totals
 
     def _begin_block(self) -> None:
         """Find the row's few coordinates. r is written out only where it is small."""
         code, small, rest, last = self.code, self._small, self._rest, self._last
         count = self._whole.members
-        with code.unrolling(False):
-            self._in_span(rest, self._inside)
-            whole = self._dot(rest, 0, rest, 0, last + 1)
+        self._in_span(rest, self._inside)
+        (whole,) = self._products(rest, rest)
         small[0] = self.state[0]
-        for k in range(count):
+        for k in code.loop(count):
             small[1 + k] = self._inside[k]
         square = LoopVariable(whole - self._dot(self._inside, 0, self._inside, 0, count))
         with code.when((is_small := square.value <= fma(_SMALL_REST, whole, TINY)).any()):
             self._leave_rest(is_small)
-            with code.unrolling(False):
-                square.value = where(is_small, self._dot(rest, 0, rest, 0, last + 1), square.value)
+            square.value = where(is_small, self._dot(rest, 0, rest, 0, last + 1), square.value)
         small[1 + count], small[2 + count] = sqrt(square.value), 0.0
         # Without a rest, any direction outside will do.
         is_missing = square.value < TINY
@@ -215,21 +246,18 @@ class MemberStep(OverlapStep):
     def _end_block(self, z: Array) -> None:
         """Put the row together again. P points along the random `z`'s part outside U and r."""
         small, rest, last, count = self._small, self._rest, self._last, self._whole.members
-        inside, shares = self._inside, self._shares
+        code, inside, shares = self.code, self._inside, self._shares
         self._in_span(z, shares)
-        with self.code.unrolling(False):
-            along, square = (self._dot(x, 0, z, 0, last + 1) for x in (rest, z))
+        along, square = self._products(z, rest, z)
         outside, inverse = fma(z[last + 1], z[last + 1], z[self._outside]), self._inverse[0]
         along = (along - self._dot(inside, 0, shares, 0, count)) * inverse
         square = square + outside - along * along - self._dot(shares, 0, shares, 0, count)
         step = small[2 + count] / sqrt(square)
         kept = fma(-step, along, small[1 + count]) * inverse
-
-        def moved(j: Index) -> Lanes:
-            return fma(kept, rest[j], step * z[j])
-
-        for k in range(count):
-            shares[k] = fma(-kept, inside[k], fma(-step, shares[k], small[1 + k]))
         self.state[0] = small[0]
-        rest[last] = sqrt(fma(moved(last), moved(last), step * step * outside))
-        self._add_span(rest, moved, shares.__getitem__)
+        for k in code.loop(count):
+            shares[k] = fma(-kept, inside[k], fma(-step, shares[k], small[1 + k]))
+        for j in code.loop(last + 1):
+            rest[j] = fma(kept, rest[j], step * z[j])
+        rest[last] = sqrt(fma(rest[last], rest[last], step * step * outside))
+        self._add_span(rest)
