@@ -163,6 +163,11 @@ _SETS = {"teacher_noise": 0.3, "later_fit": "same"}
 _HEAD = {"activation": "head", "units": 2, "watches": False, "votes": False, "average_rate": 0.0}
 _TRAINED_HEAD = _HEAD | {"readout": "trained", "rule": "log cosh", "learners": 2, "tutors": "one"}
 _FIXED_HEAD = _HEAD | {"readout": "fixed", "rule": "dnp", "learners": 1, "task": "ensemble"}
+# Nine rows that take no share of one another, whose updates the compiled overlap engine delays.
+_WIDE = {"task": "teacher", "activation": "linear", "readout": None, "rule": "gradient", "units": 3}
+_WIDE |= {"learners": 3, "inputs": "gaussian", "watches": False, "reads_overlaps": False}
+_WIDE |= {"mixes": False, "episode": 0, "batch_size": 1, "beta": 0.0, "average_rate": 0.0}
+_WIDE |= {"is_adaptive": True, "decay": 0.9, "spare_size": 9, "later_fit": "same"}
 CHOSEN = [
     _LEVELS | {"path": ("overlap", "compiled"), "episode": 0, "average_rate": 2.5},
     _LEVELS | {"path": ("overlap", "torch"), "episode": 3, "average_rate": 0.0},
@@ -171,6 +176,7 @@ CHOSEN = [
     _SETS | {"path": ("weights", "torch"), "task": "ensemble", "inputs": "random set"},
     _TRAINED_HEAD | {"path": ("overlap", "compiled"), "task": "drifting", "later_fit": None},
     _FIXED_HEAD | {"path": ("weights", "compiled"), "later_fit": "teacher"},
+    _WIDE | {"path": ("overlap", "compiled")},
 ]
 
 
