@@ -15,6 +15,7 @@ from second_moments import CASES, TIMES, Case, beside
 
 import torchonline as to
 from torchonline.theory import NoTheory, paths, solve
+from torchonline.theory.averages.probe import RuleProbe
 
 
 def assert_is_the_limit(case, theory, times=TIMES):
@@ -149,6 +150,27 @@ def test_the_cloud_agrees_with_the_closed_products_within_its_estimate(name):
     assert closed.error_estimate < 1e-7 and sampled.error_estimate < 1e-2
     for variable in ("eps_g", "eps_vote", "eps_mean", "cosine_between"):
         assert abs(closed[variable] - sampled[variable]).max() <= sampled.error_estimate
+
+
+def test_learners_with_one_rule_are_asked_together_and_another_rule_apart():
+    """Four share their rule's values and its machine code. The third differs in one number."""
+    _, teacher = single(flip_prob=0.05)
+    students = {name: to.Student(100) for name in "abcde"}
+    rules = {name: to.PerceptronRule(2.0 if name == "c" else 1.0) for name in students}
+    closed, sampled = (
+        solve(students, teacher, rules, [0.5], method=method) for method in ("analytic", "numeric")
+    )
+    np.testing.assert_allclose(sampled.eps_g, closed.eps_g, rtol=0, atol=1e-8)
+    assert abs(closed.cosine_between - sampled.cosine_between).max() < sampled.error_estimate < 1e-2
+
+
+def test_a_rule_that_stays_the_same_is_asked_only_now_and_then(monkeypatch):
+    answers, calls = RuleProbe.answers, []
+    monkeypatch.setattr(RuleProbe, "answers", lambda *given: calls.append(1) or answers(*given))
+    arguments = *ensemble(), to.PerceptronRule(0.2), np.linspace(0, 50, 11)
+    numeric = solve(*arguments, method="numeric")
+    assert 0 < len(calls) < 100  # the two solutions take about 500 averages
+    assert abs(numeric.eps_g - solve(*arguments).eps_g).max() < numeric.error_estimate < 1e-5
 
 
 N = 20_000

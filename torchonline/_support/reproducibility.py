@@ -4,6 +4,7 @@ The library draws from private generators, and seeds the global ones only around
 """
 
 import hashlib
+import math
 import os
 import random
 import threading
@@ -116,10 +117,10 @@ def fingerprint(value: Tensor) -> Tensor:
     for index, part in enumerate(value.detach().flatten().split(at_once)):
         flat = part.double().nan_to_num(0, 0, 0)
         phases = torch.arange(len(flat), dtype=torch.float64, device=flat.device) + index * at_once
-        waves = [flat @ torch.cos(step * phases + 1) for step in (0.0, 0.7, 1.9, 2.9)]
-        each.append(torch.stack([flat.norm(), *waves, flat.new_tensor(len(flat))]))
-    marks = torch.stack(each).cpu()
-    return torch.cat([marks[:, :1].norm(dim=0), marks[:, 1:].sum(0)])
+        waves = torch.outer(flat.new_tensor([0.0, 0.7, 1.9, 2.9]), phases).add_(1).cos_() @ flat
+        each.append([torch.linalg.vector_norm(flat).item(), *waves.tolist(), len(flat)])
+    norms, *others = zip(*each, strict=True)
+    return torch.tensor([math.hypot(*norms), *map(sum, others)], dtype=torch.float64, device="cpu")
 
 
 def same_fingerprint(a: Tensor, b: Tensor) -> bool:

@@ -70,11 +70,14 @@ class _MathFunctions(NamedTuple):
 
 _TENSORS = _MathFunctions(torch.where, torch.log, torch.exp)
 _LANES = _MathFunctions(where, partial(library, "log"), partial(library, "exp"))
-_known: WeakKeyDictionary[Model, Rescaling] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Any, dict[tuple, Rescaling]] = WeakKeyDictionary()
 
 
 def rescaling_for(model: Model) -> Rescaling:
-    if model not in _known:
+    """The model's rescaling. It is proved once for models that share their trace and rows."""
+    known = _known.setdefault(model.recording, {})
+    key = model.row_layout, model.size, *(learner.needs_direction for learner in model.learners)
+    if key not in known:
         try:
             prover = ScalingProver(trace(model))
         except CannotCompile:
@@ -90,8 +93,8 @@ def rescaling_for(model: Model) -> Rescaling:
             if own.is_scaled
         )
         # A shrinkage near N could take a row from HELD_Q to underflow within 64 examples.
-        _known[model] = Rescaling(learners, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
-    return _known[model]
+        known[key] = Rescaling(learners, 1 if any((x.abs() < 0.1).any() for x in kept) else 64)
+    return known[key]
 
 
 def _learner_rescaling(

@@ -44,7 +44,7 @@ class ScaledVector:
         logs = np.zeros(self._count) if start.exponents is None else start.exponents
         self._least_logs = np.where(logs < 0, 0, np.log(np.minimum(LEAST_Q / Q, 1)) / 2)
         self.start = self.pack(start, logs, None)
-        self._zeros = np.zeros(self._count)
+        self._zeros, self._most_short_Q = np.zeros(self._count), float(self._short_Q.max())
 
     def pack(self, state: State, logs: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
         if scales is not None:
@@ -98,11 +98,13 @@ class ScaledVector:
         state, scales = coordinates.unpack_change(y), self._scales_if_any(y)
         state = state if scales is None else scaled(state, scales)
         Q = coordinates.euclidean(state).Q
-        if np.count_nonzero(np.inf > Q) < Q.size:
+        listed = Q.tolist()  # for a few rows, Python's own sum and min are far faster
+        if not sum(listed) < np.inf:
             return np.full_like(y, np.nan)
         rates = coordinates.along_spheres(self.free_rates(t, state), state)
-        logs = self._zeros
-        exponents = logs if scales is None else self._exponents(y[-self._count :])
+        if scales is None and min(listed) >= self._most_short_Q:
+            return coordinates.pack(rates, self._zeros)
+        logs, exponents = self._zeros, self._exponents(y[-self._count :])
         if np.count_nonzero(Q[leaders] < self._short_Q) or np.count_nonzero(exponents):
             longest, rate = coordinates.longest_Q(state), coordinates.growth(rates, state)[leaders]
             # The scale takes over with many derivatives, which a method of high order needs.

@@ -88,7 +88,7 @@ def take_steps(
                     # length reaches the bound for divergence. So the length is extrapolated.
                     soon = y + (y - earlier) * _SOON * after / (after - before)
                     stop = float(begin + after) if diverged(begin + after, soon) else None
-                reached = int(np.searchsorted(elapsed, after, side="right"))
+                reached = int(elapsed.searchsorted(after, "right"))
                 if reached > done:
                     states[done:reached] = stepper.dense_output()(elapsed[done:reached]).T
                     done = reached
