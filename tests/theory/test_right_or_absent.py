@@ -198,7 +198,7 @@ def test_the_mean_of_two_vanishing_students_is_the_longer_one_in_later_fits_too(
     student, teacher = pair(R_J=0.6)
     students = {"a": student, "b": pair(R_J=0.8)[0]}
     rules = {"a": to.WeightDecay(to.AdaTron(0), 9.0), "b": to.WeightDecay(to.AdaTron(0), 8.0)}
-    trainer = to.Trainer(students, teacher, rules, vote=["a", "b"])
+    trainer = to.Trainer(students, teacher, rules, vote=["a", "b"], theory="analytic")
     for t in (30, 40, 70):
         theory = trainer.fit(t, times=[t]).theory
     np.testing.assert_allclose(np.log(theory.l), np.outer(theory.t, [-9, -8]), rtol=1e-7)
