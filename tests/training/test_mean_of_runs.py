@@ -237,3 +237,17 @@ def test_a_theory_that_restarts_from_a_vanishing_student_has_its_length():
         length = trainer.fit(6000, times=[6000]).simulation.l.item()
     theory = trainer.fit(6000.1, times=[6000.1], rule=to.AdaTron(0.5)).theory
     assert length < 1e-200 and theory.l[-1] / length == pytest.approx(1, abs=0.02)
+
+
+def test_on_clusters_the_errors_of_a_named_learner_have_the_scatter_along_the_means():
+    means = torch.tensor([[0.15], [-0.15]]).expand(2, 100)
+    errors = {
+        "square": lambda output, target: 0.5 * (output - target).square().sum(-1),
+        "wrong": lambda output, target: (output * target < 0)[..., 0],
+    }
+    modules = {"a": to.Student(100, activation="linear")}, to.Clusters(means, [1, -1])
+    trainer = to.Trainer(*modules, to.GradientRule(0.5), replicas=500, seed=0, errors=errors)
+    result = trainer.fit(10, times=[10])
+    assert "the mean of runs" in result.theory_note
+    np.testing.assert_allclose(result.theory.square, result.theory.eps_g, rtol=1e-6)
+    assert_mean(result.simulation.wrong, result.theory.wrong)

@@ -5,6 +5,7 @@ cluster is random. Along an eigenvector of Σ p m mᵀ, where p is a cluster's p
 the rows scatter as they do along a spike of a covariance.
 """
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ from ...dynamics.errors import output_matrix
 from ...dynamics.mean_errors import integrates_eps_g
 from ...dynamics.measures import for_comparing, measure, teacher_coordinates
 from ...dynamics.model import Model
+from ...dynamics.padding import with_axes
 from ...dynamics.span import Span
-from ...dynamics.state import State, gram
+from ...dynamics.state import State, gram, safe_divide
 from ...dynamics.variables import Values
 from ..averages.analytic import unwrapped
 from ..averages.base import Averages, Moments
@@ -169,8 +171,9 @@ def exact_moments(
     has_diverged = np.maximum.accumulate(diverged_since(model, states[0])(times, states)[:, 0])
     for part in (C, V, G, coordinates, scatter):
         part[has_diverged] = np.nan
-    values = measure(model, states)
-    values["eps_g"] = values["eps_g"] + einsum("ij,ab,tiajb->t", step.H, step.moment, V) / 2
+    values, errors = _with_scatter_along_means(
+        model, states, step.H, einsum("ab,tiajb->tij", step.moment, V)
+    )
 
     mean = torch.from_numpy(C[-1]).to(basis) @ basis
     end = TheoryState(mean, G[-1] + inside_scatter[-1], start.scalars)
@@ -180,10 +183,35 @@ def exact_moments(
         float(times[has_diverged][0]) if has_diverged.any() else None,
         end,
         method="analytic",
-        point_errors={"eps_g": error.reshape(values["eps_g"].shape)},
+        point_errors=errors | {"eps_g": error.reshape(values["eps_g"].shape)},
         chance=np.sqrt(einsum("tiaib,tiaib->ti", V, V)),
     )
     return trajectory, values, KnownScatter(basis, V[-1])
+
+
+def _with_scatter_along_means(
+    model: Model, states: State, H: np.ndarray, added: np.ndarray
+) -> tuple[Values, Values]:
+    """The variables, where that scatter has `added` to the fields' covariance, `[t, rows, rows]`.
+
+    That is exact for eps_g. For the user's errors it is taken as more of the clusters' own noise.
+    The second part has their uncertainty, which is the size of that whole correction.
+    """
+    values, errors = measure(model, states), {}
+    gain = with_axes(einsum("ij,tij->t", H, added) / 2, values["eps_g"].ndim)
+    values["eps_g"] = values["eps_g"] + gain
+    if model.errors:
+        assert model.inputs.mixture is not None
+        _, priors, variances = model.inputs.mixture.on_host()
+        scatter = states.scatter + safe_divide(added, priors @ variances)
+        wider, share = (
+            measure(model, replace(states, scatter=scatter)),
+            safe_divide(gain, values["eps_g"]),
+        )
+        for name in model.errors:
+            errors[name] = np.fmax(abs(wider[name] - values[name]), share * abs(wider[name]))
+            values[name] = wider[name]
+    return values, errors
 
 
 def _spread_over(
