@@ -4,7 +4,7 @@ This file checks them, and computes their values.
 """
 
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._support.reproducibility import plain_torch
 from ..rules.signals import RuleError
+from .checks.function_check import FunctionCheck
 from .checks.purity import PurityCheck, first_read
 from .recording import Recorder, Recording
 from .variables import THEORY_SUFFIX, VARIABLES, Values, is_built_in
@@ -57,8 +58,6 @@ Observable = Callable[[Overlaps], Tensor]
 
 def check_observables(observe: Any, sample: Overlaps) -> dict[str, Observable]:
     """Refuse an observable that would give a wrong curve. `sample` is the start of the run."""
-    if observe is None:
-        return {}
     if not isinstance(observe, Mapping):
         raise TypeError(f"observe must be a dict such as {_EXAMPLE}, got {observe!r}.")
     for name, function in observe.items():
@@ -187,48 +186,22 @@ def _check(who: str, function: Observable, sample: Overlaps) -> None:
     fix = "It must depend on the overlaps alone."
     mixes = f"{who} mixes the batch: one replica's value depends on the others. {_KEEP_THE_BATCH}"
     purity = PurityCheck(function, who, "an overlap", RuleError, fix, fix, mixes)
-    answer, overlaps = _first_call(purity, _made_up(sample)), vars(_made_up(sample))
+    check = FunctionCheck(
+        purity, lambda parts: function(Overlaps(*parts.values())), _KEEP_THE_BATCH
+    )
+
+    def made_up(seed: int) -> dict[str, Tensor]:
+        return {f"o.{name}": part for name, part in vars(_made_up(sample, seed)).items()}
+
+    shape = [_BATCH, *sample.R.shape[-2:]]
+    how = f"on a batch of {_BATCH} made-up overlaps, where o.R has the shape {shape}"
+    answer = check.first_answer(made_up(0), how, f"an o.R of {shape}").cpu().double()
     # The function may compute in float32, and its answer may be a small difference of large terms.
     usual = float(answer.abs().nan_to_num(0, 0, 0).median())
-    purity = replace(purity, error=ValueError, relative=1e-6, absolute=1e-12 + 1e-6 * usual)
-
-    def call(parts: dict[str, Tensor]) -> Tensor:
-        try:
-            return function(Overlaps(**{name: part.clone() for name, part in parts.items()}))
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise ValueError(f"{who} fails on another batch: {error}\n{_KEEP_THE_BATCH}") from error
-
-    purity.check_repeatable(lambda: call(overlaps))
-    others = vars(_made_up(sample, seed=1))
-    purity.check_rows_apart(call, overlaps, others, answer, _BATCH)
+    check.check_other_batches(made_up(0), made_up(1), answer, 1e-6, 1e-12 + 1e-6 * usual)
     try:
         observed({who: function}, sample)
     except Exception as error:  # users' code may raise anything
         raise ValueError(
             f"{who} fails on the overlaps that the run starts with: {error}"
         ) from error
-
-
-def _first_call(purity: PurityCheck, overlaps: Overlaps) -> Tensor:
-    who, parts = purity.who, {f"o.{name}": part for name, part in vars(overlaps).items()}
-    try:
-        with purity.refusing_writes(parts), purity.watching(parts, _BATCH):
-            answer = purity.code(overlaps)
-    except RuleError as error:
-        raise ValueError(*error.args) from error
-    except Exception as error:  # users' code may raise anything
-        hint = f"\n{_KEEP_THE_BATCH}" if isinstance(error, RuntimeError | IndexError) else ""
-        raise ValueError(
-            f"{who} fails on a batch of {_BATCH} made-up overlaps, where o.R has the shape "
-            f"{list(overlaps.R.shape)}. {type(error).__name__}: {error}{hint}"
-        ) from error
-    if not isinstance(answer, Tensor) or answer.shape != (_BATCH,):
-        got = list(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
-        raise ValueError(
-            f"{who} must return a tensor of the shape [...], here [{_BATCH}] for an o.R of "
-            f"{list(overlaps.R.shape)}; got {got}. {_KEEP_THE_BATCH} For several numbers, use "
-            "several names."
-        )
-    if answer.is_complex():
-        raise ValueError(f"{who} returns complex numbers; take .real or .abs() of them.")
-    return answer.detach().cpu().double()

@@ -1,11 +1,10 @@
 """Error functions: those that users pass as `errors`, and the one behind `eps_g`.
 
 An error function scores each output of a student against its target. This file checks the user's,
-and applies them. `errors.py` takes their means over the inputs.
+and applies them. `mean_errors.py` takes their means over the inputs.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ import torch
 from torch import Tensor
 
 from ..rules.signals import RuleError
+from .checks.function_check import FunctionCheck
 from .checks.purity import PurityCheck, first_read
 from .network import Network
 from .observables import fault_of_name
 from .recording import Recorder, Recording
 from .task import Task
-from .variables import BUILT_IN_ERROR, names_made_from
+from .variables import BUILT_IN_ERROR, SPREAD_SUFFIX, names_made_from
 
 ErrorFunction = Callable[[Tensor, Tensor], Tensor]
 
@@ -70,11 +70,11 @@ def check_errors(
 
     `moving` has the modules' tensors that a fit keeps out of date. Call it under `plain_torch`.
     """
-    if errors is None:
-        return {}
     if not isinstance(errors, Mapping):
         raise TypeError(f"errors must be a dict such as {_EXAMPLE}, got {errors!r}.")
-    taken = {x: f"the observable {name!r}" for name in observables for x in (name, f"{name}_std")}
+    taken = {
+        x: f"the observable {name!r}" for name in observables for x in (name, name + SPREAD_SUFFIX)
+    }
     for name, function in errors.items():
         if not isinstance(name, str) or not callable(function):
             raise TypeError(
@@ -132,35 +132,11 @@ def _check(
     fix = "It must depend on the output and the target alone."
     mixes = f"{who} mixes the batch: one example's value depends on the others. {_KEEP_THE_BATCH}"
     purity = PurityCheck(function, who, "an output or a target", RuleError, fix, fix, mixes)
+    check = FunctionCheck(purity, lambda parts: function(*parts.values()), _KEEP_THE_BATCH)
     shape, given = list(sample["output"].shape), {k: v.clone() for k, v in sample.items()}
-    try:
-        with purity.refusing_writes(given), purity.watching(given, _BATCH):
-            answer = function(*given.values())
-    except RuleError as error:
-        raise ValueError(*error.args) from error
-    except Exception as error:  # users' code may raise anything
-        raise ValueError(
-            f"{who} fails when it is called as f(output, target), with float64 tensors of the "
-            f"shape {shape}. {type(error).__name__}: {error}"
-        ) from error
-    if not isinstance(answer, Tensor) or answer.shape != (_BATCH,):
-        got = list(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
-        raise ValueError(
-            f"{who} must return a tensor of the shape [...], here [{_BATCH}] for an output of "
-            f"{shape}; got {got}. {_KEEP_THE_BATCH}"
-        )
-    if answer.is_complex():
-        raise ValueError(f"{who} returns complex numbers; take .real or .abs() of them.")
-
-    def call(parts: dict[str, Tensor]) -> Tensor:
-        try:
-            return function(parts["output"].clone(), parts["target"].clone())
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise ValueError(f"{who} fails on another batch: {error}\n{_KEEP_THE_BATCH}") from error
-
-    purity = replace(purity, error=ValueError, relative=1e-5, absolute=1e-6)  # it may use float32
-    purity.check_repeatable(lambda: call(sample))
-    purity.check_rows_apart(call, sample, others, answer.detach(), _BATCH)
+    how = f"when it is called as f(output, target), with float64 tensors of the shape {shape}"
+    answer = check.first_answer(given, how, f"an output of {shape}")
+    check.check_other_batches(sample, others, answer, 1e-5, 1e-6)  # it may compute in float32
     with Recorder(sample) as recorder:
         function(*sample.values())
     if stale := first_read(recorder, function, moving):
