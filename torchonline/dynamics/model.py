@@ -130,6 +130,7 @@ class Model:
 
     @cached_property
     def teacher_rows(self) -> slice:
+        """A drifting teacher's place among the moving rows. `Task.teacher_rows` has weights."""
         return layout.of_role(self.row_places, Role.TEACHER)
 
     @cached_property

@@ -13,8 +13,8 @@ SPREAD_SUFFIX = "_std"  # of the theory's standard deviation of a variable
 ERROR_SUFFIX = "_error"  # of a variable's numerical error
 BUILT_IN_ERROR = "eps"  # the name of the error function behind eps_g, eps_test and so on
 
-# The dimensions after `replica` and `t`. Where there are several learners, `learner` comes first.
-# Each error function gives these variables, by the ends of their names.
+# The variables that each error function gives, by the ends of their names. Here and below, a value
+# has the dimensions after `replica` and `t`. Where there are several learners, `learner` is first.
 _ERRORS_OF_EACH_LEARNER = {
     "": (),
     "_test": (),

@@ -40,7 +40,7 @@ class InputModel(ABC):
     is_gaussian: ClassVar[bool] = False  # whether x itself is, at least within each cluster
     # Why the fields need not be Gaussian at large N, as the theory and eps_g assume; or None.
     why_not_gaussian: ClassVar[str | None] = "these inputs need not give Gaussian fields"
-    why_no_theory: ClassVar[str | None] = None  # although they are
+    why_no_theory: ClassVar[str | None] = None  # the ODE may fail even with Gaussian fields
 
     @abstractmethod
     def sample(self, count: int, generator: torch.Generator) -> Tensor:

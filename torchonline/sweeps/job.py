@@ -12,10 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._support.reproducibility import (
-    GLOBAL_GENERATORS,
-    plain_torch,
-)
+from .._support.reproducibility import GLOBAL_GENERATORS, plain_torch
 from ..dynamics.model import Model
 from ..training.config import ResumedTimes, TrainerConfig
 from ..training.signature import Signature

@@ -18,10 +18,7 @@ from ..dynamics.observables import Observable
 from ..dynamics.scoring import ErrorFunction
 from ..results.datasets import to_dataset
 from ..rules import Rule
-from .analysis.fluctuations import (
-    fluctuations_around,
-    refuse_fluctuations,
-)
+from .analysis.fluctuations import fluctuations_around, refuse_fluctuations
 from .binary import why_no_binary_theory
 from .budget import NoTheory
 from .caveats import caveat

@@ -1,4 +1,4 @@
-"""The one check that a function of the user's is pure, as a rule and an observable must be.
+"""The one check that a function of the user's is pure, as rules, heads and measures must be.
 
 A pure function answers each row of a batch from that row alone, in torch operations. It draws no
 random numbers, changes nothing, and reads no tensor that a fit keeps out of date.

@@ -98,7 +98,7 @@ class LineIntegrand:
         self._values = LineKernel(self._value, samples)
 
     def _read(self, own: Tensor, shared: Tensor, t: Tensor) -> tuple[JumpReader, Tensor, Tensor]:
-        """The jumps, the scores times the density, and the second column."""
+        """The jumps, and the scores and the gauge of `quadrature.py`, each times the density."""
         origin, (distance, low, width) = own[:, :-3], own[:, -3:].unbind(1)
         s, density = normal_at(low + width * t[:, 0])
         fields = origin + s[:, None] * shared[:, : self.fields]

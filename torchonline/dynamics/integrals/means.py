@@ -157,7 +157,7 @@ class ErrorIntegral:
 
 
 def _blocks(shape: tuple[int, ...]) -> np.ndarray:
-    """A number for each state, which neighbours along the last axis share.
+    """The number of each state's block. The neighbours along the last axis share one.
 
     In a simulation those are replicas, so no value depends on where the chunks of times end.
     """

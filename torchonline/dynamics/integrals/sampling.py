@@ -24,8 +24,9 @@ _FEWEST_NODES, _FIXED_NODES, _MOST_NODES = 8, 16, 256
 _MOST_NOISE = 0.01  # the variance that a line's nodes may add, over its mean square
 _MOST_RATIO = 3.0  # between the means of states that are taken as neighbours
 _DIRECTIONS = 32
-_WIDER = 0.7  # is shared out among the variances of a line's normals, to meet the tails more often
-_FEWEST_THAT_COUNT = 64  # of 1,024 lines. With fewer, wider normals are tried.
+# A line's normals are drawn with this much more variance in all, to meet the tails more often.
+_WIDER = 0.7
+_FEWEST_THAT_COUNT = 64  # if `_lines_that_count` is below this, wider normals are tried
 _GRAZED = 0.01  # the share of a thin region along a curved jump that cells and nodes may miss
 
 

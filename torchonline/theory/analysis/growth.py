@@ -1,8 +1,8 @@
 """Recognises a length, a readout or a slow variable that grows for ever.
 
-It must have diverged, or still grow where the search would end, which rules out a plateau. Its
-power of t must not be falling ever faster, and it must also grow at far larger sizes. These two
-rule out a steady state that is merely far away.
+Three tests must agree. The size has diverged, or still grows where the search would end, so it is
+not on a plateau. The power of t with which it grows is not falling ever faster. And it would go on
+growing if it were far larger. The last two rule out a steady state that is merely far away.
 """
 
 from contextlib import suppress

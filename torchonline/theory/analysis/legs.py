@@ -1,4 +1,7 @@
-"""Follows the equations over one leg of the search for a steady state."""
+"""Follows the equations over one *leg*: a span of time in the search for a steady state.
+
+`steady.py` follows ever longer legs, and after each asks whether the state has come to rest.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -38,7 +41,7 @@ class Trail:
 
 @dataclass(frozen=True)
 class Legs:
-    """Equations with a way to average them. With `is_slow`, an ODE stands for their batches."""
+    """Follows legs of the `equations`. With `is_slow`, an ODE stands for their batches."""
 
     equations: Equations
     averaging: AveragingMethod

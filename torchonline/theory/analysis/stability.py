@@ -133,7 +133,7 @@ class _LostBranch(Exception):
 
 
 class _Continuation:
-    """Follows the steady state. Its steps do not depend on the tolerance, so its error does not."""
+    """Follows the steady state along the parameter, in steps that no tolerance changes."""
 
     def __init__(
         self, equations_at: Callable[[float], Equations], low: float, high: float, tolerance: float

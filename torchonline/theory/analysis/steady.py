@@ -335,7 +335,10 @@ class SteadySearch:
         )
 
     def _with_spare_units(self, state: State, t: float) -> FinalState | None:
-        """Spare units creep on among states without error, with too few digits left to follow."""
+        """The steady state of a student that already makes no error, or None to search on.
+
+        Units that it does not need may keep moving, with too few digits left to follow them.
+        """
         if (found := polished(self._equations, state, 0.1)) is not None:
             return replace(found, creeping=state) if found.point.is_neutral.any() else found
         if all(learner.student.has_unit_outputs for learner in self._equations.model.learners):

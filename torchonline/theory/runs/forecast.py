@@ -70,7 +70,7 @@ class Forecast:
     trajectory: Trajectory  # with a `note` if it has the first times only
     values: Values
     remark: str | None = None  # a note on a curve that has all the times
-    carry: ForecastState = None
+    carry: ForecastState = None  # what the next fit's forecast goes on from
     is_scattered: bool = False  # whether it ends because the runs do not concentrate
 
     def until(self, count: int, cause: str, instead: str = "the ODE's solution") -> "Forecast":
