@@ -14,8 +14,9 @@ from .._support.torch_internals import has_forward_hooks
 from ..models import Clusters, Data, EnsembleTeachers, GaussianInputs, Student, Teacher, TrainingSet
 from ..models.curves import are_signs
 from ..models.ensemble import ORDERS
+from ..models.given_inputs import describe_clusters, describe_inputs, describe_labelled_data
 from ..models.heads import ModuleHead
-from ..models.inputs import InputModel, describe_clusters, describe_inputs, describe_labelled_data
+from ..models.inputs import InputModel
 from ..models.perceptron import Perceptron, check_weight_shape, frozen_head
 from ..models.teacher import check_drift, check_flip_prob, refuse_drift
 from ..models.value_sets import SIGNS, trace_values

@@ -22,13 +22,8 @@ from ..caveats import caveat, fluctuates, length_fluctuates, unaligned_spikes, u
 from ..distance import distances_of, row_gaps
 from ..integration import integrate_early_part, unsupported
 from ..trajectory import TheoryState, Trajectory
-from .clusters import (
-    KnownScatter,
-    NoisierCoordinates,
-    errors_with_scatter,
-    exact_moments,
-    has_exact_moments,
-)
+from .cluster_scatter import NoisierCoordinates, errors_with_scatter
+from .clusters import KnownScatter, exact_moments, has_exact_moments
 from .large_steps import large_steps
 from .linear import is_descent_on, is_linear_descent, not_quadratic
 from .modes import AcrossModes, FiniteModes, exact_mean, shares_in_teacher
