@@ -74,6 +74,11 @@ class FieldMap(NamedTuple):
         fields = points[..., : self.matrix.shape[1]] @ torch.from_numpy(self.matrix)
         return fields if self.centre is None else fields + torch.from_numpy(self.centre)[:, None]
 
+    def rows_of_fields(self, points: Tensor) -> np.ndarray:
+        """`fields` with the points as the last axis: `[views, fields, count]`."""
+        rows = (torch.from_numpy(self.matrix).mT @ points.mT[:, : self.matrix.shape[1]]).numpy()
+        return rows if self.centre is None else rows + self.centre[..., None]
+
     def pulls(self, with_axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`Moments.drift` and `.response`, from each view's sums of f times y and z."""
         with_y, with_z = np.split(with_axes, [self.basis.shape[1]], -1)

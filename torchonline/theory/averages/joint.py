@@ -26,6 +26,7 @@ from .probe import RuleProbe
 Products = Callable[[float, State, np.ndarray], np.ndarray]
 
 _MOST_OCCASIONS = 1000
+_POINTS_AT_ONCE = 2**15  # more would leave the cache
 _REACH = 7.0  # standard deviations
 _TOLERATED_MISS = (
     0.2  # of ⟨f²⟩. Taking only correlations makes up for it, and checks show the rest.
@@ -136,17 +137,21 @@ class JointProbe:
         """
         (occasions, count, _), extras = points.shape, max(probe.extras for probe in self.probes)
         # With the points as the last axis, each learner's part is a few long runs of memory.
-        fields, axes = field_map.fields(points).mT.contiguous().numpy(), points.mT.numpy()
+        fields, axes = field_map.rows_of_fields(points), points.mT.numpy()
         answers = np.zeros((1 + extras, occasions, self.units, count))
-        for probe, (due, units, columns, draws) in self._questions.items():
-            own, noise = (
-                x.reshape(len(x), len(due) * count).T
-                for x in (fields[due, columns], axes[due, draws])
-            )
-            views = self.view_of[due].repeat(count) if probe.has_cluster_labels else None
-            given = probe.random(own, noise, views) | probe.held(t, probe.facing(state))
-            part = probe.answers(given).unflatten(1, (-1, count))
-            answers[: len(part), due, units] = part.permute(0, 3, 1, 2).numpy()
+        together = max(1, _POINTS_AT_ONCE // count)
+        for probe, questions in self._questions.items():
+            held = probe.held(t, probe.facing(state))
+            for first in range(0, len(questions[0]), together):
+                due, units, columns, draws = (x[..., first : first + together] for x in questions)
+                own, noise = (
+                    x.reshape(len(x), len(due) * count).T
+                    for x in (fields[due, columns], axes[due, draws])
+                )
+                views = self.view_of[due].repeat(count) if probe.has_cluster_labels else None
+                part = probe.answers(probe.random(own, noise, views) | held).numpy()
+                part = part.reshape(len(part), len(due), count, -1).transpose(0, 3, 1, 2)
+                answers[: len(part), due, units] = part
         return torch.from_numpy(answers).mT
 
 
@@ -171,7 +176,8 @@ class JointCloud:
         self._joint, occasions = joint, len(joint.asked)
         size = cubature.sobol_size(count, occasions, joint.width)
         mirrored = slice(min(1, joint.fields - 1), joint.fields)
-        self._points = points = cubature.sobol_blocks(occasions, size, joint.width, mirrored, seed)
+        points = cubature.sobol_blocks(occasions, size, joint.width, mirrored, seed)
+        self._points = points = points.mT.copy().mT  # each axis is one run of memory
         labels = [self._sign_label(probes) for probes in joint.asked]
         # In each occasion, the field at whose zero the points crowd.
         self._labels = None if None in labels else np.array(labels)
@@ -212,12 +218,14 @@ class JointCloud:
         growth = torch.from_numpy(low + (high - low) * self._evenly).exp_()
         inverse = growth.reciprocal()
         y = (growth - inverse).mul_(torch.from_numpy(width / 2)).add_(torch.from_numpy(zero))
-        points = torch.from_numpy(self._points).clone()
-        points[..., 0] = y
-        if label[:, 1:].any():  # this reflection takes the first axis to the label's
+        points = torch.from_numpy(self._points)
+        points[..., 0] = y  # `_evenly` has kept this axis, and the product below is a copy
+        # This reflection takes the first axis to the label's, and leaves the noise alone.
+        turn = np.tile(np.eye(self._joint.width), (len(each), 1, 1))
+        if label[:, 1:].any():
             mirror = unit_rows(label + np.eye(fields)[0])
-            turn = torch.from_numpy(2 * mirror[:, :, None] * mirror[:, None] - np.eye(fields))
-            points[..., :fields] = points[..., :fields] @ turn
+            turn[:, :fields, :fields] = 2 * mirror[:, :, None] * mirror[:, None] - np.eye(fields)
+        points = (torch.from_numpy(turn) @ points.mT).mT
         return points.numpy(), y.square_().mul_(-0.5).exp_().mul_(growth.add_(inverse)).numpy()
 
 

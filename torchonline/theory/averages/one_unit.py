@@ -260,8 +260,8 @@ class _PlaneTable(NamedTuple):
     width: np.ndarray  # [angles]
     angle: np.ndarray  # [panels]
     y: np.ndarray  # [panels]
-    z: np.ndarray  # [panels, order]
-    terms: np.ndarray  # [columns, panels, order]: f, f² and any λ and g, times the weights
+    z: np.ndarray  # [order, panels]: NumPy is faster with the long axis last
+    terms: np.ndarray  # [columns, order, panels]: f, f² and any λ and g, times the weights
 
 
 class PlaneAverages(_OneUnitQuadrature):
@@ -343,10 +343,10 @@ class PlaneAverages(_OneUnitQuadrature):
             self.probe.budget.spend(z.size)
             stretch = 1 + safe_divide(table.width - width, width)[table.angle]
             shift = safe_divide(table.centre - centre, width)[table.angle] * table.y
-            z, factors = reweighted(z, stretch[:, None], shift[:, None])
+            z, factors = reweighted(z, stretch, shift)
             terms = terms * factors
-        f, *rest = np.einsum("cpn->cp", terms)
-        columns = np.einsum("pn,pn->p", terms[0], z), f * table.y, *rest
+        f, *rest = terms.sum(1)
+        columns = np.einsum("np,np->p", terms[0], z), f * table.y, *rest
         return np.array([np.bincount(table.angle, column, len(width)) for column in columns])
 
     def _tabulate(
@@ -408,7 +408,8 @@ class PlaneAverages(_OneUnitQuadrature):
             parts.append((nodes.owners[panel[used]], y, lines.points[used], terms))
         *places, columns = zip(*parts, strict=True)
         angle, y, z = map(np.concatenate, places)
-        return _PlaneTable(centres, widths, angle, y, z, np.concatenate(columns, 1))
+        terms = np.concatenate(columns, 1).mT.copy()
+        return _PlaneTable(centres, widths, angle, y, z.T.copy(), terms)
 
 
 def _slope(cosine: np.ndarray, sine: np.ndarray) -> np.ndarray:
