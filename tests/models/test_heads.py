@@ -60,6 +60,65 @@ def test_steps_on_given_inputs_are_those_of_torch_sgd(seed, units, outputs, has_
     np.testing.assert_allclose(result.simulation.readout[1, -1], flat(plain.head), 1e-9)
 
 
+def tied_layers():
+    """A layer that is used twice, and one that shares its weight, which is not contiguous."""
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    first.weight = second.weight = nn.Parameter(torch.randn(2, 2).T)
+    return nn.Sequential(first, nn.Tanh(), first, second, nn.Sigmoid()).double()
+
+
+def binary_cross_entropy(output, target):
+    return nn.functional.binary_cross_entropy(output, target, reduction="none").sum(-1)
+
+
+@pytest.mark.parametrize("backend", ["torch", "compiled"])
+def test_tied_layers_learn_labels_of_0_and_1_as_by_torch_sgd(backend):
+    x, y = torch.randn(4, N).double(), torch.eye(2).repeat(2, 1).double()
+    student = to.Student(N, 2, head=tied_layers(), dtype=torch.float64)
+    plain = copy.deepcopy(student)
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.5 / N)
+    for row, label in zip(x.split(1), y.split(1), strict=True):
+        optimizer.zero_grad()
+        binary_cross_entropy(plain(row), label).backward()
+        optimizer.step()
+    rule = to.GradientRule(0.5, readout_eta=0.5, loss=binary_cross_entropy)
+    fit((student, to.Data(x, y, order="cyclic")), rule, 4 / N, 2, backend=backend, theory=None)
+    torch.testing.assert_close(student.weight, plain.weight, rtol=1e-9, atol=1e-12)
+    torch.testing.assert_close(flat(student.head), flat(plain.head), rtol=1e-9, atol=1e-12)
+
+
+def test_clusters_give_a_loss_their_own_labels_and_a_classifier_only_signs():
+    clusters = to.Clusters(torch.eye(2, N), [0.0, 1.0])
+    rule = to.GradientRule(1.0, loss=binary_cross_entropy)
+    to.Trainer(to.Student(N, activation=torch.sigmoid), clusters, rule, theory=None)
+    with pytest.raises(ValueError, match="labels must be"):
+        to.Trainer(to.Student(N, head=to.Bias(0, "sign")), clusters, to.Hebbian(1.0))
+
+
+@pytest.mark.parametrize("change", ["layer", "setting", "freeze", "number"])
+def test_a_callback_that_changes_a_head_is_refused_and_the_training_so_far_is_kept(change):
+    gain, head = [1.0], nn.Sequential(nn.LeakyReLU(), nn.Linear(2, 2))
+    changes = {
+        "layer": lambda: head.__setitem__(0, nn.Tanh()),
+        "setting": lambda: setattr(head[0], "negative_slope", 0.5),
+        "freeze": lambda: head[1].bias.requires_grad_(False),
+        "number": lambda: gain.append(2.0),
+    }
+
+    class Change(to.Callback):
+        def on_point(self, event):
+            if event.t:
+                changes[change]()
+
+    watch = {"other": to.Teacher(N, 2, head=lambda u: gain[-1] * u)}
+    options = {"watch": watch, "callbacks": [Change()], "backend": "torch", "theory": None}
+    trainer = trainer_for(pair(head), BOTH, **options)
+    with pytest.raises(RuntimeError, match=r"A callback changed .*head"):
+        trainer.fit(4 / N, times=3)
+    trained = trainer.result.simulation.readout[0, -1]
+    np.testing.assert_allclose(flat(head.requires_grad_()), trained, 1e-6)
+
+
 @dataclass(frozen=True)
 class FromSlope(to.Rule):
     def modulation(self, s):
@@ -181,9 +240,31 @@ class WithMask(nn.Linear):
         return u + u[u > 100].sum()
 
 
+def with_weight(layer, weight):
+    layer.weight = nn.Parameter(weight)
+    return layer
+
+
+def with_a_result():
+    layer = nn.Linear(2, 2)
+    layer.last = layer(torch.ones(2))
+    return layer
+
+
+SHARED = torch.eye(2)
+
+
 @pytest.mark.parametrize(
     ("head", "rule", "message"),
     [
+        (
+            nn.Sequential(*(with_weight(nn.Linear(2, 2), x) for x in (SHARED, SHARED.T))),
+            BOTH,
+            "two parameters in the same memory",
+        ),
+        (with_weight(nn.Linear(2, 2), 1j * SHARED), BOTH, "complex parameters"),
+        (with_a_result(), BOTH, "student.head cannot be copied"),
+        (lambda u: u.relux(), BOTH, "student.head fails on fields"),
         (nn.Softmax(0), BOTH, "student.head mixes the batch"),
         (lambda u: u - u.mean(), BOTH, "student.head mixes the batch"),
         (nn.Dropout(), BOTH, r"draws random numbers.*head.eval\(\)"),

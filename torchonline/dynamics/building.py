@@ -157,7 +157,13 @@ def _refuse_shared_parameters(label: str, students: Mapping[str, Student], confi
     """Refuse a trained head that is another network's too, which the end of a fit would change."""
     others: dict[str, Any] = {key: x for key, x in students.items() if key != label}
     others |= {f"watch[{name!r}]": x for name, x in (config.watch or {}).items()}
-    own = {x.data_ptr() for x in trainable_parameters(students[label].head).values()}
+    trainable = trainable_parameters(students[label].head)
+    own = {x.data_ptr() for x in trainable.values() if x.numel()}
+    if len(own) < sum(x.numel() > 0 for x in trainable.values()):
+        raise ValueError(
+            f"{label}.head has two parameters in the same memory, which a fit would train apart. "
+            "To tie them, use one nn.Parameter in both places."
+        )
     for other, module in (others | {"teacher": config.teacher}).items() if own else ():
         if isinstance(module, nn.Module) and own & {x.data_ptr() for x in module.parameters()}:
             raise ValueError(

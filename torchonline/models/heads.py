@@ -137,6 +137,8 @@ def check_head(name: str, head: Any) -> HeadFunction:
         raise TypeError(f"{name} must be an nn.Module or a function, got {head!r}.{hint}")
     if isinstance(head, nn.Module) and any(map(nn.parameter.is_lazy, head.parameters())):
         raise ValueError(f"{name} has a lazy layer without parameters yet; call it once first.")
+    if isinstance(head, nn.Module) and any(x.is_complex() for x in head.parameters()):
+        raise ValueError(f"{name} has complex parameters; give it their real and imaginary parts.")
     return head
 
 
@@ -144,6 +146,21 @@ def trainable_parameters(head: Any) -> dict[str, nn.Parameter]:
     """The parameters of a student's head that make up its readout, in their order there."""
     named = head.named_parameters() if isinstance(head, nn.Module) else ()
     return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+
+def _places(head: nn.Module) -> dict[str, int]:
+    """Each attribute that holds a trainable parameter, with that parameter's number.
+
+    A tied parameter has several attributes. A layer that is used twice is listed once, since
+    `functional_call` would not put its parameters back.
+    """
+    numbers = {id(x): number for number, x in enumerate(trainable_parameters(head).values())}
+    return {
+        name: numbers[id(x)]
+        for path, layer in head.named_modules()
+        for name, x in layer.named_parameters(path, recurse=False, remove_duplicate=False)
+        if x.requires_grad
+    }
 
 
 def call_head(head: HeadFunction, field: Tensor) -> Tensor:
@@ -177,10 +194,16 @@ class ModuleHead(Head):
         self.name, self.units, self._device, self.function = name, units, device, head
         self.start: Tensor | None = None  # the readout that it was given with
         if isinstance(head, nn.Module):
-            self.function = copy.deepcopy(head).to(device, torch.float64).requires_grad_(False)
+            try:
+                self.function = copy.deepcopy(head).to(device, torch.float64).requires_grad_(False)
+            except (RuntimeError, TypeError) as error:
+                raise ValueError(
+                    f"{name} cannot be copied for the fit. It must be a plain nn.Module that keeps "
+                    f"no results of earlier calls: {error}"
+                ) from error
         if trainable:
-            start = nn.utils.parameters_to_vector(x.double().cpu() for x in trainable.values())
-            self.start = start.detach().to(device)
+            parts = [x.detach().flatten().to(device, torch.float64) for x in trainable.values()]
+            self.start, self._places = torch.cat(parts), _places(head)
         self._needs_matching = False
         self.outputs = self._count_outputs()
 
@@ -206,7 +229,7 @@ class ModuleHead(Head):
         try:
             with self._matching(fields):
                 answer = self.function(fields.clone())
-        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        except Exception as error:  # users' code may raise anything
             if not self._needs_matching:  # its constants may have another dtype
                 self._needs_matching = True
                 return self._count_outputs()
@@ -216,6 +239,7 @@ class ModuleHead(Head):
             ) from error
         if not isinstance(answer, Tensor) or answer.shape[:-1] != fields.shape[:-1]:
             found = list(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
+            found = "a tuple" if isinstance(answer, tuple) else found
             fix = "Work on the last axis alone, and after a sum over it pass keepdim=True."
             if getattr(answer, "dtype", None) == torch.int64:
                 fix = "Outputs are never class numbers; convert those with F.one_hot."
@@ -236,11 +260,16 @@ class ModuleHead(Head):
     def _matching(self, field: Tensor) -> Any:
         return MatchTensors(field) if self._needs_matching else nullcontext()
 
+    def parameters_in(self, readout: Tensor) -> dict[str, Tensor]:
+        """One readout as the module's trainable parameters, by their names."""
+        parts = zip(self.shapes.items(), readout.split(self._sizes), strict=True)
+        return {key: part.reshape(shape) for (key, shape), part in parts}
+
     def _with(self, readout: Tensor, rows: Tensor) -> Tensor:
         """The outputs for fields `[batch, units]` that share one readout."""
-        parts = zip(self.shapes.items(), readout.split(self._sizes), strict=True)
-        parameters = {key: part.reshape(shape) for (key, shape), part in parts}
-        return torch.func.functional_call(self.function, parameters, rows)
+        parts = list(self.parameters_in(readout).values())
+        placed = {name: parts[number] for name, number in self._places.items()}
+        return torch.func.functional_call(self.function, placed, rows, tie_weights=False)
 
     def respond(self, field: Tensor, readout: Tensor | None) -> Tensor:
         leading = field.shape[:-1]

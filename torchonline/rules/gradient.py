@@ -57,6 +57,9 @@ class GradientRule(RuleWithRate):
                 raise RuleError(
                     f"loss cannot be called as loss(output, target): {error}"
                 ) from error
+            except (RuntimeError, IndexError) as error:
+                # It is no RuleError, since the rule's check may still mend a mismatch of dtypes.
+                raise RuntimeError(f"loss(output, target) fails: {error}") from error
         if not isinstance(losses, Tensor) or losses.shape != output.shape[:-1]:
             found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise RuleError(

@@ -26,6 +26,7 @@ from ..engines import selection
 from ..engines.base import Engine, EngineStart
 from ..engines.population import Key, Population, random_starts
 from ..models import Student
+from ..models.heads import Head, ModuleHead
 from ..models.perceptron import out_of_range
 from ..models.student import readout_tensors
 from ..results.datasets import History
@@ -325,7 +326,8 @@ class Run:
                 self.rescaled_dtype = student.weight.dtype
             _write(student.examples_seen, torch.tensor(engine.example))
             if model.learners[index].trains_readout:  # NaN rows make it NaN too
-                _write_readout(student, scalars[model.readout_of(index)] + 0 * rows[own, 0].sum())
+                readout = scalars[model.readout_of(index)] + 0 * rows[own, 0].sum()
+                _write_readout(student, model.learners[index].student.head, readout)
         if model.teacher_factor is not None:
             _write(config.drifting_weight, model.true_weights(rows))
         self.written = tree_map_only(Tensor, torch.clone, self.module_values(config))
@@ -437,13 +439,17 @@ def _write_weight(student: Student, rows: Tensor, exponents: Tensor) -> bool:
     return not is_lost.any()
 
 
-def _write_readout(student: Student, values: Tensor) -> None:
-    tensors = readout_tensors(student).values()
-    for tensor, part in zip(tensors, values.split([x.numel() for x in tensors]), strict=True):
-        if isinstance(tensor, torch.nn.Parameter):
-            _write(tensor, part.view_as(tensor))
-        else:  # not in place, since the user may have given the teacher the same tensor
-            student.readout = part.to(student.weight.dtype)
+def _write_readout(student: Student, head: Head, values: Tensor) -> None:
+    if isinstance(head, ModuleHead):
+        # By name, since a callback may have frozen a parameter or replaced a layer.
+        trained = {f"head.{name}": x for name, x in head.parameters_in(values).items()}
+        for name, tensor in student.named_parameters():
+            if name in trained and trained[name].shape == tensor.shape:
+                _write(tensor, trained[name])
+    elif isinstance(student.readout, torch.nn.Parameter):
+        _write(student.readout, values)
+    else:  # not in place, since the user may have given the teacher the same tensor
+        student.readout = values.to(student.weight.dtype)
 
 
 def _write(tensor: Tensor, values: Tensor) -> None:

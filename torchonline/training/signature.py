@@ -33,9 +33,9 @@ from ..dynamics.recording import Recording, numbers_of
 from ..dynamics.scoring import error_recordings
 from ..dynamics.task import Task
 from ..dynamics.variables import student_key
-from ..models import Data
+from ..models import Data, Student
 from ..models.activations import activate
-from ..models.heads import ModuleHead
+from ..models.heads import ModuleHead, trainable_parameters
 from ..models.inputs import DataInputs
 from ..rules.base import ADDED_LATER
 from .config import Starts
@@ -188,6 +188,12 @@ def live_signature(model: Model, config: Config) -> Signature:
         if module is not model.task.custom_teacher:  # that one is really called, so it may change
             exact[f"{owner}'s hooks"] = has_forward_hooks(module)
             exact |= {f"{owner}'s {name}": x for name, x in module.state_dict().items()}
+            exact[f"the layers of {owner}'s head"] = _layers(module)
+    for network in _networks(model):
+        # A function is not copied, so a number that it reads may have changed.
+        is_called = network is model.task.teacher and model.task.custom_teacher is not None
+        if isinstance(head := network.head, ModuleHead) and not is_called:
+            exact[f"the answers of {head.name}"] = head.respond(head.sample_fields, head.start)
     tables = [config.inputs]
     for data in (x for x in (config.inputs, config.teacher) if isinstance(x, Data)):
         tables, exact["the order of the data"] = data.parts, data.order
@@ -204,6 +210,20 @@ def live_signature(model: Model, config: Config) -> Signature:
         exact[f"errors[{name!r}]"] = list(found.calls)
     exact["the rule"] = is_unchanged(model)
     return Signature(exact=exact)
+
+
+def _layers(module: nn.Module) -> list[Any]:
+    """The kinds and settings of the layers of a network's head, and which parameters are frozen."""
+    head = getattr(getattr(module, "truth", module), "head", None)
+    if not isinstance(head, nn.Module):
+        return []
+    layers = [_comparable(in_words(layer)) for layer in head.modules()]
+    return [layers, isinstance(module, Student) and list(trainable_parameters(head))]
+
+
+def _networks(model: Model) -> list[Network]:
+    watched = (network for network, _ in model.task.watched.values())
+    return [*(learner.student for learner in model.learners), model.task.teacher, *watched]
 
 
 def in_words(value: Any, depth: int = 0) -> str:
@@ -352,8 +372,7 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
             found[f"the rule's answers over time{whose}"] = torch.cat(answers)
     if model.observables:
         found["the observables"] = _call_observables(model)[0]
-    networks = [learner.student for learner in model.learners]
-    networks += [task.teacher, *(pair[0] for pair in task.watched.values())]
+    networks = _networks(model)
     fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=task.device)
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
         found["the activations"] = torch.cat(custom)

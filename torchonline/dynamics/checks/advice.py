@@ -82,12 +82,13 @@ def _missing_slope(lesson: Lesson) -> Iterator[str]:
     if not is_perturbing and lesson.reads.isdisjoint({"slope", "backward"}):
         return
     student = lesson.student.with_scalars(lesson.sample.scalars)
-    errors = field[..., :1] + torch.arange(student.outputs).to(
-        field
-    )  # a softmax ignores equal ones
+    # The errors differ between the outputs, since a softmax has no gradient for equal ones.
+    errors = field[..., :1] + torch.arange(student.outputs).to(field)
     if student.linearised(field)(errors)[0].any():
         return
     fix = "Give the student and the teacher activation='linear' or 'erf'."
+    if student.activation is None:
+        fix = f"Give {student.label}.head a slope, as with 'erf' in place of 'sign'."
     if is_perturbing:
         yield (
             f"{type(rule).__name__} runs on sign units or steps, which a small perturbation rarely "

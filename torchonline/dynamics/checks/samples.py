@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..._support.batches import unlike_length
 from ...models.heads import ModuleHead
-from ...rules import WeightRule
+from ...rules import GradientRule, WeightRule
 from ...rules.base import AnyRule
+from ...rules.wrappers import innermost
 from ..example import Example
 from ..network import Network
 from ..task import Task
@@ -67,6 +68,12 @@ def sample_example(
     if len(state):  # with the signs of its start, since a rule may take a root of it
         varied = torch.where(state == 0, 0.5, state) * (0.5 + draw(torch.rand, len(state)))
         parts["scalars"] = torch.cat([parts["scalars"], varied], -1)
+    # A loss may need real labels, such as 0 and 1. Checkpoints hold the answers to normal ones
+    # for the other runs on clusters.
+    has_loss = isinstance(inner := innermost(rule), GradientRule) and inner.loss is not None
+    takes_labels = has_loss or student.activation is None or not task.is_labelled_by_clusters
+    if takes_labels and task.has_given_labels and (labels := task.inputs.labels) is not None:
+        parts["fixed_field"] = labels[(len(labels) * draw(torch.rand)).long()].double()
     return Example(**parts)
 
 
