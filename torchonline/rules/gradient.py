@@ -1,6 +1,7 @@
 """Descent on a loss."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ from . import optimizers
 from .base import ADDED_LATER, WeightRule, check_parameter
 from .sign_rules import RuleWithRate
 from .signals import RuleError, Signals
+
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,7 @@ class GradientRule(RuleWithRate):
     """
 
     readout_eta: float = field(default=0.0, kw_only=True, metadata=ADDED_LATER)
-    loss: Callable[[Tensor, Tensor], Tensor] | None = field(
-        default=None, kw_only=True, metadata=ADDED_LATER
-    )
+    loss: Loss | None = field(default=None, kw_only=True, metadata=ADDED_LATER)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,30 +50,37 @@ class GradientRule(RuleWithRate):
             return s.target - s.output
         # Torch's losses take the axes [batch, outputs], so an episode's axis joins the batch.
         target, output = s.target.flatten(0, -2), s.output.flatten(0, -2)
-        with torch.enable_grad():
-            leaf = output.detach().requires_grad_()
-            try:
-                losses = self.loss(leaf.clone(), target.clone())
-            except TypeError as error:
-                raise RuleError(
-                    f"loss cannot be called as loss(output, target): {error}"
-                ) from error
-            except (RuntimeError, IndexError) as error:
-                # It is no RuleError, since the rule's check may still mend a mismatch of dtypes.
-                raise RuntimeError(f"loss(output, target) fails: {error}") from error
-        if not isinstance(losses, Tensor) or losses.shape != output.shape[:-1]:
-            found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
-            raise RuleError(
-                f"loss must return one number for each example, of the shape "
-                f"{list(output.shape[:-1])}; got {found}. Sum over the outputs with .sum(-1), and "
-                "give torch's losses reduction='none'."
-            )
-        if not losses.requires_grad:
-            raise RuleError(
-                "loss has no gradient by its first argument, the output. To record an error that "
-                "counts mistakes, pass it in errors=."
-            )
-        return torch.autograd.grad(losses, leaf, -torch.ones_like(losses))[0].view_as(s.output)
+        with suppress(RuntimeError, IndexError):
+            return _descent_of(self.loss, output, target).view_as(s.output)
+        try:  # binary_cross_entropy refuses the whole batch for the NaN of one diverged replica
+            descent = _descent_of(self.loss, output.nan_to_num(), target.nan_to_num())
+        except (RuntimeError, IndexError) as error:
+            # It is no RuleError, since the rule's check may still mend a mismatch of dtypes.
+            raise RuntimeError(f"loss(output, target) fails: {error}") from error
+        return (descent + 0 * (output + target)).view_as(s.output)
+
+
+def _descent_of(loss: Loss, output: Tensor, target: Tensor) -> Tensor:
+    """−∂loss/∂output, for tensors `[batch, outputs]`."""
+    with torch.enable_grad():
+        leaf = output.detach().requires_grad_()
+        try:
+            losses = loss(leaf.clone(), target.clone())
+        except TypeError as error:
+            raise RuleError(f"loss cannot be called as loss(output, target): {error}") from error
+    if not isinstance(losses, Tensor) or losses.shape != output.shape[:-1]:
+        found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+        raise RuleError(
+            f"loss must return one number for each example, of the shape "
+            f"{list(output.shape[:-1])}; got {found}. Sum over the outputs with .sum(-1), and "
+            "give torch's losses reduction='none'."
+        )
+    if not losses.requires_grad:
+        raise RuleError(
+            "loss has no gradient by its first argument, the output. To record an error that "
+            "counts mistakes, pass it in errors=."
+        )
+    return torch.autograd.grad(losses, leaf, -torch.ones_like(losses))[0]
 
 
 @dataclass(frozen=True, init=False)
