@@ -89,10 +89,23 @@ def test_tied_layers_learn_labels_of_0_and_1_as_by_torch_sgd(backend):
 
 def test_clusters_give_a_loss_their_own_labels_and_a_classifier_only_signs():
     clusters = to.Clusters(torch.eye(2, N), [0.0, 1.0])
-    rule = to.GradientRule(1.0, loss=binary_cross_entropy)
-    to.Trainer(to.Student(N, activation=torch.sigmoid), clusters, rule, theory=None)
+    rule = to.Momentum(to.GradientRule(1.0, loss=binary_cross_entropy), 0.5)
+    fit((to.Student(N, activation=torch.sigmoid), clusters), rule, 2 / N, 2, backend="compiled")
     with pytest.raises(ValueError, match="labels must be"):
         to.Trainer(to.Student(N, head=to.Bias(0, "sign")), clusters, to.Hebbian(1.0))
+
+
+@pytest.mark.parametrize("inputs", ["gaussian", to.TrainingSet(5)])
+def test_a_diverged_head_gives_nan_also_where_the_loss_refuses_nan(inputs):
+    student = to.Student(N, head=nn.Sequential(nn.Linear(1, 1), nn.Sigmoid()))
+    rule = to.GradientRule(1e200, readout_eta=1e200, loss=binary_cross_entropy)
+    options = {"errors": {"loss": binary_cross_entropy}, "backend": "torch", "theory": None}
+    teacher = to.Teacher(N, head=lambda u: u > 0)
+    trainer = trainer_for((student, teacher), rule, inputs=inputs, **options)
+    with pytest.warns(to.DivergenceWarning):
+        trainer.fit(3 / N, times=2)
+        loss = trainer.fit(6 / N, times=2).simulation.loss[0]
+    assert loss.isnull().values.tolist() == [False, True, True]
 
 
 @pytest.mark.parametrize("change", ["layer", "setting", "freeze", "number"])

@@ -436,6 +436,8 @@ class Model:
         like["generator"] = torch.Generator().manual_seed(0)
         parts = {name: torch.randn(batch, width, **like) for name, width in widths.items()}
         parts["R"] *= 0.1
+        if (labels := self.inputs.labels) is not None:  # a loss may refuse other numbers
+            parts["fixed_field"] = labels[torch.arange(batch) % len(labels)].double()
         parts["t"] = torch.exp(8 * torch.rand(batch, 1, **like) - 3)
         parts["Q"] = 0.5 + torch.rand(batch, self.rows, **like)
         parts["uniforms"] = torch.rand(batch, self.noise.uniforms, **like)

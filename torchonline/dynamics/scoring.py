@@ -51,6 +51,10 @@ def scores(
 ) -> dict[str, Tensor]:
     """Each of `error_functions` in float64, `[...]`, for outputs and targets `[..., outputs]`."""
     output, target = torch.broadcast_tensors(output.double(), target.double())
+    if errors and (is_lost := output.isnan().any(-1)).any():
+        # Some of torch's losses refuse the whole batch for the NaN of one diverged replica.
+        found = scores(errors, classifies, output.nan_to_num(), target)
+        return {name: x.masked_fill(is_lost, torch.nan) for name, x in found.items()}
     # Torch's losses take their classes from axis 1, so a function sees one batch axis.
     flat = [part.reshape(-1, part.shape[-1]) for part in (output, target)]
     return {
@@ -113,7 +117,8 @@ def _made_up(student: Network, task: Task, seed: int) -> dict[str, Tensor]:
 
     def answers(network: Network) -> Tensor:
         fields = torch.from_numpy(random.standard_normal((_BATCH, network.units)))
-        return network.respond(fields.to(task.device)).detach().double()
+        # A diverged replica 0 leaves NaN in the readout, which some of torch's losses refuse.
+        return network.respond(fields.to(task.device)).detach().double().nan_to_num()
 
     if (labels := task.inputs.labels) is not None:
         target = labels[random.randint(len(labels), size=_BATCH).tolist()]
