@@ -162,8 +162,8 @@ def test_a_group_meets_the_simulation(name):
     trainer = to.Trainer(students, three_clusters(N), rules, replicas=64, seed=1, **options)
     result = trainer.fit(1.5, times=2)
     assert result.theory_note is None
-    for variable, expected in result.theory.items():
-        floor = 1 / N + result.theory.error_estimate
+    for variable in (name for name in result.theory if not name.endswith("_error")):
+        expected, floor = result.theory[variable], 1 / N + result.theory.error_estimate
         assert_mean(result.simulation[variable].fillna(0), expected.fillna(0), floor)
 
 
