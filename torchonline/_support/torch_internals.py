@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves as _leaves
+from torch.utils._pytree import tree_map, tree_map_only
 
 __all__ = [
     "DispatchMode",
@@ -22,6 +23,14 @@ __all__ = [
 ]
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+def tree_leaves(value: Any) -> list[Any]:
+    """Torch's `tree_leaves`, but faster for arguments, of which every watched call takes it."""
+    if (kind := type(value)) is tuple or kind is list or kind is dict:
+        parts = value.values() if kind is dict else value
+        return [leaf for part in parts for leaf in tree_leaves(part)]
+    return [value] if kind is Tensor or kind is float or kind is int else _leaves(value)
 
 
 class DispatchMode(TorchDispatchMode):

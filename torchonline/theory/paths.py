@@ -165,12 +165,10 @@ class _Follower:
         chosen = (steps.middles[i] for i in sorted({*spread, *after_events}) if 0 <= i < count)
         visits = [(t, self._coordinates.seen(self.joined(t, vector.unpack(y)))) for t, y in chosen]
 
-        points = dict(zip(times.tolist(), steps.vectors, strict=True))
-        if has_waypoints:
-            ends = steps.ends[:: 1 + len(steps.ends) // _WAYPOINTS]
-            points = {t: y for t, y in ends if t < times[-1]} | points
-        times = np.array(sorted(points))
-        states = vector.with_exponents(np.stack([points[t] for t in times.tolist()]))
+        ends = steps.ends[:: 1 + len(steps.ends) // _WAYPOINTS] if has_waypoints else []
+        ends = [(t, y) for t, y in ends if t < times[-1]]
+        times, order = np.unique(np.append(times, [t for t, _ in ends]), return_index=True)
+        states = vector.with_exponents(np.vstack([steps.vectors, *(y for _, y in ends)])[order])
         states = states if self._twins is None else self._twins.along(times, states)
         # The ODE keeps a sphere's radius only to its tolerance.
         states = self._coordinates.rescaled(states)

@@ -362,7 +362,7 @@ class ChunkSize:
 
     def resize(self, examples: int, points: int, seconds: float) -> None:
         """Adapt to a chunk that did this much work in this time."""
-        room = min(8.0, _SECONDS_FOR_CHUNK / max(seconds, 1e-9))
+        room = min(256.0, _SECONDS_FOR_CHUNK / max(seconds, 1e-9))
 
         def resized(limit: int, done: int) -> int:
             return max(1, int(done * room), limit if room >= 1 else int(limit * room / 2))
