@@ -35,7 +35,7 @@ figures: .venv/installed
 extras: .venv/installed-experiments
 	$(BIN)/python -m experiments.all_figures --extras
 
-bench: .venv/installed
+bench: .venv/installed-bench
 	$(BIN)/python -m experiments.benchmarks
 
 # Runs the fused kernel's PTX on the CPU. That takes a C compiler and NVIDIA's assembler, but no GPU.

@@ -1,6 +1,7 @@
 import argparse
 import importlib
 import os
+import time
 
 import torch
 
@@ -8,19 +9,18 @@ from torchonline.compiler import cpu
 
 PARTS = (
     "throughput",
+    "scaling",
     "features",
     "adaptive",
-    "scaling",
-    "latency",
-    "theory_speed",
-    "analysis",
-    "steady_states",
     "structured",
     "sets",
     "heads",
     "measuring",
-    "sweep_scaling",
-    "two_cores",
+    "latency",
+    "theory_speed",
+    "analysis",
+    "steady_states",
+    "sweeps",
 )
 
 if __name__ == "__main__":
@@ -31,7 +31,9 @@ if __name__ == "__main__":
     vectors = next((kind for kind in ("avx512f", "avx2") if f"+{kind}" in features), "as named")
     print(f"{name} ({vectors}), {os.cpu_count()} cores, torch {torch.__version__}")
     for part in parts:
-        print(f"\n## {part.replace('_', ' ')}\n", flush=True)
+        print(f"\n## {part}\n", flush=True)
         torch.manual_seed(0)
         torch.set_num_threads(threads)
+        began = time.perf_counter()
         importlib.import_module(f"{__package__}.{part}").main()
+        print(f"\n({time.perf_counter() - began:.0f} s)")

@@ -1,7 +1,4 @@
-"""Slow variables, a memory, coupled units and episodes, each beside its plain loop, on one thread.
-
-The theories are timed against that of a user's margin rule.
-"""
+"""Slow variables, a memory, coupled units and episodes: each beside its plain loop; its theory."""
 
 import time
 from collections.abc import Callable
@@ -14,14 +11,9 @@ from torch import Tensor
 import torchonline as to
 
 from ..beyond import adaptive_rate, baseline, episodes, two_spikes
-from .timing import medians, sized
+from .timing import cpu_seconds, medians, print_header, print_speed_up, sized
 
 N, LENGTH = 2000, 4
-
-
-class Margin(to.Rule):
-    def modulation(self, s: to.Signals) -> Tensor:
-        return 0.2 * s.target * (s.target * s.field <= 0.5)
 
 
 # Each plain step takes the teacher, two units and a number, and returns the next number.
@@ -61,22 +53,14 @@ def plain_seconds(step: Callable[[Tensor, Tensor, float], float]) -> float:
     """For one example."""
     each, number = LENGTH if step is in_episodes else 1, 1.0
     rows, steps = torch.randn(3, N) / N**0.5, 20_000 // each
-    teacher, units, start = rows[0], rows[1:], time.perf_counter()
+    teacher, units, start = rows[0], rows[1:], time.process_time()
     for _ in range(steps):
         number = step(teacher, units, number)
-    return (time.perf_counter() - start) / steps / each
+    return (time.process_time() - start) / steps / each
 
 
 def modules(units: int = 1, activation: str = "sign") -> list[Any]:
     return [kind(N, units, activation=activation) for kind in (to.Student, to.Teacher)]
-
-
-def theory_seconds(rule: Any, activation: str) -> float:
-    """The CPU time of one unit's curve to t = 50."""
-    student, teacher = modules(1, activation)
-    start = time.process_time()
-    to.theory.solve(student, teacher, rule, torch.linspace(0, 50, 201))
-    return time.process_time() - start
 
 
 JOBS = {
@@ -89,17 +73,11 @@ JOBS = {
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("ns for one example and replica, with 16 replicas; then one unit's theory\n")
-    print("| rule with | plain loop | torchonline | speed-up | theory, over the margin rule's |")
-    print("|---|---|---|---|---|")
+    times = torch.linspace(0, 50, 201)
+    to.theory.solve(*modules(), to.Hebbian(1), times)  # imports SciPy
+    print_header("rule with", "plain loop, ns", "`fit`, ns", "speed-up", "theory, CPU s")
     for name, (step, rule, units, activation) in JOBS.items():
         job: Any = (*modules(units, activation), rule)
         plain, fit = medians(partial(plain_seconds, step), sized(job, replicas=16))
-        timers = (partial(theory_seconds, *x) for x in ((rule, activation), (Margin(), "sign")))
-        ours, margin = medians(*timers, rounds=3)
-        cells = f"{plain * 1e9:,.0f} | {fit * 1e9:.1f} | **{plain / fit:.0f}×**"
-        print(f"| {name} | {cells} | {ours / margin:.1f}× |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        theory = cpu_seconds(to.theory.solve, *modules(1, activation), rule, times)
+        print_speed_up(name, plain, fit, f"{theory:.2f}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import torchonline as to
 
-from .timing import medians, sized
+from .timing import medians, print_header, print_speed_up, sized
 
 N, ETA, DRIFT, BATCH, BETA, RATE = 2000, 0.2, 0.1, 32, 0.9, 1.0
 RULE, VOTERS = to.PerceptronRule(ETA), ["a", "b", "c"]
@@ -72,10 +72,10 @@ def plain_seconds(step: Callable[..., None]) -> float:
     rows, steps = torch.randn(4, N) / N**0.5, 20_000 // each
     arguments = (*rows[:3], rows[1:])
     torch.set_flush_denormal(True)  # a velocity decays into them, which would slow the loop
-    start = time.perf_counter()
+    start = time.process_time()
     for _ in range(steps):
         step(*arguments)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     torch.set_flush_denormal(False)
     return seconds / steps / each
 
@@ -93,22 +93,11 @@ FEATURES = {
     f"batches of {BATCH}": (in_batches, {"batch_size": BATCH}),
     "`Momentum`": (with_momentum, {"rule": to.Momentum(RULE, BETA)}),
     "`Averaged`": (with_average, {"rule": to.Averaged(RULE, RATE)}),
-    "random starts": (alone, {"starts": "random"}),
-    "`observe`": (alone, {"observe": {"m": lambda o: o.R[..., 0, 0].abs()}}),
 }
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("ns for one example and replica, with 16 replicas\n")
-    print("| feature | plain loop | torchonline | speed-up |\n|---|---|---|---|")
+    print_header("feature", "plain loop, ns", "`fit`, ns", "speed-up")
     for name, (step, options) in FEATURES.items():
-        plain, fit = medians(partial(plain_seconds, step), ours(**options))
-        print(
-            f"| {name} | {plain * 1e9:,.0f} | {fit * 1e9:.1f} | **{plain / fit:.0f}×** |",
-            flush=True,
-        )
-
-
-if __name__ == "__main__":
-    main()
+        print_speed_up(name, *medians(partial(plain_seconds, step), ours(**options)))

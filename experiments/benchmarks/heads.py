@@ -39,13 +39,13 @@ def plain_loop(hidden: int, n: int) -> float:
     student, teacher, _ = classes(hidden, n)
     truth, model = teacher.weight.detach(), nn.Sequential(nn.Linear(n, UNITS, False), student.head)
     optimizer, examples = torch.optim.SGD(model.parameters(), lr=ETA / n), 1000
-    start = time.perf_counter()
+    start = time.process_time()
     for _ in range(examples):
         x = torch.randn(n)
         optimizer.zero_grad()
         F.cross_entropy(model(x), (truth @ x).softmax(-1)).backward()
         optimizer.step()
-    return (time.perf_counter() - start) / examples
+    return (time.process_time() - start) / examples
 
 
 def compare(hidden: int, n: int, examples: int, times: int) -> list[float]:
@@ -60,14 +60,10 @@ def compare(hidden: int, n: int, examples: int, times: int) -> list[float]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(f"ns for one example and replica, with {UNITS} units and {REPLICAS} replicas\n")
-    print("| head | parameters | examples | plain loop | `fit` | speed-up |\n" + "|---" * 6 + "|")
+    print("| head | parameters | examples | plain loop, ns | `fit`, ns | speed-up |")
+    print("|---" * 6 + "|")
     for name, (hidden, n, examples, times) in ROWS.items():
         plain, ours = compare(hidden, n, examples, times)
         count = sum(x.numel() for x in classes(hidden, n)[0].head.parameters())
         cells = f"{count:,} | {examples:,} | {plain * 1e9:,.0f} | {ours * 1e9:,.0f}"
         print(f"| {name} | {cells} | {plain / ours:,.0f}× |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -10,47 +10,35 @@ import torch
 
 import torchonline as to
 
-from .timing import dnp, fit_seconds, medians, perceptron
+from .timing import fit_seconds, medians, perceptron, print_header, print_row
 
 
-def later_fits(count: int = 400, window: int = 20) -> tuple[float, float]:
-    """CPU seconds of a trainer's early fits, and of another's after `count`. They take turns."""
-    young, old = (to.Trainer(*perceptron(100), replicas=4, theory=None) for _ in range(2))
+class NewRule(to.Rule):
+    """A rule that no other part of the benchmark has compiled."""
 
-    def one_more(trainer: to.Trainer) -> float:
-        began = time.process_time()
-        trainer.fit(trainer.t + 2)
-        return time.process_time() - began
+    def modulation(self, s: to.Signals) -> torch.Tensor:
+        return s.target * torch.sigmoid(-s.target * s.field)
 
-    for _ in range(count):
-        one_more(old)
-    early, late = medians(partial(one_more, young), partial(one_more, old), rounds=window)
-    return early, late
+
+def short_fit(points: int, is_logged: bool) -> float:
+    """A fit with two examples for each point, so that each has a TensorBoard step of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        log_dir = folder if is_logged else None
+        return fit_seconds(perceptron(), 2 * points, points, replicas=16, log_dir=log_dir)
 
 
 def main() -> None:
+    print_header("wait", "ms")
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        demo = [sys.executable, "-m", "torchonline", "demo", "--log-dir", f"{folder}/demo"]
-        subprocess.check_output(demo)
-        print(f"The whole demo, in a new process: {time.perf_counter() - began:.1f} s")
+        subprocess.check_output([sys.executable, "-m", "torchonline", "demo", "--log-dir", folder])
+        print_row("the whole demo, in a new process", f"{(time.perf_counter() - began) * 1e3:,.0f}")
 
-        torch.set_num_threads(1)
-        early, late = later_fits()
-        print(f"A later fit: {early * 1e3:.1f} ms at first, {late * 1e3:.1f} ms after 400 fits")
-        for name, job in (("perceptron", perceptron()), ("DNP", dnp())):
-            for log_dir in (None, f"{folder}/run"):
-                # Two examples a point, so that each has a TensorBoard step of its own.
-                timers = (
-                    partial(fit_seconds, job, 2 * n, n, replicas=16, log_dir=log_dir)
-                    for n in (2, 5002)
-                )
-                few, many = medians(*timers)
-                print(
-                    f"{name}, {'with' if log_dir else 'without'} log_dir: a fit of 4 examples "
-                    f"{few * 1e3:.1f} ms, each further point {(many - few) / 5:.3f} ms"
-                )
-
-
-if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    fit_seconds(perceptron(), 4, replicas=16)  # loads the libraries
+    first = fit_seconds(perceptron(rule=NewRule()), 4, replicas=16)
+    print_row("the first fit of a new rule, which compiles it", f"{first * 1e3:,.0f}")
+    for words, is_logged in (("", False), (", with a `log_dir`", True)):
+        few, many = medians(*(partial(short_fit, n, is_logged) for n in (2, 5002)))
+        print_row(f"a fit of 4 examples{words}", f"{few * 1e3:,.0f}")
+        print_row(f"each further point{words}", f"{(many - few) / 5:.3f}")

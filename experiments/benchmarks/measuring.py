@@ -46,7 +46,3 @@ def main() -> None:
         name = "class_error" if job[-1] else "eps_g"
         last, share = found[name][:, -1].mean(), (found[f"{name}_error"] / found[name]).max()
         print(f"| {label} | {last:.2g} | {share:.1g} | {seconds:.1f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

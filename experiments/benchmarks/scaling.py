@@ -1,35 +1,24 @@
-"""How the compiled overlap engine's cost changes with threads, replicas, N, K, M and time."""
+"""How the compiled overlap engine's cost changes with replicas, threads, N, teachers and units."""
 
-import tracemalloc
+import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from . import floors
-from .timing import dnp, fit_seconds, medians, perceptron, sized
+from .timing import committee, fit_seconds, medians, perceptron, print_header, print_row, sized
 
 
-def compare(title: str, timers: dict[str, Callable[[], float]], rounds: int = 3) -> None:
-    seconds = medians(*timers.values(), rounds=rounds)
-    cells = (
-        f"{name}: {s * 1e9:,.1f} ({s / seconds[0]:.2f}×)"
-        for name, s in zip(timers, seconds, strict=True)
-    )
-    print(f"{title:12}{'; '.join(cells)}", flush=True)
+def by_the_clock(threads: int, examples: int = 500_000, replicas: int = 160) -> float:
+    """The wall time for one example and replica."""
+    torch.set_num_threads(threads)
+    job, began = perceptron(), time.perf_counter()
+    fit_seconds(job, examples, replicas=replicas)
+    torch.set_num_threads(1)
+    return (time.perf_counter() - began) / examples / replicas
 
 
-def with_threads(threads: int, timer: Callable[[], float]) -> Callable[[], float]:
-    def timed() -> float:
-        torch.set_num_threads(threads)
-        seconds = timer()
-        torch.set_num_threads(1)
-        return seconds
-
-    return timed
-
-
-def without_set_up(n: int, examples: int = 6_000_000) -> Callable[[], float]:
+def without_set_up(n: int, examples: int = 4_000_000) -> Callable[[], float]:
     """The basis and the write-back cost time in proportion to N, but once for each fit."""
     job = perceptron(n)
     return lambda: (
@@ -39,39 +28,22 @@ def without_set_up(n: int, examples: int = 6_000_000) -> Callable[[], float]:
     )
 
 
-def peak_memory(examples: int) -> float:
-    job = perceptron()
-    tracemalloc.start()
-    fit_seconds(job, examples, 201, replicas=16)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / 2**20
-
-
 def main() -> None:
     torch.set_num_threads(1)
-    print("ns for one example and replica, and the ratio to the first\n")
-    for name, job in (("perceptron", perceptron), ("DNP", dnp)):
-        timer = sized(job(), 3.0, replicas=64)
-        compare(
-            name,
-            {f"{count} thread{'s' * (count > 1)}": with_threads(count, timer) for count in (2, 1)},
-            5,
-        )
-    compare(
-        "normals",
-        {"2 threads": partial(floors.on_threads, 2), "1 thread": partial(floors.on_threads, 1)},
-        5,
-    )
-    compare("replicas", {str(n): sized(perceptron(), replicas=n) for n in (16, 2, 5, 17, 32, 160)})
-    compare("N", {f"{n:,}": without_set_up(n) for n in (10**3, 10**6)}, 5)
-    compare("K", {str(k): sized(perceptron(count=k), replicas=16) for k in (10, 100)})
-    compare("M", {str(m): sized(dnp(units=m), 2.0, replicas=16) for m in (8, 80)})
-    (set_up,) = medians(partial(fit_seconds, perceptron(10**6), 1, replicas=16), rounds=3)
-    print(f"\nSet-up and write-back at N = 10⁶: {set_up:.2f} s")
-    short, long = peak_memory(10**5), peak_memory(10**7)
-    print(f"Peak memory of a fit: {short:.1f} MiB to t = 50, {long:.1f} MiB to t = 5,000")
+    timers = {
+        "as above, with 16 replicas": sized(perceptron(), 1.0, replicas=16),
+        "160 replicas, wall time on one thread": partial(by_the_clock, 1),
+        "the same on two threads": partial(by_the_clock, 2),
+        "N = 10⁶, without the set-up": without_set_up(10**6),
+        "100 teachers in place of 10": sized(perceptron(count=100), 1.0, replicas=16),
+    }
+    print_header("the perceptron job", "ns for one example and replica")
+    for name, seconds in zip(timers, medians(*timers.values()), strict=True):
+        print_row(name, f"{seconds * 1e9:.1f}")
+    set_up = fit_seconds(perceptron(10**6), 1, replicas=16)
+    print(f"\nThe set-up and the write-back at N = 10⁶ take {set_up:.1f} s.\n")
 
-
-if __name__ == "__main__":
-    main()
+    print_header("units of the erf committee", "ns, one replica", "ns each, 16 replicas")
+    for units in (4, 12, 32, 64):
+        seconds = medians(*(sized(committee(units=units), replicas=n, times=2) for n in (1, 16)))
+        print_row(units, *(f"{x * 1e9:,.0f}" for x in seconds))

@@ -41,7 +41,6 @@ def peak_megabytes(rows: int, replicas: int) -> float:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(f"ns for one example and replica, with P = 4N and {REPLICAS} replicas\n")
     print(f"| N | on-line | {' | '.join(ORDERS)} | one point's eps_train, for each example |")
     print("|---|---|---|---|---|---|")
     for n, t_max in ((200, 500), (1000, 40)):
@@ -64,7 +63,3 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             peak = pool.apply(peak_megabytes, (rows, replicas))
         print(f"| {rows:,} | {rows * 2000 / 2**20:,.0f} | {replicas} | {peak:,.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

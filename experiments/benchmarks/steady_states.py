@@ -99,7 +99,7 @@ def main() -> None:
     }
     plain()  # imports SciPy
     base, *others = medians(plain, *(partial(seconds, *x) for x in cases.values()), rounds=3)
-    print("CPU seconds, as the median of three\n\n| `fixed_point` | seconds |\n|---|---|")
+    print("| `fixed_point` | CPU s |\n|---|---|")
     print(f"| a plain erf unit | {base:.2f} |")
     for name, taken in zip(cases, others, strict=True):
         print(f"| {name} | {taken:.2f} (**{taken / base:.0f}×**) |")

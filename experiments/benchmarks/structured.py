@@ -14,11 +14,11 @@ from torch import Tensor
 
 import torchonline as to
 
-from .timing import medians, sized
+from .timing import cpu_seconds, medians, print_header, print_row, print_speed_up, sized
 
 N, ETA, EXAMPLES = 2000, 0.2, 20_000
 LABELS, PRIORS, VARIANCES = [1.0, -1.0, 1.0, -1.0], [0.4, 0.3, 0.2, 0.1], [0.5, 1.0, 1.0, 2.0]
-SIZES, TIMES = (10**3, 10**4, 10**5), np.linspace(0, 50, 201)
+SIZES, TIMES = (10**3, 10**5), np.linspace(0, 50, 201)
 
 
 def power_law(n: int, exponent: float) -> np.ndarray:
@@ -33,32 +33,28 @@ def _learn(student: Tensor, x: Tensor, label: float) -> None:
 
 def plain_clusters(means: Tensor) -> float:
     """Seconds for one example, as in the next."""
-    student, rows, start = torch.randn(N) / N**0.5, list(means), time.perf_counter()
+    student, rows, start = torch.randn(N) / N**0.5, list(means), time.process_time()
     for c in torch.multinomial(torch.tensor(PRIORS), EXAMPLES, replacement=True).tolist():
         _learn(student, torch.add(rows[c], torch.randn(N), alpha=VARIANCES[c] ** 0.5), LABELS[c])
-    return (time.perf_counter() - start) / EXAMPLES
+    return (time.process_time() - start) / EXAMPLES
 
 
 def plain_covariance(variances: np.ndarray) -> float:
     """In the eigenbasis, which spares the loop a product with a matrix."""
     deviations, (teacher, student) = torch.tensor(variances).float().sqrt(), torch.randn(2, N)
-    student, start = student / N**0.5, time.perf_counter()
+    student, start = student / N**0.5, time.process_time()
     for _ in range(EXAMPLES):
         x = torch.randn(N).mul_(deviations)
         _learn(student, x, 1.0 if float(teacher @ x) >= 0 else -1.0)
-    return (time.perf_counter() - start) / EXAMPLES
+    return (time.process_time() - start) / EXAMPLES
 
 
 def simulations() -> None:
     def row(name: str, plain: Callable[[], float], teacher: Any, **options: Any) -> None:
         job = to.Student(N), teacher, to.PerceptronRule(ETA)
-        loop, fit = medians(plain, sized(job, replicas=16, **options))
-        print(
-            f"| {name} | {loop * 1e9:,.0f} | {fit * 1e9:,.1f} | **{loop / fit:.0f}×** |", flush=True
-        )
+        print_speed_up(name, *medians(plain, sized(job, replicas=16, **options)))
 
-    print("ns for one example and replica, with 16 replicas\n")
-    print("| inputs | plain loop | torchonline | speed-up |\n|---|---|---|---|")
+    print_header("inputs", "plain loop, ns", "`fit`, ns", "speed-up")
     means = torch.randn(len(LABELS), N) / N**0.5
     clusters = to.Clusters(means, LABELS, priors=PRIORS, variances=VARIANCES)
     row("four clusters", partial(plain_clusters, means), clusters)
@@ -76,36 +72,22 @@ def simulations() -> None:
         )
 
 
-def theory_seconds(job: tuple[Any, ...], inputs: Any) -> float:
-    start = time.process_time()
-    to.theory.solve(*job, TIMES, inputs=inputs)
-    return time.process_time() - start
-
-
 def theories() -> None:
-    print("\nThe time of a theory with N distinct variances, over that of the white one\n")
-    print(
-        f"| rule | variances | {' | '.join(f'N = {n:,}' for n in SIZES)} |\n|---|---|---|---|---|"
-    )
-    rules = {"sign": to.PerceptronRule(1.0), "linear": to.GradientRule(0.5)}
-    for activation, rule in rules.items():
-        for exponent in (0.5, 1.0, 2.0):
-            ratios = []
-            for n in SIZES:
-                job = *(kind(n, activation=activation) for kind in (to.Student, to.Teacher)), rule
-                kinds = "gaussian", to.GaussianInputs(power_law(n, exponent))
-                white, own = medians(*(partial(theory_seconds, job, x) for x in kinds), rounds=3)
-                ratios.append(f"{own / white:.1f}×")
-            print(
-                f"| `{type(rule).__name__}` | k^−{exponent:g} | {' | '.join(ratios)} |", flush=True
-            )
+    print_header("theory, CPU s", "white inputs", *(f"a power law, N = {n:,}" for n in SIZES))
+    kinds = [(SIZES[0], "gaussian"), *((n, to.GaussianInputs(power_law(n, 1.0))) for n in SIZES)]
+    for activation, rule in {
+        "sign": to.PerceptronRule(1.0),
+        "linear": to.GradientRule(0.5),
+    }.items():
+        timers = []
+        for n, inputs in kinds:
+            job = *(kind(n, activation=activation) for kind in (to.Student, to.Teacher)), rule
+            timers.append(partial(cpu_seconds, to.theory.solve, *job, TIMES, inputs=inputs))
+        print_row(f"`{type(rule).__name__}`", *(f"{x:.2f}" for x in medians(*timers)))
 
 
 def main() -> None:
     torch.set_num_threads(1)
     simulations()
+    print()
     theories()
-
-
-if __name__ == "__main__":
-    main()

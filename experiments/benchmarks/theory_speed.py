@@ -1,24 +1,20 @@
-"""Times `theory.solve` for curves of 201 points to t = 50, and measures the numeric error.
+"""The CPU time of `theory.solve` for 201 points to t = 50, beside equations written by hand."""
 
-Run it with `python experiments/benchmarks/theory_speed.py`. Times are CPU seconds.
-"""
-
-import time
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-import torch
-import xarray as xr
+from scipy.integrate import solve_ivp
 from torch import Tensor
 
 import torchonline as to
-from torchonline.theory import solve
 
-N = 1000
-TIMES = np.linspace(0, 50, 201)
+from .timing import Job, cpu_seconds, medians, print_header, print_row
 
-Modules = tuple[to.Student, to.Teacher | to.EnsembleTeachers]
+N, TIMES = 1000, np.linspace(0, 50, 201)
+ETA, MEMBERS, COSINE, MUTUAL_COSINE = 0.2, 10, 0.7, 0.49
 
 
 @dataclass(frozen=True)
@@ -30,86 +26,61 @@ class Margin(to.Rule):
         return self.eta * s.target * (s.target * s.field <= self.kappa)
 
 
-@dataclass(frozen=True)
-class SignError(to.Rule):
-    eta: float
-
-    def modulation(self, s: to.Signals) -> Tensor:
-        return self.eta * to.sgn(s.target - s.output)
-
-
-class Reinforce(to.Rule):
-    def modulation(self, s: to.Signals) -> Tensor:
-        chance = torch.sigmoid(s.field)
-        action = (s.rand(1) < chance).to(chance)
-        return (2 * action - 1) * s.target * (action - chance)
-
-
-class Window(to.Rule):
-    def modulation(self, s: to.Signals) -> Tensor:
-        return (s.target - s.output) * ((s.field - 1.15).abs() < 0.001)
-
-
 def modules(
     units: int = 1,
     activation: str = "sign",
     readout: str | None = None,
     members: int = 0,
     noise_var: float = 0.0,
-) -> Modules:
-    teacher = to.Teacher(
-        N, units, activation=activation, readout=readout, orthonormal=True, noise_var=noise_var
-    )
-    shown = (
-        to.EnsembleTeachers(teacher, members, 0.7, 0.49, noise_var=noise_var)
-        if members
-        else teacher
-    )
-    return to.Student(N, units, activation=activation, readout=readout), shown
+) -> tuple[to.Student, to.Teacher | to.EnsembleTeachers]:
+    like = {"activation": activation, "readout": readout}
+    truth = to.Teacher(N, units, **like, orthonormal=True, noise_var=noise_var)
+    shown = to.EnsembleTeachers(truth, members, COSINE, MUTUAL_COSINE) if members else truth
+    return to.Student(N, units, **like), shown
 
 
-def jobs() -> Iterator[tuple[str, Modules, to.Rule, bool]]:
-    """A name, the modules, the rule, and whether it has analytic averages."""
-    yield "Hebbian, K = 10", modules(members=10), to.Hebbian(1), True
-    yield "perceptron, K = 10", modules(members=10), to.PerceptronRule(0.2), True
-    yield "perceptron, K = 1", modules(), to.PerceptronRule(1), True
-    yield "AdaTron, K = 10", modules(members=10), to.AdaTron(1), True
-    yield "linear, K = 10", modules(1, "linear", None, 10, 0.1), to.GradientRule(0.3), True
-    yield "margin, K = 10", modules(members=10), Margin(0.5, 0.4), False
-    yield "optimal", modules(), to.OptimalRule(), False
-    yield "REINFORCE", modules(), Reinforce(), False
-    yield "sign error", modules(1, "linear"), SignError(0.3), False
-    yield "narrow window", modules(1, "linear"), Window(), False
-    yield "SNP, M = 3", modules(3, "linear"), to.SNP(0.1, 0.01), True
-    yield "DNP, M = 8", modules(8, "linear"), to.DNP(0.1, 0.01), True
-    yield "perceptron, M = 3", modules(3), to.PerceptronRule(1), True
-    yield "erf committee, 2 units", modules(2, "erf", "sum", 0, 0.01), to.GradientRule(1), True
-    both_layers = to.GradientRule(1, readout_eta=1)
-    yield "the same, both layers", modules(2, "erf", "sum", 0, 0.01), both_layers, True
+def by_hand() -> np.ndarray:
+    """eps_g of the perceptron rule under the ensemble, from Q = 1 and no overlap with a teacher."""
+    mean_cosine, rate = (1 + (MEMBERS - 1) * MUTUAL_COSINE) / MEMBERS, ETA / math.sqrt(2 * math.pi)
+
+    def change(_: float, overlaps: np.ndarray) -> list[float]:
+        with_truth, with_member, Q = overlaps
+        l = math.sqrt(Q)
+        cosine = with_member / l
+        growth = 2 * rate * l * (cosine - 1) + ETA**2 * math.acos(cosine) / math.pi
+        return [rate * (COSINE - with_truth / l), rate * (mean_cosine - cosine), growth]
+
+    R, _, Q = solve_ivp(change, TIMES[[0, -1]], [0, 0, 1], t_eval=TIMES, rtol=1e-8, atol=1e-10).y
+    return np.arccos(R / np.sqrt(Q)) / np.pi
 
 
-def timed(
-    student: to.Student, teacher: to.Teacher | to.EnsembleTeachers, rule: to.Rule, method: str
-) -> tuple[xr.Dataset, float]:
-    start = time.process_time()
-    curve = solve(student, teacher, rule, TIMES, method=method)
-    return curve, time.process_time() - start
+def jobs() -> Iterator[tuple[str, Job, str]]:
+    """A name, the job, and the method of its averages."""
+    perceptron = *modules(members=MEMBERS), to.PerceptronRule(ETA)
+    yield "perceptron, K = 10", perceptron, "numeric"
+    yield "a user's margin rule, K = 10", (*modules(members=MEMBERS), Margin(0.5, 0.4)), "numeric"
+    yield "`OptimalRule`", (*modules(), to.OptimalRule()), "numeric"
+    for method in ("analytic", "numeric"):
+        yield "DNP, M = 8", (*modules(8, "linear"), to.DNP(0.1, 0.01)), method
+    for method in ("analytic", "numeric"):
+        yield "erf committee, 2 units", (*modules(2, "erf", "sum"), to.GradientRule(1)), method
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    timed(*modules(2), to.Hebbian(1), "numeric")  # imports SciPy
-    print(f"{'':24}{'analytic':>10}{'numeric':>10}{'estimate':>10}{'error':>10}")
-    for name, (student, teacher), rule, has_entry in jobs():
-        numeric, seconds = timed(student, teacher, rule, "numeric")
-        analytic_time = error = "-"
-        if has_entry:
-            exact, exact_seconds = timed(student, teacher, rule, "analytic")
-            analytic_time = f"{exact_seconds:.2f} s"
-            error = f"{np.abs(numeric.eps_g - exact.eps_g).max().item():.0e}"
-        estimate = numeric.attrs["error_estimate"]
-        print(f"{name:24}{analytic_time:>10}{seconds:8.2f} s{estimate:10.0e}{error:>10}")
+    student, teachers = modules(members=MEMBERS)
+    ours = partial(to.theory.solve, student.initialize(teachers), teachers, to.PerceptronRule(ETA))
+    distance = np.abs(ours(TIMES).eps_g.values - by_hand()).max()
+    theirs, seconds = medians(
+        partial(cpu_seconds, by_hand), partial(cpu_seconds, ours, TIMES), rounds=21
+    )
+    print_header("the README's theory", "CPU ms")
+    print_row("its three equations, by hand in `solve_ivp`", f"{theirs * 1e3:.1f}")
+    print_row("`theory.solve`", f"{seconds * 1e3:.1f} ({seconds / theirs:.1f}×)")
+    print(f"\nThe two curves of `eps_g` differ by at most {distance:.0e}.\n")
 
-
-if __name__ == "__main__":
-    main()
+    print_header("theory", "averages", "CPU ms", "error estimate")
+    for name, job, method in jobs():
+        solve = partial(to.theory.solve, *job, TIMES, method=method)
+        estimate = solve().attrs["error_estimate"]
+        (seconds,) = medians(partial(cpu_seconds, solve))
+        print_row(name, method, f"{seconds * 1e3:,.0f}", f"{estimate:.0e}")
