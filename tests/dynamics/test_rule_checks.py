@@ -129,7 +129,7 @@ BAD = {
     "row": (lambda s: s.target * s.field[0], "over the batch"),
     "keepdim": (lambda s: s.field.sum(-1) * s.target, "keepdim=True"),
     "narrow": (lambda s: s.target[..., :1], r"shape of s.field, here \[13, 3\]; got \[13, 1\]"),
-    "no return": (lambda s: None, "got NoneType"),
+    "no return": (lambda s: None, "Is a `return` missing"),
     "nan": (lambda s: s.field.sqrt(), "NaN.*clamp"),
     "1/t": (lambda s: s.target / s.t, "infinity.*t = 0"),
     "nan parameter": (Margin(1.0, math.nan), "kappa is NaN"),
