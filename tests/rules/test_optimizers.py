@@ -1,7 +1,6 @@
 """A user's optimiser takes the steps that it takes in a plain torch loop, or is refused."""
 
 import copy
-import itertools
 
 import numpy as np
 import pytest
@@ -91,7 +90,7 @@ def test_each_replica_goes_on_as_in_a_plain_loop(optimizer, tmp_path, without_pi
         (lambda self, p: p.sub_(p.mean(0)), "mix the replicas"),
         (lambda self, p: p.sub_(p.square().sum(-1).max()), "mix the replicas"),
         (lambda self, p: p[0].zero_(), "mix the replicas"),
-        (lambda self, p: next(self.counter), "self.counter, which holds a count"),
+        (lambda self, p: next(self.counter), "self.counter, which holds a range_iterator"),
         (lambda self, p: self.array.fill(1), "self.array, which holds a ndarray"),
         (lambda self, p: setattr(self, "cache", {p: 1}), "self.cache"),
         (lambda self, p: self.state[p].update(view=p.data), "copies of tensors"),
@@ -101,7 +100,7 @@ def test_what_cannot_be_right_is_refused_however_late_it_comes(late, message):
     class Late(torch.optim.SGD):
         def __init__(self, params):
             super().__init__(params, lr=0.01)
-            self.steps, self.counter, self.array = 0, itertools.count(), np.zeros(2)
+            self.steps, self.counter, self.array = 0, iter(range(9)), np.zeros(2)
 
         def step(self):
             super().step()

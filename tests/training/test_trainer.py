@@ -31,7 +31,10 @@ def test_the_variables_and_their_dimensions():
         "R_BJ": ("member",),
         "eps_watch": ("watched",),
     }
-    assert set(result.theory) == set(result.simulation) - {"eps_test"} | {"eps_g_error"}
+    assert set(result.theory) == set(result.simulation) - {"eps_test"} | {
+        "eps_g_error",
+        "eps_watch_error",
+    }
     assert result.simulation.eps_g.dims == ("replica", "t") and result.theory.eps_g.dims == ("t",)
     assert np.array_equal(result.theory.t, np.arange(201) / 100)
     assert (result.seed, result.log_dir, result.theory_note) == (1, None, None)

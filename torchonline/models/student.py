@@ -184,6 +184,7 @@ class Student(Perceptron):
             )
         with torch.inference_mode(self.weight.is_inference()), torch.no_grad():
             self.weight.copy_(lengths * rows)
+        self._drawn_from = None  # its start is now the user's choice
         return self
 
     def _free_directions(self, count: int, teachers: Tensor) -> Tensor:
