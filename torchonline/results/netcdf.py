@@ -20,7 +20,7 @@ _TAIL = len(_MARK) + hashlib.sha256().digest_size
 _WITHOUT_LABELS = "This is a netCDF dimension but not a netCDF variable."  # as the format words it
 
 
-def to_bytes(attributes: Mapping[str, object], groups: Mapping[str, xr.Dataset]) -> memoryview:
+def to_bytes(attributes: Mapping[str, object], groups: Mapping[str, xr.Dataset]) -> bytes:
     """Write the file with h5py: `to_netcdf` cannot set the layout, and h5netcdf is slow."""
     import h5py
 
@@ -34,7 +34,7 @@ def to_bytes(attributes: Mapping[str, object], groups: Mapping[str, xr.Dataset])
     digest = hashlib.sha256(content.getbuffer()).digest()
     content.seek(0, io.SEEK_END)
     content.write(_MARK + digest)
-    return content.getbuffer()
+    return content.getvalue()
 
 
 def _write_group(group: Any, dataset: xr.Dataset, free_ids: Iterator[int]) -> None:

@@ -47,7 +47,7 @@ def write_picture(
             make().savefig(png, format="png", dpi=_DPI, pil_kwargs=_QUICKLY, **options)
         show(png.getvalue())
         if own_files.may_write(path, own_files.PICTURE):
-            write_atomically(path, png.getbuffer())
+            write_atomically(path, png.getvalue())
             return
         cause, fix = "it is a file of yours", "Rename that file."
     except Exception as error:  # the user's Matplotlib settings can make it fail in many ways

@@ -115,7 +115,7 @@ def write_checkpoint(path: Path, run: Run, has_ended: bool) -> None:
     )
     header, buffer = {"format_version": FORMAT_VERSION, "torchonline": __version__}, io.BytesIO()
     torch.save(header | tree_map_only(Tensor, lambda x: x.cpu(), vars(checkpoint)), buffer)
-    write_atomically(path, buffer.getbuffer())
+    write_atomically(path, buffer.getvalue())
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
