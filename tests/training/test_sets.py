@@ -267,3 +267,16 @@ def test_a_replica_has_the_same_set_with_any_threads_points_and_other_replicas()
         assert run(2, 3, 41).identical(run(1, 5, 1))
     finally:
         torch.set_num_threads(threads)
+
+
+def test_the_theory_restarts_from_readouts_that_differ_between_the_replicas():
+    """Each set is one example, whose label the replica's bias learns. The weights stay 0."""
+    teacher = to.Teacher(400, activation="linear", orthonormal=True)
+    student = to.Student(400, head=to.Bias(0.0)).initialize(teacher, Q=0)
+    rule = to.GradientRule(0.0, readout_eta=1.0)
+    trainer = to.Trainer(student, teacher, rule, inputs=to.TrainingSet(1), replicas=4, seed=0)
+    biases = trainer.fit(3, times=2).simulation.readout.values[:, -1, 0]
+    result = trainer.fit(3.5, times=[3.5], inputs="gaussian")
+    assert result.theory.eps_g[-1].item() == pytest.approx(
+        (1 + np.mean(biases**2) / np.e) / 2, 1e-3
+    )

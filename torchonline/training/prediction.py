@@ -224,8 +224,14 @@ class Prediction:
                 "the replicas differ, and the theory has not followed them so far. Use replicas=1, "
                 "or start a new Trainer from the student"
             )
-        has_exponents = replicas.exponents is not None and bool(replicas.exponents.any())
-        if (is_same and before.kind == model.inputs.kind) or has_exponents:
+        exponents, are_alike = replicas.exponents, is_same and before.kind == model.inputs.kind
+        is_held = exponents is not None and bool(exponents.nan_to_num(1, 0, 0).any())
+        if is_held and not are_alike and replicas.replicas > 1:
+            raise NoTheory(
+                "the replicas may differ, and are too short for their overlaps to be averaged. Use "
+                "replicas=1"
+            )
+        if are_alike or is_held:
             classes = [ReplicaClass(everyone, _state_of_replica_0(replicas))]
         else:
             classes = _measured_classes(model, replicas, sorts=method == "auto")
@@ -266,7 +272,7 @@ def first_state(model: Model, weight: Tensor, starts: Starts) -> TheoryState:
 
 
 def _measured_classes(model: Model, replicas: EngineStart, sorts: bool) -> list[ReplicaClass]:
-    """The replicas as they are now: in one class, or if `sorts` in classes with similar overlaps.
+    """The replicas as they are now: in one class, or if `sorts` in classes of similar ones.
 
     One class can mislead: where the replicas' units have specialised in different orders, their
     mean overlaps lie on a plateau that all of them have left.
@@ -275,7 +281,7 @@ def _measured_classes(model: Model, replicas: EngineStart, sorts: bool) -> list[
     scalars = replicas.scalars.expand(replicas.replicas, -1).cpu().numpy()
     classes = [ReplicaClass(np.arange(len(scalars)), TheoryState.of(weight, model.inputs.spectrum))]
     if sorts and len(weight) > 1:
-        classes = classes_of(model, weight, classes[0])
+        classes = classes_of(model, weight, classes[0], scalars)
     return [x._replace(start=replace(x.start, scalars=scalars[x.members].mean(0))) for x in classes]
 
 

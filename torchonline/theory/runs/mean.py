@@ -149,11 +149,14 @@ class _ScoredClass(NamedTuple):
     scores: np.ndarray  # [members, overlaps]: see `_scores`
 
 
-def classes_of(model: Model, weight: Tensor, whole: ReplicaClass) -> list[ReplicaClass]:
+def classes_of(
+    model: Model, weight: Tensor, whole: ReplicaClass, scalars: np.ndarray | None = None
+) -> list[ReplicaClass]:
     """Sort the starts `weight`, `[replicas, rows, N]`, into classes. Replica 0 is in the first.
 
     `whole` is the class of all. Independent draws of random weights stay one class. Otherwise the
-    class that differs most is cut in two, again and again.
+    class that differs most is cut in two, again and again. `scalars` has each replica's θ, where
+    those differ too.
     """
     spectrum = model.inputs.spectrum
     rows = torch.cat([weight[:, model.student_rows], weight[:, model.teacher_rows]], 1)
@@ -165,7 +168,12 @@ def classes_of(model: Model, weight: Tensor, whole: ReplicaClass) -> list[Replic
 
     def scored(members: np.ndarray) -> _ScoredClass:
         own = rows if len(members) == len(rows) else rows[torch.from_numpy(members)]
-        return _ScoredClass(members, np.hstack([_scores(own, fixed, metric) for metric in metrics]))
+        scores = [_scores(own, fixed, metric) for metric in metrics]
+        if scalars is not None and scalars.any():
+            # Examples that are new to each replica scatter θ by about 1/√N of its size.
+            unit = (np.square(scalars).mean() / model.size) ** 0.5
+            scores.append(_beyond_chance(scalars[members] / unit))
+        return _ScoredClass(members, np.hstack(scores))
 
     classes = coarser = [first := scored(whole.members)]
     while len(classes) < _MOST_CLASSES:
@@ -206,7 +214,7 @@ def _scores(rows: Tensor, fixed: Tensor, metric: Tensor) -> np.ndarray:
     They are those of each row's deviation from the mean: with the mean, with `fixed`, and with the
     other deviations. Chance is what a uniformly random direction of the same length would give.
     """
-    count, units, size = rows.shape
+    _, units, size = rows.shape
     rest = rows - (mean := rows.mean(0))
     spreads = rest.square().sum(-1).mean(0).sqrt()
     spreads = torch.where(spreads > _ROUNDING * mean.norm(dim=1), spreads, torch.inf)
@@ -215,9 +223,13 @@ def _scores(rows: Tensor, fixed: Tensor, metric: Tensor) -> np.ndarray:
     along = (rest @ directions.T).flatten(1) * size**0.5
     i, j = torch.triu_indices(units, units)
     among = (rest * metric @ rest.mT)[:, i, j] * size / (2**0.5 * metric.norm())
-    scores = torch.cat([along, among], 1).cpu().numpy()
-    scores -= scores.mean(0)
-    return scores[:, scores.std(0) > max(2, 1 + 4 / count**0.5)]
+    return _beyond_chance(torch.cat([along, among], 1).cpu().numpy())
+
+
+def _beyond_chance(scores: np.ndarray) -> np.ndarray:
+    """The centred columns of `scores` that vary more than standard normals would."""
+    scores = scores - scores.mean(0)
+    return scores[:, scores.std(0) > max(2, 1 + 4 / len(scores) ** 0.5)]
 
 
 def _excess(scores: np.ndarray) -> float:
