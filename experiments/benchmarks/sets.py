@@ -60,6 +60,7 @@ def main() -> None:
 
     print("\n| rows of 500 float32 | MiB | replicas | MiB added to the peak |\n|---|---|---|---|")
     for rows, replicas in ((20_000, 1), (200_000, 1), (200_000, 64)):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        # A spawned process would inherit this one's peak, which would hide its own.
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
             peak = pool.apply(peak_megabytes, (rows, replicas))
         print(f"| {rows:,} | {rows * 2000 / 2**20:,.0f} | {replicas} | {peak:,.0f} |", flush=True)
