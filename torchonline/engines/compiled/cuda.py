@@ -130,10 +130,21 @@ def _steps_apart(
 ) -> int:
     """How many steps differ by more than rounding. Each array is `[example, replica, number]`."""
 
+    def rows_of(numbers: np.ndarray) -> np.ndarray:
+        at = spec.layout[0]
+        return numbers[..., at.start : at.stop].reshape(*numbers.shape[:2], spec.rows, -1)
+
+    # Where P is singular, rounding chooses among the factors of one Gram matrix. Drifting rows then
+    # turn along the chosen factor, and so agree only in law until P has its full rank.
+    is_compared = np.ones((*before.shape[:2], spec.rows, 1), bool)
+    if drifting := spec.row_layout.drifting:
+        finite = np.nan_to_num(rows_of(before)[..., spec.basis :], posinf=0, neginf=0)
+        sizes = np.linalg.svdvals(finite)
+        is_compared[sizes[..., -1] <= 1e-7 * sizes[..., 0], drifting.start :] = False
+
     def parts(numbers: np.ndarray) -> list[np.ndarray]:
-        rows, *others = (numbers[..., at.start : at.stop] for at in spec.layout[:4])
-        rows = rows.reshape(*rows.shape[:2], spec.rows, -1)
-        # Where P is singular, rounding chooses among the factors of one Gram matrix.
+        rows = np.where(is_compared, rows_of(numbers), 0)
+        others = (numbers[..., at.start : at.stop] for at in spec.layout[1:4])
         P = rows[..., spec.basis :]
         return [rows[..., : spec.basis], P @ P.mT, *others]
 
