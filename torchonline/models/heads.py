@@ -6,7 +6,7 @@ since each replica has its own. It is None for a head that has none.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -293,12 +293,14 @@ class ModuleHead(Head):
             output = self.respond(leaves[0], None if readout is None else leaves[1])
 
         def backward(error: Tensor) -> tuple[Tensor, Tensor]:
-            found: Any = [torch.zeros_like(x) for x in given]
+            found: Sequence[Tensor]
             if output.requires_grad:
                 error = error.to(output.dtype).expand_as(output)
                 found = torch.autograd.grad(
                     output, leaves, error, retain_graph=True, materialize_grads=True
                 )
+            else:
+                found = [torch.zeros_like(x) for x in given]
             return found[0], field[..., :0] if readout is None else found[1].to(field.dtype)
 
         return backward
