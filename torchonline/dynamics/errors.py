@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._support.division import safe_divide
 from .._support.gaussian import closed_forms
 from .._support.gaussian.closed_forms import GaussianField
 from .._support.gaussian.responses import CurveMoments
 from ..models.clusters import Mixture
 from .network import Network
-from .state import State, dot, gram, safe_divide, squares
+from .state import State, dot, gram, squares
 
 
 def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._support.division import safe_divide
 from . import observables
 from .divergence import largest_squares
 from .groups import by_learner, with_learners_at, without_learners
@@ -17,7 +18,7 @@ from .mean_errors import mean_errors
 from .model import Model
 from .network import Network
 from .padding import with_axes
-from .state import State, dot, gram, safe_divide, scaled, squares
+from .state import State, dot, gram, scaled, squares
 from .task import Task
 from .variables import ERROR_SUFFIX, Values, error_variables, is_built_in
 from .vote import voters_errors

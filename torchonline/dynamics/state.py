@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .._support.division import safe_divide
+
 
 @dataclass  # not frozen, which would make each of the theory's many states slow to build
 class State:
@@ -70,11 +72,6 @@ def split_coordinates(coordinates: np.ndarray, kept: int) -> tuple[np.ndarray, n
     """The first `kept` coordinates of each row, and the Gram matrix of the others."""
     rest = np.ascontiguousarray(coordinates[..., kept:])
     return coordinates[..., :kept].copy(), gram(rest, rest)
-
-
-def safe_divide(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
-    """top / bottom, and 0 where bottom is 0."""
-    return top / np.where(bottom == 0, np.inf, bottom)
 
 
 def square_root(covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from .._support.division import safe_divide
 from ..dynamics.model import Model
-from ..dynamics.state import safe_divide
 from .modal.coordinates import noiseless_spikes
 from .trajectory import TheoryState, Trajectory
 

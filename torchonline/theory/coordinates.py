@@ -13,13 +13,14 @@ from typing import Self
 import numpy as np
 import torch
 
+from .._support.division import safe_divide
 from ..dynamics import layout
 from ..dynamics.integrals.means import ADAPTIVE, Sampling
 from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state, measure, teacher_coordinates
 from ..dynamics.model import Model
 from ..dynamics.span import Span
-from ..dynamics.state import State, dot, gram, safe_divide, scaled, split_coordinates, squares
+from ..dynamics.state import State, dot, gram, scaled, split_coordinates, squares
 from ..dynamics.variables import BUILT_IN_ERROR, ERROR_SUFFIX, Values, error_name
 from .averages.base import Accuracy, Averages, Moments
 from .budget import Budget

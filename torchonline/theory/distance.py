@@ -6,11 +6,12 @@ from functools import cache, cached_property
 import numpy as np
 import torch
 
+from .._support.division import safe_divide
 from ..dynamics.errors import output_matrix
 from ..dynamics.measures import learner_state
 from ..dynamics.model import Model
 from ..dynamics.network import Network
-from ..dynamics.state import State, dot, safe_divide, square_root, squares
+from ..dynamics.state import State, dot, square_root, squares
 from ..dynamics.task import Task
 
 _FLOAT64_ANGLE = 1e-13

@@ -12,9 +12,10 @@ from typing import Self
 
 import numpy as np
 
+from .._support.division import safe_divide
 from ..dynamics.divergence import diverged_since
 from ..dynamics.model import Model
-from ..dynamics.state import State, safe_divide
+from ..dynamics.state import State
 from .averages.base import Accuracy, Averages, Moments
 from .averages.method import AveragingMethod, ModelAverages, probes_of
 from .budget import Budget

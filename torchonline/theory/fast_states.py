@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from .._support.division import safe_divide
 from .._support.gaussian import cubature
-from ..dynamics.state import State, safe_divide
+from ..dynamics.state import State
 from .averages.clouds import Cloud
 from .averages.probe import RuleProbe
 from .averages.sequences import EpisodeCloud, SequenceProbe

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._support.division import safe_divide
 from ..dynamics.state import State, scaled
 from .averages.base import Accuracy
 from .coordinates import LEAST_Q, shrunk
-from .distance import safe_divide
 from .equations import Equations
 
 HELD_BELOW = 1e-190  # a row that is pushed above this Q has forgotten how short it was

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._support.division import safe_divide
 from ..compiler.proportions import ProportionProver
 from ..dynamics.layout import Role
 from ..dynamics.model import Model
-from ..dynamics.state import State, safe_divide, scaled, squares
+from ..dynamics.state import State, scaled, squares
 from .averages.base import Averages
 from .averages.probe import RuleProbe
 from .budget import Doubt

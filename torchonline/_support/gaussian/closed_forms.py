@@ -7,14 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..division import safe_divide
 from .adaptive import normal_density
 
 _FAR = 40.0  # standard deviations, beyond which float64 sees no tail
-
-
-def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    """top / bottom, and 0 where `bottom` is 0."""
-    return top / np.where(bottom == 0, np.inf, bottom)
 
 
 def closed_form(g: str, h: str, uu: np.ndarray, vv: np.ndarray, uv: np.ndarray) -> np.ndarray:
@@ -30,9 +26,9 @@ def closed_form(g: str, h: str, uu: np.ndarray, vv: np.ndarray, uv: np.ndarray) 
     u_spread, v_spread = np.sqrt(uu + (g == "erf")), np.sqrt(vv + (h == "erf"))
     u_steps, v_steps = g in ("sign", "erf"), h in ("sign", "erf")
     if u_steps and v_steps:
-        value = 2 / np.pi * np.arcsin(np.clip(ratio(uv, u_spread * v_spread), -1, 1))
+        value = 2 / np.pi * np.arcsin(np.clip(safe_divide(uv, u_spread * v_spread), -1, 1))
     elif u_steps or v_steps:
-        value = half * np.sqrt(2 / np.pi) * ratio(uv, u_spread if u_steps else v_spread)
+        value = half * np.sqrt(2 / np.pi) * safe_divide(uv, u_spread if u_steps else v_spread)
     else:
         value = half * uv
     if h == "sign":  # a field that is always 0 has the sign 1, which leaves the mean of g
@@ -56,7 +52,7 @@ class GaussianField(NamedTuple):
         """The mean in standard deviations, never 0. A field that is always 0 counts as positive."""
         deviation = np.sqrt(self.variance)
         margin = np.where(deviation == 0, np.where(self.mean < 0, -_FAR, _FAR), 0)
-        margin = (margin + ratio(self.mean, deviation)).clip(-_FAR, _FAR)
+        margin = (margin + safe_divide(self.mean, deviation)).clip(-_FAR, _FAR)
         return np.where(np.abs(margin) < 1e-100, 1e-100, margin)
 
 
@@ -78,7 +74,7 @@ def closed_product(
 
     u, v = u.widened(name), v.widened(name)
     h, k, u_spread, v_spread = u.margin, v.margin, np.sqrt(u.variance), np.sqrt(v.variance)
-    cosine = ratio(covariance, u_spread * v_spread).clip(-1, 1)
+    cosine = safe_divide(covariance, u_spread * v_spread).clip(-1, 1)
     # A rounding error in a cosine of 1 would grow to its square root.
     cosine = np.where((covariance == u.variance) & (covariance == v.variance), 1.0, cosine)
     sine = np.maximum(np.sqrt((1 - cosine) * (1 + cosine)), 1e-150)

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ...dynamics.integrals.means import Sampling
 from ...dynamics.mean_errors import integrates_errors
-from ...dynamics.state import State, safe_divide
+from ...dynamics.state import State
 from ...dynamics.variables import Values, error_variables, is_built_in, is_numerical_error
 from ..convergence import JUDGED
 from ..coordinates import Coordinates

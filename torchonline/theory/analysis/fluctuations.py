@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ...dynamics.integrals.means import Sampling
 from ...dynamics.mean_errors import integrates_errors
 from ...dynamics.measures import in_teachers_basis
 from ...dynamics.model import Model
-from ...dynamics.state import State, safe_divide
+from ...dynamics.state import State
 from ...dynamics.variables import SPREAD_SUFFIX, Values
 from ..averages.base import Averages
 from ..averages.method import AveragingMethod

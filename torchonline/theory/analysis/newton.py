@@ -9,8 +9,9 @@ from functools import partial
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ...dynamics.layout import Role
-from ...dynamics.state import State, safe_divide, squares
+from ...dynamics.state import State, squares
 from ..coordinates import Coordinates
 from ..distance import along_and_across, unit_rows
 from ..equations import Equations

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..._support.division import safe_divide
 from ..._support.matching import MatchTensors
 from ...dynamics.errors import output_matrix
 from ...dynamics.lesson import Lesson
-from ...dynamics.state import State, gram, safe_divide, squares
+from ...dynamics.state import State, gram, squares
 from ...rules import (
     DNP,
     SNP,

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ..._support.gaussian.adaptive import (
     IntegrandValues,
     PanelNodes,
@@ -20,7 +21,7 @@ from ..._support.gaussian.adaptive import (
 )
 from ..._support.gaussian.closed_forms import GaussianField
 from ...dynamics.errors import output_matrix
-from ...dynamics.state import State, gram, safe_divide, squares
+from ...dynamics.state import State, gram, squares
 from ..budget import NoTheory
 from ..distance import along_and_across, unit_rows
 from .base import Averages, ClusterTable, Moments, QuadratureSpec

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._support.division import safe_divide
 from ..._support.gaussian import cubature
 from ...dynamics.lesson import Views
 from ...dynamics.model import Model
-from ...dynamics.state import State, dot, gram, safe_divide, squares
+from ...dynamics.state import State, dot, gram, squares
 from ...rules import AdaTron, Hebbian, PerceptronRule
 from ..budget import NoTheory
 from ..distance import angles_between, unit_rows

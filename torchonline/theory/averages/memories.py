@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ..._support.gaussian import cubature
 from ...compiler import trace
 from ...compiler.margins import MarginAnalysis
 from ...dynamics.lesson import initial_memory
-from ...dynamics.state import State, safe_divide
+from ...dynamics.state import State
 from ..budget import EndsEarly, NoTheory
 from .fields import FieldMap
 from .sequences import LessonInputs, SequenceLearner, SequenceSource

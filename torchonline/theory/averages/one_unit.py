@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ..._support.gaussian.adaptive import (
     IntegrandValues,
     PanelNodes,
@@ -12,7 +13,7 @@ from ..._support.gaussian.adaptive import (
     totals,
 )
 from ..._support.gaussian.roots import even_grid
-from ...dynamics.state import State, safe_divide, squares
+from ...dynamics.state import State, squares
 from ..budget import NoTheory
 from ..distance import along_and_across, unit_rows
 from .base import Moments, QuadratureSpec

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._support.division import safe_divide
 from ..._support.gaussian.adaptive import Unresolved
 from ..._support.gaussian.roots import Cuts, LineFunctions, find_cuts, joined
 from ...compiler import CannotCompile, primitives, trace
@@ -16,7 +17,7 @@ from ...dynamics.example import Example, Update
 from ...dynamics.learner import Turn
 from ...dynamics.lesson import Lesson
 from ...dynamics.model import Model
-from ...dynamics.state import State, dot, gram, safe_divide, square_root, squares
+from ...dynamics.state import State, dot, gram, square_root, squares
 from ...rules.wrappers import innermost
 from ..budget import Budget, NoTheory
 from ..distance import Distance

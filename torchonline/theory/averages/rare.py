@@ -11,7 +11,8 @@ import math
 
 import numpy as np
 
-from ...dynamics.state import State, safe_divide, squares
+from ..._support.division import safe_divide
+from ...dynamics.state import State, squares
 from .probe import RANDOM, RuleProbe
 from .runner import Parts
 from .sequences import EpisodeCloud, SequenceLearner, SequenceProbe, SequenceSource

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ..._support.gaussian.orthants import Orthants
 from ...dynamics.errors import output_matrix
 from ...dynamics.lesson import Lesson
-from ...dynamics.state import State, safe_divide, square_root, squares
+from ...dynamics.state import State, square_root, squares
 from ...rules import GradientRule
 from .base import Averages, Moments
 from .probe import RuleProbe

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ..._support.gaussian import cubature
 from ...dynamics.lesson import Views
 from ...dynamics.model import Model
-from ...dynamics.state import State, gram, safe_divide
+from ...dynamics.state import State, gram
 from ..budget import NoTheory
 from .base import Moments, Visits
 from .clouds import roughness_on_points

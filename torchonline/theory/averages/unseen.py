@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ..._support.gaussian.adaptive import (
     IntegrandValues,
     PanelNodes,
@@ -19,7 +20,7 @@ from ..._support.gaussian.adaptive import (
     totals,
 )
 from ..._support.gaussian.roots import even_grid
-from ...dynamics.state import State, dot, safe_divide, squares
+from ...dynamics.state import State, dot, squares
 from ..distance import unit_rows
 from .base import Visits
 from .clouds import Cloud, SobolAverages

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...dynamics.state import safe_divide
+from ..._support.division import safe_divide
 from ...models.covariance import Levels
 
 _RATIO = 4.0  # of the distances from an end of the spectrum to a bin's two edges

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._support.division import safe_divide
 from ...dynamics.divergence import diverged_since
 from ...dynamics.errors import output_matrix
 from ...dynamics.measures import measure
 from ...dynamics.model import Model
 from ...dynamics.padding import with_axes
 from ...dynamics.span import Span
-from ...dynamics.state import State, gram, safe_divide
+from ...dynamics.state import State, gram
 from ...dynamics.variables import Values
 from ..averages.analytic import unwrapped
 from ..trajectory import TheoryState, Trajectory

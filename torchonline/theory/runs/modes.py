@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..._support.division import safe_divide
 from ...dynamics.integrals.means import COMPARING
 from ...dynamics.measures import for_comparing, measure
 from ...dynamics.model import Model
 from ...dynamics.padding import with_axes
-from ...dynamics.state import State, safe_divide, scaled
+from ...dynamics.state import State, scaled
 from ...dynamics.variables import error_variables
 from ..averages.base import Averages, Moments
 from ..budget import WORK, Budget
