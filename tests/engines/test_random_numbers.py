@@ -6,8 +6,9 @@ from problems import assert_mean, fit, single
 from scipy import stats
 
 import torchonline as to
-from torchonline.compiler.code import I64, Array, Code
+from torchonline.compiler.code import Code
 from torchonline.compiler.cpu import CpuKernel, aligned_zeros
+from torchonline.compiler.lanes import I64, Array
 from torchonline.engines.compiled.random_numbers import (
     BLOCK,
     DrawCounts,

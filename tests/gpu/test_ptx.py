@@ -13,7 +13,8 @@ from emulation import assembled
 
 import torchonline as to
 from torchonline.compiler import cpu, cuda, primitives
-from torchonline.compiler.code import F64, Array, Code, Lanes
+from torchonline.compiler.code import Code
+from torchonline.compiler.lanes import F64, Array, Lanes
 from torchonline.engines.compiled import cuda as fused
 from torchonline.engines.compiled.spec import make_spec
 

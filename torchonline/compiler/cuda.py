@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .code import ENTRY, I32, I64, Code, Lanes
+from .code import ENTRY, Code
 from .cpu import LLVM_LOCK
+from .lanes import I32, I64, Lanes
 from .program import CannotCompile
 
 _OLDEST_CARD = "sm_70"  # the driver translates PTX for any newer one

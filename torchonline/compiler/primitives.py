@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .code import (
+from .code import Code
+from .lanes import (
     F32,
     F64,
     I64,
     Array,
-    Code,
     Index,
     Lanes,
     constant,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..compiler.code import Lanes
+from ..compiler.lanes import Lanes
 
 Bits = TypeVar("Bits", Lanes, Tensor)
 GOLDEN = 0x9E3779B97F4A7C15

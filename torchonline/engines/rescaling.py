@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import CannotCompile, trace
-from ..compiler.code import Array, Index, Lanes, library, where
+from ..compiler.lanes import Array, Index, Lanes, library, where
 from ..compiler.proportions import ScalingProver
 from ..dynamics.layout import Role, RowBlock, as_slice
 from ..dynamics.model import Model

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.code import F64, Array, Index, Lanes, constant, fma, where
+from ..compiler.lanes import F64, Array, Index, Lanes, constant, fma, where
 
 REJOIN_PERIOD = 4  # examples; in so few, no instability takes a rounding error past _ROUNDING
 _ROUNDING = 1e-13  # as a share of a row's length

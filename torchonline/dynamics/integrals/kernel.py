@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...compiler import Program, cpu, primitives
-from ...compiler.code import F64, I64, Array, Code, Lanes, LoopVariable, where
+from ...compiler.code import Code, LoopVariable
+from ...compiler.lanes import F64, I64, Array, Lanes, where
 from ...compiler.tracer import trace_function
 
 _LONGEST_UNROLLED = 1500  # instructions. More take long to compile.

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ...compiler.code import F64, I64, Array, Code, Index, Lanes, constant, fma, sqrt, where
+from ...compiler.code import Code
+from ...compiler.lanes import F64, I64, Array, Index, Lanes, constant, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.layout import RowBlock
 from .overlap_step import HUGE, OverlapStep, is_valid_pivot

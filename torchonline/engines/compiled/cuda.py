@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...compiler import Program, cuda
-from ...compiler.code import F64, I64, Array, Code, Lanes, LoopVariable
+from ...compiler.code import Code, LoopVariable
+from ...compiler.lanes import F64, I64, Array, Lanes
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.model import Model
 from ..base import EngineStart

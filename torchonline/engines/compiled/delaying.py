@@ -8,8 +8,8 @@ only the fields that are yet to come, by s_k x_k · x_l. This changes nothing bu
 from collections.abc import Callable
 from functools import partial
 
-from ...compiler.code import F64, Array, Index, Lanes, constant, fma, smaller, sqrt, where
 from ...compiler.cpu import vector_lanes
+from ...compiler.lanes import F64, Array, Index, Lanes, constant, fma, smaller, sqrt, where
 from ...compiler.primitives import Slots
 from .appending import AppendingStep
 from .spec import DELAY

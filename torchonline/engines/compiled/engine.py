@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ...compiler import CannotCompile, Program, cpu, primitives
-from ...compiler.code import F64, Array, Code, Index, Lanes, fma
+from ...compiler.code import Code
 from ...compiler.cpu import aligned_zeros
+from ...compiler.lanes import F64, Array, Index, Lanes, fma
 from ...compiler.primitives import Slots
 from ...compiler.tracer import given_parts
 from ...dynamics.model import Model

@@ -15,15 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...compiler.code import (
+from ...compiler.code import Code, LoopVariable
+from ...compiler.lanes import (
     F32,
     I32,
     I64,
     Array,
-    Code,
     Index,
     Lanes,
-    LoopVariable,
     constant,
     fma,
     side_by_side,

@@ -17,19 +17,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ...compiler.code import (
-    F64,
-    Array,
-    Code,
-    Index,
-    Lanes,
-    LoopVariable,
-    constant,
-    fma,
-    smaller,
-    sqrt,
-    where,
-)
+from ...compiler.code import Code, LoopVariable
+from ...compiler.lanes import F64, Array, Index, Lanes, constant, fma, smaller, sqrt, where
 from ...compiler.program import consecutive
 from .overlap_step import TINY, OverlapStep, is_valid_pivot
 from .random_numbers import DrawCounts

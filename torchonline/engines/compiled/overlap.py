@@ -8,7 +8,8 @@ import torch
 
 from ..._support.reproducibility import stream_key
 from ...compiler import cpu
-from ...compiler.code import F64, I64, Array, Code, Lanes, LoopVariable, where
+from ...compiler.code import Code, LoopVariable
+from ...compiler.lanes import F64, I64, Array, Lanes, where
 from ...dynamics.model import Model
 from ...dynamics.state import State
 from ..base import EngineStart, EngineState, copied

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from ...compiler.code import F64, I64, Array, Code, Index, Lanes, constant, fma, sqrt, where
+from ...compiler.code import Code
+from ...compiler.lanes import F64, I64, Array, Index, Lanes, constant, fma, sqrt, where
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.layout import RowBlock
 from ..rescaling import rescale_in_kernel

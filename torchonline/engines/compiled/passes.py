@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
 
-from ...compiler.code import F64, I64, Array, Lanes, LoopVariable, constant, converted, fma
+from ...compiler.code import LoopVariable
+from ...compiler.lanes import F64, I64, Array, Lanes, constant, converted, fma
 
 _WIDTHS = (16, 4, 1)  # a pass uses each width in turn, on what is left of the row
 _MOST_UNROLLED_ROWS = 4

@@ -13,16 +13,15 @@ import numpy as np
 
 from ..._support.reproducibility import stream_key
 from ...compiler import cpu
-from ...compiler.code import (
+from ...compiler.code import Code, LoopVariable
+from ...compiler.lanes import (
     F32,
     F64,
     I32,
     I64,
     Array,
-    Code,
     Index,
     Lanes,
-    LoopVariable,
     constant,
     fma,
     library,

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...compiler import cpu
-from ...compiler.code import F32, I64, Array, Code, Lanes, LoopVariable
+from ...compiler.code import Code, LoopVariable
+from ...compiler.lanes import F32, I64, Array, Lanes
 from ...dynamics.example import Example
 from ...dynamics.lesson import Views
 from ...dynamics.model import Model

@@ -14,19 +14,8 @@ import torch
 from torch import Tensor
 
 from ...compiler import cpu
-from ...compiler.code import (
-    F32,
-    F64,
-    I64,
-    Array,
-    Code,
-    Index,
-    Item,
-    Lanes,
-    LoopVariable,
-    constant,
-    sqrt,
-)
+from ...compiler.code import Code, Item, LoopVariable
+from ...compiler.lanes import F32, F64, I64, Array, Index, Lanes, constant, sqrt
 from ...compiler.primitives import Registers
 from ...dynamics.example import Example
 from ...dynamics.layout import RowBlock

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from ...compiler import Program, cpu, primitives, trace
-from ...compiler.code import F64, Array, Code, Lanes, fma
+from ...compiler.code import Code
+from ...compiler.lanes import F64, Array, Lanes, fma
 from ...compiler.tracer import given_parts
 from ...dynamics.lesson import Lesson
 from .probe import Points, as_uniform

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from ...compiler import Program, cpu, primitives, trace
-from ...compiler.code import F64, Array, Code, Lanes
+from ...compiler.code import Code
+from ...compiler.lanes import F64, Array, Lanes
 from ...compiler.program import INPUT_PARTS, ProgramFrame
 from ...compiler.tracer import given_parts
 from ...dynamics.example import Example
