@@ -251,3 +251,27 @@ def test_on_clusters_the_errors_of_a_named_learner_have_the_scatter_along_the_me
     assert "the mean of runs" in result.theory_note
     np.testing.assert_allclose(result.theory.square, result.theory.eps_g, rtol=1e-6)
     assert_mean(result.simulation.wrong, result.theory.wrong)
+
+
+@pytest.mark.parametrize("engine", ["overlap", "weights"])
+def test_after_a_fit_without_theory_it_restarts_from_all_replicas(engine):
+    """Each replica's first example decides whether it learns the teacher or its opposite."""
+
+    class Stubborn(to.StatefulRule):
+        def initial_state(self, units):
+            return 0.0
+
+        def step(self, s, state):
+            side = torch.where(state == 0, s.target, state)
+            return side * s.target, side
+
+    options = {"replicas": 100, "engine": engine, "backend": "torch", "seed": 0}
+    trainer = to.Trainer(*single(200), Stubborn(), **options)
+    first = trainer.fit(1, times=1)
+    assert first.theory is None and first.simulation.R.std() > 0.5
+    result = trainer.fit(1.5, times=1, rule=to.Hebbian(1.0))
+    # Hebbian learning adds √(2/π) to R in unit time, whatever the weights are.
+    R = first.simulation.R.mean().item() + 0.5 * (2 / np.pi) ** 0.5
+    assert result.theory.R[-1].item() == pytest.approx(R, 1e-5)
+    gaps = result.simulation.eps_g[:, -1] - result.theory.eps_g[-1]
+    assert abs(gaps.mean()) < 4 * 0.015 / 100**0.5  # only this fit's examples are chance

@@ -110,6 +110,21 @@ class Population(NamedTuple):
             return self.weight
         return torch.cat([self.weight, self.others.weights((*key, "weights"))])
 
+    def coordinates(self, fixed: Tensor, key: Key) -> tuple[Tensor, Tensor | None]:
+        """The coordinates of all replicas, and their shared directions, which span the `fixed`.
+
+        Private coordinates follow the shared ones. Without directions, these are the `weights`.
+        """
+        _, rows, size = self.weight.shape
+        if self.others is None or self.others.width + len(fixed) + 2 * rows > size:
+            return self.weights(key), None
+        others = self.others.beside(Span(fixed).directions, key)
+        shared = self.weight @ others.directions.T
+        first = torch.cat([shared, Span(self.weight - shared @ others.directions).coordinates], -1)
+        parts, width = (first, others.coordinates), max(first.shape[-1], others.width)
+        padded = [torch.nn.functional.pad(x, (0, width - x.shape[-1])) for x in parts]
+        return torch.cat(padded), others.directions
+
     def without(self, dead: Tensor) -> "Population":
         """Set the rows that are `dead`, `[replicas, rows]`, to NaN in place, and return `self`."""
         self.weight[dead[: len(self.weight)]] = torch.nan

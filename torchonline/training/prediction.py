@@ -53,7 +53,7 @@ class Prediction:
     diverged_at: float | None = None  # in the latest fit
     _latest: _LastFit | None = None
     _known_rows: Tensor | None = None  # fixed before the examples that the theory has followed
-    _runs_differ: bool = False  # whether replica 0 cannot stand for the others
+    _runs_differ: bool = False  # whether their overlaps may not tell how the replicas differ
     _is_uneven: bool = False  # whether the scatter may be uneven within an eigenspace
 
     @property
@@ -84,8 +84,8 @@ class Prediction:
                 raise NoTheory(reason)
             if reason := why_misaligned(model, replicas.example, replicas.memory):
                 raise NoTheory(reason)
-            classes, known_rows, is_uneven = self._classes(model, method, replicas, carry, students)
-            runs_differ |= method == "auto" and (len(classes) > 1 or bool(uneven_inputs(model)))
+            classes, known_rows, is_uneven = self._classes(model, replicas, carry, students)
+            runs_differ |= method == "auto" and bool(uneven_inputs(model))
             times = np.unique([planned.start, *planned.points, planned.end])
             mean = mean_of(model, classes, times, method)
         except Exception as error:
@@ -183,7 +183,6 @@ class Prediction:
     def _classes(
         self,
         model: Model,
-        method: str,
         replicas: EngineStart,
         carry: Carry,
         students: TheoryState | None,
@@ -191,9 +190,9 @@ class Prediction:
         """The classes of replicas to follow, and the new `_known_rows` and `_is_uneven`."""
         weight, everyone = replicas.rows.weight, np.arange(replicas.replicas)
         if students is not None:
-            classes = [ReplicaClass(everyone, students.handed_over(carry))]
-            if method == "auto" and len(weight) > 1:
-                classes = classes_of(model, weight, classes[0])
+            classes = [ReplicaClass(everyone, start := students.handed_over(carry))]
+            if len(weight) > 1:
+                classes = classes_of(model, weight, np.tile(start.scalars, (len(weight), 1)))
             means = (_nonzero(x.start.mean) for x in classes if x.weight)
             return classes, torch.cat([model.fixed_rows, *means]), len(weight) > 1
         assert carry.earlier is not None
@@ -224,17 +223,7 @@ class Prediction:
                 "the replicas differ, and the theory has not followed them so far. Use replicas=1, "
                 "or start a new Trainer from the student"
             )
-        exponents, are_alike = replicas.exponents, is_same and before.kind == model.inputs.kind
-        is_held = exponents is not None and bool(exponents.nan_to_num(1, 0, 0).any())
-        if is_held and not are_alike and replicas.replicas > 1:
-            raise NoTheory(
-                "the replicas may differ, and are too short for their overlaps to be averaged. Use "
-                "replicas=1"
-            )
-        if are_alike or is_held:
-            classes = [ReplicaClass(everyone, _state_of_replica_0(replicas))]
-        else:
-            classes = _measured_classes(model, replicas, sorts=method == "auto")
+        classes = _measured_classes(model, replicas)
         starts = [x.start for x in classes if x.weight]
         known = torch.cat([model.fixed_rows, *(_nonzero(x.mean) for x in starts)])
         return classes, known, any(x.scatter.any() for x in starts)
@@ -271,29 +260,35 @@ def first_state(model: Model, weight: Tensor, starts: Starts) -> TheoryState:
     return TheoryState(torch.zeros_like(weight), scatter)
 
 
-def _measured_classes(model: Model, replicas: EngineStart, sorts: bool) -> list[ReplicaClass]:
-    """The replicas as they are now: in one class, or if `sorts` in classes of similar ones.
+def _measured_classes(model: Model, replicas: EngineStart) -> list[ReplicaClass]:
+    """The replicas as they are now, in classes of similar ones.
 
     One class can mislead: where the replicas' units have specialised in different orders, their
     mean overlaps lie on a plateau that all of them have left.
     """
-    weight = replicas.rows.weights(replicas.key)
+    rows, exponents = replicas.rows, replicas.exponents
+    if exponents is not None and exponents.nan_to_num(1, 0, 0).any():
+        if replicas.replicas > 1:
+            raise NoTheory(
+                "the replicas are too short for their overlaps to be averaged. Use replicas=1"
+            )
+        start = _short_state(rows.weight, exponents[0].to(rows.weight))
+        scalars = replicas.scalars[0].cpu().numpy()
+        return [ReplicaClass(np.arange(1), replace(start, scalars=scalars))]
+    if model.inputs.spectrum is None:
+        weight, directions = rows.coordinates(model.fixed_rows, replicas.key)
+    else:
+        weight, directions = rows.weights(replicas.key), None
     scalars = replicas.scalars.expand(replicas.replicas, -1).cpu().numpy()
-    classes = [ReplicaClass(np.arange(len(scalars)), TheoryState.of(weight, model.inputs.spectrum))]
-    if sorts and len(weight) > 1:
-        classes = classes_of(model, weight, classes[0], scalars)
-    return [x._replace(start=replace(x.start, scalars=scalars[x.members].mean(0))) for x in classes]
+    return classes_of(model, weight.expand(len(scalars), -1, -1), scalars, directions)
 
 
-def _state_of_replica_0(replicas: EngineStart) -> TheoryState:
-    """Replica 0's state. The theory holds a short row at a smaller length than an engine."""
-    weight, scalars = replicas.rows.weight[:1], replicas.scalars[0].cpu().numpy()
-    if replicas.exponents is None:
-        return replace(TheoryState.of(weight), scalars=scalars)
-    exponents = replicas.exponents[0].to(weight).nan_to_num(torch.nan, 0, 0)  # ±inf marks a 0
+def _short_state(weight: Tensor, exponents: Tensor) -> TheoryState:
+    """One replica's state. The theory holds a short row at a smaller length than an engine."""
+    exponents = exponents.nan_to_num(torch.nan, 0, 0)  # ±inf marks a 0
     applied = exponents.nan_to_num(-torch.inf).clamp(min=math.log(LEAST_Q / HELD_Q) / 2)
     start = TheoryState.of(weight * applied.exp()[:, None])
-    return replace(start, scalars=scalars, exponents=(exponents - applied).cpu().numpy())
+    return replace(start, exponents=(exponents - applied).cpu().numpy())
 
 
 def _cause(error: Exception) -> str:

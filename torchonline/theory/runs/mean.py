@@ -68,7 +68,7 @@ class MeanForecast(NamedTuple):
 def mean_of(
     model: Model, classes: list[ReplicaClass], times: np.ndarray, method: str
 ) -> MeanForecast:
-    """The mean of the classes' forecasts, until its estimated error is too large."""
+    """The mean of the classes' forecasts. With "auto" it ends where its error is too large."""
     parts = []
     for replicas in classes:
         parts.append(
@@ -97,11 +97,11 @@ def mean_of(
         diverged_at=min(ends, default=None),
     )
     whole = replace(shortest, trajectory=trajectory, values=values)
-    if count < len(times):
+    if count < len(times) and method == "auto":
         cause = (
             f"the starts differ too much in their overlaps for {len(found)} curves to cover them"
         )
-        whole = whole.until(count, cause, "the curve from their mean overlaps")
+        whole = whole.until(count, cause, "their mean")
     return MeanForecast(classes, parts, whole)
 
 
@@ -150,40 +150,50 @@ class _ScoredClass(NamedTuple):
 
 
 def classes_of(
-    model: Model, weight: Tensor, whole: ReplicaClass, scalars: np.ndarray | None = None
+    model: Model, weight: Tensor, scalars: np.ndarray, directions: Tensor | None = None
 ) -> list[ReplicaClass]:
     """Sort the starts `weight`, `[replicas, rows, N]`, into classes. Replica 0 is in the first.
 
-    `whole` is the class of all. Independent draws of random weights stay one class. Otherwise the
-    class that differs most is cut in two, again and again. `scalars` has each replica's θ, where
-    those differ too.
+    Independent draws of random weights stay one class. Otherwise the class that differs most is cut
+    in two, again and again. `scalars` has each replica's θ. With orthonormal `directions`, `weight`
+    has the coordinates along them, and then along directions that no two replicas share.
     """
     spectrum = model.inputs.spectrum
     rows = torch.cat([weight[:, model.student_rows], weight[:, model.teacher_rows]], 1)
-    fixed = model.task.teacher_rows
-    metrics = [rows.new_ones(model.size)]
+    fixed = (
+        model.task.teacher_rows if directions is None else model.task.teacher_rows @ directions.T
+    )
+    metrics, shared = [rows.new_ones(rows.shape[-1])], fixed.shape[-1]
     if spectrum is not None:
         rows, fixed = spectrum.to_axes(rows), spectrum.to_axes(fixed)
         metrics.append(spectrum.variances)
 
+    def of(members: np.ndarray, every: Tensor) -> Tensor:
+        return every if len(members) == len(every) else every[torch.from_numpy(members)]
+
     def scored(members: np.ndarray) -> _ScoredClass:
-        own = rows if len(members) == len(rows) else rows[torch.from_numpy(members)]
-        scores = [_scores(own, fixed, metric) for metric in metrics]
-        if scalars is not None and scalars.any():
+        scores = [_scores(of(members, rows), fixed, metric, model.size) for metric in metrics]
+        if scalars.any():
             # Examples that are new to each replica scatter θ by about 1/√N of its size.
             unit = (np.square(scalars).mean() / model.size) ** 0.5
             scores.append(_beyond_chance(scalars[members] / unit))
         return _ScoredClass(members, np.hstack(scores))
 
-    classes = coarser = [first := scored(whole.members)]
+    def start_of(members: np.ndarray) -> TheoryState:
+        own = of(members, weight)
+        start = TheoryState.of(own[..., :shared], spectrum)
+        if directions is not None:
+            private = (own[..., shared:] @ own[..., shared:].mT).mean(0).cpu().numpy()
+            start = TheoryState(start.mean @ directions, start.scatter + private)
+        return replace(start, scalars=scalars[members].mean(0))
+
+    classes = coarser = [first := scored(np.arange(len(weight)))]
     while len(classes) < _MOST_CLASSES:
         worst = max(classes, key=lambda x: len(x.members) * _excess(x.scores))
         if not worst.scores.size:
             break
         classes = [*(x for x in classes if x is not worst), *map(scored, _halves(worst))]
         coarser = classes if len(classes) <= _MOST_CLASSES // 2 else coarser
-    if len(classes) == 1:
-        return [whole]
 
     gain = 0.0
     if any(x.scores.size for x in classes):
@@ -197,10 +207,10 @@ def classes_of(
     found = []
     for own in [*classes, *(x for x in coarser if gain and not _is_among(x, classes))]:
         share, is_fine = len(own.members) / len(weight), _is_among(own, classes)
-        start = TheoryState.of(weight[torch.from_numpy(own.members)], spectrum)
-        start = replace(start, scalars=whole.start.scalars)
         error_weight = gain * share * (_is_among(own, coarser) - is_fine)
-        found.append(ReplicaClass(own.members, start, share * is_fine, error_weight))
+        found.append(
+            ReplicaClass(own.members, start_of(own.members), share * is_fine, error_weight)
+        )
     return found
 
 
@@ -208,21 +218,25 @@ def _is_among(own: _ScoredClass, classes: list[_ScoredClass]) -> bool:
     return any(x is own for x in classes)
 
 
-def _scores(rows: Tensor, fixed: Tensor, metric: Tensor) -> np.ndarray:
+def _scores(rows: Tensor, fixed: Tensor, metric: Tensor, size: int) -> np.ndarray:
     """The overlaps that differ between the replicas by more than chance, in standard deviations.
 
     They are those of each row's deviation from the mean: with the mean, with `fixed`, and with the
     other deviations. Chance is what a uniformly random direction of the same length would give.
+    Coordinates that `fixed` does not have are private to each replica, and so have no mean.
     """
-    _, units, size = rows.shape
-    rest = rows - (mean := rows.mean(0))
+    units, shared = rows.shape[1], fixed.shape[-1]
+    rest, mean = rows.clone(), rows[..., :shared].mean(0)
+    rest[..., :shared] -= mean
     spreads = rest.square().sum(-1).mean(0).sqrt()
     spreads = torch.where(spreads > _ROUNDING * mean.norm(dim=1), spreads, torch.inf)
     rest /= spreads[:, None]
-    directions = torch.nn.functional.normalize(torch.cat([fixed, mean]) * metric, eps=1e-300)
-    along = (rest @ directions.T).flatten(1) * size**0.5
+    directions = torch.nn.functional.normalize(
+        torch.cat([fixed, mean]) * metric[:shared], eps=1e-300
+    )
+    along = (rest[..., :shared] @ directions.T).flatten(1) * size**0.5
     i, j = torch.triu_indices(units, units)
-    among = (rest * metric @ rest.mT)[:, i, j] * size / (2**0.5 * metric.norm())
+    among = (rest * metric @ rest.mT)[:, i, j] * (size / 2 / metric.square().mean()).sqrt()
     return _beyond_chance(torch.cat([along, among], 1).cpu().numpy())
 
 
