@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from torchonline.dynamics.observables import (
-    Overlaps,
+    OrderParameters,
     check_observables,
     observable_marks,
     observed,
@@ -20,7 +20,7 @@ from torchonline.dynamics.observables import (
 def overlaps(*batch, units=2, readout=2):
     """T has no leading axes, and is broadcast."""
     rows, truth = torch.randn(*batch, units, 9).double(), torch.randn(3, 9).double()
-    return Overlaps(
+    return OrderParameters(
         rows @ truth.T, rows @ rows.mT, truth @ truth.T, torch.randn(*batch, readout).double()
     )
 
@@ -55,7 +55,9 @@ def test_values_are_those_of_numpy():
 def test_no_bit_depends_on_where_the_chunks_end(chunk):
     o = overlaps(101)
     cuts = [slice(start, start + chunk) for start in range(0, 101, chunk)]
-    parts = [observed(GOOD, Overlaps(o.R[cut], o.Q[cut], o.T, o.readout[cut])) for cut in cuts]
+    parts = [
+        observed(GOOD, OrderParameters(o.R[cut], o.Q[cut], o.T, o.readout[cut])) for cut in cuts
+    ]
     for name, whole in observed(GOOD, o).items():
         assert np.array_equal(np.concatenate([p[name] for p in parts]), whole, equal_nan=True), name
 

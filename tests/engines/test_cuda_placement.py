@@ -64,7 +64,7 @@ def traffic_of_a_fake_step(engine):
         student, task = turn.lesson.student, turn.lesson.task
         student = replace(student, readout=moved(student.readout))
         teacher = replace(task.teacher, readout=moved(task.teacher.readout))
-        task = replace(task, teacher_rows=moved(task.teacher_rows), teacher=teacher)
+        task = replace(task, teacher_weights=moved(task.teacher_weights), teacher=teacher)
         return turn._replace(lesson=replace(turn.lesson, student=student, task=task))
 
     with FakeTensorMode(allow_non_fake_inputs=True):

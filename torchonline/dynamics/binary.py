@@ -43,7 +43,7 @@ def rows_of(model: Model, rows: Tensor, index: int, role: Role = Role.STUDENT) -
     """A learner's part of `rows`, which is `[replicas, rows, N]`."""
     learner = model.learners[index]
     own = rows[:, model.rows_of(index, role)]
-    return WeightedNetwork(f"the {learner.label}", learner.student, own, np.zeros(learner.units))
+    return WeightedNetwork(f"the {learner.title}", learner.student, own, np.zeros(learner.units))
 
 
 def truth_of(model: Model, rows: Tensor) -> WeightedNetwork:
@@ -54,7 +54,7 @@ def truth_of(model: Model, rows: Tensor) -> WeightedNetwork:
 
 def watched_of(task: Task) -> list[WeightedNetwork]:
     return [
-        WeightedNetwork(f"watch[{name!r}]", network, task.teacher_rows[own], grains(task)[own])
+        WeightedNetwork(f"watch[{name!r}]", network, task.teacher_weights[own], grains(task)[own])
         for name, (network, own) in task.watched.items()
     ]
 
@@ -188,7 +188,7 @@ def grains(task: Task) -> np.ndarray:
     integral over the returns of the field's characteristic function, ψ(k) = Π cos(k wᵢ).
     """
     if task not in _grains:
-        _grains[task] = np.array([_grain(row) for row in directions(task.teacher_rows)[0]])
+        _grains[task] = np.array([_grain(row) for row in directions(task.teacher_weights)[0]])
     return _grains[task]
 
 

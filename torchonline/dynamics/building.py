@@ -47,14 +47,14 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
     students = _students(config)
     rules, tutors = _rules(config.rule, students), _tutors(config.learns_from, students)
     modules = {student_key(name): student for name, student in students.items()}
-    networks = [describe_student(student, label) for label, student in modules.items()]
+    networks = [describe_student(student, title) for title, student in modules.items()]
     task = describe_task(modules, config.teacher, config.inputs, config.watch)
     for network in networks:
         check_pair(network, task)
     _refuse_shared_weights(students)
     factor = _teacher_factor(task, carry)
     moving = _moving_tensors(config, modules, factor is not None)
-    for network in (*networks, task.teacher, *(pair[0] for pair in task.watched.values())):
+    for network in (*networks, *task.teachers):
         if isinstance(network.head, ModuleHead):
             refuse_stale_reads(network.head, moving)
     learners = []
@@ -65,7 +65,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
         weight = (
             student.weight.double()
             if carry.keeps_students
-            else starting_weight(student, network.label)
+            else starting_weight(student, network.title)
         )
         rule, beta, rate = split(rules[index])
         before = () if carry.earlier is None else carry.earlier.learners[index : index + 1]
@@ -85,7 +85,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
             network = replace(
                 network, is_classifier=network.head.is_classifier(network.readout, True)
             )
-            _refuse_shared_parameters(network.label, modules, config)
+            _refuse_shared_parameters(network.title, modules, config)
         learners.append(Learner(name, rules[index], network, turns, beta or 0.0, rate))
 
     slips = [*map(likely_slips, learners, students.values()), repeated_seeds(config)]
@@ -153,21 +153,21 @@ def _refuse_shared_weights(students: Mapping[str | None, Student]) -> None:
             )
 
 
-def _refuse_shared_parameters(label: str, students: Mapping[str, Student], config: Config) -> None:
+def _refuse_shared_parameters(title: str, students: Mapping[str, Student], config: Config) -> None:
     """Refuse a trained head that is another network's too, which the end of a fit would change."""
-    others: dict[str, Any] = {key: x for key, x in students.items() if key != label}
+    others: dict[str, Any] = {key: x for key, x in students.items() if key != title}
     others |= {f"watch[{name!r}]": x for name, x in (config.watch or {}).items()}
-    trainable = trainable_parameters(students[label].head)
+    trainable = trainable_parameters(students[title].head)
     own = {x.data_ptr() for x in trainable.values() if x.numel()}
     if len(own) < sum(x.numel() > 0 for x in trainable.values()):
         raise ValueError(
-            f"{label}.head has two parameters in the same memory, which a fit would train apart. "
+            f"{title}.head has two parameters in the same memory, which a fit would train apart. "
             "To tie them, use one nn.Parameter in both places."
         )
     for other, module in (others | {"teacher": config.teacher}).items() if own else ():
         if isinstance(module, nn.Module) and own & {x.data_ptr() for x in module.parameters()}:
             raise ValueError(
-                f"{label} and {other} share the parameters of a head, so training one would change "
+                f"{title} and {other} share the parameters of a head, so training one would change "
                 "the other. Give each its own, such as copy.deepcopy(head)."
             )
 
@@ -248,7 +248,7 @@ def _teacher_factor(task: Task, carry: Carry) -> Tensor | None:
     if carry.keeps_teacher:
         assert carry.earlier is not None
         return carry.earlier.teacher_factor.to(task.device)  # type: ignore[union-attr]
-    return factorised(task.teacher_rows[task.truth_rows])[0] if task.drift else None
+    return factorised(task.teacher_weights[task.truth_rows])[0] if task.drift else None
 
 
 def _moving_tensors(
@@ -256,8 +256,8 @@ def _moving_tensors(
 ) -> dict[str, Tensor]:
     """The modules' own tensors, which keep their starting values until a fit ends."""
     found = {
-        f"{label}.{name}": tensor
-        for label, student in students.items()
+        f"{title}.{name}": tensor
+        for title, student in students.items()
         for name, tensor in {
             "weight": student.weight,
             **readout_tensors(student),
@@ -278,7 +278,7 @@ def _turns(
         return (Turn(check_lesson(task), None),)
     if index in tutors and networks[index].noise_var:
         raise ValueError(
-            f"{networks[index].label} learns from itself, so its label would be its own output, "
+            f"{networks[index].title} learns from itself, so its label would be its own output, "
             "noise included. Set its noise_var to 0, and draw the noise in the rule with s.randn."
         )
     lessons: dict[Any, Lesson] = {}
@@ -302,7 +302,7 @@ def _refuse_unsupported(model: Model) -> None:
             f"{name} is a WeightRule, which can train neither a dict of students nor in batches. "
             "Write it as a Rule or a StatefulRule."
         )
-    if model.teacher_factor is not None and model.inputs.kind == "training set":
+    if model.teacher_factor is not None and model.inputs.has_generated_set:
         raise ValueError(
             "A TrainingSet labels each example once, so its teacher cannot drift, nor go on from "
             "a drift in which each replica has had its own. Give it a teacher without drift."
@@ -322,7 +322,7 @@ def _refuse_unsupported(model: Model) -> None:
             )
         if learner.episodes is not None and len(learner.lessons) > 1:
             raise ValueError(
-                f"{name} sees a whole episode at once, so the tutors of {learner.label} must have "
+                f"{name} sees a whole episode at once, so the tutors of {learner.title} must have "
                 "the same units, activation and noise."
             )
         if (rate := learner.averaging_rate or 0) > model.size:

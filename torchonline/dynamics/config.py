@@ -1,7 +1,7 @@
 """What the user gave to describe a model, before any check."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ class Config:
     teacher: Teachers
     rule: Any
     inputs: Any = "gaussian"
+    _: KW_ONLY
     watch: Mapping[str, Teacher] | None = None
     batch_size: int = 1
     learns_from: Any = None

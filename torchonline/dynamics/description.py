@@ -43,15 +43,15 @@ def _with_hint(given: Any) -> str:
     return f"{name}."
 
 
-def describe_student(student: Student, label: str = "student") -> Network:
+def describe_student(student: Student, title: str = "student") -> Network:
     """The student without its weights, which may hold NaN."""
     if not isinstance(student, Student):
-        raise TypeError(f"{label} must be a Student, got {_with_hint(student)}")
-    _refuse_own_behaviour(label, student, Student, "Pass head=, or write a WeightRule.")
-    _check_weight(label, student)
-    dtype = arguments.weight_dtype(f"{label}.weight.dtype", student.weight.dtype)
+        raise TypeError(f"{title} must be a Student, got {_with_hint(student)}")
+    _refuse_own_behaviour(title, student, Student, "Pass head=, or write a WeightRule.")
+    _check_weight(title, student)
+    dtype = arguments.weight_dtype(f"{title}.weight.dtype", student.weight.dtype)
     return replace(
-        _network(label, student, student), dtype=dtype, spherical=bool(student.spherical)
+        _network(title, student, student), dtype=dtype, spherical=bool(student.spherical)
     )
 
 
@@ -63,7 +63,7 @@ def describe_task(
 ) -> Task:
     """The teachers and the inputs, checked for the size and the device of the `students`.
 
-    The students come by their labels. Inputs are made in the dtype of the first.
+    The students come by their titles. Inputs are made in the dtype of the first.
     """
     if not isinstance(teacher, Teachers):
         raise TypeError(
@@ -76,8 +76,8 @@ def describe_task(
     modules = {"teacher": teacher, "teacher.truth": truth}
     for name, module in (modules | {f"watch[{k!r}]": v for k, v in others.items()}).items():
         _check_weight(name, module)
-        for label, student in students.items():
-            _check_same_space(name, module, label, student)
+        for title, student in students.items():
+            _check_same_space(name, module, title, student)
     _check_memory(students, teacher.weight.numel())
     first = next(iter(students.values())).weight
     input_model = describe_inputs(inputs, first.shape[1], first.dtype, first.device)
@@ -95,7 +95,7 @@ def describe_task(
         members, order = teacher.count, arguments.choice("teacher.order", teacher.order, ORDERS)
     if custom is not None:
         shown = _as_it_answers(shown, custom, input_model)
-    if custom is not None and input_model.kind == "training set":
+    if custom is not None and input_model.has_generated_set:
         refuse_own_noise(custom, input_model)
     if custom is not None and shown.has_field_noise and shown.noise_var:
         raise ValueError(
@@ -129,7 +129,7 @@ def describe_task(
         )
     return Task(
         teacher=shown,
-        teacher_rows=torch.cat(rows),
+        teacher_weights=torch.cat(rows),
         members=members,
         random_order=order == "random" and members > 1,
         watched=watched,
@@ -176,14 +176,14 @@ def _as_it_answers(network: Network, teacher: Teacher, input_model: InputModel) 
 def _on_labelled_inputs(
     students: Mapping[str, Student], source: Clusters | Data, inputs: Any, watch: Any
 ) -> Task:
-    first_label, first = next(iter(students.items()))
-    for label, student in students.items():
-        _check_same_space(label, student, first_label, first)
+    first_title, first = next(iter(students.items()))
+    for title, student in students.items():
+        _check_same_space(title, student, first_title, first)
     like = first.weight
     input_model: InputModel
     if isinstance(source, Clusters):
         _check_memory(students, source.means.numel())
-        input_model = describe_clusters(source, inputs, first_label, like)
+        input_model = describe_clusters(source, inputs, first_title, like)
         _check_values("The clusters' means", rows := input_model.mixture.means)
     else:
         _check_memory(students, 0)
@@ -196,7 +196,7 @@ def _on_labelled_inputs(
         )
     return Task(
         teacher=labeller(input_model),
-        teacher_rows=rows,
+        teacher_weights=rows,
         members=0,
         random_order=False,
         watched={},
@@ -222,10 +222,10 @@ def working_bytes(student_weights: int, teacher_weights: int) -> int:
     return 8 * (7 * student_weights + 3 * teacher_weights)
 
 
-def starting_weight(student: Student, label: str = "student") -> Tensor:
+def starting_weight(student: Student, title: str = "student") -> Tensor:
     """A float64 copy of the student's weight, checked as an initial condition."""
     weight = student.weight.detach().to(torch.float64, copy=True)
-    check_start(f"{label}.weight", weight, student.spherical)
+    check_start(f"{title}.weight", weight, student.spherical)
     return weight
 
 
@@ -243,7 +243,7 @@ def starting_scalars(student: Network) -> Tensor:
     if (readout := student.readout) is None:
         return torch.empty(0, dtype=torch.float64, device=student.device)
     part = "head" if student.has_head else "readout"
-    arguments.finite_tensor(f"{student.label}.{part}", readout)
+    arguments.finite_tensor(f"{student.title}.{part}", readout)
     return readout
 
 
@@ -263,7 +263,7 @@ def _network(name: str, shape: Perceptron, noise: Any) -> Network:
         check_pure_head(head)
         readout = head.start
     return Network(
-        label=name,
+        title=name,
         units=shape.units,
         device=device,
         head=head,
@@ -285,16 +285,16 @@ def _check_weight(name: str, module: Any) -> None:
         )
 
 
-def _check_same_space(name: str, module: Any, label: str, student: Student) -> None:
+def _check_same_space(name: str, module: Any, title: str, student: Student) -> None:
     weight = module.weight
     if module.in_features != student.in_features:
         raise ValueError(
-            f"{name} has in_features={module.in_features}, but the {label} has "
+            f"{name} has in_features={module.in_features}, but the {title} has "
             f"in_features={student.in_features}; give both the same."
         )
     if weight.device != student.weight.device:
         raise ValueError(
-            f"{name} is on the device {weight.device}, but the {label} is on "
+            f"{name} is on the device {weight.device}, but the {title} is on "
             f"{student.weight.device}; move both to one device with .to()."
         )
 
@@ -317,19 +317,18 @@ def _check_values(name: str, rows: Tensor) -> None:
 
 
 def _check_outputs(teacher: Network, student: Network) -> None:
-    name, label = teacher.label, student.label
     if teacher.outputs != student.outputs:
         has_head = teacher.has_head or student.has_head
         fix = "heads of the same width" if has_head else "the same units, or a readout"
         raise ValueError(
-            f"{name} has {teacher.outputs} outputs (units={teacher.units}), but the {label} has "
-            f"{student.outputs} (units={student.units}); give both {fix}."
+            f"{teacher.title} has {teacher.outputs} outputs (units={teacher.units}), but the "
+            f"{student.title} has {student.outputs} (units={student.units}); give both {fix}."
         )
 
 
 def _check_signs(teacher: Network, student: Network) -> None:
     """Refuse a pair of which it is not known whether they are classifiers."""
-    networks = {teacher.label: teacher, student.label: student}
+    networks = {teacher.title: teacher, student.title: student}
     if all(x.is_classifier or x.head.may_give_signs(x.readout) for x in networks.values()):
         for whose in (whose for whose, x in networks.items() if not x.is_classifier):
             part = "head" if networks[whose].has_head else "activation"

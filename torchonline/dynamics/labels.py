@@ -23,7 +23,7 @@ def labeller(inputs: InputModel) -> Network:
     labels = _all_labels(inputs)
     outputs, has_signs = labels.shape[1], bool((labels.abs() == 1).all())
     return Network(
-        label=f"The {inputs.kind}",
+        title=f"The {inputs.kind}",
         units=outputs,
         head=UnitHead("sign" if has_signs else "linear", outputs, labels.device),
         readout=None,
@@ -37,7 +37,7 @@ def labeller(inputs: InputModel) -> Network:
 
 def check_labels(inputs: InputModel, student: Network) -> None:
     """Refuse labels that the student cannot give, with the line that converts them."""
-    labels, label, is_data = _all_labels(inputs), student.label, inputs.mixture is None
+    labels, title, is_data = _all_labels(inputs), student.title, inputs.mixture is None
     whose, y, rows = ("data's", "y", "P") if is_data else ("clusters'", "labels", "clusters")
     has_head = student.activation is None
     needs_signs = student.has_field_noise if is_data or has_head else student.sign_outputs
@@ -52,18 +52,18 @@ def check_labels(inputs: InputModel, student: Network) -> None:
             if values[-1] - first < student.outputs and first >= 0:
                 fix = f"pass {f'2 * {one_hot} - 1' if needs_signs else one_hot}"
         raise ValueError(
-            f"The {whose} labels have {labels.shape[1]} outputs, but the {label} has "
-            f"{student.outputs} (units={student.units}). {_TARGETS}: {fix}, or give the {label} "
+            f"The {whose} labels have {labels.shape[1]} outputs, but the {title} has "
+            f"{student.outputs} (units={student.units}). {_TARGETS}: {fix}, or give the {title} "
             "other units or a readout."
         )
     if needs_signs and len(wrong := values[values.abs() != 1]):
         fix = f"for 0 and 1, pass 2.0 * {y} - 1"  # with 2, unsigned labels would wrap around
         if not is_whole:
-            fix = f"for real-valued ones, give the {label} activation='linear' or 'erf'"
+            fix = f"for real-valued ones, give the {title} activation='linear' or 'erf'"
         elif not set(values.tolist()) <= {0, 1}:
             fix += f"; for one class against the rest, pass 2 * ({y} == {values[-1]:g}) - 1"
         raise ValueError(
-            f"The {label} has sign outputs, so the {whose} labels must be +1 or −1; got "
+            f"The {title} has sign outputs, so the {whose} labels must be +1 or −1; got "
             f"{wrong[0]:g}. {_TARGETS}: {fix}."
         )
 

@@ -14,7 +14,6 @@ from .example import Example
 from .layout import Role
 from .lesson import Lesson
 from .network import Network
-from .variables import student_key
 
 _POOLS = {"normal": "normals", "uniform": "uniforms"}
 
@@ -46,8 +45,9 @@ class Learner:
     averaging_rate: float | None  # of its Averaged, or None
 
     @property
-    def label(self) -> str:
-        return student_key(self.name)
+    def title(self) -> str:
+        """What messages call it."""
+        return self.student.title
 
     @property
     def units(self) -> int:

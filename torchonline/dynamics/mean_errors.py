@@ -25,9 +25,7 @@ _integrals: WeakKeyDictionary[Task, dict[Any, ErrorIntegral]] = WeakKeyDictionar
 
 def integrates_eps_g(model: Model) -> bool:
     """Whether a student or a teacher has a head, which leaves eps_g without a formula."""
-    watched = (network for network, _ in model.task.watched.values())
-    networks = (model.task.teacher, *watched, *(x.student for x in model.learners))
-    return any(network.has_head for network in networks)
+    return any(network.has_head for network in model.networks)
 
 
 def integrates_errors(model: Model) -> bool:

@@ -60,7 +60,7 @@ def _observables_of_survivors(model: Model, state: State, is_gone: np.ndarray) -
     trials = [
         observables.observed(
             model.observables,
-            observables.Overlaps(
+            observables.OrderParameters(
                 known.R.masked_fill(units[..., None], value),
                 known.Q.masked_fill(units[..., None] | units[..., None, :], value),
                 known.T,
@@ -186,7 +186,7 @@ def _cosines(model: Model, state: State) -> np.ndarray:
     return between
 
 
-def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observables.Overlaps:
+def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observables.OrderParameters:
     truth = teachers[..., model.task.truth_rows, :]
     students = state.part(model.student_rows, model.readouts)
     T = gram(truth, truth)
@@ -195,10 +195,10 @@ def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observables.O
     # A readout for only some of the units would be paired with the wrong ones.
     readout = readout[..., : None if all(x.student.readout_size for x in model.learners) else 0]
     parts = gram(students.coordinates, truth), students.gram, T, readout, slow
-    return observables.Overlaps(*(torch.tensor(part, device="cpu") for part in parts))
+    return observables.OrderParameters(*(torch.tensor(part, device="cpu") for part in parts))
 
 
-def sample_overlaps(model: Model) -> observables.Overlaps:
+def sample_overlaps(model: Model) -> observables.OrderParameters:
     """Made-up overlaps of the right shapes, to try observables on."""
     truth, rows = teacher_coordinates(model)[model.task.truth_rows], model.rows
     coordinates = 0.3 * np.cos(np.arange(rows * truth.shape[1])).reshape(rows, -1)

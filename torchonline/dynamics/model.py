@@ -27,6 +27,7 @@ from .example import Example, Update
 from .layout import SOURCES, TEACHER, OverlapRun, Part, Role, RowBlock, RowLayout, as_slice
 from .learner import Learner, Noise, Turn
 from .lesson import Lesson, Views, initial_memory
+from .network import Network
 from .row_update import RowUpdate, remainder
 from .span import Span
 from .task import Task
@@ -77,6 +78,11 @@ class Model:
 
     def scalars_of(self, index: int, role: Role = Role.READOUT) -> slice:
         return as_slice(self.scalar_places.get((role, index), range(0)))
+
+    @property
+    def networks(self) -> list[Network]:
+        """Each student, then the teacher, then each watched teacher."""
+        return [*(learner.student for learner in self.learners), *self.task.teachers]
 
     @property
     def has_head(self) -> bool:
@@ -130,7 +136,7 @@ class Model:
 
     @cached_property
     def teacher_rows(self) -> slice:
-        """A drifting teacher's place among the moving rows. `Task.teacher_rows` has weights."""
+        """A drifting teacher's place among the moving rows."""
         return layout.of_role(self.row_places, Role.TEACHER)
 
     @cached_property
@@ -238,12 +244,12 @@ class Model:
     @property
     def fixed_rows(self) -> Tensor:
         """Float64 `[count, N]`: the task's teachers, unless they move."""
-        return self.task.teacher_rows[len(self.row_layout.drifting) :]
+        return self.task.teacher_weights[len(self.row_layout.drifting) :]
 
     def true_weights(self, rows: Tensor) -> Tensor:
         """The true teacher's weights. If it drifts, they are made of the moving `rows`."""
         if self.teacher_factor is None:
-            return self.task.teacher_rows[self.task.truth_rows]
+            return self.task.teacher_weights[self.task.truth_rows]
         return self.teacher_factor @ rows[..., self.teacher_rows, :]
 
     @cached_property

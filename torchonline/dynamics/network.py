@@ -17,7 +17,7 @@ from ..models.heads import Backward, Head, UnitHead
 class Network:
     """A perceptron without its weights."""
 
-    label: str  # what messages call it
+    title: str  # what messages call it, such as "student['first']"
     units: int
     head: Head
     readout: Tensor | None  # float64; in `with_scalars` it has batch axes too

@@ -36,7 +36,7 @@ _KEEP_THE_BATCH = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Overlaps:
+class OrderParameters:
     """What an observable reads: float64 tensors on the CPU, with any leading axes."""
 
     R: Tensor  # [..., units, teacher units]
@@ -53,10 +53,10 @@ class Overlaps:
         return value
 
 
-Observable = Callable[[Overlaps], Tensor]
+Observable = Callable[[OrderParameters], Tensor]
 
 
-def check_observables(observe: Any, sample: Overlaps) -> dict[str, Observable]:
+def check_observables(observe: Any, sample: OrderParameters) -> dict[str, Observable]:
     """Refuse an observable that would give a wrong curve. `sample` is the start of the run."""
     if not isinstance(observe, Mapping):
         raise TypeError(f"observe must be a dict such as {_EXAMPLE}, got {observe!r}.")
@@ -74,7 +74,7 @@ def check_observables(observe: Any, sample: Overlaps) -> dict[str, Observable]:
     return {str(name): function for name, function in observe.items()}
 
 
-def observed(functions: Mapping[str, Observable], overlaps: Overlaps) -> Values:
+def observed(functions: Mapping[str, Observable], overlaps: OrderParameters) -> Values:
     """Each function's values over the leading axes. Overlaps that are not finite give NaN."""
     if not functions:
         return {}
@@ -91,7 +91,7 @@ def observed(functions: Mapping[str, Observable], overlaps: Overlaps) -> Values:
 
 
 def observable_marks(
-    functions: Mapping[str, Observable], sample: Overlaps
+    functions: Mapping[str, Observable], sample: OrderParameters
 ) -> tuple[Tensor, list[Recording]]:
     """The answers to made-up overlaps, `[functions, batch]`, and the calls behind them.
 
@@ -109,7 +109,7 @@ def observable_marks(
 
 
 def stale_reads(
-    functions: Mapping[str, Observable], sample: Overlaps, tensors: Mapping[str, Tensor]
+    functions: Mapping[str, Observable], sample: OrderParameters, tensors: Mapping[str, Tensor]
 ) -> str | None:
     """The name of the first of `tensors` that a function reads."""
     with plain_torch():
@@ -134,20 +134,22 @@ def fault_of_name(name: str, others: Container[str]) -> str | None:
     return None
 
 
-def _flattened(overlaps: Overlaps) -> tuple[torch.Size, Overlaps]:
+def _flattened(overlaps: OrderParameters) -> tuple[torch.Size, OrderParameters]:
     """The leading shape, and the overlaps with one batch axis in its place."""
     parts = [(part, -1 if name in _IF_EMPTY else -2) for name, part in vars(overlaps).items()]
     shape = torch.Size(np.broadcast_shapes(*(part.shape[:own] for part, own in parts)))
     whole = [(part.expand(*shape, *part.shape[own:]), own) for part, own in parts]
-    return shape, Overlaps(*(part.reshape(shape.numel(), *part.shape[own:]) for part, own in whole))
+    return shape, OrderParameters(
+        *(part.reshape(shape.numel(), *part.shape[own:]) for part, own in whole)
+    )
 
 
-def _answers(function: Observable, flat: Overlaps, rows: Tensor) -> Tensor:
+def _answers(function: Observable, flat: OrderParameters, rows: Tensor) -> Tensor:
     """The function's values on a copy of these rows; NaN where it meets a singular matrix."""
     size = -(-len(rows) // _WHOLE_VECTORS) * _WHOLE_VECTORS
     given = rows.repeat(-(-size // len(rows)))[:size]
     try:
-        answer = function(Overlaps(*(part[given] for part in vars(flat).values())))
+        answer = function(OrderParameters(*(part[given] for part in vars(flat).values())))
     except torch.linalg.LinAlgError:
         if len(rows) == 1:
             return flat.R.new_full((1,), torch.nan)
@@ -160,7 +162,7 @@ def _answers(function: Observable, flat: Overlaps, rows: Tensor) -> Tensor:
     return answer[: len(rows)].detach().cpu().double()
 
 
-def _made_up(sample: Overlaps, seed: int = 0) -> Overlaps:
+def _made_up(sample: OrderParameters, seed: int = 0) -> OrderParameters:
     """Overlaps of students from random to nearly trained. Checkpoints hold the answers to them."""
     (units, teachers), count = sample.R.shape[-2:], vars(sample)["readout"].shape[-1]
     size, random = 2 * (units + teachers), np.random.RandomState(seed)  # a fixed stream
@@ -173,21 +175,23 @@ def _made_up(sample: Overlaps, seed: int = 0) -> Overlaps:
     readout = 0.5 + random.standard_normal((_BATCH, count))
     state = 0.5 + random.uniform(size=(_BATCH, vars(sample)["state"].shape[-1]))
     parts = student @ teacher.mT, student @ student.mT, teacher @ teacher.mT, readout, state
-    return Overlaps(*map(torch.from_numpy, parts))
+    return OrderParameters(*map(torch.from_numpy, parts))
 
 
-def _recorded(function: Observable, sample: Overlaps) -> tuple[Recorder, Tensor, dict[str, Tensor]]:
+def _recorded(
+    function: Observable, sample: OrderParameters
+) -> tuple[Recorder, Tensor, dict[str, Tensor]]:
     overlaps = _made_up(sample)
     with Recorder(vars(overlaps)) as recorder:
         return recorder, function(overlaps), vars(overlaps)
 
 
-def _check(who: str, function: Observable, sample: Overlaps) -> None:
+def _check(who: str, function: Observable, sample: OrderParameters) -> None:
     fix = "It must depend on the overlaps alone."
     mixes = f"{who} mixes the batch: one replica's value depends on the others. {_KEEP_THE_BATCH}"
     purity = PurityCheck(function, who, "an overlap", RuleError, fix, fix, mixes)
     check = FunctionCheck(
-        purity, lambda parts: function(Overlaps(*parts.values())), _KEEP_THE_BATCH
+        purity, lambda parts: function(OrderParameters(*parts.values())), _KEEP_THE_BATCH
     )
 
     def made_up(seed: int) -> dict[str, Tensor]:

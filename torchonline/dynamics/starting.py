@@ -98,7 +98,7 @@ class Carry:
                 state = range(*firsts[len(given) + index :][:2])
             return [*readout, *state]
 
-        zeros = model.task.teacher_rows.new_zeros(1, model.size)
+        zeros = model.task.teacher_weights.new_zeros(1, model.size)
         return replace(
             self,
             earlier=before,
@@ -177,4 +177,4 @@ def starting_readouts(model: Model) -> Tensor:
 def starting_teacher(model: Model) -> Tensor | None:
     """The teacher's weights if they are among the moving rows, and otherwise None."""
     task = model.task
-    return None if model.teacher_factor is None else task.teacher_rows[task.truth_rows]
+    return None if model.teacher_factor is None else task.teacher_weights[task.truth_rows]

@@ -23,7 +23,7 @@ class Task:
     # Float64 [rows, N]: the truth's units, then each member's, then each watched teacher's.
     # For clusters they are the means, and labelled data has none. For both, `teacher` only tells
     # what kind the labels are.
-    teacher_rows: Tensor
+    teacher_weights: Tensor
     members: int  # 0 for a lone teacher
     random_order: bool
     watched: Mapping[str, tuple[Network, slice]]
@@ -38,11 +38,11 @@ class Task:
 
         The tutor's rows move, so the rows that are added here only hold their place.
         """
-        truth = self.teacher_rows[self.truth_rows]
+        truth = self.teacher_weights[self.truth_rows]
         return replace(
             self,
             teacher=tutor,
-            teacher_rows=torch.cat([truth, truth.new_ones(tutor.units, self.size)]),
+            teacher_weights=torch.cat([truth, truth.new_ones(tutor.units, self.size)]),
             members=1,
             random_order=False,
             watched={},
@@ -53,11 +53,16 @@ class Task:
     @property
     def size(self) -> int:
         """N."""
-        return self.teacher_rows.shape[1]
+        return self.teacher_weights.shape[1]
 
     @property
     def device(self) -> torch.device:
-        return self.teacher_rows.device
+        return self.teacher_weights.device
+
+    @property
+    def teachers(self) -> list[Network]:
+        """The teacher, then each watched teacher."""
+        return [self.teacher, *(network for network, _ in self.watched.values())]
 
     def is_classified_by(self, student: Network) -> bool:
         """Whether the student's error is the chance of disagreeing with the teacher."""
@@ -93,8 +98,8 @@ class Task:
 
     @cached_property
     def seen_rows(self) -> Tensor:
-        """`teacher_rows` in a basis in which their products are the fields' covariances."""
-        return self.inputs.seen(self.teacher_rows)
+        """`teacher_weights` in a basis in which their products are the fields' covariances."""
+        return self.inputs.seen(self.teacher_weights)
 
     @cached_property
     def span(self) -> Span:

@@ -85,14 +85,14 @@ def describe_labelled_data(data: Data, inputs: Any, weight: Tensor) -> DataInput
 
 
 def describe_clusters(
-    clusters: Clusters, inputs: Any, label: str, weight: Tensor
+    clusters: Clusters, inputs: Any, title: str, weight: Tensor
 ) -> ClusteredInputs:
     """The checked clusters, for the student that has this `label` and `weight`."""
     _refuse_other_inputs(inputs, "Clusters")
     mixture, size = mixture_of(clusters, weight.device), weight.shape[1]
     if mixture.means.shape[1] != size:
         raise ValueError(
-            f"The clusters' means have in_features={mixture.means.shape[1]}, but the {label} has "
+            f"The clusters' means have in_features={mixture.means.shape[1]}, but the {title} has "
             f"in_features={size}; give both the same."
         )
     if type(clusters).sample is not Clusters.sample:

@@ -37,6 +37,11 @@ class InputModel(ABC):
 
     kind: ClassVar[str]  # its name in a result's settings, by which the engines know it too
     is_gaussian: ClassVar[bool] = False  # whether x itself is, at least within each cluster
+    is_binary: ClassVar[bool] = False  # whether each component of x is ±1, by a fair coin
+    # Whether each replica has a finite set of its own, made from the seed. An example of it has the
+    # same label, noise included, each time it is shown.
+    has_generated_set: ClassVar[bool] = False
+    has_given_rows: ClassVar[bool] = False  # whether the inputs are the rows of `data`
     # Why the fields need not be Gaussian at large N, as the theory and eps_g assume; or None.
     why_not_gaussian: ClassVar[str | None] = "these inputs need not give Gaussian fields"
     why_no_theory: ClassVar[str | None] = None  # the ODE may fail even with Gaussian fields
@@ -108,6 +113,7 @@ class ClusteredInputs(InputModel):
 
 class BinaryInputs(InputModel):
     kind = "binary"
+    is_binary = True
     why_not_gaussian = None  # `dynamics/binary.py` checks that for the weights at hand
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
@@ -119,6 +125,7 @@ class ReusedInputs(WhiteInputs):
     """A `TrainingSet`. `sample` gives fresh inputs, on which `eps_g` and `eps_test` are defined."""
 
     kind = "training set"
+    has_generated_set = True
     why_no_theory = "examples that are used again depend on the student, which the ODE leaves out"
 
 
@@ -131,6 +138,7 @@ class DataInputs(InputModel):
     test_labels: Tensor | None = None
 
     kind = "data"
+    has_given_rows = True
     why_not_gaussian = "inputs from a data set need not give Gaussian fields"
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:

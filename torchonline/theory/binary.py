@@ -22,7 +22,7 @@ def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str 
 
     `rows` is `[replicas, rows, N]` at the start. Later examples add only dense weights.
     """
-    if model.inputs.kind != "binary" or model.why_no_theory:
+    if not model.inputs.is_binary or model.why_no_theory:
         return None
     task = model.task
     students = [binary.rows_of(model, rows, i) for i in range(len(model.learners))]
@@ -32,7 +32,7 @@ def why_no_binary_theory(model: Model, rows: Tensor, fluctuations: bool) -> str 
     )
     if is_linear and not fluctuations and all(map(_needs_only_covariances, model.lessons)):
         return None
-    shown, grains = task.teacher_rows[task.shown_rows], binary.grains(task)
+    shown, grains = task.teacher_weights[task.shown_rows], binary.grains(task)
     members = [
         WeightedNetwork("a member of the ensemble", task.teacher, weights, grain)
         for weights, grain in zip(

@@ -28,7 +28,7 @@ def rounding_of(model: Model, start: TheoryState) -> float:
 
     Float64 weights that were converted from float32 have the rounding of float32.
     """
-    rows = torch.cat([model.task.teacher_rows, start.mean.to(model.task.teacher_rows)])
+    rows = torch.cat([model.task.teacher_weights, start.mean.to(model.task.teacher_weights)])
     was_single = ((rows == rows.float()).all(1) & (rows != rows.bfloat16()).any(1)).any()
     is_single = was_single or any(x.student.dtype == torch.float32 for x in model.learners)
     return 2 * torch.finfo(torch.float32 if is_single else torch.float64).eps

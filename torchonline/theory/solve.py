@@ -71,7 +71,15 @@ def solve(
     from_zero = np.union1d([0.0], times)
     with plain_torch():
         config = Config(
-            student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
+            student,
+            teacher,
+            rule,
+            inputs,
+            batch_size=batch_size,
+            learns_from=learns_from,
+            vote=vote,
+            observe=observe,
+            errors=errors,
         )
         model, start = pose(config)
         try:
@@ -99,7 +107,7 @@ def solve(
         values.pop("readout", None)
     if trajectory.diverged_at is not None:
         are_gone = ~np.isfinite(largest_squares(model, trajectory.states[-1]))
-        gone = " and ".join(x.label for x in compress(model.learners, are_gone))
+        gone = " and ".join(x.title for x in compress(model.learners, are_gone))
         warn(
             f"The theory{f' of {gone}' if model.names else ''} diverges at "
             f"t = {trajectory.diverged_at:.6g}, and is NaN from then on. "

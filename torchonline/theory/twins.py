@@ -107,7 +107,7 @@ class Twins:
             for pair in self._left_together(parting, Q, averages(times[at], parallel).noise):
                 if not jumps.isdisjoint(pair):
                     labels = " and ".join(
-                        dict.fromkeys(self._model.learners[i].label for i in pair)
+                        dict.fromkeys(self._model.learners[i].title for i in pair)
                     )
                     yield Doubt(
                         parting.t,

@@ -78,7 +78,7 @@ def check_starts(starts: Any, model: Model, replicas: int) -> Starts:
                 f"{most}; got {model.size}."
             )
         return starts
-    learners, like = model.learners, model.task.teacher_rows
+    learners, like = model.learners, model.task.teacher_weights
     if isinstance(starts, Mapping):
         if set(starts) != set(model.names) or not starts:
             raise ValueError(

@@ -40,7 +40,7 @@ def _counts_on_inputs(task: Task) -> bool:
 def reads_weights(task: Task, test_size: int) -> bool:
     """Whether measuring a point takes the weights."""
     is_tested = test_size > 0 and _counts_on_inputs(task)
-    return task.inputs.kind == "binary" or task.inputs.set_size > 0 or is_tested
+    return task.inputs.is_binary or task.inputs.set_size > 0 or is_tested
 
 
 def points_at_once(engine: Engine) -> int:
@@ -70,11 +70,11 @@ def with_counted_errors(
 ) -> Values:
     """Add the counted errors to the `values` of `state`. All are `[stop, replica, ...]`."""
     inputs = engine.model.inputs
-    for point, rows in enumerate(weights if inputs.kind == "binary" else ()):
+    for point, rows in enumerate(weights if inputs.is_binary else ()):
         _blank_unknown_errors(engine.model, rows, {k: x[point, None] for k, x in values.items()})
-    if inputs.kind == "training set":
+    if inputs.has_generated_set:
         values = values | _on_training_set(engine, state, weights)
-    if test_size or inputs.data is not None:
+    if test_size or inputs.has_given_rows:
         each = [
             _at_point(engine, state[i], weights[i] if weights else None, stop, test_size)
             for i, stop in enumerate(stops)
@@ -222,7 +222,7 @@ def _on_inputs(
     """
     task, inputs, replicas = model.task, model.inputs, len(rows)
     weight, truth = rows[:, model.rows_of(index)], model.true_weights(rows)
-    sets = 1 if inputs.kind == "binary" and task.custom_teacher is None else replicas
+    sets = 1 if inputs.is_binary and task.custom_teacher is None else replicas
     if sets < replicas:
         # Each replica flips the inputs' components by random signs of its own. Whatever the shared
         # inputs are, that makes the counts unbiased and independent, for far fewer random numbers.

@@ -122,7 +122,7 @@ class Run:
             return False
         # Data may have been changed in place, and then only its fingerprint tells what it was.
         marks = (run.signature.fingerprints["the inputs"] for run in (kept, self))
-        return new.data is None or same_fingerprint(*marks)
+        return not new.has_given_rows or same_fingerprint(*marks)
 
     def _own_settings(self, config: TrainerConfig) -> dict[str, Any]:
         return self.signature.settings | {
@@ -245,7 +245,7 @@ class Run:
             reached = counted_errors.advance(self.engine, stops, self._test_size)
             trained = time.perf_counter()
             self._record(self._measure(*reached, times, stops), len(stops))
-            if self.model.inputs.kind == "training set":
+            if self.model.inputs.has_generated_set:
                 # The set is made once for each chunk, so shorter chunks would only add work.
                 began += time.perf_counter() - trained
             self.t = float(times[-1])

@@ -189,7 +189,7 @@ def live_signature(model: Model, config: Config) -> Signature:
             exact[f"{owner}'s hooks"] = has_forward_hooks(module)
             exact |= {f"{owner}'s {name}": x for name, x in module.state_dict().items()}
             exact[f"the layers of {owner}'s head"] = _layers(module)
-    for network in _networks(model):
+    for network in model.networks:
         # A function is not copied, so a number that it reads may have changed.
         is_called = network is model.task.teacher and model.task.custom_teacher is not None
         if isinstance(head := network.head, ModuleHead) and not is_called:
@@ -219,11 +219,6 @@ def _layers(module: nn.Module) -> list[Any]:
         return []
     layers = [_comparable(in_words(layer)) for layer in head.modules()]
     return [layers, isinstance(module, Student) and list(trainable_parameters(head))]
-
-
-def _networks(model: Model) -> list[Network]:
-    watched = (network for network, _ in model.task.watched.values())
-    return [*(learner.student for learner in model.learners), model.task.teacher, *watched]
 
 
 def in_words(value: Any, depth: int = 0) -> str:
@@ -273,8 +268,8 @@ def _model_settings(model: Model, readouts: Tensor, starts: Starts) -> dict[str,
     each = readouts.split([learner.student.readout_size for learner in model.learners])
     for learner, readout in zip(model.learners, each, strict=True):
         network = learner.student.with_scalars(readout)
-        students |= _network_settings(learner.label, network)
-        students[f"{learner.label}.spherical"] = learner.student.spherical
+        students |= _network_settings(learner.title, network)
+        students[f"{learner.title}.spherical"] = learner.student.spherical
     # These are left out unless they are used, since runs stored by version 0.1 lack them.
     later = {
         "teacher.drift": task.drift,
@@ -288,7 +283,7 @@ def _model_settings(model: Model, readouts: Tensor, starts: Starts) -> dict[str,
         "observe": list(model.observables),
         "errors": list(model.errors),
         "batch_size": model.batch_size > 1 and model.batch_size,
-        "inputs.size": task.inputs.data is None and task.inputs.set_size,
+        "inputs.size": task.inputs.has_generated_set and task.inputs.set_size,
         "inputs.test_size": task.inputs.held_out_count,
         "inputs.order": task.inputs.order != "random" and task.inputs.order,
         "starts": "given" if isinstance(starts, Tensor) else starts != "shared" and starts,
@@ -349,7 +344,7 @@ def _task_settings(task: Task) -> dict[str, Any]:
 def _mean_cosines(task: Task) -> dict[str, float]:
     if not task.members:
         return {}
-    rows = task.span.coordinates if task.inputs.spectrum is None else task.teacher_rows
+    rows = task.span.coordinates if task.inputs.spectrum is None else task.teacher_weights
     rows, count = torch.nn.functional.normalize(rows, dim=1), task.members
     total = rows[task.shown_rows].unflatten(0, (count, -1)).sum(0)
     cosines = {"teacher.cosine": (total * rows[task.truth_rows]).sum(1).mean() / count}
@@ -364,7 +359,7 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
     """Fingerprints of the fixed weights and inputs, and of what the user's functions answer."""
     task, found = model.task, {"the teachers' weights": model.fixed_rows}
     for learner in model.learners:
-        whose = "" if learner.name is None else f" for {learner.label}"
+        whose = "" if learner.name is None else f" for {learner.title}"
         lessons = learner.lessons
         answers = [_answers(lesson, lesson.sample, lesson.sample_memory) for lesson in lessons]
         found[f"the rule's answers{whose}"] = torch.cat(answers)
@@ -372,7 +367,7 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
             found[f"the rule's answers over time{whose}"] = torch.cat(answers)
     if model.observables:
         found["the observables"] = _call_observables(model)[0]
-    networks = _networks(model)
+    networks = model.networks
     fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=task.device)
     if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
         found["the activations"] = torch.cat(custom)
@@ -381,7 +376,7 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
     if task.why_not_gaussian:
         white = dataclasses.replace(task.inputs, spectrum=None)  # its axes differ by build
         sample = white.sample(4, torch.Generator(task.device).manual_seed(0))
-        found["the inputs"] = sample if task.inputs.data is None else task.inputs.data
+        found["the inputs"] = sample if (rows := task.inputs.data) is None else rows
         if task.custom_teacher is not None:
             found["the teacher's answers"] = task.custom_labels(sample)
     if isinstance(data := task.inputs, DataInputs):

@@ -45,7 +45,7 @@ def likely_slips(learner: Learner, student: Student) -> Iterator[str]:
         )
     elif expects_trained_readout(student):
         yield (
-            f"{learner.label}.readout was given as an nn.Parameter, but {lesson.name} leaves it "
+            f"{learner.title}.readout was given as an nn.Parameter, but {lesson.name} leaves it "
             "alone. To train it, use GradientRule(eta, readout_eta=...), or give your rule a "
             "readout_change method. To keep it fixed, pass a plain tensor."
         )
@@ -88,7 +88,7 @@ def _missing_slope(lesson: Lesson) -> Iterator[str]:
         return
     fix = "Give the student and the teacher activation='linear' or 'erf'."
     if student.activation is None:
-        fix = f"Give {student.label}.head a slope, as with 'erf' in place of 'sign'."
+        fix = f"Give {student.title}.head a slope, as with 'erf' in place of 'sign'."
     if is_perturbing:
         yield (
             f"{type(rule).__name__} runs on sign units or steps, which a small perturbation rarely "

@@ -259,7 +259,7 @@ class _RuleCheck:
 
     def own_part(self, name: str) -> str:
         """The part of the student that has the tensor of this name, such as ".head"."""
-        return name.removeprefix(self.student.label).partition(".head.")[0] or ".head"
+        return name.removeprefix(self.student.title).partition(".head.")[0] or ".head"
 
     def sample(self, spread: float = 1.0) -> Example:
         return samples.sample_example(

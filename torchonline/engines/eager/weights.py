@@ -63,7 +63,7 @@ class TorchWeights(TorchEngine):
         feed["x"] = self._set.inputs(numbers)
         if inputs.labels is not None:
             feed["fixed_field"] = inputs.labels[numbers]
-        if inputs.data is None:
+        if inputs.has_generated_set:
             feed["view"] = self._set.views(numbers)
             for kind in ("normal", "uniform"):
                 if columns := model.noise.of_labels(kind):

@@ -73,7 +73,15 @@ def fixed_point(
     after = math.inf if after == math.inf else arguments.number("after", after, 0)
     method = arguments.choice("method", method, METHODS)
     config = Config(
-        student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
+        student,
+        teacher,
+        rule,
+        inputs,
+        batch_size=batch_size,
+        learns_from=learns_from,
+        vote=vote,
+        observe=observe,
+        errors=errors,
     )
     with answering("fixed point"):
         equations = equations_for(config, method, Budget(WORK))

@@ -130,4 +130,4 @@ def lengths_of(equations: Equations, rows: np.ndarray) -> str:
     if not model.names or not rows.any():
         return "the student's length"
     owners = np.isin(range(len(model.learners)), equations.coordinates.owners[rows])
-    return "the length of " + " and ".join(x.label for x in compress(model.learners, owners))
+    return "the length of " + " and ".join(x.title for x in compress(model.learners, owners))

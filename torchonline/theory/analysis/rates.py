@@ -67,7 +67,15 @@ def rates(
     """
     t, method = arguments.number("t", t, 0), arguments.choice("method", method, METHODS)
     config = Config(
-        student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
+        student,
+        teacher,
+        rule,
+        inputs,
+        batch_size=batch_size,
+        learns_from=learns_from,
+        vote=vote,
+        observe=observe,
+        errors=errors,
     )
     with answering("rates"):
         equations = equations_for(config, method, Budget(WORK), t, None, is_minimal=False)

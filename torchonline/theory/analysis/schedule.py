@@ -107,7 +107,15 @@ def optimal_schedule(
         )
     tolerance = arguments.number("tolerance", tolerance, 1e-4, 0.5)
     config = Config(
-        student, teacher, rule, inputs, None, batch_size, learns_from, vote, observe, errors
+        student,
+        teacher,
+        rule,
+        inputs,
+        batch_size=batch_size,
+        learns_from=learns_from,
+        vote=vote,
+        observe=observe,
+        errors=errors,
     )
     bar = ProgressBar(None, math.inf, bar_format="Searching for a schedule: {n} tried [{elapsed}]")
 

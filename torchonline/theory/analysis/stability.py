@@ -87,7 +87,15 @@ def stability_limit(
     tolerance = arguments.number("tolerance", tolerance, _LEAST_TOLERANCE, _MOST_TOLERANCE)
     method, budget = arguments.choice("method", method, METHODS), Budget(_WORK)
     config = Config(
-        student, teacher, None, inputs, None, batch_size, learns_from, vote, observe, errors
+        student,
+        teacher,
+        None,
+        inputs,
+        batch_size=batch_size,
+        learns_from=learns_from,
+        vote=vote,
+        observe=observe,
+        errors=errors,
     )
 
     def equations_at(x: float) -> Equations:

@@ -390,6 +390,6 @@ def _refuse_silent_tutor(model: Model, index: int, start: State) -> None:
     is_blurred = tutor.student.has_field_noise and tutor.student.noise_var
     if is_zero and tutor.needs_direction and not is_blurred:
         raise NoTheory(
-            f"the tutor {tutor.label} starts at zero, so that all labels of the first batch are "
+            f"the tutor {tutor.title} starts at zero, so that all labels of the first batch are "
             "the same; start it from weights that are not zero"
         )

@@ -65,7 +65,7 @@ class Forecast:
     trajectory: Trajectory  # with a `note` if it has the first times only
     values: Values
     remark: str | None = None  # a note on a curve that has all the times
-    carry: ForecastState = None  # what the next fit's forecast goes on from
+    finite_size: ForecastState = None  # what the next fit's forecast goes on from
     is_scattered: bool = False  # whether it ends because the runs do not concentrate
 
     def until(self, count: int, cause: str, instead: str = "the ODE's solution") -> "Forecast":
@@ -81,7 +81,7 @@ class Forecast:
 def forecast(
     model: Model,
     start: TheoryState,
-    carry: ForecastState,
+    finite_size: ForecastState,
     times: np.ndarray,
     method: str,
     share: float,
@@ -102,10 +102,10 @@ def forecast(
         )
     with np.errstate(all="ignore"):
         if is_uneven and model.inputs.spectrum is not None and is_linear_descent(model):
-            start = carry.ends[0] if isinstance(carry, FiniteSizeState) else start
+            start = finite_size.ends[0] if isinstance(finite_size, FiniteSizeState) else start
             exact = exact_mean(model, start, times, share)
             return _exact(model, exact, measure(model, exact.states))
-        known = carry if isinstance(carry, KnownScatter) else None
+        known = finite_size if isinstance(finite_size, KnownScatter) else None
         if is_uneven and model.inputs.mixture and has_exact_moments(model, start, known):
             return _exact(model, *exact_moments(model, start, known, times))
         trajectory = integrate_early_part(model, start, times, method, share)
@@ -118,9 +118,11 @@ def forecast(
         if doubt := large_steps(model, times, trajectory.states):
             times = times[times <= doubt.t]
             found = found.until(len(times), doubt.cause)
-        estimate = carry if isinstance(carry, FiniteSizeState) else FiniteSizeState((start,))
+        estimate = (
+            finite_size if isinstance(finite_size, FiniteSizeState) else FiniteSizeState((start,))
+        )
         if model.inputs.spectrum is not None and is_alive:
-            is_uneven |= carry is not None or bool(unaligned_spikes(model, start).any())
+            is_uneven |= finite_size is not None or bool(unaligned_spikes(model, start).any())
             return _checked_on_modes(model, found, estimate if is_uneven else None, times, share)
         return _checked_on_clusters(model, found, estimate, times, share) if is_uneven else found
 
@@ -140,7 +142,7 @@ def _has_strong_directions(model: Model) -> bool:
 
 
 def _exact(
-    model: Model, found: Trajectory, values: Values, carry: ForecastState = None
+    model: Model, found: Trajectory, values: Values, finite_size: ForecastState = None
 ) -> Forecast:
     """A forecast from exact second moments. Other variables are NaN where runs scatter widely."""
     is_wide = fluctuates(model, found, found.states.Q, _MOST_SCATTER_IN_ROOTS)
@@ -151,7 +153,7 @@ def _exact(
     for name in not_quadratic(model, values):
         values[name] = values[name].copy()
         values[name][is_wide if is_built_in(name) else is_error_wide] = np.nan
-    return Forecast(found, found.with_errors(model, values), _EXACT, carry)
+    return Forecast(found, found.with_errors(model, values), _EXACT, finite_size)
 
 
 def _gaps(model: Model, states: State) -> np.ndarray:
@@ -174,7 +176,7 @@ def _checked_on_modes(
                 other = integrate_early_part(model, start, times[:count], "auto", share, kind)
                 is_off |= _differ(model, found, for_comparing(model, other.states))
                 ends.append(other.end)
-        found = replace(found, carry=FiniteSizeState(tuple(ends) or estimate.ends))
+        found = replace(found, finite_size=FiniteSizeState(tuple(ends) or estimate.ends))
     cause = "runs differ by chance along a few eigenvectors of the covariance"
     return _ended_where(is_off, found, uneven_inputs(model) or cause)
 
@@ -212,7 +214,7 @@ def _checked_on_clusters(
     is_off = _differ(model, found, {name: x[at] for name, x in values.items()})
     cause = uneven_inputs(model) or "runs differ by chance along the clusters' means"
     return _ended_where(
-        is_off, replace(found, carry=FiniteSizeState((other.end,), means, last)), cause
+        is_off, replace(found, finite_size=FiniteSizeState((other.end,), means, last)), cause
     )
 
 

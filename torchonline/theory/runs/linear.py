@@ -38,7 +38,5 @@ def is_descent_on(model: Model, *activations: str) -> bool:
 
 def not_quadratic(model: Model, values: Values) -> list[str]:
     """The variables whose mean does not follow from the second moments of linear units."""
-    task = model.task
-    teachers = [task.teacher, *(network for network, _ in task.watched.values())]
-    is_linear = all(network.activation == "linear" for network in teachers)
+    is_linear = all(network.activation == "linear" for network in model.task.teachers)
     return [x for x in values if x not in _QUADRATIC and not (x == "eps_watch" and is_linear)]

@@ -36,20 +36,24 @@ class ReplicaClass(NamedTuple):
     start: TheoryState
     weight: float = 1.0
     error_weight: float = 0.0
-    carry: ForecastState = None
+    finite_size: ForecastState = None
 
-    def handed_over(self, handover: Carry) -> "ReplicaClass":
-        carry = self.carry
-        if isinstance(carry, FiniteSizeState):
-            carry = carry._replace(ends=tuple(x.handed_over(handover) for x in carry.ends))
-        return self._replace(start=self.start.handed_over(handover), carry=carry)
+    def handed_over(self, carry: Carry) -> "ReplicaClass":
+        finite_size = self.finite_size
+        if isinstance(finite_size, FiniteSizeState):
+            finite_size = finite_size._replace(
+                ends=tuple(x.handed_over(carry) for x in finite_size.ends)
+            )
+        return self._replace(start=self.start.handed_over(carry), finite_size=finite_size)
 
     def under(self, old: Spectrum | None, new: Spectrum | None) -> "ReplicaClass":
         """The class for inputs with another covariance; see `TheoryState.under`."""
-        carry = self.carry
-        if isinstance(carry, FiniteSizeState):
-            carry = carry._replace(ends=tuple(x.under(old, new) for x in carry.ends))
-        return self._replace(start=self.start.under(old, new), carry=carry)
+        finite_size = self.finite_size
+        if isinstance(finite_size, FiniteSizeState):
+            finite_size = finite_size._replace(
+                ends=tuple(x.under(old, new) for x in finite_size.ends)
+            )
+        return self._replace(start=self.start.under(old, new), finite_size=finite_size)
 
 
 class MeanForecast(NamedTuple):
@@ -62,7 +66,9 @@ class MeanForecast(NamedTuple):
     def at_end(self) -> list[ReplicaClass]:
         """The classes, with the starts from which the next fit goes on."""
         pairs = zip(self.classes, self.parts, strict=True)
-        return [x._replace(start=own.trajectory.end, carry=own.carry) for x, own in pairs]
+        return [
+            x._replace(start=own.trajectory.end, finite_size=own.finite_size) for x, own in pairs
+        ]
 
 
 def mean_of(
@@ -72,7 +78,7 @@ def mean_of(
     parts = []
     for replicas in classes:
         parts.append(
-            forecast(model, replicas.start, replicas.carry, times, method, 1 / len(classes))
+            forecast(model, replicas.start, replicas.finite_size, times, method, 1 / len(classes))
         )
         times = times[: len(parts[-1].trajectory.states.scalars)]
     if len(parts) == 1:
@@ -161,7 +167,9 @@ def classes_of(
     spectrum = model.inputs.spectrum
     rows = torch.cat([weight[:, model.student_rows], weight[:, model.teacher_rows]], 1)
     fixed = (
-        model.task.teacher_rows if directions is None else model.task.teacher_rows @ directions.T
+        model.task.teacher_weights
+        if directions is None
+        else model.task.teacher_weights @ directions.T
     )
     metrics, shared = [rows.new_ones(rows.shape[-1])], fixed.shape[-1]
     if spectrum is not None:

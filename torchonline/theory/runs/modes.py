@@ -90,7 +90,7 @@ def shares_in_teacher(model: Model) -> np.ndarray:
     """The mean share that one axis of each level has in the variance of a teacher's field."""
     spectrum, task = model.inputs.spectrum, model.task
     assert spectrum is not None
-    rows = spectrum.to_axes(task.teacher_rows[task.truth_rows])
+    rows = spectrum.to_axes(task.teacher_weights[task.truth_rows])
     parts, levels = (rows.square() * spectrum.variances).cpu().numpy(), spectrum.levels
     return (
         np.bincount(levels.of_axis, safe_divide(parts, parts.sum(1)[:, None]).max(0))
