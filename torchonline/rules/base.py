@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from .._support import arguments
 from .signals import Signals
 
 
@@ -89,6 +91,16 @@ class WeightRule(_TrainsReadout, ABC):
     @abstractmethod
     def update(self, weight: Tensor, x: Tensor, s: Signals, state: Any) -> tuple[Tensor, Any]:
         """The change to add to `weight` for the input `x`, `[..., N]`, and the next state."""
+
+
+@dataclass(frozen=True)
+class RuleWithRate(Rule):
+    """A rule with a learning rate η."""
+
+    eta: float
+
+    def __post_init__(self) -> None:
+        check_parameter(self, "eta", arguments.number)
 
 
 AnyRule = Rule | StatefulRule | WeightRule

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,7 @@ from torch import Tensor
 
 from .._support import arguments
 from . import optimizers
-from .base import ADDED_LATER, WeightRule, check_parameter
-from .sign_rules import RuleWithRate
+from .base import ADDED_LATER, RuleWithRate, WeightRule, check_parameter
 from .signals import RuleError, Signals
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -48,16 +48,21 @@ class GradientRule(RuleWithRate):
         """−∂E/∂output."""
         if self.loss is None:
             return s.target - s.output
-        # Torch's losses take the axes [batch, outputs], so an episode's axis joins the batch.
-        target, output = s.target.flatten(0, -2), s.output.flatten(0, -2)
-        with suppress(RuntimeError, IndexError):
-            return _descent_of(self.loss, output, target).view_as(s.output)
-        try:  # binary_cross_entropy refuses the whole batch for the NaN of one diverged replica
-            descent = _descent_of(self.loss, output.nan_to_num(), target.nan_to_num())
-        except (RuntimeError, IndexError) as error:
-            # It is no RuleError, since the rule's check may still mend a mismatch of dtypes.
-            raise RuntimeError(f"loss(output, target) fails: {error}") from error
-        return (descent + 0 * (output + target)).view_as(s.output)
+        return s._once_for(self.loss, partial(_descent_in_example, self.loss, s))
+
+
+def _descent_in_example(loss: Loss, s: Signals) -> Tensor:
+    """−∂loss/∂output, in the shape of `s.output`."""
+    # Torch's losses take the axes [batch, outputs], so an episode's axis joins the batch.
+    target, output = s.target.flatten(0, -2), s.output.flatten(0, -2)
+    with suppress(RuntimeError, IndexError):
+        return _descent_of(loss, output, target).view_as(s.output)
+    try:  # binary_cross_entropy refuses the whole batch for the NaN of one diverged replica
+        descent = _descent_of(loss, output.nan_to_num(), target.nan_to_num())
+    except (RuntimeError, IndexError) as error:
+        # It is no RuleError, since the rule's check may still mend a mismatch of dtypes.
+        raise RuntimeError(f"loss(output, target) fails: {error}") from error
+    return (descent + 0 * (output + target)).view_as(s.output)
 
 
 def _descent_of(loss: Loss, output: Tensor, target: Tensor) -> Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._support import arguments
-from .base import WeightRule, check_parameter
-from .sign_rules import RuleWithRate
+from .base import RuleWithRate, WeightRule, check_parameter
 from .signals import Signals
 
 

@@ -4,19 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._support import arguments
-from .base import Rule, check_parameter
+from .base import RuleWithRate
 from .signals import Signals
-
-
-@dataclass(frozen=True)
-class RuleWithRate(Rule):
-    """A rule with a learning rate η."""
-
-    eta: float
-
-    def __post_init__(self) -> None:
-        check_parameter(self, "eta", arguments.number)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Signals:
         draw: Callable[[str, int, str | None], Tensor],
         respond: Callable[[Tensor], Tensor],
     ) -> None:
-        vars(self).update(_sources=sources, _draw=draw, _respond=respond)
+        vars(self).update(_sources=sources, _draw=draw, _respond=respond, _kept=[])
 
     def randn(self, width: int, name: str | None = None) -> Tensor:
         """Standard normals, `[..., width]`.
@@ -80,6 +80,14 @@ class Signals:
     def respond(self, field: Tensor) -> Tensor:
         """The student's noise-free answer to other fields, `[..., outputs]`."""
         return self._respond(field)
+
+    def _once_for(self, owner: object, compute: Callable[[], Tensor]) -> Tensor:
+        """`compute()`, which is called only once in this example for each `owner`."""
+        for earlier, value in self._kept:
+            if earlier is owner:
+                return value
+        self._kept.append((owner, value := compute()))
+        return value
 
     def __getattr__(self, name: str) -> Any:
         sources = vars(self).get("_sources", {})
