@@ -232,6 +232,25 @@ def test_errors_on_data_are_direct_counts_with_or_without_labels(order):
             assert found[name][0, -1] == wrong.double().mean()
 
 
+@pytest.mark.parametrize("is_data", [True, False])
+def test_averaged_weights_are_tested_on_the_examples_of_eps_test(is_data):
+    n, rate, x = 6, 1.5, torch.randn(9, 6, **DOUBLE)
+    student, teacher = linear(n, **DOUBLE)
+    weight = average = student.weight.detach().clone()
+    shown, tested = (x[:5], x[5:]) if is_data else (x[:1], x[:1])
+    for row in shown[np.arange(2 * n) % len(shown)]:
+        average = average + rate / n * (weight - average)
+        weight = weight + 0.3 / n * (teacher.weight - weight) @ row[:, None] * row
+    data = to.Data(shown, test=tested, order="cyclic")
+    inputs = data if is_data else lambda count, _: shown.expand(count, n)
+    errors = {"gap": lambda output, target: (output - target).abs().sum(-1)}
+    options = {"inputs": inputs, "errors": errors, "test_size": 5, "backend": "torch"}
+    result = fit((student, teacher), to.Averaged(to.GradientRule(0.3), rate), 2, 2, **options)
+    found, gaps = result.simulation.isel(t=-1), tested @ (average - teacher.weight).T
+    assert np.allclose(found.eps_average, 0.5 * gaps.square().sum(1).mean())
+    assert np.allclose(found.gap_average, gaps.abs().sum(1).mean())
+
+
 def test_large_labels_are_no_divergence():
     x = torch.randn(50, 5)
     data = to.Data(x, 1e7 * x[:, 0])

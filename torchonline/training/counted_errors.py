@@ -1,6 +1,10 @@
-"""The errors that are counted on inputs, with no formula: eps_test and eps_train."""
+"""The errors that are counted on inputs, with no formula: eps_test and eps_train.
+
+Where eps_g has no formula, neither has eps_average, which is then counted with eps_test.
+"""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,7 @@ from .._support.reproducibility import keyed_generator, next_seed
 from ..dynamics.binary import unknown_errors
 from ..dynamics.example import Dealer, build_signals
 from ..dynamics.groups import by_learner
+from ..dynamics.layout import Role
 from ..dynamics.measures import in_teachers_basis, learner_state
 from ..dynamics.model import Model
 from ..dynamics.scoring import scores
@@ -162,22 +167,30 @@ def _at_point(engine: Engine, state: State, rows: Any, example: int, size: int) 
     """The errors of each replica and learner on data, or else on `size` fresh inputs."""
     model, task, inputs, each = engine.model, engine.model.task, engine.model.inputs, []
     aligned, teachers = in_teachers_basis(model, state)
-    for index in range(len(model.learners)):
-        own = learner_state(model, aligned, index)
-        generator = keyed_generator(task.device, engine.start.seed, "test", example)
+    new_generator = partial(keyed_generator, task.device, engine.start.seed, "test", example)
+
+    def tested(index: int, role: Role) -> Trials:
+        """The test examples, which are the same for every learner and role."""
+        own, generator = learner_state(model, aligned, index, role), new_generator()
+        place = model.rows_of(index, role)
         if isinstance(inputs, DataInputs):
-            trials = {
-                "_train": _on_data(model, rows, index, inputs.data, inputs.labels, size, generator)
-            }
-            if inputs.test_data is not None:
-                held_out = inputs.test_data, inputs.test_labels
-                trials["_test"] = _on_data(model, rows, index, *held_out, 0, generator)
-        elif inputs.mixture is not None:
-            trials = {"_test": _on_clusters(task, own, teachers, size, generator)}
-        elif _counts_on_inputs(task):
-            trials = {"_test": _on_inputs(model, rows, index, size, generator)}
-        else:
-            trials = {"_test": _on_fields(task, own, teachers, size, generator)}
+            return _on_data(model, rows, place, inputs.test_data, inputs.test_labels, 0, generator)
+        if inputs.mixture is not None:
+            return _on_clusters(task, own, teachers, size, generator)
+        if _counts_on_inputs(task):
+            return _on_inputs(model, rows, place, size, generator)
+        return _on_fields(task, own, teachers, size, generator)
+
+    for index, learner in enumerate(model.learners):
+        trials = {}
+        if inputs.has_given_rows:
+            trials["_train"] = _on_data(
+                model, rows, model.rows_of(index), inputs.data, inputs.labels, size, new_generator()
+            )
+        if inputs.held_out_count or not inputs.has_given_rows:
+            trials["_test"] = tested(index, Role.STUDENT)
+            if learner.averaging_rate is not None and task.why_not_gaussian:  # no formula gives it
+                trials["_average"] = tested(index, Role.AVERAGE)
         values: Values = {}
         for ending, batches in trials.items():
             count = _Count(model, state, index)
@@ -194,13 +207,13 @@ def _batches(size: int, numbers_each: int) -> Iterator[int]:
 
 
 def _on_data(
-    model: Model, rows: Tensor, index: int, x: Any, y: Any, most: int, generator: torch.Generator
+    model: Model, rows: Tensor, place: slice, x: Any, y: Any, most: int, generator: torch.Generator
 ) -> Trials:
     """Yield labels and student fields for the rows `x`, with their labels `y` if they have any.
 
     If there are more than `most`, each replica samples that many. 0 stands for all.
     """
-    weight, truth = rows[:, model.rows_of(index)], model.true_weights(rows)
+    weight, truth = rows[:, place], model.true_weights(rows)
     takes_all = not 0 < most < len(x)
     sets = 1 if takes_all and model.task.custom_teacher is None else len(rows)
     numbers_each, done = max(sets * model.size, weight.shape[:2].numel()), 0
@@ -214,14 +227,14 @@ def _on_data(
 
 
 def _on_inputs(
-    model: Model, rows: Tensor, index: int, size: int, generator: torch.Generator
+    model: Model, rows: Tensor, place: slice, size: int, generator: torch.Generator
 ) -> Trials:
     """Yield labels and student fields for fresh N-dimensional inputs.
 
     Each replica has its own inputs, so that their scatter shows in the error bars.
     """
     task, inputs, replicas = model.task, model.inputs, len(rows)
-    weight, truth = rows[:, model.rows_of(index)], model.true_weights(rows)
+    weight, truth = rows[:, place], model.true_weights(rows)
     sets = 1 if inputs.is_binary and task.custom_teacher is None else replicas
     if sets < replicas:
         # Each replica flips the inputs' components by random signs of its own. Whatever the shared
