@@ -13,7 +13,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 import torchonline as to
-from torchonline.results.plot_curves import worded
+from torchonline.results.plot_curves import short_labels
 
 ETAS = [1.0, 0.1 ** (2 / 3), 9.0, 0.5]  # out of order, and one diverges
 
@@ -186,10 +186,10 @@ class TestPlots:
             "eta=9, units=2 (diverged)",
             "eta=0.5, units=2",
         ]
-        assert worded(np.array([0.03125, 131072, 0.1 + 0.2])) == ["0.03125", "131072", "0.3"]
+        assert short_labels(np.array([0.03125, 131072, 0.1 + 0.2])) == ["0.03125", "131072", "0.3"]
 
     @given(st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=5, unique=True), st.floats(0, 1))
     def test_rounded_numbers_stay_near_and_apart(self, values, shift):
         values = np.unique(np.array(values) * 1e-7 + shift)
-        shown = np.array(worded(values), float)
+        shown = np.array(short_labels(values), float)
         assert (np.diff(shown) > 0).all() and np.allclose(shown, values, 5e-3, 0)

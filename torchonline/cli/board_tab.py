@@ -15,7 +15,8 @@ from tensorboard.data.provider import RunTagFilter
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugin
 from werkzeug import Request, Response
 
-from ..results.charts import COUNTED_ERRORS, GAP, variable_of
+from ..dynamics.variables import COUNTED_ERRORS
+from ..results.charts import GAP, variable_of
 from ..results.events import STEPS_PER_TIME
 from .board_charts import COLOURS, Chart, CurvePoints, LoggedCurve, chart_rows, chart_svg
 

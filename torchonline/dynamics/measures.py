@@ -20,7 +20,7 @@ from .network import Network
 from .padding import with_axes
 from .state import State, dot, gram, scaled, squares
 from .task import Task
-from .variables import ERROR_SUFFIX, Values, error_variables, is_built_in
+from .variables import ERROR_SUFFIX, Values, user_error_variables
 from .vote import voters_errors
 
 _OF_DIRECTIONS = ("R_J", "R_BJ", "cosine_between")
@@ -237,7 +237,9 @@ def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], V
     real = measure(model, scaled(state, scales))
     values = measure(model, without_exponents(model, state))
     values |= {name: real[name] for name in _OF_LENGTHS if name in real}
-    if own_names := [*model.observables, *_of_user_errors(model, real)]:
+    if own_names := [
+        x for x in (*model.observables, *user_error_variables(model.errors)) if x in real
+    ]:
         shorter = np.where(exponents == 0, 1, np.geomspace(1e-3, 1e-9, exponents.shape[-1]))
         others = measure(model, scaled(state, shorter))
         underflows = ((scales**2 * state.Q < 1e-290) & (exponents != 0)).any(-1)
@@ -260,10 +262,6 @@ def at_any_scale(model: Model, state: State, measure: Callable[[Model, State], V
         values["eps_mean"] = measure(model, scaled(state, np.exp(relative)))["eps_mean"]
     directions = {name: held[name] for name in _OF_DIRECTIONS if name in held}
     return values | without_learners(model, directions, with_exponent(model, state, -np.inf))
-
-
-def _of_user_errors(model: Model, values: Values) -> list[str]:
-    return [x for x in error_variables(model.errors) if x in values and not is_built_in(x)]
 
 
 def _past_underflow(

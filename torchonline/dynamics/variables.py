@@ -30,6 +30,17 @@ def error_name(function: str, ending: str = "") -> str:
     return "eps_g" if (function, ending) == (BUILT_IN_ERROR, "") else function + ending
 
 
+def _built_in_errors(*endings: str) -> tuple[str, ...]:
+    return tuple(error_name(BUILT_IN_ERROR, ending) for ending in endings)
+
+
+COUNTED_ERRORS = _built_in_errors("_test", "_train")  # which take the place of a missing eps_g
+OTHER_ERRORS = _built_in_errors("_vote", "_mean", "_average")  # to be compared with eps_g
+# The errors of a single network against the truth: with its own, its averaged or the mean weights.
+ONE_NETWORK_ERRORS = _built_in_errors("", "_average", "_mean")
+WATCHED_ERROR = error_name(BUILT_IN_ERROR, "_watch")
+
+
 def _error_variables(
     functions: Iterable[str], endings: Mapping[str, tuple[str, ...]]
 ) -> dict[str, tuple[str, ...]]:
@@ -79,6 +90,11 @@ def error_variables(errors: Iterable[str] = ()) -> list[str]:
     """The variables that are means of the built-in error function or of the user's `errors`."""
     endings = _ERRORS_OF_EACH_LEARNER | _ERRORS_OF_THE_GROUP
     return [error_name(name, ending) for name in (BUILT_IN_ERROR, *errors) for ending in endings]
+
+
+def user_error_variables(errors: Iterable[str]) -> list[str]:
+    """The variables that are means of the user's `errors`."""
+    return [name for name in error_variables(errors) if not is_built_in(name)]
 
 
 def is_numerical_error(name: str, errors: Iterable[str] = ()) -> bool:

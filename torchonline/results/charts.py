@@ -11,7 +11,9 @@ import numpy as np
 from ..dynamics.integrals.sampling import STANDARD_ERRORS
 from ..dynamics.variables import (
     BUILT_IN_ERROR,
+    COUNTED_ERRORS,
     ERROR_SUFFIX,
+    OTHER_ERRORS,
     SPREAD_SUFFIX,
     Values,
     error_name,
@@ -22,8 +24,6 @@ from ..dynamics.variables import (
 )
 
 MAIN_VARIABLES = ("eps_g", "R_J", "Q", "R")
-COUNTED_ERRORS = ("eps_test", "eps_train")  # which take the place of a missing eps_g
-OTHER_ERRORS = ("eps_vote", "eps_mean", "eps_average")  # to be compared with eps_g
 GAP = "gap_in_standard_errors"
 _MOST_UNITS = 10  # the matrices of that many already make 155 charts
 _MOST_PAIRED = 10  # learners, which make 45 pairs
@@ -55,9 +55,8 @@ def simulation_curves(values: Values, theory: Values, settings: Mapping[str, Any
         curves[tag] = curve
         has_gap = name in MAIN_VARIABLES + OTHER_ERRORS or not is_built_in(name)
         if has_gap and name in theory.keys() & values.keys() and values[name].shape[1] > 1:
-            shared = (
-                0.0  # the replicas share their sample points, so this error shows in no scatter
-            )
+            # The replicas share their sample points, so a numerical error shows in no scatter.
+            shared = 0.0
             if is_numerical_error(error := name + ERROR_SUFFIX, errors) and error in summaries:
                 shared = summaries[error][:, *index] / STANDARD_ERRORS
             replicas, line = values[name][:, :, *index], theory[name][:, *index]

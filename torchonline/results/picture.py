@@ -11,9 +11,9 @@ import xarray as xr
 
 from .._support.files import write_atomically
 from .._support.messages import warn
-from ..dynamics.variables import ERROR_SUFFIX, LEARNER_DIMENSIONS, is_built_in
+from ..dynamics.variables import COUNTED_ERRORS, ERROR_SUFFIX, LEARNER_DIMENSIONS, is_built_in
 from . import own_files
-from .charts import COUNTED_ERRORS, MAIN_VARIABLES
+from .charts import MAIN_VARIABLES
 from .legends import add_legend
 from .plot_curves import BESIDE_EPS_G, chosen_variable, curves_of
 from .plotting import chosen_curves, draw

@@ -7,8 +7,13 @@ import numpy as np
 import xarray as xr
 
 from .._support import arguments
-from ..dynamics.variables import LEARNER_DIMENSIONS, SPREAD_SUFFIX, error_name, free_name
-from .charts import COUNTED_ERRORS
+from ..dynamics.variables import (
+    COUNTED_ERRORS,
+    LEARNER_DIMENSIONS,
+    SPREAD_SUFFIX,
+    error_name,
+    free_name,
+)
 from .replica_means import ResultVariables
 
 _LONGEST_LABEL = 60
@@ -59,8 +64,9 @@ def default_curves(result: ResultVariables, x: str) -> list[PlotCurve]:
 
     def defined(name: str) -> list[PlotCurve]:
         own = free_name(name, result.keys)
-        curves = curves_of(result, own, x) if own in result.simulation.data_vars else ()
-        return [curve for curve in curves if curve.x.size]
+        if own not in result.simulation.data_vars or result.simulation[own].isnull().all():
+            return []
+        return [curve for curve in curves_of(result, own, x) if curve.x.size]
 
     variable = chosen_variable(None, result)
     curves = list(curves_of(result, variable, x))
@@ -70,7 +76,7 @@ def default_curves(result: ResultVariables, x: str) -> list[PlotCurve]:
             label=f"{curve.label}, {words}" if curve.label else words,
             colour=None if {*result.keys} - {x} else colour,
         )
-        for name, (words, colour) in (BESIDE_EPS_G.items() if variable == "eps_g" else ())
+        for name, (words, colour) in (BESIDE_EPS_G.items() if variable != "eps_train" else ())
         for curve in defined(name)
     ]
     if others:
@@ -93,7 +99,7 @@ def curves_of(result: ResultVariables, variable: str, x: str = "t") -> Iterator[
     keys = [key for key in result.keys if key != x]
     others = [*keys, *(str(name) for name in first.dims if name not in (*result.keys, "t"))]
     learner, other_learner = (free_name(name, result.keys) for name in LEARNER_DIMENSIONS)
-    words = {name: worded(result.labels(name)) for name in others}
+    words = {name: short_labels(result.labels(name)) for name in others}
     along, shape = result.labels(x), [first.sizes[name] for name in others]
 
     def arranged(values: xr.Variable | None) -> np.ndarray | None:
@@ -147,7 +153,7 @@ def _without_padding(curve: PlotCurve, is_recorded: np.ndarray | bool, x: str) -
     return curve.at(is_own)
 
 
-def worded(labels: np.ndarray) -> list[str]:
+def short_labels(labels: np.ndarray) -> list[str]:
     """Labels as short text. Numbers get three digits, or as many as tell them apart."""
     if labels.dtype.kind == "f":
         return [_rounded(value, labels) for value in labels]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..dynamics.variables import ERROR_SUFFIX, SPREAD_SUFFIX
 from .legends import DrawnCurve, add_legend, name_curves
-from .plot_curves import PlotCurve, chosen_variable, curves_of, default_curves, worded
+from .plot_curves import PlotCurve, chosen_variable, curves_of, default_curves, short_labels
 from .replica_means import ResultVariables
 
 if TYPE_CHECKING:
@@ -69,8 +69,8 @@ def plot(
     if logy:
         ax.set_yscale("log")
     if x != "t":
-        (last,) = worded(result.labels("t")[-1:])
-        ax.set(xlabel=_as_text(x), ylabel=f"{ax.get_ylabel()} at $t$ = {last}")
+        (last,) = short_labels(result.labels("t")[-1:])
+        ax.set(xlabel=_escaped(x), ylabel=f"{ax.get_ylabel()} at $t$ = {last}")
     add_legend(ax, owns_figure)
     return ax
 
@@ -105,7 +105,7 @@ def draw(ax: "Axes", curves: list[PlotCurve], label: str | None, style: Mapping[
         own = {"marker": marker, **style, "color": colour if has_one_colour else curve.colour}
         colour, *artists = _draw_curve(ax, curve, own)
         words = ", ".join(
-            filter(None, ["" if label is None else str(label), _as_text(curve.label)])
+            filter(None, ["" if label is None else str(label), _escaped(curve.label)])
         )
         DrawnCurve(_symbol(curve.variable), words, label is not None, *artists)
     ax.set(xlabel="$t$ = examples / $N$", ylabel=", ".join(name_curves(ax)))
@@ -131,10 +131,11 @@ def _symbol(variable: str) -> str:
     for suffix, words in _DERIVED.items():
         if variable.endswith(suffix) and (stem := variable.removesuffix(suffix)) in _SYMBOLS:
             return f"{words} of {_SYMBOLS[stem]}"
-    return _SYMBOLS.get(variable, _as_text(variable))
+    return _SYMBOLS.get(variable, _escaped(variable))
 
 
-def _as_text(words: str) -> str:
+def _escaped(words: str) -> str:
+    """The words, kept from being read as a formula."""
     return words.replace("$", r"\$")
 
 
@@ -175,7 +176,7 @@ def _draw_curve(ax: "Axes", curve: PlotCurve, style: dict[str, Any]) -> tuple[An
 def _in_order(curve: PlotCurve, is_log: bool) -> tuple[PlotCurve, bool]:
     """The curve along a rising x that the axis can show, and whether its x are names."""
     if curve.x.dtype.kind not in "iuf":
-        return curve._replace(x=np.array([*map(_as_text, worded(curve.x))], str)), True
+        return curve._replace(x=np.array([*map(_escaped, short_labels(curve.x))], str)), True
     order = np.argsort(curve.x, kind="stable")
     order = order[np.isfinite(curve.x[order]) & ((curve.x[order] > 0) | (not is_log))]
     return curve.at(order), False

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dynamics.variables import free_name
+from ..dynamics.variables import COUNTED_ERRORS, free_name
 from .replica_means import ResultVariables
 
 Lines = dict[str, str]  # each text by its label
@@ -27,7 +27,7 @@ def of_settings(settings: Sequence[Mapping[str, Any]]) -> Lines:
 def final_errors(result: ResultVariables) -> Lines:
     """A fit's last error, as the replicas' mean beside the theory, for each learner."""
     simulation = result.simulation
-    name = next((x for x in ("eps_g", "eps_test", "eps_train") if x in simulation), None)
+    name = next((x for x in ("eps_g", *COUNTED_ERRORS) if x in simulation), None)
     if name is None or not simulation.sizes.get("t") or not (found := result.measured(name)):
         return {}
     predicted, learner = result.predicted(name), free_name("learner", result.keys)

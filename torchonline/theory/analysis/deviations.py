@@ -8,7 +8,7 @@ from ..._support.division import safe_divide
 from ...dynamics.integrals.means import Sampling
 from ...dynamics.mean_errors import integrates_errors
 from ...dynamics.state import State
-from ...dynamics.variables import Values, error_variables, is_built_in, is_numerical_error
+from ...dynamics.variables import Values, is_numerical_error, user_error_variables
 from ..convergence import JUDGED
 from ..coordinates import Coordinates
 
@@ -113,8 +113,8 @@ def _curvature(up: np.ndarray, down: np.ndarray, here: np.ndarray, step: float) 
 
 def _judged(coordinates: Coordinates, values: Values, leading: int) -> np.ndarray:
     """The judged variables side by side after the `leading` axes, with 0 for missing entries."""
-    of_user = (x for x in error_variables(coordinates.model.errors) if not is_built_in(x))
-    parts = [values[name] for name in (*JUDGED, *of_user) if name in values]
+    names = *JUDGED, *user_error_variables(coordinates.model.errors)
+    parts = [values[name] for name in names if name in values]
     return np.nan_to_num(np.concatenate([x.reshape(*x.shape[:leading], -1) for x in parts], -1))
 
 

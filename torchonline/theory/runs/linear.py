@@ -1,11 +1,11 @@
 """Recognises gradient descent on linear units, whose second moments close at any N."""
 
 from ...dynamics.model import Model
-from ...dynamics.variables import Values
+from ...dynamics.variables import ONE_NETWORK_ERRORS, WATCHED_ERROR, Values, is_numerical_error
 from ...rules import GradientRule
 from ..averages.analytic import find_entry, has_own_loss, unwrapped
 
-_QUADRATIC = {"eps_g", "eps_average", "eps_mean", "R", "Q", "R_matrix", "Q_matrix", "readout"}
+_QUADRATIC = {*ONE_NETWORK_ERRORS, "R", "Q", "R_matrix", "Q_matrix", "readout"}
 
 
 def is_linear_descent(model: Model) -> bool:
@@ -39,4 +39,5 @@ def is_descent_on(model: Model, *activations: str) -> bool:
 def not_quadratic(model: Model, values: Values) -> list[str]:
     """The variables whose mean does not follow from the second moments of linear units."""
     is_linear = all(network.activation == "linear" for network in model.task.teachers)
-    return [x for x in values if x not in _QUADRATIC and not (x == "eps_watch" and is_linear)]
+    quadratic = _QUADRATIC | ({WATCHED_ERROR} if is_linear else set())
+    return [x for x in values if x not in quadratic and not is_numerical_error(x, model.errors)]
