@@ -30,8 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         if given.command == "run":
-            options = given.t_max, given.times, given.seed, given.log_dir, given.resume
-            return run_function(given.target, given.keys + rest, *options)
+            return run_function(
+                given.target,
+                given.keys + rest,
+                t_max=given.t_max,
+                times=given.times,
+                seed=given.seed,
+                log_dir=given.log_dir,
+                resume=given.resume,
+            )
         if given.command == "demo":
             device = arguments.device(given.device)
             arguments.choice("--device", device.type, ["cpu", "cuda"])

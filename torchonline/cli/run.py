@@ -27,7 +27,7 @@ from ..training.config import check_times
 from ..training.loop import FitControl
 from ..training.store import RunStore
 from ..training.trainer import Trainer, config_of, controlled, own_store
-from .values import keys_and_values, listed, refuse_text_for_flags
+from .values import keys_and_values, parse_values, refuse_text_for_flags
 
 # The module name of the user's file. Its own might be a library's, and "__main__" would run it.
 _MODULE = "__script__"
@@ -37,6 +37,7 @@ _LAST_TIMES = 5
 def run_function(
     target: str,
     words: Sequence[str],
+    *,
     t_max: float,
     times: str,
     seed: int,
@@ -50,7 +51,7 @@ def run_function(
     if not (path := Path(file).expanduser()).is_file():
         raise ValueError(f"there is no file {file}.")
     fixed, grid = keys_and_values(words)
-    values, has_comma = listed("--times", times)
+    values, has_comma = parse_values("--times", times)
     options: dict[str, Any] = {"t_max": t_max, "times": values if has_comma else values[0]}
     usual_dir = Path("runs", f"{path.stem}-{name}")
 

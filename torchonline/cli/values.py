@@ -21,7 +21,7 @@ def keys_and_values(words: Iterable[str]) -> tuple[dict[str, Any], dict[str, lis
             raise ValueError(f"expected key=value or key=a,b,c without spaces, got {word!r}.")
         if key in fixed or key in grid:
             raise ValueError(f"{key} is given twice; for a sweep write {key}=a,b.")
-        values, has_comma = listed(key, text)
+        values, has_comma = parse_values(key, text)
         if has_comma:
             grid[key] = values
         else:
@@ -37,7 +37,7 @@ def refuse_text_for_flags(function: Callable[..., Any], values: Mapping[str, lis
                 raise ValueError(f"{key}={value} is text, which counts as true; write {key}=False.")
 
 
-def listed(name: str, text: str) -> tuple[list[Any], bool]:
+def parse_values(name: str, text: str) -> tuple[list[Any], bool]:
     """The values between the commas outside brackets and quotes, and whether there is any such."""
     pieces, depth = [""], 0
     for token in (match[0] for match in _TOKEN.finditer(text)):

@@ -12,7 +12,7 @@ from .._support import arguments
 from ..models import Student
 from ..models.heads import ModuleHead, trainable_parameters
 from ..models.student import readout_tensors
-from ..rules.followers import split
+from ..rules.followers import without_vectors
 from . import observables
 from .checks import rule_check
 from .checks.advice import likely_slips, repeated_seeds
@@ -29,7 +29,7 @@ from .learner import Learner, Turn
 from .lesson import Lesson
 from .measures import sample_overlaps
 from .model import Model
-from .network import Network, takes_majority
+from .network import Network, are_classifiers
 from .scoring import check_errors
 from .span import factorised
 from .starting import Carry
@@ -67,7 +67,7 @@ def build_model(config: Config, carry: Carry = Carry()) -> Model:  # noqa: B008
             if carry.keeps_students
             else starting_weight(student, network.title)
         )
-        rule, beta, rate = split(rules[index])
+        rule, beta, rate = without_vectors(rules[index])
         before = () if carry.earlier is None else carry.earlier.learners[index : index + 1]
         check_lesson = partial(
             rule_check.check_lesson,
@@ -236,7 +236,7 @@ def _voters(vote: Any, learners: list[Learner], task: Task) -> tuple[int, ...]:
             "out, or make the voters the units of one student with readout='mean'."
         )
     networks = [learners[i].student for i in voters]
-    if any(x.sign_outputs for x in networks) and not takes_majority(networks, task.teacher):
+    if any(x.sign_outputs for x in networks) and not are_classifiers(task.teacher, *networks):
         raise ValueError(
             "vote takes the majority where the voters and the teacher all have sign outputs, and "
             "the mean where no voter has; it cannot mix the two."

@@ -16,7 +16,7 @@ from .._support.gaussian import closed_forms
 from .._support.gaussian.closed_forms import GaussianField
 from .._support.gaussian.responses import CurveMoments
 from ..models.clusters import Mixture
-from .network import Network
+from .network import Network, are_classifiers
 from .state import State, dot, gram, squares
 
 
@@ -24,15 +24,14 @@ def output_matrix(network: Network, scalars: np.ndarray | None = None) -> np.nda
     """The readout as `[..., outputs, units]`. For a student pass `scalars`, its present readout."""
     if network.readout is None:
         return np.eye(network.units)
-    return (network.readout.cpu().numpy() if scalars is None else network.readout_in(scalars))[
-        ..., None, :
-    ]
+    readout = network.readout.cpu().numpy() if scalars is None else network.readout_in(scalars)
+    return readout[..., None, :]
 
 
 def generalisation_error(
     student: Network, state: State, teacher: Network, rows: np.ndarray
 ) -> np.ndarray:
-    classifies = student.is_classifier and teacher.is_classifier
+    classifies = are_classifiers(student, teacher)
     if classifies and (polarity := student.polarity * teacher.polarity):
         own = student.answering_units
         rows = np.ascontiguousarray(polarity * rows[..., teacher.answering_units, :])
@@ -222,22 +221,22 @@ def cluster_error(
             margins = student.gain * fields.margin.take(student.answering_units, -1)
             total += priors[c] * ndtr(-labels[c] * margins).mean(-1)
             continue
-        mean, variance = _of_outputs(student, state, fields, variances[c])
+        mean, variance = _output_moments(student, state, fields, variances[c])
         error = 0.5 * ((labels[c] - mean) ** 2 + np.maximum(variance, 0)).sum(-1)
         total += priors[c] * (chance_of_mistake(error, (student, *fields)) if classifies else error)
     return total
 
 
-def _of_outputs(
+def _output_moments(
     student: Network, state: State, fields: GaussianField, noise: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the variance of each output, in a cluster whose variance is `noise`."""
     i, j = np.triu_indices(0 if student.readout is None else student.units, 1)
     if isinstance(student.activation, str):
         covariances = np.ascontiguousarray(noise * state.gram[..., i, j])
-        mean, variance, between = _closed(student.activation, fields, i, j, covariances)
+        mean, variance, between = _closed_moments(student.activation, fields, i, j, covariances)
     else:
-        mean, variance, between = _numeric(student, fields, i, j, state)
+        mean, variance, between = _numeric_moments(student, fields, i, j, state)
     if student.readout is None:
         return mean, variance
     readout = student.readout_in(state.scalars)
@@ -245,7 +244,7 @@ def _of_outputs(
     return dot(readout, mean)[..., None], (dot(readout**2, variance) + 2 * pairs)[..., None]
 
 
-def _closed(
+def _closed_moments(
     name: str, fields: GaussianField, i: np.ndarray, j: np.ndarray, covariances: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """The means and the variances of the units' activations, and the covariances of the pairs."""
@@ -258,10 +257,10 @@ def _closed(
     return mean, square - mean**2, between
 
 
-def _numeric(
+def _numeric_moments(
     student: Network, fields: GaussianField, i: np.ndarray, j: np.ndarray, state: State
 ) -> tuple[np.ndarray, ...]:
-    """The moments of `_closed`, for any activation."""
+    """The moments of `_closed_moments`, for any activation."""
     g = response(student, fields.mean, np.sqrt(fields.variance))
     mean, variance = (part.reshape(fields.mean.shape) for part in (g.mean, g.variance))
     between = variance[..., i] + variance[..., j] + (mean[..., i] - mean[..., j]) ** 2

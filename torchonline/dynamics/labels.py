@@ -39,8 +39,7 @@ def check_labels(inputs: InputModel, student: Network) -> None:
     """Refuse labels that the student cannot give, with the line that converts them."""
     labels, title, is_data = _all_labels(inputs), student.title, inputs.mixture is None
     whose, y, rows = ("data's", "y", "P") if is_data else ("clusters'", "labels", "clusters")
-    has_head = student.activation is None
-    needs_signs = student.has_field_noise if is_data or has_head else student.sign_outputs
+    needs_signs = student.has_field_noise if is_data or student.has_head else student.sign_outputs
     values = labels.unique()
     is_whole = bool((values == values.round()).all())
     if labels.shape[1] != student.outputs:

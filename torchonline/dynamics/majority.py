@@ -55,11 +55,11 @@ def majority_error(
         is_finite = np.isfinite(gram).all((1, 2))
         if is_finite.any():
             places = places[is_finite]
-            chances[places], errors[places] = _of_any_number(correlations(gram[is_finite]))
+            chances[places], errors[places] = _error_of_any_number(_correlations(gram[is_finite]))
     return chances.reshape(shape), (errors + _ROUNDING_ERROR).reshape(shape)
 
 
-def correlations(gram: np.ndarray) -> np.ndarray:
+def _correlations(gram: np.ndarray) -> np.ndarray:
     """The fields' correlations, from their Gram matrices.
 
     Zero rows all answer +1. Since x and −x are equally likely, they act as one independent field.
@@ -73,22 +73,22 @@ def correlations(gram: np.ndarray) -> np.ndarray:
     return np.where(is_same, 1, cosines)
 
 
-def _of_any_number(cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _error_of_any_number(cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     voters = cosines.shape[1] - 1
     alone, error = np.arccos(cosines[:, 0, 1:].copy()).mean(-1) / np.pi, np.zeros(len(cosines))
     if voters <= 2:
         return alone, error
     if voters <= MOST_EXACT:  # to toss a coin at a tie is to leave out one voter at random
         triples = [[0, *three] for three in itertools.combinations(range(1, 1 + voters), 3)]
-        parts = [_of_three(cosines[:, rows][:, :, rows]) for rows in triples]
+        parts = [_error_of_three(cosines[:, rows][:, :, rows]) for rows in triples]
         chances = sum(parts[1:], parts[0]) / len(parts)
     else:
-        chances, error = np.array([_of_many(matrix) for matrix in cosines]).T
+        chances, error = np.array([_error_of_many(matrix) for matrix in cosines]).T
     # A wrong majority needs half of the voters wrong, so perfect voters give exactly 0.
     return np.clip(chances, np.maximum(2 * alone - 1, 0), np.minimum(2 * alone, 1)), error
 
 
-def root(cosines: np.ndarray) -> np.ndarray:
+def _root(cosines: np.ndarray) -> np.ndarray:
     """The symmetric square root: a vector for each field, of which no two are quite parallel."""
     variances, axes = np.linalg.eigh(cosines)
     return (axes * np.sqrt(np.maximum(variances, _LEAST_VARIANCE))[..., None, :]) @ axes.mT
@@ -98,7 +98,7 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a * b).sum(-1, keepdims=True)
 
 
-def _of_three(cosines: np.ndarray) -> np.ndarray:
+def _error_of_three(cosines: np.ndarray) -> np.ndarray:
     """The error of three voters, by Plackett's identity. The teacher's cosines grow as s ρᵢ:
 
         ε = 1/2 − (1/π²) Σᵢ ∫₀¹ ds ρᵢ θᵢ(s) / √(1 − s² ρᵢ²).
@@ -109,7 +109,7 @@ def _of_three(cosines: np.ndarray) -> np.ndarray:
     """
     u = _STEP * (np.arange(_NODES) + 0.5)
     s2, rest = np.tanh(u) ** 2, np.cosh(u) ** -2.0  # s² and 1 − s², which is also ds/du
-    rows, total = root(cosines), np.zeros(len(cosines))
+    rows, total = _root(cosines), np.zeros(len(cosines))
     for order in ([1, 2, 3, 0], [2, 3, 1, 0], [3, 1, 2, 0]):
         # Axis 0 is along voter i, and the other two voters reach into axes 1 and 2.
         triangle = np.asarray(np.linalg.qr(rows[:, order].mT, mode="r"))
@@ -125,7 +125,7 @@ def _of_three(cosines: np.ndarray) -> np.ndarray:
     return 0.5 - total * _STEP / np.pi**2
 
 
-def _of_many(cosines: np.ndarray) -> tuple[float, float]:
+def _error_of_many(cosines: np.ndarray) -> tuple[float, float]:
     """The error of five or more voters, and its uncertainty.
 
     It is exact along one direction of the input, and a mean over fixed Sobol points across it.
@@ -139,21 +139,21 @@ def _of_many(cosines: np.ndarray) -> tuple[float, float]:
     alike[0] = alike[:, 0] = rho
     np.fill_diagonal(alike, 1)
 
-    points, ranked = sobol_points(voters)
-    sampled = _along_diagonal(root(cosines), points)
+    points, ranked = _sobol_points(voters)
+    sampled = _along_diagonal(_root(cosines), points)
     # Among voters that are alike, the middle ones decide.
-    control = _along_diagonal(root(alike)[[0, (voters + 1) // 2, voters // 2 + 1]], ranked)
+    control = _along_diagonal(_root(alike)[[0, (voters + 1) // 2, voters // 2 + 1]], ranked)
     centred, tiny = control - control.mean(), _LEAST_VARIANCE**2
     share = ((centred * (sampled - sampled.mean())).sum() + tiny) / ((centred**2).sum() + tiny)
-    sampled -= np.clip(share, 0, 1) * (control - _of_alike(voters, rho, mutual))
+    sampled -= np.clip(share, 0, 1) * (control - _error_of_alike(voters, rho, mutual))
 
     angles = np.arccos(cosines)
     missed = min(angles[0].max() / np.pi / len(points), abs(angles - np.arccos(alike)).max())
-    return sampled_mean(sampled, missed)
+    return _sampled_mean(sampled, missed)
 
 
-def sampled_mean(sampled: np.ndarray, missed: float) -> tuple[float, float]:
-    """The mean over `sobol_points`, and its error.
+def _sampled_mean(sampled: np.ndarray, missed: float) -> tuple[float, float]:
+    """The mean over `_sobol_points`, and its error.
 
     `missed` allows for a region so small that no point fell into it, which no scatter shows.
     """
@@ -184,7 +184,7 @@ def _along_diagonal(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 @cache
-def sobol_points(voters: int) -> tuple[np.ndarray, np.ndarray]:
+def _sobol_points(voters: int) -> tuple[np.ndarray, np.ndarray]:
     """Normal points across the diagonal, and the same with the voters' coordinates in order."""
     engines = (torch.quasirandom.SobolEngine(voters, True, seed) for seed in range(_SCRAMBLES))
     uniform = torch.cat([engine.draw(_POINTS, dtype=torch.float32) for engine in engines])
@@ -196,7 +196,7 @@ def sobol_points(voters: int) -> tuple[np.ndarray, np.ndarray]:
     return points, np.concatenate([points[:, :1], np.sort(points[:, 1:])], -1)
 
 
-def _of_alike(voters: int, rho: float, mutual: float) -> float:
+def _error_of_alike(voters: int, rho: float, mutual: float) -> float:
     """The error of voters with the cosine `rho` to the teacher and `mutual` ≥ rho² to each other.
 
     Their fields are a shared one plus √(1 − mutual) times a normal of their own. Given the median
@@ -221,18 +221,18 @@ def step_majority_error(networks: Sequence[Network], gram: np.ndarray) -> np.nda
     for index in np.ndindex(gram.shape[:-2]):
         if np.isfinite(gram[index]).all():
             try:
-                found[:, *index] = _of_one_state(networks, gram[index])
+                found[:, *index] = _error_of_one_state(networks, gram[index])
             except Unresolved as error:
                 unknown(str(error))
     return found
 
 
-def _of_one_state(networks: Sequence[Network], gram: np.ndarray) -> tuple[float, float]:
+def _error_of_one_state(networks: Sequence[Network], gram: np.ndarray) -> tuple[float, float]:
     lengths = np.sqrt(np.maximum(gram.diagonal(), 0))
     steps = [steps_of(x.curve, length) for x, length in zip(networks, lengths, strict=True)]
     if sum(len(places) for places, _ in steps) > _MOST_JUMPS:
         raise Unresolved(f"the voters and the teacher have more than {_MOST_JUMPS} jumps there")
-    rows, points = root(correlations(gram[None]))[0], sobol_points(len(gram) - 1)[0]
+    rows, points = _root(_correlations(gram[None]))[0], _sobol_points(len(gram) - 1)[0]
     slopes = rows.sum(-1) / len(rows) ** 0.5
     slopes[abs(slopes) < 1e-16] = 1e-16
     # Along each line: the answers at its start, and where and by how much they change.
@@ -250,4 +250,4 @@ def _of_one_state(networks: Sequence[Network], gram: np.ndarray) -> tuple[float,
     )
     ends = scipy.special.ndtr(np.take_along_axis(along, order, 1))
     chances = (np.diff(ends, prepend=0, append=1) * (1 - label * np.sign(votes))).sum(1) / 2
-    return sampled_mean(chances, chances.max() / len(chances))
+    return _sampled_mean(chances, chances.max() / len(chances))

@@ -14,7 +14,7 @@ from .._support.reproducibility import plain_torch
 from .errors import cluster_error, generalisation_error
 from .integrals.means import ErrorIntegral, Sampling
 from .model import Model
-from .network import Network, takes_majority
+from .network import Network, are_classifiers
 from .scoring import error_functions
 from .state import State, gram
 from .task import Task
@@ -52,7 +52,7 @@ def mean_errors(
     """
     task, mixture, values = model.task, model.inputs.mixture, {}
     teacher, own = (task.teacher, task.truth_rows) if watched is None else task.watched[watched]
-    classifies = takes_majority(students, teacher)
+    classifies = are_classifiers(teacher, *students)
     functions, name = error_functions(model.errors, classifies), error_name(BUILT_IN_ERROR, ending)
     if not any(network.has_head for network in (teacher, *students)):
         del functions[BUILT_IN_ERROR]

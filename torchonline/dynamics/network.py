@@ -1,6 +1,5 @@
 """A teacher or a student as the engines and the theory see it: frozen, and without its weights."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -115,6 +114,6 @@ class Network:
         return self.head.linearised(field, self.readout)
 
 
-def takes_majority(voters: Sequence[Network], teacher: Network) -> bool:
-    """Whether a vote is the majority of the voters' outputs. Otherwise it is their mean."""
-    return all(network.is_classifier for network in (teacher, *voters))
+def are_classifiers(*networks: Network) -> bool:
+    """Whether all answer ±1. Then an error is a chance of disagreeing, and a vote a majority."""
+    return all(network.is_classifier for network in networks)

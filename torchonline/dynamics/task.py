@@ -11,7 +11,7 @@ from torch import Tensor
 from .._support.reproducibility import seeded_globals
 from ..models import Teacher
 from ..models.inputs import InputModel
-from .network import Network
+from .network import Network, are_classifiers
 from .span import Span
 
 
@@ -66,7 +66,7 @@ class Task:
 
     def is_classified_by(self, student: Network) -> bool:
         """Whether the student's error is the chance of disagreeing with the teacher."""
-        return student.is_classifier and self.teacher.is_classifier
+        return are_classifiers(student, self.teacher)
 
     def pairs_with(self, student: Network) -> bool:
         """Whether student unit i has a teacher unit i, so that R and R_J are defined."""

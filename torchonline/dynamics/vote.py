@@ -9,7 +9,7 @@ from .integrals.means import Sampling
 from .majority import MOST_EXACT, majority_error, step_majority_error
 from .mean_errors import mean_errors
 from .model import Model
-from .network import Network, takes_majority
+from .network import Network, are_classifiers
 from .state import State
 from .variables import Values
 
@@ -21,7 +21,7 @@ def voters_errors(model: Model, state: State, truth: np.ndarray, sampling: Sampl
     teacher, first, own = model.task.teacher, networks[0], np.concatenate(rows)
 
     def by_formula() -> Values:
-        if takes_majority(networks, teacher):
+        if are_classifiers(teacher, *networks):
             return _of_majority(networks, rows, state, teacher, truth)
         voters = list(zip(networks, rows, readouts, strict=True))
         return {"eps_vote": mean_output_error(voters, state, teacher, truth)}

@@ -21,10 +21,10 @@ class _Rounding(NamedTuple):
 
     variance: float
     eigenvalue: float  # a float64 matrix may have been estimated in float32
-    twin: float  # between two equal eigenvalues, as a share of their own size
+    equal_pair: float  # between two equal eigenvalues, as a share of their own size
 
 
-_SINGLE, _DOUBLE = _Rounding(1e-6, 1e-5, 4e-6), _Rounding(1e-13, 1e-6, 1e-12)
+_FLOAT32, _FLOAT64 = _Rounding(1e-6, 1e-5, 4e-6), _Rounding(1e-13, 1e-6, 1e-12)
 _ASYMMETRY = 1e-5  # of a correlation
 _EIGH = 2e-16  # times √N: the share of the largest eigenvalue that a decomposition resolves
 
@@ -149,8 +149,8 @@ def _as_array(covariance: Any) -> tuple[np.ndarray, _Rounding]:
         )
     # The numbers decide, and not their dtype, which a list or a widened copy has lost.
     with np.errstate(over="ignore"):
-        is_single = (given.astype(np.float32) == given).all()
-    return given, _SINGLE if is_single else _DOUBLE
+        is_float32 = (given.astype(np.float32) == given).all()
+    return given, _FLOAT32 if is_float32 else _FLOAT64
 
 
 def _checked_variances(given: np.ndarray, rounding: _Rounding) -> np.ndarray:
@@ -194,7 +194,7 @@ def _decomposed(matrix: np.ndarray, rounding: _Rounding) -> tuple[np.ndarray, Te
         )
     unresolved = 8 * _EIGH * len(variances) ** 0.5 * variances[-1]
     variances = np.where(variances > unresolved, variances, 0)
-    tolerances = rounding.twin * variances + unresolved
+    tolerances = rounding.equal_pair * variances + unresolved
     firsts = np.flatnonzero(np.diff(variances) > tolerances[1:]) + 1
     for group, tolerance in zip(np.split(variances, firsts), tolerances[[0, *firsts]], strict=True):
         if group[-1] - group[0] <= tolerance:

@@ -165,12 +165,12 @@ def _exact_members(
 ) -> Tensor:
     values, vectors = torch.linalg.eigh(torch.from_numpy(mutual - np.outer(cosines, cosines)))
     kept = values > _ROUNDING * len(cosines)
-    spread = vectors[:, kept] * values[kept].sqrt()
+    factor = vectors[:, kept] * values[kept].sqrt()
     units, n = truth.shape
     if units * (len(cosines) + 1) <= n:
         # The symmetric root is unique, so a seed gives the same members with any LAPACK.
-        spread = spread @ vectors[:, kept].T
-    rank = spread.shape[1]
+        factor = factor @ vectors[:, kept].T
+    rank = factor.shape[1]
     if units * (rank + 1) <= n:
         frames = orthonormal_rows(units * rank, truth, generator).reshape(units, rank, n)
     elif rank < n:
@@ -180,8 +180,8 @@ def _exact_members(
             f"count={len(cosines)} exact members need in_features of at least {rank + 1}, got {n}; "
             "raise it, lower count, or use construction='sign_flip'."
         )
-    aside = torch.einsum("kr,mrn->kmn", spread, frames) * truth.norm(dim=1, keepdim=True)
-    return torch.from_numpy(cosines)[:, None, None] * truth + aside
+    across = torch.einsum("kr,mrn->kmn", factor, frames) * truth.norm(dim=1, keepdim=True)
+    return torch.from_numpy(cosines)[:, None, None] * truth + across
 
 
 def _flipped_members(

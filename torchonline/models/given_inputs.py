@@ -87,7 +87,7 @@ def describe_labelled_data(data: Data, inputs: Any, weight: Tensor) -> DataInput
 def describe_clusters(
     clusters: Clusters, inputs: Any, title: str, weight: Tensor
 ) -> ClusteredInputs:
-    """The checked clusters, for the student that has this `label` and `weight`."""
+    """The checked clusters, for the student that has this `title` and `weight`."""
     _refuse_other_inputs(inputs, "Clusters")
     mixture, size = mixture_of(clusters, weight.device), weight.shape[1]
     if mixture.means.shape[1] != size:

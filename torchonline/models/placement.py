@@ -14,12 +14,12 @@ _DEPENDENT = 1e-6  # a smaller singular value of the teacher's directions is rou
 _RIDGES = (0.0, *np.geomspace(1e-16, 1e-5, 34))
 
 
-def is_single(value: Any) -> bool:
+def _is_number(value: Any) -> bool:
     return not isinstance(value, list | tuple | range) and not getattr(value, "ndim", 0)
 
 
 def cosines_of_units(R_J: Any, units: int) -> np.ndarray:
-    if is_single(R_J):
+    if _is_number(R_J):
         return np.full(units, arguments.number("R_J", R_J, -1, 1))
     cosines = _shaped("R_J", R_J, "a number, or one for each unit", (units,))
     for unit, cosine in enumerate(cosines):
@@ -29,7 +29,7 @@ def cosines_of_units(R_J: Any, units: int) -> np.ndarray:
 
 def squares_of_units(Q: Any, units: int) -> tuple[np.ndarray, np.ndarray | None]:
     """Each unit's squared length, and the whole matrix if that was given."""
-    if is_single(Q):
+    if _is_number(Q):
         return np.full(units, arguments.number("Q", Q, 0)), None
     given = _shaped("Q", Q, "a number, one for each unit, or a matrix", (units,), (units, units))
     squares = given if given.ndim == 1 else given.diagonal()
@@ -47,7 +47,7 @@ def squares_of_units(Q: Any, units: int) -> tuple[np.ndarray, np.ndarray | None]
 
 
 def overlap_matrix(R: Any, units: int, teacher_units: int) -> np.ndarray:
-    if is_single(R) and units == teacher_units == 1:
+    if _is_number(R) and units == teacher_units == 1:
         return np.full((1, 1), arguments.number("R", R))
     return _shaped("R", R, "the matrix [units, teacher units]", (units, teacher_units))
 
@@ -62,7 +62,7 @@ def _shaped(name: str, value: Any, words: str, *shapes: tuple[int, ...]) -> np.n
     return array
 
 
-def split(
+def rows_and_rest(
     teacher: Tensor, R: np.ndarray, squares: np.ndarray, Q: np.ndarray | None
 ) -> tuple[Tensor, Tensor]:
     """The unit-length rows' part in the span of `teacher`, and a factor F of Q − R T⁻¹ Rᵀ.

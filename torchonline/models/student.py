@@ -173,7 +173,7 @@ class Student(Perceptron):
         else:
             R = lengths * rows @ true_rows.T if R is None else R
             overlaps = placement.overlap_matrix(R, self.units, len(truth))
-            rows, factor = placement.split(truth, overlaps, squares, matrix)
+            rows, factor = placement.rows_and_rest(truth, overlaps, squares, matrix)
             if count := factor.shape[1]:
                 avoided = nn.functional.normalize(teachers, dim=1)
                 rows += factor @ self._free_directions(count, avoided)

@@ -27,7 +27,7 @@ class FolderKind(NamedTuple):
 
     name: str  # also the name of the subfolder that it takes among other files
     first_file: str
-    content: bytes  # how that file begins; see `own_files`
+    pattern: bytes  # how that file begins; see `own_files`
 
 
 RUN = FolderKind("run", "checkpoint.pt", own_files.CHECKPOINT)
@@ -138,7 +138,7 @@ def is_taken(folder: Path) -> bool:
 def _is_earlier_run(folder: Path) -> bool:
     """Whether a run or a sweep wrote it. Users save a `result.nc` anywhere, so that is no sign."""
     return (
-        any(own_files.is_own(folder / kind.first_file, kind.content) for kind in (RUN, SWEEP))
+        any(own_files.is_own(folder / kind.first_file, kind.pattern) for kind in (RUN, SWEEP))
         or bool(own_files.event_files(folder / "simulation"))
         or any(folder.glob("*=*/point.npz"))
     )

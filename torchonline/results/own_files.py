@@ -20,20 +20,22 @@ ERROR = rb"This point raised an error|.{,200}Traceback \(most recent call last\)
 _EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{9}\.[0-9a-f]{8}")
 
 
-def is_own(path: Path, kind: bytes) -> bool:
+def is_own(path: Path, pattern: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return re.match(kind, file.read(_HEAD), re.DOTALL) is not None
+        return re.match(pattern, file.read(_HEAD), re.DOTALL) is not None
 
 
-def may_write(path: Path, kind: bytes) -> bool:
+def may_write(path: Path, pattern: bytes) -> bool:
     """Whether nothing of the user's would be lost."""
-    return not path.exists() or is_own(path, kind) or (path.is_file() and not path.stat().st_size)
+    return (
+        not path.exists() or is_own(path, pattern) or (path.is_file() and not path.stat().st_size)
+    )
 
 
-def refuse_other(path: Path, kind: bytes, what: str) -> None:
-    if not may_write(path, kind):
+def refuse_other(path: Path, pattern: bytes, what: str) -> None:
+    if not may_write(path, pattern):
         raise FileExistsError(
             errno.EEXIST,
             f"{path} exists and is not {what} of torchonline, so it is not replaced. "
@@ -41,8 +43,8 @@ def refuse_other(path: Path, kind: bytes, what: str) -> None:
         )
 
 
-def delete(path: Path, kind: bytes) -> None:
-    if is_own(path, kind):
+def delete(path: Path, pattern: bytes) -> None:
+    if is_own(path, pattern):
         retry_while_locked(path.unlink)
 
 

@@ -34,7 +34,7 @@ class PlotCurve(NamedTuple):
     mean: np.ndarray | None
     sem: np.ndarray | None = None
     theory: np.ndarray | None = None
-    spread: np.ndarray | None = None  # one run's standard deviation around the theory
+    std: np.ndarray | None = None  # one run's standard deviation around the theory
     colour: str | None = None
 
     def at(self, index: np.ndarray) -> "PlotCurve":
@@ -146,7 +146,7 @@ def _without_padding(curve: PlotCurve, is_recorded: np.ndarray | bool, x: str) -
     """Leave out the times, units and members that only other points or learners have."""
     is_predicted = np.zeros(len(curve.x), bool) if curve.theory is None else ~np.isnan(curve.theory)
     if not is_predicted.any():
-        curve = curve._replace(theory=None, spread=None)
+        curve = curve._replace(theory=None, std=None)
     is_own = is_recorded | is_predicted
     if x != "t":  # a point without a number leaves a gap in the line
         is_own[:] = is_own.any()

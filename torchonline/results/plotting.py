@@ -70,7 +70,7 @@ def plot(
         ax.set_yscale("log")
     if x != "t":
         (last,) = short_labels(result.labels("t")[-1:])
-        ax.set(xlabel=_escaped(x), ylabel=f"{ax.get_ylabel()} at $t$ = {last}")
+        ax.set(xlabel=_with_plain_dollars(x), ylabel=f"{ax.get_ylabel()} at $t$ = {last}")
     add_legend(ax, owns_figure)
     return ax
 
@@ -105,7 +105,7 @@ def draw(ax: "Axes", curves: list[PlotCurve], label: str | None, style: Mapping[
         own = {"marker": marker, **style, "color": colour if has_one_colour else curve.colour}
         colour, *artists = _draw_curve(ax, curve, own)
         words = ", ".join(
-            filter(None, ["" if label is None else str(label), _escaped(curve.label)])
+            filter(None, ["" if label is None else str(label), _with_plain_dollars(curve.label)])
         )
         DrawnCurve(_symbol(curve.variable), words, label is not None, *artists)
     ax.set(xlabel="$t$ = examples / $N$", ylabel=", ".join(name_curves(ax)))
@@ -131,10 +131,10 @@ def _symbol(variable: str) -> str:
     for suffix, words in _DERIVED.items():
         if variable.endswith(suffix) and (stem := variable.removesuffix(suffix)) in _SYMBOLS:
             return f"{words} of {_SYMBOLS[stem]}"
-    return _SYMBOLS.get(variable, _escaped(variable))
+    return _SYMBOLS.get(variable, _with_plain_dollars(variable))
 
 
-def _escaped(words: str) -> str:
+def _with_plain_dollars(words: str) -> str:
     """The words, kept from being read as a formula."""
     return words.replace("$", r"\$")
 
@@ -166,8 +166,8 @@ def _draw_curve(ax: "Axes", curve: PlotCurve, style: dict[str, Any]) -> tuple[An
             own["linestyle"] = "none"
         (line,) = ax.plot(curve.x, curve.theory, **own)
         style = style | {"color": line.get_color()}
-        if curve.spread is not None and np.isfinite(curve.spread).any():
-            edges = curve.x, curve.theory - curve.spread, curve.theory + curve.spread
+        if curve.std is not None and np.isfinite(curve.std).any():
+            edges = curve.x, curve.theory - curve.std, curve.theory + curve.std
             fill, width = (ax.vlines, 14) if are_names else (ax.fill_between, 0)
             band = fill(*edges, color=style["color"], alpha=0.2, linewidth=width)
     return style["color"], markers, line, band
@@ -176,7 +176,9 @@ def _draw_curve(ax: "Axes", curve: PlotCurve, style: dict[str, Any]) -> tuple[An
 def _in_order(curve: PlotCurve, is_log: bool) -> tuple[PlotCurve, bool]:
     """The curve along a rising x that the axis can show, and whether its x are names."""
     if curve.x.dtype.kind not in "iuf":
-        return curve._replace(x=np.array([*map(_escaped, short_labels(curve.x))], str)), True
+        return curve._replace(
+            x=np.array([*map(_with_plain_dollars, short_labels(curve.x))], str)
+        ), True
     order = np.argsort(curve.x, kind="stable")
     order = order[np.isfinite(curve.x[order]) & ((curve.x[order] > 0) | (not is_log))]
     return curve.at(order), False

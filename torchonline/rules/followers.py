@@ -13,7 +13,7 @@ from .wrappers import Scheduled, WeightDecay, WrappedStatefulRule, check_wrapped
 
 @dataclass(frozen=True)
 class _WithVector(Rule):
-    """A wrapper that adds a vector for each unit. It is not part of f, so `split` removes it."""
+    """A wrapper that adds a vector for each unit. That is no part of f: see `without_vectors`."""
 
     rule: Rule | StatefulRule
 
@@ -61,16 +61,16 @@ class Averaged(_WithVector):
 class UnwrappedRule(NamedTuple):
     """A rule, and the parameters of the `Momentum` and `Averaged` that were around it."""
 
-    rule: Any  # without Momentum and Averaged
+    rule: Any
     beta: float | None = None
     rate: float | None = None
 
 
-def split(rule: Any) -> UnwrappedRule:
+def without_vectors(rule: Any) -> UnwrappedRule:
     """Take `Momentum` and `Averaged` out of the library's wrappers, however they are nested."""
     if type(rule) not in (Momentum, Averaged, Scheduled, WeightDecay):
         return UnwrappedRule(rule)
-    inner = split(rule.rule)
+    inner = without_vectors(rule.rule)
     if isinstance(rule, Scheduled | WeightDecay):
         same = inner.rule is rule.rule
         rule = rule if same else replace(rule, rule=inner.rule)

@@ -112,16 +112,16 @@ def _for_channel(channel: Channel, s: Signals) -> Tensor:
     best = abs(channel.cosine) / math.sqrt(q)
     cosine, length = s.R_J / best, s.Q.sqrt() / best
     # From a zero start l = ρ. While both are small l is used, since ρ has noise of order 1/√N.
-    is_young = (length < 0.4) & (cosine < length + 0.15) & (cosine > length - 0.15)
+    is_near_zero = (length < 0.4) & (cosine < length + 0.15) & (cosine > length - 0.15)
     cosine = torch.maximum(cosine, _least_cosine(cosine))
-    ratio = torch.where(is_young, 1.0, length / cosine)  # l/ρ
-    cosine = torch.where(is_young, length, cosine)
+    ratio = torch.where(is_near_zero, 1.0, length / cosine)  # l/ρ
+    cosine = torch.where(is_near_zero, length, cosine)
     unknown = (1 - cosine * cosine).clamp(min=1e-16)
     width = (1 - q + channel.noise_var + q * unknown).sqrt()
     margin = label * s.field * (math.sqrt(q) / best) / (ratio * width)
     if flips:
         density = (1 - 2 * flips) / math.sqrt(2 * math.pi) * (-0.5 * margin * margin).exp()
-        surprise = density / (flips + (1 - 2 * flips) * torch.special.ndtr(margin))
+        hazard = density / (flips + (1 - 2 * flips) * torch.special.ndtr(margin))
     else:
-        surprise = _hazard(margin)
-    return abs(channel.cosine) * label * ratio * unknown / width * surprise
+        hazard = _hazard(margin)
+    return abs(channel.cosine) * label * ratio * unknown / width * hazard

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..dynamics.measures import measure
 from ..dynamics.model import Model
-from ..dynamics.network import Network, takes_majority
+from ..dynamics.network import Network, are_classifiers
 from ..dynamics.variables import Values
 from ..engines import rescaling
 from ..engines.base import Engine
@@ -58,7 +58,9 @@ def with_present_errors(model: Model, values: Values) -> Values:
     if voters := [students[index] for index in model.voters]:
         was_majority = voters[0].sign_outputs
         factors["eps_mean"] = own[model.voters[0]]
-        factors["eps_vote"] = 1 if was_majority == takes_majority(voters, task.teacher) else np.nan
+        factors["eps_vote"] = (
+            1 if was_majority == are_classifiers(task.teacher, *voters) else np.nan
+        )
     return values | {name: values[name] * x for name, x in factors.items() if name in values}
 
 

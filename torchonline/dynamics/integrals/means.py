@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._support.messages import warn
 from ...models.activations import sgn
 from ...models.clusters import Mixture
-from ..network import Network, takes_majority
+from ..network import Network, are_classifiers
 from ..scoring import ErrorFunction
 from ..state import State, dot, gram, square_root, squares
 from .jumps import generic_numbers
@@ -73,7 +73,7 @@ class ErrorIntegral:
         each = zip(self._students, readouts, ours, strict=True)
         outputs = [student.with_scalars(readout).respond(x) for student, readout, x in each]
         output = outputs[0] if len(outputs) == 1 else torch.stack(outputs).mean(0)
-        if len(outputs) > 1 and takes_majority(self._students, self._teacher):
+        if len(outputs) > 1 and are_classifiers(self._teacher, *self._students):
             # A tie is a coin toss, so it is broken once each way.
             answers = sgn(output), -sgn(-output)
             scores = sum(self._function(x, target).double() for x in answers) / 2
