@@ -10,6 +10,7 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -114,13 +115,22 @@ def next_seed(generator: torch.Generator) -> int:
 def fingerprint(value: Tensor) -> Tensor:
     """A tensor's norm, four projections and size. Unlike a hash, these tolerate rounding."""
     each, at_once = [], 2**18  # in parts, so that a large data set is not copied
-    for index, part in enumerate(value.detach().flatten().split(at_once)):
-        flat = part.double().nan_to_num(0, 0, 0)
-        phases = torch.arange(len(flat), dtype=torch.float64, device=flat.device) + index * at_once
-        waves = torch.outer(flat.new_tensor([0.0, 0.7, 1.9, 2.9]), phases).add_(1).cos_() @ flat
-        each.append([torch.linalg.vector_norm(flat).item(), *waves.tolist(), len(flat)])
+    whole = value.detach().flatten()
+    for first in range(0, len(whole) or 1, at_once):
+        flat = whole[first : first + at_once].double().nan_to_num(0, 0, 0)
+        waves = (_kept_waves if len(flat) <= 2**12 else _waves)(first, len(flat), flat.device)
+        each.append([torch.linalg.vector_norm(flat).item(), *(waves @ flat).tolist(), len(flat)])
     norms, *others = zip(*each, strict=True)
     return torch.tensor([math.hypot(*norms), *map(sum, others)], dtype=torch.float64, device="cpu")
+
+
+def _waves(first: int, count: int, device: torch.device) -> Tensor:
+    """The four directions of a fingerprint, at `count` entries from the `first`."""
+    phases = torch.arange(first, first + count, dtype=torch.float64, device=device)
+    return torch.outer(phases.new_tensor([0.0, 0.7, 1.9, 2.9]), phases).add_(1).cos_()
+
+
+_kept_waves = lru_cache(32)(_waves)
 
 
 def same_fingerprint(a: Tensor, b: Tensor) -> bool:
@@ -132,4 +142,5 @@ def same_values(before: Tensor | None, now: Tensor | None) -> bool:
     """Whether two tensors are exactly equal, on any devices. NaN equals NaN."""
     if before is None or now is None:
         return before is now
-    return before.shape == now.shape and torch.allclose(now.to(before), before, 0, 0, True)
+    now = now.to(before)
+    return before.shape == now.shape and (now.equal(before) or now.allclose(before, 0, 0, True))

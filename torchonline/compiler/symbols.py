@@ -10,6 +10,7 @@ import torch
 from .program import COMPARISONS, Instruction, Program, ProgramFrame, needed_instructions
 
 _LARGEST_EXACT = 2.0**53 - 1
+_FEW_SLOTS = 64  # so few are compared faster in Python than in NumPy
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "maximum", "minimum")
 
 
@@ -103,8 +104,11 @@ class ProgramBuilder:
     def apply(
         self, name: str | None, *operands: Symbol | float, replay: Callable | None = None
     ) -> Symbol:
-        slots = np.broadcast_arrays(*(x.slots for x in operands if isinstance(x, Symbol)))
-        rows, places = _distinct_rows(np.stack(slots, -1))
+        slots = [x.slots for x in operands if isinstance(x, Symbol)]
+        table = np.empty((*np.broadcast(*slots).shape, len(slots)), int)
+        for column, part in enumerate(slots):
+            table[..., column] = part
+        rows, places = _distinct_rows(table)
         columns = iter(rows.T)
         given = tuple(next(columns) if isinstance(x, Symbol) else float(x) for x in operands)
         return Symbol(self, self._first_result(name, given, len(rows), replay=replay) + places)
@@ -115,7 +119,7 @@ class ProgramBuilder:
 
     def _first_result(self, name: str | None, operands: tuple, count: int, **options: Any) -> int:
         """Add an instruction, unless it is there already, as a head's forward pass often is."""
-        content = (np.asarray(x).tobytes() + bytes([np.ndim(x)]) for x in operands)
+        content = [repr(x) if isinstance(x, float) else (x.ndim, x.tobytes()) for x in operands]
         key = (name, self.source, count, options.get("replay"), *content)
         if key not in self._known:
             self._known[key] = results = self._new_slots(count)
@@ -150,14 +154,15 @@ def _distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     rows = table
     for axis in range(table.ndim - 1):
-        if (rows == rows.take([0], axis)).all():
-            rows = rows.take([0], axis)
+        if rows.size > _FEW_SLOTS and (rows == (first := rows.take([0], axis))).all():
+            rows = first
     distinct: dict[tuple[int, ...], int] = {}
     listed = rows.reshape(-1, table.shape[-1]).tolist()
     places = np.array([distinct.setdefault(tuple(row), len(distinct)) for row in listed], int)
+    places = places.reshape(rows.shape[:-1])
     return (
         np.array(list(distinct), dtype=int).reshape(-1, table.shape[-1]),
-        np.broadcast_to(places.reshape(rows.shape[:-1]), table.shape[:-1]),
+        places if rows is table else np.broadcast_to(places, table.shape[:-1]),
     )
 
 

@@ -5,6 +5,7 @@ element. Views and in-place writes then need no code, and an operation that only
 traced by running it on the shadows.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -71,9 +72,13 @@ def given_parts(lesson: Traceable) -> dict[str, Tensor]:
     return {name: nothing if sample[name] is None else sample[name] for name in INPUT_PARTS}
 
 
+def _own_copy(part: Tensor) -> Tensor:
+    return part.clone(memory_format=torch.contiguous_format)
+
+
 def _trace(lesson: Traceable) -> Program:
-    given = {name: part.contiguous().clone() for name, part in given_parts(lesson).items()}
-    widths = [part[0].numel() for part in given.values()]
+    given = {name: _own_copy(part) for name, part in given_parts(lesson).items()}
+    widths = [math.prod(part.shape[1:]) for part in given.values()]
     widths += [
         lesson.sample_update.change[0].numel(),
         lesson.rows * lesson.shrinks,
@@ -110,7 +115,7 @@ def trace_function(
 
     `given` has some of the frame's inputs by name. All tensors are `[batch, width]`.
     """
-    given = {name: part.contiguous().clone() for name, part in given.items()}
+    given = {name: _own_copy(part) for name, part in given.items()}
     widths = [given[name].shape[1] if name in given else 0 for name in INPUT_PARTS]
     frame = ProgramFrame(*consecutive([*widths, outputs, 0, 0, 0, 0]))
     tracer = _ProgramTracer(ProgramBuilder(frame), len(next(iter(given.values()))))
@@ -167,16 +172,18 @@ class _ProgramTracer(DispatchMode):
         if not self.is_traced(value):
             storage = value.untyped_storage()
             size = storage.nbytes() // value.element_size()
-            whole = value.detach().as_strided((size,), (1,), 0)
-            shadow = np.empty(size, np.int64) if size == value.numel() else self.symbol(whole).slots
+            if size == value.numel():
+                shadow = np.empty(size, np.int64)
+            else:  # the rest of its storage holds constants
+                shadow = self.symbol(value.detach().as_strided((size,), (1,), 0)).slots
             self._shadows[storage.data_ptr()] = shadow
             self._keep_alive.append(value)
         self._shadow(value)[...] = slots
 
     def _shadow(self, value: Tensor) -> np.ndarray:
-        shadow = self._shadows[value.untyped_storage().data_ptr()][value.storage_offset() :]
-        strides = [stride * shadow.itemsize for stride in value.stride()]
-        return np.lib.stride_tricks.as_strided(shadow, tuple(value.shape), strides)
+        shadow = self._shadows[value.untyped_storage().data_ptr()]
+        start, *strides = (8 * x for x in (value.storage_offset(), *value.stride()))
+        return np.ndarray(value.shape, np.int64, shadow, start * bool(value.numel()), strides)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

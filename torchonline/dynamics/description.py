@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -306,8 +307,9 @@ def _rows(name: str, teacher: Teacher | EnsembleTeachers) -> Tensor:
 
 
 def _check_values(name: str, rows: Tensor) -> None:
-    sizes = torch.maximum(rows.amax(-1), -rows.amin(-1))  # with no copy of a large weight
-    if not sizes.isfinite().all():
+    # In this form it takes no copy of a large weight.
+    sizes = torch.maximum(rows.amax(-1), -rows.amin(-1)).detach().cpu().double().numpy()
+    if not np.isfinite(sizes).all():
         arguments.finite_tensor(name, rows)
     if (extreme := (sizes > _LARGEST_WEIGHT) | ((sizes < 1 / _LARGEST_WEIGHT) & (sizes > 0))).any():
         raise ValueError(

@@ -64,19 +64,28 @@ class Recorder(TorchFunctionMode):
         self.follow(given)
 
     def follow(self, value: Any) -> None:
-        for part in map(_unwrapped, tree_leaves(value)):
+        for part in tree_leaves(value):
             if isinstance(part, Tensor):
+                part = _unwrapped(part)
                 self._made.setdefault(id(part), (len(self._made), part))
+
+    def calls(self, answer: Any) -> tuple[str, ...]:
+        """The `calls` of the recording, once the mode has been left. Ask only once."""
+        return (*self._calls, self._described(answer, self._own), *map(_digest, self._outside))
 
     def finish(self, answer: Any, names: Mapping[str, Any] | None = None) -> Recording:
         """The recording, once the mode has been left. `names` has what the code was given."""
-        calls = (*self._calls, self._described(answer, self._own), *map(_digest, self._outside))
+        calls = self.calls(answer)
         own, library = (
             [x for v in part for x in numbers_of(v)] for part in (self._own, self._library)
         )
         steps = [step for step in self._steps if step.is_own], self._steps
         own_formula, whole_formula = (_formula(x, answer, names or {}) for x in steps)
         return Recording(calls, own_formula, whole_formula, own, library)
+
+    def has_missed_calls(self, batch: int) -> bool:
+        """Whether a value from outside has the batch's axis, as the result of scripted code has."""
+        return any(batch in part.shape for part in self._outside)
 
     def has_read(self, tensor: Tensor, others: list[np.ndarray]) -> bool:
         """Whether any value from outside, or one of `others`, lies in the memory of `tensor`."""
@@ -87,7 +96,9 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in _READ_NO_VALUES and not (isinstance(result, Tensor) and self._has_made(args[0])):
             return result
-        if self._is_outside_view(result, tree_leaves((args, kwargs))):
+        if not (args and id(args[0]) in self._made) and self._is_outside_view(
+            result, (args, kwargs)
+        ):
             return result  # it counts once its values are used
         if name.endswith("_like") or name.startswith("new_"):
             args = args[1:]
@@ -104,22 +115,26 @@ class Recorder(TorchFunctionMode):
     def _has_made(self, value: Any) -> bool:
         return id(_unwrapped(value)) in self._made
 
-    def _is_outside_view(self, result: Any, given: list[Any]) -> bool:
+    def _is_outside_view(self, result: Any, arguments: Any) -> bool:
+        given = tree_leaves(arguments)
         if not isinstance(result, Tensor) or any(map(self._has_made, given)):
             return False
         return any(isinstance(part, Tensor) and _share_memory(part, result) for part in given)
 
     def _described(self, value: Any, numbers: list[Any]) -> str:
         """`value` as text. Its numbers are added to `numbers`."""
-        value = _unwrapped(value)
-        if self._has_made(value):
-            return f"#{self._made[id(value)][0]}"
+        if (made := self._made.get(id(value))) is not None:
+            return f"#{made[0]}"
         if isinstance(value, slice):
             value = value.start, value.stop, value.step
-        if isinstance(value, dict):
+        elif isinstance(value, dict):
             value = list(value.items())
-        if isinstance(value, list | tuple):
-            return f"({', '.join(self._described(part, numbers) for part in value)})"
+        if isinstance(value, (list, tuple)):
+            return f"({', '.join([self._described(part, numbers) for part in value])})"
+        if value is None or value is ...:
+            return type(value).__name__
+        if (inner := _unwrapped(value)) is not value:
+            return self._described(inner, numbers)
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, Tensor | np.ndarray):
@@ -137,11 +152,13 @@ def _formula(steps: list[_Call], answer: Any, names: Mapping[str, Any]) -> tuple
     known = {id(value): name for name, value in names.items() if isinstance(value, Tensor)}
 
     def words(value: Any) -> str:
+        if id(value) in known:
+            return known[id(value)]
         if isinstance(value, slice):
             value = value.start, value.stop, value.step
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return f"({', '.join(map(words, value))})"
-        if isinstance(value, str | bool | torch.dtype | None):
+        if value is None or isinstance(value, (str, bool, torch.dtype)):
             return str(value)
         return known.get(id(_unwrapped(value)), "_")
 

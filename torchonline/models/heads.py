@@ -123,6 +123,8 @@ class UnitHead(Head):
         return bool(gain := lone_weight(readout)) and self.curve.may_give_signs(gain)
 
     def jumps_at_zero(self, readout: Tensor | None) -> bool:
+        if isinstance(self.activation, str):
+            return self.activation == "sign"
         return bool(np.ptp(self.curve(np.array([-1e-100, 0, 1e-100]))) > 1e-20)
 
     def is_same(self, other: Head) -> bool:

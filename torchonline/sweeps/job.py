@@ -15,7 +15,7 @@ import torch
 from .._support.reproducibility import GLOBAL_GENERATORS, plain_torch
 from ..dynamics.model import Model
 from ..training.config import ResumedTimes, TrainerConfig
-from ..training.signature import Signature
+from ..training.signature import Signature, model_fingerprints
 from ..training.store import RunStore
 from ..training.trainer import Trainer, checked_model, config_of, controlled, last_run, own_store
 from . import old_points
@@ -31,13 +31,14 @@ class SweepSpec(JobSpec):
     t_max: float
     times: Any
     trains: bool = True
+    is_stored: bool = False  # whether the sweep has a folder, which needs the points' signatures
 
 
 class _BuiltPoint(NamedTuple):
     trainer: Trainer
     config: TrainerConfig
     model: Model
-    signature: Signature
+    fingerprints: dict[str, torch.Tensor]
     identity: dict[str, Any]
 
 
@@ -63,9 +64,11 @@ class PointJob(Job):
             trainer = _check_built(self.call_function())
             with plain_torch():
                 model, config = checked_model(trainer), config_of(trainer)
-                signature = point_signature(trainer, model)
-            identity = signature.to_json()
-            callbacks = {"callbacks": callback_signature(config.callbacks).to_json()}
+                fingerprints = model_fingerprints(model)
+                signature = point_signature(trainer, model) if spec.is_stored else Signature()
+            identity, callbacks = signature.to_json(), {}
+            if spec.is_stored:
+                callbacks["callbacks"] = callback_signature(config.callbacks).to_json()
             if not spec.trains:
                 factors = old_points.error_factors(model)
                 return PointResult(identity=identity | callbacks, error_factors=factors)
@@ -78,16 +81,16 @@ class PointJob(Job):
                 return replace(self._call_own_fit(trainer, config), identity=identity)
             with plain_torch():
                 config = _with_own_teachers(config, model)
-        return _BuiltPoint(trainer, config, model, signature, identity)
+        return _BuiltPoint(trainer, config, model, fingerprints, identity)
 
     def _fit(self, built: _BuiltPoint) -> PointResult:
         spec, control = self.spec, self.control
-        trainer, config, model, signature, identity = built
+        trainer, config, model, fingerprints, identity = built
         control.is_model_checked = True
         with controlled(trainer, config, control):
             trainer.fit(spec.t_max, times=spec.times)
         result = PointResult.of_run(last_run(trainer))
-        _refuse_shared_variables(signature, model)
+        _refuse_shared_variables(fingerprints, model)
         return replace(result, identity=identity)
 
     def _call_own_fit(self, trainer: Trainer, config: TrainerConfig) -> PointResult:
@@ -117,9 +120,9 @@ def _check_built(trainer: object) -> Trainer:
     return trainer
 
 
-def _refuse_shared_variables(signature: Signature, model: Model) -> None:
+def _refuse_shared_variables(before: dict[str, torch.Tensor], model: Model) -> None:
     with GLOBAL_GENERATORS, plain_torch():
-        if changed := changed_answers(signature, model):
+        if changed := changed_answers(before, model):
             raise SweepError(
                 f"During a point's fit, {' and '.join(changed)} changed. Points run side by "
                 "side, so build must not write to a variable or object that they share. "

@@ -180,11 +180,13 @@ def seeded(seed: int) -> Iterator[None]:
     if seed >= 2**32:  # torch's CPU generator would drop the high bits
         seed = stream_key(seed) % 2**32
     with BUILD_OR_GPU_FIT, GLOBAL_GENERATORS:
-        had_cuda = torch.cuda.is_initialized()
+        # Until CUDA has started, each seeding of it formats a traceback, which is slow.
+        may_start_cuda = torch.backends.cuda.is_built() and not torch.cuda.is_initialized()
         try:
             with seeded_globals(seed):
-                torch.cuda.manual_seed_all(seed)
+                if may_start_cuda:
+                    torch.cuda.manual_seed_all(seed)
                 yield
         finally:
-            if not had_cuda:  # asking for its state would have started CUDA
+            if may_start_cuda:  # asking for its state would have started CUDA
                 torch.cuda.manual_seed_all(torch.initial_seed())

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from .._support.files import without_folders
 from .._support.reproducibility import fingerprint
 from ..dynamics.building import is_unchanged
@@ -19,6 +21,7 @@ from ..training.trainer import Trainer, config_of
 _PLAIN_FIT = Trainer.fit
 _OPTIONS = ("replicas", "engine", "backend", "theory", "test_size", "fluctuations")
 _NOT_DESCRIBED = ("student", "teacher", "rule", "fit")  # attributes that are compared otherwise
+_RULE = "the rule's answers"
 _HOOKS = ("on_start", "on_point", "on_end")
 
 
@@ -82,10 +85,10 @@ def _plain_values(
     }
 
 
-def changed_answers(before: Signature, model: Model) -> list[str]:
-    """Which of the user's functions now answer otherwise, because a variable has been written."""
-    now = Signature(
-        {}, model_fingerprints(model), exact={"the rule's numbers": is_unchanged(model)}
-    )
-    same_names = {name: before.fingerprints[name] for name in now.fingerprints}
-    return list(Signature({}, same_names, exact={"the rule's numbers": True}).diff(now))
+def changed_answers(before: dict[str, Tensor], model: Model) -> list[str]:
+    """Which of the user's functions now answer otherwise, because a variable has been written.
+
+    `before` has the `model_fingerprints` from the end of `build`.
+    """
+    now = Signature({}, model_fingerprints(model), exact={_RULE: is_unchanged(model)})
+    return list(Signature({}, before, exact={_RULE: True}).diff(now))

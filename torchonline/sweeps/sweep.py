@@ -68,8 +68,10 @@ def sweep(
         "lower times, or use a smaller grid",
     )
     seed = arguments.integer("seed", seed, 0)
-    spec = SweepSpec(function=build, seed=seed, t_max=fit_times.end, times=times)
     folder = folder_for(SWEEP, log_dir, resume)
+    spec = SweepSpec(
+        function=build, seed=seed, t_max=fit_times.end, times=times, is_stored=folder is not None
+    )
     start_workers(executor)
 
     results: dict[GridPoint, PointResult] = {}

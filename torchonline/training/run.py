@@ -36,7 +36,10 @@ from .prediction import Prediction
 from .signature import Signature, model_signature
 
 MOST_STATE_NUMBERS = 2**24
+_ORDINARY = 1e-20  # weights between this and its inverse fit every dtype that a student may have
 _NUMBERS_IN_CHUNK = 2**21
+_MOST_GROWTH = 256  # of a chunk over the one before
+_LIGHT = 1000  # overlaps in all replicas
 _SECONDS_FOR_CHUNK = 0.25  # Ctrl-C and the logs wait for a chunk; shorter ones lose time to threads
 
 
@@ -104,6 +107,7 @@ class Run:
         self._scales: np.ndarray = self._starting_scales(kept)
         self._test_size, self._count = config.test_size, 0
         self._values: Values = {}
+        self._reached: tuple[int, State] | None = None  # the last recorded example, and its state
         self._plan(times.points)
 
         self.written: dict[str, Any] = {}
@@ -167,6 +171,7 @@ class Run:
         ahead = ahead[self._example_at(ahead) >= self.engine.example]
         self._plan(np.concatenate([recorded.times, ahead]))
         self.t, self.diverged_at, self._values, self._count = t, diverged_at.copy(), {}, 0
+        self._reached = None
         self._record(recorded.values, len(recorded))
 
     def continued(self, model: Model) -> "Run":
@@ -208,6 +213,8 @@ class Run:
 
     def state_now(self) -> State:
         """The state of every replica."""
+        if self._reached is not None and self._reached[0] == self.engine.example:
+            return self._reached[1]
         return self.engine.advance([self.engine.example])[0]
 
     @cached_property
@@ -233,7 +240,21 @@ class Run:
         points = max(1, _NUMBERS_IN_CHUNK // numbers)
         if counted_errors.reads_weights(model.task, self._test_size):
             points = min(points, counted_errors.points_at_once(self.engine))
-        return ChunkSize(1 if point_by_point else points)
+        most = 1 if point_by_point else points
+        return ChunkSize(most, _MOST_GROWTH if self._is_light() else 1)
+
+    def _is_light(self) -> bool:
+        """Whether an example and a point are known to take well under a millisecond."""
+        model, engine = self.model, self.engine
+        # Named activations have closed forms, apart from votes and some errors on clusters.
+        has_formulas = all(isinstance(x.activation, str) for x in model.networks)
+        adds_work = model.errors or model.observables or model.voters or self._test_size
+        return (
+            (engine.name, engine.backend, model.inputs.kind) == ("overlap", "compiled", "gaussian")
+            and has_formulas
+            and not adds_work
+            and engine.start.replicas * model.rows * (model.rows + model.span.size) <= _LIGHT
+        )
 
     def advance(self, chunk: "ChunkSize") -> History:
         """Do one chunk of work, and resize the next. Returns the points that it recorded."""
@@ -243,7 +264,10 @@ class Run:
         if last > first:
             stops, times = self._stops[first:last].tolist(), self.planned_points[first:last]
             reached = counted_errors.advance(self.engine, stops, self._test_size)
-            trained = time.perf_counter()
+            trained, self._reached = (
+                time.perf_counter(),
+                (stops[-1], State.stack([reached[0][-1]])[0]),
+            )
             self._record(self._measure(*reached, times, stops), len(stops))
             if self.model.inputs.has_generated_set:
                 # The set is made once for each chunk, so shorter chunks would only add work.
@@ -308,8 +332,11 @@ class Run:
 
     def population(self, count: int) -> Population:
         """The rows of the first `count` replicas, with NaN for learners that have diverged."""
-        dead = np.pad(self.is_dead[:count], ((0, 0), (0, 1)))[:, self.model.row_owners]
-        return self.engine.population(count).without(torch.from_numpy(dead).to(self.model.device))
+        population, dead = self.engine.population(count), self.is_dead[:count]
+        if not dead.any():
+            return population
+        dead = np.pad(dead, ((0, 0), (0, 1)))[:, self.model.row_owners]
+        return population.without(torch.from_numpy(dead).to(self.model.device))
 
     @property
     def has_weights(self) -> bool:
@@ -319,14 +346,14 @@ class Run:
     def write_back(self, config: Config) -> None:
         """Leave replica 0 in the user's modules."""
         model, engine, rows = self.model, self.engine, self.population(1).weight[0]
-        scalars, exponents, self.rescaled_dtype = engine.scalars()[0], engine.exponents()[0], None
+        exponents, self.rescaled_dtype = engine.exponents()[0], None
         for index, student in enumerate(config.students.values()):
             own = model.rows_of(index)
             if not _write_weight(student, rows[own], exponents[own]):
                 self.rescaled_dtype = student.weight.dtype
             _write(student.examples_seen, torch.tensor(engine.example))
             if model.learners[index].trains_readout:  # NaN rows make it NaN too
-                readout = scalars[model.readout_of(index)] + 0 * rows[own, 0].sum()
+                readout = engine.scalars()[0, model.readout_of(index)] + 0 * rows[own, 0].sum()
                 _write_readout(student, model.learners[index].student.head, readout)
         if model.teacher_factor is not None:
             _write(config.drifting_weight, model.true_weights(rows))
@@ -357,12 +384,12 @@ class Run:
 class ChunkSize:
     """How many examples and points the next chunk of work may take, for its time to be right."""
 
-    def __init__(self, most_points: int) -> None:
-        self.examples, self.points, self._most_points = 1, 1, most_points
+    def __init__(self, most_points: int, first: int) -> None:
+        self.examples, self.points, self._most_points = first, min(first, most_points), most_points
 
     def resize(self, examples: int, points: int, seconds: float) -> None:
         """Adapt to a chunk that did this much work in this time."""
-        room = min(256.0, _SECONDS_FOR_CHUNK / max(seconds, 1e-9))
+        room = min(_MOST_GROWTH, _SECONDS_FOR_CHUNK / max(seconds, 1e-9))
 
         def resized(limit: int, done: int) -> int:
             return max(1, int(done * room), limit if room >= 1 else int(limit * room / 2))
@@ -432,6 +459,9 @@ def _first_memory(model: Model, carry: Carry, start: EngineStart, kept: Run | No
 def _write_weight(student: Student, rows: Tensor, exponents: Tensor) -> bool:
     """Write exp(`exponents`) times the `rows`. False if the dtype could hold only a direction."""
     real = rows * exponents[:, None].nan_to_num(-torch.inf, 0, 0).exp()
+    if _ORDINARY < float(real.abs().mean(-1).min()) <= float(real.abs().max()) < 1 / _ORDINARY:
+        _write(student.weight, real)
+        return True
     typical = rows.abs().mean(-1, keepdim=True)
     is_lost = out_of_range(real, student.weight.dtype) | (~real.any(-1) & rows.any(-1))
     rescaled = rows * (typical.clamp(1e-15, 1e15) / typical)

@@ -23,7 +23,7 @@ from .._support.version import __version__
 from ..dynamics.building import is_unchanged
 from ..dynamics.checks.samples import with_own_scalars
 from ..dynamics.config import Config
-from ..dynamics.example import Example
+from ..dynamics.example import Example, Update
 from ..dynamics.lesson import Lesson, initial_memory
 from ..dynamics.measures import sample_overlaps
 from ..dynamics.model import Model
@@ -361,16 +361,15 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
     for learner in model.learners:
         whose = "" if learner.name is None else f" for {learner.title}"
         lessons = learner.lessons
-        answers = [_answers(lesson, lesson.sample, lesson.sample_memory) for lesson in lessons]
-        found[f"the rule's answers{whose}"] = torch.cat(answers)
+        found[f"the rule's answers{whose}"] = torch.cat([*map(_sample_answers, lessons)])
         if answers := [_answers_over_time(lesson) for lesson in lessons if "t" in lesson.reads]:
             found[f"the rule's answers over time{whose}"] = torch.cat(answers)
     if model.observables:
         found["the observables"] = _call_observables(model)[0]
     networks = model.networks
-    fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=task.device)
-    if custom := [activate(n.activation, fields) for n in networks if callable(n.activation)]:
-        found["the activations"] = torch.cat(custom)
+    if custom := [n.activation for n in networks if callable(n.activation)]:
+        fields = torch.linspace(-4.01, 4.02, 200, dtype=torch.float64, device=task.device)
+        found["the activations"] = torch.cat([activate(x, fields) for x in custom])
     if heads := [n.head for n in networks if isinstance(n.head, ModuleHead)]:
         found["the heads' answers"] = torch.cat([x.sample_answers.flatten() for x in heads])
     if task.why_not_gaussian:
@@ -393,10 +392,20 @@ def model_fingerprints(model: Model) -> dict[str, Tensor]:
     return marks
 
 
+def _sample_answers(lesson: Lesson) -> Tensor:
+    """The rule's `_answers` to its sample. They are those of its check, where that has them."""
+    if lesson.trains_readout or lesson.student.readout is None:
+        return _joined(lesson.sample_update)
+    return _answers(lesson, lesson.sample, lesson.sample_memory)
+
+
 def _answers(lesson: Lesson, example: Example, memory: Any) -> Tensor:
     """Everything that the rule now returns for these examples, in one vector."""
     example = example if lesson.trains_readout else with_own_scalars(example, lesson.student)
-    update = lesson(example, tree_map_only(Tensor, torch.clone, memory))
+    return _joined(lesson(example, tree_map_only(Tensor, torch.clone, memory)))
+
+
+def _joined(update: Update) -> Tensor:
     parts = (torch.as_tensor(part) for part in tree_leaves(update) if part is not None)
     return torch.cat([part.cpu().double().flatten() for part in parts])
 

@@ -5,6 +5,7 @@ random numbers, changes nothing, and reads no tensor that a fit keeps out of dat
 """
 
 import functools
+import math
 import numbers
 import random
 import traceback
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
 from ..._support.reproducibility import GLOBAL_GENERATORS
@@ -31,6 +33,8 @@ _REDUCTION_NAMES = (
     "linalg_norm linalg_vector_norm count_nonzero quantile mse_loss l1_loss huber_loss"
 )
 _REDUCTIONS = _REDUCTION_NAMES.split()
+# Their objects are taken to keep no count, apart from torch's schedulers.
+_LIBRARIES = ("torch", "numpy", "builtins", "abc", "logging", "typing")
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,17 @@ class PurityCheck:
                     f"{name}.clone(), or write `a = a * b` for `a *= b`."
                 )
 
-    def check_repeatable(self, call: Callable[[], Any]) -> None:
-        """Refuse code that answers differently, or changes something, each time that it runs."""
+    def check_repeatable(self, call: Callable[[], Any], first: Any = None) -> None:
+        """Refuse code that answers differently, or changes something, each time that it runs.
+
+        `first` is the answer of the last call, if one has just been made.
+        """
 
         def surroundings() -> dict[str, Any]:
             return _global_generators() | reachable_values(self.code, "self", {})
 
         with GLOBAL_GENERATORS:
-            first, before = call(), surroundings()
+            first, before = call() if first is None else first, surroundings()
             changed = list(before)
             # Another thread may move a generator once. The code would move it every time.
             for _ in range(4):
@@ -104,7 +111,7 @@ class PurityCheck:
         `answer` is `call(inputs)`. `others` has other values in the same structure, or None in the
         place of a tensor whose own rows are to serve in reverse.
         """
-        is_kept = torch.arange(batch, device="cpu") % 3 == 1
+        is_kept = np.arange(batch) % 3 == 1
 
         def has_batch(value: Any) -> bool:
             return isinstance(value, Tensor) and value.shape[:1] == (batch,)
@@ -112,7 +119,7 @@ class PurityCheck:
         def mixed(ours: Any, theirs: Any) -> Any:
             if not has_batch(ours):
                 return ours
-            kept = is_kept.to(ours.device).reshape(-1, *[1] * (ours.ndim - 1))
+            kept = torch.from_numpy(is_kept.reshape(-1, *[1] * (ours.ndim - 1))).to(ours.device)
             return torch.where(kept, ours, ours.flip(0) if theirs is None else theirs)
 
         def kept_rows(value: Any) -> Any:
@@ -131,19 +138,30 @@ class PurityCheck:
                 raise self.error(self.mixes_the_batch)
 
 
-def tensors_of(answer: Any) -> list[Tensor]:
-    """Every number and tensor in a nested answer, in float64."""
-    parts = (part for part in tree_leaves(answer) if isinstance(part, Tensor | numbers.Real))
-    return [torch.as_tensor(part).double() for part in parts]
+def _numbers_in(answer: Any) -> list[Any]:
+    parts = (part for part in tree_leaves(answer) if part is not None)
+    return [part for part in parts if isinstance(part, (Tensor, numbers.Real))]
+
+
+def is_finite(answer: Any) -> bool:
+    """Whether every number and tensor in a nested answer is finite."""
+    return all(
+        x.isfinite().all() if isinstance(x, Tensor) else math.isfinite(x)
+        for x in _numbers_in(answer)
+    )
 
 
 def are_same(first: Any, second: Any, relative: float = 1e-9, absolute: float = 0.0) -> bool:
     """Whether two nested answers agree, with tolerances as for `torch.allclose`."""
-    ours, theirs = tensors_of(first), tensors_of(second)
-    return len(ours) == len(theirs) and all(
-        a.shape == b.shape and (a.equal(b) or a.allclose(b, relative, absolute, equal_nan=True))
-        for a, b in zip(ours, theirs, strict=True)
-    )
+
+    def agree(a: Any, b: Any) -> bool:
+        if type(a) is type(b) and (a.equal(b) if isinstance(a, Tensor) else a == b):
+            return True
+        a, b = torch.as_tensor(a).double(), torch.as_tensor(b).double()
+        return a.shape == b.shape and a.allclose(b, relative, absolute, equal_nan=True)
+
+    ours, theirs = _numbers_in(first), _numbers_in(second)
+    return len(ours) == len(theirs) and all(map(agree, ours, theirs))
 
 
 def first_read(recorder: Recorder, code: Any, tensors: Mapping[str, Tensor]) -> str | None:
@@ -185,7 +203,8 @@ class _EscapeGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        derived = any(id(value) in self._derived for value in tree_leaves((args, kwargs)))
+        derived = bool(args) and id(args[0]) in self._derived
+        derived = derived or any(id(x) in self._derived for x in tree_leaves((args, kwargs)))
         who, reads = self._check.who, self._check.reads
         if derived and name in _TESTS and not _is_validating():
             raise self._check.error(
@@ -248,6 +267,13 @@ def _bit_state(generator: Any) -> str:
     return repr(generator.bit_generator.state) if hasattr(generator, "bit_generator") else ""
 
 
+def _is_library_function(value: Any) -> bool:
+    if not isinstance(value, types.FunctionType):
+        return False
+    owner = value.__module__ or ""
+    return owner.startswith("torchonline.") or owner.partition(".")[0] in _LIBRARIES
+
+
 def _parts(value: Any, path: str) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
         return [(f"{path}[{key!r}]", part) for key, part in list(value.items())[:64]]
@@ -258,12 +284,9 @@ def _parts(value: Any, path: str) -> list[tuple[str, Any]]:
     if isinstance(value, functools.partial):
         return [(path, (value.func, value.args, value.keywords))]
     owner = getattr(value, "__module__", None) or ""
-    is_library = owner.split(".")[0] in ("torch", "numpy", "builtins", "abc", "logging", "typing")
-    is_library &= not isinstance(
-        value, torch.optim.lr_scheduler.LRScheduler
-    )  # a scheduler keeps a count
+    is_library = owner.partition(".")[0] in _LIBRARIES and not isinstance(value, LRScheduler)
     if isinstance(value, types.FunctionType):
-        if is_library or owner.startswith("torchonline."):
+        if _is_library_function(value):
             return []
         code, scope = value.__code__, value.__globals__
         cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
@@ -275,9 +298,12 @@ def _parts(value: Any, path: str) -> list[tuple[str, Any]]:
     if is_library or isinstance(value, types.ModuleType):
         return []
     slots = (name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()))
-    attributes = {name: getattr(value, name, None) for name in slots} | dict(
-        getattr(value, "__dict__", {})
-    )
-    parts = [(f"{path}.{k}", part) for k, part in attributes.items() if not k.startswith("__")]
+    attributes = {name: getattr(value, name, None) for name in slots}
+    attributes.update(getattr(value, "__dict__", {}))
+    parts = [
+        (f"{path}.{name}", part)
+        for name, part in attributes.items()
+        if not name.startswith("__") and not _is_library_function(part)
+    ]
     classes = value.__bases__ if isinstance(value, type) else (type(value),)
     return parts + [(f"the class {cls.__name__}", cls) for cls in classes]

@@ -4,9 +4,9 @@ import inspect
 import math
 import numbers
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,10 +35,10 @@ from ..example import (
 )
 from ..lesson import Lesson, initial_memory
 from ..network import Network
-from ..recording import Recorder, Recording
+from ..recording import Recorder
 from ..task import Task
 from . import samples
-from .purity import PurityCheck, are_same, first_read, tensors_of
+from .purity import PurityCheck, are_same, first_read, is_finite
 
 LONGEST_EPISODE, MOST_SLOW_VARIABLES = 64, 10_000
 _KEEP_THE_EPISODE = (
@@ -90,23 +90,45 @@ def check_lesson(
         if isinstance(value, float) and math.isnan(value):
             raise RuleError(f"The rule's parameter {name} is NaN; give it a number.")
     _check_methods(rule)
-    return _RuleCheck(student, task, rule).run(weight, moving_tensors, t, earlier, readouts_differ)
+    start = weight, moving_tensors, t, readouts_differ
+    if earlier is not None and earlier.rule is rule:
+        with suppress(Exception):  # the whole check then finds the cause, and names it
+            if lesson := _RuleCheck(student, task, rule, earlier).run(*start):
+                return lesson
+    lesson = _RuleCheck(student, task, rule).run(*start)
+    assert lesson is not None
+    return lesson
 
 
 def is_unchanged(lesson: Lesson) -> bool:
     """Whether the rule still computes what it did when it was checked."""
     try:
-        check = _RuleCheck(lesson.student, lesson.task, lesson.rule)
-        check.needs_matching = lesson.needs_matching
+        check = _RuleCheck(lesson.student, lesson.task, lesson.rule, lesson)
         if check.length != lesson.length or not check.slow.equal(lesson.initial_state):
             return False
-        return _is_same(lesson, *check.record(lesson.sample, lesson.sample_memory)[:2])
+        return _is_same(lesson, check.record(lesson.sample, lesson.sample_memory))
     except RuleError:  # it asks for signals or random numbers that it did not need before
         return False
 
 
-def _is_same(lesson: Lesson, recording: Recording, update: Update) -> bool:
-    return recording.calls == lesson.recording.calls and are_same(update, lesson.sample_update)
+class _RecordedCall(NamedTuple):
+    recorder: Recorder
+    answer: Answer
+    update: Update
+    draws: tuple[Draw, ...]
+    names: dict[str, Any]  # of the signals and the state that the rule was given
+
+
+def _is_same(lesson: Lesson, call: _RecordedCall) -> bool:
+    return (
+        call.draws == lesson.draws
+        and call.recorder.calls(call.answer) == lesson.recording.calls
+        and are_same(call.update, lesson.sample_update)
+    )
+
+
+def _shapes(example: Example) -> list[Any]:
+    return [_shape(part) for part in vars(example).values()]
 
 
 def _check_methods(rule: AnyRule) -> None:
@@ -180,13 +202,17 @@ class _EndlessDealer(Dealer):
 
 
 class _RuleCheck:
-    """Calls one rule several times, and gathers what its `Lesson` has to know."""
+    """Calls one rule several times, and gathers what its `Lesson` has to know.
 
-    def __init__(self, student: Network, task: Task, rule: AnyRule) -> None:
-        self.student, self.task, self.rule = student, task, rule
+    With an `earlier` lesson it only shows that the rule makes the calls that were checked then.
+    """
+
+    def __init__(
+        self, student: Network, task: Task, rule: AnyRule, earlier: Lesson | None = None
+    ) -> None:
+        self.student, self.task, self.rule, self.earlier = student, task, rule, earlier
         self.length, self.slow = _episode_length(rule), _slow_variables(rule, student)
-        self.generator = torch.Generator().manual_seed(0)
-        self.needs_matching = False
+        self.needs_matching = earlier is not None and earlier.needs_matching
         self.reads: list[str] = []
         self.purity = PurityCheck(
             rule,
@@ -204,52 +230,55 @@ class _RuleCheck:
         )
 
     def run(
-        self,
-        weight: Tensor,
-        moving_tensors: Mapping[str, Tensor],
-        t: float,
-        earlier: Lesson | None,
-        readouts_differ: bool,
-    ) -> Lesson:
-        example = self.sample()
+        self, weight: Tensor, moving_tensors: Mapping[str, Tensor], t: float, readouts_differ: bool
+    ) -> Lesson | None:
+        """The lesson, or None if the rule is not known to do what it did in the earlier one."""
+        example, earlier = self.sample(), self.earlier
         weights = weight.expand(len(example.field), -1, -1)
         state = initial_memory(self.rule, weights if example.weight is None else example.weight)
-        example, draws, first = self.first_call(example, state)
-        self.check_shapes(example, state, first)
+        if earlier is None:
+            example, first = self.first_call(example, state)
+            self.check_shapes(example, state, first)
+            trains_readout, memory = first.readout_change is not None, first.memory
+        else:
+            example = samples.with_added_parts(example, earlier.sample)
+            if _shapes(example) != _shapes(earlier.sample):
+                return None
+            trains_readout, memory = earlier.trains_readout, None
+            if state is not None or earlier.sample_memory is not None:
+                self.check_shapes(example, state, first := self.call(example, state))
+                memory = first.memory
         if weight.isfinite().all():
             self.check_finite(
                 samples.at_start(example, self.student, self.task, weight, self.slow, t), state
             )
 
         # After one step the state differs between the rows too.
-        trains_readout = first.readout_change is not None
-        if first.memory is not None and not trains_readout:
+        if memory is not None and not trains_readout:
             # Checkpoints hold the state after a step with the student's own readout.
-            first = self.call(samples.with_own_scalars(example, self.student), state)
-        state = first.memory.double() if isinstance(self.rule, StatefulRule) else first.memory
-        recording, update, recorder, answer = self.record(example, state)
-        sources = _record_sources(self.task)
+            memory = self.call(samples.with_own_scalars(example, self.student), state).memory
+        state = memory.double() if isinstance(self.rule, StatefulRule) else memory
+        call, sources = self.record(example, state), _record_sources(self.task)
         fixed = () if trains_readout or readouts_differ else (".readout", ".head")
         stale = {key: x for key, x in moving_tensors.items() if self.own_part(key) not in fixed}
-        self.refuse_stale_reads(stale, recorder, sources)
-        if (
-            earlier is not None
-            and earlier.rule is self.rule
-            and _is_same(earlier, recording, update)
-        ):
+        self.refuse_stale_reads(stale, call.recorder, sources)
+        if earlier is None:
+            recording = call.recorder.finish(call.answer, call.names)
+            self.check_pure(example, state, call.answer)
+        elif _is_same(earlier, call) and not call.recorder.has_missed_calls(len(example.field)):
             recording = earlier.recording
         else:
-            self.check_pure(example, state, answer)
+            return None
         return Lesson(
             student=self.student,
             task=self.task,
             rule=self.rule,
-            draws=draws,
+            draws=call.draws,
             reads=frozenset(self.reads),
             needs_matching=self.needs_matching,
             sample=example,
             sample_memory=state,
-            sample_update=update,
+            sample_update=call.update,
             recording=recording,
             sources=tuple(part.finish(()) for part in sources.values()),
             initial_state=self.slow,
@@ -263,33 +292,32 @@ class _RuleCheck:
 
     def sample(self, spread: float = 1.0) -> Example:
         return samples.sample_example(
-            self.student, self.task, self.rule, self.slow, self.length, self.generator, spread
+            self.student, self.task, self.rule, self.slow, self.length, spread
         )
 
-    def record(self, example: Example, state: Any) -> tuple[Recording, Update, Recorder, Answer]:
+    def record(self, example: Example, state: Any) -> _RecordedCall:
         state = tree_map_only(Tensor, torch.clone, state)
         recorder = Recorder((vars(example), state))
-        signals = build_signals(self.student, self.task, example, Dealer(example))
+        signals = build_signals(self.student, self.task, example, dealer := Dealer(example))
         with self.matching(example), recorder:
             answer = ask(self.rule, example, signals, state)
+        self.reads = [name for name in vars(signals) if not name.startswith("_")]
         names = {f"s.{name}": value for name, value in vars(signals).items()} | {"state": state}
         update = as_update(answer, example, self.student.readout_size)
-        return recorder.finish(answer, names), update, recorder, answer
+        return _RecordedCall(recorder, answer, update, tuple(dealer.draws), names)
 
     def matching(self, example: Example) -> AbstractContextManager:
         return MatchTensors(example.field) if self.needs_matching else nullcontext()
 
     def call(self, example: Example, state: Any, dealer: Dealer | None = None) -> Answer:
         signals = build_signals(self.student, self.task, example, dealer or Dealer(example))
-        answer = self.ask(example, signals, state)
-        self.reads = [name for name in vars(signals) if not name.startswith("_")]
-        return answer
+        return self.ask(example, signals, state)
 
     def ask(self, example: Example, signals: Any, state: Any) -> Answer:
         with self.matching(example):
             return ask(self.rule, example, signals, tree_map_only(Tensor, torch.clone, state))
 
-    def first_call(self, example: Example, state: Any) -> tuple[Example, tuple[Draw, ...], Answer]:
+    def first_call(self, example: Example, state: Any) -> tuple[Example, Answer]:
         """Watch what the rule does, and find out how many random numbers it takes."""
         dealer = _EndlessDealer(example)
         try:
@@ -312,7 +340,7 @@ class _RuleCheck:
         example = replace(
             example, normals=dealer.all_of("normal"), uniforms=dealer.all_of("uniform")
         )
-        return example, tuple(dealer.draws), answer
+        return example, answer
 
     def check_shapes(self, example: Example, state: Any, answer: Answer) -> None:
         what, like = ("f", "s.field") if example.weight is None else ("a change", "weight")
@@ -359,7 +387,7 @@ class _RuleCheck:
 
     def check_finite(self, example: Example, state: Any) -> None:
         for name, part in self.call(example, state)._asdict().items():
-            if not all(tensor.isfinite().all() for tensor in tensors_of(part)):
+            if not is_finite(part):
                 assert example.t is not None and example.Q is not None
                 raise RuleError(
                     f"The rule returns NaN or infinity (in its {name.replace('memory', 'state')}) "
@@ -369,14 +397,18 @@ class _RuleCheck:
                 )
 
     def check_pure(self, example: Example, state: Any, answer: Answer) -> None:
-        signals = build_signals(self.student, self.task, example, Dealer(example))
-        tensors = (name for name in self.reads if name not in ("N", "backward"))
-        read = {f"s.{name}": getattr(signals, name) for name in tensors}
-        if example.weight is not None and example.x is not None:
-            read |= {"weight": example.weight, "x": example.x}
-        with self.purity.refusing_writes(read):
-            self.ask(example, signals, state)
-        self.purity.check_repeatable(lambda: self.call(example, state))
+        """`answer` is that of the last call."""
+
+        def call_without_writes() -> Answer:
+            signals = build_signals(self.student, self.task, example, Dealer(example))
+            tensors = (name for name in self.reads if name not in ("N", "backward"))
+            read = {f"s.{name}": getattr(signals, name) for name in tensors}
+            if example.weight is not None and example.x is not None:
+                read |= {"weight": example.weight, "x": example.x}
+            with self.purity.refusing_writes(read):
+                return self.ask(example, signals, state)
+
+        self.purity.check_repeatable(call_without_writes, answer)
         other = self.sample(spread=3)
         self.purity.check_rows_apart(
             lambda inputs: self.call(Example(**inputs[0]), inputs[1]),

@@ -1,6 +1,7 @@
 """Made-up examples to try a rule on. Checkpoints hold the answers, so they must not change."""
 
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -22,7 +23,6 @@ def sample_example(
     rule: AnyRule,
     state: Tensor,
     length: int | None,
-    generator: torch.Generator,
     spread: float = 1.0,
 ) -> Example:
     """A batch whose rows all differ. The rule's random numbers are left out.
@@ -35,9 +35,12 @@ def sample_example(
     batch = unlike_length(13, [units, teacher.units, task.size, len(state), length or 0, *widths])
     leading = (batch,) if length is None else (batch, length)
 
+    basics, generator_state = _basic_parts(leading, units, teacher.units, spread)
+    parts = {name: part.to(task.device, copy=True) for name, part in basics.items()}
+    generator = torch.Generator().set_state(generator_state)
+
     def draw(distribution: Any, *shape: int) -> Tensor:
-        like: dict[str, Any] = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
-        return distribution(*leading, *shape, **like).to(task.device)
+        return _drawn(generator, leading, distribution, *shape).to(task.device)
 
     def readout(network: Network) -> Tensor:
         normals = draw(torch.randn, network.readout_size)
@@ -45,15 +48,6 @@ def sample_example(
             return spread * normals
         return spread * 0.3 * normals  # so that a deep head does not saturate
 
-    Q = spread * (0.5 + draw(torch.rand, units))
-    parts = {
-        "field": spread * draw(torch.randn, units),
-        "fixed_field": spread * draw(torch.randn, teacher.units),
-        "scalars": Q[..., :0],
-        "t": spread * torch.exp(8 * draw(torch.rand, 1) - 3),
-        "Q": Q,
-        "R": (1.2 * draw(torch.rand, units) - 0.3) * Q.sqrt(),
-    }
     # What not every rule has is drawn last, so that it leaves the other numbers alone.
     if isinstance(rule, WeightRule):
         parts["weight"] = draw(torch.randn, units, task.size) / task.size**0.5
@@ -77,6 +71,29 @@ def sample_example(
     return Example(**parts)
 
 
+def _drawn(generator: torch.Generator, leading: tuple, distribution: Any, *shape: int) -> Tensor:
+    return distribution(*leading, *shape, generator=generator, dtype=torch.float64, device="cpu")
+
+
+@lru_cache(64)
+def _basic_parts(
+    leading: tuple[int, ...], units: int, teacher_units: int, spread: float
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The parts that every example has, to be copied; and the generator's state after them."""
+    generator = torch.Generator().manual_seed(int(spread != 1))
+    draw = partial(_drawn, generator, leading)
+    Q = spread * (0.5 + draw(torch.rand, units))
+    parts = {
+        "field": spread * draw(torch.randn, units),
+        "fixed_field": spread * draw(torch.randn, teacher_units),
+        "scalars": Q[..., :0],
+        "t": spread * torch.exp(8 * draw(torch.rand, 1) - 3),
+        "Q": Q,
+        "R": (1.2 * draw(torch.rand, units) - 0.3) * Q.sqrt(),
+    }
+    return parts, generator.get_state()
+
+
 def with_overlaps_of_units(example: Example) -> Example:
     """The example with a `Q_matrix`, which is made only for rules that read it, since it is large.
 
@@ -88,6 +105,12 @@ def with_overlaps_of_units(example: Example) -> Example:
     return replace(
         example, Q_matrix=(cosines * (Q[..., None] * Q[..., None, :]).sqrt()).flatten(-2)
     )
+
+
+def with_added_parts(example: Example, other: Example) -> Example:
+    """The example with the random numbers and any `Q_matrix` that a rule's check gave `other`."""
+    example = replace(example, normals=other.normals, uniforms=other.uniforms)
+    return example if other.Q_matrix is None else with_overlaps_of_units(example)
 
 
 def with_own_scalars(example: Example, student: Network) -> Example:
@@ -103,10 +126,10 @@ def at_start(
 ) -> Example:
     """The example, moved to the time, the student and the slow variables that a run starts with."""
     weight, leading = task.inputs.seen(weight), example.field.shape[:-1]
-    Q = weight.norm(dim=-1).square().to(example.field).expand_as(example.field)
+    Q = (weight * weight).sum(-1).expand_as(example.field)
     R = example.R
     if task.pairs_with(student):
-        R = torch.einsum("in,in->i", weight, task.seen_rows[task.truth_rows]).to(Q).expand_as(Q)
+        R = (weight * task.seen_rows[task.truth_rows]).sum(-1).expand_as(Q)
     readout = state[:0] if student.readout is None else student.readout
     if example.Q_matrix is not None:
         example = replace(
@@ -116,7 +139,7 @@ def at_start(
         example,
         field=example.field * Q.sqrt(),
         scalars=torch.cat([readout, state]).expand(*leading, -1),
-        t=torch.full_like(Q[..., :1], t),
+        t=Q.new_full((*leading, 1), t),
         Q=Q,
         R=R,
     )
