@@ -3,6 +3,7 @@
 import copy
 import pickle
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,6 +59,16 @@ def test_steps_on_given_inputs_are_those_of_torch_sgd(seed, units, outputs, has_
     torch.testing.assert_close(flat(head), flat(plain.head), rtol=1e-9, atol=1e-12)
     assert result.simulation.readout.dims == ("replica", "t", "parameter")
     np.testing.assert_allclose(result.simulation.readout[1, -1], flat(plain.head), 1e-9)
+
+
+def test_a_loss_is_differentiated_once_for_both_layers():
+    modules = [kind(N, 2, activation="erf", readout="sum") for kind in (to.Student, to.Teacher)]
+    rule, counts = to.GradientRule(0.1, readout_eta=0.1, loss=quartic), []
+    for examples in (10, 30):
+        with mock.patch("torch.autograd.grad", wraps=torch.autograd.grad) as grad:
+            fit(modules, rule, examples / N, 2, backend="torch")
+        counts.append(grad.call_count)
+    assert counts[1] - counts[0] == 20
 
 
 def tied_layers():
