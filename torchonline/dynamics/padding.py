@@ -45,6 +45,15 @@ def with_axes(array: np.ndarray, count: int) -> np.ndarray:
     return array.reshape(array.shape + (1,) * (count - array.ndim))
 
 
+def with_zeros(array: np.ndarray, *counts: int) -> np.ndarray:
+    """A copy with so many zeros added on each of the last axes. `np.pad` takes ten times longer."""
+    first = array.ndim - len(counts)
+    sizes = [size + count for size, count in zip(array.shape[first:], counts, strict=True)]
+    padded = np.zeros((*array.shape[:first], *sizes), array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
+
+
 def taken(array: np.ndarray, index: np.ndarray, axis: int = -1, fill: float = np.nan) -> np.ndarray:
     """`array.take`, where the index −1 gives `fill`."""
     return np.insert(array, array.shape[axis], fill, axis).take(index, axis)

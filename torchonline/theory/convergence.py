@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..dynamics.integrals.means import COMPARING
+from ..dynamics.mean_errors import integrates_errors
 from ..dynamics.measures import measure
 from ..dynamics.state import State
 from ..dynamics.variables import Values
@@ -78,10 +79,12 @@ class _Solution(NamedTuple):
     seen: State  # at the times that were asked for, as the averages take it
     visits: Visits
     doubts: tuple[Doubt, ...]
+    apart: np.ndarray  # a check's distance from the solution, at each time of the route
 
-    def apart_from(self, checks: "list[_Solution]") -> np.ndarray:
-        """The distance of the furthest check, at each time of the route."""
-        return np.max([self.route.apart_from(check.route) for check in checks], 0)
+
+def _apart(checks: list[_Solution]) -> np.ndarray:
+    """The distance of the furthest check, at each time of the route."""
+    return np.maximum.reduce([check.apart for check in checks])
 
 
 class _CurveSolver:
@@ -135,10 +138,9 @@ class _CurveSolver:
                 error, others = averages.accuracy.least_error, [x.values for x in checks]
                 least_share = averages.accuracy.tolerance + unseen.max()
                 each = point_errors(self._equations.model, found.values, others, least_share, error)
-                states = replace(own.states, memory=averages.mean_memories(times, found.seen))
-                own = replace(
-                    own, states=states, end=end, points=count, error=error, point_errors=each
-                )
+                if (memory := averages.mean_memories(times, found.seen)) is not None:
+                    own = replace(own, states=replace(own.states, memory=memory))
+                own = replace(own, end=end, points=count, error=error, point_errors=each)
                 return found._replace(trajectory=own), errors
             count *= 4
 
@@ -180,6 +182,7 @@ class _CurveSolver:
             end,
             None if path.stopped_at is None else diverged[-1],
             chance=coordinates.chance(asked),
+            measured=None if integrates_errors(model) else (states, values),
         )
         doubts: list[Doubt] = []
         if not check:
@@ -188,9 +191,10 @@ class _CurveSolver:
             doubts += held_row_doubts(model, equations.edges, *along)
             doubts += fast_state_doubts(equations, *along)
         curves = {x: values[x].reshape(len(self._times), -1) for x in JUDGED if x in values}
+        route = Route.through(model, path.times, coordinates.seen(path.states))
         return _Solution(
             trajectory,
-            Route.through(model, path.times, coordinates.seen(path.states)),
+            route,
             np.hstack([*curves.values()]),
             tuple(name for name, part in curves.items() for _ in part.T),
             values,
@@ -198,6 +202,7 @@ class _CurveSolver:
             coordinates.seen(asked),
             path.visits,
             tuple(doubts),
+            np.zeros(len(path.times)) if beside is None else beside.apart_from(route),
         )
 
     def _start_of(self, check: int) -> tuple[Coordinates, State]:
@@ -225,7 +230,7 @@ class _CurveSolver:
 
         checks, earlier = [check(1)], len(self._start.checks)
         is_sampled = bool(self.averaging.sampled_widths)
-        is_sensitive = found.apart_from(checks).max() > _SENSITIVE
+        is_sensitive = checks[0].apart.max() > _SENSITIVE
         checks += map(check, range(2, 1 + (_CHECKS if is_sampled or is_sensitive else earlier)))
         # With closed forms the others take finer steps, whose own errors break a symmetry less.
         is_closed = self.averaging.is_analytic and not is_sampled
@@ -238,7 +243,7 @@ class _CurveSolver:
         """
         is_sampled = bool(self.averaging.sampled_widths)
         most = _PARTED_BY_SAMPLES if is_sampled else _PARTED
-        for at in np.flatnonzero(found.apart_from(checks) > most)[:1]:
+        for at in np.flatnonzero(_apart(checks) > most)[:1]:
             t = found.route.times[max(at - 1, 0)]
             what = "the error of the sample points" if is_sampled else "rounding"
             yield Doubt(t, f"{what} decides the curve by t = {t:.3g}{_UNSTABLE}")
@@ -251,7 +256,7 @@ class _CurveSolver:
         """
         if not self.averaging.sampled_widths:
             return np.zeros(len(self._times))
-        apart = found.apart_from(checks)[np.searchsorted(found.route.times, self._times)]
+        apart = _apart(checks)[np.searchsorted(found.route.times, self._times)]
         with np.errstate(all="ignore"):
             own, *others = (2 * np.log(x.lengths) for x in (found, *checks))
             shares = np.abs(np.array(others) - own) / np.maximum(np.abs(own) / 10, 1)

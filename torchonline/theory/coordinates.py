@@ -19,6 +19,7 @@ from ..dynamics.integrals.means import ADAPTIVE, Sampling
 from ..dynamics.layout import Role
 from ..dynamics.measures import learner_state, measure, teacher_coordinates
 from ..dynamics.model import Model
+from ..dynamics.padding import with_zeros
 from ..dynamics.span import Span
 from ..dynamics.state import State, dot, gram, scaled, split_coordinates, squares
 from ..dynamics.variables import BUILT_IN_ERROR, ERROR_SUFFIX, Values, error_name
@@ -201,7 +202,7 @@ class Coordinates(ABC):
         model, start, count = self.model, self.start, self.rows
         first = max(layout.of_role(model.row_places, x).stop for x in (Role.INPUT, Role.BATCH))
         self.packed_rows = slice(first, count)
-        self.upper = i, j = np.add(np.triu_indices(count - first), first)
+        self.upper = i, j = np.add(np.nonzero(~np.tri(count - first, k=-1, dtype=bool)), first)
         places = np.arange(start.scatter.size).reshape(start.scatter.shape)
         self._of_scatter = places[..., i, j].ravel()
         self._is_trained = model.moving_scalars
@@ -223,11 +224,14 @@ class Coordinates(ABC):
 
     def pack(self, state: State, *more: np.ndarray) -> np.ndarray:
         """The vector of a state or of a change, followed by `more`. Leading axes are a batch."""
-        shape = (*state.coordinates.shape[:-2], -1)
-        parts = [
-            state.coordinates[..., self.packed_rows, :].reshape(shape),
-            state.scatter.reshape(shape).take(self._of_scatter, -1),
-        ]
+        coordinates, scatter = state.coordinates, state.scatter
+        if self.packed_rows.start:
+            coordinates = coordinates[..., self.packed_rows, :]
+        if coordinates.ndim == 2:
+            parts = [coordinates.ravel(), scatter.take(self._of_scatter)]
+        else:
+            shape = (*coordinates.shape[:-2], -1)
+            parts = [coordinates.reshape(shape), scatter.reshape(shape).take(self._of_scatter, -1)]
         if len(self._of_scalars):
             parts.append(state.scalars.take(self._of_scalars, -1))
         return np.concatenate([*parts, *more], -1)
@@ -278,12 +282,13 @@ class Coordinates(ABC):
 
     def tolerances(self, state: State, accuracy: Accuracy, relative: float) -> State:
         """The change of each number of the state that moves eps_g or Q by the share `relative`."""
-        lengths = np.sqrt(state.Q)[self.leaders]
-        roundoff = max(accuracy.rounding, accuracy.noise_rounding)
-        gaps = self.gaps(state) + (roundoff + accuracy.least_gap) * lengths
-        gaps = np.where(lengths == 0, _SCALE_OF_ZERO, gaps)
+        lengths, roundoff = np.sqrt(state.Q), max(accuracy.rounding, accuracy.noise_rounding)
+        gaps = row_gaps(self.model, self._distances, state, lengths)[self.leaders]
+        lengths = lengths[self.leaders]
+        gaps += (roundoff + accuracy.least_gap) * lengths
+        gaps[lengths == 0] = _SCALE_OF_ZERO
         # A unit that vanishes still meets the rounding of its committee's whole output.
-        lengths = (self.share_output * lengths).max(1)
+        lengths = np.maximum.reduce(self.share_output * lengths, 1)
         errors = relative * gaps + roundoff * lengths
         own = relative * np.abs(state.scatter)
         if self.model.has_head:  # a part that a head ignores, as softmax does the mean, may stay
@@ -333,8 +338,7 @@ class WhiteCoordinates(Coordinates):
         if self._drifting:
             state = self._to_teacher_frame(state)
         fixed = teacher_coordinates(model)
-        room = ((0, 0), (0, state.coordinates.shape[1] - fixed.shape[1]))
-        self.fixed = self.teachers = np.pad(fixed, room)
+        self.fixed = self.teachers = with_zeros(fixed, state.coordinates.shape[1] - fixed.shape[1])
         return state
 
     def for_check(self, start: TheoryState) -> Self:
@@ -343,7 +347,7 @@ class WhiteCoordinates(Coordinates):
     def _to_teacher_frame(self, state: State) -> State:
         count, teacher = state.coordinates.shape[1], self.model.teacher_rows
         coordinates = np.vstack([state.coordinates, np.eye(count)])
-        every = State(coordinates, np.pad(state.scatter, (0, count)), state.scalars)
+        every = State(coordinates, with_zeros(state.scatter, count, count), state.scalars)
         along = np.delete(every.gram[:, teacher], teacher, 0)
         across = np.delete(np.eye(len(coordinates)), teacher, 0)
         across[:, teacher] = -along
@@ -362,8 +366,7 @@ class WhiteCoordinates(Coordinates):
 
     def _in_span(self, found: State) -> State:
         if (missing := self.model.span.size - found.coordinates.shape[-1]) > 0:
-            room = ((0, 0), (0, 0), (0, missing))
-            return replace(found, coordinates=np.pad(found.coordinates, room))
+            return replace(found, coordinates=with_zeros(found.coordinates, missing))
         inside, outside = split_coordinates(found.coordinates, self.model.span.size)
         return State(inside, outside + found.scatter, found.scalars)
 
@@ -380,9 +383,8 @@ class WhiteCoordinates(Coordinates):
 
     def read(self, states: State) -> tuple[State, TheoryState]:
         found, model = self._to_fixed_frame(states), self.model
-        given, size = torch.tensor(found.coordinates[-1], device=model.device), model.span.size
-        turned = given.new_zeros(len(given), model.size)
-        turned[:, : given.shape[1]] = given
+        last, size = found.coordinates[-1], model.span.size
+        turned = torch.from_numpy(with_zeros(last, model.size - last.shape[1])).to(model.device)
         if self._rest is not None:
             turned[:, size:] = self._rest.from_basis(turned[:, size:])
         mean = model.span.from_basis(turned).contiguous()

@@ -194,9 +194,13 @@ def keeps_sign(model: Model) -> np.ndarray:
     return np.array(found, bool)
 
 
-def row_gaps(model: Model, distances: list[Distance], state: State) -> np.ndarray:
+def row_gaps(
+    model: Model, distances: list[Distance], state: State, lengths: np.ndarray | None = None
+) -> np.ndarray:
     """Each row's length, or a student unit's distance from making no error if that is less."""
-    gaps = np.sqrt(state.Q)
+    gaps = np.sqrt(state.Q) if lengths is None else lengths.copy()
+    if model.is_plain:
+        return np.minimum(distances[0].of_rows(state), gaps)
     for index, distance in enumerate(distances):
         rows, own = model.rows_of(index), learner_state(model, state, index)
         gaps[..., rows] = np.minimum(distance.of_rows(own), gaps[..., rows])

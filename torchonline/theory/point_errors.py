@@ -1,7 +1,6 @@
 """The error of each point of a theory's curves, from their distance to the checks' curves."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ..dynamics.model import Model
 from ..dynamics.variables import Values, error_variables, is_built_in
@@ -28,8 +27,8 @@ def point_errors(
             shares = np.fmin(gaps / (sizes + 1e-300), 1)
         # A check may cross the curve, or round as it does. So the points nearby count too, and
         # twice, up to the largest distance on the whole curve.
-        errors = np.minimum(sizes * _nearby(shares), _nearby(gaps))
-        errors = np.maximum(errors, _nearby(gaps * (shares > _LOST)))
+        near_shares, near_gaps, near_lost = _nearby([shares, gaps, gaps * (shares > _LOST)])
+        errors = np.maximum(np.minimum(sizes * near_shares, near_gaps), near_lost)
         errors = np.minimum(2 * errors, gaps.max(0))
         errors[0] = gaps[0]
         errors[1:] += least_share * sizes[1:] + least_error
@@ -39,8 +38,13 @@ def point_errors(
     return found
 
 
-def _nearby(values: np.ndarray) -> np.ndarray:
-    """The largest of the values within a tenth of the times on either side."""
-    reach = min(1 + len(values) // 10, 50)
-    padded = np.pad(values, [(reach, reach)] + [(0, 0)] * (values.ndim - 1))
-    return sliding_window_view(padded, 2 * reach + 1, 0).max(-1)
+def _nearby(curves: list[np.ndarray]) -> np.ndarray:
+    """The largest value of each curve within a tenth of the times on either side."""
+    largest, covered = np.array(curves), 0
+    reach = min(1 + largest.shape[1] // 10, 50)
+    while shift := min(covered + 1, reach - covered):
+        later, earlier = largest[:, shift:], largest[:, :-shift]
+        np.maximum(later, earlier, out=later)
+        np.maximum(earlier, later, out=earlier)
+        covered += shift
+    return largest

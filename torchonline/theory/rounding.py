@@ -6,6 +6,7 @@ solution's own path depends on rounding too.
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,11 @@ def rounding_of(model: Model, start: TheoryState) -> float:
     return 2 * torch.finfo(torch.float32 if is_single else torch.float64).eps
 
 
+@lru_cache(16)
+def _normals(number: int, purpose: int, shape: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng([number, purpose]).standard_normal(shape)
+
+
 class Nudge:
     """The small random perturbation of one check. The check's `number` seeds it."""
 
@@ -41,8 +47,7 @@ class Nudge:
         self._size, self._number = max(_NUDGE * rounding, _LEAST_NUDGE), number
 
     def _pattern(self, shape: tuple[int, ...], purpose: int) -> np.ndarray:
-        normals = np.random.default_rng([self._number, purpose]).standard_normal(shape)
-        return self._size * normals / max(1, shape[-1] ** 0.5 / 4)
+        return self._size * _normals(self._number, purpose, shape) / max(1, shape[-1] ** 0.5 / 4)
 
     def on_start(self, start: State, Q: np.ndarray, is_trained: np.ndarray) -> State:
         """The perturbed start.

@@ -44,7 +44,8 @@ class ScaledVector:
         logs = np.zeros(self._count) if start.exponents is None else start.exponents
         self._least_logs = np.where(logs < 0, 0, np.log(np.minimum(LEAST_Q / Q, 1)) / 2)
         self.start = self.pack(start, logs, None)
-        self._zeros, self._most_short_Q = np.zeros(self._count), float(self._short_Q.max())
+        self._zeros = np.zeros(self._count)
+        self._uses_scales = self._needs_scales(self.start)
 
     def pack(self, state: State, logs: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
         if scales is not None:
@@ -83,8 +84,22 @@ class ScaledVector:
         longest = np.where(self.coordinates.share_output, below[..., None, :], -np.inf).max(-1)
         return np.minimum(np.minimum(longest, 0), below - _WEAKEST)
 
+    def _needs_scales(self, y: np.ndarray) -> bool:
+        """Whether a row is short or has been. On most curves none ever is."""
+        if np.count_nonzero(y[-self._count :]):
+            return True
+        Q = self.coordinates.leading_Q(self.coordinates.unpack_change(y))
+        return bool(np.count_nonzero(self._short_Q > Q))
+
     def settled(self, y: np.ndarray) -> np.ndarray | None:
-        """The same state with new scales, if a row that has an exponent has grown long again."""
+        """The vector from which the solver must start again, if dy/dt changes its form at `y`.
+
+        Call it before each step. That happens where the scales come into use, and where a row that
+        has an exponent has grown long again.
+        """
+        did_use, self._uses_scales = self._uses_scales, self._needs_scales(y)
+        if not (did_use and self._uses_scales):
+            return y if self._uses_scales else None
         if not np.count_nonzero(exponents := self._exponents(logs := y[-self._count :])):
             return None
         Q = self.coordinates.longest_Q(state := self.unpack(y))
@@ -95,17 +110,18 @@ class ScaledVector:
 
     def __call__(self, t: float, y: np.ndarray) -> np.ndarray:
         coordinates, leaders = self.coordinates, self.coordinates.leaders
-        state, scales = coordinates.unpack_change(y), self._scales_if_any(y)
+        state = coordinates.unpack_change(y)
+        scales = self._scales_if_any(y) if self._uses_scales else None
         state = state if scales is None else scaled(state, scales)
-        Q = coordinates.euclidean(state).Q
-        listed = Q.tolist()  # for a few rows, Python's own sum and min are far faster
-        if not sum(listed) < np.inf:
+        is_finite = scales is None and y.dot(y) < np.inf  # which is quicker to ask than Q
+        if not (is_finite or coordinates.euclidean(state).Q.sum() < np.inf):
             return np.full_like(y, np.nan)
         rates = coordinates.along_spheres(self.free_rates(t, state), state)
-        if scales is None and min(listed) >= self._most_short_Q:
+        if not self._uses_scales:
             return coordinates.pack(rates, self._zeros)
         logs, exponents = self._zeros, self._exponents(y[-self._count :])
-        if np.count_nonzero(Q[leaders] < self._short_Q) or np.count_nonzero(exponents):
+        is_short = coordinates.leading_Q(state) < self._short_Q
+        if np.count_nonzero(is_short) or np.count_nonzero(exponents):
             longest, rate = coordinates.longest_Q(state), coordinates.growth(rates, state)[leaders]
             # The scale takes over with many derivatives, which a method of high order needs.
             share = (1 - safe_divide(longest, self._short_Q)).clip(0) ** 8 * (self._short_Q > 0)
@@ -120,6 +136,8 @@ class ScaledVector:
 
     def tolerances(self, y: np.ndarray, relative: float) -> np.ndarray:
         """The change of each entry of `y` that moves eps_g or Q by the share `relative`."""
-        logs = (relative + self.accuracy.rounding) * (1 - self._exponents(y[-self._count :]))
-        sizes = self.coordinates.tolerances(self.unpack(y), self.accuracy, relative)
-        return self.pack(sizes, logs, self._scales_if_any(y))
+        state, scales = self.coordinates.unpack_change(y), self._scales_if_any(y)
+        logs = self._zeros + (relative + self.accuracy.rounding)
+        if scales is not None:
+            state, logs = scaled(state, scales), logs * (1 - self._exponents(y[-self._count :]))
+        return self.pack(self.coordinates.tolerances(state, self.accuracy, relative), logs, scales)

@@ -13,7 +13,6 @@ from .._support.reproducibility import plain_torch
 from ..dynamics.config import Config, Students
 from ..dynamics.description import Teachers
 from ..dynamics.divergence import DivergenceWarning, largest_squares
-from ..dynamics.measures import measure
 from ..dynamics.observables import Observable
 from ..dynamics.scoring import ErrorFunction
 from ..results.datasets import to_dataset
@@ -88,7 +87,7 @@ def solve(
             if fluctuations:
                 refuse_fluctuations(model, start)
             trajectory = integrate(model, start, from_zero, method)
-            values = trajectory.with_errors(model, measure(model, trajectory.states))
+            values = trajectory.values(model)
             values = {name: x[-len(times) :] for name, x in values.items()}
             error_estimate = trajectory.largest_error(values)
             attributes = {"method": trajectory.method, "error_estimate": error_estimate}

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..dynamics.measures import measure
 from ..dynamics.model import Model
-from ..dynamics.padding import taken
+from ..dynamics.padding import taken, with_zeros
 from ..dynamics.starting import Carry
 from ..dynamics.state import State
 from ..dynamics.variables import ERROR_SUFFIX, Values, error_variables
@@ -43,12 +44,11 @@ class TheoryState:
     def handed_over(self, carry: Carry) -> "TheoryState":
         """The state from which the next fit starts."""
         added, index = carry.added, carry.sources
-        room = [(0, 0)] * (self.scatter.ndim - 2) + [(0, len(added))] * 2
         return TheoryState(
             torch.cat([self.mean.to(added), added])[index],
-            np.pad(self.scatter, room).take(index, -2).take(index, -1),
+            with_zeros(self.scatter, len(added), len(added)).take(index, -2).take(index, -1),
             carry.scalars(torch.from_numpy(self.scalars)[None])[0].numpy(),
-            None if self.exponents is None else np.pad(self.exponents, room[-1])[index],
+            None if self.exponents is None else with_zeros(self.exponents, len(added))[index],
             tuple(check.handed_over(carry) for check in self.checks),
         )
 
@@ -98,6 +98,15 @@ class Trajectory:
     chance: np.ndarray | None = None  # [t, rows]: see `Coordinates.chance`
     # What the solution's own error adds to each error variable, `[t, ...]`. It may have more times.
     point_errors: Values = field(default_factory=dict)
+    # Some states with their variables, which serve for as long as those are its `states`.
+    measured: tuple[State, Values] | None = None
+
+    def values(self, model: Model) -> Values:
+        """The variables of its states, with their errors."""
+        states, values = self.measured or (None, {})
+        return self.with_errors(
+            model, values if states is self.states else measure(model, self.states)
+        )
 
     def with_errors(self, model: Model, values: Values) -> Values:
         """The `values` of its states, with `eps_g_error` and its like for each point."""

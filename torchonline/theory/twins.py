@@ -53,6 +53,8 @@ class Twins:
         self._ends: list[float] = []  # the end of each interval of time that has twins
         self._maps: list[tuple[np.ndarray, ...]] = []
         self._partings: list[_Parting] = []
+        if self._units == 1:
+            return
         classes = self._parallel()
         if len(set(classes.first[: self._units].tolist())) == self._units:
             return

@@ -46,6 +46,7 @@ class _SignLabels:
             self._clean = np.sqrt(T / (T + teacher.noise_var))
             self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
             self.pulls = self._clean[..., None] * self._directions
+        self._first_pulls = self.pulls[:, 0]
         self.mean_pull = np.add.reduce(self.pulls) / len(self.pulls)
 
     @cached_property
@@ -72,8 +73,8 @@ class _SignLabels:
         """The length and the `mean_angles` of a single unit, as plain numbers, which are faster."""
         row = state.coordinates[0]
         length = math.sqrt(row.dot(row) + max(state.scatter.item(), 0))
-        along = np.vecdot(self.pulls, row).ravel().tolist()
-        if max(map(abs, along)) < _NEARLY_PARALLEL * length:
+        along = self._first_pulls.dot(row).tolist()
+        if -(most := _NEARLY_PARALLEL * length) < min(along) and max(along) < most:
             return length, sum([math.acos(x / length) for x in along]) / len(along)
         return length, self.mean_angles(state).item()
 
@@ -97,7 +98,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
     batch, during which it stays zero.
     """
     labels, gain = _SignLabels(probe), rule.eta / np.sqrt(2 * np.pi)
-    pull = gain * labels.fidelity * labels.mean_pull
+    pull, power = gain * labels.fidelity * labels.mean_pull, rule.eta**2
 
     def of_one_unit(t: float, state: State) -> Moments:
         length, angle = labels.of_one_unit(state)
@@ -105,7 +106,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
             return of_units(t, state)
         response, mistakes = -gain / length, labels.flips + labels.fidelity * angle / math.pi
         drift = pull + response * state.coordinates
-        return Moments(drift, np.array([[response]]), np.array([[rule.eta**2 * mistakes]]))
+        return Moments(drift, np.array(response, ndmin=2), np.array(power * mistakes, ndmin=2))
 
     def of_units(t: float, state: State) -> Moments:
         inverse = safe_divide(1.0, np.sqrt(state.Q))
@@ -119,7 +120,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
             products = (np.outer(twice, twice) * labels.products - mixed - mixed.T + own) / 4
             np.fill_diagonal(products, twice * mistakes)
         drift = twice[:, None] * pull - gain * directions
-        return Moments(drift, np.diag(-gain * inverse), rule.eta**2 * products)
+        return Moments(drift, np.diag(-gain * inverse), power * products)
 
     return of_one_unit if probe.lesson.rows == 1 else of_units
 

@@ -109,9 +109,7 @@ def forecast(
         if is_uneven and model.inputs.mixture and has_exact_moments(model, start, known):
             return _exact(model, *exact_moments(model, start, known, times))
         trajectory = integrate_early_part(model, start, times, method, share)
-        found = Forecast(
-            trajectory, trajectory.with_errors(model, measure(model, trajectory.states))
-        )
+        found = Forecast(trajectory, trajectory.values(model))
         times = times[: len(trajectory.states.scalars)]
         if method != "auto":
             return replace(found, remark=caveat(model, times, trajectory))
