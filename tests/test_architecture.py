@@ -84,7 +84,8 @@ def test_one_module_has_all_undocumented_attributes_of_scipys_solvers():
     # TensorBoard's series have a public max_step.
     pattern = rf"(?<!series)\.({names})\b|solver\.(f|rtol|atol)\b|scipy[.\w]*\._"
     users = [x.name for x in PACKAGE.rglob("*.py") if re.search(pattern, x.read_text("utf-8"))]
-    assert users == ["scipy_internals.py"]
+    # `RungeKutta` defines attributes of those names itself, so that one function sets them on both.
+    assert sorted(users) == ["runge_kutta.py", "scipy_internals.py"]
 
 
 def test_engines_know_nothing_of_teachers_readouts_or_kinds_of_rule():

@@ -19,6 +19,13 @@ Resolvent = Callable[[complex], Callable[[np.ndarray], np.ndarray]]
 _NEWTON_TOLERANCE = 0.03
 
 
+def coefficients(method: str, names: list[str]) -> list[np.ndarray]:
+    """The tables with these names, of one of SciPy's Runge–Kutta methods."""
+    from scipy import integrate
+
+    return [getattr(getattr(integrate, method), name) for name in names]
+
+
 def next_step_size(solver: "OdeSolver") -> float:
     """The length of the step that the solver will try next."""
     return solver.h_abs

@@ -157,9 +157,9 @@ class _CurveSolver:
         diverged: list[np.ndarray] = []
 
         def stop(t: float, state: State) -> bool:
-            if (flags := equations.diverged(t, state)).any():
+            if count := np.count_nonzero(flags := equations.diverged(t, state)):
                 diverged.append(flags)
-            return bool(flags.any())
+            return bool(count)
 
         times = self._times if beside is None else np.union1d(self._times, beside.times)
         path = follow(

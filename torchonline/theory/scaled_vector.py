@@ -25,7 +25,7 @@ class ScaledVector:
     of length. So an exponential decay is a straight line, which takes few steps. Below `LEAST_Q`
     the rest of a logarithm is the row's exponent, as in `State`.
 
-    Calling it gives dy/dt, from `free_rates`: the state's rates before any row is rescaled.
+    Its `slope` comes from `free_rates`: the state's rates before any row is rescaled.
     """
 
     def __init__(
@@ -108,8 +108,9 @@ class ScaledVector:
         logs = np.where(is_free, np.log(np.minimum(Q / self._usual_Q, 1)) / 2, logs)
         return self.pack(state, logs, self.scales(logs))
 
-    def __call__(self, t: float, y: np.ndarray) -> np.ndarray:
-        coordinates, leaders = self.coordinates, self.coordinates.leaders
+    def slope(self, t: float, y: np.ndarray) -> np.ndarray:
+        """dy/dt."""
+        coordinates = self.coordinates
         state = coordinates.unpack_change(y)
         scales = self._scales_if_any(y) if self._uses_scales else None
         state = state if scales is None else scaled(state, scales)
@@ -122,7 +123,8 @@ class ScaledVector:
         logs, exponents = self._zeros, self._exponents(y[-self._count :])
         is_short = coordinates.leading_Q(state) < self._short_Q
         if np.count_nonzero(is_short) or np.count_nonzero(exponents):
-            longest, rate = coordinates.longest_Q(state), coordinates.growth(rates, state)[leaders]
+            longest = coordinates.longest_Q(state)
+            rate = coordinates.growth(rates, state)[coordinates.leaders]
             # The scale takes over with many derivatives, which a method of high order needs.
             share = (1 - safe_divide(longest, self._short_Q)).clip(0) ** 8 * (self._short_Q > 0)
             logs = rate * share

@@ -124,7 +124,7 @@ def multiplied(change: State, factor: float) -> State:
 
 def _spreading(A: np.ndarray, scatter: np.ndarray, is_finite: bool) -> np.ndarray:
     """A S + S Aᵀ, and A S Aᵀ too for a finite step. The result is exactly symmetric."""
-    half = A @ scatter
+    half = A.dot(scatter) if A.ndim == scatter.ndim == 2 else A @ scatter  # `dot` starts sooner
     if is_finite:
         half = half + half @ A.mT / 2
     return half + half.mT

@@ -1,4 +1,4 @@
-"""Integrates an ODE with SciPy's solvers: explicit at first, and implicit once it turns stiff.
+"""Integrates an ODE: by explicit steps at first, and by SciPy's implicit ones once it turns stiff.
 
 An event is a time at which the rule changes abruptly; see `events.py`. No step crosses one.
 """
@@ -203,16 +203,15 @@ class Stepper:
         return t, after, self._solver.y
 
     def _restart(self, t: float, y: np.ndarray, end: float, step: float) -> None:
-        from scipy import integrate
+        from .._support.runge_kutta import RungeKutta, tableau  # SciPy is slow to import
 
-        arguments, first = (self._rhs, t, y, end), min(step, end - t) or None
+        arguments, first = (self._rhs, t, y, end), min(step, end - t)
         if self._stiff:
             with suppress(_NearSwitch):
-                self._solver = self._implicit(*arguments, first_step=first)
+                self._solver = self._implicit(*arguments, first_step=first or None)
                 return
         self._stiff = False
-        explicit = integrate.RK45 if self._accuracy.is_rough else integrate.DOP853
-        self._solver = explicit(*arguments, first_step=first)
+        self._solver = RungeKutta(tableau(self._accuracy.is_rough), *arguments, first)
 
     def _implicit(self, *arguments: Any, first_step: float | None) -> Any:
         return radau(*arguments, jac=self._jacobian, first_step=first_step)
@@ -283,7 +282,8 @@ class Stepper:
         return min(max(self._begin + elapsed, self._inside[0]), self._inside[1])
 
     def _rhs(self, elapsed: float, y: np.ndarray) -> np.ndarray:
-        return self._vector(self._time(elapsed), y)
+        t, (first, last) = self._begin + elapsed, self._inside
+        return self._vector.slope(t if first < t < last else self._time(elapsed), y)
 
     def _difference_steps(self, y: np.ndarray) -> np.ndarray:
         """Steps for finite differences, well above the averages' own error."""
