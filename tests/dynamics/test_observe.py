@@ -11,7 +11,7 @@ import torch
 from torchonline.dynamics.observables import (
     OrderParameters,
     check_observables,
-    observable_marks,
+    observable_answers,
     observed,
     stale_reads,
 )
@@ -138,7 +138,7 @@ def test_anything_but_a_dict_of_named_functions_is_refused(observe):
 def test_marks_tell_functions_apart_whatever_the_start():
     def marks(threshold):
         observe = {"m": lambda o: first(o) + (first(o) > threshold)}
-        answers, (recording,) = observable_marks(observe, overlaps())
+        answers, (recording,) = observable_answers(observe, overlaps())
         return answers, recording.own_numbers
 
     assert torch.equal(marks(0.1)[0], marks(0.1)[0]) and marks(0.1)[1] == marks(0.1)[1]

@@ -90,7 +90,7 @@ def observed(functions: Mapping[str, Observable], overlaps: OrderParameters) -> 
     return {name: value.reshape(shape) for name, value in values.items()}
 
 
-def observable_marks(
+def observable_answers(
     functions: Mapping[str, Observable], sample: OrderParameters
 ) -> tuple[Tensor, list[Recording]]:
     """The answers to made-up overlaps, `[functions, batch]`, and the calls behind them.

@@ -34,7 +34,7 @@ class _Deferred(partial):
     """A call that is made when its field is first read."""
 
 
-def later(make: Callable[..., _Made], *arguments: Any) -> _Made:
+def deferred(make: Callable[..., _Made], *arguments: Any) -> _Made:
     """Put off `make(*arguments)` until a result's field is read. The arguments must not change."""
     return cast(_Made, _Deferred(make, *arguments))
 
@@ -57,7 +57,7 @@ class _DeferredField:
 
 
 def _deferrable(*names: str) -> Callable[[type[_Made]], type[_Made]]:
-    """Lets these fields of a dataclass take a `later`. Copies and pickles hold the values."""
+    """Lets these fields of a dataclass be `deferred`. Copies and pickles hold the values."""
 
     def decorate(cls: Any) -> Any:
         for name in names:

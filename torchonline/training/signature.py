@@ -28,7 +28,7 @@ from ..dynamics.lesson import Lesson, initial_memory
 from ..dynamics.measures import sample_overlaps
 from ..dynamics.model import Model
 from ..dynamics.network import Network
-from ..dynamics.observables import observable_marks
+from ..dynamics.observables import observable_answers
 from ..dynamics.recording import Recording, numbers_of
 from ..dynamics.scoring import error_recordings
 from ..dynamics.task import Task
@@ -428,7 +428,7 @@ def _answers_over_time(lesson: Lesson) -> Tensor:
 
 
 def _call_observables(model: Model) -> tuple[Tensor, list[Recording]]:
-    return observable_marks(model.observables, sample_overlaps(model))
+    return observable_answers(model.observables, sample_overlaps(model))
 
 
 def _call_errors(model: Model) -> list[Recording]:

@@ -28,7 +28,7 @@ from ..engines.selection import BACKENDS, ENGINES
 from ..models import Teacher
 from ..results.datasets import History, to_dataset
 from ..results.folder import RUN, folder_for
-from ..results.result import Result, later
+from ..results.result import Result, deferred
 from ..rules.base import AnyRule
 from ..theory.analysis.fluctuations import refuse_taken_names
 from ..theory.integration import METHODS
@@ -263,19 +263,19 @@ class Trainer:
         prediction, theory = run.prediction.first(len(history)), None
         names = used["watch"], run.model.names, any(map(any_student_has_head, run.settings))
         if prediction.methods:
-            theory = later(_dataset, run.shown(prediction.history), names, prediction.attributes)
+            theory = deferred(_dataset, run.shown(prediction.history), names, prediction.attributes)
         self.teacher, self.rule = config.teacher, config.rule
         self._given = replace(config, learns_from=used.get("learns_from"), seed=used["seed"])
         self._last_model, self._last_run = run.model, run
         self._result = Result(
-            simulation=later(_dataset, history, names, {}),
+            simulation=deferred(_dataset, history, names, {}),
             theory=theory,
             theory_note=prediction.note,
             engine=used["engine"],
             backend=used["backend"],
             seed=used["seed"],
             log_dir=None if store is None else store.path,
-            settings=later(copy.deepcopy, run.settings),
+            settings=deferred(copy.deepcopy, run.settings),
         )
         return self._result
 
