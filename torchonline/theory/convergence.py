@@ -15,7 +15,7 @@ from ..dynamics.integrals.means import COMPARING
 from ..dynamics.mean_errors import integrates_errors
 from ..dynamics.measures import measure
 from ..dynamics.state import State
-from ..dynamics.variables import Values
+from ..dynamics.variables import OTHER_ERRORS, Values
 from .averages.base import Visits
 from .averages.method import FIRST_POINTS, ModelAverages
 from .budget import Doubt, EndsEarly
@@ -28,7 +28,9 @@ from .proofs import held_row_doubts
 from .rounding import Nudge, Route
 from .trajectory import TheoryState, Trajectory
 
-JUDGED = ("eps_g", "eps_average", "eps_vote", "eps_mean", "cosine_between")
+# A curve is refined for these, and ends where one is uncertain by a share of its size. A user's
+# error may pass through 0 or stay there, so it only gets its numerical error, from `point_errors`.
+JUDGED = ("eps_g", *OTHER_ERRORS, "cosine_between")
 # Shares of eps_g. Sampling goes on towards the first while it is cheap; past the second it fails.
 _AIM, _LIMIT = 1e-3, 5e-2
 # How far a check's route may be from the solution's: before more are tried, and at most.

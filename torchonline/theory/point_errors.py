@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..dynamics.model import Model
-from ..dynamics.variables import Values, error_variables, is_built_in
+from ..dynamics.variables import ONE_NETWORK_ERRORS, Values, error_variables
 
 _ROUNDING = 1e-13  # of a formula whose terms are about 1, or of a field
 _LOST = 0.1  # a point that differs from a check by this share has lost its digits
@@ -33,7 +33,7 @@ def point_errors(
         errors[0] = gaps[0]
         errors[1:] += least_share * sizes[1:] + least_error
         # Between linear networks the formula squares a difference, and so keeps its digits.
-        keeps_digits = is_linear and is_built_in(name) and name not in ("eps_vote", "eps_watch")
+        keeps_digits = is_linear and name in ONE_NETWORK_ERRORS
         found[name] = errors + _ROUNDING * (np.sqrt(sizes) + _ROUNDING if keeps_digits else 1)
     return found
 
