@@ -188,7 +188,7 @@ def _cosines(model: Model, state: State) -> np.ndarray:
 
 def _overlaps(model: Model, state: State, teachers: np.ndarray) -> observables.OrderParameters:
     truth = teachers[..., model.task.truth_rows, :]
-    students = state.part(model.student_rows, model.readouts)
+    students = state.part(model.student_rows, model.own_scalars)
     T = gram(truth, truth)
     T = np.broadcast_to(T, (*state.scalars.shape[:-1], *T.shape[-2:]))
     readout, slow = (state.scalars[..., at] for at in (model.readout_entries, model.state_entries))

@@ -140,7 +140,8 @@ class Model:
         return layout.of_role(self.row_places, Role.TEACHER)
 
     @cached_property
-    def readouts(self) -> slice:
+    def own_scalars(self) -> slice:
+        """All learners' readouts and slow variables, which come before a batch's sums in θ."""
         return layout.of_role(self.scalar_places, Role.READOUT)
 
     @cached_property

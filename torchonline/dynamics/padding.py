@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from .variables import SPREAD_SUFFIX, Values, is_built_in
+from .variables import STD_SUFFIX, Values, is_built_in
 
 
 def concatenate_padded(parts: Sequence[Values], lengths: Sequence[int]) -> Values:
@@ -31,7 +31,7 @@ def concatenate_padded(parts: Sequence[Values], lengths: Sequence[int]) -> Value
 
 @cache
 def _stem(name: str) -> str:
-    return name.removesuffix(SPREAD_SUFFIX) if is_built_in(name) else name
+    return name.removesuffix(STD_SUFFIX) if is_built_in(name) else name
 
 
 def stack_padded(parts: Sequence[Values]) -> Values:

@@ -18,7 +18,7 @@ from .network import Network
 from .observables import fault_of_name
 from .recording import Recorder, Recording
 from .task import Task
-from .variables import BUILT_IN_ERROR, SPREAD_SUFFIX, names_made_from
+from .variables import BUILT_IN_ERROR, STD_SUFFIX, names_made_from
 
 ErrorFunction = Callable[[Tensor, Tensor], Tensor]
 
@@ -77,7 +77,7 @@ def check_errors(
     if not isinstance(errors, Mapping):
         raise TypeError(f"errors must be a dict such as {_EXAMPLE}, got {errors!r}.")
     taken = {
-        x: f"the observable {name!r}" for name in observables for x in (name, name + SPREAD_SUFFIX)
+        x: f"the observable {name!r}" for name in observables for x in (name, name + STD_SUFFIX)
     }
     for name, function in errors.items():
         if not isinstance(name, str) or not callable(function):

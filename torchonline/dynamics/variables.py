@@ -9,7 +9,7 @@ import numpy as np
 Values = dict[str, np.ndarray]  # variables by name
 
 THEORY_SUFFIX = "_theory"  # of a variable's second column in a table
-SPREAD_SUFFIX = "_std"  # of the theory's standard deviation of a variable
+STD_SUFFIX = "_std"  # of the theory's standard deviation of a variable
 ERROR_SUFFIX = "_error"  # of a variable's numerical error
 BUILT_IN_ERROR = "eps"  # the name of the error function behind eps_g, eps_test and so on
 
@@ -73,13 +73,13 @@ _DIMENSIONS = frozenset(("t", "replica")).union(*VARIABLES.values())
 def names_made_from(function: str) -> list[str]:
     """Every variable that the error function of this name may give, its own name first."""
     names = _error_variables([function], _ERRORS_OF_EACH_LEARNER | _ERRORS_OF_THE_GROUP)
-    return [function, *(x for x in names if x != function), *(x + SPREAD_SUFFIX for x in names)]
+    return [function, *(x for x in names if x != function), *(x + STD_SUFFIX for x in names)]
 
 
 def is_per_learner(name: str, errors: Iterable[str] = ()) -> bool:
     """Whether each learner has its own variable of this name. `errors` names the user's errors."""
     own = _error_variables(errors, _ERRORS_OF_EACH_LEARNER)
-    return any(x in _OF_EACH_LEARNER or x in own for x in (name, name.removesuffix(SPREAD_SUFFIX)))
+    return any(x in _OF_EACH_LEARNER or x in own for x in (name, name.removesuffix(STD_SUFFIX)))
 
 
 def is_of_voters(name: str, errors: Iterable[str] = ()) -> bool:
@@ -105,7 +105,7 @@ def is_numerical_error(name: str, errors: Iterable[str] = ()) -> bool:
 
 def is_built_in(name: str) -> bool:
     """Whether a variable or a dimension has this name. Any other variable is the user's."""
-    is_variable = name.removesuffix(SPREAD_SUFFIX) in VARIABLES
+    is_variable = name.removesuffix(STD_SUFFIX) in VARIABLES
     return is_variable or name in _DIMENSIONS or bool(re.fullmatch(r"rule_state_\d+", name))
 
 
@@ -119,11 +119,11 @@ def extra_dimensions(
     if not is_built_in(name):  # only an error function's variables have any
         return (*["learner"] * has_learners, *["watched"] * ("_watch" in name))[: max(count, 0)]
     first = ("learner",) if has_learners and is_per_learner(name) else ()
-    if name.removesuffix(SPREAD_SUFFIX) == "rule_state":
+    if name.removesuffix(STD_SUFFIX) == "rule_state":
         return (*first, *(f"rule_state_{axis}" for axis in range(count - len(first))))
-    if name.removesuffix(SPREAD_SUFFIX) == "readout" and has_head:
+    if name.removesuffix(STD_SUFFIX) == "readout" and has_head:
         return (*first, HEAD_DIMENSION)
-    return (*first, *VARIABLES.get(name.removesuffix(SPREAD_SUFFIX), ()))
+    return (*first, *VARIABLES.get(name.removesuffix(STD_SUFFIX), ()))
 
 
 def check_storable_name(what: str, name: str) -> None:

@@ -14,7 +14,7 @@ from ..dynamics.variables import (
     COUNTED_ERRORS,
     ERROR_SUFFIX,
     OTHER_ERRORS,
-    SPREAD_SUFFIX,
+    STD_SUFFIX,
     Values,
     error_name,
     is_built_in,
@@ -48,9 +48,9 @@ def simulation_curves(values: Values, theory: Values, settings: Mapping[str, Any
     curves, gaps, errors = {}, {}, settings.get("errors", ())
     summaries = {name: value.mean(1) for name, value in values.items()}
     for name, value in values.items():
-        if name + SPREAD_SUFFIX in theory.keys() - values.keys() and value.shape[1] > 1:
+        if name + STD_SUFFIX in theory.keys() - values.keys() and value.shape[1] > 1:
             with np.errstate(all="ignore"):
-                summaries[name + SPREAD_SUFFIX] = value.std(1, ddof=1)
+                summaries[name + STD_SUFFIX] = value.std(1, ddof=1)
     for tag, name, index, curve in _charts(summaries, settings):
         curves[tag] = curve
         has_gap = name in MAIN_VARIABLES + OTHER_ERRORS or not is_built_in(name)
@@ -126,7 +126,7 @@ def _entries(
     networks, parts = (student_key(learner), "teacher"), ("readout", "head")
     is_committee = any(settings.get(f"{key}.{part}") for key in networks for part in parts)
     has_matrices = is_committee or settings.get("inputs") == "clusters"  # which have no R
-    name = name.removesuffix(SPREAD_SUFFIX)
+    name = name.removesuffix(STD_SUFFIX)
     if not shape:
         yield "", ()
     elif name.endswith("_watch"):  # eps_watch, or that of an error function

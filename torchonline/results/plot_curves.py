@@ -10,7 +10,7 @@ from .._support import arguments
 from ..dynamics.variables import (
     COUNTED_ERRORS,
     LEARNER_DIMENSIONS,
-    SPREAD_SUFFIX,
+    STD_SUFFIX,
     error_name,
     free_name,
 )
@@ -54,7 +54,7 @@ def chosen_variable(variable: str | None, result: ResultVariables) -> str:
             f"This result has no {variable}; for an error that is counted on inputs, {fix}. "
             f"Its variables are {', '.join(present)}."
         )
-    if variable not in present and str(variable).removesuffix(SPREAD_SUFFIX) in present:
+    if variable not in present and str(variable).removesuffix(STD_SUFFIX) in present:
         raise ValueError(f"This result has no {variable}, which needs fluctuations=True.")
     return arguments.choice("variable", variable, present)
 
@@ -90,7 +90,7 @@ def curves_of(result: ResultVariables, variable: str, x: str = "t") -> Iterator[
     theory = result.predicted(variable)
     if theory is None:  # an error that is counted on test inputs estimates the exact one
         theory = result.predicted(error_name(variable.removesuffix("_test")))
-    spread = free_name(variable + SPREAD_SUFFIX, result.keys)
+    spread = free_name(variable + STD_SUFFIX, result.keys)
     band = None if spread in result.simulation else result.predicted(spread)
     first = theory if mean is None else mean
     if first is None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..dynamics.variables import ERROR_SUFFIX, SPREAD_SUFFIX
+from ..dynamics.variables import ERROR_SUFFIX, STD_SUFFIX
 from .legends import DrawnCurve, add_legend, name_curves
 from .plot_curves import PlotCurve, chosen_variable, curves_of, default_curves, short_labels
 from .replica_means import ResultVariables
@@ -43,7 +43,7 @@ _SYMBOLS = {
     "Q_matrix": "$Q_{ik}$",
     "readout": "$v$",
 }
-_DERIVED = {SPREAD_SUFFIX: "standard deviation", ERROR_SUFFIX: "numerical error"}
+_DERIVED = {STD_SUFFIX: "standard deviation", ERROR_SUFFIX: "numerical error"}
 
 
 def plot(

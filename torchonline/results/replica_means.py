@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from ..dynamics.variables import ERROR_SUFFIX, SPREAD_SUFFIX
+from ..dynamics.variables import ERROR_SUFFIX, STD_SUFFIX
 
 
 class SweepPoints(NamedTuple):
@@ -45,7 +45,7 @@ class ResultVariables:
         names = []
         for name in map(str, self.simulation.data_vars):
             if self.replicas(name) is not None:
-                extras = name + SPREAD_SUFFIX, name + ERROR_SUFFIX
+                extras = name + STD_SUFFIX, name + ERROR_SUFFIX
                 names += [name, *(extra for extra in extras if extra in predicted)]
         return list(dict.fromkeys(names + predicted))
 
@@ -77,7 +77,7 @@ class ResultVariables:
     def measured(self, name: str) -> ReplicaMean | None:
         """The replicas' mean. For a theory's `eps_g_std` it is their standard deviation."""
         is_spread = name not in self.simulation.variables
-        values = self.replicas(name.removesuffix(SPREAD_SUFFIX) if is_spread else name)
+        values = self.replicas(name.removesuffix(STD_SUFFIX) if is_spread else name)
         if values is None or values.dtype.kind not in "biuf":
             return None
         if is_spread and values.sizes["replica"] < 2:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..dynamics.model import Model
-from ..dynamics.variables import SPREAD_SUFFIX, VARIABLES, Values
+from ..dynamics.variables import STD_SUFFIX, VARIABLES, Values
 from ..training.old_formats import with_present_errors
 from ..training.signature import Signature
 from .point_result import PointResult
@@ -13,7 +13,7 @@ from .point_result import PointResult
 
 def stored_signature(point: PointResult) -> Signature:
     """The point's signature. Format 1 lacks `fluctuations`, which its theory usually shows."""
-    signature, has_spread = Signature.from_json(point.identity), f"Q{SPREAD_SUFFIX}" in point.theory
+    signature, has_spread = Signature.from_json(point.identity), f"Q{STD_SUFFIX}" in point.theory
     if has_spread or (point.theory and "fluctuations" not in point.theory_note):
         signature.settings.setdefault("fluctuations", has_spread)
     return signature
@@ -34,8 +34,7 @@ def upgraded(point: PointResult, rebuilt: PointResult) -> PointResult | None:
 
     def converted(values: Values) -> Values:
         return {
-            names.get(name, name): x
-            * rebuilt.error_factors.get(name.removesuffix(SPREAD_SUFFIX), 1)
+            names.get(name, name): x * rebuilt.error_factors.get(name.removesuffix(STD_SUFFIX), 1)
             for name, x in values.items()
         }
 

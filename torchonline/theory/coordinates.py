@@ -207,7 +207,7 @@ class Coordinates(ABC):
         self._of_scatter = places[..., i, j].ravel()
         self._is_trained = model.moving_scalars
         self._of_scalars = np.flatnonzero(self._is_trained)
-        is_own = np.arange(model.scalars) < model.readouts.stop
+        is_own = np.arange(model.scalars) < model.own_scalars.stop
         self._fixed_scalars = np.where(is_own, start.scalars, 0)
 
         # Each number's place in the vector, or −1 for one that is left out.

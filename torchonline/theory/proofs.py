@@ -91,7 +91,7 @@ class UpdateProver:
         lengths must not act on the slow variables.
         """
         entries, names = (
-            np.arange(len(self._owners) + self._model.readouts.stop),
+            np.arange(len(self._owners) + self._model.own_scalars.stop),
             ProportionProver(),
         )
         plain, doubled = (

@@ -85,7 +85,7 @@ class Route(NamedTuple):
 
     @staticmethod
     def through(model: Model, times: np.ndarray, seen: State) -> "Route":
-        own = seen.part(model.student_rows, model.readouts)
+        own = seen.part(model.student_rows, model.own_scalars)
         along = own.coordinates[..., : teacher_coordinates(model).shape[1]]
         slow = own.scalars[..., model.state_entries] / slow_units(model)
         return Route(times, along, own.gram, own.scalars[..., model.readout_entries], slow)

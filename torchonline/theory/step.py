@@ -28,7 +28,7 @@ class MeanStep:
     def __init__(self, model: Model, rows: int) -> None:
         self._students, self._drift = model.student_rows, model.task.drift
         self._sums = layout.of_role(model.row_places, Role.BATCH)
-        self._readouts = model.readouts
+        self._readouts = model.own_scalars
         self._readout_sums = layout.of_role(model.scalar_places, Role.READOUT_SUM)
         self._shrinkage_sums = layout.of_role(model.scalar_places, Role.SHRINKAGE_SUM)
         self._mixing_sums = layout.of_role(model.scalar_places, Role.MIXING_SUM)

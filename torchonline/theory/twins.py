@@ -162,8 +162,8 @@ class Twins:
             rows[places[has]] = places[classes.first[:units]][has]
             ratios[places[has]] = classes.ratios[:units][has]
         scalars, factors = np.arange(self._model.scalars), np.ones(self._model.scalars)
-        scalars[self._model.readouts] = classes.first[units:] - units
-        factors[self._model.readouts] = classes.ratios[units:]
+        scalars[self._model.own_scalars] = classes.first[units:] - units
+        factors[self._model.own_scalars] = classes.ratios[units:]
         return rows, ratios, scalars, factors
 
     def _is_multiple(self, rows: np.ndarray, of: np.ndarray, ratios: np.ndarray) -> np.ndarray:
@@ -186,7 +186,7 @@ class Twins:
             is_free = first[i] == i and first[j] == j
             if is_free and self._is_multiple(rows[[i]], rows[[j]], np.array([ratio])):
                 first[i], ratios[i] = j, ratio
-        readouts = start.scalars[self._model.readouts]
+        readouts = start.scalars[self._model.own_scalars]
         whole = np.r_[first, np.full(len(readouts), self._units)]
         classes = Multiples(whole, np.r_[ratios, np.where(readouts, readouts, 1)])
         moves = self._model.moving_scalars
@@ -229,7 +229,7 @@ class Twins:
         with np.errstate(all="ignore"):
             ratios = np.divide(changes, np.take(changes, classes.first))
         start, model = self._start, self._model
-        is_zero = np.r_[start.Q[model.student_rows], start.scalars[model.readouts]] == 0
+        is_zero = np.r_[start.Q[model.student_rows], start.scalars[model.own_scalars]] == 0
         fits = is_zero | np.isclose(ratios, classes.ratios, self._rounding, 0)
         fits &= np.isfinite(ratios) & (ratios != 0)
         return classes._replace(ratios=np.where(fits, ratios, rounded.ratios))

@@ -82,7 +82,7 @@ class ScheduleProblem:
         self.equations, self.t_max, self.objective = equations, t_max, objective
         model, self.are_scheduled = equations.model, are_scheduled
         self._units = are_scheduled[model.row_owners[model.student_rows]]
-        self._readouts = np.zeros(model.readouts.stop, bool)
+        self._readouts = np.zeros(model.own_scalars.stop, bool)
         for index in np.flatnonzero(are_scheduled).tolist():
             self._readouts[model.readout_of(index)] = True
         self._is_everyone = bool(are_scheduled.all())

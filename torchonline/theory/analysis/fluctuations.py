@@ -16,7 +16,7 @@ from ...dynamics.mean_errors import integrates_errors
 from ...dynamics.measures import in_teachers_basis
 from ...dynamics.model import Model
 from ...dynamics.state import State
-from ...dynamics.variables import SPREAD_SUFFIX, Values
+from ...dynamics.variables import STD_SUFFIX, Values
 from ..averages.base import Averages
 from ..averages.method import AveragingMethod
 from ..budget import WORK, Budget, NoTheory
@@ -76,9 +76,9 @@ def refuse_fluctuations(model: Model, start: TheoryState) -> None:
 def refuse_taken_names(model: Model) -> None:
     """Refuse an observable that is named like the standard deviation of another."""
     for name in model.observables:
-        if name + SPREAD_SUFFIX in model.observables:
+        if name + STD_SUFFIX in model.observables:
             raise ValueError(
-                f"With fluctuations=True, {name + SPREAD_SUFFIX!r} is the standard deviation of "
+                f"With fluctuations=True, {name + STD_SUFFIX!r} is the standard deviation of "
                 f"the observable {name!r}. Give that entry of observe another name."
             )
 
@@ -274,7 +274,7 @@ class _MeanPath:
             note = f"The predicted fluctuations end at t = {reached:.4g}: {cause}."
         padding = np.full(len(times) - len(found), np.nan)
         values = {
-            name + SPREAD_SUFFIX: np.concatenate(
+            name + STD_SUFFIX: np.concatenate(
                 [*(part[name] for part in found), np.multiply.outer(padding, value[0])]
             )
             for name, value in found[0].items()

@@ -174,7 +174,7 @@ class ModelAverages:
             return _for_probe(0, self._probes[0].moments, self._each[0][0], t, state)
         rows, directions = state.coordinates.shape
         first, units = model.student_rows.start, model.student_rows.stop - model.student_rows.start
-        shapes = (units, directions), (units, rows), (units, units), model.readouts.stop
+        shapes = (units, directions), (units, rows), (units, units), model.own_scalars.stop
         drift, response, noise, g = map(np.zeros, shapes)
         mixing = None
         for index, probe in enumerate(self._probes):

@@ -151,7 +151,7 @@ class SequenceAverages:
     ) -> list[np.ndarray]:
         """The weighted means per example: those of f, and the sequential learners' g and mixing."""
         model, count = self._model, self._joint.units
-        g, mixing = np.zeros(model.readouts.stop), np.zeros((count, count))
+        g, mixing = np.zeros(model.own_scalars.stop), np.zeros((count, count))
         for learner, own in zip(self._source.learners, answers, strict=True):
             if not learner.lesson.is_sequential:
                 continue

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...dynamics.model import Model
 from ...dynamics.starting import Carry
-from ...dynamics.variables import ERROR_SUFFIX, SPREAD_SUFFIX, Values, error_variables
+from ...dynamics.variables import ERROR_SUFFIX, STD_SUFFIX, Values, error_variables
 from ...models.covariance import Spectrum
 from ..analysis.fluctuations import Fluctuations, Origin, fluctuations_around
 from ..trajectory import TheoryState
@@ -132,9 +132,7 @@ def fluctuations_of(
         spreads.append(
             spread := fluctuations_around(model, replicas.start, times, own, method, origin)
         )
-        offsets = {
-            k + SPREAD_SUFFIX: x[:count] - mean.whole.values[k] for k, x in part.values.items()
-        }
+        offsets = {k + STD_SUFFIX: x[:count] - mean.whole.values[k] for k, x in part.values.items()}
         squares.append({name: x**2 + offsets[name] ** 2 for name, x in spread.values.items()})
         weights.append(replicas.weight)
     lasts = [spread.last for spread in spreads if spread.last is not None]
@@ -144,7 +142,7 @@ def fluctuations_of(
     if not all(squares):
         return Fluctuations(), None
     values = {name: np.sqrt(x) for name, x in _weighted(squares, weights).items()}
-    first = max(spreads, key=lambda x: np.isnan(x.values.get("eps_g" + SPREAD_SUFFIX, 0)).sum())
+    first = max(spreads, key=lambda x: np.isnan(x.values.get("eps_g" + STD_SUFFIX, 0)).sum())
     return Fluctuations(values, max(x.error for x in spreads), first.note), covariances
 
 
