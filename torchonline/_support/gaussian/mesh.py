@@ -47,6 +47,7 @@ class PanelMesh(NamedTuple):
     degree: int  # the highest of any panel's polynomial
     rooms: np.ndarray  # [panels + 1]: `room` at each edge
     finest: float  # the least width over which the function changes; 0 if it jumps
+    is_blind: bool = False  # whether it may have missed a narrow window
 
     def room(self, fields: np.ndarray) -> np.ndarray:
         """The width over which the function is smooth at each field.
@@ -82,7 +83,8 @@ def make_mesh(
         fit, edges, _ = _resolved(lambda x: function(x)[None], edges)
         edges = _merged(fit, edges)
         _refuse_poles(function, fit, edges)
-        return _described(fit, _with_jumps_located(function, edges, 100 * fit.rounding))
+        mesh = _described(fit, _with_jumps_located(function, edges, 100 * fit.rounding))
+        return mesh._replace(is_blind=is_blind)
 
 
 def _margin_values(margins: Margins, stage: int, fields: np.ndarray) -> np.ndarray:

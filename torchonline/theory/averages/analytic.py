@@ -28,26 +28,32 @@ from ..distance import along_and_across, unit_rows
 from . import clusters, relu
 from .base import Averages, Moments
 from .probe import RuleProbe
+from .step_labels import StepLabels
 
 _NEARLY_PARALLEL = 0.97  # from a larger cosine, the angle would lose digits
 
 
 class _SignLabels:
-    """Sign labels σ = ±sgn(B·x + noise). The noise acts as a part of B that no student has."""
+    """Labels σ = ±sgn(B·x + noise), or `StepLabels` of that field.
+
+    The noise acts as a part of B that no student has.
+    """
 
     def __init__(self, probe: RuleProbe) -> None:
         teacher = probe.lesson.task.teacher
         self.flips, self.fidelity = teacher.flip_prob, 1 - 2 * teacher.flip_prob
         self._directions, self._distance = unit_rows(probe.shown), probe.distance
         self._is_tilted = teacher.noise_var > 0
-        self.pulls = self._directions  # √(π/2) ⟨σ x⟩ before flips
+        self.pulls = self._directions  # √(π/2) ⟨σ x⟩ of a sign, before flips
         if self._is_tilted:
             T = squares(probe.shown)
             self._clean = np.sqrt(T / (T + teacher.noise_var))
             self._tilt = np.sqrt(teacher.noise_var / (T + teacher.noise_var))
             self.pulls = self._clean[..., None] * self._directions
         self._first_pulls = self.pulls[:, 0]
-        self.mean_pull = np.add.reduce(self.pulls) / len(self.pulls)
+        self._steps = steps = None if teacher.sign_outputs else StepLabels.of(probe.lesson)
+        pulls = self.pulls if steps is None else steps.pulls[:, None, None] * self.pulls
+        self.mean_pull = np.add.reduce(pulls) / len(pulls)
 
     @cached_property
     def products(self) -> np.ndarray:
@@ -64,7 +70,7 @@ class _SignLabels:
         angles = np.arctan2(across, along)
         if np.count_nonzero(across) < across.size:
             angles[(along == 0) & (across == 0)] = np.pi / 2
-        return angles
+        return angles if self._steps is None else self._steps.angles(angles)
 
     def mean_angles(self, state: State) -> np.ndarray:
         return np.add.reduce(self.angles(state)) / len(self._directions)
@@ -74,7 +80,8 @@ class _SignLabels:
         row = state.coordinates[0]
         length = math.sqrt(row.dot(row) + max(state.scatter.item(), 0))
         along = self._first_pulls.dot(row).tolist()
-        if -(most := _NEARLY_PARALLEL * length) < min(along) and max(along) < most:
+        most = _NEARLY_PARALLEL * length
+        if self._steps is None and -most < min(along) and max(along) < most:
             return length, sum([math.acos(x / length) for x in along]) / len(along)
         return length, self.mean_angles(state).item()
 
@@ -244,6 +251,10 @@ def _has_sign_labels(lesson: Lesson) -> bool:
     return lesson.task.teacher.sign_outputs and is_paired and bool(rows.any(axis=1).all())
 
 
+def _has_sign_or_step_labels(lesson: Lesson) -> bool:
+    return _has_sign_labels(lesson) or StepLabels.of(lesson) is not None
+
+
 def _has_one_sign_label(lesson: Lesson) -> bool:
     return _has_sign_labels(lesson) and lesson.student.units == 1
 
@@ -281,11 +292,14 @@ def _erf_work(lesson: Lesson) -> float:
     return lesson.task.shown_count * (units * (units + lesson.task.teacher.units)) ** 2 / 2
 
 
-_SIGN = "a nonzero sign teacher unit for each student unit"
+_SIGN = (
+    "a nonzero sign teacher unit for each student unit, or one unit whose teacher answers ±1 in a "
+    "way that no sign unit can learn"
+)
 _LINEAR = "linear units on both sides"
 _TABLE: dict[type, list[ClosedForm]] = {
-    Hebbian: [ClosedForm(_hebbian, _has_sign_labels, _SIGN)],
-    PerceptronRule: [ClosedForm(_perceptron, _has_sign_labels, _SIGN)],
+    Hebbian: [ClosedForm(_hebbian, _has_sign_or_step_labels, _SIGN)],
+    PerceptronRule: [ClosedForm(_perceptron, _has_sign_or_step_labels, _SIGN)],
     AdaTron: [ClosedForm(_adatron, _has_one_sign_label, "one unit with a nonzero sign teacher")],
     SNP: [ClosedForm(_node_perturbation, _is_linear, _LINEAR)],
     DNP: [ClosedForm(_node_perturbation, _is_linear, _LINEAR)],

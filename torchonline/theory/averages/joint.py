@@ -22,6 +22,7 @@ from .base import ClusterTable
 from .clouds import ROUNDING, exact_level, roughness_on_points
 from .fields import FieldAxes, FieldMap
 from .probe import RuleProbe
+from .step_labels import StepLabels
 
 # Takes t, the state and a matrix with each learner's own ⟨f fᵀ⟩, and fills in the other blocks.
 Products = Callable[[float, State, np.ndarray], np.ndarray]
@@ -328,12 +329,17 @@ class SignProducts:
             ]
         )
         self._twice = np.vstack([np.eye(count), np.eye(count), np.zeros((views, count))])
+        self._steps = next(filter(None, map(StepLabels.of, model.lessons)), None)
 
     def __call__(self, t: float, state: State, own: np.ndarray) -> np.ndarray:
         students, shown = self._joint.students(state), self._joint.views
         rows = students.mixed(self._twice, students.scalars)
         rows.coordinates[-len(shown) :] = shown[:, 0]
         angles = angles_between(State(rows.coordinates, rows.scatter + self._noise, rows.scalars))
+        if self._steps is not None:
+            views = slice(-len(shown), None)
+            angles[views] = self._steps.angles(angles[views])
+            angles[:, views] = angles[views].T
         if type(self._rules[0]) is AdaTron:
             products = self._adatron_products(angles) * np.sqrt(np.outer(students.Q, students.Q))
         else:
