@@ -63,6 +63,15 @@ def test_windows_of_any_width_at_any_scale(windows, length, angle):
     assert got == pytest.approx(exact, rel=1e-6, abs=1e-12)
 
 
+def test_a_narrow_window_in_which_another_entry_is_the_largest():
+    def activation(u):
+        entries = torch.full_like(u, 0.7), 0.7 + 1e-8 - (u - 0.37) ** 2
+        return torch.stack(entries, -1).argmax(-1).double()
+
+    exact = error_of_steps(0.37 + np.array([-1e-4, 1e-4]), np.array([1.0, -1]), 0.3)
+    assert at_start(*pair(activation, 0.3)).eps_g == pytest.approx(exact, rel=1e-6)
+
+
 @pytest.mark.parametrize(
     ("angle", "a", "b"), [(0.045, 1, 1), (1e-9, 1, 1), (1e-3, 10, 10.01), (3.1, 1, 1)]
 )

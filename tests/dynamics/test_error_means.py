@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
+from torch.nn import functional
 
 import torchonline as to
 from torchonline.dynamics.building import build_model
@@ -89,6 +90,27 @@ CASES = {
 def test_a_mean_has_its_closed_form(name):
     modules, function, exact, share = CASES[name]
     assert_within(at_start(modules, function), "own", exact, share)
+
+
+def beside(level, x):
+    return torch.stack([torch.full_like(x, level), x], -1)
+
+
+# Functions that vanish far from 0, with their integrals.
+PEAKS = {
+    "kinks": (lambda x: functional.hardsigmoid(x + 1) - functional.hardsigmoid(x - 1), 2),
+    "a maximum": (lambda x: beside(0.7, 1.7 - x * x).amax(-1) - 0.7, 4 / 3),
+    "a branch cut": (lambda x: torch.atan2(1e-30 * (1 - x * x), 0 * x - 1) + np.pi, 4 * np.pi),
+    "two bends": (lambda x: torch.tanh(x + 1) - torch.tanh(x - 1), 4),
+    "a bend of a square": (lambda x: 2 ** (-x * x), np.sqrt(np.pi / np.log(2))),
+}
+
+
+@pytest.mark.parametrize("name", PEAKS)
+def test_a_narrow_peak_is_found_whatever_it_is_made_of(name):
+    (peak, area), width = PEAKS[name], 1e-6
+    found = at_start(pair(1, np.pi / 3), lambda o, t: peak(((o - t)[:, 0] - 0.37) / width))
+    assert_within(found, "own", area * width * stats.norm.pdf(0.37), 1e-4)
 
 
 @settings(max_examples=8)

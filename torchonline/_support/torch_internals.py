@@ -13,6 +13,8 @@ __all__ = [
     "DispatchMode",
     "has_forward_hooks",
     "named_arguments",
+    "operation_name",
+    "reads_no_values",
     "standard_gamma",
     "tree_leaves",
     "tree_map",
@@ -45,6 +47,17 @@ def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[s
     """All arguments of an ATen operation, defaults included, under the names in its schema."""
     given = {argument.name: argument.default_value for argument in operation._schema.arguments}
     return given | dict(zip(given, args, strict=False)) | kwargs
+
+
+def operation_name(operation: Any) -> str:
+    """The name of an ATen operation, which its in-place form shares."""
+    return operation.overloadpacket.__name__.removesuffix("_")
+
+
+def reads_no_values(operation: Any) -> bool:
+    """Whether an ATen operation only makes a view, or a new tensor like its argument."""
+    name = operation_name(operation)
+    return operation.is_view or name.endswith("_like") or name.startswith("new_")
 
 
 def writes_in_place(operation: Any) -> bool:

@@ -16,16 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .program import (
-    COMPARISONS,
-    INPUT_PARTS,
-    ROUNDINGS,
-    STEPS,
-    Instruction,
-    Program,
-    evaluate,
-    needed_instructions,
-)
+from .._support.switches import STEPS, SWITCHES, Switch
+from .program import INPUT_PARTS, Instruction, Program, evaluate, needed_instructions
 
 # The kinds of margin. A switch is a jump or a kink. A bend is where a smooth function turns, as
 # tanh(a) does at a = ±1. A factor is one factor of a product that leads to a switch or a bend: the
@@ -207,20 +199,11 @@ class MarginAnalysis:
         self, name: str | None, operands: list, feeds: bool
     ) -> Iterator[tuple[str, int, float, float]]:
         """The kind, slot, level and period of each margin that an operation may have."""
-        if name in COMPARISONS or name in _EXTREMES:
-            for a, b in itertools.combinations(operands, 2):
-                if isinstance(a, float) or isinstance(b, float):
-                    slot, level = (b, a) if isinstance(a, float) else (a, b)
-                    if math.isfinite(level):
-                        yield SWITCH, slot, level, 0.0
-                elif a != b:
-                    yield SWITCH, self._pair("sub", min(a, b), max(a, b)), 0.0, 0.0
-        elif name in ("fabs", "copysign", "atan2"):
-            yield from ((SWITCH, slot, 0.0, 0.0) for slot in operands)
-        elif name in ROUNDINGS:
-            yield SWITCH, operands[0], ROUNDINGS[name], 1.0
-        elif name == "fmod":
-            yield SWITCH, self._pair("truediv", *operands), 0.0, 1.0
+        if name in SWITCHES:
+            # A fold may take the extreme of any number of operands.
+            for given in itertools.combinations(operands, 2) if name in _EXTREMES else [operands]:
+                for switch in SWITCHES[name](*given):
+                    yield from self._margin_of(switch)
         elif name in ("sin", "cos", "tan"):
             yield BEND, operands[0], 0.0, math.pi / 2
         elif name == "truediv":
@@ -232,6 +215,20 @@ class MarginAnalysis:
         elif name not in _LINEAR:
             levels = _BENDS.get(name, _USUAL_BENDS)
             yield from ((BEND, slot, level, 0.0) for slot in operands for level in levels)
+
+    def _margin_of(self, switch: Switch) -> Iterator[tuple[str, int, float, float]]:
+        """The margin of a switch whose parts are slots or floats, if it can be crossed."""
+        slot, level, period = switch
+        if period is not None and not isinstance(period, float):
+            slot, period = self._pair("truediv", slot, period), 1.0
+        elif isinstance(slot, float):
+            slot, level = level, slot
+        elif not isinstance(level, float):
+            if slot == level:
+                return
+            slot, level = self._pair("sub", min(slot, level), max(slot, level)), 0.0
+        if math.isfinite(level):
+            yield SWITCH, slot, level, period or 0.0
 
     def _pair(self, name: str, a: int, b: int) -> int:
         """A new slot for a difference or a quotient that the program itself does not compute."""

@@ -14,8 +14,6 @@ import numpy as np
 import torch
 
 COMPARISONS = ("lt", "le", "eq", "ne")  # the primitives whose result is 0 or 1
-ROUNDINGS = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "rint": 0.5}  # where each jumps, modulo 1
-STEPS = (*COMPARISONS, *ROUNDINGS)  # the primitives that are constant between their jumps
 # The primitives that have another name in NumPy.
 _RENAMED = {"sub": "subtract", "mul": "multiply", "truediv": "divide", "neg": "negative"}
 _RENAMED |= {"lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "pow": "power"}

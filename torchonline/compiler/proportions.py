@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .program import INPUT_PARTS, STEPS, Instruction, Program, evaluate
+from .._support.switches import STEPS
+from .program import INPUT_PARTS, Instruction, Program, evaluate
 
 _ROUNDING = 1e-14  # the relative error in a product of a few of the rule's numbers
 _LONGEST_EXPANDED = 256  # terms; expanding longer sums would take the square of their length

@@ -9,20 +9,22 @@ from torch import Tensor
 
 from .._support.gaussian.adaptive import Unresolved
 from .._support.gaussian.mesh import CORE, MarginValues, PanelMesh, make_mesh
-from .._support.torch_internals import DispatchMode, named_arguments
+from .._support.switches import Switch, is_polynomial, listed_name, switches_of
+from .._support.torch_internals import (
+    DispatchMode,
+    named_arguments,
+    operation_name,
+    reads_no_values,
+)
 from .activations import Activation, activate
-from .value_sets import SIGNS, TracedValues, operation_name, trace_values
+from .value_sets import SIGNS, TracedValues, trace_values
 
 _BATCH = 211
 # Torch's vector loops round otherwise than their scalar tails. A multiple of this has no tail.
 _WHOLE_VECTORS = 64
 _ROUNDING = 1e-6  # of float32
-# The usual activations kink, turn or level off at these fields, with either sign.
+# The usual smooth operations turn or level off at these arguments, with either sign.
 _BENDS = (0.0, 1.0, 3.0, 16.0)
-_STRAIGHT_NAMES = (
-    "add sub rsub mul neg sum mean clone copy _to_copy where masked_fill fill cat stack"
-)
-_STRAIGHT = _STRAIGHT_NAMES.split()
 _MOST_REMEMBERED = 64
 
 # A mesh takes milliseconds, and each point of a sweep describes its modules anew.
@@ -156,7 +158,7 @@ def lone_weight(readout: Tensor | None) -> float:
 
 
 class _MarginReader(DispatchMode):
-    """Lists the margins of each operation: the values at whose levels it may jump or kink."""
+    """Lists the margins of each operation: the values at whose levels it may jump, kink or bend."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
@@ -171,32 +173,30 @@ class _MarginReader(DispatchMode):
             columns = rows.numpy().reshape(-1, self._count).copy()
         self.margins.append(MarginValues(columns, levels))
 
+    def _varies(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self._count in value.shape
+
+    def _add_switch(self, switch: Switch) -> None:
+        value, level, period = switch
+        if period is not None:
+            self._add((value - level) / period)
+        elif self._varies(value) and self._varies(level):
+            self._add(value - level, np.zeros(1))
+        elif self._varies(value) or self._varies(level):
+            value, level = (value, level) if self._varies(value) else (level, value)
+            self._add(value, np.unique(level.tolist() if isinstance(level, Tensor) else level))
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, given = operation_name(func), named_arguments(func, args, kwargs or {})
-        tensors = [x for x in given.values() if isinstance(x, Tensor) and x.is_floating_point()]
-        is_search = name in ("bucketize", "searchsorted")
-        is_pointwise = torch.Tag.pointwise in func.tags or name in ("hardswish", "floor_divide")
-        varying = [x for x in tensors if self._count in x.shape]
+        given = named_arguments(func, args, kwargs or {})
+        name = listed_name(operation_name(func), given)
+        varying = [x for x in given.values() if self._varies(x) and x.is_floating_point()]
         if name == "index" and any(x is not None and x.dtype == torch.bool for x in args[1]):
             self._add(torch.empty(0))
-        elif not varying or func.is_view or name.endswith("_like") or name.startswith("new_"):
-            pass
-        elif name in ("floor", "ceil", "trunc", "frac"):
-            self._add(varying[0])
-        elif name == "round":
-            self._add(varying[0] * 10.0 ** (given.get("decimals") or 0) + 0.5)
-        elif name in ("remainder", "fmod", "floor_divide") or given.get("rounding_mode"):
-            self._add(given["self"] / given["other"])
-        elif name == "_to_copy" and not (given["dtype"] or torch.float64).is_floating_point:
-            self._add(varying[0], np.zeros(1) if given["dtype"] == torch.bool else None)
-        elif name not in _STRAIGHT and not (name == "div" and varying[-1] is not given["other"]):
-            numbers = [x for x in given.values() if isinstance(x, int | float)]
-            for x in tensors:
-                if self._count not in x.shape and (is_pointwise or is_search or x.numel() == 1):
-                    numbers += x.flatten().tolist()
-            sizes = np.array([*_BENDS, *numbers], float)
-            for x in varying:
+        elif varying and not reads_no_values(func) and not is_polynomial(name, given, varying):
+            switches = switches_of(name, given)
+            for switch in switches:
+                self._add_switch(switch)
+            sizes = np.array([*_BENDS, *(x for x in given.values() if isinstance(x, int | float))])
+            for x in () if switches else varying:
                 self._add(x, np.unique(np.r_[sizes, -sizes]))
-            for x in varying[1:] if is_pointwise else ():
-                self._add(varying[0] - x, np.zeros(1))
         return func(*args, **kwargs or {})

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._support.torch_internals import DispatchMode, named_arguments, tree_leaves, writes_in_place
+from .._support.torch_internals import (
+    DispatchMode,
+    named_arguments,
+    operation_name,
+    tree_leaves,
+    writes_in_place,
+)
 
 SIGNS = frozenset({-1.0, 1.0})
 _MOST_VALUES = 256
@@ -56,11 +62,6 @@ def trace_values(function: Callable[[Tensor], Any], given: Tensor) -> TracedValu
     signature = (*tracer.calls, facts.name, repr(seen))
     is_lost = tracer.has_branched or tracer.has_left_torch
     return TracedValues(answer, facts.values if is_true else None, None if is_lost else signature)
-
-
-def operation_name(func: Any) -> str:
-    """The name of an ATen operation, which its in-place form shares."""
-    return func.overloadpacket.__name__.removesuffix("_")
 
 
 def _place(value: Tensor) -> int:
