@@ -113,6 +113,14 @@ def test_a_narrow_peak_is_found_whatever_it_is_made_of(name):
     assert_within(found, "own", area * width * stats.norm.pdf(0.37), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("peak", "area"), [(lambda x: 1 - x.tanh() ** 2, 2), (lambda x: 1 / x.cosh(), np.pi)]
+)
+def test_a_long_student_makes_any_peak_narrow(peak, area):
+    found = at_start(pair(1, 1.0, 1e5), lambda output, target: peak(output[:, 0]))
+    assert_within(found, "own", area / 1e5 * stats.norm.pdf(0), 1e-4)
+
+
 @settings(max_examples=8)
 @given(
     st.sampled_from(["linear", "erf", "relu"]),

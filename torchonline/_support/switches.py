@@ -98,7 +98,8 @@ KINKS = _table(
         "linalg_vector_norm": _norm,
         "max amax": _largest,
         "min amin": _smallest,
-        "aminmax sort topk kthvalue median cummax cummin": _order,
+        "aminmax": lambda self, dim, **_: _largest(self, dim) + _smallest(self, dim),
+        "sort topk kthvalue median cummax cummin": _order,
     }
 )
 SWITCHES = STEPS | JUMPS | KINKS

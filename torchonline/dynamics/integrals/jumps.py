@@ -17,6 +17,7 @@ from ..._support.torch_internals import (
 )
 
 _PRODUCTS = ("mul", "div", "prod", "pow", "abs", "mse_loss", "linalg_vector_norm")
+_SIGMOIDS = ("tanh", "erf", "sigmoid")  # whose own results show their bends, at no cost
 _ROUNDING = 1e-12  # a factor may be a difference of equal numbers, whose sign means nothing
 
 
@@ -24,6 +25,12 @@ def generic_numbers(count: int, first: int = 0) -> Tensor:
     """Numbers between 1 and 2 of which no two sums are equal."""
     numbers = [1.5 + math.sin(k * k + 1) / 2 for k in range(first, first + count)]
     return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+
+
+def bounded(values: Tensor) -> Tensor:
+    """The values pressed into (−1, 1). That makes a step of a steep crossing of 0."""
+    pressed = values * (100 + values * values).rsqrt()
+    return torch.where(pressed == pressed, pressed, 0.0)  # a NaN would hide the other steps
 
 
 class JumpReader(DispatchMode):
@@ -34,8 +41,8 @@ class JumpReader(DispatchMode):
     the root of a product that leads to a bend, which may be a narrow peak.
 
     Attributes:
-        bends: with `reads_kinks`, the arguments of the smooth operations that are no polynomials.
-            The fields themselves are left out.
+        bends: with `reads_kinks`, a bounded value for each smooth operation that is no polynomial.
+            It makes a step where the operation bends sharply, and otherwise hardly a curve.
     """
 
     def __init__(self, fields: Tensor, reads_kinks: bool) -> None:
@@ -78,12 +85,13 @@ class JumpReader(DispatchMode):
             factors |= {id(sign): sign for sign in [x > _ROUNDING for x in floats]}
         marks, may_peak = [], False
         if floats and name not in STEPS and (self._reads_kinks or name not in KINKS):
-            marks = [_side(switch) for switch in switches_of(name, given)]
+            marks = [_side(switch, name in KINKS) for switch in switches_of(name, given)]
             may_peak = self._reads_kinks and not (marks or is_polynomial(name, given, varying))
-            self.bends += [
-                x.clone() for x in floats if may_peak and _place(x) != _place(self._fields)
-            ]
+        if may_peak and name not in _SIGMOIDS:
+            self.bends += map(bounded, floats)
         result = func(*args, **kwargs or {})
+        if may_peak and name in _SIGMOIDS:
+            self.bends.append(result.clone())
         outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         if floats:
             marks += [x.clone() for x in outputs if name in STEPS or not x.is_floating_point()]
@@ -93,12 +101,12 @@ class JumpReader(DispatchMode):
         return result
 
 
-def _side(switch: Switch) -> Tensor:
-    """A value that changes only where the switch is crossed."""
-    gap = switch.value - switch.level
-    if switch.period is None:
-        return torch.as_tensor(gap).sign()
-    return (gap / switch.period).floor()
+def _side(switch: Switch, is_kink: bool) -> Tensor:
+    """A value that changes only where the switch is crossed. At a jump, a tie is a third side."""
+    gap = torch.as_tensor(switch.value - switch.level)
+    if switch.period is not None:
+        return (gap / switch.period).floor()
+    return gap >= 0 if is_kink else gap.sign()
 
 
 def _place(tensor: Tensor) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .jumps import JumpReader
+from .jumps import JumpReader, bounded
 from .kernel import LineKernel
 
 MOST_HALVINGS = 46  # of a cell, which leaves a jump's place open by about 10⁻¹⁵
@@ -106,9 +106,8 @@ class LineIntegrand:
             scores, answers = self._scorer(fields, shared[:, self.fields :])
         # Far out, rounding may turn a chance into 0 and its logarithm into inf.
         is_lost = (scores - scores != 0) & (distance + s * s > _FAR)
-        # A sharp bend makes a step in the gauge, and a gentle one hardly a curve.
-        steps = (x * (100 + x * x).rsqrt() for x in reader.bends)
-        gauge = reader.generic_sum([answers, *steps], 100)
+        answers = bounded(answers) if reader.bends else answers  # large ones would hide the steps
+        gauge = reader.generic_sum([answers, *reader.bends], 100)
         gauge = (gauge + reader.tag()).nan_to_num(0, 0, 0)
         return reader, torch.where(is_lost, 0.0, scores) * density, gauge * density
 
