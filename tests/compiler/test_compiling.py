@@ -29,6 +29,43 @@ def test_a_sweep_over_parameters_compiles_once():
     assert len({trace(checked(rule, *single(n))) for rule in rules for n in (30, 50)}) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_shared_trace_is_the_one_that_the_rule_would_get_alone(monkeypatch):
+    @torch.jit.script
+    def scale_in_place(x: torch.Tensor, c: float):
+        return x.mul_(c)
+
+    def through_numpy(s, c):
+        factor = torch.zeros(1)
+        factor.numpy()[0] = c
+        return factor * s.target
+
+    def into_a_constant(s, c):
+        f = torch.full((len(s.field), 2), c, dtype=torch.float64)
+        f[:, :1] = s.target
+        return f.sum(-1, keepdim=True)
+
+    formulas = [
+        lambda s, c: c * s.target * (s.target * s.field <= c) + (1.5 - c - s.field) / (c + 1),
+        lambda s, c: s.target * c if c > 1 else s.field * c,
+        lambda s, c: s.target.add(c, alpha=c) + torch.ones_like(s.field) * c,
+        lambda s, c: s.field.abs() ** c + s.field.clamp(max=c),
+        lambda s, c: torch.tensor(c) * s.target + (s.field.float() * c).double(),
+        lambda s, c: scale_in_place(s.target.clone(), c),
+        through_numpy,
+        into_a_constant,
+    ]
+    anew, traced = tracer._traced_anew, []
+    monkeypatch.setattr(tracer, "_traced_anew", lambda *x: (traced.append(x), anew(*x))[1])
+    for formula in formulas:
+        for c in (0.5, 1.0, 2.0, 0.0, 0.5):
+            model = checked(Formula(lambda s, c=c, f=formula: f(s, c)), *single())
+            shared = trace(model)
+            alone, _ = anew(model, shared.frame)
+            assert shared == alone and np.array_equal(shared.constants, alone.constants)
+        assert formula is not formulas[0] or len(traced) <= 2
+
+
 def test_a_program_does_not_grow_with_the_units():
     small, large = (trace(checked(to.DNP(0.1, 0.01), *linear(200, units))) for units in (3, 60))
     assert len(small.instructions) == len(large.instructions)

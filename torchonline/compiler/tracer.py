@@ -6,8 +6,9 @@ traced by running it on the shadows.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,7 @@ from .._support.torch_internals import (
     tree_map_only,
     writes_in_place,
 )
+from .forms import FreeNumber, form_of, has_free_number
 from .layers import LAYERS
 from .operations import OPERATIONS
 from .program import INPUT_PARTS, CannotCompile, Program, ProgramFrame, consecutive
@@ -47,6 +49,7 @@ _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 Traceable = Any  # a `Lesson` or a `Model`. Their package uses this one, so they cannot be imported.
 
 _programs: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
+_MOST_FRAMES, _MOST_FORMS = 32, 32
 
 
 def trace(lesson: Traceable) -> Program:
@@ -76,27 +79,65 @@ def _own_copy(part: Tensor) -> Tensor:
     return part.clone(memory_format=torch.contiguous_format)
 
 
+@lru_cache(_MOST_FRAMES)
+def _traced_forms(frame: ProgramFrame) -> dict[Hashable, tuple[Program, list[int]] | None]:
+    """The programs with this frame by their forms, each with the slots of its free numbers."""
+    return {}
+
+
 def _trace(lesson: Traceable) -> Program:
-    given = {name: _own_copy(part) for name, part in given_parts(lesson).items()}
-    widths = [math.prod(part.shape[1:]) for part in given.values()]
+    """The lesson's program. Lessons of one form share a trace; see `forms.py`."""
+    frame = _frame_of(lesson)
+    forms, form, numbers = _traced_forms(frame), None, list[float]()
+    if forms:  # a lone fit would gain nothing from its form
+        given = _own_parts(lesson)
+        form, numbers = form_of(partial(_answer, lesson, given), given.values())
+    if (known := forms.get(form)) is not None:
+        program, slots = known
+        constants = program.constants.copy()
+        constants[slots] = numbers
+        return replace(program, constants=constants)
+    program, slots = _traced_anew(lesson, frame)
+    if len(forms) >= _MOST_FORMS:
+        forms.clear()
+    # A free number has no slot where the tracer knows the other operand, as of `ones_like`.
+    is_shared = form is not None and program.constants[slots].tolist() == numbers
+    forms[form] = (program, slots) if is_shared else None
+    return program
+
+
+def _own_parts(lesson: Traceable) -> dict[str, Tensor]:
+    return {name: _own_copy(part) for name, part in given_parts(lesson).items()}
+
+
+def _answer(lesson: Traceable, given: dict[str, Tensor]) -> Any:
+    parts = {name: part for name, part in given.items() if name != "memory"}
+    memory = None if lesson.sample_memory is None else given["memory"]
+    return lesson(replace(lesson.sample, **parts), memory)
+
+
+def _frame_of(lesson: Traceable) -> ProgramFrame:
+    widths = [math.prod(part.shape[1:]) for part in given_parts(lesson).values()]
     widths += [
-        lesson.sample_update.change[0].numel(),
+        math.prod(lesson.sample_update.change.shape[1:]),
         lesson.rows * lesson.shrinks,
         widths[-1],
         lesson.scalars * lesson.moves_scalars,
     ]
     shares = lesson.sample_update.shares
-    frame = ProgramFrame(*consecutive([*widths, 0 if shares is None else shares.shape[1]]))
+    return ProgramFrame(*consecutive([*widths, 0 if shares is None else shares.shape[1]]))
 
+
+def _traced_anew(lesson: Traceable, frame: ProgramFrame) -> tuple[Program, list[int]]:
+    """The program, and the slots of its free numbers."""
+    given = _own_parts(lesson)
     tracer = _ProgramTracer(ProgramBuilder(frame), len(lesson.sample.field))
     for slots, part in zip(frame, given.values(), strict=False):
         tracer.assign(part, np.array(slots, int).reshape(part.shape[1:]))
-    memory = given.pop("memory")
     with tracer:
-        update = lesson(
-            replace(lesson.sample, **given), None if lesson.sample_memory is None else memory
-        )
+        update = _answer(lesson, given)
 
+    memory = given["memory"]
     batch = len(memory)
     shapes = [lesson.sample_update.change.shape, (batch, lesson.rows), memory.shape]
     shapes += [(batch, lesson.scalars), (batch, len(frame.shares))]
@@ -105,7 +146,7 @@ def _trace(lesson: Traceable) -> Program:
         for slots, part, shape in zip(frame[-len(update) :], update, shapes, strict=True)
         if slots
     }
-    return tracer.build.finish(results)
+    return tracer.build.finish(results), tracer.free_slots
 
 
 def trace_function(
@@ -137,6 +178,7 @@ class _ProgramTracer(DispatchMode):
         self.build, self._batch = build, batch
         self._integers = IntegerBuilder(build)
         self._shadows: dict[int, np.ndarray] = {}
+        self.free_slots: list[int] = []
         self._keep_alive: list[Tensor] = []  # so that no storage's address is used twice
 
     def is_traced(self, value: Any) -> bool:
@@ -145,6 +187,9 @@ class _ProgramTracer(DispatchMode):
     def symbol(self, value: Any) -> Symbol:
         if self.is_traced(value):
             return Symbol(self.build, self._shadow(value).copy())
+        if isinstance(value, FreeNumber):  # without a `literal`, so no formula depends on it
+            self.free_slots.append(int(slot := self.build.constant(value).slots))
+            return Symbol(self.build, slot)
         if not isinstance(value, Tensor):
             return self.build.constant(float(value))
         is_whole = is_integer(value.dtype)
@@ -196,6 +241,8 @@ class _ProgramTracer(DispatchMode):
             return func(*args, **kwargs)
         given, self.build.source = named_arguments(func, args, kwargs), f"aten.{name}"
 
+        if has_free_number(func, args):
+            given["other"] = FreeNumber(args[1])
         masks = [index for index in given.get("indices") or () if self.is_traced(index)]
         if name in ("index", "index_put") and masks and masks[0].dtype == torch.bool:
             return self._with_mask(func, name, given, traced)
