@@ -31,6 +31,7 @@ class SweepSpec(JobSpec):
     t_max: float
     times: Any
     trains: bool = True
+    is_serial: bool = False  # whether each point ends before the next is built
     is_stored: bool = False  # whether the sweep has a folder, which needs the points' signatures
 
 
@@ -38,7 +39,7 @@ class _BuiltPoint(NamedTuple):
     trainer: Trainer
     config: TrainerConfig
     model: Model
-    fingerprints: dict[str, torch.Tensor]
+    fingerprints: dict[str, torch.Tensor] | None  # None if no other code runs during its fit
     identity: dict[str, Any]
 
 
@@ -64,7 +65,8 @@ class PointJob(Job):
             trainer = _check_built(self.call_function())
             with plain_torch():
                 model, config = checked_model(trainer), config_of(trainer)
-                fingerprints = model_fingerprints(model)
+                is_exposed = bool(config.callbacks) or not self.spec.is_serial
+                fingerprints = model_fingerprints(model) if is_exposed else None
                 signature = point_signature(trainer, model) if spec.is_stored else Signature()
             identity, callbacks = signature.to_json(), {}
             if spec.is_stored:
@@ -90,7 +92,8 @@ class PointJob(Job):
         with controlled(trainer, config, control):
             trainer.fit(spec.t_max, times=spec.times)
         result = PointResult.of_run(last_run(trainer))
-        _refuse_shared_variables(fingerprints, model)
+        if fingerprints is not None:
+            _refuse_shared_variables(fingerprints, model)
         return replace(result, identity=identity)
 
     def _call_own_fit(self, trainer: Trainer, config: TrainerConfig) -> PointResult:
@@ -131,7 +134,9 @@ def _refuse_shared_variables(before: dict[str, torch.Tensor], model: Model) -> N
 
 
 def _with_own_teachers(config: TrainerConfig, model: Model) -> TrainerConfig:
-    """Copy the teachers, which another point's `build` may alter."""
+    """Copy the teachers, which another point's `build` may alter, if the fit still needs them."""
+    if not config.callbacks and model.teacher_factor is None:
+        return config  # only the model's own copies are read from now on
     # A copy of a teacher with hooks would cut them off from their owners.
     is_called = model.task.custom_teacher is not None
     teacher = config.teacher if is_called else copy.deepcopy(config.teacher)

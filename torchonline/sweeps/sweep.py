@@ -83,6 +83,7 @@ def sweep(
         results[point] = result
 
     with one_torch_thread() as threads, folder.held() if folder else nullcontext():
+        spec = replace(spec, is_serial=executor is None and min(threads, count) == 1)
         if folder is not None:
             store = SweepStore(folder, checked, fit_times, spec.seed)
         path = None if store is None else store.path
