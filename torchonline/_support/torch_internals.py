@@ -1,13 +1,16 @@
 """Every use of torch's private API. When a new torch moves something, only this file changes."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
+from itertools import starmap
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves as _leaves
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map as _map
 
 __all__ = [
     "DispatchMode",
@@ -26,13 +29,38 @@ __all__ = [
 
 Module = TypeVar("Module", bound=nn.Module)
 
+# Torch's functions on nested values are slow beside a small rule, so they get only rare kinds.
+_LEAVES = {Tensor, float, int, bool, str, type(None), torch.dtype}
+
 
 def tree_leaves(value: Any) -> list[Any]:
-    """Torch's `tree_leaves`, but faster for arguments, of which every watched call takes it."""
-    if (kind := type(value)) is tuple or kind is list or kind is dict:
-        parts = value.values() if kind is dict else value
-        return [leaf for part in parts for leaf in tree_leaves(part)]
-    return [value] if kind is Tensor or kind is float or kind is int else _leaves(value)
+    """All that is inside nested tuples, lists and dicts."""
+    if (kind := type(value)) in _LEAVES:
+        return [value]
+    if not (kind is tuple or kind is dict or kind is list or hasattr(kind, "_make")):
+        return _leaves(value)
+    leaves = []
+    for part in value.values() if kind is dict else value:
+        leaves += [part] if type(part) in _LEAVES else tree_leaves(part)
+    return leaves
+
+
+def tree_map(function: Callable[..., Any], value: Any, *others: Any) -> Any:
+    """`value` with `function` of each leaf, and of what the `others` have in its place."""
+    if (kind := type(value)) in _LEAVES:
+        return function(value, *others)
+    visit = partial(tree_map, function)
+    if kind is dict:
+        alike = (map(other.__getitem__, value) for other in others)
+        return dict(zip(value, map(visit, value.values(), *alike), strict=True))
+    if kind is tuple or kind is list or hasattr(kind, "_make"):
+        return getattr(kind, "_make", kind)(starmap(visit, zip(value, *others, strict=True)))
+    return _map(function, value, *others)
+
+
+def tree_map_only(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` of each leaf of this `kind`."""
+    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, value)
 
 
 class DispatchMode(TorchDispatchMode):

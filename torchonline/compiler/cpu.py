@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import math
 import os
 import weakref
 from collections.abc import Callable
@@ -100,7 +101,7 @@ def _machine() -> Any:
 
 def aligned_zeros(*shape: int) -> np.ndarray:
     """Float64 zeros that start on a cache line, and share no line with other threads' memory."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     spacious = np.zeros(size + 32)
     start = -spacious.ctypes.data // 8 % 8 + 8
     return spacious[start : start + size].reshape(shape)

@@ -242,7 +242,7 @@ class Model:
         """The length of θ."""
         return layout.count(self.scalar_places)
 
-    @property
+    @cached_property
     def fixed_rows(self) -> Tensor:
         """Float64 `[count, N]`: the task's teachers, unless they move."""
         return self.task.teacher_weights[len(self.row_layout.drifting) :]
@@ -259,6 +259,11 @@ class Model:
         if self.teacher_factor is None:
             return self.task.span
         return Span(self.task.seen_rows[len(self.row_layout.drifting) :])
+
+    @cached_property
+    def span_size(self) -> int:
+        """`span.size`, without the work of finding the span."""
+        return min(self.fixed_rows.shape)
 
     @cached_property
     def views(self) -> Views:

@@ -28,10 +28,10 @@ def gaussian_rows(like: Tensor, count: int, rows: int, known: int, rest: int, ke
     The last `rest` coordinates are replaced by at most `rows` that give the rows' Gram matrix the
     same distribution, by Bartlett's decomposition. A set does not depend on `count`.
     """
-    normals, squares = (np.random.default_rng(stream_key(*key, part)) for part in range(2))
+    normals = np.random.default_rng(stream_key(*key, 0))
     values = normals.standard_normal((count, rows, known + min(rows, rest)))
     if rest > rows:
-        triangle = values[..., known:]
+        triangle, squares = values[..., known:], np.random.default_rng(stream_key(*key, 1))
         triangle *= np.tri(rows, k=-1)
         lengths = np.sqrt(squares.chisquare(rest - np.arange(rows), (count, rows)))
         triangle[:, np.arange(rows), np.arange(rows)] = lengths

@@ -236,6 +236,8 @@ def at_start(
     back to their true length.
     """
     if exponents is None:
+        if float(seen(rows).square().sum(-1).min()) >= _LOST_Q:  # no row needs a mark
+            return rows, rows.new_zeros(rows.shape[:2])
         exponents = rows.new_full(rows.shape[:2], _ZERO)
     is_zero, exponents = exponents == _ZERO, exponents.nan_to_num(torch.nan, 0, 0)
     if exponents.any():

@@ -34,11 +34,11 @@ class RowTies:
     ) -> None:
         self._in_heads = any(bool((x.abs().sort(-1).values.diff() == 0).any()) for x in heads)
         count = len(fixed)
-        allowed = torch.zeros(rows.shape[1], count + rows.shape[1], dtype=torch.bool, device="cpu")
-        allowed[kinds[0], :count] = True
+        pairs = np.zeros((rows.shape[1], count + rows.shape[1]), bool)
+        pairs[kinds[0], :count] = True
         for kind in kinds:
-            allowed[:, count:][kind, kind] = True
-        allowed = allowed.tril(count - 1).to(rows.device)
+            pairs[:, count:][kind, kind] = True
+        allowed = torch.from_numpy(pairs & np.tri(*pairs.shape, count - 1, bool)).to(rows.device)
         self._exist = bool(_candidates(rows, fixed, allowed)[0][:, kinds[0]].any())
         if self._exist:
             matches, _ = _first_matches(rows, fixed, allowed, 0.0)

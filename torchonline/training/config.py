@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -166,6 +167,7 @@ def with_stored_times(times: np.ndarray, stored: np.ndarray) -> np.ndarray:
     return np.where(np.isclose(nearest, times, _SAME_TIME, 0), nearest, times)
 
 
+@lru_cache(4)  # the points of a sweep ask for the same times
 def _evenly_spaced(first: float, last: float, count: int) -> np.ndarray:
     """Like `np.linspace`, but each time is rounded only once, so that 0.3 is the float 0.3."""
     if count == 1:

@@ -171,7 +171,7 @@ def check_feasible(
     start_apart = kept is not None or has_weights or config.starts == "random"
     needs_weights = engine.name == "weights" or model.inputs.spectrum is not None
     copies_weights = start_apart and (has_weights or needs_weights)
-    length = model.size if copies_weights else start_apart * (model.span.size + 4 * rows)
+    length = model.size if copies_weights else start_apart * (model.span_size + 4 * rows)
     starts = replicas * _COPIES_AT_A_START * 8 * rows * length
     state = starts + engine.bytes_needed(model, replicas)
     state += working_bytes(rows * model.size, model.fixed_rows.numel())

@@ -211,7 +211,7 @@ def make_spec(model: Model, reduced: bool) -> KernelSpec:
     sizes, kind = (0, 0, 0), model.inputs.kind
     if reduced:
         basis = basis_size(model)
-        span = basis if kind == "covariance" else model.span.size
+        span = basis if kind == "covariance" else model.span_size
         sizes = span, basis, len(factor_freedoms(model))
     reads = model.reads & {"t", "counts", "Q"}
     program, rescaling = compilable_program(model), rescaling_for(model)
