@@ -13,6 +13,7 @@ from ...dynamics.layout import as_slice
 from ...dynamics.model import Model
 from ..base import Engine, EngineStart, EngineState, copied
 from ..rescaling import rescale_tensors
+from ..ties import REJOIN_PERIOD
 from .graphs import GRAPH_LENGTH, Feed, GraphedSteps
 
 _NUMBERS_IN_BLOCK = {"cpu": 2**18, "cuda": 2**24}
@@ -66,12 +67,14 @@ class TorchEngine(Engine):
         self._size = radii.new_full((), model.size)
         self._seen_fixed = self.form.seen(self.form.fixed)
         self._exponents = radii.new_empty(start.replicas, model.rows)
-        self._check_every = self.rescaling.period
-        if self.ties:
-            self._check_every = min(self._check_every, GRAPH_LENGTH)
         self._block_length = self._block_size(model, start.replicas)[0]
         self._block: tuple[int, Feed] = (-1, {})
         self._graph = GraphedSteps() if self._graphable() else None
+        self._check_every = self.rescaling.period
+        if self.ties:  # a graph cannot pause; coupled rows part so fast that they go without it
+            keeps_graph = self._graph is not None and not model.row_layout.couples_rows
+            period = GRAPH_LENGTH if keeps_graph else REJOIN_PERIOD
+            self._check_every = min(self._check_every, period)
 
     @abstractmethod
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
@@ -169,8 +172,9 @@ class TorchEngine(Engine):
             if self._block[0] != index:
                 self._block = (-1, {})  # so that a GPU never holds two blocks
                 self._block = (index, self._draw_block(index))
-            if done % self._check_every == 0:
+            if done % self.rescaling.period == 0:
                 rescale_tensors(self.rescaling, self._rows(), self._exponents, self.form.seen)
+            if done % self._check_every == 0:
                 self.ties.restore(self._rows(), self.form.fixed)
                 self.ties.restore_scalars(self._scalars)
             count = min(stop - self.example, self._block_length - offset)
