@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from problems import Formula, linear
 
+from torchonline.compiler.checking import run_alone
 from torchonline.compiler.tracer import given_parts
 from torchonline.dynamics.building import build_model
 from torchonline.dynamics.config import Config
-from torchonline.engines.compiled.engine import sample_kernel
 from torchonline.engines.compiled.spec import compilable_program
 
 MATRIX = torch.tensor([[1.0, 2, 0], [0.5, -1, 3], [0, 0.25, 1]])  # float32, as people write it
@@ -28,7 +28,7 @@ def both_ways(model, u, v):
     given = torch.cat(list(parts.values()), 1).numpy()
     slots = np.tile(program.constants, (len(u), 1))
     slots[:, : given.shape[1]] = given
-    sample_kernel(program)(slots, len(slots))
+    run_alone(program)(slots)
     del parts["memory"]
     return slots[:, program.frame.change], model(replace(model.sample, **parts)).change.numpy()
 

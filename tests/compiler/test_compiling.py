@@ -14,7 +14,10 @@ from problems import Formula, Margin, assert_mean, fit, linear, run_python, sing
 import torchonline as to
 from torchonline.compiler import cpu, operations, trace, tracer
 from torchonline.dynamics.checks import rule_check
+from torchonline.dynamics.integrals.kernel import LineKernel
 from torchonline.engines.rescaling import rescaling_for
+from torchonline.theory.averages.runner import RuleRunner
+from torchonline.theory.budget import Budget
 
 
 def test_a_sweep_over_parameters_compiles_once():
@@ -136,6 +139,16 @@ def test_code_that_disagrees_with_pytorch_is_not_used(monkeypatch):
     monkeypatch.setitem(operations.OPERATIONS, "sin", operations.OPERATIONS["cos"])
     with pytest.warns(UserWarning, match="does not give the answers that PyTorch gives"):
         assert fit(single(), Formula(lambda s: s.field.sin())).backend == "torch"
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.cos])
+def test_the_theory_and_the_error_integrals_use_only_code_that_agrees(function, monkeypatch):
+    monkeypatch.setitem(operations.OPERATIONS, "sin", operations.OPERATIONS["cos"])
+    lesson = checked(Formula(lambda s: function(s.field)), *single()).lessons[0]
+    samples = [torch.linspace(-1, 2, 7, dtype=torch.float64)[:, None]] * 3
+    line = LineKernel(lambda own, shared, t: function(own + t), samples)
+    is_right = function is torch.cos
+    assert RuleRunner(lesson, Budget(np.inf)).is_compiled == is_right == bool(line._compiled)
 
 
 @pytest.mark.parametrize("engine", ["overlap", "weights"])

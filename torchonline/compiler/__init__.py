@@ -3,7 +3,7 @@
 `tracer.py` makes the program, from the formulas in `operations.py`, `reductions.py` and
 `layers.py`. `margins.py` and `proportions.py` prove things about it. Kernels are written with the
 values of `lanes.py` and the loops of `code.py`. `primitives.py` puts a program inside a kernel,
-and `cpu.py` and `cuda.py` compile it.
+`cpu.py` and `cuda.py` compile it, and `checking.py` compares it with torch.
 """
 
 from .program import CannotCompile, Program

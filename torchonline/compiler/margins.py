@@ -131,8 +131,7 @@ class MarginAnalysis:
             for j, result in enumerate(step.results):
                 self._facts[result] = self._follow(step, step.operands_of(j), feeding[result])
 
-        outputs = itertools.chain(*program.frame[len(INPUT_PARTS) :])
-        self.degree = max(self._facts[slot].degree for slot in outputs)
+        self.degree = max(self._facts[slot].degree for slot in program.frame.outputs)
         self.margins = sorted(self._found.values(), key=self._stage_of)
         instructions = [*self._instructions, *self._pair_instructions(len(program.constants))]
         self.stages = [

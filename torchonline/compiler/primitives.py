@@ -26,7 +26,7 @@ from .lanes import (
     smaller,
     where,
 )
-from .program import Instruction, Program
+from .program import CannotCompile, Instruction, Program
 
 # P in erfc(x) = (1 + x P(x))⁻³², by least squares on 0 ≤ x ≤ 6. It gives erf to a relative 10⁻¹⁵.
 _ERF = (
@@ -211,9 +211,10 @@ def run(code: Code, program: Program, slots: Slots, together: int = 1) -> None:
 
     Up to `together` results of an operation are computed as one wide value.
     """
+    if reason := program.why_not_compiled:
+        raise CannotCompile(reason)
     for step in code.in_parts(program.instructions):
-        assert step.primitive is not None
-        function = PRIMITIVES[step.primitive]
+        function = PRIMITIVES[str(step.primitive)]
         if together > 1 and isinstance(slots, Registers) and not step.is_fold:
             for first in range(0, len(step.results), together):
                 results = step.results[first : first + together]

@@ -50,6 +50,10 @@ class ProgramFrame(NamedTuple):
     scalar_change: range
     shares: range
 
+    @property
+    def outputs(self) -> range:
+        return range(self.change.start, self.shares.stop)
+
 
 INPUT_PARTS = ProgramFrame._fields[: ProgramFrame._fields.index("change")]
 

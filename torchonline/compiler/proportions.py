@@ -194,7 +194,7 @@ class ScalingProver:
         return all(
             same([values[slot]], outputs.get(slot, 1.0)) == same([before[slot]])
             for slot in (*outputs, *changed)
-            if frame.change.start <= slot < frame[-1].stop
+            if slot in frame.outputs
         )
 
 

@@ -1,7 +1,6 @@
 """Evaluates a torch function along many intervals, in machine code where it compiles."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ...compiler import Program, cpu, primitives
-from ...compiler.code import Code, LoopVariable
+from ...compiler.checking import check_answers
+from ...compiler.code import KERNELS_KEPT, Code, LoopVariable
 from ...compiler.lanes import F64, I64, Array, Lanes, where
 from ...compiler.tracer import trace_function
 
 _LONGEST_UNROLLED = 1500  # instructions. More take long to compile.
-_KERNELS_KEPT = 64
 # Torch's vector loops round otherwise than their scalar tails. A batch of this size has no tail.
 _TORCH_BATCH = 2**12
 
@@ -33,13 +32,12 @@ class LineKernel:
         own, shared, t = (x.cpu().numpy() for x in samples)
         given = np.r_[own.T, t.T, np.nan * t.T], shared, np.arange(len(t)), np.zeros(1)
         expected = self(*given)[0]
-        with suppress(Exception):  # whatever stops the compiler, torch can still do it
+        try:
             parts = dict(zip(("field", "scalars", "t"), samples, strict=True))
             program = trace_function(function, parts, self._columns)
-            if not program.why_not_compiled:
-                self._compiled = program, _kernel(program)
-        # The function may compute in float32, which torch does less exactly.
-        if not np.allclose(self(*given)[0], expected, 1e-5, 1e-9, equal_nan=True):
+            self._compiled = program, _kernel(program)
+            check_answers(self(*given)[0], expected)
+        except Exception:  # whatever stops the compiler, torch can still do it
             self._compiled = None
 
     def __call__(
@@ -88,7 +86,7 @@ def _lanes() -> int:
     return 2 * cpu.vector_lanes()
 
 
-@lru_cache(_KERNELS_KEPT)
+@lru_cache(KERNELS_KEPT)
 def _kernel(program: Program) -> cpu.CpuKernel:
     frame, lanes = program.frame, _lanes()
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ...compiler import Program, cuda
-from ...compiler.code import Code, LoopVariable
+from ...compiler.checking import answer_samples, check_program
+from ...compiler.code import KERNELS_KEPT, Code, LoopVariable
 from ...compiler.lanes import F64, I64, Array, Lanes
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.model import Model
 from ..base import EngineStart
 from ..reduced import reduced_form, why_not_reducible
-from .engine import KERNELS_KEPT, CompiledEngine, answer_samples, check_answers
+from .engine import CompiledEngine
 from .inputs import freedom, overlap_table
 from .overlap import after_one_example
 from .overlap_step import OverlapStep, extra_example, extra_freedom
@@ -55,7 +56,7 @@ class FusedOverlap(CompiledEngine):
     def __init__(self, model: Model, start: EngineStart) -> None:
         super().__init__(model, start)
         spec, device = self._spec, model.device
-        check_answers(model, spec.program, self._answer_samples)
+        check_program(model, spec.program, self._answer_samples)
         self._kernel = _fused_kernel(spec, device)
         self._streams = self._on_device(replica_streams(start.seed, self.name, start.replicas))
         self._constants = torch.from_numpy(spec.program.constants).to(device)
@@ -101,9 +102,9 @@ class FusedOverlap(CompiledEngine):
                 "; please report that, with the last lines of make gpu-check"
             )
 
-    def _answer_samples(self, samples: np.ndarray, count: int) -> None:
+    def _answer_samples(self, samples: np.ndarray) -> None:
         on_device = torch.from_numpy(samples).to(self.model.device)
-        _sample_kernel(self._spec.program, self.model.device)(1, on_device, count)
+        _sample_kernel(self._spec.program, self.model.device)(1, on_device, len(samples))
         samples[...] = on_device.cpu().numpy()
 
     def _write(self, place: range, values: Tensor) -> None:

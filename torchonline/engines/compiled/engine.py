@@ -5,25 +5,23 @@ from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...compiler import CannotCompile, Program, cpu, primitives
+from ...compiler import primitives
+from ...compiler.checking import check_program, run_alone
 from ...compiler.code import Code
 from ...compiler.cpu import aligned_zeros
 from ...compiler.lanes import F64, Array, Index, Lanes, fma
 from ...compiler.primitives import Slots
-from ...compiler.tracer import given_parts
 from ...dynamics.model import Model
 from ..base import Engine, EngineStart, EngineState
 from .spec import KernelSpec, make_spec
 
 _WORTH_THREADS = 5e-4  # seconds of work, above which starting threads pays
-KERNELS_KEPT = 256  # in each cache of compiled kernels
 
 
 class CompiledEngine(Engine):
@@ -115,7 +113,7 @@ class CpuEngine(CompiledEngine):
 
         `widths` cuts a worker's replicas into slices, each with its number of lanes.
         """
-        check_answers(self.model, self._spec.program, sample_kernel(self._spec.program))
+        check_program(self.model, self._spec.program, run_alone(self._spec.program))
         replicas = self.start.replicas
         units = -(-replicas // unit)
         workers = min(self.start.threads, units)
@@ -199,38 +197,3 @@ def write_overlaps_of_units(
             for j in code.loop(i + 1):
                 value = covariance(rows.start + i, rows.start + j)
                 slots[first + i * count + j] = slots[first + j * count + i] = value
-
-
-def answer_samples(code: Code, program: Program, samples: Array, count: Lanes) -> None:
-    """Write code that runs `program` on each of `count` rows of slots."""
-    for row in code.rolled(0, count):
-        primitives.run(code, program, samples + row * len(program.constants))
-
-
-@lru_cache(KERNELS_KEPT)
-def sample_kernel(program: Program) -> cpu.CpuKernel:
-    """The program alone as a kernel, for `check_answers`."""
-
-    def kernel(code: Code, samples: Array, count: Lanes) -> None:
-        answer_samples(code, program, samples, count)
-
-    return cpu.CpuKernel(kernel, unrolls=False)
-
-
-def check_answers(model: Model, program: Program, run: Callable[[np.ndarray, int], None]) -> None:
-    """Raise unless `run(samples, count)`, which fills in `[count, slots]`, agrees with PyTorch."""
-    given = torch.cat([part.flatten(1) for part in given_parts(model).values()], 1).cpu().numpy()
-    samples = np.tile(program.constants, (len(given), 1))
-    samples[:, : given.shape[1]] = given
-    run(samples, len(samples))
-    update = model.sample_update
-    for slots, part in zip(program.frame[-len(update) :], update, strict=True):
-        if slots:
-            expected = torch.as_tensor(part).cpu().double().numpy()
-            expected = expected.reshape(len(expected), -1) if expected.ndim > 2 else expected
-            scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            # A rule may call a function in float32, which torch computes less exactly.
-            if not np.allclose(samples[:, slots], expected, 1e-5, 1e-6 * scale + 1e-14, True):
-                raise CannotCompile(
-                    "its compiled code does not give the answers that PyTorch gives"
-                )

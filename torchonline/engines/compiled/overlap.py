@@ -8,7 +8,7 @@ import torch
 
 from ..._support.reproducibility import stream_key
 from ...compiler import cpu
-from ...compiler.code import Code, LoopVariable
+from ...compiler.code import KERNELS_KEPT, Code, LoopVariable
 from ...compiler.lanes import F64, I64, Array, Lanes, where
 from ...dynamics.model import Model
 from ...dynamics.state import State
@@ -16,7 +16,7 @@ from ..base import EngineStart, EngineState, copied
 from ..reduced import reduced_form, why_not_reducible
 from .appending import AppendingStep
 from .delaying import DelayingStep
-from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice
+from .engine import CpuEngine, ReplicaSlice
 from .inputs import freedom, overlap_table
 from .members import MemberStep, member_table
 from .overlap_step import OverlapStep, extra_draw_count, extra_example, extra_freedom

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...compiler import cpu
-from ...compiler.code import Code, LoopVariable
+from ...compiler.code import KERNELS_KEPT, Code, LoopVariable
 from ...compiler.lanes import F32, I64, Array, Lanes
 from ...dynamics.example import Example
 from ...dynamics.lesson import Views
@@ -19,7 +19,6 @@ from ...dynamics.model import Model
 from ..base import EngineStart
 from ..hashing import noise_stream, word
 from ..sets import Epochs, label_stream, streams_of_sets
-from .engine import KERNELS_KEPT
 from .inputs import InputMemory, input_offset, training_set_input
 from .passes import dot, products
 from .random_numbers import normal_pair, uniform

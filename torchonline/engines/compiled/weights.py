@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...compiler import cpu
-from ...compiler.code import Code, Item, LoopVariable
+from ...compiler.code import KERNELS_KEPT, Code, Item, LoopVariable
 from ...compiler.lanes import F32, F64, I64, Array, Index, Lanes, constant, sqrt
 from ...compiler.primitives import Registers
 from ...dynamics.example import Example
@@ -25,7 +25,7 @@ from ..hashing import mix, noise_stream, word
 from ..rescaling import rescale_in_kernel
 from ..sets import Epochs, streams_of_sets
 from ..ties import REJOIN_PERIOD, rejoin_in_kernel
-from .engine import KERNELS_KEPT, CpuEngine, ReplicaSlice, call_model, write_overlaps_of_units
+from .engine import CpuEngine, ReplicaSlice, call_model, write_overlaps_of_units
 from .inputs import (
     INPUTS,
     InputMemory,

@@ -1,22 +1,20 @@
 """The sums over a cloud of points in one compiled loop, with the rule inside it."""
 
+from contextlib import suppress
 from functools import lru_cache, reduce
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ...compiler import Program, cpu, primitives, trace
-from ...compiler.code import Code
+from ...compiler.checking import check_answers, sample_slots
+from ...compiler.code import KERNELS_KEPT, Code
 from ...compiler.lanes import F64, Array, Lanes, fma
-from ...compiler.tracer import given_parts
 from ...dynamics.lesson import Lesson
 from .probe import Points, as_uniform
 
 _LONGEST = 2000  # instructions. More take long to compile, and there BLAS does as well.
 _MOST_TOGETHER = 4  # groups of points for one store of each sum; the stores limit the speed
-_KERNELS_KEPT = 64
 
 
 class CloudSums(NamedTuple):
@@ -66,43 +64,27 @@ class FusedSums:
 
 def can_fuse(lesson: Lesson) -> bool:
     """Whether there is a kernel, and it gives PyTorch's answers to the lesson's sample examples."""
-    try:
-        program = trace(lesson)
-        is_compilable = program.why_not_compiled is None and _length(program) <= _LONGEST
-        return is_compilable and _agrees(lesson, program)
-    except Exception:  # whatever stops the compiler, torch can still ask the rule
-        return False
+    with suppress(Exception):  # whatever stops the compiler, torch can still ask the rule
+        if _length(program := trace(lesson)) <= _LONGEST:
+            _check_sums(sample_slots(lesson, program), program)
+            return True
+    return False
 
 
-def _agrees(lesson: Lesson, program: Program) -> bool:
-    """Whether the kernel agrees with torch. Each example takes one lane of the sums."""
-    frame, (rows, fields), update = program.frame, _sizes(program), lesson.sample_update
-    given = torch.cat([part.flatten(1) for part in given_parts(lesson).values()], 1).cpu().numpy()
-    slots = np.tile(program.constants, (len(given), 1))
-    slots[:, : given.shape[1]] = given
-    points = slots[:, [*frame.fixed_field, *frame.field, *frame.normals, *frame.uniforms]]
-    field_map = np.roll(np.eye(fields), rows, 1)
-    parts: list[Any] = [update.change] + [update.shrinkage] * lesson.shrinks
-    f, *extras = (
-        torch.as_tensor(part, dtype=torch.float64).cpu().expand(len(given), rows).numpy()
-        for part in parts
-    )
-    extras += [x.cpu().numpy() for x in (update.shares, update.scalar_change) if x is not None]
-    terms = [f[:, i, None] * points[:, :fields] for i in range(rows)]
-    terms += [f[:, i, None] * f[:, : i + 1] for i in range(rows)]
-    expected = np.hstack(terms + extras)
-    scales = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(0)
-    width, kernel = cpu.vector_lanes(), _kernel(program)
-    for first, stop in pairwise([*range(0, len(given), width), len(given)]):
-        lanes, sums = np.resize(range(first, stop), width), np.zeros((len(scales), width))
-        groups = np.stack([points[lanes].T.copy()] * _MOST_TOGETHER)
-        kernel(groups, 1, len(groups), field_map, slots[lanes].T.copy(), sums)
-        # A rule may call a function in float32, which torch computes less exactly.
-        if not np.allclose(
-            sums.T / len(groups), expected[lanes], 1e-5, 1e-6 * scales, equal_nan=True
-        ):
-            return False
-    return True
+def _check_sums(slots: np.ndarray, program: Program) -> None:
+    """Raise unless the kernel agrees with torch. Each example takes one lane of the sums."""
+    frame, (rows, fields), width = program.frame, _sizes(program), cpu.vector_lanes()
+    slots = slots[np.resize(range(len(slots)), len(slots) + -len(slots) % width)].T
+    points = slots[[*frame.fixed_field, *frame.field, *frame.normals, *frame.uniforms]]
+    f, field_map = slots[frame.change], np.roll(np.eye(fields), rows, 1)
+    terms = [own * points[:fields] for own in f] + [own * f[: i + 1] for i, own in enumerate(f)]
+    expected = np.vstack([*terms, slots[_extra_slots(program)]])
+    sums = np.zeros((len(slots.T) // width, len(expected), width))
+    for k, own in enumerate(sums):
+        lanes = slice(k * width, (k + 1) * width)
+        groups = np.array([points[:, lanes]] * _MOST_TOGETHER, order="C")
+        _kernel(program)(groups, 1, len(groups), field_map, slots[:, lanes].copy(), own)
+    check_answers(np.hstack(list(sums)) / _MOST_TOGETHER, expected)
 
 
 def _sizes(program: Program) -> tuple[int, int]:
@@ -124,7 +106,7 @@ def _length(program: Program) -> int:
     return primitives.length(program) + _sizes(program)[1] ** 2 + _count_of_sums(program)
 
 
-@lru_cache(_KERNELS_KEPT)
+@lru_cache(KERNELS_KEPT)
 def _kernel(program: Program) -> cpu.CpuKernel:
     frame, (rows, fields) = program.frame, _sizes(program)
     noise = [*frame.normals, *frame.uniforms]

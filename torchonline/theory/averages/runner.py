@@ -1,22 +1,22 @@
 """Asks a rule about many chains of examples side by side, in machine code where it compiles."""
 
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
 import torch
 
 from ...compiler import Program, cpu, primitives, trace
-from ...compiler.code import Code
+from ...compiler.checking import check_program
+from ...compiler.code import KERNELS_KEPT, Code
 from ...compiler.lanes import F64, Array, Lanes
 from ...compiler.program import INPUT_PARTS, ProgramFrame
-from ...compiler.tracer import given_parts
 from ...dynamics.example import Example
 from ...dynamics.lesson import Lesson
 from ..budget import Budget
 
 OUTPUT_PARTS = ProgramFrame._fields[len(INPUT_PARTS) :]  # in the order of an `Update`
 LONGEST = 4000  # instructions. More take long to compile.
-_KERNELS_KEPT = 64
 _COST_OF_A_RUN, _COST_OF_A_TORCH_CALL = 3e3, 2e4
 _COST_OF_A_COMPILED_NUMBER = 0.15
 
@@ -65,7 +65,7 @@ class RuleRunner:
 
     def _in_torch(self, inputs: np.ndarray, memory: np.ndarray) -> np.ndarray:
         lesson, frame, (_, steps, chains) = self._lesson, self.frame, inputs.shape
-        outputs = np.empty((_count_of_outputs(frame), steps, chains))
+        outputs = np.empty((len(frame.outputs), steps, chains))
 
         def as_tensor(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
             return torch.from_numpy(values.T.copy()).reshape(chains, *like.shape[1:]).to(like)
@@ -96,7 +96,7 @@ class RuleRunner:
             inputs = np.pad(inputs, ((0, 0), (0, 0), (0, spare)), "edge")
         memories = np.zeros((len(memory), chains + spare))
         memories[:, :chains] = memory
-        outputs = np.empty((_count_of_outputs(self.frame), steps, chains + spare))
+        outputs = np.empty((len(self.frame.outputs), steps, chains + spare))
         constants = np.repeat(self._program.constants[:, None], lanes, 1)
         groups = (chains + spare) // lanes
         kernel(np.ascontiguousarray(inputs), steps, groups, constants, memories, outputs)
@@ -104,27 +104,20 @@ class RuleRunner:
 
     def _checked_kernel(self) -> cpu.CpuKernel | None:
         """The kernel, if there is one and it gives torch's answers to the sample examples."""
-        program = self._program
-        if program.why_not_compiled or primitives.length(program) > LONGEST:
-            return None
-        parts = [part.flatten(1) for part in given_parts(self._lesson).values()]
-        inputs, memory = np.split(torch.cat(parts, 1).cpu().numpy().T, [self.frame.memory.start])
-        try:
-            kernel = _kernel(program)
-        except Exception:  # whatever stops the compiler, torch can still ask the rule
-            return None
-        found = self._compiled(kernel, inputs[:, None], memory)
-        expected = self._in_torch(inputs[:, None], memory)
-        scales = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(-1, keepdims=True)
-        # A rule may call a function in float32, which torch computes less exactly.
-        return kernel if np.allclose(found, expected, 1e-5, 1e-6 * scales, True) else None
+        program, frame = self._program, self.frame
+
+        def run(slots: np.ndarray) -> None:
+            inputs, memory = slots.T[: frame.memory.start, None], slots.T[frame.memory]
+            slots.T[frame.outputs] = self._compiled(_kernel(program), inputs, memory)[:, 0]
+
+        if primitives.length(program) <= LONGEST:
+            with suppress(Exception):  # whatever stops the compiler, torch can still ask the rule
+                check_program(self._lesson, program, run)
+                return _kernel(program)
+        return None
 
 
-def _count_of_outputs(frame: ProgramFrame) -> int:
-    return frame[-1].stop - frame.change.start
-
-
-@lru_cache(_KERNELS_KEPT)
+@lru_cache(KERNELS_KEPT)
 def _kernel(program: Program) -> cpu.CpuKernel:
     frame = program.frame
 
@@ -147,8 +140,8 @@ def _kernel(program: Program) -> cpu.CpuKernel:
                 slots.update((k, inputs[k * plane + at]) for k in range(frame.memory.start))
                 slots.update((s, memory[k * groups + group]) for k, s in enumerate(frame.memory))
                 primitives.run(code, program, slots)
-                for k in range(_count_of_outputs(frame)):
-                    outputs[k * plane + at] = slots[frame.change.start + k]
+                for k, slot in enumerate(frame.outputs):
+                    outputs[k * plane + at] = slots[slot]
                 for k, slot in enumerate(frame.next_memory):
                     memory[k * groups + group] = slots[slot]
 
