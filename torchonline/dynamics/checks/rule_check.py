@@ -264,7 +264,7 @@ class _RuleCheck:
         self.refuse_stale_reads(stale, call.recorder, sources)
         if earlier is None:
             recording = call.recorder.finish(call.answer, call.names)
-            self.check_pure(example, state, call.answer)
+            self.check_pure(example, state, call)
         elif _is_same(earlier, call) and not call.recorder.has_missed_calls(len(example.field)):
             recording = earlier.recording
         else:
@@ -396,9 +396,7 @@ class _RuleCheck:
                     "torch.where, as in 1 / s.t.clamp(min=1)."
                 )
 
-    def check_pure(self, example: Example, state: Any, answer: Answer) -> None:
-        """`answer` is that of the last call."""
-
+    def check_pure(self, example: Example, state: Any, last: _RecordedCall) -> None:
         def call_without_writes() -> Answer:
             signals = build_signals(self.student, self.task, example, Dealer(example))
             tensors = (name for name in self.reads if name not in ("N", "backward"))
@@ -408,7 +406,9 @@ class _RuleCheck:
             with self.purity.refusing_writes(read):
                 return self.ask(example, signals, state)
 
-        self.purity.check_repeatable(call_without_writes, answer)
+        # Reading the signals first deals their noise first, so the rule's own draws may differ.
+        answer, has_own_draws = last.answer, any(x.purpose == "rule" for x in last.draws)
+        self.purity.check_repeatable(call_without_writes, None if has_own_draws else answer)
         other = self.sample(spread=3)
         self.purity.check_rows_apart(
             lambda inputs: self.call(Example(**inputs[0]), inputs[1]),
