@@ -1,4 +1,4 @@
-"""Examples a second on a GPU, over all replicas: a warm `fit` as a user calls it, theory off."""
+"""Examples a second on a GPU, beside one CPU core: a warm `fit` as a user calls it, theory off."""
 
 import time
 from collections.abc import Iterator
@@ -19,14 +19,17 @@ SETUPS = (  # engine, back end, replicas
 )
 
 
-def perceptron() -> tuple:
-    teachers = to.EnsembleTeachers(to.Teacher(2000, device="cuda"), 10, 0.7, 0.49)
-    return to.Student(2000, device="cuda"), teachers, to.PerceptronRule(0.2)
+def perceptron(device: str) -> tuple:
+    teachers = to.EnsembleTeachers(to.Teacher(2000, device=device), 10, 0.7, 0.49)
+    return to.Student(2000, device=device), teachers, to.PerceptronRule(0.2)
 
 
-def dnp() -> tuple:
-    like: dict[str, Any] = {"activation": "linear", "device": "cuda"}
+def dnp(device: str) -> tuple:
+    like: dict[str, Any] = {"activation": "linear", "device": device}
     return to.Student(1000, 8, **like), to.Teacher(1000, 8, **like), to.DNP(0.05, 0.01)
+
+
+JOBS = (perceptron, dnp)
 
 
 def seconds_for(job: tuple, examples: int, engine: str, backend: str, replicas: int) -> float:
@@ -48,21 +51,31 @@ def examples_a_second(job: tuple, engine: str, backend: str, replicas: int) -> f
     return examples * replicas / seconds
 
 
+def on_one_core(engine: str) -> list[float]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return [examples_a_second(job("cpu"), engine, "compiled", 16) for job in JOBS]
+    finally:
+        torch.set_num_threads(threads)
+
+
 def table() -> Iterator[str]:
     """The lines of a table in Markdown, each as soon as it has been measured."""
     torch.manual_seed(0)
-    yield "examples a second, over all replicas"
+    yield "examples a second over all replicas, with the ratio to the same engine on one CPU core"
     yield "| engine | back end | replicas | perceptron, N = 2000, K = 10 | DNP, N = 1000, M = 8 |"
     yield "|---|---|---|---|---|"
+    on_cpu = {engine: on_one_core(engine) for engine in ("overlap", "weights")}
+    for engine, rates in on_cpu.items():
+        yield f"| {engine} | compiled, one CPU core | 16 | {rates[0]:.2g} | {rates[1]:.2g} |"
     for engine, backend, replicas in SETUPS:
         if backend == "compiled" and why_not_installed():
-            rates = ["needs the cuda extra"] * 2
+            cells = ["needs the cuda extra"] * 2
         else:
-            rates = [
-                f"{examples_a_second(job(), engine, backend, replicas):.2g}"
-                for job in (perceptron, dnp)
-            ]
-        yield f"| {engine} | {backend} | {replicas:,} | {' | '.join(rates)} |"
+            rates = [examples_a_second(job("cuda"), engine, backend, replicas) for job in JOBS]
+            cells = [f"{a:.2g} ({a / b:.3g}×)" for a, b in zip(rates, on_cpu[engine], strict=True)]
+        yield f"| {engine} | {backend} | {replicas:,} | {' | '.join(cells)} |"
 
 
 def main() -> None:

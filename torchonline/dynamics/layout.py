@@ -99,11 +99,6 @@ class RowLayout(NamedTuple):
     drifting: range  # the last rows
 
     @property
-    def couples_rows(self) -> bool:
-        """Whether a rule has a `mixing`, or reads `s.Q_matrix`."""
-        return any(block.mixes or block.shows_overlaps for block in self.blocks)
-
-    @property
     def is_spherical(self) -> bool:
         return any(block.is_spherical for block in self.blocks)
 

@@ -42,7 +42,7 @@ class CompiledEngine(Engine):
         self._spec = self._spec_for(model)
         self._layout = self._spec.layout
         super().__init__(model, start)
-        if model.has_head or model.row_layout.couples_rows:
+        if model.has_head or any(x.mixes or x.shows_overlaps for x in model.row_layout.blocks):
             self._spec = replace(self._spec, ties=self.ties.pairs())
 
     @abstractmethod

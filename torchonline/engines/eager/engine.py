@@ -71,10 +71,8 @@ class TorchEngine(Engine):
         self._block: tuple[int, Feed] = (-1, {})
         self._graph = GraphedSteps() if self._graphable() else None
         self._check_every = self.rescaling.period
-        if self.ties:  # a graph cannot pause; coupled rows part so fast that they go without it
-            keeps_graph = self._graph is not None and not model.row_layout.couples_rows
-            period = GRAPH_LENGTH if keeps_graph else REJOIN_PERIOD
-            self._check_every = min(self._check_every, period)
+        if self.ties:
+            self._check_every = min(self._check_every, REJOIN_PERIOD)
 
     @abstractmethod
     def _draw_inputs(self, length: int, generator: torch.Generator, view: Tensor) -> Feed:
@@ -161,9 +159,10 @@ class TorchEngine(Engine):
         return (1 - update.shrinkage.to(update.change) / self._size).unsqueeze(-1)
 
     def _graphable(self) -> bool:
-        """Whether a CUDA graph can replay the steps. It cannot run users' Python."""
+        """Whether a CUDA graph can replay the steps. It cannot run users' Python, or restore ties."""
         model, is_long = self.model, self._block_length >= GRAPH_LENGTH
-        return model.device.type == "cuda" and is_long and model.why_needs_inputs is None
+        is_plain = model.why_needs_inputs is None and not self.ties
+        return model.device.type == "cuda" and is_long and is_plain
 
     def _queue(self, stop: int) -> None:
         while self.example < stop:
