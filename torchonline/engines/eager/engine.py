@@ -159,7 +159,7 @@ class TorchEngine(Engine):
         return (1 - update.shrinkage.to(update.change) / self._size).unsqueeze(-1)
 
     def _graphable(self) -> bool:
-        """Whether a CUDA graph can replay the steps. It cannot run users' Python, or restore ties."""
+        """Whether a CUDA graph can replay the steps. It runs no Python and restores no ties."""
         model, is_long = self.model, self._block_length >= GRAPH_LENGTH
         is_plain = model.why_needs_inputs is None and not self.ties
         return model.device.type == "cuda" and is_long and is_plain
