@@ -73,7 +73,9 @@ def words_of(code: Code, key: Lanes, count: Index) -> Iterator[tuple[Index, Lane
         for position in code.loop(count):
             yield position, word(key, position)
     for _ in code.once_if(count >= _MANY_WORDS):
-        a, b, c = (LoopVariable(word(key, k)) for k in range(3))
+        # As a loop, since wide 64-bit products are slow to compile.
+        seeds = code.accumulate([key] * 3, 3, lambda k, _, *later: [*later, word(key, k)])
+        a, b, c = map(LoopVariable, seeds)
         for position in code.loop(count):
             bits, a.value, b.value, c.value = sfc64(a.value, b.value, c.value, position + 1)
             yield position, bits
@@ -197,12 +199,14 @@ def _draw_block(
         z = (scratch + first).of(F64, _LANES_DRAWN, block)
         # Each pair of normals takes the place of its word, which leaves more of the cache free.
         keys, words = ((z + at).of(I64, _LANES_DRAWN, block) for at in (count, pairs))
-        keys[0] = word((streams + first).of(I64, _LANES_DRAWN)[0], example)
         # Short loops keep their values in registers, and overlap better in the processor.
         for part in code.rolled(0, _LANES_DRAWN, _GENERATORS):
-            seeds, own = ((x.of(I64) + part).of(I64, _GENERATORS, block) for x in (keys, words))
-            for pair, bits in words_of(code, seeds[0].shuffled(_SWAPPED[:_GENERATORS]), pairs):
-                own[pair] = bits
+            own = (scratch + first + part).of(I64, _GENERATORS, block)
+            own[count] = key = word((streams + first + part).of(I64, _GENERATORS)[0], example)
+            for j in code.loop(uniforms):
+                own.of(F64, _GENERATORS, block)[2 * pairs + 1 + j] = uniform(word(key, pairs + j))
+            for pair, bits in words_of(code, key.shuffled(_SWAPPED[:_GENERATORS]), pairs):
+                own[pairs + pair] = bits
         halves = words.of(I32, 2 * _LANES_DRAWN, 2 * block)
         low, high = ([2 * lane + k for lane in _SWAPPED] for k in (0, 1))
         squares = z.of(F32, _LANES_DRAWN, 2 * block)
@@ -211,8 +215,6 @@ def _draw_block(
         for pair in code.loop(pairs):
             signed = _signed_like(sqrt(squares[pair]), halves[pair].shuffled(high))
             z[pair], z[pairs + pair] = around_circle(signed, halves[pair].shuffled(low))
-        for j in code.loop(uniforms):
-            z[2 * pairs + 1 + j] = uniform(word(keys[0], pairs + j))
 
         z[2 * pairs] = proposal = chi_square.attempt(z[last_normal], keys[0])
         with code.when((proposal < 0.0).any()):
