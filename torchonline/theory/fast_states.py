@@ -14,9 +14,8 @@ import torch
 from .._support.division import safe_divide
 from .._support.gaussian import cubature
 from ..dynamics.state import State
-from .averages.clouds import Cloud
 from .averages.probe import RuleProbe
-from .averages.sequences import EpisodeCloud, SequenceProbe
+from .averages.sequences import cloud_of
 from .budget import Doubt, NoTheory
 from .equations import Equations
 
@@ -75,7 +74,7 @@ class _ScatterCheck:
 
     def __init__(self, probe: RuleProbe, batch_size: int) -> None:
         self._probe, self._batch_size, size = probe, batch_size, probe.lesson.task.size
-        self._cloud = EpisodeCloud(probe) if isinstance(probe, SequenceProbe) else Cloud(probe)
+        self._cloud = cloud_of(probe)
         # An episode counts as one example, of a model that is smaller by the episode's length.
         self._size, views = size / (probe.lesson.length or 1), self._cloud.views
         self._slow = slice(probe.lesson.student.readout_size, None)

@@ -140,6 +140,10 @@ class EpisodeCloud(Cloud):
         return answers.unflatten(1, (self.views, -1))
 
 
+def cloud_of(probe: RuleProbe) -> Cloud:
+    return EpisodeCloud(probe) if isinstance(probe, SequenceProbe) else Cloud(probe)
+
+
 class Sequences(NamedTuple):
     """The random numbers of some sequences of examples, each part `[..., steps, sequences]`."""
 

@@ -12,10 +12,9 @@ from ...dynamics.lesson import Lesson
 from ...dynamics.measures import in_teachers_basis
 from ...dynamics.model import Model
 from ...dynamics.state import State
-from ..averages.clouds import Cloud
 from ..averages.method import probes_of
 from ..averages.probe import RuleProbe
-from ..averages.sequences import EpisodeCloud, SequenceProbe
+from ..averages.sequences import cloud_of
 from ..budget import WORK, Budget, Doubt
 
 _MOST = 0.05  # of the share that a step replaces, and of the scatter's share of the squared error
@@ -56,7 +55,7 @@ class _StepCheck:
 
     def __init__(self, model: Model, probe: RuleProbe) -> None:
         self._model, self._probe = model, probe
-        cloud = EpisodeCloud(probe) if isinstance(probe, SequenceProbe) else Cloud(probe)
+        cloud = cloud_of(probe)
         self._cloud = cloud
         count = cubature.sobol_size(_POINTS, cloud.views, probe.width)
         points = cubature.sobol_blocks(cloud.views, count, probe.width, cloud.own_axes, 0)
