@@ -202,8 +202,9 @@ def unseen_shares(cloud: SobolAverages, visits: Visits, duration: float) -> np.n
     largest *= UNSEEN ** np.r_[2, np.ones(probe.extras)][:, None]
 
     count = min(_WALKERS_FOR_A_VARIABLE * max(probe.width, 8), _MOST_WALKERS)
-    if probe.lesson.student.has_head:  # a walker's work grows as a head's size squared
-        count //= min(1 + len(probe.margins(RANDOM)) // _FEW_MARGINS, _MOST_THINNING)
+    # Where each variable has many margins, a walker's work grows as the square of their number.
+    few = max(_FEW_MARGINS, 2 * probe.width)
+    count //= min(1 + len(probe.margins(RANDOM)) // few, _MOST_THINNING)
     unseen = np.zeros_like(scale)
     for move in moves(cloud, visits, count // len(visits)):
         sizes = _sizes(probe, probe.answers(move.points).numpy()).reshape(*scale.shape, -1)
