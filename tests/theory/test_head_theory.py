@@ -153,27 +153,6 @@ def test_softmax_keeps_the_digits_of_an_error_that_vanishes():
     assert errors[0] < 1e-6 and errors[0] * errors[2] / errors[1] ** 2 == pytest.approx(1, abs=0.03)
 
 
-@dataclass(frozen=True)
-class ShrinksOnTheWay(to.Rule):
-    """The bias rises at the speed 1. While it passes 0.5, the rows shrink by 1/e."""
-
-    def modulation(self, s):
-        return 0 * s.field
-
-    def readout_change(self, s):
-        return torch.ones_like(s.readout)
-
-    def shrinkage(self, s):
-        return ((s.readout - 0.5 + 1e-6 * s.field[..., :1]).abs() < 1e-3) / 2e-3
-
-
-def test_a_narrow_window_in_a_parameter_of_a_head_is_found():
-    teacher = to.Teacher(N, 2, activation="linear")
-    student = to.Student(N, 2, head=to.Bias(0.0)).initialize(teacher, Q=1.0)
-    curve = theory.solve(student, teacher, ShrinksOnTheWay(), [1.0])
-    assert curve.Q.item() == pytest.approx(np.exp(-2), rel=0.01)  # what Sobol points promise of Q
-
-
 def test_starts_that_runs_would_not_leave_as_the_ode_does_are_refused():
     student, teacher = with_thresholds(THRESHOLD, R_J=1.0)
     with pytest.raises(theory.NoTheory, match="within rounding of making no mistake"):

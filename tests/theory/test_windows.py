@@ -6,8 +6,10 @@ import torch
 from scipy.special import ndtr
 from theory_cases import (
     Formula,
+    N,
     assert_close_and_honest,
     density,
+    made,
     pair,
     sign_error,
     textbook_curve,
@@ -296,6 +298,38 @@ def test_two_windows_that_overlap_only_for_a_moment(clock):
     rule = Formula(f, g=lambda s: torch.ones_like(s.field))
     Q = solve(student, pair()[1], rule, [500]).Q.item()
     assert pytest.approx((60 + 900) * 0.002**2 * density(1), rel=2e-3) == Q - 1
+
+
+def near(x, centre, reach):
+    return between(x, centre - reach, centre + reach)
+
+
+@pytest.mark.parametrize(
+    ("window", "t_max", "area"),
+    [
+        (lambda u, v, b: near(u, 0.3, 0.02) * near(u, b, 0.02), 1, 0.04**2 * density(0.3)),
+        (
+            lambda u, v, b: near(u - v, 1, 0.2) * near(u - v, b - 5, 0.2),
+            500,
+            0.4**2 * density(0.5**0.5) * 0.5**0.5,
+        ),
+        (lambda u, v, b: near(b + 1e-6 * u, 0.5, 1e-3), 1, 2e-3),
+        (lambda u, v, b: b * b - 0.6 * b + 0.09 < 1e-6, 1, 2e-3),
+        (lambda u, v, b: near(b + to.sgn(u), 1.3, 1e-3), 1, 1e-3),
+    ],
+    ids=["slowly", "quickly", "nearly sharp", "in a dip", "for half of the examples"],
+)
+def test_windows_that_a_parameter_of_a_head_passes(window, t_max, area):
+    """The bias b is t, and the `area` is ∫ ⟨window⟩ dt. So ln Q falls by 0.02."""
+    rule = Formula(
+        lambda s: 0 * s.field,
+        lambda s: 0.01 / area * window(*s.field.split(1, -1), s.readout).double(),
+        lambda s: torch.ones_like(s.readout),
+    )
+    teacher = pair(2, "linear")[1]
+    student = to.Student(N, 2, head=to.Bias(0.0), **made(1)).initialize(teacher, R_J=0.0, Q=1.0)
+    Q = solve(student, teacher, rule, [t_max]).Q.item()
+    assert pytest.approx(np.exp(-0.02), abs=1e-3) == Q  # the error of Sobol points
 
 
 @pytest.mark.parametrize("end", [1.155, 1.1503])

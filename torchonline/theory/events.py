@@ -4,24 +4,30 @@ A rule switches where a margin, such as the difference of the two sides of a com
 sign. A switch in t alone is a break, and is found beforehand. A switch in Q, R or θ is found after
 each step, along its path. It is sharp if it does not depend on the example, because the averages
 themselves then have a jump or a kink.
+
+A switch that depends on the example passes some example in almost every step, and the averages
+are smooth there. The solver can miss its effect in only two cases, and these are searched: the
+switch passes quickly, or it passes a narrow window.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from .._support.gaussian.adaptive import Unresolved
-from .._support.gaussian.roots import FLANK, Cuts, even_grid, joined
+from .._support.gaussian.roots import DIP, FLANK, Cuts, even_grid, joined
 from ..compiler.margins import BEND, SWITCH
 from ..dynamics.lesson import Lesson
 from ..dynamics.state import State, squares
-from .averages.nesting import CROSSING, outer_cuts
+from .averages.nesting import CROSSING, Planes, outer_cuts, window_edges
 from .averages.probe import RANDOM, Lines, Points, RuleProbe, as_uniform
 from .budget import NoTheory
 
 _PROBES = 6  # the number of fixed examples on which switches are looked for
-_MANY_MARGINS = 12
+_GRID = even_grid(0, 1, 12)  # shares of a step
+_QUICK = 1.5  # standard deviations of the examples, which a quick switch passes in one step
+_NEAR = 1e-3  # standard deviations, from an example to the neighbours that give a margin's slope
 _NUDGE = 1e-11  # a switch that this relative change of the state removes is only rounding
 
 # Gives t and the state at shares of one step, from 0 at its start to 1 at its end.
@@ -63,8 +69,13 @@ class _LessonEvents:
     def __init__(self, probe: RuleProbe, begin: float, end: float) -> None:
         self._probe = probe
         self._own, start = probe.own, probe.start
-        half = np.random.default_rng(0).standard_normal((_PROBES // 2, probe.width))
+        generator = np.random.default_rng(0)
+        half = generator.standard_normal((_PROBES // 2, probe.width))
         self._examples = np.stack([half, -half], 1).reshape(_PROBES, -1)
+        # From an example to itself, and to its neighbours.
+        self._shifts = np.pad(
+            _NEAR * generator.standard_normal((_PROBES, probe.width)), [(1, 0), (0, 0)]
+        )
         of_state = set(probe.changing) - {"t"}
         margins = probe.margins(probe.changing) if of_state else []
         self.depend_on_state = any(margin.inputs & of_state for margin in margins)
@@ -74,13 +85,7 @@ class _LessonEvents:
             for index, m in enumerate(margins)
             if m.kind == SWITCH and m.inputs & of_state and m.inputs.isdisjoint(RANDOM)
         ]
-        # Each unit inside a trained head passes some example in almost every step. The mean over
-        # the examples is smooth there, so only a margin that passes most of them is an event.
-        has_head = probe.lesson.student.has_head and not len(probe.lesson.initial_state)
-        is_large = probe.lesson.rows > 1 or len(margins) > _MANY_MARGINS
-        self._needs_majority = has_head and is_large and of_state == {"scalars"}
-        slides = probe.changing and not self._needs_majority
-        self._sliding = [name for name in RANDOM if slides and self._has_sliding_cuts(name)]
+        self._sliding = [name for name in RANDOM if probe.changing and self._has_sliding_cuts(name)]
         self.breaks = (
             self._breaks(start, begin, end) if "t" in probe.changing and end > begin else []
         )
@@ -92,83 +97,100 @@ class _LessonEvents:
         margins = [margin for margin in self._probe.margins((name,)) if margin.kind != BEND]
         return len(margins) > 1 and any(m.inputs & set(self._probe.changing) for m in margins)
 
-    def _crossings(self, lines: Lines, grid: np.ndarray, state: State) -> Cuts:
+    def _lengths(self, state: State) -> dict[str, np.ndarray]:
+        """The standard deviations of the fields."""
+        variances = {"field": state.Q}
+        if not self._probe.has_cluster_labels:
+            variances["fixed_field"] = squares(self._probe.shown).max(0)
+        return {name: np.sqrt(np.maximum(x, 1e-6)) for name, x in variances.items()}
+
+    def _planes(self, lines: Lines, name: str, state: State) -> Planes:
+        """The `lines`, on which the variable `name` also moves by z standard deviations."""
+        lengths = self._lengths(state).get(name, 1.0)
+
+        def planes(example: np.ndarray, x: np.ndarray, z: np.ndarray) -> Points:
+            points = lines(example, x)
+            width = points[name].shape[1]
+            # Columns move at unequal speeds, or a window on their difference would never be met.
+            moved = np.outer(z, np.cos(2.4 * np.arange(width)))
+            if width > 1:
+                moved += self._examples[example, :width]
+            moved = as_uniform(moved) if name == "uniforms" else moved * np.resize(lengths, width)
+            return points | {name: moved}
+
+        return planes
+
+    def _crossings(self, lines: Lines, grid: np.ndarray, state: State, is_quick: bool) -> Cuts:
         """Where cuts pass each other, as when two windows on a field overlap only briefly."""
-        lengths = {
-            "field": np.sqrt(state.Q),
-            "fixed_field": np.sqrt(squares(self._probe.shown).max(0)),
-        }
-        found = []
-        for name in self._sliding:
-
-            def planes(
-                example: np.ndarray, x: np.ndarray, z: np.ndarray, name: str = name
-            ) -> Points:
-                points = lines(example, x)
-                column = as_uniform(z)[:, None] if name == "uniforms" else z[:, None]
-                scale = np.maximum(lengths[name], 1e-3) if name in lengths else 1.0
-                return points | {name: column * np.resize(scale, points[name].shape[1])}
-
-            cuts = outer_cuts(self._probe, planes, 2, grid, self._probe.changing, (name,))
-            found.append(Cuts(*(part[cuts.functions == CROSSING] for part in cuts)))
+        probe, found = self._probe, []
+        planes = {name: self._planes(lines, name, state) for name in self._sliding}
+        edges = {k: window_edges(probe, x, _PROBES, grid[[0, -1]], (k,)) for k, x in planes.items()}
+        for name in planes if is_quick or any(edges.values()) else ():
+            cuts = outer_cuts(
+                probe, planes[name], 2, grid, probe.changing, (name,), first=edges[name]
+            )
+            found.append(_only(cuts, cuts.functions == CROSSING))
         return joined(found)
 
     def first_on(self, path: StepPath, least: float) -> tuple[float, bool] | None:
-        if self._needs_majority and not self._passes_most_examples(path):
-            return None
-        cuts = self._cuts_on(path, least, _NUDGE)
+        lines, end = self._lines_on(path), self._own(path(np.ones(1))[1][0])
+        ways, slopes = self._passage(path, end)
+        is_quick, found = ~(ways <= _QUICK * slopes), []
+        with _refusing():
+            if len(quick := np.flatnonzero(is_quick.any(1))):
+                cuts = self._cuts(lines, least, self._lines_on(path, _NUDGE))
+                found.append(_only(cuts, np.isin(cuts.functions, [*quick, DIP])))
+            # A margin without a slope flips for all examples nearby at once, and passes no cut.
+            found.append(self._crossings(lines, _GRID, end, (is_quick & (slopes > 0)).any()))
+        cuts = joined(found)
         inside = np.flatnonzero((cuts.places > least) & (cuts.places < 1 - least))
         if not len(inside):
             return None
         first = inside[cuts.places[inside].argmin()]
         return float(cuts.places[first]), cuts.functions[first] in self._sharp
 
-    def _passes_most_examples(self, path: StepPath) -> bool:
-        """Whether a margin has a root on the path for most of the examples in which it changes."""
-        probe, shares = self._probe, even_grid(0, 1, 12)
-        t, state = path(np.tile(shares, _PROBES))
-        lines = np.arange(_PROBES).repeat(len(shares))
-        points = probe.held(t, self._own(state)) | probe.random(self._examples[lines], views=lines)
+    def _passage(self, path: StepPath, end: State) -> tuple[np.ndarray, np.ndarray]:
+        """How far the margins move on the path, and their least slopes: `[margins, examples]`.
+
+        A slope is the change over one standard deviation of the examples.
+        """
+        probe, (t, states) = self._probe, path(_GRID)
+        shape = len(self._shifts), _PROBES, len(_GRID)
+        shift, example, share = np.indices(shape).reshape(3, -1)
+        points = probe.random(self._examples[example] + self._shifts[shift], views=example)
+        for name, lengths in self._lengths(end).items():
+            points[name] = points[name] * np.resize(lengths, points[name].shape[1])
+        for name, part in probe.held(t, self._own(states)).items():
+            points[name] = part[share] if len(part) > 1 else part
         analysis = probe.analysis(probe.changing)
         assert analysis is not None
-        for stage in analysis.stages:
-            values = stage(points).reshape(len(stage.margins), _PROBES, -1)
-            is_periodic = np.array([margin.period > 0 for margin in stage.margins])[:, None, None]
-            sides = np.where(is_periodic, np.floor(values), np.sign(values))
-            crossed, changed = ((np.ptp(x, axis=2) > 0).sum(1) for x in (sides, values))
-            if (2 * crossed > changed).any():
-                return True
-        return False
+        values = np.vstack([stage(points) for stage in analysis.stages]).reshape(-1, *shape)
+        slopes = np.sqrt(((values[:, 1:] - values[:, :1]) ** 2).mean(1)).min(-1) / _NEAR
+        return np.ptp(values[:, 0], axis=-1), slopes
 
     def first_sharp_on(self, path: StepPath) -> float | None:
-        cuts = self._cuts_on(path, 1e-12, 0.0)
+        with _refusing():
+            cuts = self._cuts(self._lines_on(path), 1e-12)
         return min(cuts.places[np.isin(cuts.functions, self._sharp)].tolist(), default=None)
 
-    def _cuts_on(self, path: StepPath, least: float, nudge: float) -> Cuts:
-        latest: dict[float, tuple[np.ndarray, Points]] = {}  # most stages ask for the same points
+    def _cuts(self, lines: Lines, least: float, nudged: Lines | None = None) -> Cuts:
+        return self._probe.cuts(self._probe.changing, lines, _PROBES, _GRID, least / 8, nudged)
 
-        def lines(line: np.ndarray, share: np.ndarray, nudge: float = 0.0) -> Points:
-            asked = np.stack([line, share])
-            if nudge not in latest or not np.array_equal(latest[nudge][0], asked):
-                latest[nudge] = asked, points(line, share, nudge)
-            return latest[nudge][1]
+    def _lines_on(self, path: StepPath, nudge: float = 0.0) -> Lines:
+        """The fixed examples at shares of the path, whose states are changed by `nudge`."""
+        latest: list = [None, None]  # most stages ask for the same points
 
-        def points(line: np.ndarray, share: np.ndarray, nudge: float) -> Points:
-            t, state = path(share)
-            state = self._own(state)
-            if nudge:
-                state = _nudged(state, nudge, self._probe.lesson)
-            return self._probe.held(t, state) | self._probe.random(self._examples[line], views=line)
+        def lines(line: np.ndarray, share: np.ndarray) -> Points:
+            if not np.array_equal(latest[0], asked := np.stack([line, share])):
+                t, state = path(share)
+                state = self._own(state)
+                if nudge:
+                    state = _nudged(state, nudge, self._probe.lesson)
+                random = self._probe.random(self._examples[line], views=line)
+                latest[:] = asked, self._probe.held(t, state) | random
+            return latest[1]
 
-        nudged = partial(lines, nudge=nudge) if nudge else None
-        return self._cuts(
-            self._probe.changing,
-            lines,
-            even_grid(0, 1, 12),
-            least / 8,
-            self._own(path(np.ones(1))[1][0]),
-            nudged,
-        )
+        return lines
 
     def lie_between(self, t: float, states: State) -> bool:
         probe = self._probe
@@ -182,22 +204,6 @@ class _LessonEvents:
                     return True
         return False
 
-    def _cuts(
-        self,
-        varying: tuple[str, ...],
-        lines: Callable,
-        grid: np.ndarray,
-        least: float,
-        state: State,
-        nudged: Callable | None = None,
-    ) -> Cuts:
-        try:
-            cuts = self._probe.cuts(varying, lines, _PROBES, grid, least, nudged)
-            cuts = joined([cuts, self._crossings(lines, grid, state)])
-        except Unresolved:
-            raise NoTheory("the rule switches or turns too often in time to follow") from None
-        return Cuts(*(part[cuts.functions != FLANK] for part in cuts))
-
     def _breaks(self, start: State, begin: float, end: float) -> list[float]:
         """The times at which the rule switches on t alone."""
         probe, span = self._probe, end - begin
@@ -207,9 +213,24 @@ class _LessonEvents:
 
         early = np.geomspace(min(1e-3, span / 1e4), span / 64, 64) * 0.987654321
         grid = np.sort(np.r_[even_grid(begin, end, 256), begin + early])
-        found = self._cuts(("t",), lines, grid, 1e-18 * span, start).places
+        with _refusing():
+            cuts = probe.cuts(("t",), lines, _PROBES, grid, 1e-18 * span)
+            crossings = self._crossings(lines, grid, start, is_quick=True)
+        found = np.r_[cuts.places[cuts.functions != FLANK], crossings.places]
         found = np.sort(found[(found > begin + 1e-15 * span) & (found < end * (1 - 1e-12))])
         return found[np.diff(found, prepend=begin) > 1e-12 * found].tolist()
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Unresolved:
+        raise NoTheory("the rule switches or turns too often in time to follow") from None
+
+
+def _only(cuts: Cuts, chosen: np.ndarray) -> Cuts:
+    return Cuts(*(part[chosen] for part in cuts))
 
 
 def _nudged(state: State, share: float, lesson: Lesson) -> State:

@@ -4,7 +4,7 @@ A *margin* is a value inside the rule that crosses 0 where the rule jumps, kinks
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -22,6 +22,7 @@ _AROUND = np.outer(
 ).ravel()  # shares of the outer variable's range
 _NARROW, _MOST_NARROW = 0.02, 4  # a window's width; how many of them a line may have
 _MOST_CURVES = 24
+_WINDOW, _UNEVEN = 0.5, 10  # the widest window; how much a change of its width adds to that
 CROSSING = -3  # in `Cuts.functions`
 _KEPT = 4  # tables; more than one, since the stages of a step do not move in one direction
 _COMPARED_WITHIN = 2  # radii
@@ -49,11 +50,13 @@ def outer_cuts(
     outer: tuple[str, ...],
     inner: tuple[str, ...],
     least: float = 1e-15,
+    first: Sequence[int] = (),
 ) -> Cuts:
     """The places at which the inner integral may change abruptly, on each of `count` planes.
 
     Each margin is 0 on a curve. These are the places where a curve runs along the inner variable,
     and where two curves cross. `outer` and `inner` name the parts that each variable changes.
+    Only so many curves are followed, beginning with those of the inner margins `first`.
     """
     heights = _HEIGHTS if inner else _HEIGHTS[:1]
 
@@ -66,21 +69,46 @@ def outer_cuts(
         return cuts
     # A steep curve is within reach only between its cuts, so the search for crossings needs them.
     closer = np.unique(np.r_[grid[::2], grid[-1], cuts.places * (1 + 1e-9)].clip(grid[0], grid[-1]))
-    curves = _MarginCurves(probe, planes, inner, least)
+    margins = probe.margins(inner)
+    chosen = [i for i in dict.fromkeys([*first, *range(len(margins))]) if margins[i].kind != BEND]
+    curves = _MarginCurves(probe, planes, inner, least, chosen[:_MOST_CURVES])
     return joined([cuts, curves.crossings(count, closer), curves.cuts_beside(outer, count, closer)])
 
 
+def window_edges(
+    probe: RuleProbe, planes: Planes, count: int, places: np.ndarray, inner: tuple[str, ...]
+) -> list[int]:
+    """The inner margins that bound a narrow window at any of the outer variable's `places`.
+
+    A window lies between two curves that are close, and about as close on all `count` planes.
+    """
+    every = list(range(len(probe.margins(inner))))
+    curves = _MarginCurves(probe, planes, inner, 1e-10, every)
+    heights = curves.heights(np.tile(np.arange(count), len(places)), places.repeat(count))
+    there = np.flatnonzero(np.isfinite(heights).any(1))
+    heights = heights[there].reshape(len(there), len(places), count)
+    gaps = np.abs(heights[:, None] - heights)
+    least, most = np.fmin.reduce(gaps, -1), np.fmax.reduce(gaps, -1)
+    is_window = (most > 1e-9) & (least + _UNEVEN * (most - least) < _WINDOW)
+    is_window &= np.isfinite(gaps).sum(-1) > 1
+    return (there[is_window.any((1, 2))] % len(every)).tolist()
+
+
 class _MarginCurves:
-    """Where each margin is 0, as the lowest and the highest inner variable for each outer one."""
+    """Where margins are 0, as the lowest and the highest inner variable for each outer one."""
 
     def __init__(
-        self, probe: RuleProbe, planes: Planes, inner: tuple[str, ...], least: float
+        self,
+        probe: RuleProbe,
+        planes: Planes,
+        inner: tuple[str, ...],
+        least: float,
+        chosen: list[int],
     ) -> None:
         self._probe, self._planes, self._inner, self._least = probe, planes, inner, least
-        self._margins = probe.margins(inner)
-        self._chosen = [i for i, m in enumerate(self._margins) if m.kind != BEND][:_MOST_CURVES]
+        self._margins, self._chosen = probe.margins(inner), chosen
 
-    def _heights(self, plane: np.ndarray, x: np.ndarray) -> np.ndarray:
+    def heights(self, plane: np.ndarray, x: np.ndarray) -> np.ndarray:
         """The inner variable on each curve, `[curves, points]`; NaN where it is out of reach."""
 
         def lines(line: np.ndarray, z: np.ndarray) -> Points:
@@ -106,7 +134,7 @@ class _MarginCurves:
         first, second = np.triu_indices(2 * len(self._chosen), 1)
 
         def gaps(plane: np.ndarray, x: np.ndarray) -> np.ndarray:
-            heights = self._heights(plane, x)
+            heights = self.heights(plane, x)
             gap = heights[first] - heights[second]
             return np.where(np.abs(gap) < 1e-12 + 100 * self._least, 0, gap)  # on a shared curve
 
@@ -134,7 +162,7 @@ class _MarginCurves:
         def lines(line: np.ndarray, x: np.ndarray) -> Points:
             plane, curve = np.divmod(line, each)
             distinct, places = np.unique(plane + 1j * x, return_inverse=True)
-            z = self._heights(distinct.real.astype(int), distinct.imag)[curve // 2, places]
+            z = self.heights(distinct.real.astype(int), distinct.imag)[curve // 2, places]
             return self._planes(plane, x, z + aside * (-1) ** curve)
 
         cuts = self._probe.cuts(outer, lines, count * each, grid, 1e-13 * grid[-1])
