@@ -1,7 +1,6 @@
 """The span of some rows, and the coordinates of other rows in it."""
 
 import copy
-import math
 from functools import cached_property
 
 import numpy as np
@@ -18,15 +17,13 @@ class Span:
     """
 
     def __init__(self, rows: Tensor) -> None:
-        is_finite = None if math.isfinite(rows.sum()) else rows.sum(-1, keepdim=True).isfinite()
-        finite = rows if is_finite is None else torch.where(is_finite, rows, 0)
-        self._reflectors, self._scales = torch.geqrf(_batches_on_host(finite.double()).mT)
+        is_finite = rows.sum(-1, keepdim=True).isfinite()
+        finite = _batches_on_host(torch.where(is_finite, rows, 0).double())
+        self._reflectors, self._scales = torch.geqrf(finite.mT)
         self.size, self.dimensions = min(rows.shape[-2:]), rows.shape[-1]
         # Lower triangular: row i uses the first i + 1 basis vectors only.
         triangle = self._reflectors[..., : self.size, :].triu().mT.to(rows.device)
-        if is_finite is not None:
-            triangle = torch.where(is_finite, triangle, torch.nan)
-        self.coordinates = triangle.contiguous()
+        self.coordinates = torch.where(is_finite, triangle, torch.nan).contiguous()
 
     def first(self, count: int) -> "Span":
         """The first spans of a batch. A batch of one serves any number of rows."""
