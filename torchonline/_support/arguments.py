@@ -1,5 +1,6 @@
 """Checks that turn what users pass into clean values, or into an error that says what to pass."""
 
+import cmath
 import difflib
 import math
 import numbers
@@ -11,6 +12,7 @@ import torch
 
 from .memory import free_memory
 
+_REAL = (int, float, numbers.Real)  # the last is slow to test
 _TOO_SMALL_TO_CHECK = 2**24  # bytes; reading the limits would slow down a sweep of small fits
 _CPU = torch.device("cpu")
 _LONGEST_SHOWN = 400  # characters of a refused array that its message shows
@@ -41,17 +43,17 @@ def _unwrap(name: str, value: Any) -> Any:
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """A whole number, in any form: `2000`, `2e3`, a NumPy integer."""
     value = _unwrap(name, value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, _REAL):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if not math.isfinite(value) or value % 1 or value < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)  # type: ignore[arg-type]
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A finite real number in [low, high]."""
     value = _unwrap(name, value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, _REAL):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number, got {value!r}.")
@@ -131,10 +133,15 @@ def _shown(value: Any) -> str:
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
 
 
+def is_finite_tensor(value: torch.Tensor) -> bool:
+    """Whether all entries are finite. A finite sum shows that at less cost."""
+    return cmath.isfinite(value.sum().item()) or bool(value.isfinite().all())
+
+
 def finite_tensor(name: str, value: torch.Tensor) -> None:
     """Refuse a tensor that holds NaN or infinite values."""
-    bad = value.numel() - int(value.isfinite().sum())
-    if bad:
+    if not is_finite_tensor(value):
+        bad = value.numel() - int(value.isfinite().sum())
         raise ValueError(f"{name} holds {bad} NaN or infinite values; replace them with numbers.")
 
 

@@ -94,6 +94,8 @@ def seeded_globals(seed: int) -> Iterator[None]:
     with GLOBAL_GENERATORS:
         states = [generator.get_state() for generator in generators]
         numpy, python = np.random.get_state(), random.getstate()
+        if isinstance(numpy, tuple):  # NumPy takes the key back much faster as a list
+            numpy = numpy[0], numpy[1].tolist(), *numpy[2:]
         try:
             for generator in generators:
                 generator.manual_seed(seed)

@@ -25,13 +25,13 @@ def check_answers(found: np.ndarray, expected: np.ndarray) -> None:
 
 def sample_slots(lesson: Traceable, program: Program) -> np.ndarray:
     """The program's slots, `[examples, slots]`, with the sample examples and torch's answers."""
-    slots = np.tile(program.constants, (len(lesson.sample.field), 1))
+    slots = program.constants[None].repeat(len(lesson.sample.field), 0)
     parts = *given_parts(lesson).values(), *lesson.sample_update
     for place, part in zip(program.frame, parts, strict=True):
         if place:
-            numbers = torch.as_tensor(part, dtype=torch.float64).cpu()
-            numbers = numbers.flatten(1) if numbers.ndim > 2 else numbers
-            slots[:, place.start : place.stop] = numbers.numpy()
+            numbers = torch.as_tensor(part, dtype=torch.float64).numpy(force=True)
+            numbers = numbers.reshape(len(slots), -1) if numbers.ndim > 2 else numbers
+            slots[:, place.start : place.stop] = numbers
     return slots
 
 

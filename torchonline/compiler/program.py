@@ -84,8 +84,8 @@ class Instruction:
     def operands_of(self, j: int) -> list:
         """The operands of result j: slots, and floats that stand for themselves."""
         if self.is_fold or (self.primitive is None and self.replay is None):
-            return list(np.atleast_2d(self.operands[0])[j])
-        return [x if isinstance(x, float) else x[j] for x in self.operands]
+            return np.atleast_2d(self.operands[0])[j].tolist()
+        return [x if isinstance(x, float) else x.item(j) for x in self.operands]
 
 
 def needed_instructions(

@@ -8,7 +8,7 @@ Different atoms prove nothing, since their values may still be equal.
 
 import heapq
 import math
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -87,11 +87,10 @@ class ProportionProver:
     ) -> Monomial:
         """The monomial of result j of `step`. `label` names the step, if it is no primitive."""
         slots = step.operands_of(j)
-        operands = [Monomial(x) if isinstance(x, float) else values[x] for x in slots]
-        numbers = [
-            x.factor if not x.term else now.get(slot)
-            for slot, x in zip(slots, operands, strict=True)
-        ]
+        operands, numbers = [], []
+        for slot in slots:
+            operands.append(x := Monomial(slot) if isinstance(slot, float) else values[slot])
+            numbers.append(now.get(slot) if x.term else x.factor)
         if None not in numbers and (step.primitive or step.replay):
             now[step.results[j]] = number = _computed(step, numbers)
             if step.primitive in STEPS or not any(x.term for x in operands):
@@ -204,11 +203,13 @@ def _leading(values: Sequence[Monomial]) -> float:
 
 
 def _product(operands: Sequence[Monomial]) -> Monomial:
-    powers: Counter[int] = Counter()
+    factor, powers = 1.0, dict[int, int]()
     for operand in operands:
-        powers.update(dict(operand.term))
-    term = tuple(sorted(pair for pair in powers.items() if pair[1]))
-    return Monomial(1.0, term).times(math.prod(x.factor for x in operands))
+        factor *= operand.factor
+        for atom, power in operand.term:
+            powers[atom] = powers.get(atom, 0) + power
+    term = tuple(sorted([pair for pair in powers.items() if pair[1]]))
+    return Monomial(factor, term) if factor else Monomial(0.0)
 
 
 def _computed(step: Instruction, numbers: list) -> float:

@@ -87,10 +87,9 @@ def _traced_forms(frame: ProgramFrame) -> dict[Hashable, tuple[Program, list[int
 
 def _trace(lesson: Traceable) -> Program:
     """The lesson's program. Lessons of one form share a trace; see `forms.py`."""
-    frame = _frame_of(lesson)
+    frame = _frame_of(lesson, given := _own_parts(lesson))
     forms, form, numbers = _traced_forms(frame), None, list[float]()
     if forms:  # a lone fit would gain nothing from its form
-        given = _own_parts(lesson)
         form, numbers = form_of(partial(_answer, lesson, given), given.values())
     if (known := forms.get(form)) is not None:
         program, slots = known
@@ -116,8 +115,8 @@ def _answer(lesson: Traceable, given: dict[str, Tensor]) -> Any:
     return lesson(replace(lesson.sample, **parts), memory)
 
 
-def _frame_of(lesson: Traceable) -> ProgramFrame:
-    widths = [math.prod(part.shape[1:]) for part in given_parts(lesson).values()]
+def _frame_of(lesson: Traceable, given: dict[str, Tensor]) -> ProgramFrame:
+    widths = [math.prod(part.shape[1:]) for part in given.values()]
     widths += [
         math.prod(lesson.sample_update.change.shape[1:]),
         lesson.rows * lesson.shrinks,

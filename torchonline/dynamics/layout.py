@@ -35,12 +35,12 @@ SOURCES = {
     Role.STUDENT: (Role.BATCH, Role.VELOCITY),
     Role.AVERAGE: (Role.STUDENT,),
 }
+_ORDER = list(Role)
 
 
 def lay_out(sizes: Mapping[Part, int]) -> dict[Part, range]:
     """Consecutive places for the parts that are not empty, by role and then by learner."""
-    order = list(Role)
-    parts = sorted(filter(sizes.get, sizes), key=lambda part: (order.index(part[0]), part[1]))
+    parts = sorted(filter(sizes.get, sizes), key=lambda part: (_ORDER.index(part[0]), part[1]))
     ends = pairwise(accumulate((sizes[part] for part in parts), initial=0))
     return {part: range(*pair) for part, pair in zip(parts, ends, strict=True)}
 

@@ -24,6 +24,7 @@ _PASSING_MODULES = ("torch._tensor", "torch.overrides", "torch.functional", "tor
 _SIGNAL_MODULES = ("torchonline.dynamics.", "torchonline.models.")
 _READ_NO_VALUES = ("__get__", "__len__", "size", "dim", "numel", "is_floating_point", "get_device")
 _READ_FIRST_ONLY = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+_PLAIN = (int, float, str, torch.dtype, torch.device)
 _ROUNDING = 1e-14
 _MOST_LISTED = 1024  # a larger tensor counts by its fingerprint
 
@@ -107,8 +108,9 @@ class Recorder(TorchFunctionMode):
         caller, numbers = _calling_module(), self._own
         if caller.startswith(("torch.", "torchonline.")):
             numbers = [] if caller.startswith(_SIGNAL_MODULES) else self._library
-        self._steps.append(_Call(name, [*args, *kwargs.items()], result, numbers is self._own))
-        self._calls.append(name + self._described((args, kwargs), numbers))
+        step = _Call(name, [*args, *kwargs.items()], result, numbers is self._own)
+        self._steps.append(step)
+        self._calls.append(name + self._described(step.arguments, numbers))
         self.follow(result)
         return result
 
@@ -137,14 +139,13 @@ class Recorder(TorchFunctionMode):
             return self._described(inner, numbers)
         if isinstance(value, np.generic):
             value = value.item()
-        if isinstance(value, Tensor | np.ndarray):
+        if isinstance(value, (Tensor, np.ndarray)):
             self._outside.append(value)
             numbers.append(value)
             return "outside"
-        if isinstance(value, int | float) and not isinstance(value, bool):
+        if isinstance(value, (int, float)) and not isinstance(value, bool):
             numbers.append(value)
-        is_plain = isinstance(value, int | float | str | torch.dtype | torch.device)
-        return repr(value) if is_plain else type(value).__name__
+        return repr(value) if isinstance(value, _PLAIN) else type(value).__name__
 
 
 def _formula(steps: list[_Call], answer: Any, names: Mapping[str, Any]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ and its exponent gets a mark once it has underflowed.
 """
 
 import math
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -118,7 +119,8 @@ def _is_scale_free(
     Unit k has the rows `firsts` + k. Every unit gets a scale of its own, unrelated to the others',
     so that one proof serves them all.
     """
-    frame, scales = trace(model).frame, np.random.default_rng(0).uniform(2, 4, len(units)).tolist()
+    frame, generator = trace(model).frame, random.Random(0)
+    scales = [generator.uniform(2, 4) for _ in units]
     with_overlap = [run.first + i for run in model.row_layout.overlaps for i in range(run.length)]
     rows = {first + k: scale for first in firsts for k, scale in enumerate(scales)}
     inputs = {frame.field[i]: scale for i, scale in rows.items()}

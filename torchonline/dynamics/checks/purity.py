@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
+from ..._support.arguments import is_finite_tensor
 from ..._support.reproducibility import GLOBAL_GENERATORS
 from ..._support.torch_internals import DispatchMode, tree_leaves, tree_map, write_count
 from ..recording import Recorder
@@ -34,7 +35,9 @@ _REDUCTION_NAMES = (
 )
 _REDUCTIONS = _REDUCTION_NAMES.split()
 # Their objects are taken to keep no count, apart from torch's schedulers.
-_LIBRARIES = ("torch", "numpy", "builtins", "abc", "logging", "typing")
+_LIBRARIES = ("torch", "numpy", "builtins", "abc", "_abc", "logging", "typing")
+_ARRAYS = (np.ndarray, np.generic)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass(frozen=True)
@@ -140,13 +143,13 @@ class PurityCheck:
 
 def _numbers_in(answer: Any) -> list[Any]:
     parts = (part for part in tree_leaves(answer) if part is not None)
-    return [part for part in parts if isinstance(part, (Tensor, numbers.Real))]
+    return [part for part in parts if isinstance(part, (float, Tensor, numbers.Real))]
 
 
 def is_finite(answer: Any) -> bool:
     """Whether every number and tensor in a nested answer is finite."""
     return all(
-        x.isfinite().all() if isinstance(x, Tensor) else math.isfinite(x)
+        is_finite_tensor(x) if isinstance(x, Tensor) else math.isfinite(x)
         for x in _numbers_in(answer)
     )
 
@@ -199,7 +202,9 @@ class _EscapeGuard(TorchFunctionMode):
         self.follow(inputs)
 
     def follow(self, value: Any) -> None:
-        self._derived.update((id(t), t) for t in tree_leaves(value) if isinstance(t, Tensor))
+        for part in tree_leaves(value):
+            if isinstance(part, Tensor):
+                self._derived[id(part)] = part
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -245,19 +250,17 @@ def reachable_values(value: Any, path: str, seen: dict[int, Any], depth: int = 0
     """
     if isinstance(value, Tensor):
         return {path: (id(value), write_count(value))}
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _ARRAYS):
         seen[id(value)] = value
         return {path: hash(value.tobytes())}
-    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+    if isinstance(value, _GENERATORS):
         return {f"the random generator {path}": repr(value.__reduce__()[2:]) + _bit_state(value)}
-    if isinstance(value, int | float | str) or type(value).__module__ == "itertools":
+    if isinstance(value, (int, float, str)) or type(value).__module__ == "itertools":
         return {path: repr(value)}
     if id(value) in seen or depth > 6:
         return {}
     seen[id(value)] = value  # held, so that its id is not used again
-    found: dict[str, Any] = (
-        {path: len(value)} if isinstance(value, list | dict | set | deque) else {}
-    )
+    found = {path: len(value)} if isinstance(value, (list, dict, set, deque)) else {}
     for name, part in _parts(value, path):
         found |= reachable_values(part, name, seen, depth + 1)
     return found
@@ -277,7 +280,7 @@ def _is_library_function(value: Any) -> bool:
 def _parts(value: Any, path: str) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
         return [(f"{path}[{key!r}]", part) for key, part in list(value.items())[:64]]
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, (list, tuple, deque)):
         return [(f"{path}[{index}]", part) for index, part in enumerate(list(value)[-64:])]
     if isinstance(value, types.MethodType):
         return [(path, value.__func__), (type(value.__self__).__name__, value.__self__)]
@@ -297,9 +300,9 @@ def _parts(value: Any, path: str) -> list[tuple[str, Any]]:
         ]
     if is_library or isinstance(value, types.ModuleType):
         return []
-    slots = (name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()))
+    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
     attributes = {name: getattr(value, name, None) for name in slots}
-    attributes.update(getattr(value, "__dict__", {}))
+    attributes.update(getattr(value, "__dict__", {}).items())
     parts = [
         (f"{path}.{name}", part)
         for name, part in attributes.items()

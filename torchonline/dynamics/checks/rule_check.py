@@ -248,7 +248,7 @@ class _RuleCheck:
             if state is not None or earlier.sample_memory is not None:
                 self.check_shapes(example, state, first := self.call(example, state))
                 memory = first.memory
-        if weight.isfinite().all():
+        if arguments.is_finite_tensor(weight):
             self.check_finite(
                 samples.at_start(example, self.student, self.task, weight, self.slow, t), state
             )
@@ -410,9 +410,10 @@ class _RuleCheck:
         answer, has_own_draws = last.answer, any(x.purpose == "rule" for x in last.draws)
         self.purity.check_repeatable(call_without_writes, None if has_own_draws else answer)
         other = self.sample(spread=3)
+        parts = {name: part for name, part in vars(example).items() if part is not None}
         self.purity.check_rows_apart(
             lambda inputs: self.call(Example(**inputs[0]), inputs[1]),
-            (vars(example), state),
+            (parts, state),
             (vars(other), tree_map(lambda _: None, state)),
             answer,
             len(example.field),

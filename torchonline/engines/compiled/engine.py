@@ -70,8 +70,8 @@ class CompiledEngine(Engine):
 
     def _unpacked(self, numbers: Tensor) -> EngineState:
         """The state, from the first numbers of each replica on the last axis."""
-        parts = (numbers[..., at.start : at.stop] for at in self._layout[:4])
-        rows, scalars, memory, exponents = parts
+        sizes = [len(place) for place in self._layout[:4]]
+        rows, scalars, memory, exponents = numbers.split_with_sizes(sizes, -1)
         shape = self.model.memory_shape
         return EngineState(
             rows.unflatten(-1, (self._spec.rows, self._spec.row_length)),
@@ -88,12 +88,12 @@ class ReplicaSlice:
         self.replicas, self.width, self.groups = replicas, width, -(-len(replicas) // width)
         self.states = aligned_zeros(self.groups, length, width)
         self.scratch = aligned_zeros(scratch)
+        lanes = np.minimum(np.arange(self.groups * width), len(replicas) - 1)
+        self._owners = replicas.start + lanes.reshape(-1, width)  # spare lanes repeat the last
 
     def in_lanes(self, values: np.ndarray) -> np.ndarray:
-        """This slice's part of `[replica, ...]` as `[group, ..., lane]`. Spare lanes repeat."""
-        lanes = np.minimum(np.arange(self.groups * self.width), len(self.replicas) - 1)
-        taken = values[self.replicas.start + lanes]
-        return np.moveaxis(taken.reshape(self.groups, self.width, *values.shape[1:]), 1, -1)
+        """This slice's part of `[replica(, number)]` as `[group(, number), lane]`."""
+        return values[self._owners].swapaxes(1, -1)
 
     def by_replica(self, lanes: np.ndarray) -> np.ndarray:
         """`[..., group, number, lane]` as `[..., replica, number]`."""
