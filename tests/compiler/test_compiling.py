@@ -64,7 +64,7 @@ def test_a_shared_trace_is_the_one_that_the_rule_would_get_alone(monkeypatch):
         for c in (0.5, 1.0, 2.0, 0.0, 0.5):
             model = checked(Formula(lambda s, c=c, f=formula: f(s, c)), *single())
             shared = trace(model)
-            alone, _ = anew(model, shared.frame)
+            alone = anew(model, shared.frame)
             assert shared == alone and np.array_equal(shared.constants, alone.constants)
         assert formula is not formulas[0] or len(traced) <= 2
 
@@ -89,6 +89,15 @@ def test_a_program_does_not_grow_with_the_units():
 def test_only_units_that_are_each_free_of_scale_may_be_rescaled(formula, is_scale_free):
     (learner,) = rescaling_for(checked(Formula(formula), *single(30, 3))).learners
     assert learner.is_scaled == is_scale_free
+
+
+def test_rules_of_one_form_share_a_proof_only_where_it_holds_for_both():
+    def is_scaled(eta, kappa):
+        rule = Formula(lambda s: -eta * s.field * (s.target * s.field <= kappa))
+        return rescaling_for(checked(rule, *single())).learners[0].is_scaled
+
+    numbers = [(0.5, 0.0), (0.7, 0.0), (0.7, 0.3), (1.0, 1.0), (0.0, 0.3), (-2.0, 0.0), (2.0, -1.0)]
+    assert [is_scaled(*x) for x in numbers] == [eta * kappa == 0 for eta, kappa in numbers]
 
 
 def test_a_rule_is_checked_and_traced_once_for_simulation_and_theory(monkeypatch):

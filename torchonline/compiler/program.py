@@ -4,6 +4,7 @@ A *slot* is a numbered place for one float64 of one replica. A *primitive* is an
 operation that `primitives.py` has machine code for.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -116,6 +117,17 @@ class Program:
     frame: ProgramFrame
     instructions: tuple[Instruction, ...]  # only those that the update needs
     constants: np.ndarray  # the value of each slot that is neither given nor computed
+    free_slots: tuple[int, ...] = ()  # those of the free numbers; see `forms.py`
+
+    def with_free_numbers(self, numbers: Sequence[float]) -> "Program":
+        other = copy.copy(self)  # with its `_structure`
+        vars(other)["constants"] = constants = self.constants.copy()
+        constants[list(self.free_slots)] = numbers
+        return other
+
+    @property
+    def free_numbers(self) -> list[float]:
+        return [self.constants.item(slot) for slot in self.free_slots]
 
     @property
     def why_not_compiled(self) -> str | None:

@@ -11,7 +11,7 @@ import math
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from .program import INPUT_PARTS, Instruction, Program, evaluate
 
 _ROUNDING = 1e-14  # the relative error in a product of a few of the rule's numbers
 _LONGEST_EXPANDED = 256  # terms; expanding longer sums would take the square of their length
+_MOST_PROVED = 32  # programs whose proofs are kept
 _ODD = ("erf", "tanh", "sin", "tan", "sinh", "asin", "atan", "atanh")
 
 Term = tuple[tuple[int, int], ...]  # atoms with their powers; empty for a constant
@@ -65,14 +66,17 @@ class ProportionProver:
         inputs: Mapping[str, Sequence[Monomial]],
         t: float | None,
         source: Hashable,
+        unknown: Sequence[int] = (),
     ) -> list[Monomial]:
         """The monomial of every slot, given those of the `inputs`.
 
         With `t`, each comparison or rounding that depends on the time alone takes its value at that
         time. An operation that is not a primitive gets the same atom only in programs with an equal
-        `source`.
+        `source`. The constants in the `unknown` slots may have any value.
         """
         values = [Monomial(number) for number in program.constants.tolist()]
+        for slot in unknown:
+            values[slot] = self.atom(slot)
         for name, given in inputs.items():
             for slot, value in zip(getattr(program.frame, name), given, strict=False):
                 values[slot] = value
@@ -157,17 +161,39 @@ class ProportionProver:
         return total.times(unit)
 
 
-class ScalingProver:
-    """Proves how the outputs of a program follow a scaling of some of its inputs.
+class Scaling(NamedTuple):
+    """A claim that these factors on input slots give these on output slots, and 1 on all others."""
 
-    Each proof visits only the values that its scaling changes.
+    inputs: tuple[tuple[int, float], ...]
+    outputs: tuple[tuple[int, float], ...]
+
+
+def prove_scalings(program: Program, claims: Sequence[Scaling]) -> tuple[bool, ...]:
+    """Which of the claims can be proved.
+
+    The proofs use no free number unless it is 0 or not finite, so a sweep's points share them.
     """
+    general = [1.0 if x and math.isfinite(x) else x for x in program.free_numbers]
+    program = program.with_free_numbers(general)
+    return _proved(program, tuple(claims), (program.instructions, program.constants.tobytes()))
+
+
+@lru_cache(_MOST_PROVED)
+def _proved(program: Program, claims: tuple[Scaling, ...], key: Hashable) -> tuple[bool, ...]:
+    """`key` has what the equality of programs leaves out."""
+    prover = _ScalingProver(program)
+    return tuple(prover.follows(*map(dict, claim)) for claim in claims)
+
+
+class _ScalingProver:
+    """Each proof visits only the values that its scaling changes."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._prover = program, (prover := ProportionProver())
         parts = zip(INPUT_PARTS, program.frame, strict=False)
         inputs = {name: [prover.atom(slot) for slot in slots] for name, slots in parts}
-        self._values = dict(enumerate(prover.run(program, inputs, None, None)))
+        unknown = [slot for slot in program.free_slots if program.constants[slot] == 1]
+        self._values = dict(enumerate(prover.run(program, inputs, None, None, unknown)))
         self._readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for place, step in enumerate(program.instructions):
             for j in range(len(step.results)):
@@ -175,7 +201,6 @@ class ScalingProver:
                     self._readers[slot].append((place, j))
 
     def follows(self, inputs: Mapping[int, float], outputs: Mapping[int, float]) -> bool:
-        """Whether these factors on input slots give these on output slots, and 1 on all others."""
         before, frame = self._values, self._program.frame
         changed = {slot: before[slot].times(factor) for slot, factor in inputs.items()}
         values, due = ChainMap(changed, before), {x for slot in inputs for x in self._readers[slot]}

@@ -80,8 +80,8 @@ def _own_copy(part: Tensor) -> Tensor:
 
 
 @lru_cache(_MOST_FRAMES)
-def _traced_forms(frame: ProgramFrame) -> dict[Hashable, tuple[Program, list[int]] | None]:
-    """The programs with this frame by their forms, each with the slots of its free numbers."""
+def _traced_forms(frame: ProgramFrame) -> dict[Hashable, Program | None]:
+    """The programs with this frame, by their forms."""
     return {}
 
 
@@ -92,16 +92,12 @@ def _trace(lesson: Traceable) -> Program:
     if forms:  # a lone fit would gain nothing from its form
         form, numbers = form_of(partial(_answer, lesson, given), given.values())
     if (known := forms.get(form)) is not None:
-        program, slots = known
-        constants = program.constants.copy()
-        constants[slots] = numbers
-        return replace(program, constants=constants)
-    program, slots = _traced_anew(lesson, frame)
+        return known.with_free_numbers(numbers)
+    program = _traced_anew(lesson, frame)
     if len(forms) >= _MOST_FORMS:
         forms.clear()
     # A free number has no slot where the tracer knows the other operand, as of `ones_like`.
-    is_shared = form is not None and program.constants[slots].tolist() == numbers
-    forms[form] = (program, slots) if is_shared else None
+    forms[form] = program if form is not None and program.free_numbers == numbers else None
     return program
 
 
@@ -127,8 +123,7 @@ def _frame_of(lesson: Traceable, given: dict[str, Tensor]) -> ProgramFrame:
     return ProgramFrame(*consecutive([*widths, 0 if shares is None else shares.shape[1]]))
 
 
-def _traced_anew(lesson: Traceable, frame: ProgramFrame) -> tuple[Program, list[int]]:
-    """The program, and the slots of its free numbers."""
+def _traced_anew(lesson: Traceable, frame: ProgramFrame) -> Program:
     given = _own_parts(lesson)
     tracer = _ProgramTracer(ProgramBuilder(frame), len(lesson.sample.field))
     for slots, part in zip(frame, given.values(), strict=False):
@@ -145,7 +140,7 @@ def _traced_anew(lesson: Traceable, frame: ProgramFrame) -> tuple[Program, list[
         for slots, part, shape in zip(frame[-len(update) :], update, shapes, strict=True)
         if slots
     }
-    return tracer.build.finish(results), tracer.free_slots
+    return replace(tracer.build.finish(results), free_slots=tuple(tracer.free_slots))
 
 
 def trace_function(

@@ -9,6 +9,7 @@ and its exponent gets a mark once it has underflowed.
 import math
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,14 +21,16 @@ from torch import Tensor
 
 from ..compiler import CannotCompile, trace
 from ..compiler.lanes import Array, Index, Lanes, library, where
-from ..compiler.proportions import ScalingProver
-from ..dynamics.layout import Role, RowBlock, as_slice
+from ..compiler.program import ProgramFrame
+from ..compiler.proportions import Scaling, prove_scalings
+from ..dynamics.layout import Role, as_slice
 from ..dynamics.model import Model
 from ..dynamics.state import State
 
 HELD_Q = 1e-40
 _GAP = math.log(1e-20)  # a student that is this much shorter than its average no longer moves it
 _LOST_Q = 1e-280
+_TOGETHER = Role.STUDENT, Role.VELOCITY, Role.BATCH  # the rows that share one exponent
 # Two exponents are marks: of a row that has been zero so far, and of one that has underflowed.
 _ZERO, _LOST = -math.inf, math.inf
 
@@ -79,15 +82,7 @@ def rescaling_for(model: Model) -> Rescaling:
     known = _known.setdefault(model.recording, {})
     key = model.row_layout, model.size, *(learner.needs_direction for learner in model.learners)
     if key not in known:
-        try:
-            prover = ScalingProver(trace(model))
-        except CannotCompile:
-            prover = None
-        blocks = {block.rows: block for block in model.row_layout.blocks}
-        learners = tuple(
-            _learner_rescaling(model, index, blocks[model.row_places[Role.STUDENT, index]], prover)
-            for index in range(len(model.learners))
-        )
+        learners = _learner_rescalings(model)
         kept = (
             1 - torch.as_tensor(learner.lesson.sample_update.shrinkage) / model.size
             for learner, own in zip(model.learners, learners, strict=True)
@@ -98,35 +93,38 @@ def rescaling_for(model: Model) -> Rescaling:
     return known[key]
 
 
-def _learner_rescaling(
-    model: Model, index: int, block: RowBlock, prover: ScalingProver | None
-) -> LearnerRescaling:
-    places, rows = model.row_places, block.rows
-    firsts = {role: places[role, index].start for role in Role if (role, index) in places}
-    roles = Role.STUDENT, Role.VELOCITY, Role.BATCH
-    together = tuple(firsts[role] for role in roles if role in firsts)
-    is_scaled = not (block.is_spherical or block.dense_sources or block.shows_overlaps)
-    is_scaled = is_scaled and prover is not None and _is_scale_free(model, prover, together, rows)
-    needs_direction = model.learners[index].needs_direction
-    return LearnerRescaling(rows, together, firsts.get(Role.AVERAGE), is_scaled, needs_direction)
+def _learner_rescalings(model: Model) -> tuple[LearnerRescaling, ...]:
+    places, blocks = model.row_places, {block.rows: block for block in model.row_layout.blocks}
+    learners, candidates = [], []
+    for index, learner in enumerate(model.learners):
+        block = blocks[places[Role.STUDENT, index]]
+        firsts = {role: places[role, index].start for role in Role if (role, index) in places}
+        together = tuple(firsts[role] for role in _TOGETHER if role in firsts)
+        average, needs_direction = firsts.get(Role.AVERAGE), learner.needs_direction
+        learners.append(LearnerRescaling(block.rows, together, average, False, needs_direction))
+        if not (block.is_spherical or block.dense_sources or block.shows_overlaps):
+            candidates.append(index)
+    with suppress(CannotCompile):
+        program = trace(model)
+        claims = [_free_of_scale(model, program.frame, learners[index]) for index in candidates]
+        for index, is_proved in zip(candidates, prove_scalings(program, claims), strict=True):
+            learners[index] = learners[index]._replace(is_scaled=is_proved)
+    return tuple(learners)
 
 
-def _is_scale_free(
-    model: Model, prover: ScalingProver, firsts: tuple[int, ...], units: range
-) -> bool:
-    """Whether scaling any unit's rows scales their f alike, and changes nothing else.
+def _free_of_scale(model: Model, frame: ProgramFrame, learner: LearnerRescaling) -> Scaling:
+    """The claim that scaling any unit's rows scales their f alike, and changes nothing else.
 
-    Unit k has the rows `firsts` + k. Every unit gets a scale of its own, unrelated to the others',
-    so that one proof serves them all.
+    Every unit gets a scale of its own, unrelated to the others', so that one proof serves them all.
     """
-    frame, generator = trace(model).frame, random.Random(0)
-    scales = [generator.uniform(2, 4) for _ in units]
+    generator = random.Random(0)
+    scales = [generator.uniform(2, 4) for _ in learner.rows]
     with_overlap = [run.first + i for run in model.row_layout.overlaps for i in range(run.length)]
-    rows = {first + k: scale for first in firsts for k, scale in enumerate(scales)}
-    inputs = {frame.field[i]: scale for i, scale in rows.items()}
-    inputs |= {frame.Q[i]: scale**2 for i, scale in rows.items()}
-    inputs |= {frame.R[column]: rows[i] for column, i in enumerate(with_overlap) if i in rows}
-    return prover.follows(inputs, {frame.change[i]: scale for i, scale in rows.items()})
+    rows = {first + k: scale for first in learner.together for k, scale in enumerate(scales)}
+    inputs = [(frame.field[i], scale) for i, scale in rows.items()]
+    inputs += [(frame.Q[i], scale**2) for i, scale in rows.items()]
+    inputs += [(frame.R[column], rows[i]) for column, i in enumerate(with_overlap) if i in rows]
+    return Scaling(tuple(inputs), tuple((frame.change[i], scale) for i, scale in rows.items()))
 
 
 def _marked(maths: _MathFunctions, exponent: Any, Q: Any) -> Any:
