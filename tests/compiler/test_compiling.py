@@ -32,6 +32,14 @@ def test_a_sweep_over_parameters_compiles_once():
     assert len({trace(checked(rule, *single(n))) for rule in rules for n in (30, 50)}) == 1
 
 
+def test_the_number_zero_is_not_taken_for_slot_zero():
+    formulas = [
+        lambda s: s.target.relu(),
+        lambda s: torch.where(s.target < s.field, s.field, s.target),  # the field is in slot 0
+    ]
+    assert len({trace(checked(Formula(x), *linear(units=1))) for x in formulas}) == 2
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_shared_trace_is_the_one_that_the_rule_would_get_alone(monkeypatch):
     @torch.jit.script

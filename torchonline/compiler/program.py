@@ -5,7 +5,7 @@ operation that `primitives.py` has machine code for.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
@@ -89,6 +89,11 @@ class Instruction:
         return [x if isinstance(x, float) else x.item(j) for x in self.operands]
 
 
+def operand_key(operand: np.ndarray | float) -> Hashable:
+    """A value that only equal operands share. The number 0.0 has the same bytes as the slot 0."""
+    return repr(operand) if isinstance(operand, float) else (operand.ndim, operand.tobytes())
+
+
 def needed_instructions(
     instructions: Sequence[Instruction], needed: np.ndarray
 ) -> list[Instruction]:
@@ -137,12 +142,7 @@ class Program:
     @cached_property
     def _structure(self) -> tuple:
         steps = (
-            (
-                step.primitive,
-                step.results,
-                step.is_fold,
-                *(np.asarray(x).tobytes() for x in step.operands),
-            )
+            (step.primitive, step.results, step.is_fold, *map(operand_key, step.operands))
             for step in self.instructions
         )
         return (self.frame, len(self.constants), *steps)

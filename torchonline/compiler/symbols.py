@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .program import COMPARISONS, Instruction, Program, ProgramFrame, needed_instructions
+from .program import (
+    COMPARISONS,
+    Instruction,
+    Program,
+    ProgramFrame,
+    needed_instructions,
+    operand_key,
+)
 
 _LARGEST_EXACT = 2.0**53 - 1
 _FEW_SLOTS = 64  # so few are compared faster in Python than in NumPy
@@ -119,8 +126,7 @@ class ProgramBuilder:
 
     def _first_result(self, name: str | None, operands: tuple, count: int, **options: Any) -> int:
         """Add an instruction, unless it is there already, as a head's forward pass often is."""
-        content = [repr(x) if isinstance(x, float) else (x.ndim, x.tobytes()) for x in operands]
-        key = (name, self.source, count, options.get("replay"), *content)
+        key = (name, self.source, count, options.get("replay"), *map(operand_key, operands))
         if key not in self._known:
             self._known[key] = results = self._new_slots(count)
             self._instructions.append(Instruction(name, results, operands, self.source, **options))
