@@ -70,6 +70,21 @@ def test_data_as_people_hold_it(given, backend):
     assert clean.identical(other)
 
 
+@pytest.mark.filterwarnings("ignore:The result has NaN for eps_g")
+def test_a_callable_may_refill_its_tensor():
+    problem, buffer = single(10, dtype=torch.float64), torch.empty(10**4, 10, dtype=torch.float64)
+
+    def refill(count, generator):
+        return buffer[:count].normal_(generator=generator)
+
+    def overlaps(inputs):
+        # With a callback, each point's test inputs are drawn before the training goes on.
+        options = {"inputs": inputs, "test_size": 100, "callbacks": [to.Callback()]}
+        return fit(copy.deepcopy(problem), to.Hebbian(1.0), **options).simulation.R
+
+    assert overlaps(refill).equals(overlaps(lambda *given: refill(*given).clone()))
+
+
 def test_a_callable_is_given_a_seeded_generator():
     def stretched(count, generator):
         return 2 * torch.randn(count, 50, generator=generator).numpy()

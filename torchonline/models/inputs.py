@@ -181,7 +181,7 @@ class SampledInputs(InputModel):
             )
         name = f"What inputs({count}, generator) returned"
         rows = rounded(name, as_numbers(name, drawn), self.dtype, self.device)
-        return rows.to(self.dtype, copy=not isinstance(drawn, Tensor))  # it may refill its array
+        return rows.to(self.dtype, copy=True)  # its next call may refill the same memory
 
 
 def _is_table(value: Any) -> bool:
