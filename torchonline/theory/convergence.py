@@ -172,6 +172,7 @@ class _CurveSolver:
             joins_twins=True,
             has_waypoints=not check,
             is_check=check > 0,
+            is_vectorised=self.averaging.is_vectorised,
         )
         asked = path.states[np.searchsorted(path.times, self._times)]
         states, end = coordinates.read(asked)

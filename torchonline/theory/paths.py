@@ -10,6 +10,7 @@ import numpy as np
 
 from ..dynamics.state import State, scaled
 from .averages.base import Accuracy, Visits
+from .collocation import CollocationStepper
 from .coordinates import LEAST_Q
 from .equations import Equations
 from .modal.coordinates import ModeCoordinates
@@ -56,6 +57,7 @@ def follow(
     has_waypoints: bool = False,
     is_check: bool = False,
     is_slow: bool = False,
+    is_vectorised: bool = False,
 ) -> StatePath:
     """The states at `times`, of which the first is that of `start`.
 
@@ -65,12 +67,13 @@ def follow(
         has_waypoints: adds some times between `times`, so that they cover the whole way.
         is_check: follows batches more crudely, so that it errs more than a solution does.
         is_slow: says that a batch hardly moves the state, so that an ODE serves from the start.
+        is_vectorised: says that the averages take many states at once, and do not depend on t.
     """
     follower = _Follower(equations, stop or equations.has_diverged, joins_twins, is_check)
     times = np.asarray(times, float)
     start = follower.joined(times[0], start)
     if not equations.period:
-        return follower.by_ode(start, times, is_dense, has_waypoints)
+        return follower.by_ode(start, times, is_dense, has_waypoints, is_vectorised)
     with np.errstate(all="ignore"):
         if is_slow:
             return follower.through_batches(start, times, follower.stop, 2, is_dense)
@@ -95,11 +98,20 @@ class _Follower:
         return state if self._twins is None else self._twins.joined(t, state)
 
     def by_ode(
-        self, start: State, times: np.ndarray, is_dense: bool, has_waypoints: bool
+        self,
+        start: State,
+        times: np.ndarray,
+        is_dense: bool,
+        has_waypoints: bool,
+        is_vectorised: bool,
     ) -> StatePath:
         equations = self._equations
         vector = self._vector(start, equations.free_rates, equations.accuracy)
-        has_modes = isinstance(self._coordinates, ModeCoordinates)
+        stepper: Callable[..., Stepper | CollocationStepper] = Stepper
+        if isinstance(self._coordinates, ModeCoordinates):
+            stepper = partial(ModalStepper, self.joined)
+        elif is_vectorised and self._twins is None and CollocationStepper.suits(equations):
+            stepper = partial(CollocationStepper, self._is_check)
         steps = take_steps(
             vector,
             times,
@@ -107,7 +119,7 @@ class _Follower:
             equations.events,
             equations.events.breaks,
             is_dense,
-            partial(ModalStepper, self.joined) if has_modes else Stepper,
+            stepper,
         )
         return self._path(vector, steps, times, has_waypoints)
 

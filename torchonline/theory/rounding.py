@@ -68,7 +68,7 @@ class Nudge:
 
         def nudged(t: float, state: State) -> Moments:
             drift, response, noise, g, mixing = averages(t, state)
-            shift = np.sqrt(np.vecdot(drift, drift))[:, None] * pattern
+            shift = np.sqrt(np.vecdot(drift, drift))[..., None] * pattern
             return Moments(drift + shift, response, noise, g, mixing)
 
         return nudged

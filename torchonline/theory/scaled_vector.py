@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from .._support.division import safe_divide
-from ..dynamics.state import State, scaled
+from ..dynamics.state import State, scaled, squares
 from .averages.base import Accuracy
 from .coordinates import LEAST_Q, shrunk
 from .equations import Equations
 
 HELD_BELOW = 1e-190  # a row that is pushed above this Q has forgotten how short it was
 _WEAKEST = -60.0  # the log of a held unit's length over that of its committee's longest
-_SHORT = 1e-3  # of the starting Q
+_SHORT = 1e-3  # of the usual Q
 _Q_OF_ZERO = 1e-60
 _FASTEST_GROWTH = 1e12
 
@@ -38,14 +38,18 @@ class ScaledVector:
         self.equations, self.free_rates, self.accuracy = equations, free_rates, accuracy
         self.coordinates = coordinates = equations.coordinates
         self._count = coordinates.rows
-        self._usual_Q = Q = coordinates.leading_Q(start)
+        # A long row that comes to rest on its teacher must not get a scale, whose rounding would
+        # swamp its error.
+        teacher_Q = squares(equations.model.task.teacher_coordinates).max(initial=0) or np.inf
+        most = np.where(coordinates.is_sign, np.inf, teacher_Q)
+        self._usual_Q = Q = np.minimum(coordinates.leading_Q(start), most)
         Q[Q == 0] = _Q_OF_ZERO
         self._short_Q = _SHORT * Q * coordinates.may_vanish
         logs = np.zeros(self._count) if start.exponents is None else start.exponents
         self._least_logs = np.where(logs < 0, 0, np.log(np.minimum(LEAST_Q / Q, 1)) / 2)
         self.start = self.pack(start, logs, None)
         self._zeros = np.zeros(self._count)
-        self._uses_scales = self._needs_scales(self.start)
+        self._uses_scales = self.needs_scales(self.start)
 
     def pack(self, state: State, logs: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
         if scales is not None:
@@ -84,7 +88,7 @@ class ScaledVector:
         longest = np.where(self.coordinates.share_output, below[..., None, :], -np.inf).max(-1)
         return np.minimum(np.minimum(longest, 0), below - _WEAKEST)
 
-    def _needs_scales(self, y: np.ndarray) -> bool:
+    def needs_scales(self, y: np.ndarray) -> bool:
         """Whether a row is short or has been. On most curves none ever is."""
         if np.count_nonzero(y[-self._count :]):
             return True
@@ -97,7 +101,7 @@ class ScaledVector:
         Call it before each step. That happens where the scales come into use, and where a row that
         has an exponent has grown long again.
         """
-        did_use, self._uses_scales = self._uses_scales, self._needs_scales(y)
+        did_use, self._uses_scales = self._uses_scales, self.needs_scales(y)
         if not (did_use and self._uses_scales):
             return y if self._uses_scales else None
         if not np.count_nonzero(exponents := self._exponents(logs := y[-self._count :])):
@@ -135,6 +139,12 @@ class ScaledVector:
             logs = np.where(exponents < 0, own, logs)
             rates = shrunk(rates, state, logs)
         return self.pack(rates, logs, scales)
+
+    def slopes(self, t: float, packed: np.ndarray) -> np.ndarray:
+        """`slope` without the scales, for many packed states. The rates must be vectorised."""
+        coordinates = self.coordinates
+        state = coordinates.unpack_change(packed)
+        return coordinates.pack(coordinates.along_spheres(self.free_rates(t, state), state))
 
     def tolerances(self, y: np.ndarray, relative: float) -> np.ndarray:
         """The change of each entry of `y` that moves eps_g or Q by the share `relative`."""

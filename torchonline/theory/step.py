@@ -50,7 +50,7 @@ class MeanStep:
     def rates(self, moments: Moments, state: State) -> State:
         """The ODE of one example at a time, before any row is rescaled."""
         drift, response, noise, g, mixing = moments
-        if len(drift) < len(self.into):
+        if drift.shape[-2] < len(self.into):
             drift, response, noise = self._received(drift, response, noise)
         if self._has_shares or mixing is not None:
             K = self._coupling(mixing)

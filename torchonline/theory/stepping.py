@@ -5,7 +5,7 @@ An event is a time at which the rule changes abruptly; see `events.py`. No step 
 
 import itertools
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
@@ -34,7 +34,7 @@ class Steps(NamedTuple):
     vectors: np.ndarray  # [times, entries], NaN once diverged
     diverged_at: float | None
     middles: list[tuple[float, np.ndarray]]  # t and the vector, roughly halfway through each step
-    ends: list[tuple[float, np.ndarray]]  # t and the vector at the end of each step
+    ends: list[tuple[float, np.ndarray]]  # t and the vector at each step's end and waypoints
     after_events: list[int]  # the steps that began at the start or at an event
     pieces: list[tuple[float, float, Any]]  # each step's start, time offset and dense output
     at_divergence: np.ndarray | None = None  # the vector at `diverged_at`
@@ -52,7 +52,7 @@ def take_steps(
     events: Events,
     breaks: list[float],
     is_dense: bool = False,
-    make_stepper: "Callable[..., Stepper] | None" = None,
+    make_stepper: Callable[..., Any] | None = None,
 ) -> Steps:
     """Solve the ODE for `times`, or until `diverged(t, y)`.
 
@@ -96,7 +96,7 @@ def take_steps(
                     return steps._replace(
                         diverged_at=stop, at_divergence=stepper.dense_output()(after)
                     )
-                steps.ends.append((begin + after, y))
+                steps.ends.extend((begin + t, x) for t, x in (*stepper.waypoints, (after, y)))
     return steps
 
 
@@ -113,8 +113,16 @@ class Stepper:
     Its times count from `begin`, so that they have the digits to resolve a singular start.
     """
 
+    waypoints: Sequence[tuple[float, np.ndarray]] = ()  # inside the last step, if that is long
+
     def __init__(
-        self, vector: ScaledVector, events: Events, begin: float, end: float, y: np.ndarray
+        self,
+        vector: ScaledVector,
+        events: Events,
+        begin: float,
+        end: float,
+        y: np.ndarray,
+        elapsed: float = 0.0,
     ) -> None:
         self._vector, self._accuracy = vector, vector.accuracy
         self._tolerances = vector.tolerances
@@ -126,7 +134,7 @@ class Stepper:
         self._usual_step = self._accuracy.first_step / vector.coordinates.pace
         self._look_ahead_time = _LOOK_AHEAD / vector.coordinates.pace
         self._time_left: float | None = None  # a bound on the time to a sharp event that is near
-        self._restart(0.0, y, self._length, self._usual_step)
+        self._restart(elapsed, y, self._length, self._usual_step)
         self._look_ahead()
 
     @property

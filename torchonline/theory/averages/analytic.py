@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,9 @@ class _SignLabels:
         return products
 
     def angles(self, state: State) -> np.ndarray:
-        """π times the chance that a unit disagrees with a member, before flips."""
+        """`[..., members, units]`: π times the chance that the two disagree, before flips."""
+        if state.coordinates.ndim > 2:
+            state = state[:, None]
         along, across = along_and_across(state, self._directions, self._distance.least_angle)
         if self._is_tilted:
             across, along = np.hypot(across, self._tilt * along), self._clean * along
@@ -72,8 +74,12 @@ class _SignLabels:
             angles[(along == 0) & (across == 0)] = np.pi / 2
         return angles if self._steps is None else self._steps.angles(angles)
 
-    def mean_angles(self, state: State) -> np.ndarray:
-        return np.add.reduce(self.angles(state)) / len(self._directions)
+    def mean_angles(self, state: State, directions: np.ndarray) -> np.ndarray:
+        """The members' mean of `angles`. `directions` has the coordinates over the lengths."""
+        cosines = np.vecdot(directions[..., None, :, :], self.pulls)
+        is_apart = self._steps is None and np.abs(cosines).max() < _NEARLY_PARALLEL
+        angles = np.arccos(cosines) if is_apart else self.angles(state)
+        return np.add.reduce(angles, -2) / len(self.pulls)
 
     def of_one_unit(self, state: State) -> tuple[float, float]:
         """The length and the `mean_angles` of a single unit, as plain numbers, which are faster."""
@@ -83,7 +89,7 @@ class _SignLabels:
         most = _NEARLY_PARALLEL * length
         if self._steps is None and -most < min(along) and max(along) < most:
             return length, sum([math.acos(x / length) for x in along]) / len(along)
-        return length, self.mean_angles(state).item()
+        return length, np.add.reduce(self.angles(state), None) / len(along)
 
 
 def _sign_product(cosine: np.ndarray) -> np.ndarray:
@@ -107,7 +113,11 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
     labels, gain = _SignLabels(probe), rule.eta / np.sqrt(2 * np.pi)
     pull, power = gain * labels.fidelity * labels.mean_pull, rule.eta**2
 
+    identity = np.eye(probe.lesson.rows)
+
     def of_one_unit(t: float, state: State) -> Moments:
+        if state.coordinates.ndim > 2:
+            return of_units(t, state)
         length, angle = labels.of_one_unit(state)
         if not length:
             return of_units(t, state)
@@ -116,18 +126,23 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
         return Moments(drift, np.array(response, ndmin=2), np.array(power * mistakes, ndmin=2))
 
     def of_units(t: float, state: State) -> Moments:
-        inverse = safe_divide(1.0, np.sqrt(state.Q))
-        directions = inverse[:, None] * state.coordinates
-        mistakes = labels.flips + labels.fidelity * labels.mean_angles(state) / np.pi
-        twice = 1.0 + (inverse == 0)  # f/η holds σ/2 twice for a zero unit
-        products = (twice * mistakes)[:, None]
-        if len(mistakes) > 1:
-            mixed = labels.fidelity * _sign_product(gram(directions, labels.pulls)).mean(0) * twice
-            own = _sign_product(state.gram * np.outer(inverse, inverse))
-            products = (np.outer(twice, twice) * labels.products - mixed - mixed.T + own) / 4
-            np.fill_diagonal(products, twice * mistakes)
-        drift = twice[:, None] * pull - gain * directions
-        return Moments(drift, np.diag(-gain * inverse), power * products)
+        lengths = np.sqrt(np.vecdot(state.coordinates, state.coordinates) + state.spread)[..., None]
+        # A zero unit has no direction, and its f/η holds σ/2 twice.
+        has_zeros = np.count_nonzero(lengths) < lengths.size
+        inverse = safe_divide(1.0, lengths) if has_zeros else 1 / lengths
+        twice = 1.0 + (lengths == 0) if has_zeros else np.ones(1)
+        directions = inverse * state.coordinates
+        angles = labels.mean_angles(state, directions)[..., None]
+        products = twice * (labels.flips + labels.fidelity / np.pi * angles)
+        if len(identity) > 1:
+            twice = np.broadcast_to(twice, lengths.shape)
+            cosines = gram(directions[..., None, :, :], labels.pulls)
+            mixed = labels.fidelity * _sign_product(cosines).mean(-3) * twice.mT
+            own = _sign_product(state.gram * (inverse * inverse.mT))
+            between = (twice * twice.mT * labels.products - mixed - mixed.mT + own) / 4
+            products = np.where(identity, products, between)
+        drift = twice * pull - gain * directions
+        return Moments(drift, inverse * (-gain * identity), power * products)
 
     return of_one_unit if probe.lesson.rows == 1 else of_units
 
@@ -137,14 +152,14 @@ def _adatron(rule: AdaTron, probe: RuleProbe, scalars: np.ndarray) -> Averages:
     labels = _SignLabels(probe)
 
     def averages(t: float, state: State) -> Moments:
-        angles, Q = labels.angles(state), state.Q
-        mistakes = labels.flips + labels.fidelity * angles.mean(0) / np.pi
-        pull = np.einsum("ki,kid->id", np.sin(angles), labels.pulls) / len(angles)
-        drift = labels.fidelity / np.pi * np.sqrt(Q) * pull - mistakes * state.coordinates
-        power = labels.flips + labels.fidelity * x_minus_sine(2 * angles).mean(0) / (2 * np.pi)
-        return Moments(
-            rule.eta * drift, np.diag(-rule.eta * mistakes), np.diag(rule.eta**2 * Q * power)
-        )
+        angles, Q, count = labels.angles(state), state.Q[..., None], len(labels.pulls)
+        share = labels.fidelity / np.pi / count
+        mistakes = labels.flips + share * np.add.reduce(angles, -2, keepdims=True)
+        pull = np.sin(angles).mT @ labels.pulls[:, 0]
+        drift = share * np.sqrt(Q) * pull - mistakes * state.coordinates
+        wedges = np.add.reduce(x_minus_sine(2 * angles), -2, keepdims=True)
+        power = labels.flips + share / 2 * wedges
+        return Moments(rule.eta * drift, -rule.eta * mistakes, rule.eta**2 * Q * power)
 
     return averages
 
@@ -166,19 +181,19 @@ def _linear_gradient(rule: Any, probe: RuleProbe, scalars: np.ndarray) -> Averag
     readout = output_matrix(lesson.student, scalars)
     aims = np.einsum("oi,kid->kod", _teacher_readout(probe), probe.shown)
     aim = aims[0] + (aims - aims[0]).mean(0)  # exact where the members are equal
-    label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * np.eye(len(readout))
+    label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * np.eye(len(aim))
     unlearnable = gram(aims - aim, aims - aim).mean(0) + label_noise
-    response = -rule.eta * readout.T @ readout
+    response = -rule.eta * readout.mT @ readout
 
     def averages(t: float, state: State) -> Moments:
         gap = aim - readout @ state.coordinates
-        errors = gram(gap, gap) + readout @ state.scatter @ readout.T + unlearnable
-        noise = rule.eta**2 * readout.T @ errors @ readout
-        moments = Moments(rule.eta * readout.T @ gap, response, noise)
+        errors = gram(gap, gap) + readout @ state.scatter @ readout.mT + unlearnable
+        noise = rule.eta**2 * readout.mT @ errors @ readout
+        moments = Moments(rule.eta * readout.mT @ gap, response, noise)
         if not probe.lesson.moves_scalars:
             return moments
         correlations = gram(gap, state.coordinates) - readout @ state.scatter  # ⟨e u⟩
-        return moments._replace(scalar_drift=rule.readout_eta * correlations[0])
+        return moments._replace(scalar_drift=rule.readout_eta * correlations[..., 0, :])
 
     return averages
 
@@ -196,9 +211,8 @@ def _node_perturbation(rule: SNP | DNP, probe: RuleProbe, scalars: np.ndarray) -
 
     def averages(t: float, state: State) -> Moments:
         drift, response, noise, *_ = gradient(t, state)
-        return Moments(
-            drift, response, (1 + gamma) * np.trace(noise) * identity + 2 * noise + floor
-        )
+        shared = np.multiply.outer((1 + gamma) * noise.trace(0, -2, -1), identity)
+        return Moments(drift, response, shared + 2 * noise + floor)
 
     return averages
 
@@ -208,39 +222,41 @@ def _erf_gradient(rule: GradientRule, probe: RuleProbe, scalars: np.ndarray) -> 
     lesson, shown = probe.lesson, probe.shown
     readout, units = output_matrix(lesson.student, scalars), lesson.student.units
     # f_i = η g'(u_i) (Σ_a share_ia g(field_a) + noise)
-    outputs = np.concatenate([-readout, _teacher_readout(probe)], 1)
-    share = readout.T @ outputs
-    label_noise = (lesson.task.teacher.noise_var + lesson.student.noise_var) * readout.T @ readout
-    T, own = gram(shown, shown), np.arange(units)
+    wanted = _teacher_readout(probe) + np.zeros((*readout.shape[:-1], 1))
+    outputs = np.concatenate([-readout, wanted], -1)
+    share = (readout.mT @ outputs)[..., None, :, :]  # with an axis for the members, as C has
+    label_noise = -(lesson.task.teacher.noise_var + lesson.student.noise_var) * share[..., :units]
+    T, own, count = gram(shown, shown), np.arange(units), outputs.shape[-1]
 
     def averages(t: float, state: State) -> Moments:
-        C = np.empty((len(shown), share.shape[1], share.shape[1]))
-        C[:, :units, :units], C[:, units:, units:] = state.gram, T
-        C[:, :units, units:] = gram(state.coordinates, shown)
-        C[:, units:, :units] = C[:, :units, units:].mT
-        widths = 1 + C.diagonal(0, 1, 2)
-        rows, own_widths = C[:, :units], widths[:, :units, None]
-        slopes = 2 / np.pi / np.sqrt(own_widths * widths[:, None] - rows**2)  # ⟨g'_i g'_a⟩
-        pulls = rule.eta * share * slopes
-        bends = (pulls * rows / own_widths).sum(-1).mean(0)  # from ⟨g''_i g_a⟩
-        response = pulls[..., :units].mean(0) - np.diag(bends)
-        drift = np.einsum("kia,kad->id", pulls[..., units:], shown) / len(shown)
+        C = np.empty((*state.coordinates.shape[:-2], len(shown), count, count))
+        C[..., :units, :units], C[..., units:, units:] = state.gram[..., None, :, :], T
+        C[..., :units, units:] = gram(state.coordinates[..., None, :, :], shown)
+        C[..., units:, :units] = C[..., :units, units:].mT
+        widths = 1 + C.diagonal(0, -2, -1)[..., None]
+        rows, own_widths = C[..., :units, :], widths[..., :units, :]
+        slopes = 2 / np.pi / np.sqrt(own_widths * widths.mT - rows**2)  # ⟨g'_i g'_a⟩
+        pulls = rule.eta / len(shown) * share * slopes
+        response = np.add.reduce(pulls[..., :units], -3)
+        response[..., own, own] -= np.add.reduce(pulls * rows / own_widths, (-3, -1))  # ⟨g''_i g_a⟩
+        drift = np.einsum("...kia,kad->...id", pulls[..., units:], shown)
 
         # The factor g'_i is a Gaussian, which narrows the covariance; then g'_j narrows it again.
-        once = C[:, None] - rows[..., None] * (rows / own_widths)[..., None, :]
-        products = np.empty((units, units))
+        once = C[..., None, :, :] - rows[..., None] * (rows / own_widths)[..., None, :]
+        errors = np.empty(slopes[..., :units].shape)
         for i in own:
-            row, width = once[:, i, :units], 1 + once[:, i, own, own][..., None]
-            twice = once[:, i, None] - row[..., None] * (row / width)[..., None, :]
-            spread = np.sqrt(1 + twice.diagonal(0, 2, 3))
+            row = once[..., i, :units, :]
+            width = 1 + row.diagonal(0, -2, -1)[..., None]
+            twice = once[..., i, None, :, :] - row[..., None] * (row / width)[..., None, :]
+            spread = np.sqrt(1 + twice.diagonal(0, -2, -1))
             pairs = _sign_product(twice / (spread[..., None] * spread[..., None, :]))
-            errors = np.einsum("a,kjab,jb->kj", share[i], pairs, share) + label_noise[i]
-            products[i] = (slopes[:, i, :units] * errors).mean(0)
+            errors[..., i, :] = np.einsum("...a,...jab,...jb->...j", share[..., i, :], pairs, share)
+        products = np.add.reduce(slopes[..., :units] * (errors + label_noise), -3) / len(shown)
         moments = Moments(drift + response @ state.coordinates, response, rule.eta**2 * products)
         if not probe.lesson.moves_scalars:
             return moments
-        hidden = _sign_product(rows / np.sqrt(own_widths * widths[:, None])).mean(0)  # ⟨g_i g_a⟩
-        return moments._replace(scalar_drift=rule.readout_eta * hidden @ outputs[0])
+        hidden = _sign_product(rows / np.sqrt(own_widths * widths.mT)).mean(-3)  # ⟨g_i g_a⟩
+        return moments._replace(scalar_drift=rule.readout_eta * np.vecdot(hidden, outputs))
 
     return averages
 
@@ -285,6 +301,7 @@ class ClosedForm(NamedTuple):
     work: Callable[[Lesson], float] = lambda lesson: 0.0  # the cost of a call, if that is large
     least_error: float = 0.0  # of eps_g, where the averages cannot resolve a smaller one
     most_work: float = np.inf  # beyond this, "auto" takes sample points, which reach further
+    is_vectorised: bool = False  # whether the states may have a leading axis
 
 
 def _erf_work(lesson: Lesson) -> float:
@@ -297,15 +314,16 @@ _SIGN = (
     "way that no sign unit can learn"
 )
 _LINEAR = "linear units on both sides"
+_vectorised = partial(ClosedForm, is_vectorised=True)
 _TABLE: dict[type, list[ClosedForm]] = {
     Hebbian: [ClosedForm(_hebbian, _has_sign_or_step_labels, _SIGN)],
-    PerceptronRule: [ClosedForm(_perceptron, _has_sign_or_step_labels, _SIGN)],
-    AdaTron: [ClosedForm(_adatron, _has_one_sign_label, "one unit with a nonzero sign teacher")],
-    SNP: [ClosedForm(_node_perturbation, _is_linear, _LINEAR)],
-    DNP: [ClosedForm(_node_perturbation, _is_linear, _LINEAR)],
+    PerceptronRule: [_vectorised(_perceptron, _has_sign_or_step_labels, _SIGN)],
+    AdaTron: [_vectorised(_adatron, _has_one_sign_label, "one unit with a nonzero sign teacher")],
+    SNP: [_vectorised(_node_perturbation, _is_linear, _LINEAR)],
+    DNP: [_vectorised(_node_perturbation, _is_linear, _LINEAR)],
     GradientRule: [
-        ClosedForm(_linear_gradient, _is_linear, _LINEAR),
-        ClosedForm(_erf_gradient, _is_erf, "erf units on both sides", 1e-13, _erf_work),
+        _vectorised(_linear_gradient, _is_linear, _LINEAR),
+        _vectorised(_erf_gradient, _is_erf, "erf units on both sides", 1e-13, _erf_work),
         ClosedForm(
             relu.gradient, _is_relu, "ReLU on both sides", 1e-12, relu.work, relu.LEAST_ERROR, 8e5
         ),
@@ -380,7 +398,7 @@ def averages(entry: ClosedForm, probe: RuleProbe) -> Averages:
     mixing = -decay * np.eye(lesson.rows)
 
     def wrapped(t: float, state: State) -> Moments:
-        probe.budget.spend(work)
+        probe.budget.spend(work * math.prod(state.coordinates.shape[:-2]))
         moments = (frozen or entry.build(rule, probe, state.scalars))(t, state)
         for factor in factors:
             moments = moments.scaled(value_at(t, factor, lesson))

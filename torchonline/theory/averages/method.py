@@ -94,6 +94,11 @@ class AveragingMethod:
         return all(chosen.kind == "analytic" for chosen in self._chosen)
 
     @property
+    def is_vectorised(self) -> bool:
+        """Whether the averages take states with a leading axis, and do not depend on t."""
+        return len(self._chosen) == 1 and self._chosen[0].is_vectorised
+
+    @property
     def sampled_widths(self) -> list[int]:
         """The number of random variables in each average that is taken on Sobol points."""
         pairs = zip(self._probes, self._chosen, strict=True)
@@ -172,22 +177,22 @@ class ModelAverages:
         """The moments without ⟨f fᵀ⟩ between different learners."""
         if (model := self._model).is_plain:
             return _for_probe(0, self._probes[0].moments, self._each[0][0], t, state)
-        rows, directions = state.coordinates.shape
+        *many, rows, directions = state.coordinates.shape
         first, units = model.student_rows.start, model.student_rows.stop - model.student_rows.start
-        shapes = (units, directions), (units, rows), (units, units), model.own_scalars.stop
-        drift, response, noise, g = map(np.zeros, shapes)
+        shapes = (units, directions), (units, rows), (units, units), (model.own_scalars.stop,)
+        drift, response, noise, g = (np.zeros((*many, *shape)) for shape in shapes)
         mixing = None
         for index, probe in enumerate(self._probes):
             own = _for_probe(index, probe.moments, self._each[index][0], t, state)
             at = slice(probe.rows.start - first, probe.rows.stop - first)
-            drift[at] += probe.share * own.drift
-            response[at] += probe.share * own.response
-            noise[at, at] += probe.share * own.noise
+            drift[..., at, :] += probe.share * own.drift
+            response[..., at, :] += probe.share * own.response
+            noise[..., at, at] += probe.share * own.noise
             if own.mixing is not None:
-                mixing = np.zeros_like(noise) if mixing is None else mixing
+                mixing = np.zeros((units, units)) if mixing is None else mixing
                 mixing[at, at] += probe.share * own.mixing
             if own.scalar_drift.size:
-                g[probe.scalars] += probe.share * own.scalar_drift
+                g[..., probe.scalars] += probe.share * own.scalar_drift
         return Moments(drift, response, noise, g, mixing)
 
     def near(self, t: float, state: State) -> tuple["ModelAverages", float]:
@@ -270,6 +275,7 @@ class _Candidate(NamedTuple):
 
     kind: str  # "analytic", "quadrature" or "sampled"
     build: Callable[[int, int, int], tuple[Averages, Accuracy]]  # takes the check, points and seed
+    is_vectorised: bool = False
 
 
 def _candidates(probe: RuleProbe, choice: str, is_fine: bool) -> Iterator[_Candidate]:
@@ -295,7 +301,7 @@ def _candidates(probe: RuleProbe, choice: str, is_fine: bool) -> Iterator[_Candi
             )
             return analytic.averages(entry, probe), accuracy
 
-        yield _Candidate("analytic", closed)
+        yield _Candidate("analytic", closed, entry.is_vectorised and "t" not in varying)
         return
     if probe.lesson.is_sequential:
         yield _Candidate("sampled", partial(_left_to_sequences, probe))

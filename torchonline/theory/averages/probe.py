@@ -158,15 +158,15 @@ class RuleProbe:
         own = state if self._has_all_rows else self.facing(state)
         self.budget.t = t
         self.budget.spend(_COST_OF_MOMENTS + self.shown.size)
-        moments, (rows, known) = averages(t, own), state.coordinates.shape
+        moments, (rows, known) = averages(t, own), state.coordinates.shape[-2:]
         if rows == self.lesson.rows and not self.has_tutor:
             return moments
-        response = np.zeros((self.lesson.rows, rows))
-        response[:, self.rows] = moments.response
+        response = np.zeros((*moments.drift.shape[:-1], rows))
+        response[..., self.rows] = moments.response
         if self.has_tutor:
             pull = moments.drift[:, known:] - moments.response @ own.coordinates[:, known:]
             response[:, self._tutor[0]] += pull @ self._to_directions
-        return moments._replace(drift=moments.drift[:, :known], response=response)
+        return moments._replace(drift=moments.drift[..., :known], response=response)
 
     def facing_each(self, visits: Visits) -> Iterator[Visits]:
         """The visits as `facing` gives them: all at once, or singly where a tutor moves."""
