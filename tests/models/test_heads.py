@@ -329,3 +329,14 @@ def test_a_head_stands_alone_and_belongs_to_one_network():
         fit(pair(head, teacher_head=lambda u: head(u)), BOTH)
     with pytest.raises(ValueError, match="seems to answer only ±1"):
         fit(pair(lambda u: u / u.abs(), teacher_head=to.sgn), to.Hebbian(1.0))
+
+
+def test_a_head_may_hold_a_sparse_matrix():
+    def errors(matrix):
+        torch.manual_seed(0)
+        teacher = to.Teacher(30, head=lambda u: (matrix @ u.T).T.tanh())
+        student = to.Student(30, activation="erf")
+        return fit((student, teacher), to.GradientRule(0.1), backend="torch").simulation.eps_g
+
+    matrix = torch.full((1, 1), 2.0, dtype=torch.float64)
+    assert np.allclose(errors(matrix.to_sparse()), errors(matrix))

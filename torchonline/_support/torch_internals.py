@@ -19,6 +19,7 @@ __all__ = [
     "operation_name",
     "reads_no_values",
     "standard_gamma",
+    "storage_key",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
@@ -90,6 +91,11 @@ def reads_no_values(operation: Any) -> bool:
 
 def writes_in_place(operation: Any) -> bool:
     return operation._schema.is_mutable
+
+
+def storage_key(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views, while it lives. A sparse one has no storage."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 def write_count(tensor: Tensor) -> int:

@@ -11,6 +11,7 @@ from .._support.torch_internals import (
     DispatchMode,
     named_arguments,
     operation_name,
+    storage_key,
     tree_leaves,
     writes_in_place,
 )
@@ -64,10 +65,6 @@ def trace_values(function: Callable[[Tensor], Any], given: Tensor) -> TracedValu
     return TracedValues(answer, facts.values if is_true else None, None if is_lost else signature)
 
 
-def _place(value: Tensor) -> int:
-    return value.untyped_storage().data_ptr() if value.layout == torch.strided else id(value)
-
-
 def _listed(values: Tensor) -> frozenset[float] | None:
     if values.numel() > _MOST_VALUES**2 or values.is_complex() or values.layout != torch.strided:
         return None
@@ -81,15 +78,15 @@ class _ValueTracer(DispatchMode):
     def __init__(self, given: Tensor) -> None:
         super().__init__()
         self._batch, self._kept = len(given), [given]  # so that no address is used twice
-        self._facts = {_place(given): _ValueFacts(is_analytic=True, name="input")}
+        self._facts = {storage_key(given): _ValueFacts(is_analytic=True, name="input")}
         self.calls: list[str] = []
         self.has_branched = self.has_left_torch = False
 
     def facts(self, value: Any) -> _ValueFacts:
         if isinstance(value, int | float):
             return _ValueFacts(frozenset([float(value)]), value % 1 == 0, True, repr(value))
-        if _place(value) in self._facts:
-            return self._facts[_place(value)]
+        if storage_key(value) in self._facts:
+            return self._facts[storage_key(value)]
         if value.numel() % self._batch == 0:  # it may have been made from the input outside torch
             self.has_left_torch = True
             return _ValueFacts()
@@ -103,7 +100,7 @@ class _ValueTracer(DispatchMode):
         leaves = tree_leaves(given)
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if not is_random and not any(_place(x) in self._facts for x in tensors):
+        if not is_random and not any(storage_key(x) in self._facts for x in tensors):
             return func(*args, **kwargs or {})
         before = {id(x): self.facts(x) for x in tensors}
         result = func(*args, **kwargs or {})
@@ -131,9 +128,9 @@ class _ValueTracer(DispatchMode):
             new = _ValueFacts(values, is_whole, is_analytic, f"#{len(self.calls)}.{index}")
             is_all = output.numel() * output.element_size() >= output.untyped_storage().nbytes()
             if writes_in_place(func) and not is_all:  # the rest of the storage stays as it was
-                old = self._facts.get(_place(output), _ValueFacts())
+                old = self._facts.get(storage_key(output), _ValueFacts())
                 new = _ValueFacts(_union([old, new]), name=new.name)
-            self._facts[_place(output)] = new
+            self._facts[storage_key(output)] = new
             self._kept.append(output)
         return result
 

@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._support.torch_internals import DispatchMode, named_arguments, tree_leaves, tree_map
+from .._support.torch_internals import (
+    DispatchMode,
+    named_arguments,
+    operation_name,
+    storage_key,
+    tree_leaves,
+    tree_map,
+)
 from .signals import RuleError
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -103,7 +110,7 @@ class _OptimizerExtras:
         return is_code or id(value) in self._seen or isinstance(value, logging.Logger)
 
     def _is_parameter(self, value: Tensor) -> bool:
-        return value.untyped_storage().data_ptr() == self._parameter.untyped_storage().data_ptr()
+        return storage_key(value) == storage_key(self._parameter)
 
     def _digest(self, value: Any) -> Any:
         """A stand-in for `value`. If it equals that in a new optimiser, nothing needs saving."""
@@ -183,7 +190,7 @@ class _RowMixingGuard(DispatchMode):
         return func(*args, **kwargs)
 
     def _may_mix(self, func: Any, args: Any, kwargs: Any) -> bool:
-        name = func.overloadpacket.__name__.removesuffix("_")
+        name = operation_name(func)
         if name.startswith("_foreach_"):
             return name.removeprefix("_foreach_") in ("norm", "max", "powsum")
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]

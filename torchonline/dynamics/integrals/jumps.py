@@ -13,6 +13,7 @@ from ..._support.torch_internals import (
     named_arguments,
     operation_name,
     reads_no_values,
+    storage_key,
     tree_leaves,
 )
 
@@ -52,7 +53,8 @@ class JumpReader(DispatchMode):
         self.bends: list[Tensor] = []
         # For each storage that depends on the fields: a tensor that keeps its address in use, and
         # the signs of the factors that lead to it.
-        self._varying: dict[int, tuple[Tensor, dict[int, Tensor]]] = {_place(fields): (fields, {})}
+        self._varying: dict[int, tuple[Tensor, dict[int, Tensor]]] = {}
+        self._varying[storage_key(fields)] = fields, {}
 
     @property
     def has_jumps(self) -> bool:
@@ -71,7 +73,7 @@ class JumpReader(DispatchMode):
         return (entries * generic_numbers(entries.shape[1], first).to(entries)).sum(1)
 
     def _varies(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and _place(value) in self._varying
+        return isinstance(value, Tensor) and storage_key(value) in self._varying
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = named_arguments(func, args, kwargs or {})
@@ -80,7 +82,7 @@ class JumpReader(DispatchMode):
             return func(*args, **kwargs or {})
         name = listed_name(operation_name(func), given)
         floats = [x for x in varying if x.is_floating_point()]
-        factors = {k: v for x in varying for k, v in self._varying[_place(x)][1].items()}
+        factors = {k: v for x in varying for k, v in self._varying[storage_key(x)][1].items()}
         if name in _PRODUCTS and (name != "mul" or len(varying) > 1):
             factors |= {id(sign): sign for sign in [x > _ROUNDING for x in floats]}
         marks, may_peak = [], False
@@ -97,7 +99,7 @@ class JumpReader(DispatchMode):
             marks += [x.clone() for x in outputs if name in STEPS or not x.is_floating_point()]
         if marks or may_peak:
             self._marks |= factors | {id(mark): mark for mark in marks}
-        self._varying |= {_place(x): (x, factors) for x in outputs if x.numel()}
+        self._varying |= {storage_key(x): (x, factors) for x in outputs if x.numel()}
         return result
 
 
@@ -107,7 +109,3 @@ def _side(switch: Switch, is_kink: bool) -> Tensor:
     if switch.period is not None:
         return (gap / switch.period).floor()
     return gap >= 0 if is_kink else gap.sign()
-
-
-def _place(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
