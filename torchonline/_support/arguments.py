@@ -133,6 +133,12 @@ def _shown(value: Any) -> str:
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
 
 
+def fits_float32(numbers: np.ndarray) -> bool:
+    """Whether they may have been float32. A list or a widened copy has lost that dtype."""
+    with np.errstate(over="ignore"):
+        return bool((numbers.astype(np.float32) == numbers).all())
+
+
 def is_finite_tensor(value: torch.Tensor) -> bool:
     """Whether all entries are finite. A finite sum shows that at less cost."""
     return cmath.isfinite(value.sum().item()) or bool(value.isfinite().all())

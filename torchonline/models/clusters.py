@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._support import arguments
-
-_LARGEST_VARIANCE = 1e60
+from .covariance import LARGEST_VARIANCE
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,8 +121,8 @@ def _checked(means: Any, labels: Any, priors: Any, variances: Any, device: torch
     if not arguments.shape(variances):
         variances = [arguments.number("variances", variances, 0)] * count
     variances = _of_each("variances", variances, count)
-    if variances.max() > _LARGEST_VARIANCE:
-        raise ValueError(f"variances must be at most {_LARGEST_VARIANCE:g}; rescale them.")
+    if variances.max() > LARGEST_VARIANCE:
+        raise ValueError(f"variances must be at most {LARGEST_VARIANCE:g}; rescale them.")
     if abs(priors.sum() - 1) > 1e-14:  # so that checking them again changes no bit
         priors = priors / priors.max()
         priors /= priors.sum()

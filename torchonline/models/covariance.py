@@ -11,8 +11,8 @@ from torch import Tensor
 from .._support import arguments
 from .._support.reproducibility import fingerprint, plain_torch, same_values
 
-LARGEST_MATRIX = 4096
-_LARGEST_VARIANCE = 1e60  # and its inverse is the least that the largest may be
+_LARGEST_MATRIX = 4096
+LARGEST_VARIANCE = 1e60  # and its inverse is the least that the largest may be
 _SHAPES = "N variances or an [N, N] matrix"
 
 
@@ -136,10 +136,10 @@ def _as_array(covariance: Any) -> tuple[np.ndarray, _Rounding]:
             f"covariance must be {_SHAPES}, got the shape {list(shape)}. For data with an example "
             "in each row, pass numpy.cov(data.T)."
         )
-    if len(shape) == 2 and shape[0] > LARGEST_MATRIX:
+    if len(shape) == 2 and shape[0] > _LARGEST_MATRIX:
         raise ValueError(
             f"covariance is a full matrix of the size {shape[0]:,}, past the limit of "
-            f"{LARGEST_MATRIX}. Pass its eigenvalues, and give the weights in its eigenbasis."
+            f"{_LARGEST_MATRIX}. Pass its eigenvalues, and give the weights in its eigenbasis."
         )
     given = arguments.array("covariance", covariance)
     if given.ndim not in (1, 2) or not given.size:
@@ -147,10 +147,7 @@ def _as_array(covariance: Any) -> tuple[np.ndarray, _Rounding]:
             f"covariance must be {_SHAPES}, got the shape {list(given.shape)}. For one variance v "
             "in all directions, pass [v] * N."
         )
-    # The numbers decide, and not their dtype, which a list or a widened copy has lost.
-    with np.errstate(over="ignore"):
-        is_float32 = (given.astype(np.float32) == given).all()
-    return given, _FLOAT32 if is_float32 else _FLOAT64
+    return given, _FLOAT32 if arguments.fits_float32(given) else _FLOAT64
 
 
 def _checked_variances(given: np.ndarray, rounding: _Rounding) -> np.ndarray:
@@ -162,10 +159,10 @@ def _checked_variances(given: np.ndarray, rounding: _Rounding) -> np.ndarray:
             f"{[least] * given.ndim}, and so a negative eigenvalue; it must be positive "
             "semidefinite."
         )
-    if not 1 / _LARGEST_VARIANCE <= largest <= _LARGEST_VARIANCE:
+    if not 1 / LARGEST_VARIANCE <= largest <= LARGEST_VARIANCE:
         raise ValueError(
             f"The largest entry of covariance is {largest:.3g}, and must lie between "
-            f"{1 / _LARGEST_VARIANCE:g} and {_LARGEST_VARIANCE:g}; rescale it."
+            f"{1 / LARGEST_VARIANCE:g} and {LARGEST_VARIANCE:g}; rescale it."
         )
     return np.maximum(variances, 0)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._support.batches import in_whole_vectors
 from .._support.gaussian.adaptive import Unresolved
 from .._support.gaussian.mesh import CORE, MarginValues, PanelMesh, make_mesh
 from .._support.switches import Switch, is_polynomial, listed_name, switches_of
@@ -19,9 +20,7 @@ from .._support.torch_internals import (
 from .activations import Activation, activate
 from .value_sets import SIGNS, TracedValues, trace_values
 
-_BATCH = 211
-# Torch's vector loops round otherwise than their scalar tails. A multiple of this has no tail.
-_WHOLE_VECTORS = 64
+_BATCH = 211  # a prime, as `trace_values` needs
 _ROUNDING = 1e-6  # of float32
 # The usual smooth operations turn or level off at these arguments, with either sign.
 _BENDS = (0.0, 1.0, 3.0, 16.0)
@@ -40,7 +39,7 @@ class Curve:
 
     def __call__(self, fields: np.ndarray) -> np.ndarray:
         """The values, computed on the device that has the activation's parameters."""
-        flat = np.zeros(fields.size + -fields.size % _WHOLE_VECTORS)
+        flat = np.zeros(in_whole_vectors(fields.size))
         flat[: fields.size] = fields.ravel()
         values = self._apply(torch.from_numpy(flat).to(self._device))
         return values.detach().cpu().double().numpy()[: fields.size].reshape(fields.shape)

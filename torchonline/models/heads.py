@@ -22,7 +22,7 @@ from .activations import Activation, activate, activation_slope, check_activatio
 from .curves import Curve, are_signs, lone_weight
 from .value_sets import SIGNS, TracedValues, trace_values
 
-MOST_PARAMETERS = 2_000
+_MOST_PARAMETERS = 2_000
 HeadFunction = Callable[[Tensor], Tensor]
 # From an error at the outputs to errorᵀ ∂output/∂field and errorᵀ ∂output/∂readout.
 Backward = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -187,10 +187,10 @@ class ModuleHead(Head):
         trainable = trainable_parameters(check_head(name, head)) if is_trainable else {}
         self.shapes = {key: parameter.shape for key, parameter in trainable.items()}
         self._sizes = [shape.numel() for shape in self.shapes.values()]
-        if sum(self._sizes) > MOST_PARAMETERS:
+        if sum(self._sizes) > _MOST_PARAMETERS:
             raise ValueError(
                 f"{name} has {sum(self._sizes):,} trainable parameters, and at most "
-                f"{MOST_PARAMETERS:,} are allowed. Make it smaller, or freeze some with "
+                f"{_MOST_PARAMETERS:,} are allowed. Make it smaller, or freeze some with "
                 "requires_grad_(False)."
             )
         self.name, self.units, self._device, self.function = name, units, device, head

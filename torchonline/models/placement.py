@@ -119,9 +119,7 @@ def _nonzero(lengths: np.ndarray) -> np.ndarray:
 
 def _rounding(teacher: Tensor, R: np.ndarray, Q: np.ndarray) -> float:
     """The variance below which a rest is noise, whose root would turn a student by 10⁻⁴."""
-    with np.errstate(over="ignore"):
-        may_be_float32 = all((part.astype(np.float32) == part).all() for part in (R, Q))
-    if may_be_float32:
+    if arguments.fits_float32(R) and arguments.fits_float32(Q):
         return 8 * torch.finfo(torch.float32).eps
     return max(torch.finfo(teacher.dtype).eps, 1e-14 * len(Q))
 

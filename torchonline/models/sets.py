@@ -192,8 +192,8 @@ def as_numbers(name: str, table: Any, hint: str = "") -> Tensor:
     if "complex" in str(table.dtype) or str(table.dtype).startswith(("datetime", "timedelta")):
         raise TypeError(f"{name} must hold real numbers, got the dtype {table.dtype}.")
     if isinstance(table, Tensor):
-        fits_float32 = table.element_size() <= 2 or table.dtype == torch.float32
-        numbers = table.detach().to(torch.float32 if fits_float32 else torch.float64).contiguous()
+        is_narrow = table.element_size() <= 2 or table.dtype == torch.float32
+        numbers = table.detach().to(torch.float32 if is_narrow else torch.float64).contiguous()
     else:
         dtype = np.float32 if np.can_cast(table.dtype, np.float32) else np.float64
         try:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._support.batches import in_whole_vectors
 from ...compiler import Program, cpu, primitives
 from ...compiler.checking import check_answers
 from ...compiler.code import KERNELS_KEPT, Code, LoopVariable
@@ -14,7 +15,6 @@ from ...compiler.lanes import F64, I64, Array, Lanes, where
 from ...compiler.tracer import trace_function
 
 _LONGEST_UNROLLED = 1500  # instructions. More take long to compile.
-# Torch's vector loops round otherwise than their scalar tails. A batch of this size has no tail.
 _TORCH_BATCH = 2**12
 
 
@@ -69,7 +69,7 @@ class LineKernel:
         count = items.shape[1]
         answers, starts = np.empty((self._columns, len(steps), count)), items[-2].copy()
         for first in range(0, count, _TORCH_BATCH):
-            size = min(_TORCH_BATCH, -(-(count - first) // 64) * 64)
+            size = in_whole_vectors(min(_TORCH_BATCH, count - first))
             at = np.minimum(first + np.arange(size), count - 1)
             parts = items[:-2, at].T.copy(), shared[owners[at]]
             own, theirs = (torch.from_numpy(x).to(self._device) for x in parts)
