@@ -33,6 +33,7 @@ class LineKernel:
         given = np.r_[own.T, t.T, np.nan * t.T], shared, np.arange(len(t)), np.zeros(1)
         expected = self(*given)[0]
         try:
+            # The three arguments borrow the slots of a rule's inputs, and have other meanings.
             parts = dict(zip(("field", "scalars", "t"), samples, strict=True))
             program = trace_function(function, parts, self._columns)
             self._compiled = program, _kernel(program)

@@ -98,7 +98,11 @@ class LineIntegrand:
         self._values = LineKernel(self._value, samples)
 
     def _read(self, own: Tensor, shared: Tensor, t: Tensor) -> tuple[JumpReader, Tensor, Tensor]:
-        """The jumps, and the scores and the gauge of `quadrature.py`, each times the density."""
+        """The jumps, and the scores and the gauge of `quadrature.py`, each times the density.
+
+        `own` has a line's origin and distance, and a piece's low end and width. `shared` is as in
+        `Lines`, and `t` is a share of that width.
+        """
         origin, (distance, low, width) = own[:, :-3], own[:, -3:].unbind(1)
         s, density = normal_at(low + width * t[:, 0])
         fields = origin + s[:, None] * shared[:, : self.fields]

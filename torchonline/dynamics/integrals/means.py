@@ -18,7 +18,7 @@ from ..state import State, dot, gram, square_root, squares
 from .jumps import generic_numbers
 from .lines import Gaussians, LineIntegrand, turned
 from .quadrature import by_quadrature
-from .sampling import NEGLIGIBLE, UNSURE, LineGrid, Sampler, best_lines
+from .sampling import NEGLIGIBLE, UNSURE, LineGrid, LineSampler, best_lines
 
 _MOST_FOR_QUADRATURE = 2  # fields
 _NEIGHBOURS = 32
@@ -66,6 +66,7 @@ class ErrorIntegral:
         )
 
     def _scored(self, fields: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """The `Scorer`. Its `numbers` are a cluster's label, if any, and then the readouts."""
         sizes = [x.readout_size for x in self._students]
         label, *readouts = numbers.split([numbers.shape[1] - self._readout_size, *sizes], 1)
         theirs, *ours = fields.split(self._widths, 1)
@@ -98,7 +99,8 @@ class ErrorIntegral:
         state = State(state.coordinates, state.scatter, state.scalars[..., : self._readout_size])
         with np.errstate(all="ignore"):
             gaussians = self._gaussians(state[is_finite], rows[is_finite])
-            mean, size, error = self._integrated(gaussians, _blocks(shape)[is_finite], sampling)
+            neighbourhoods = _neighbourhoods(shape)[is_finite]
+            mean, size, error = self._integrated(gaussians, neighbourhoods, sampling)
             is_unsure = error > np.maximum(UNSURE * size, NEGLIGIBLE)
         is_unknown = ~np.isfinite(mean + error) | (is_unsure & (not sampling.lines))
         if is_unknown.any():
@@ -111,22 +113,18 @@ class ErrorIntegral:
         return found[0], found[1]
 
     def _integrated(
-        self, mixture: list[Gaussians], blocks: np.ndarray, sampling: Sampling
+        self, parts: list[Gaussians], neighbourhoods: np.ndarray, sampling: Sampling
     ) -> np.ndarray:
-        """The mean, the mean size and the error. States in one of the `blocks` may be close."""
+        """The mean, the mean size and the error. States in one neighbourhood may be close."""
         if not self._is_sampled:
-            return np.sum(
-                [by_quadrature(self._integrand, x, sampling.tolerance) for x in mixture], 0
-            )
+            return np.sum([by_quadrature(self._integrand, x, sampling.tolerance) for x in parts], 0)
         grid = self._across_teacher[1] if self._mixture is None else LineGrid()
-        sampler, states = (
-            Sampler(self._integrand, mixture, grid, sampling.seed),
-            np.arange(len(blocks)),
-        )
+        sampler = LineSampler(self._integrand, parts, grid, sampling.seed)
+        states = np.arange(len(neighbourhoods))
         if sampling.lines:
             return sampler.on_lines(states, sampling.lines)
-        each = np.split(states, np.flatnonzero(np.diff(blocks)) + 1)
-        return np.hstack([sampler.to_one_percent(block) for block in each])
+        each = np.split(states, np.flatnonzero(np.diff(neighbourhoods)) + 1)
+        return np.hstack([sampler.to_one_percent(x) for x in each])
 
     def _gaussians(self, state: State, rows: np.ndarray) -> list[Gaussians]:
         """The law of the fields at each state, with the teacher's first."""
@@ -156,13 +154,14 @@ class ErrorIntegral:
         return best_lines(self._integrand, padded, len(factor), self._numbers.cpu().numpy())
 
 
-def _blocks(shape: tuple[int, ...]) -> np.ndarray:
-    """The number of each state's block. The neighbours along the last axis share one.
+def _neighbourhoods(shape: tuple[int, ...]) -> np.ndarray:
+    """The number of each state's neighbourhood: up to `_NEIGHBOURS` along the last axis.
 
     In a simulation those are replicas, so no value depends on where the chunks of times end.
     """
-    places = np.arange(math.prod(shape)).reshape(shape)
-    return places - places % (shape or (1,))[-1] % _NEIGHBOURS
+    states = np.arange(math.prod(shape)).reshape(shape)
+    along_last_axis = states % (shape[-1] if shape else 1)
+    return states - along_last_axis % _NEIGHBOURS
 
 
 def _factor(state: State, rows: np.ndarray) -> np.ndarray:

@@ -18,22 +18,22 @@ _NEGLIGIBLE = 1e-28  # the square of a rounding error
 _GAUGE_TOLERANCE = 1e-5
 
 
-def _rule() -> tuple[np.ndarray, np.ndarray]:
-    """Nodes in [0, 1], and the rows that take a function's values there to five numbers.
+def _nodes_and_weights() -> tuple[np.ndarray, np.ndarray]:
+    """Nodes in [0, 1], and the weights that take a function's values there to five numbers.
 
     They are its Gauss–Lobatto integral, its two last Legendre coefficients, and two third
     differences over nodes so close together that only the function's noise is left.
     """
     last = legendre.Legendre.basis(_ORDER - 1)
     nodes = np.concatenate([[-1], np.sort(last.deriv().roots().real), [1]])
-    rows = np.zeros((5, _ORDER + 5))
-    rows[0, :_ORDER] = 1 / (_ORDER * (_ORDER - 1) * last(nodes) ** 2)
-    rows[1:3, :_ORDER] = np.linalg.inv(legendre.legvander(nodes, _ORDER - 1))[-2:]
-    rows[3, _ORDER:-1] = rows[4, _ORDER + 1 :] = 1, -3, 3, -1
-    return np.r_[(nodes + 1) / 2, 0.4137 + 3e-5 * np.arange(5)], rows
+    weights = np.zeros((5, _ORDER + 5))
+    weights[0, :_ORDER] = 1 / (_ORDER * (_ORDER - 1) * last(nodes) ** 2)
+    weights[1:3, :_ORDER] = np.linalg.inv(legendre.legvander(nodes, _ORDER - 1))[-2:]
+    weights[3, _ORDER:-1] = weights[4, _ORDER + 1 :] = 1, -3, 3, -1
+    return np.r_[(nodes + 1) / 2, 0.4137 + 3e-5 * np.arange(5)], weights
 
 
-_NODES, _ROWS = _rule()
+_NODES, _WEIGHTS = _nodes_and_weights()
 
 
 def by_quadrature(integrand: LineIntegrand, gaussians: Gaussians, tolerance: float) -> np.ndarray:
@@ -54,7 +54,8 @@ def by_quadrature(integrand: LineIntegrand, gaussians: Gaussians, tolerance: flo
         edges = np.arange(len(states) * _CELLS)
         lows, widths = edges % _CELLS * (2 / _CELLS) - 1, np.full(len(edges), 2 / _CELLS)
         found = _refined(values, Pieces(edges // _CELLS, lows, widths), len(states), tolerance)
-        return np.stack([found[0], found[4], found[3] + found[5]])
+        mean, _, _, error_across, size, error_along = found
+        return np.stack([mean, size, error_across + error_along])
 
     states = np.arange(count := len(gaussians.centres))
     if integrand.fields == 1:
@@ -84,14 +85,16 @@ def _refined(
     The function gives `[columns, nodes, panels]`. Column 0 is the score. Column 1 is the *gauge*,
     which has a step wherever the score has a peak that may lie between the nodes.
 
-    Returns the integrals of these two, of the score's size and of its error, and then those of
-    any further columns.
+    The `lines` of the panels number the integrals, also where those go across the lines.
+
+    Returns the integrals of the two columns, of the score's size and of its error, and then those
+    of any further columns.
     """
     totals, scales = np.zeros((1, count)), np.zeros((2, count))
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         line, lows, widths = panels
-        sums = np.einsum("kn,cnp->kcp", _ROWS, function(panels)) * widths
-        sizes, errors, noises = (abs(sums[rows, :2]).sum(0) for rows in ([0], [1, 2], [3, 4]))
+        sums = np.einsum("kn,cnp->kcp", _WEIGHTS, function(panels)) * widths
+        sizes, errors, noises = (abs(sums[k, :2]).sum(0) for k in ([0], [1, 2], [3, 4]))
         known = scales + _by_line(line, sizes, count)
         allowed = known[:, line] * [[tolerance], [_GAUGE_TOLERANCE]] + 2 * noises + _NEGLIGIBLE
         is_rough = (errors > allowed).any(0) & (widths > _CLEARANCE) & (rounds_left > 0)

@@ -64,14 +64,15 @@ def best_lines(
     return best / np.linalg.norm(best), LineGrid(_CELLS_FOR_CURVES if is_curved else _CELLS)
 
 
-class Sampler(NamedTuple):
-    """Takes means over a `mixture`. Each result is `[3, states]`: the mean, the size, the error.
+class LineSampler(NamedTuple):
+    """Takes means over the sum of its `parts`: one for each cluster, or else a single one.
 
-    The size is the mean of the lines' absolute values.
+    Each result is `[3, states]`: the mean, the size and the error. The size is the mean of the
+    lines' absolute values.
     """
 
     integrand: LineIntegrand
-    mixture: list[Gaussians]
+    parts: list[Gaussians]
     grid: LineGrid
     seed: int
 
@@ -91,8 +92,8 @@ class Sampler(NamedTuple):
         corrections = {
             k: np.nan_to_num(stages[max(stages)] - x, posinf=0, neginf=0) for k, x in stages.items()
         }
-        ratios = (sampler._sums(states, 0, _TRIAL_LINES // 4)[1] + 1e-300) ** [[1], [-1]]
-        is_near = (ratios[:, 1:] < _MOST_RATIO * ratios[:, :1]).all(0)
+        sizes = sampler._sums(states, 0, _TRIAL_LINES // 4)[1] + 1e-300
+        is_near = (sizes[1:] < _MOST_RATIO * sizes[0]) & (sizes[0] < _MOST_RATIO * sizes[1:])
         found = np.zeros((3, len(others)))
         found[:, is_near] = sampler._refined(others[is_near], _AIM, _FEWEST_LINES, corrections)[0]
         if sampler.grid.cells == _CELLS_FOR_CURVES:
@@ -151,7 +152,7 @@ class Sampler(NamedTuple):
         shifts = np.tile(points[-1] / nodes, len(states))
         found = np.zeros((2, len(states), len(weights)))
         points = points[:-1] * np.r_[[variance**0.5] * count, variance][:, None]
-        for gaussians in self.mixture:
+        for gaussians in self.parts:
             lines = gaussians.lines(states, points)
             pieces, steps = self.integrand.pieces(lines, cells, halvings), np.arange(nodes) / nodes
             (values,) = self.integrand.values(lines, pieces, steps, shifts[pieces.lines])
@@ -163,11 +164,13 @@ class Sampler(NamedTuple):
     def _fitted_grid(self, state: np.ndarray) -> LineGrid:
         """A grid whose own noise is small beside the scatter between the lines of this state."""
         points, grid = _points(self.integrand.fields, 0, _TRIAL_LINES, self.seed), self.grid
-        each = (self.integrand.pieces(x.lines(state, points[:-1]), *grid[:2]) for x in self.mixture)
+        lines = (x.lines(state, points[:-1]) for x in self.parts)
+        each = (self.integrand.pieces(x, grid.cells, grid.halvings) for x in lines)
         widths = np.sort(np.concatenate([pieces.widths for pieces in each]))
-        bits = int(np.clip(3 - np.log2(widths[len(widths) // 10] + 1e-20), 10, MOST_HALVINGS))
+        # Place the jumps to an eighth of the width of the thin pieces.
+        halvings = int(np.clip(3 - np.log2(widths[len(widths) // 10] + 1e-20), 10, MOST_HALVINGS))
         # The nodes meet a wide region that the cells have missed, so only a thin one needs many.
-        grid = LineGrid(min(grid.cells, _CELLS * 2 ** (bits - 10)), bits, _FEWEST_NODES)
+        grid = LineGrid(min(grid.cells, _CELLS * 2 ** (halvings - 10)), halvings, _FEWEST_NODES)
         if (counting := self._replace(grid=grid)._lines_that_count(state)) < _FEWEST_THAT_COUNT:
             for wider in (grid._replace(variance=x) for x in (2.0, 4.0, 8.0)):
                 if (more := self._replace(grid=wider)._lines_that_count(state)) > 1.5 * counting:
@@ -183,9 +186,8 @@ class Sampler(NamedTuple):
 
     def _lines_that_count(self, state: np.ndarray) -> float:
         """How many lines of equal values would give as sure a mean as 1,024 lines do."""
-        values = self._along_lines(state, _points(self.integrand.fields, 0, 2**10, self.seed)).sum(
-            0
-        )
+        points = _points(self.integrand.fields, 0, 2**10, self.seed)
+        values = self._along_lines(state, points).sum(0)
         return np.abs(values).sum() ** 2 / (np.square(values).sum() + 1e-300)
 
 
