@@ -125,6 +125,7 @@ def describe_inputs(inputs: Any, size: int, dtype: torch.dtype, device: torch.de
         return _bare_data(inputs, size, dtype, device)
     if callable(inputs):
         sampled = SampledInputs(size, dtype, device, sampler=inputs)
+        # A trial, with a count other than N, so that a transposed answer is refused.
         sampled.sample(size + 1 if size < 4 else 3, torch.Generator(device).manual_seed(0))
         return sampled
     others = (

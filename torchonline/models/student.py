@@ -33,7 +33,7 @@ def _column(numbers: list[float]) -> Tensor:
 
 
 def _weights_of(teacher: Any) -> list[Tensor]:
-    """The truth's or the clusters' rows, and then any members'."""
+    """The truth's rows or the clusters' means, and then any members' rows. Data has none."""
     if isinstance(teacher, Clusters):
         return [mixture_of(teacher, teacher.means.device).means]
     if isinstance(teacher, Data):
@@ -42,7 +42,9 @@ def _weights_of(teacher: Any) -> list[Tensor]:
         return [teacher.truth.weight, teacher.weight]
     if isinstance(teacher, Teacher):
         return [teacher.weight]
-    raise TypeError(f"teacher must be a Teacher or EnsembleTeachers, or Clusters; got {teacher!r}.")
+    raise TypeError(
+        f"teacher must be a Teacher or EnsembleTeachers, or Clusters, or Data; got {teacher!r}."
+    )
 
 
 def expects_trained_readout(student: "Student") -> bool:

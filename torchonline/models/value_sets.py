@@ -59,9 +59,9 @@ def trace_values(function: Callable[[Tensor], Any], given: Tensor) -> TracedValu
     facts, seen = tracer.facts(answer), answer.detach().cpu().double().flatten().tolist()
     # A function may have written to its tensors through NumPy, so its answers are checked too.
     # A tie gives 0.
-    is_true = not tracer.has_branched and (facts.values or set()) >= set(seen) - {0}
+    is_true = not tracer.is_opaque and (facts.values or set()) >= set(seen) - {0}
     signature = (*tracer.calls, facts.name, repr(seen))
-    is_lost = tracer.has_branched or tracer.has_left_torch
+    is_lost = tracer.is_opaque or tracer.has_unknown_tensor
     return TracedValues(answer, facts.values if is_true else None, None if is_lost else signature)
 
 
@@ -80,7 +80,8 @@ class _ValueTracer(DispatchMode):
         self._batch, self._kept = len(given), [given]  # so that no address is used twice
         self._facts = {storage_key(given): _ValueFacts(is_analytic=True, name="input")}
         self.calls: list[str] = []
-        self.has_branched = self.has_left_torch = False
+        self.is_opaque = False  # whether the trace no longer shows all that is done to the input
+        self.has_unknown_tensor = False  # whether one cannot be described in a signature
 
     def facts(self, value: Any) -> _ValueFacts:
         if isinstance(value, int | float):
@@ -88,11 +89,11 @@ class _ValueTracer(DispatchMode):
         if storage_key(value) in self._facts:
             return self._facts[storage_key(value)]
         if value.numel() % self._batch == 0:  # it may have been made from the input outside torch
-            self.has_left_torch = True
+            self.has_unknown_tensor = True
             return _ValueFacts()
         values = _listed(value)
-        self.has_left_torch |= value.numel() > _MOST_VALUES**2 or value.layout != torch.strided
-        name = "?" if self.has_left_torch else f"{value.dtype}{value.detach().cpu().tolist()}"
+        self.has_unknown_tensor |= value.numel() > _MOST_VALUES**2 or value.layout != torch.strided
+        name = "?" if self.has_unknown_tensor else f"{value.dtype}{value.detach().cpu().tolist()}"
         return _ValueFacts(values, not value.is_floating_point(), True, name)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,9 +108,8 @@ class _ValueTracer(DispatchMode):
         words = (before[id(x)].name if isinstance(x, Tensor) else repr(x) for x in leaves)
         self.calls.append(f"{func}({', '.join(words)})")
         outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        self.has_branched |= not outputs  # a number in Python, as for an `if`
-        if func is torch.ops.aten.view.dtype:
-            self.has_branched = True
+        self.is_opaque |= not outputs  # a number in Python, as for an `if`
+        self.is_opaque |= func is torch.ops.aten.view.dtype  # its bits, read as other numbers
         if func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags:
             return result
 

@@ -67,7 +67,10 @@ class UnwrappedRule(NamedTuple):
 
 
 def without_vectors(rule: Any) -> UnwrappedRule:
-    """Take `Momentum` and `Averaged` out of the library's wrappers, however they are nested."""
+    """Take `Momentum` and `Averaged` out of the library's wrappers, however they are nested.
+
+    A wrapper that is then around a `StatefulRule` becomes one itself.
+    """
     if type(rule) not in (Momentum, Averaged, Scheduled, WeightDecay):
         return UnwrappedRule(rule)
     inner = without_vectors(rule.rule)

@@ -32,6 +32,7 @@ class Knots:
         tables = _tables_on(self, t.device) if t.device.type == "cuda" else vars(self)
         passed = (place[..., None] - tables["_numbers"]).clamp(0, 1)
         factor = self.values[0] * (passed * tables["_changes"]).sum(-1).exp()
+        # Rounding must not take it past its largest value.
         return factor.minimum(torch.full_like(factor, max(self.values)))
 
 

@@ -33,6 +33,7 @@ class Wrapper(Rule):
     rule: Rule
 
     def __post_init__(self) -> None:
+        # `without_vectors` makes a `WrappedStatefulRule` of these two, and of no subclass.
         takes_memory = type(self) in (WeightDecay, Scheduled)
         check_wrapped(self, (Rule, StatefulRule) if takes_memory else (Rule,))
 
@@ -66,7 +67,9 @@ class WrappedStatefulRule(StatefulRule):
 
     def step(self, s: Signals, state: Tensor) -> tuple[Tensor, Tensor]:
         f, state = self.wrapper.rule.step(s, state)
-        return self.wrapper.factor(s.t) * f if isinstance(self.wrapper, Scheduled) else f, state
+        if isinstance(self.wrapper, Scheduled):
+            f = self.wrapper.factor(s.t) * f
+        return f, state
 
     def shrinkage(self, s: Signals) -> Tensor | float:
         return self.wrapper.shrinkage(s)
