@@ -19,6 +19,7 @@ from torch import Tensor
 from .._support.torch_internals import (
     DispatchMode,
     named_arguments,
+    operation_name,
     tree_leaves,
     tree_map_only,
     writes_in_place,
@@ -81,7 +82,7 @@ def _own_copy(part: Tensor) -> Tensor:
 
 @lru_cache(_MOST_FRAMES)
 def _traced_forms(frame: ProgramFrame) -> dict[Hashable, Program | None]:
-    """The programs with this frame, by their forms."""
+    """The programs with this frame, by their forms. A trace that cannot be shared leaves None."""
     return {}
 
 
@@ -226,7 +227,7 @@ class _ProgramTracer(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.overloadpacket.__name__.removesuffix("_")
+        name = operation_name(func)
         traced = [value for value in tree_leaves((args, kwargs)) if self.is_traced(value)]
         is_view = func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"
         if traced and func is torch.ops.aten.view.dtype:

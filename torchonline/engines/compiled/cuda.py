@@ -17,6 +17,7 @@ from ...compiler.lanes import F64, I64, Array, Lanes
 from ...compiler.primitives import Registers, Slots
 from ...dynamics.model import Model
 from ..base import EngineStart
+from ..hashing import word
 from ..reduced import reduced_form, why_not_reducible
 from .engine import CompiledEngine
 from .inputs import freedom, overlap_table
@@ -28,7 +29,6 @@ from .random_numbers import (
     normal_pair,
     replica_streams,
     uniform,
-    word,
     words_of,
 )
 from .spec import KernelSpec

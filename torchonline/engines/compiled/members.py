@@ -54,7 +54,7 @@ class MemberStep(OverlapStep):
         super().__init__(code, spec.within_block, state, table, constants, size)
         self._whole, self._span = spec, spec.within_block.span
         self._outside = 2 * DrawCounts.extra(spec).pairs  # the place of a random vector's χ²
-        small, shares, drift, saved = (
+        small, shares, turns, saved = (
             state + (spec.layout.work.start + part.start) for part in consecutive(spec.member_work)
         )
         self._small = small  # [along the truth | U's coordinates | along r | P]
@@ -62,7 +62,7 @@ class MemberStep(OverlapStep):
         self._rest, self._last, self._inside = state + 1, spec.basis - 1, shares
         # Coordinates in U pass through memory. In registers they would push out a loop's own sums.
         self._shares, self._inverse = shares + spec.members, shares + 2 * spec.members  # 1/|r|
-        self._turns = drift  # for each example, P's parts along its old direction and across it
+        self._turns = turns  # for each example, P's parts along its old direction and across it
         self._saved = saved  # the state at a recorded time inside the block
 
     def _row(self, i: Index) -> tuple[Array, Index]:

@@ -143,7 +143,7 @@ class _WeightsStep:
             fields[i] = dot(shown + i * size, x, size)
 
     def _in_parts(self, items: Iterable[Item]) -> Iterator[Item]:
-        """`Code.in_parts`, also in unrolled code, since only the model's own is in registers."""
+        """`Code.in_parts`, even where the kernel unrolls: only `call_model` uses `Registers`."""
         with self.code.unrolling(False):
             yield from self.code.in_parts(items)
 
