@@ -87,6 +87,13 @@ def test_a_sum_grows_for_ever_unless_a_plateau_ends():
     assert point.rule_state.values == pytest.approx([1, math.log(1e4) / 0.02])
 
 
+@pytest.mark.filterwarnings("ignore:There is no attrs")
+def test_a_limit_that_is_neared_as_one_over_t_is_not_stepped_over():
+    """Beyond 100 the variable would blow up, but it never gets there."""
+    point = end_of(lambda b: (b * (1 - b / 100) ** 2,), 0.1)
+    assert point.rule_state.item() == pytest.approx(100)
+
+
 class FallingRate(WithState):
     def modulation(self, s):
         return s.state * (s.target - s.output)

@@ -112,6 +112,8 @@ class Growth:
             sizes = np.log([_sizes(self.equations, states[i]) for i in at])
             spans = np.diff(np.log(times[at]))[:, None]
             powers = np.diff(sizes[:, np.r_[growth.rows, growth.scalars]], axis=0) / spans
+            if (powers[0] * spans[0] < np.log(GROWN)).all():
+                return  # it has left a plateau, where a crude step may have passed a steady state
             first, second = np.diff(powers, axis=0)
             is_slowing = (second < np.fmin(0.9 * first, -_STEADY)).any()
             raise growth.refusal(times[-1], not is_slowing)
