@@ -24,6 +24,7 @@ from ..theory.caveats import uneven_inputs
 from ..theory.coordinates import LEAST_Q
 from ..theory.runs.forecast import NoConcentration
 from ..theory.runs.mean import MeanForecast, ReplicaClass, classes_of, fluctuations_of, mean_of
+from ..theory.runs.memory_chains import why_start_matters
 from ..theory.trajectory import TheoryState
 from .config import FitTimes, Starts
 from .independence import follows_examples, unknown_rows, whitened
@@ -88,6 +89,9 @@ class Prediction:
             runs_differ |= method == "auto" and bool(uneven_inputs(model))
             times = np.unique([planned.start, *planned.points, planned.end])
             mean = mean_of(model, classes, times, method)
+            path = times, mean.whole.trajectory.states
+            if method == "auto" and (reason := why_start_matters(model, *path, replicas.memory)):
+                raise NoConcentration(reason)
         except Exception as error:
             if method not in (None, "auto"):
                 raise

@@ -5,6 +5,7 @@ it sees a whole episode. For N → ∞ the overlaps stand still during so few ex
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ...compiler.margins import MarginAnalysis
 from ...dynamics.example import Example
 from ...dynamics.learner import Turn
 from ...dynamics.model import Model
-from ...dynamics.state import State
+from ...dynamics.state import State, gram
 from ..budget import Budget
 from .clouds import Cloud
 from .fields import FieldMap
@@ -196,6 +197,26 @@ class SequenceSource:
             learner.run(learner.inputs(t, state, fields, sequences), own)
             for learner, own in zip(self.learners, self.split(memory), strict=True)
         ]
+
+    def moments_of_f(
+        self,
+        field_map: FieldMap,
+        answers: Sequence[Parts],
+        sequences: Sequences,
+        weights: np.ndarray | float = 1.0,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The drift of the answering units, their response to all units, and ⟨f fᵀ⟩."""
+        (axes, _, occasions), clusters = sequences, self.joint.clusters
+        f, count = np.concatenate([own["change"] for own in answers]), len(field_map.matrix)
+        weighted = f * (weights / occasions.size)
+        with_axes = sums_by_occasion(weighted, axes, occasions, count)
+        if clusters is None:
+            return *field_map.pulls(with_axes), sums_by_occasion(weighted, f, occasions, 1)[0]
+        drift, response = field_map.pulls(np.sqrt(clusters.variances)[:, None, None] * with_axes)
+        means = sums_by_occasion(weighted, np.ones_like(f[:1]), occasions, count)[..., 0]
+        # An example adds f fᵀ |x|²/N² to Q.
+        products = sums_by_occasion(weighted * clusters.variances[occasions], f, occasions, 1)
+        return drift + gram(means.T, clusters.means.T), response, products[0]
 
     def split(self, memory: np.ndarray) -> list[np.ndarray]:
         """Each learner's part of the memory, along its first axis."""

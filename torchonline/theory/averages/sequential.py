@@ -15,7 +15,7 @@ from ..._support.division import safe_divide
 from ..._support.gaussian import cubature
 from ...dynamics.lesson import Views
 from ...dynamics.model import Model
-from ...dynamics.state import State, gram
+from ...dynamics.state import State
 from ..budget import NoTheory
 from .base import Moments, Visits
 from .clouds import roughness_on_points
@@ -23,7 +23,7 @@ from .fields import FieldMap
 from .memories import MemoryLaw, window_sums
 from .rare import RareSearch
 from .runner import Parts
-from .sequences import Sequences, SequenceSource, mapped, sums_by_occasion
+from .sequences import Sequences, SequenceSource, mapped
 
 _LONGEST_SEQUENCE, _TOGETHER = 128, 4  # examples
 _NUMBERS_AT_ONCE = 2**17  # more would leave the cache
@@ -166,27 +166,7 @@ class SequenceAverages:
                 mixing[units, units] -= shrinkage
             if len(change):
                 g[model.scalars_of(learner.index)] = change
-        return [*self._moments_of_f(field_map, answers, sequences, weights), g, mixing]
-
-    def _moments_of_f(
-        self,
-        field_map: FieldMap,
-        answers: Sequence[Parts],
-        sequences: Sequences,
-        weights: np.ndarray | float,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The drift of all units, their response to all units, and ⟨f fᵀ⟩."""
-        (axes, _, occasions), clusters = sequences, self._joint.clusters
-        f, count = np.concatenate([own["change"] for own in answers]), len(field_map.matrix)
-        weighted = f * (weights / occasions.size)
-        with_axes = sums_by_occasion(weighted, axes, occasions, count)
-        if clusters is None:
-            return *field_map.pulls(with_axes), sums_by_occasion(weighted, f, occasions, 1)[0]
-        drift, response = field_map.pulls(np.sqrt(clusters.variances)[:, None, None] * with_axes)
-        means = sums_by_occasion(weighted, np.ones_like(f[:1]), occasions, count)[..., 0]
-        # An example adds f fᵀ |x|²/N² to Q.
-        products = sums_by_occasion(weighted * clusters.variances[occasions], f, occasions, 1)
-        return drift + gram(means.T, clusters.means.T), response, products[0]
+        return [*self._source.moments_of_f(field_map, answers, sequences, weights), g, mixing]
 
     def _reweighted(
         self, t: float, state: State, centre: _Centre, field_map: FieldMap
@@ -261,7 +241,7 @@ class SequenceAverages:
             memory = self._memories(t, state, field_map)[0]
             answers = self._source.answers(t, state, field_map, self._sequences, memory)
             search = RareSearch(self._source, t, state, answers, memory, duration)
-            sampled = self._moments_of_f(field_map, answers, self._sequences, 1.0)[2].diagonal()
+            sampled = self._source.moments_of_f(field_map, answers, self._sequences)[2].diagonal()
             shares.append(max(search.unseen_share(), search.missed_share(sampled, powers)))
         return np.array(shares)
 
