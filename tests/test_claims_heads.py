@@ -29,7 +29,8 @@ def test_only_a_learnt_threshold_passes_the_least_error_of_a_fixed_one():
     )
     least = norm.cdf(-threshold.BIAS) - 0.5  # of the inputs that lie between the two thresholds
     assert learnt.eps_g.max() < least / 3 and fixed.eps_g.min() > least
-    assert (learnt.readout[:, 0] / learnt.l).mean() == pytest.approx(threshold.BIAS, 0.05)
+    # The solution of `threshold_rates` in theory/test_head_theory.py, on its way to the teacher's.
+    assert_mean(learnt.readout[:, 0] / learnt.l, -0.78329)
 
 
 def test_cross_entropy_learns_the_classes_sooner_and_the_squared_loss_catches_up():

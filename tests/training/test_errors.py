@@ -58,7 +58,7 @@ def test_every_analysis_has_the_absolute_error_of_a_linear_unit():
         theory.optimal_schedule(*modules, RULE, 2, max_factor=4, knots=1, objective=x, **options)
         for x in ("absolute", "eps_g")
     )
-    assert own.factor(torch.ones(1)) == pytest.approx(built_in.factor(torch.ones(1)), rel=0.05)
+    assert own.factor(torch.ones(1)) == pytest.approx(built_in.factor(torch.ones(1)), rel=1e-6)
 
 
 def test_groups_tied_votes_averages_and_watched_teachers():
