@@ -78,6 +78,20 @@ def test_what_only_comes_near_signs_is_a_regression(activation):
         to.Teacher(5, activation=activation, flip_prob=0.1)
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda u: torch.sign(((u + 2) ** 2) ** 0.5 + (u + 2)) * to.sgn(u),
+        lambda u: torch.sign(u - u[:, :1]),
+    ],
+)
+def test_a_head_whose_sign_is_0_by_more_than_a_tie_is_a_regression(head):
+    student, teacher = single(5, units=2, head=head)
+    x = torch.randn(100_000, 5)
+    squares = ((student(x) - teacher(x)).detach().double() ** 2).sum(1)
+    assert_mean(squares / 2, at_start(student, teacher).eps_g[0])
+
+
 def test_signs_that_the_trace_cannot_prove_are_refused():
     def hidden(u):
         return torch.from_numpy(np.where(u.detach().numpy() > 0, 1.0, -1.0))

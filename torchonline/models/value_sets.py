@@ -18,6 +18,7 @@ from .._support.torch_internals import (
 
 SIGNS = frozenset({-1.0, 1.0})
 _MOST_VALUES = 256
+_MOST_TIES = 0.1  # of the answers
 _ROUNDINGS = ("floor", "ceil", "round", "trunc", "floor_divide", "bucketize", "searchsorted")
 _FILLS = {"zeros_like": 0.0, "ones_like": 1.0, "new_zeros": 0.0, "new_ones": 1.0, "zero": 0.0}
 # These only choose among the entries of the arguments that are named.
@@ -27,7 +28,7 @@ _MOVES |= dict.fromkeys(
     ("clone", "_to_copy", "index", "index_select", "gather", "take", "flip", "repeat"), ("self",)
 )
 _MOVES |= dict.fromkeys(("amax", "amin", "median", "mode", "sort"), ("self",))
-_ANALYTIC_NAMES = "add sub rsub mul div neg pow reciprocal exp expm1 sin cos tan tanh sinh cosh erf"
+_ANALYTIC_NAMES = "add sub rsub mul div neg reciprocal exp expm1 sin cos tan tanh sinh cosh erf"
 _ANALYTIC_NAMES += " atan asinh sigmoid mm bmm mv addmm sum mean prod clone _to_copy cat stack"
 _ANALYTIC = _ANALYTIC_NAMES.split()
 
@@ -58,8 +59,9 @@ def trace_values(function: Callable[[Tensor], Any], given: Tensor) -> TracedValu
         return TracedValues(answer, None, None)
     facts, seen = tracer.facts(answer), answer.detach().cpu().double().flatten().tolist()
     # A function may have written to its tensors through NumPy, so its answers are checked too.
-    # A tie gives 0.
-    is_true = not tracer.is_opaque and (facts.values or set()) >= set(seen) - {0}
+    # A rare tie gives 0. Many zeros come from a function that vanishes, or is rounded to 0.
+    ties = {0.0} if seen.count(0.0) <= _MOST_TIES * len(seen) else set()
+    is_true = not tracer.is_opaque and (facts.values or set()) >= set(seen) - ties
     signature = (*tracer.calls, facts.name, repr(seen))
     is_lost = tracer.is_opaque or tracer.has_unknown_tensor
     return TracedValues(answer, facts.values if is_true else None, None if is_lost else signature)
@@ -123,7 +125,7 @@ class _ValueTracer(DispatchMode):
             is_whole &= not given.get("decimals")
             if name in ("add", "sub", "rsub", "mul", "neg", "abs", "clone", "_to_copy"):
                 is_whole |= all(of(x).is_whole for x in leaves if type(x) in (int, float, Tensor))
-            is_analytic = name in _ANALYTIC and not is_whole
+            is_analytic = _is_analytic(name, given) and not is_whole
             is_analytic &= all(facts.is_analytic for facts in before.values())
             new = _ValueFacts(values, is_whole, is_analytic, f"#{len(self.calls)}.{index}")
             is_all = output.numel() * output.element_size() >= output.untyped_storage().nbytes()
@@ -133,6 +135,15 @@ class _ValueTracer(DispatchMode):
             self._facts[storage_key(output)] = new
             self._kept.append(output)
         return result
+
+
+def _is_analytic(name: str, given: dict[str, Any]) -> bool:
+    if name != "pow":
+        return name in _ANALYTIC
+    # A fractional power can have a kink: (u²)^½ is |u|.
+    if isinstance(exponent := given["exponent"], Tensor):
+        return not isinstance(given["self"], Tensor)
+    return exponent % 1 == 0
 
 
 def _union(parts: list[_ValueFacts]) -> frozenset[float] | None:
