@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._support.torch_internals import DispatchMode, tree_leaves
+from .._support.torch_internals import DispatchMode, storage_key, tree_leaves
 
 _TAKE_FREE_NUMBERS = {
     getattr(torch.ops.aten, name)
@@ -62,7 +62,7 @@ class _FormReader(DispatchMode):
     def _add(self, value: Tensor) -> None:
         self._signals.setdefault(id(value), (len(self._signals), value))
         if self._check(value.layout is torch.strided) and value.numel():
-            self._addresses.add(value.untyped_storage().data_ptr())
+            self._addresses.add(storage_key(value))
 
     def _check(self, is_describable: bool) -> bool:
         self.is_complete &= is_describable
@@ -71,7 +71,7 @@ class _FormReader(DispatchMode):
     def _is_constant(self, value: Tensor) -> bool:
         """Whether the code has written no signal into the memory of this tensor."""
         is_dense = value.layout is torch.strided
-        return is_dense and value.untyped_storage().data_ptr() not in self._addresses
+        return is_dense and storage_key(value) not in self._addresses
 
     def described(self, value: Any) -> Hashable:
         if (known := self._signals.get(id(value))) is not None:

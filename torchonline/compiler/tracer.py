@@ -20,6 +20,7 @@ from .._support.torch_internals import (
     DispatchMode,
     named_arguments,
     operation_name,
+    storage_key,
     tree_leaves,
     tree_map_only,
     writes_in_place,
@@ -177,7 +178,7 @@ class _ProgramTracer(DispatchMode):
         self._keep_alive: list[Tensor] = []  # so that no storage's address is used twice
 
     def is_traced(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and value.untyped_storage().data_ptr() in self._shadows
+        return isinstance(value, Tensor) and storage_key(value) in self._shadows
 
     def symbol(self, value: Any) -> Symbol:
         if self.is_traced(value):
@@ -221,7 +222,7 @@ class _ProgramTracer(DispatchMode):
         self._shadow(value)[...] = slots
 
     def _shadow(self, value: Tensor) -> np.ndarray:
-        shadow = self._shadows[value.untyped_storage().data_ptr()]
+        shadow = self._shadows[storage_key(value)]
         start, *strides = (8 * x for x in (value.storage_offset(), *value.stride()))
         return np.ndarray(value.shape, np.int64, shadow, start * bool(value.numel()), strides)
 
