@@ -244,7 +244,7 @@ class Coordinates(ABC):
         if len(self._of_scalars):
             scalars = np.where(self._is_trained, y.take(slots.scalars, -1), scalars)
         elif y.ndim > 1:
-            scalars = scalars + 0 * y[..., :1]
+            scalars = scalars + 0 * y[..., :1] if scalars.size else y[..., :0]
         return State(y.take(slots.coordinates, -1), y.take(slots.scatter, -1), scalars)
 
     def unpack(self, y: np.ndarray) -> State:

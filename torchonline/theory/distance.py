@@ -171,9 +171,10 @@ def slow_units(model: Model) -> np.ndarray:
     It is how far the rule's made-up examples move the variable in one unit of time. A mean of 0 is
     known only to a share of that. It is at most 1, or the starting value if that is larger.
     """
-    found = []
+    found = [np.empty(0)]
     for learner in model.learners:
-        lesson = learner.lesson
+        if not len((lesson := learner.lesson).initial_state):
+            continue
         most = np.fmax(lesson.initial_state.abs().cpu().numpy(), 1)
         if (g := lesson.sample_update.scalar_change) is not None:
             speeds = g[:, learner.student.readout_size :].abs().nanmean(0).cpu().numpy()

@@ -169,7 +169,7 @@ class _Follower:
     ) -> StatePath:
         # Some steps from all over, and some from just after events, where the rule may be another.
         count = len(steps.middles) - (steps.diverged_at is not None)
-        spread = np.linspace(0, count - 1, _VISITS).astype(int)
+        spread = [k * (count - 1) // (_VISITS - 1) for k in range(_VISITS)]
         after_events = steps.after_events
         if len(after_events) > 2 * _VISITS:
             shuffled = np.random.default_rng(0).permutation(after_events)

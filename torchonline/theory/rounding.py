@@ -29,9 +29,10 @@ def rounding_of(model: Model, start: TheoryState) -> float:
 
     Float64 weights that were converted from float32 have the rounding of float32.
     """
-    rows = torch.cat([model.task.teacher_weights, start.mean.to(model.task.teacher_weights)])
-    was_single = ((rows == rows.float()).all(1) & (rows != rows.bfloat16()).any(1)).any()
-    is_single = was_single or any(x.student.dtype == torch.float32 for x in model.learners)
+    is_single = any(x.student.dtype == torch.float32 for x in model.learners)
+    if not is_single:
+        rows = torch.cat([model.task.teacher_weights, start.mean.to(model.task.teacher_weights)])
+        is_single = bool(((rows == rows.float()).all(1) & (rows != rows.bfloat16()).any(1)).any())
     return 2 * torch.finfo(torch.float32 if is_single else torch.float64).eps
 
 
@@ -92,11 +93,12 @@ class Route(NamedTuple):
 
     def apart_from(self, other: "Route") -> np.ndarray:
         """The largest difference of a cosine or a size at each time; 0 once one has diverged."""
-        longest = np.nan_to_num(self.gram.diagonal(0, 1, 2), posinf=0).max(initial=0)
+        Q = self.gram.diagonal(0, 1, 2)
+        longest = Q.max(initial=0, where=np.isfinite(Q))
         short = _SHORT**2 * min(longest, 1) or 1.0
         with np.errstate(all="ignore"):
             differences = np.abs(self._bounded(short) - other._bounded(short))
-        return np.nan_to_num(differences, posinf=0).max(1)
+        return differences.max(1, initial=0, where=np.isfinite(differences))
 
     def _bounded(self, short: float) -> np.ndarray:
         """The cosines, lengths, readouts and slow variables, mapped into [−1, 1].
@@ -104,8 +106,8 @@ class Route(NamedTuple):
         Unbounded sizes would not do, since a small delay changes a diverging length greatly.
         `short` is added to each squared length.
         """
-        lengths = np.sqrt(self.gram.diagonal(0, 1, 2).clip(0) + short)[..., None]
+        lengths = np.sqrt(np.maximum(self.gram.diagonal(0, 1, 2), 0) + short)[..., None]
         readouts = self.readouts / (1 + np.abs(self.readouts).max(1, initial=0, keepdims=True))
         parts = self.along / lengths, self.gram / lengths / lengths.mT, 1 / (1 + lengths), readouts
         slow = self.slow / (1 + np.abs(self.slow))
-        return np.hstack([part.reshape(len(self.times), -1) for part in (*parts, slow)])
+        return np.concatenate([part.reshape(len(self.times), -1) for part in (*parts, slow)], 1)

@@ -69,8 +69,9 @@ class ScaledVector:
     def with_exponents(self, y: np.ndarray) -> State:
         """`unpack`, with the exponents that give the rows their true lengths."""
         state, exponents = self.unpack(y), self._exponents(y[..., -self._count :])
-        is_held = self.coordinates.longest_Q(state) < HELD_BELOW
-        return replace(state, exponents=np.where(is_held, exponents, 0))
+        if np.count_nonzero(exponents):
+            exponents = np.where(self.coordinates.longest_Q(state) < HELD_BELOW, exponents, 0)
+        return replace(state, exponents=exponents)
 
     def scales(self, y: np.ndarray) -> np.ndarray:
         logs = y[..., -self._count :]

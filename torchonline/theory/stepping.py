@@ -62,7 +62,7 @@ def take_steps(
     states = np.full((len(times), len(vector.start)), np.nan)
     states[0], done, y = vector.start, 1, vector.start
     steps = Steps(states, None, [], [], [], [])
-    edges = np.unique([times[0], *breaks, times[-1]])
+    edges = sorted({times[0], *breaks, times[-1]})
     with np.errstate(all="ignore"):  # a trial step may overflow, and is then rejected
         for begin, end in itertools.pairwise(edges):
             stepper = (make_stepper or Stepper)(vector, events, begin, end, y)

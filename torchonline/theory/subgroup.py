@@ -17,8 +17,8 @@ def diverged_at_start(model: Model, start: TheoryState) -> np.ndarray:
     """Which learners have diverged before this start, or learn from one that has."""
     spreads = start.scatter.diagonal(0, -2, -1).reshape(-1, model.rows).sum(0)
     is_lost = ~(start.mean.isfinite().all(1).cpu().numpy() & np.isfinite(spreads))
-    owners = np.r_[model.row_owners[is_lost], model.scalar_owners[~np.isfinite(start.scalars)]]
-    return model.depends_on @ np.isin(range(len(model.learners)), owners)
+    owners = {*model.row_owners[is_lost], *model.scalar_owners[~np.isfinite(start.scalars)]}
+    return model.depends_on @ [index in owners for index in range(len(model.learners))]
 
 
 class Subgroup:

@@ -77,7 +77,7 @@ class _SignLabels:
     def mean_angles(self, state: State, directions: np.ndarray) -> np.ndarray:
         """The members' mean of `angles`. `directions` has the coordinates over the lengths."""
         cosines = np.vecdot(directions[..., None, :, :], self.pulls)
-        is_apart = self._steps is None and np.abs(cosines).max() < _NEARLY_PARALLEL
+        is_apart = self._steps is None and not np.count_nonzero(abs(cosines) > _NEARLY_PARALLEL)
         angles = np.arccos(cosines) if is_apart else self.angles(state)
         return np.add.reduce(angles, -2) / len(self.pulls)
 
@@ -112,8 +112,8 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
     """
     labels, gain = _SignLabels(probe), rule.eta / np.sqrt(2 * np.pi)
     pull, power = gain * labels.fidelity * labels.mean_pull, rule.eta**2
-
     identity = np.eye(probe.lesson.rows)
+    damping = -gain * identity
 
     def of_one_unit(t: float, state: State) -> Moments:
         if state.coordinates.ndim > 2:
@@ -130,7 +130,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
         # A zero unit has no direction, and its f/η holds σ/2 twice.
         has_zeros = np.count_nonzero(lengths) < lengths.size
         inverse = safe_divide(1.0, lengths) if has_zeros else 1 / lengths
-        twice = 1.0 + (lengths == 0) if has_zeros else np.ones(1)
+        twice: Any = 1.0 + (lengths == 0) if has_zeros else 1.0
         directions = inverse * state.coordinates
         angles = labels.mean_angles(state, directions)[..., None]
         products = twice * (labels.flips + labels.fidelity / np.pi * angles)
@@ -142,7 +142,7 @@ def _perceptron(rule: PerceptronRule, probe: RuleProbe, scalars: np.ndarray) -> 
             between = (twice * twice.mT * labels.products - mixed - mixed.mT + own) / 4
             products = np.where(identity, products, between)
         drift = twice * pull - gain * directions
-        return Moments(drift, inverse * (-gain * identity), power * products)
+        return Moments(drift, inverse * damping, power * products)
 
     return of_one_unit if probe.lesson.rows == 1 else of_units
 

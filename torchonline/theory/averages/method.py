@@ -290,6 +290,7 @@ def _candidates(probe: RuleProbe, choice: str, is_fine: bool) -> Iterator[_Candi
             "operations that compile"
         )
     if entry:
+        averages = analytic.averages(entry, probe)
 
         def closed(check: int, points: int, seed: int) -> tuple[Averages, Accuracy]:
             accuracy = Accuracy(
@@ -299,7 +300,7 @@ def _candidates(probe: RuleProbe, choice: str, is_fine: bool) -> Iterator[_Candi
                 # These steps are of order 8. A rule that reads t may have features to be found.
                 first_step=0.05 if probe.changing else 0.7 if check else 0.3,
             )
-            return analytic.averages(entry, probe), accuracy
+            return averages, accuracy
 
         yield _Candidate("analytic", closed, entry.is_vectorised and "t" not in varying)
         return
