@@ -12,6 +12,7 @@ switch passes quickly, or it passes a narrow window.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 
@@ -59,6 +60,15 @@ class Events:
         return any(events.lie_between(t, states) for events in self._state_dependent)
 
 
+@lru_cache(16)
+def _fixed_examples(width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Some examples, and the shifts from an example to itself and to its neighbours."""
+    generator = np.random.default_rng(0)
+    half = generator.standard_normal((_PROBES // 2, width))
+    shifts = np.pad(_NEAR * generator.standard_normal((_PROBES, width)), [(1, 0), (0, 0)])
+    return np.stack([half, -half], 1).reshape(_PROBES, -1), shifts
+
+
 class _LessonEvents:
     """The events of one lesson.
 
@@ -69,13 +79,7 @@ class _LessonEvents:
     def __init__(self, probe: RuleProbe, begin: float, end: float) -> None:
         self._probe = probe
         self._own, start = probe.own, probe.start
-        generator = np.random.default_rng(0)
-        half = generator.standard_normal((_PROBES // 2, probe.width))
-        self._examples = np.stack([half, -half], 1).reshape(_PROBES, -1)
-        # From an example to itself, and to its neighbours.
-        self._shifts = np.pad(
-            _NEAR * generator.standard_normal((_PROBES, probe.width)), [(1, 0), (0, 0)]
-        )
+        self._examples, self._shifts = _fixed_examples(probe.width)
         of_state = set(probe.changing) - {"t"}
         margins = probe.margins(probe.changing) if of_state else []
         self.depend_on_state = any(margin.inputs & of_state for margin in margins)
