@@ -29,7 +29,7 @@ def sample_slots(lesson: Traceable, program: Program) -> np.ndarray:
     parts = *given_parts(lesson).values(), *lesson.sample_update
     for place, part in zip(program.frame, parts, strict=True):
         if place:
-            numbers = torch.as_tensor(part, dtype=torch.float64).numpy(force=True)
+            numbers = torch.as_tensor(part, dtype=torch.float64).cpu().numpy()
             numbers = numbers.reshape(len(slots), -1) if numbers.ndim > 2 else numbers
             slots[:, place.start : place.stop] = numbers
     return slots

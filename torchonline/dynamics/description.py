@@ -308,7 +308,7 @@ def _rows(name: str, teacher: Teacher | EnsembleTeachers) -> Tensor:
 
 def _check_values(name: str, rows: Tensor) -> None:
     # In this form it takes no copy of a large weight.
-    sizes = np.maximum(rows.amax(-1).numpy(force=True), -rows.amin(-1).numpy(force=True))
+    sizes = torch.maximum(rows.amax(-1), -rows.amin(-1)).detach().cpu().double().numpy()
     if 1 / _LARGEST_WEIGHT <= sizes.min() <= sizes.max() <= _LARGEST_WEIGHT:
         return
     if not np.isfinite(sizes).all():
