@@ -332,6 +332,27 @@ def test_windows_that_a_parameter_of_a_head_passes(window, t_max, area):
     assert pytest.approx(np.exp(-0.02), abs=1e-3) == Q  # the error of Sobol points
 
 
+class AnswersInAWindow(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.b = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, u):
+        return near(self.b, 0.5, 1e-3) + 0 * u
+
+
+def test_a_window_that_a_parameter_of_a_tutors_head_passes():
+    """The tutor's b is t. While it answers 1, for a time of 0.002, ln Q falls by 2."""
+    rising = Formula(lambda s: 0 * s.field, g=lambda s: torch.ones_like(s.readout))
+    shrinking = Formula(lambda s: 0 * s.field, lambda s: 500 * s.target)
+    pupil, teacher = pair(1, "linear")
+    learners = {"tutor": to.Student(N, head=AnswersInAWindow(), **made(3)), "pupil": pupil}
+    rules = {"tutor": rising, "pupil": shrinking}
+    Q = solve(learners, teacher, rules, [0, 1], learns_from={"pupil": "tutor"}).Q
+    first, last = Q.sel(learner="pupil").values.ravel()
+    assert pytest.approx(np.exp(-2), rel=1e-3) == last / first
+
+
 @pytest.mark.parametrize("end", [1.155, 1.1503])
 def test_the_error_of_an_activation_with_a_narrow_window(end):
     student, teacher = pair(1, lambda u: 20 * between(u, 1.15, end))

@@ -80,8 +80,9 @@ class _LessonEvents:
         self._probe = probe
         self._own, start = probe.own, probe.start
         self._examples, self._shifts = _fixed_examples(probe.width)
-        of_state = set(probe.changing) - {"t"}
-        margins = probe.margins(probe.changing) if of_state else []
+        of_state = set(probe.read_state)
+        self._changing = ("t",) * ("t" in probe.changing) + probe.read_state
+        margins = probe.margins(self._changing) if of_state else []
         self.depend_on_state = any(margin.inputs & of_state for margin in margins)
         # The sharp switches: those that do not depend on the example.
         self._sharp = [
@@ -89,9 +90,9 @@ class _LessonEvents:
             for index, m in enumerate(margins)
             if m.kind == SWITCH and m.inputs & of_state and m.inputs.isdisjoint(RANDOM)
         ]
-        self._sliding = [name for name in RANDOM if probe.changing and self._has_sliding_cuts(name)]
+        self._sliding = [name for name in RANDOM if self._changing and self._has_sliding_cuts(name)]
         self.breaks = (
-            self._breaks(start, begin, end) if "t" in probe.changing and end > begin else []
+            self._breaks(start, begin, end) if "t" in self._changing and end > begin else []
         )
 
     def _has_sliding_cuts(self, name: str) -> bool:
@@ -99,7 +100,7 @@ class _LessonEvents:
         if name == "fixed_field" and self._probe.has_cluster_labels:
             return False
         margins = [margin for margin in self._probe.margins((name,)) if margin.kind != BEND]
-        return len(margins) > 1 and any(m.inputs & set(self._probe.changing) for m in margins)
+        return len(margins) > 1 and any(m.inputs & set(self._changing) for m in margins)
 
     def _lengths(self, state: State) -> dict[str, np.ndarray]:
         """The standard deviations of the fields."""
@@ -131,7 +132,7 @@ class _LessonEvents:
         edges = {k: window_edges(probe, x, _PROBES, grid[[0, -1]], (k,)) for k, x in planes.items()}
         for name in planes if is_quick or any(edges.values()) else ():
             cuts = outer_cuts(
-                probe, planes[name], 2, grid, probe.changing, (name,), first=edges[name]
+                probe, planes[name], 2, grid, self._changing, (name,), first=edges[name]
             )
             found.append(_only(cuts, cuts.functions == CROSSING))
         return joined(found)
@@ -164,9 +165,9 @@ class _LessonEvents:
         points = probe.random(self._examples[example] + self._shifts[shift], views=example)
         for name, lengths in self._lengths(end).items():
             points[name] = points[name] * np.resize(lengths, points[name].shape[1])
-        for name, part in probe.held(t, self._own(states)).items():
+        for name, part in self._held(t, states).items():
             points[name] = part[share] if len(part) > 1 else part
-        analysis = probe.analysis(probe.changing)
+        analysis = probe.analysis(self._changing)
         assert analysis is not None
         values = np.vstack([stage(points) for stage in analysis.stages]).reshape(-1, *shape)
         slopes = np.sqrt(((values[:, 1:] - values[:, :1]) ** 2).mean(1)).min(-1) / _NEAR
@@ -178,7 +179,13 @@ class _LessonEvents:
         return min(cuts.places[np.isin(cuts.functions, self._sharp)].tolist(), default=None)
 
     def _cuts(self, lines: Lines, least: float, nudged: Lines | None = None) -> Cuts:
-        return self._probe.cuts(self._probe.changing, lines, _PROBES, _GRID, least / 8, nudged)
+        return self._probe.cuts(self._changing, lines, _PROBES, _GRID, least / 8, nudged)
+
+    def _held(self, t: float | np.ndarray, states: State, nudge: float = 0.0) -> Points:
+        """The parts of an example that a batch of the model's states gives, changed by `nudge`."""
+        probe, own = self._probe, self._own(states)
+        parts = probe.held(t, _nudged(own, nudge, probe.lesson) if nudge else own)
+        return parts | {name: x * (1 + nudge) for name, x in probe.held_of_tutor(states).items()}
 
     def _lines_on(self, path: StepPath, nudge: float = 0.0) -> Lines:
         """The fixed examples at shares of the path, whose states are changed by `nudge`."""
@@ -186,20 +193,16 @@ class _LessonEvents:
 
         def lines(line: np.ndarray, share: np.ndarray) -> Points:
             if not np.array_equal(latest[0], asked := np.stack([line, share])):
-                t, state = path(share)
-                state = self._own(state)
-                if nudge:
-                    state = _nudged(state, nudge, self._probe.lesson)
                 random = self._probe.random(self._examples[line], views=line)
-                latest[:] = asked, self._probe.held(t, state) | random
+                latest[:] = asked, self._held(*path(share), nudge) | random
             return latest[1]
 
         return lines
 
     def lie_between(self, t: float, states: State) -> bool:
         probe = self._probe
-        analysis = probe.analysis(probe.changing) if self._sharp else None
-        points = probe.held(t, self._own(states)) | probe.random(self._examples[:1])
+        analysis = probe.analysis(self._changing) if self._sharp else None
+        points = self._held(t, states) | probe.random(self._examples[:1])
         for stage in [] if analysis is None else analysis.stages:
             for margin, values in zip(stage.margins, stage(points), strict=True):
                 low, high = values.min() + _NUDGE, values.max() - _NUDGE

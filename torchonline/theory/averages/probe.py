@@ -189,6 +189,14 @@ class RuleProbe:
             parts["R"] = dot(state.coordinates, truth)
         return {name: np.atleast_2d(part) for name, part in parts.items()}
 
+    def held_of_tutor(self, states: State) -> Points:
+        """The parts of `held` that a tutor changes, at a batch of the model's states."""
+        if not self._tutor_trains_readout:
+            return {}
+        return {
+            "fixed_scalars": np.tile(states.part(*self._tutor).scalars, self.lesson.length or 1)
+        }
+
     def random(
         self, fields: np.ndarray, noise: np.ndarray | None = None, views: Any = None
     ) -> Points:
