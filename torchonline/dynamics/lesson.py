@@ -15,6 +15,7 @@ from .._support.matching import MatchTensors
 from ..rules import StatefulRule, WeightRule
 from ..rules.base import AnyRule
 from ..rules.signals import RuleError
+from ..rules.wrappers import WrappedStatefulRule
 from .example import Dealer, Draw, Example, Update, as_update, ask, build_signals
 from .network import Network
 from .recording import Recording
@@ -82,7 +83,8 @@ class Lesson:
 
     @property
     def name(self) -> str:
-        return type(self.rule).__name__
+        rule = self.rule
+        return type(rule.wrapper if isinstance(rule, WrappedStatefulRule) else rule).__name__
 
     @property
     def device(self) -> torch.device:

@@ -129,7 +129,7 @@ def _sizes(equations: Equations, state: State) -> np.ndarray:
 def lengths_of(equations: Equations, rows: np.ndarray) -> str:
     """Words for the length of the learners that have these rows."""
     model = equations.model
-    if not model.names or not rows.any():
+    if not model.names:
         return "the student's length"
     owners = np.isin(range(len(model.learners)), equations.coordinates.owners[rows])
     return "the length of " + " and ".join(x.title for x in compress(model.learners, owners))

@@ -299,9 +299,11 @@ class SteadySearch:
             # A scalar that is still on its way may yet end a divergence, as a falling rate does.
             may_turn = (equations.model.moving_scalars & ~growth.scalars).any()
             raise growth.refusal(path.stopped_at or t, path.stopped_at is not None and not may_turn)
-        if path.stopped_at is not None or (trends > 0).any():
+        if (trends > 0).any():
             lengths = lengths_of(equations, trends > 0)
             raise NoTheory(f"{lengths} is still growing at t = {path.stopped_at or t:.4g}")
+        if path.stopped_at is not None:
+            raise NoTheory(f"the ODE diverges at t = {path.stopped_at:.4g}")
         hint = "; a covariance's weakest directions may need longer, unless the weights decay"
         has_modes = equations.model.inputs.spectrum is not None
         raise NoTheory(f"the ODE has not come to rest by t = {t:.4g}{hint * has_modes}")
