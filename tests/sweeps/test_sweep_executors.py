@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from sweep_cases import SHORT, alone, assert_same, bare, build, scalars
+from sweep_cases import SHORT, AtEachPoint, alone, assert_same, bare, build, scalars
 
 import torchonline as to
 from torchonline._support import messages
 from torchonline._support.reproducibility import GLOBAL_GENERATORS
-from torchonline.sweeps import job
+from torchonline.sweeps import job, turns
 
 
 class Serial(Executor):
@@ -89,6 +89,27 @@ def test_the_threads_are_shared_out_among_the_points(points, shares, threads, mo
     threads(4)
     to.sweep(bare, {"eta": range(1, points + 1)}, **SHORT)
     assert sorted(used) == shares and len(workers) == min(points, 4)
+
+
+def test_short_points_take_turns_and_longer_ones_train_together(threads, monkeypatch):
+    events, work = [], job.PointJob.work
+
+    def watched(self):
+        events.append("begins")
+        result = work(self)
+        events.append("ends")
+        return result
+
+    monkeypatch.setattr(job.PointJob, "work", watched)
+    monkeypatch.setattr(turns, "_LONGEST_TURN", 60)
+    threads(3)
+    to.sweep(bare, {"eta": range(1, 7)}, **SHORT)
+    assert events == ["begins", "ends"] * 6
+
+    together = threading.Barrier(3, timeout=30)
+    meet = AtEachPoint(lambda event: event.t == 1 and together.wait() < 0)
+    result = to.sweep(lambda eta: bare(eta, callbacks=[meet]), {"eta": [1, 2, 3]}, **SHORT)
+    assert (result.failure == "").all()
 
 
 def test_few_points_are_submitted_ahead():

@@ -16,6 +16,7 @@ from .grid import GridPoint
 from .helpers import HelperPool
 from .job_base import FolderFailed, Job, JobSpec, run_point
 from .point_result import PointResult, SweepError
+from .turns import Turns
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.3
@@ -50,7 +51,7 @@ class Dispatcher:
         threads: int,
         folder: Folder | None,
     ) -> None:
-        self._kind, self._spec = kind, spec
+        self._kind, self._spec, self._turns = kind, spec, Turns()
         self._executor, self._threads, self._folder = executor, threads, folder
 
     def run(
@@ -73,7 +74,8 @@ class Dispatcher:
                 # miniters=0 keeps the bar's clock going through a long point.
                 shown = None if may_show_progress else False
                 bar = ProgressBar(shown, len(points), unit="point", miniters=0, smoothing=0)
-                helpers = HelperPool(self._threads if self._executor is None else 0, len(left))
+                count_of_helpers = self._threads if self._executor is None else 0
+                helpers = HelperPool(count_of_helpers, len(left), self._turns.give)
                 window = self._window_for(list(left), count, helpers)
                 try:
                     while left and not signals:
@@ -103,6 +105,7 @@ class Dispatcher:
             if self._executor is None:
                 job.control.threads = share + (point in favoured)
                 job.control.predict = helpers.predict
+                job.turns, job.control.on_more_work = self._turns, self._turns.give
                 job.place = None if self._folder is None else (self._folder, point.name)
             return job
 

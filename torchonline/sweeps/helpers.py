@@ -53,10 +53,13 @@ _REGISTRY_LOCK = fork_safe_lock()
 
 
 class HelperPool:
-    """Up to `count` processes for the theories of `points` points. None starts until it pays."""
+    """Up to `count` processes for the theories of `points` points. None starts until it pays.
 
-    def __init__(self, count: int, points: int) -> None:
-        self._count, self._points = count, points
+    A thread calls `on_wait` when it begins to wait for one of them.
+    """
+
+    def __init__(self, count: int, points: int, on_wait: Callable[[], object]) -> None:
+        self._count, self._points, self._on_wait = count, points, on_wait
         self._may_start = count > 1 and sys.platform == "linux" and not hasattr(sys, "frozen")
         self._lock, self._in_turn = threading.Lock(), threading.Lock()
         self._begun, self._seconds = 0, 0.0  # of the theories that were computed here
@@ -111,6 +114,7 @@ class HelperPool:
         else:
             try:
                 connection.send_bytes(question)
+                self._on_wait()
                 while not connection.poll(_POLL_SECONDS):  # in between, it can be interrupted
                     pass
                 reply = connection.recv_bytes()

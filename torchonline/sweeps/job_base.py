@@ -29,6 +29,7 @@ from ..models.heads import trainable_parameters
 from ..results.folder import Folder
 from ..training.loop import FitControl
 from .point_result import PointResult, SweepError
+from .turns import Turns
 
 # Held during each `build`, and until the end of a fit on a GPU. Another thread that seeds a GPU's
 # generator or uses that GPU would spoil the capture of a CUDA graph, and compete for the memory.
@@ -59,7 +60,7 @@ class Job(ABC):
     """One point's work, as an executor receives it: in this process or in another.
 
     Pickling sends it with cloudpickle, which takes along what a script or a notebook defines.
-    `control` and `place` stay behind.
+    `control`, `place` and `turns` stay behind.
     """
 
     function_name: ClassVar[str]  # what messages call the user's function
@@ -68,6 +69,7 @@ class Job(ABC):
         self.spec, self.arguments = spec, arguments
         self.control = FitControl(threads=1)
         self.place: tuple[Folder, str] | None = None  # the sweep's folder, and the point's name
+        self.turns = Turns()  # the sweep's, where points run on its own threads
         self.thread: int | None = None  # while it runs in this process
         self.pickled: PickledJob | None = None
         self._claimed: set[int] = set()  # the addresses in `_trained` that are this point's
@@ -83,6 +85,7 @@ class Job(ABC):
         """Do the `work`. Its error and its warnings become part of the result."""
         self.thread = threading.get_ident()
         try:
+            self.turns.take()
             # One thread also keeps a forked worker out of OpenMP, where it would hang.
             with one_torch_thread(), collected_warnings() as warnings, without_progress_bars():
                 result = self.work()
@@ -94,6 +97,7 @@ class Job(ABC):
             return PointResult.of_error(error)
         finally:
             self.thread = None
+            self.turns.give()
         for message, category in warnings:
             if issubclass(category, DivergenceWarning):
                 result.failure = message

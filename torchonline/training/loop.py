@@ -29,6 +29,7 @@ class FitControl:
     threads: int = 0  # 0 stands for torch.get_num_threads()
     cancelled: threading.Event = field(default_factory=threading.Event)  # acts as Ctrl-C does
     predict: Callable[..., Any] = operator.call  # calls the function that gives a first theory
+    on_more_work: Callable[[], object] = lambda: None  # is called after each chunk but the last
     on_stop: Callable[[], object] = lambda: None  # is called if a callback stops the fit
     is_model_checked: bool = False  # whether nothing can have changed since the last check
 
@@ -97,6 +98,8 @@ class TrainingLoop:
                 self._is_consistent = False
                 points = run.advance(chunk)
                 self._is_consistent = True
+                if not run.is_done:
+                    self._control.on_more_work()
                 bar.update(run.t)
                 if store is not None:
                     store.write_points(run.shown(points))
