@@ -18,6 +18,7 @@ from .lanes import BOOL, F64, I64, Array, Index, Lanes, converted, type_of
 
 ENTRY = "torchonline_kernel"  # the name of a kernel's function in the machine code
 KERNELS_KEPT = 256  # in each cache of compiled kernels
+LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to compile
 _LONGEST_PART = 1000  # lines of IR; see `Code.in_parts`
 
 Item = TypeVar("Item")

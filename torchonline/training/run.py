@@ -264,7 +264,8 @@ class Run:
         if last > first:
             stops, times = self._stops[first:last].tolist(), self.planned_points[first:last]
             reached = counted_errors.advance(self.engine, stops, self._test_size)
-            trained, self._reached = time.perf_counter(), (stops[-1], reached[0][[-1]][0])
+            trained = time.perf_counter()
+            self._reached = stops[-1], reached[0][[-1]][0]  # a copy, which frees the other points
             self._record(self._measure(*reached, times, stops), len(stops))
             if self.model.inputs.has_generated_set:
                 # The set is made once for each chunk, so shorter chunks would only add work.

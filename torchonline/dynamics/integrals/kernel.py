@@ -10,11 +10,10 @@ from torch import Tensor
 from ..._support.batches import in_whole_vectors
 from ...compiler import Program, cpu, primitives
 from ...compiler.checking import check_answers
-from ...compiler.code import KERNELS_KEPT, Code, LoopVariable
+from ...compiler.code import KERNELS_KEPT, LONGEST_UNROLLED, Code, LoopVariable
 from ...compiler.lanes import F64, I64, Array, Lanes, where
 from ...compiler.tracer import trace_function
 
-_LONGEST_UNROLLED = 1500  # instructions. More take long to compile.
 _TORCH_BATCH = 2**12
 
 
@@ -124,4 +123,4 @@ def _kernel(program: Program) -> cpu.CpuKernel:
                     start.value = where(is_same, t, start.value)
                 starts[at] = start.value
 
-    return cpu.CpuKernel(kernel, unrolls=primitives.length(program) <= _LONGEST_UNROLLED)
+    return cpu.CpuKernel(kernel, unrolls=primitives.length(program) <= LONGEST_UNROLLED)

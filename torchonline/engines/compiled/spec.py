@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...compiler import CannotCompile, Program, primitives, trace
+from ...compiler.code import LONGEST_UNROLLED
 from ...compiler.cpu import vector_lanes
 from ...compiler.program import consecutive
 from ...dynamics.layout import RowLayout
@@ -15,7 +16,6 @@ from ...dynamics.model import Model
 from ..reduced import basis_size, factor_freedoms
 from ..rescaling import Rescaling, rescaling_for
 
-_LONGEST_UNROLLED = 1500  # instructions; so many take about half a second to compile
 _LONGEST_UNROLLED_WIDE = 300  # with many lanes, longer code no longer fits the registers
 _MOST_APPENDING = 9  # rows; for more, folding takes longer than rotating at every example
 _MOST_APPENDED = 6
@@ -133,7 +133,7 @@ class KernelSpec:
         if self.appended:
             step = self.input_length * (2 * self.rows + self.views.width / 4)
         step += self._dense_work
-        longest = _LONGEST_UNROLLED if lanes <= 4 or self.appended else _LONGEST_UNROLLED_WIDE
+        longest = LONGEST_UNROLLED if lanes <= 4 or self.appended else _LONGEST_UNROLLED_WIDE
         return primitives.length(self.program) + step <= longest * (
             2 if self.appended and lanes == 1 else 1
         )
